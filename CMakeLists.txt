@@ -1,0 +1,25 @@
+cmake_minimum_required(VERSION 3.25)
+project(graft VERSION 0.1.0 LANGUAGES CXX)
+
+option(GRAFT_TESTS "Build the unit tests and the tools that the reference tests drive" OFF)
+option(GRAFT_FUZZ "Build the libFuzzer targets (needs Clang)" OFF)
+option(GRAFT_WERROR "Treat warnings as errors" OFF)
+set(GRAFT_SANITIZE "" CACHE STRING "Sanitizers to build with, such as address,undefined")
+
+include(cmake/settings.cmake)
+include(cmake/dependencies.cmake)
+include(cmake/layer.cmake)
+
+# Lowest first: a layer includes only from those before it. scripts/check_layers.py holds that.
+set(GRAFT_LAYERS
+  base tensor backend ops formats text families checkpoint lora model data infer train api cli)
+foreach(layer IN LISTS GRAFT_LAYERS)
+  if(EXISTS ${CMAKE_CURRENT_SOURCE_DIR}/src/${layer}/CMakeLists.txt)
+    add_subdirectory(src/${layer})
+  endif()
+endforeach()
+
+if(GRAFT_TESTS OR GRAFT_FUZZ)
+  enable_testing()
+  add_subdirectory(tests)
+endif()

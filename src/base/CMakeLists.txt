@@ -1,0 +1,1 @@
+graft_layer(base fmt::fmt nlohmann_json::nlohmann_json PkgConfig::xxhash Threads::Threads)

@@ -1,0 +1,130 @@
+#include "base/file.h"
+
+#include <fcntl.h>
+#include <sys/mman.h>
+#include <sys/stat.h>
+#include <unistd.h>
+
+#include <array>
+#include <cerrno>
+#include <system_error>
+#include <utility>
+
+#include "base/error.h"
+
+namespace graft {
+
+FileDescriptor::FileDescriptor(FileDescriptor&& other) noexcept
+    : descriptor_(std::exchange(other.descriptor_, -1)) {}
+
+FileDescriptor& FileDescriptor::operator=(FileDescriptor&& other) noexcept {
+  std::swap(descriptor_, other.descriptor_);
+  return *this;
+}
+
+FileDescriptor::~FileDescriptor() {
+  if (descriptor_ >= 0) ::close(descriptor_);
+}
+
+std::string errno_text() { return std::generic_category().message(errno); }
+
+FileDescriptor open_for_reading(const Path& path) {
+  FileDescriptor file(::open(path.c_str(), O_RDONLY | O_CLOEXEC));
+  struct stat status {};
+  if (!file || ::fstat(file.get(), &status) != 0) {
+    fail_input("cannot read {}: {}", path.string(), errno_text());
+  }
+  if (S_ISDIR(status.st_mode)) fail_input("{} is a folder; a file is needed", path.string());
+  return file;
+}
+
+void write_all(const FileDescriptor& file, std::span<const std::byte> bytes, const Path& path) {
+  while (!bytes.empty()) {
+    const ssize_t written = ::write(file.get(), bytes.data(), bytes.size());
+    if (written < 0 && errno == EINTR) continue;
+    if (written < 0) fail("cannot write {}: {}", path.string(), errno_text());
+    bytes = bytes.subspan(static_cast<std::size_t>(written));
+  }
+}
+
+std::string read_file(const Path& path, std::size_t max_bytes) {
+  const FileDescriptor file = open_for_reading(path);
+  std::string text;
+  std::array<char, 1 << 16> buffer{};
+  while (true) {
+    const ssize_t count = ::read(file.get(), buffer.data(), buffer.size());
+    if (count == 0) return text;
+    if (count < 0 && errno == EINTR) continue;
+    if (count < 0) fail("cannot read {}: {}", path.string(), errno_text());
+    text.append(buffer.data(), static_cast<std::size_t>(count));
+    if (text.size() > max_bytes) {
+      fail_input("{} is larger than the limit of {} bytes for such a file", path.string(),
+                 max_bytes);
+    }
+  }
+}
+
+MappedFile::MappedFile(const Path& path) {
+  const FileDescriptor file = open_for_reading(path);
+  const off_t size = ::lseek(file.get(), 0, SEEK_END);
+  if (size < 0) fail_input("cannot map {}: {}", path.string(), errno_text());
+  if (size == 0) return;
+  const auto length = static_cast<std::size_t>(size);
+  const void* address = ::mmap(nullptr, length, PROT_READ, MAP_PRIVATE, file.get(), 0);
+  if (address == MAP_FAILED) fail("cannot map {}: {}", path.string(), errno_text());
+  bytes_ = {static_cast<const std::byte*>(address), length};
+}
+
+MappedFile::MappedFile(MappedFile&& other) noexcept : bytes_(std::exchange(other.bytes_, {})) {}
+
+MappedFile& MappedFile::operator=(MappedFile&& other) noexcept {
+  std::swap(bytes_, other.bytes_);
+  return *this;
+}
+
+MappedFile::~MappedFile() {
+  if (!bytes_.empty()) ::munmap(const_cast<std::byte*>(bytes_.data()), bytes_.size());
+}
+
+AtomicFile::AtomicFile(Path path)
+    : path_(std::move(path)),
+      temporary_(fmt::format("{}.{}{}", path_.string(), ::getpid(), kSuffix)),
+      file_(::open(temporary_.c_str(), O_WRONLY | O_CREAT | O_TRUNC | O_CLOEXEC, 0666)) {
+  if (!file_) fail("cannot write {}: {}", path_.string(), errno_text());
+}
+
+AtomicFile::~AtomicFile() {
+  if (file_) ::unlink(temporary_.c_str());
+}
+
+void AtomicFile::write(std::span<const std::byte> bytes) { write_all(file_, bytes, path_); }
+
+void AtomicFile::commit() {
+  if (::fsync(file_.get()) != 0) fail("cannot write {}: {}", path_.string(), errno_text());
+  rename_durably(temporary_, path_);
+  file_ = FileDescriptor();
+}
+
+void write_file_atomically(const Path& path, std::string_view text) {
+  AtomicFile file(path);
+  file.write(text);
+  file.commit();
+}
+
+void rename_durably(const Path& from, const Path& to) {
+  if (::rename(from.c_str(), to.c_str()) != 0) {
+    fail("cannot write {}: {}", to.string(), errno_text());
+  }
+  const Path parent = to.has_parent_path() ? to.parent_path() : ".";
+  const FileDescriptor folder(::open(parent.c_str(), O_RDONLY | O_DIRECTORY | O_CLOEXEC));
+  // Some network file systems cannot flush a folder. The rename itself has succeeded.
+  if (folder) ::fsync(folder.get());
+}
+
+void make_folder(const Path& path) {
+  std::error_code error;
+  std::filesystem::create_directories(path, error);
+  if (error) fail("cannot create the folder {}: {}", path.string(), error.message());
+}
+
+}  // namespace graft

@@ -1,0 +1,11 @@
+#include "base/hash.h"
+
+#include <xxhash.h>
+
+namespace graft {
+
+std::uint64_t hash_bytes(std::span<const std::byte> bytes, std::uint64_t seed) {
+  return XXH3_64bits_withSeed(bytes.data(), bytes.size(), seed);
+}
+
+}  // namespace graft

@@ -1,0 +1,72 @@
+#pragma once
+
+#include <cstdint>
+#include <functional>
+#include <optional>
+#include <string>
+#include <vector>
+
+#include "graft/reporter.h"
+#include "text/chat_format.h"
+
+namespace graft {
+
+struct DataSettings {
+  /// A file, or "-" for standard input.
+  std::string path;
+  std::string prompt_column;
+  std::string completion_column;
+  bool raw = false;
+  bool skip_bad_rows = false;
+  std::int64_t max_length = 8192;
+  /// The model's; a token id from here on is an error.
+  std::int64_t vocabulary = 0;
+  int threads = 1;
+  /// Also keep each row's Question.
+  bool keep_questions = false;
+};
+
+/// Gives the chat format on first need, since `input_ids` rows need no tokenizer.
+using ChatFormatSource = std::function<const ChatFormat&()>;
+
+/// What generation starts from, and what the row says should follow.
+struct Question {
+  std::vector<TokenId> prompt;
+  /// The last assistant turn, as `final_answer` gives it.
+  std::optional<std::string> answer;
+  /// The prompt had no template, so the answer continues its text.
+  bool raw = false;
+};
+
+struct RowSize {
+  std::int64_t tokens = 0;
+  /// Trained tokens, counted after the shift.
+  std::int64_t targets = 0;
+  std::int64_t longest_sequence = 0;
+};
+
+/// A data file as tokens. They lie in an unnamed temporary file; memory holds a few numbers a row.
+class Dataset {
+ public:
+  /// Reads and checks the whole file. Throws InputError for a bad row, or if no row is left.
+  static Dataset load(const DataSettings& settings, const ChatFormatSource& chat,
+                      Reporter& reporter);
+
+  std::int64_t rows() const;
+  RowSize size(std::int64_t row) const;
+
+  /// Each sequence has a trained token, and its first label is kNoLabel.
+  std::vector<LabelledSequence> read(std::int64_t row) const;
+
+  /// Needs `keep_questions`. Throws InputError for kinds of row that ask nothing.
+  Question question(std::int64_t row) const;
+
+  /// A hash of all tokens and labels, by which a resumed run knows its data.
+  std::uint64_t fingerprint() const;
+};
+
+/// The prompts of a file, for generation. Rows need no answer.
+std::vector<Question> read_questions(const DataSettings& settings, const ChatFormatSource& chat,
+                                     Reporter& reporter);
+
+}  // namespace graft

@@ -1,0 +1,1 @@
+graft_layer(tensor graft_base)

@@ -1,0 +1,67 @@
+#include "tensor/dtype.h"
+
+#include <cmath>
+#include <cstring>
+
+namespace graft {
+
+std::string_view dtype_name(DType type) {
+  if (type == DType::F32) return "F32";
+  return type == DType::F16 ? "F16" : "BF16";
+}
+
+float f16_to_f32(std::uint16_t bits) {
+  const std::uint32_t sign = std::uint32_t{bits & 0x8000U} << 16;
+  const std::uint32_t rest = std::uint32_t{bits & 0x7fffU} << 13;
+  if ((bits & 0x7c00) == 0x7c00) return std::bit_cast<float>(sign | 0x7f800000 | rest);
+  // The product moves the exponent's bias from 15 to 127, and normalises subnormals.
+  const float magnitude = std::bit_cast<float>(rest) * 0x1p112F;
+  return std::bit_cast<float>(sign | std::bit_cast<std::uint32_t>(magnitude));
+}
+
+std::uint16_t f32_to_f16(float value) {
+  const auto bits = std::bit_cast<std::uint32_t>(value);
+  const std::uint32_t sign = (bits >> 16) & 0x8000;
+  const float magnitude = std::fabs(value);
+  std::uint32_t rest = 0;
+  if (std::isnan(value)) {
+    rest = 0x7e00;
+  } else if (magnitude >= 65520.0F) {
+    rest = 0x7c00;
+  } else if (magnitude < 0x1p-14F) {
+    rest = static_cast<std::uint32_t>(std::nearbyint(magnitude * 0x1p24F));
+  } else {
+    const std::uint32_t rebiased = (bits & 0x7fffffff) - (112U << 23);
+    rest = (rebiased + 0xfff + ((rebiased >> 13) & 1)) >> 13;
+  }
+  return static_cast<std::uint16_t>(sign | rest);
+}
+
+void decode_values(DType type, const std::byte* stored, std::span<float> values) {
+  if (values.empty()) return;
+  if (type == DType::F32) {
+    std::memcpy(values.data(), stored, values.size_bytes());
+    return;
+  }
+  for (float& value : values) {
+    std::uint16_t bits = 0;
+    std::memcpy(&bits, stored, sizeof bits);
+    stored += sizeof bits;
+    value = type == DType::F16 ? f16_to_f32(bits) : bf16_to_f32(bits);
+  }
+}
+
+void encode_values(DType type, std::span<const float> values, std::byte* stored) {
+  if (values.empty()) return;
+  if (type == DType::F32) {
+    std::memcpy(stored, values.data(), values.size_bytes());
+    return;
+  }
+  for (const float value : values) {
+    const std::uint16_t bits = type == DType::F16 ? f32_to_f16(value) : f32_to_bf16(value);
+    std::memcpy(stored, &bits, sizeof bits);
+    stored += sizeof bits;
+  }
+}
+
+}  // namespace graft

@@ -1,0 +1,1 @@
+graft_layer(text graft_base PkgConfig::pcre2 PkgConfig::utf8proc)

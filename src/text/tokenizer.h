@@ -1,0 +1,64 @@
+#pragma once
+
+#include <cstddef>
+#include <memory>
+#include <optional>
+#include <span>
+#include <string>
+#include <string_view>
+#include <vector>
+
+#include "base/token.h"
+
+namespace graft {
+
+/// Bytes [begin, end) of a text.
+struct TextRange {
+  std::size_t begin = 0;
+  std::size_t end = 0;
+};
+
+struct EncodeOptions {
+  /// Apply the post-processor, which may add a begin token.
+  bool add_special_tokens = false;
+  /// Sorted ranges that came from a user. A token marked `special` that overlaps one stays text.
+  std::span<const TextRange> literal;
+};
+
+/// A BPE tokenizer that gives the ids of the `tokenizers` library. Immutable, safe to use from many
+/// threads, and cheap to copy.
+class Tokenizer {
+ public:
+  /// From the text of a `tokenizer.json`. `source` names it in errors.
+  static Tokenizer from_json(std::string_view json, std::string_view source);
+
+  /// Throws InputError unless `text` is UTF-8.
+  std::vector<TokenId> encode(std::string_view text, const EncodeOptions& options = {}) const;
+
+  /// Always valid UTF-8. Ids without a token give nothing.
+  std::string decode(std::span<const TokenId> ids, bool skip_special) const;
+
+  /// One more than the largest id.
+  TokenId size() const;
+  std::optional<TokenId> find(std::string_view token) const;
+  bool is_special(TokenId id) const;
+
+  /// Where `text` spells tokens marked `special`, in order.
+  std::vector<TextRange> find_special(std::string_view text) const;
+
+ private:
+  struct Parts;
+  std::shared_ptr<const Parts> parts_;
+};
+
+/// Turns generated ids into text as they come, holding back unfinished characters.
+class StreamDecoder {
+ public:
+  /// `context` is the prompt's tail, so that a first word keeps its leading space.
+  StreamDecoder(Tokenizer tokenizer, bool skip_special, std::span<const TokenId> context = {});
+
+  std::string push(TokenId id);
+  std::string finish();
+};
+
+}  // namespace graft
