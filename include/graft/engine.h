@@ -1,0 +1,99 @@
+#pragma once
+
+#include <cstdint>
+#include <functional>
+#include <memory>
+#include <optional>
+#include <span>
+#include <string>
+#include <string_view>
+#include <vector>
+
+#include "graft/model.h"
+#include "graft/options.h"
+#include "graft/sampling.h"
+
+namespace graft {
+
+struct EngineOptions {
+  RuntimeOptions runtime;
+  ChatOptions chat;
+  std::optional<Adapter> adapter;
+};
+
+struct Message {
+  /// "system", "user" or "assistant".
+  std::string role;
+  std::string content;
+};
+
+/// What a generation starts from.
+struct Prompt {
+  std::vector<std::int32_t> token_ids;
+  /// The answer continues this text, and does not begin a turn of its own.
+  bool raw = false;
+};
+
+struct Completion {
+  /// The new text, without the end token. Empty if the model has no tokenizer.
+  std::string text;
+  /// The new tokens, with the end token if one was reached.
+  std::vector<std::int32_t> token_ids;
+  /// False if a length limit cut the answer short.
+  bool reached_end = false;
+};
+
+/// Both are optional, and are called on the thread that generates.
+struct GenerateCallbacks {
+  /// Whole characters of a prompt's answer, as they come. Returning false ends that answer.
+  std::function<bool(std::size_t prompt, std::string_view text)> on_text;
+  /// Each finished answer, in the order of the prompts.
+  std::function<void(std::size_t prompt, const Completion& completion)> on_completion;
+};
+
+struct EvalOptions {
+  DataOptions data;
+  /// Also compare each greedy answer with the row's last assistant turn.
+  bool exact_match = false;
+  /// If set, gets the log-probability of each trained token, row by row in file order.
+  std::function<void(std::span<const float> logprobs)> on_row;
+};
+
+struct Evaluation {
+  /// The mean over trained tokens.
+  double loss = 0;
+  double perplexity = 0;
+  std::int64_t rows = 0;
+  std::int64_t target_tokens = 0;
+  /// From 0 to 1.
+  std::optional<double> exact_match;
+};
+
+/// Runs a model, with or without an adapter. One thread uses it at a time.
+class Engine {
+ public:
+  /// `reporter` must outlive the engine.
+  Engine(const Model& model, const EngineOptions& options, Reporter& reporter);
+  Engine(Engine&& other) noexcept;
+  Engine& operator=(Engine&& other) noexcept;
+  ~Engine();
+
+  /// A conversation through the chat template, ready for the assistant's turn.
+  Prompt chat_prompt(std::span<const Message> messages);
+  /// Text as it is, with the begin token that the tokenizer adds.
+  Prompt raw_prompt(std::string_view text);
+  /// One prompt for each row of a data file, without the row's last answer.
+  std::vector<Prompt> read_prompts(const DataOptions& data);
+
+  /// Answers all the prompts, many at a time.
+  std::vector<Completion> generate(std::span<const Prompt> prompts, const SamplingOptions& sampling,
+                                   const GenerateCallbacks& callbacks = {});
+
+  Evaluation evaluate(const EvalOptions& options);
+
+ private:
+  struct State;
+  std::unique_ptr<State> state_;
+};
+
+}  // namespace graft

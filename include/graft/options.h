@@ -1,0 +1,47 @@
+#pragma once
+
+#include <cstdint>
+#include <filesystem>
+#include <optional>
+#include <string>
+
+namespace graft {
+
+enum class Device { Auto, Cpu, Cuda };
+
+/// The type of the matrix products' inputs. `Auto` is bf16 where the hardware multiplies it.
+enum class Precision { Auto, F32, BF16 };
+
+/// Where and how a model runs.
+struct RuntimeOptions {
+  Device device = Device::Auto;
+  Precision precision = Precision::Auto;
+  /// 0 for the cores that this process may use.
+  int threads = 0;
+};
+
+/// How conversations become text.
+struct ChatOptions {
+  /// A Jinja file. It wins over an adapter's saved template, which wins over the model's.
+  std::filesystem::path template_file;
+  /// Template variables as a JSON object, such as {"enable_thinking": false}.
+  std::string template_kwargs;
+  /// Added to conversations that have no system message.
+  std::optional<std::string> system;
+};
+
+/// A data file and how to read it.
+struct DataOptions {
+  /// "-" for standard input.
+  std::string path;
+  /// The two fields of a row to use as prompt and completion, instead of detecting them.
+  std::string prompt_column;
+  std::string completion_column;
+  /// Prompts and completions get no chat template.
+  bool raw = false;
+  bool skip_bad_rows = false;
+  /// The longest sequence. By default 8192, or the model's limit if that is less.
+  std::optional<std::int64_t> max_length;
+};
+
+}  // namespace graft

@@ -1,0 +1,96 @@
+#pragma once
+
+#include <cstdint>
+#include <filesystem>
+#include <optional>
+#include <string>
+#include <vector>
+
+#include "graft/options.h"
+
+namespace graft {
+
+enum class Method { Lora, Full };
+enum class Optimizer { AdamW, Sgd };
+enum class Schedule { Cosine, Linear, Constant };
+enum class Checkpointing { Auto, On, Off };
+
+/// The flags of `graft train`, under the same names. An option that is set but could have no
+/// effect is refused.
+struct TrainOptions {
+  DataOptions data;
+  ChatOptions chat;
+  RuntimeOptions runtime;
+  /// The folder for the result, the saves and the metrics.
+  std::filesystem::path output;
+
+  Method method = Method::Lora;
+  /// 16 by default.
+  std::optional<std::int64_t> rank;
+  /// Twice the rank by default.
+  std::optional<double> alpha;
+  double dropout = 0;
+  bool rslora = false;
+  /// transformers' module names. Empty for "all-linear".
+  std::vector<std::string> targets;
+  /// Start from this adapter, with its rank, scale and targets.
+  std::filesystem::path init_adapter;
+
+  /// Rows per optimizer step.
+  std::int64_t batch_size = 16;
+  /// The most tokens in one pass. It changes memory, not the result.
+  std::optional<std::int64_t> micro_tokens;
+  /// One epoch by default. A fraction takes that share of an epoch's steps, rounded up.
+  std::optional<double> epochs;
+  std::optional<std::int64_t> steps;
+  std::uint64_t seed = 0;
+  bool shuffle = true;
+
+  Optimizer optimizer = Optimizer::AdamW;
+  /// 2e-4 by default, and 2e-5 for full tuning.
+  std::optional<double> learning_rate;
+  double beta1 = 0.9;
+  double beta2 = 0.999;
+  double epsilon = 1e-8;
+  Schedule schedule = Schedule::Cosine;
+  /// Steps or, below 1, a share of them.
+  double warmup = 0.03;
+  double weight_decay = 0;
+  /// The largest gradient norm; 0 for no limit.
+  double clip = 1;
+
+  Checkpointing checkpointing = Checkpointing::Auto;
+  /// Bytes, mapped weights included. By default, what the machine has free.
+  std::optional<std::int64_t> memory_limit;
+
+  /// Validation rows: a file that is read like `data`, or a share of `data` that is held out.
+  std::string eval_data;
+  double eval_fraction = 0;
+  /// By default, validation runs at the end of each epoch and of the run.
+  std::optional<std::int64_t> eval_every;
+  /// By default, the run is saved every 30 minutes and at its end.
+  std::optional<std::int64_t> save_every;
+  /// Go on from the newest save in `output`, if there is one.
+  bool resume = false;
+  /// Replace a run that `output` holds.
+  bool overwrite = false;
+};
+
+/// One line of metrics.jsonl.
+struct StepMetrics {
+  /// Counts from 1.
+  std::int64_t step = 0;
+  /// From before the update.
+  double loss = 0;
+  /// From before clipping.
+  double grad_norm = 0;
+  double learning_rate = 0;
+  /// Rows.
+  std::int64_t samples = 0;
+  std::int64_t tokens = 0;
+  std::int64_t target_tokens = 0;
+  double seconds = 0;
+  std::optional<double> eval_loss;
+};
+
+}  // namespace graft

@@ -1,0 +1,40 @@
+#pragma once
+
+#include <cstdint>
+#include <memory>
+
+#include "graft/model.h"
+#include "graft/train_options.h"
+
+namespace graft {
+
+/// A training run, taken one optimizer step at a time:
+///
+///     Trainer trainer(model, options, reporter);
+///     while (!trainer.finished()) trainer.step();
+class Trainer {
+ public:
+  /// Reads the data, plans memory and claims the output folder. Whatever can be refused is refused
+  /// here, before anything in that folder changes. `reporter` must outlive the trainer.
+  Trainer(const Model& model, const TrainOptions& options, Reporter& reporter);
+  Trainer(Trainer&& other) noexcept;
+  Trainer& operator=(Trainer&& other) noexcept;
+  ~Trainer();
+
+  std::int64_t steps_done() const;
+  std::int64_t total_steps() const;
+  bool finished() const { return steps_done() >= total_steps(); }
+
+  /// Takes a step, evaluates and saves if either is due, and logs it. The last step always saves.
+  /// Throws Error if the loss or the gradient is not finite; earlier saves stay.
+  StepMetrics step();
+
+  /// Writes the result so far, and all that is needed to resume from here.
+  void save();
+
+ private:
+  struct State;
+  std::unique_ptr<State> state_;
+};
+
+}  // namespace graft

@@ -1,0 +1,54 @@
+#pragma once
+
+#include <span>
+#include <string>
+
+#include "backend/operations.h"
+#include "tensor/buffer.h"
+
+namespace graft {
+
+/// A device, with its memory and its operations. Shapes are checked above this interface, and
+/// operations take effect in the order of their calls. One thread uses a backend at a time.
+class Backend {
+ public:
+  virtual ~Backend() = default;
+
+  /// For people: "cpu (avx512-bf16, 2 threads)".
+  virtual std::string description() const = 0;
+
+  /// The type of activations and of the products' inputs: F32 or BF16.
+  virtual DType compute_type() const = 0;
+
+  /// Zeroed memory.
+  virtual Buffer allocate(Index bytes) = 0;
+
+  /// Makes host bytes readable by operations, without a copy where the device can. They must
+  /// outlive the result.
+  virtual Buffer share(std::span<const std::byte> bytes) = 0;
+
+  /// Move the values of a dense f32 matrix.
+  virtual void upload(std::span<const float> from, const Matrix& to) = 0;
+  virtual void download(const Matrix& from, std::span<float> to) = 0;
+
+  virtual void run(const Matmul& op) = 0;
+  virtual void run(const Copy& op) = 0;
+  virtual void run(const Fill& op) = 0;
+  virtual void run(const ColumnSums& op) = 0;
+  virtual void run(const Norm& op) = 0;
+  virtual void run(const NormBackward& op) = 0;
+  virtual void run(const RopeTable& op) = 0;
+  virtual void run(const Rope& op) = 0;
+  virtual void run(const Attention& op) = 0;
+  virtual void run(const AttentionBackward& op) = 0;
+  virtual void run(const Activation& op) = 0;
+  virtual void run(const ActivationBackward& op) = 0;
+  virtual void run(const Dropout& op) = 0;
+  virtual void run(const FoldLogits& op) = 0;
+  virtual void run(const FinishLoss& op) = 0;
+  virtual void run(const LogitGradient& op) = 0;
+  virtual void run(const SumSquares& op) = 0;
+  virtual void run(const Update& op) = 0;
+};
+
+}  // namespace graft

@@ -1,0 +1,17 @@
+#pragma once
+
+#include <memory>
+
+#include "backend/backend.h"
+#include "backend/cpu/isa.h"
+
+namespace graft {
+
+/// The tuned CPU path. Its results have the same bits for every number of threads.
+std::unique_ptr<Backend> make_cpu_backend(DType compute_type, Isa isa, int threads);
+
+/// Runs `rounds` rounds of nothing but the multiply-add instruction that the products use, on the
+/// calling thread, and returns the floating-point operations done. Timing it gives the core's peak.
+double run_multiply_adds(DType compute_type, Isa isa, Index rounds);
+
+}  // namespace graft

@@ -1,0 +1,249 @@
+#pragma once
+
+// The arguments of every operation that a Backend runs.
+//
+// A matrix is f32, "compute" (the backend's compute type) or "any". It is row-major, with any row
+// stride, unless it says "either layout". Vectors are f32 matrices of one row. Spans are host
+// memory, read before the call returns. All arithmetic is f32; only a store rounds.
+
+#include <array>
+#include <cstdint>
+#include <span>
+
+#include "base/random.h"
+#include "tensor/matrix.h"
+
+namespace graft {
+
+using Indices = std::span<const std::int32_t>;
+
+struct Term {
+  Matrix a;  // [m, k], compute, either layout
+  Matrix b;  // [k, n], any, either layout; rounded to the compute type as it is read
+};
+
+/// out = alpha * (a0 b0 + a1 b1 + ...) + bias. A layer and its LoRA update are one such sum.
+struct Product {
+  static constexpr int kMaxTerms = 8;
+
+  Matrix out;  // [m, n]: compute and row-major, or f32 in either layout
+  std::array<Term, kMaxTerms> term_list;
+  int term_count = 0;
+  float alpha = 1;
+  Matrix bias;              // optional, [1, n]; out must be row-major
+  bool accumulate = false;  // add to out, which must be f32
+
+  Product& add(const Matrix& a, const Matrix& b) {
+    term_list.at(term_count++) = {a, b};
+    return *this;
+  }
+  std::span<const Term> terms() const { return std::span(term_list).first(term_count); }
+};
+
+/// Products that do not depend on one another, and so can share the threads.
+struct Matmul {
+  std::span<const Product> products;
+};
+
+/// to[to_rows[i]] = from[from_rows[i]], where an empty list means i. It converts types, looks up
+/// embeddings and, with `accumulate`, sums their gradients in the order of i.
+struct Copy {
+  Matrix from;  // any, either layout
+  Matrix to;    // f32 or compute, either layout
+  Indices from_rows;
+  Indices to_rows;  // distinct, unless accumulating
+  bool accumulate = false;
+
+  Index count() const {
+    if (!from_rows.empty()) return std::ssize(from_rows);
+    return to_rows.empty() ? to.rows : std::ssize(to_rows);
+  }
+};
+
+struct Fill {
+  Matrix to;  // f32
+  float value = 0;
+};
+
+/// sums += the sum of the rows: a bias's gradient.
+struct ColumnSums {
+  Matrix from;  // compute
+  Matrix sums;  // [1, cols]
+};
+
+/// Normalises each group of `weight.cols` columns: a whole row, or one head.
+struct Norm {
+  Matrix x;  // [tokens, groups * width], f32 or compute
+  Matrix weight;
+  Matrix bias;  // optional
+  float epsilon = 0;
+  bool centered = false;  // LayerNorm, rather than RMSNorm
+  Matrix y;               // compute
+  // Optional together. With them the backward pass has no need of x.
+  Matrix normalized;         // compute: y before weight and bias
+  Matrix inverse_deviation;  // [tokens, groups], f32
+};
+
+struct NormBackward {
+  Matrix dy;  // compute
+  Matrix normalized;
+  Matrix inverse_deviation;
+  Matrix weight;
+  bool centered = false;
+  Matrix dx;                // optional, f32 or compute
+  bool accumulate = false;  // add to dx
+  Matrix dweight;           // optional, added to
+  Matrix dbias;             // optional, added to
+};
+
+/// table[t] = the cosines, then the sines, of the f32 products positions[t] * frequencies.
+struct RopeTable {
+  Indices positions;
+  std::span<const float> frequencies;
+  Matrix table;  // [tokens, 2 * frequencies], f32
+};
+
+/// In place, turns columns i and i + table.cols / 2 of each head by the table's angle i. Columns
+/// from table.cols on stay. `inverse` turns back, which is also the gradient.
+struct Rope {
+  Matrix x;  // [tokens, heads * head_size], compute
+  Matrix table;
+  Index head_size = 0;
+  bool inverse = false;
+};
+
+/// Tokens in one page of a cache.
+inline constexpr Index kPageTokens = 64;
+
+/// Consecutive rows of a pass that belong to one sequence.
+struct Span {
+  Index begin = 0;
+  Index length = 0;
+  /// The position of the first of these rows. Not 0 only with a cache, which holds the earlier keys.
+  Index past = 0;
+  /// With a cache, position p is in its row pages[p / kPageTokens] * kPageTokens + p % kPageTokens.
+  /// Without one this is empty, and position p is row begin + p.
+  Indices pages;
+};
+
+/// Causal attention within each span. The spans tile the rows of q, in order.
+struct Attention {
+  Matrix q;  // [tokens, heads * head_size], compute
+  Matrix k;  // [tokens or cache rows, key_heads * head_size], compute
+  Matrix v;  // as k. Head h reads key head h / (heads / key_heads)
+  std::span<const Span> spans;
+  Index head_size = 0;  // even
+  float scale = 1;      // positive
+  Index window = 0;     // a token sees this many, itself included; 0 for all
+  Matrix out;           // as q
+  Matrix log_sum;       // optional, [tokens, heads], f32: log of the sum of exp(scale * q.k)
+
+  Index heads() const { return q.cols / head_size; }
+  Index key_heads() const { return k.cols / head_size; }
+};
+
+struct AttentionBackward {
+  Attention forward;  // as it ran, with log_sum and without a cache
+  Matrix dout;
+  Matrix dq;  // all three compute, and overwritten
+  Matrix dk;
+  Matrix dv;
+};
+
+enum class Nonlinearity : std::uint8_t { Silu, GeluTanh };
+
+/// y = f(x), times `up` if given. All compute.
+struct Activation {
+  Nonlinearity function = Nonlinearity::Silu;
+  Matrix x;
+  Matrix up;
+  Matrix y;
+};
+
+struct ActivationBackward {
+  Nonlinearity function = Nonlinearity::Silu;
+  Matrix x;
+  Matrix up;  // optional, with dup
+  Matrix dy;
+  Matrix dx;
+  Matrix dup;
+};
+
+/// to = from / (1 - rate) where kept, else 0. Its own gradient.
+struct Dropout {
+  Matrix from;  // compute
+  Matrix to;    // compute
+  std::span<const std::uint64_t> token_keys;
+  std::uint64_t module_key = 0;
+  float rate = 0;
+  bool accumulate = false;
+
+  /// The mask is a function of the token, the module and the column alone.
+  std::uint64_t row_key(Index row) const { return derive_key(token_keys[row], module_key); }
+  bool keeps(std::uint64_t key, Index col) const {
+    return static_cast<float>(scramble(key + col * kGoldenGamma) >> 40) * 0x1p-24F >= rate;
+  }
+};
+
+/// The columns of a running softmax over the vocabulary, [tokens, kColumns] in f32. The label is
+/// kept out of the sum so that 1 - p(label) has no cancellation when the model is sure.
+struct SoftmaxState {
+  static constexpr Index kMax = 0;         // the largest logit so far, the label's included
+  static constexpr Index kOthers = 1;      // the sum of exp(logit - max), without the label
+  static constexpr Index kLabelLogit = 2;  // set by the slice that holds the label
+  static constexpr Index kColumns = 3;
+};
+
+/// Takes one slice of the vocabulary into the running softmax. The slice at 0 starts it.
+struct FoldLogits {
+  Matrix logits;  // [tokens, slice], f32
+  Index first_id = 0;
+  Indices labels;
+  Matrix state;
+  // Optional together. The caller then adds weights * (the head's slice) to the mixture.
+  Matrix weights;  // [tokens, slice], compute: exp(logit - new max), and 0 at the label
+  Matrix mixture;  // [tokens, hidden], f32: times exp(old max - new max); zeroed by the first slice
+};
+
+/// Ends the running softmax. With total = others + exp(label logit - max):
+struct FinishLoss {
+  Matrix state;
+  Matrix logprobs;  // [tokens, 1], f32: label logit - max - log(total)
+  // Optional together: mixture = scale * (mixture - others * label_rows) / total, which is the
+  // gradient of scale * -logprob at the head's input.
+  Matrix mixture;
+  Matrix label_rows;  // [tokens, hidden], compute: the head's row for each label
+  float scale = 1;
+};
+
+/// dlogits = scale * (softmax - one-hot label) on one slice, from the finished state.
+struct LogitGradient {
+  Matrix logits;  // f32
+  Index first_id = 0;
+  Indices labels;
+  Matrix state;
+  float scale = 1;
+  Matrix dlogits;  // compute
+};
+
+struct SumSquares {
+  Matrix values;  // [1, n], f32
+  Matrix sum;     // [1, 1], f32
+};
+
+/// One step of PyTorch's AdamW or, without moments, its SGD. Leaves the gradient zero.
+struct Update {
+  Matrix weights;  // all [1, n], f32
+  Matrix gradient;
+  Matrix first_moment;
+  Matrix second_moment;
+  float gradient_scale = 1;  // clipping
+  double learning_rate = 0;
+  double weight_decay = 0;
+  double beta1 = 0;
+  double beta2 = 0;
+  double epsilon = 0;
+  Index step = 1;
+};
+
+}  // namespace graft

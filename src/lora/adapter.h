@@ -1,0 +1,65 @@
+#pragma once
+
+#include <memory>
+#include <optional>
+#include <string>
+#include <vector>
+
+#include "checkpoint/checkpoint.h"
+
+namespace graft {
+
+/// A low-rank update of a linear layer or an embedding: W + scale * B A.
+struct LoraPair {
+  ModuleId module = 0;
+  StoredTensor a;  // [rank, in]
+  StoredTensor b;  // [out, rank]
+  double alpha = 0;
+
+  Index rank() const { return a.shape[0]; }
+};
+
+/// Tensors that an adapter holds in place of the base's, in the base's stored shapes.
+struct SavedModule {
+  ModuleId module = 0;
+  std::optional<StoredTensor> weight;
+  std::optional<StoredTensor> bias;
+  /// PEFT would train these. A mere copy of a base weight stays frozen.
+  bool trained = false;
+};
+
+/// An adapter, resolved against one model. Both lists are in the order of its modules.
+struct AdapterData {
+  std::vector<LoraPair> pairs;
+  std::vector<SavedModule> saved;
+  bool rslora = false;
+  double dropout = 0;
+  /// Keeps the tensors' bytes alive.
+  std::shared_ptr<const void> storage;
+
+  float scale(const LoraPair& pair) const;
+};
+
+struct NewAdapter {
+  /// transformers' module names, or "all-linear".
+  std::vector<std::string> targets;
+  Index rank = 0;
+  double alpha = 0;
+  bool rslora = false;
+  std::uint64_t seed = 0;
+};
+
+/// An adapter that changes nothing yet, drawn from PEFT's initial distributions.
+AdapterData make_adapter(const Checkpoint& model, const NewAdapter& settings);
+
+bool is_adapter_folder(const Path& folder);
+
+/// Reads a PEFT adapter. Throws InputError if any of it cannot be applied to `model`.
+AdapterData read_adapter(const Path& folder, const Checkpoint& model, Reporter& reporter);
+
+/// Writes adapter_model.safetensors in f32 and adapter_config.json, each atomically.
+/// `base_name` is the model as the user named it.
+void write_adapter(const AdapterData& adapter, const Checkpoint& model,
+                   const std::string& base_name, const Path& folder);
+
+}  // namespace graft

@@ -1,0 +1,53 @@
+#pragma once
+
+#include <cstddef>
+#include <cstdint>
+
+#include "tensor/dtype.h"
+
+namespace graft {
+
+using Index = std::int64_t;
+
+/// A two-dimensional view of a backend's memory. One of its strides is 1. A default one means
+/// "absent" wherever an argument is optional. The data need not be aligned: files are used in place.
+struct Matrix {
+  std::byte* data = nullptr;
+  DType type = DType::F32;
+  Index rows = 0;
+  Index cols = 0;
+  /// In elements.
+  Index row_stride = 0;
+  Index col_stride = 1;
+
+  static Matrix dense(void* data, DType type, Index rows, Index cols) {
+    return {static_cast<std::byte*>(data), type, rows, cols, cols, 1};
+  }
+
+  explicit operator bool() const { return data != nullptr; }
+  bool row_major() const { return col_stride == 1; }
+  Index size() const { return rows * cols; }
+
+  std::byte* at(Index row, Index col = 0) const {
+    return data + storage_bytes(type, row * row_stride + col * col_stride);
+  }
+
+  /// The start of a row of an f32 matrix that we allocated ourselves.
+  float* floats(Index row = 0) const { return reinterpret_cast<float*>(at(row)); }
+
+  Matrix transposed() const { return {data, type, cols, rows, col_stride, row_stride}; }
+
+  /// Slices of an absent matrix are absent.
+  Matrix block(Index row, Index row_count, Index col, Index col_count) const {
+    if (data == nullptr) return {};
+    return {at(row, col), type, row_count, col_count, row_stride, col_stride};
+  }
+  Matrix row_range(Index first, Index count) const { return block(first, count, 0, cols); }
+  Matrix col_range(Index first, Index count) const { return block(0, rows, first, count); }
+};
+
+inline bool same_shape(const Matrix& left, const Matrix& right) {
+  return left.rows == right.rows && left.cols == right.cols;
+}
+
+}  // namespace graft
