@@ -1,4 +1,6 @@
+import functools
 import os
+import subprocess
 from pathlib import Path
 
 import pytest
@@ -7,3 +9,56 @@ import pytest
 @pytest.fixture(scope="session")
 def build_dir():
     return Path(os.environ.get("GRAFT_BUILD", Path(__file__).parents[2] / "build")).resolve()
+
+
+@pytest.fixture(scope="session")
+def graft(build_dir):
+    """Runs the program and returns the completed process, whose output is text.
+
+    `status` is the exit status to insist on (None for any), `env` adds to the environment, and
+    other keywords go to subprocess.run.
+    """
+
+    def run(*arguments, status=0, env=None, **options):
+        command = [str(part) for part in (build_dir / "graft", *arguments)]
+        if "input" not in options:
+            options.setdefault("stdin", subprocess.DEVNULL)
+        process = subprocess.run(
+            command,
+            env=os.environ | (env or {}),
+            capture_output=True,
+            encoding="utf-8",
+            errors="replace",
+            check=False,
+            **options,
+        )
+        assert status in (None, process.returncode), (
+            f"{' '.join(command)}\nexited with {process.returncode}:\n{process.stderr}"
+        )
+        return process
+
+    return run
+
+
+@pytest.fixture(scope="session")
+def tiny_model(tmp_path_factory):
+    """tiny_models.make_model, built once for each set of arguments. Copy one before changing it."""
+    import tiny_models  # Loads torch, which most tests of files and text do without.
+
+    @functools.cache
+    def build(family, **options):
+        return tiny_models.make_model(tmp_path_factory.mktemp(family), family, **options)
+
+    return build
+
+
+@pytest.fixture(scope="session")
+def tiny_adapter(tmp_path_factory):
+    """tiny_models.make_adapter, built once for each set of arguments."""
+    import tiny_models
+
+    @functools.cache
+    def build(model, **options):
+        return tiny_models.make_adapter(tmp_path_factory.mktemp("adapter"), model, **options)
+
+    return build

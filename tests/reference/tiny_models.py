@@ -1,0 +1,230 @@
+"""Awkward tiny models, adapters and rows, and what transformers and PEFT make of them.
+
+No size is a multiple of a vector, no norm or bias has its initial value, windows are shorter than
+the rows, and each family has its optional mechanisms switched on.
+"""
+
+import copy
+import json
+import random
+import warnings
+
+import peft
+import tokenizers
+import torch
+import transformers
+
+torch.set_num_threads(1)
+transformers.logging.set_verbosity_error()
+transformers.logging.disable_progress_bar()
+
+NO_LABEL = -100
+
+_ROTARY = {
+    "vocab_size": 331,
+    "hidden_size": 54,
+    "intermediate_size": 83,
+    "num_hidden_layers": 2,
+    "num_attention_heads": 6,
+    "num_key_value_heads": 2,
+    "head_dim": 14,
+    "max_position_embeddings": 512,
+    "rms_norm_eps": 1e-3,
+    "rope_parameters": {"rope_type": "default", "rope_theta": 700.0},
+}
+
+CONFIGS = {
+    # The head works in slices of the vocabulary. The wavelengths (6 to 1,700 positions) fall in
+    # all three bands of the RoPE scaling.
+    "llama": _ROTARY
+    | {
+        "model_type": "llama",
+        "vocab_size": 5003,
+        "attention_bias": True,
+        "mlp_bias": True,
+        "rope_parameters": {
+            "rope_type": "llama3",
+            "rope_theta": 700.0,
+            "factor": 8.0,
+            "low_freq_factor": 1.0,
+            "high_freq_factor": 4.0,
+            "original_max_position_embeddings": 56,
+        },
+    },
+    "smollm2": _ROTARY
+    | {
+        "model_type": "llama",
+        "hidden_size": 78,
+        "num_attention_heads": 3,
+        "num_key_value_heads": 1,
+        "head_dim": 26,
+        "tie_word_embeddings": True,
+    },
+    "mistral": _ROTARY | {"model_type": "mistral", "num_key_value_heads": 3, "sliding_window": 21},
+    "qwen2": _ROTARY
+    | {
+        "model_type": "qwen2",
+        "num_hidden_layers": 3,
+        "use_sliding_window": True,
+        "sliding_window": 67,
+        "max_window_layers": 1,
+    },
+    "qwen3": _ROTARY
+    | {
+        "model_type": "qwen3",
+        "num_attention_heads": 2,
+        "head_dim": 70,
+        "attention_bias": True,
+        "tie_word_embeddings": True,
+        "use_sliding_window": True,
+        "sliding_window": 5,
+        "layer_types": ["sliding_attention", "full_attention"],
+    },
+    # The dropouts keep their default of 0.1, which Graft must leave off.
+    "gpt2": {
+        "model_type": "gpt2",
+        "vocab_size": 347,
+        "n_positions": 300,
+        "n_embd": 57,
+        "n_inner": 91,
+        "n_layer": 3,
+        "n_head": 3,
+        "layer_norm_epsilon": 1e-3,
+        "scale_attn_by_inverse_layer_idx": True,
+        "reorder_and_upcast_attn": True,
+    },
+}
+FAMILIES = tuple(CONFIGS)
+
+SPECIAL_TOKENS = ["<|endoftext|>", "<|im_start|>", "<|im_end|>"]
+CHAT_TEMPLATE = (
+    "{% for message in messages %}"
+    "<|im_start|>{{ message.role }}\n{{ message.content }}<|im_end|>\n"
+    "{% endfor %}"
+    "{% if add_generation_prompt %}<|im_start|>assistant\n{% endif %}"
+)
+
+
+def make_tokenizer():
+    """A byte-level BPE of at most 320 tokens, SPECIAL_TOKENS first, that ends with <|im_end|>."""
+    byte_level = tokenizers.pre_tokenizers.ByteLevel
+    core = tokenizers.Tokenizer(tokenizers.models.BPE())
+    core.pre_tokenizer = byte_level(add_prefix_space=False)
+    core.decoder = tokenizers.decoders.ByteLevel()
+    trainer = tokenizers.trainers.BpeTrainer(
+        vocab_size=320,
+        special_tokens=SPECIAL_TOKENS,
+        initial_alphabet=byte_level.alphabet(),
+        show_progress=False,
+    )
+    text = "the user asks a question and the assistant answers it; the system says what to think"
+    core.train_from_iterator([text], trainer)
+    return transformers.PreTrainedTokenizerFast(
+        tokenizer_object=core,
+        eos_token="<|im_end|>",
+        pad_token="<|im_end|>",
+        chat_template=CHAT_TEMPLATE,
+    )
+
+
+def make_model(
+    folder, family, *, dtype=torch.float32, tokenizer=False, shard_size="1GB", seed=0, **config
+):
+    """Saves a random model in `folder` and returns it. Other keywords change the config."""
+    settings = copy.deepcopy(CONFIGS[family]) | {"bos_token_id": 1, "eos_token_id": 2} | config
+    model = transformers.AutoModelForCausalLM.from_config(
+        transformers.AutoConfig.for_model(**settings)
+    )
+    generator = torch.Generator().manual_seed(seed)
+    for name, weight in model.named_parameters():
+        noise = torch.randn(weight.shape, generator=generator)
+        if weight.dim() == 2:
+            # Large enough that attention is far from uniform and the activations bend.
+            weight.data = noise * model.config.hidden_size**-0.5
+        else:
+            weight.data = 0.2 * noise + (0 if name.endswith("bias") else 1)
+    model.to(dtype).save_pretrained(folder, max_shard_size=shard_size)
+    if tokenizer:
+        make_tokenizer().save_pretrained(folder)
+    return folder
+
+
+def load(model, adapter=None, *, dtype=torch.float32):
+    """The reference: eager attention and no dropout. An adapter's weights require gradients."""
+    loaded = transformers.AutoModelForCausalLM.from_pretrained(
+        model, dtype=dtype, attn_implementation="eager"
+    )
+    if adapter is not None:
+        loaded = peft.PeftModel.from_pretrained(loaded, str(adapter), is_trainable=True)
+    return loaded.eval()
+
+
+def make_adapter(folder, model, *, seed=0, **config):
+    """Saves a random PEFT adapter, B not zero, in `folder`. Keywords go to LoraConfig."""
+    base = load(model)
+    settings = {
+        "task_type": "CAUSAL_LM",
+        "r": 5,
+        "lora_alpha": 7,
+        "target_modules": "all-linear",
+        "fan_in_fan_out": base.config.model_type == "gpt2",
+    } | config
+    adapted = peft.get_peft_model(base, peft.LoraConfig(**settings))
+    generator = torch.Generator().manual_seed(seed + 1)
+    for name, weight in adapted.named_parameters():
+        if weight.requires_grad:
+            noise = 0.1 * torch.randn(weight.shape, generator=generator)
+            weight.data = noise if "lora_" in name else weight.data + noise
+    with warnings.catch_warnings(action="ignore"):
+        adapted.save_pretrained(str(folder))
+    return folder
+
+
+def vocabulary(model):
+    return json.loads((model / "config.json").read_text())["vocab_size"]
+
+
+def random_rows(model, lengths=(7, 131, 2, 70, 33), *, seed=0):
+    """Rows whose trained tokens start after a prompt, have gaps and include the last one."""
+    size = vocabulary(model)
+    generator = random.Random(seed)
+    rows = []
+    for length in lengths:
+        # The first and the last id are frequent, to reach the edges of the embedding and head.
+        ids = [
+            generator.choice([0, size - 1] + generator.sample(range(size), 8))
+            for _ in range(length)
+        ]
+        prompt = generator.randint(1, max(1, length // 3))
+        labels = [
+            token if index >= prompt and generator.random() < 0.8 else NO_LABEL
+            for index, token in enumerate(ids[:-1])
+        ]
+        rows.append({"input_ids": ids, "labels": [*labels, ids[-1]]})
+    return rows
+
+
+def write_jsonl(path, rows):
+    path.write_text("".join(json.dumps(row) + "\n" for row in rows))
+    return path
+
+
+def read_jsonl(path):
+    return [json.loads(line) for line in path.read_text().splitlines()]
+
+
+def log_probabilities(model, rows):
+    """For each row, run alone, a tensor with the log-probability of each trained token."""
+    results = []
+    for row in rows:
+        labels = torch.tensor(row.get("labels", row["input_ids"]))[1:]
+        logits = model(input_ids=torch.tensor([row["input_ids"]]), use_cache=False).logits[0, :-1]
+        trained = labels != NO_LABEL
+        results.append(
+            logits[trained].float().log_softmax(-1).gather(1, labels[trained, None])[:, 0]
+        )
+    return results
+
+
+def mean_loss(model, rows):
+    return -torch.cat(log_probabilities(model, rows)).mean()
