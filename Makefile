@@ -1,0 +1,59 @@
+# The everyday commands. Each installs what it lacks; see docs/development.md.
+CACHE := $(or $(XDG_CACHE_HOME),$(HOME)/.cache)/graft
+REFERENCE := $(CACHE)/reference/bin
+CMAKE_ARGS ?=
+PARTS ?=
+FILES ?=
+TARGETS ?=
+SECONDS = 600
+
+.PHONY: build demo test sanitize fuzz bench lint format clean configure-sanitize
+.NOTPARALLEL:
+
+# A first build leaves the tests out, so that it needs none of their libraries.
+build:
+	@scripts/setup build
+	@cmake $(if $(wildcard build/build.ninja),-B build,--preset release -DGRAFT_TESTS=OFF) \
+	  $(CMAKE_ARGS) >/dev/null
+	cmake --build build --target graft
+
+demo: build
+	scripts/demo
+
+test:
+	@scripts/setup build test reference
+	@cmake --preset release $(CMAKE_ARGS) >/dev/null
+	cmake --build build
+	ctest --test-dir build --output-on-failure --no-tests=error
+	$(REFERENCE)/python -m pytest tests/reference
+
+bench: build
+	@scripts/setup test reference
+	@cmake --preset release $(CMAKE_ARGS) >/dev/null
+	cmake --build build --target tools
+	$(REFERENCE)/python bench/run.py $(PARTS)
+
+configure-sanitize:
+	@scripts/setup build test clang
+	@cmake --preset sanitize >/dev/null
+
+sanitize: configure-sanitize
+	cmake --build build-sanitize --target unit fuzz
+	ctest --test-dir build-sanitize --output-on-failure --no-tests=error
+	scripts/fuzz build-sanitize 0
+
+fuzz: configure-sanitize
+	cmake --build build-sanitize --target fuzz
+	scripts/fuzz build-sanitize $(SECONDS) $(TARGETS)
+
+lint: configure-sanitize
+	@scripts/setup lint reference
+	PATH="$(REFERENCE):$$PATH" scripts/lint
+	$(REFERENCE)/python scripts/tidy.py --build build-sanitize --cache $(CACHE)/tidy $(FILES)
+
+format:
+	@scripts/setup lint reference
+	PATH="$(REFERENCE):$$PATH" scripts/lint --fix
+
+clean:
+	rm -rf build build-sanitize .mypy_cache .pytest_cache .ruff_cache
