@@ -1,6 +1,8 @@
 #pragma once
 
+#include <cstddef>
 #include <map>
+#include <span>
 #include <string>
 #include <vector>
 
@@ -8,6 +10,9 @@
 #include "tensor/stored_tensor.h"
 
 namespace graft {
+
+inline constexpr std::size_t kMaxSafetensorsHeaderBytes = 100'000'000;
+inline constexpr std::size_t kMaxTensorRank = 16;
 
 /// The tensors of one or more safetensors files, mapped in place. Views live as long as this does.
 class Safetensors {
@@ -18,15 +23,36 @@ class Safetensors {
   /// A folder's `model.safetensors`, or the shards that its index lists.
   static Safetensors open_model(const Path& folder);
 
+  /// A file's bytes, which the caller keeps alive. Messages call them `source`.
+  static Safetensors parse(std::span<const std::byte> bytes, const std::string& source);
+
   /// Every tensor's name, sorted, whatever its type.
   std::vector<std::string> names() const;
   bool contains(const std::string& name) const;
 
   /// Throws InputError if the tensor is missing or has a type that DType lacks. Such types are an
-  /// error only here, since old checkpoints carry integer buffers that nothing reads.
+  /// error only here, since old checkpoints carry integer buffers that nothing reads. The bytes
+  /// may have any alignment: older writers did not pad the header.
   StoredTensor get(const std::string& name) const;
 
-  const std::map<std::string, std::string>& metadata() const;
+  const std::map<std::string, std::string>& metadata() const { return metadata_; }
+
+ private:
+  struct Entry {
+    std::string type;
+    Shape shape;
+    std::span<const std::byte> bytes;
+    std::size_t source = 0;
+  };
+
+  void add_file(const Path& file);
+  void add(std::span<const std::byte> bytes, const std::string& source);
+
+  std::string name_;
+  std::vector<MappedFile> files_;
+  std::vector<std::string> sources_;
+  std::map<std::string, Entry> entries_;
+  std::map<std::string, std::string> metadata_;
 };
 
 struct TensorToWrite {
@@ -36,7 +62,8 @@ struct TensorToWrite {
   DType file_type = DType::F32;
 };
 
-/// Writes atomically. The same tensors give the same bytes.
+/// Writes atomically. The same tensors, in any order, give the same bytes. Throws InputError if a
+/// finite value is too large for its `file_type`.
 void write_safetensors(const Path& file, std::span<const TensorToWrite> tensors,
                        const std::map<std::string, std::string>& metadata = {{"format", "pt"}});
 

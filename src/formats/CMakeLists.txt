@@ -1,0 +1,1 @@
+graft_layer(formats graft_tensor CURL::libcurl OpenSSL::Crypto)

@@ -1,0 +1,55 @@
+#pragma once
+
+#include <chrono>
+#include <cstddef>
+#include <cstdint>
+#include <functional>
+#include <memory>
+#include <span>
+#include <string>
+#include <string_view>
+
+namespace graft {
+
+struct HttpOptions {
+  /// Sent to the host of the URL that is asked for, never to another that it redirects to.
+  std::string bearer_token;
+  /// Empty for the system's certificates.
+  std::string ca_bundle;
+  /// How long a connection may take to open, or stay silent.
+  std::chrono::seconds stall_timeout{30};
+};
+
+struct HttpResponse {
+  /// 0 if no answer came.
+  long status = 0;
+  /// Why the body did not arrive whole, in words. Empty on success.
+  std::string failure;
+  /// Whether asking again may mend the failure.
+  bool transient = false;
+  std::chrono::seconds retry_after{0};
+  /// The `Link` header's next page, if there is one.
+  std::string next_page;
+};
+
+/// Makes GET requests one at a time, and keeps connections open between them.
+class HttpClient {
+ public:
+  /// Takes consecutive pieces of a successful answer, each with its position in the whole resource.
+  /// What it throws leaves through `get`.
+  using Sink = std::function<void(std::uint64_t position, std::span<const std::byte> bytes)>;
+
+  explicit HttpClient(HttpOptions options);
+
+  /// Asks for the bytes from `first_byte` on. A server is free to begin at 0 all the same.
+  HttpResponse get(const std::string& url, std::uint64_t first_byte, const Sink& sink);
+
+ private:
+  HttpOptions options_;
+  std::unique_ptr<void, void (*)(void*)> handle_;
+};
+
+/// Percent-encodes a relative path, leaving its slashes.
+std::string encode_url_path(std::string_view path);
+
+}  // namespace graft

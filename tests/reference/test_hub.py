@@ -1,0 +1,371 @@
+"""Downloads from a mock hub, and the cache that is shared with huggingface_hub."""
+
+import json
+import os
+import random
+import resource
+import signal
+import ssl
+import subprocess
+import time
+from pathlib import Path
+
+import pytest
+from huggingface_hub import hf_hub_download, scan_cache_dir, snapshot_download
+from mock_hub import REPOSITORY, MockHub
+
+WEIGHTS = "model.safetensors"
+INDEX = "model.safetensors.index.json"
+SIZE = 1 << 18
+SETTINGS = {
+    "config.json": b'{"model_type": "tiny"}',
+    "generation_config.json": b"",
+    "tokenizer.json": b'{"model": {}}',
+    "chat_template.jinja": b"{{ messages }}",
+    "additional_chat_templates/tool use #1.jinja": b"{{ tools }}",
+}
+NEEDED = SETTINGS | {WEIGHTS: random.Random(0).randbytes(SIZE)}
+UNNEEDED = {
+    name: name.encode()
+    for name in [
+        "README.md",
+        "pytorch_model.bin",
+        "consolidated.safetensors",
+        "onnx/config.json",
+        "onnx/model.onnx",
+        "trainer_state.json",
+    ]
+}
+
+
+@pytest.fixture
+def hub():
+    with MockHub(UNNEEDED | NEEDED) as server:
+        yield server
+
+
+@pytest.fixture
+def cache(tmp_path):
+    return tmp_path / ".cache/huggingface/hub"
+
+
+@pytest.fixture
+def start(build_dir, hub, tmp_path):
+    def run(*flags, name=REPOSITORY, before=None, **variables):
+        return subprocess.Popen(
+            [build_dir / "tests/hub_tool", name, *flags],
+            env={"HOME": str(tmp_path), "HF_ENDPOINT": hub.url + "/", **variables},
+            cwd=tmp_path,
+            stdout=subprocess.PIPE,
+            stderr=subprocess.PIPE,
+            text=True,
+            preexec_fn=before,
+        )
+
+    return run
+
+
+def finish(process, status=0):
+    """The folder that was printed, and the messages."""
+    output, messages = process.communicate(timeout=60)
+    assert process.returncode == status, messages
+    return Path(output.strip()), messages
+
+
+@pytest.fixture
+def fetch(start):
+    return lambda *flags, status=0, **more: finish(start("--short-pauses", *flags, **more), status)
+
+
+def contents(folder):
+    return {str(p.relative_to(folder)): p.read_bytes() for p in folder.rglob("*") if p.is_file()}
+
+
+def shard(hub, names):
+    del hub.files[WEIGHTS]
+    hub.files[INDEX] = json.dumps({"weight_map": {f"w{n}": n for n in names}}).encode()
+    return {INDEX: hub.files[INDEX]}
+
+
+def wait_for_half_of_the_weights(hub, cache):
+    assert hub.stalled.wait(30)
+    for _ in range(3000):
+        if [p.stat().st_size for p in cache.glob("*/blobs/*.incomplete")] == [SIZE // 2]:
+            return
+        time.sleep(0.01)
+    pytest.fail("the first half never reached the disk")
+
+
+def test_fetches_only_what_is_needed_and_only_once(hub, start, cache):
+    folder, messages = finish(start())
+    assert folder == cache / "models--org--tiny/snapshots" / hub.commit
+    assert contents(folder) == NEEDED
+    steps = [line.split(": ")[-1] for line in messages.splitlines() if "weights" in line]
+    assert len(steps) > 1
+    assert steps.index(f"{SIZE}/{SIZE}") == len(steps) - 1
+
+    hub.requests.clear()
+    assert finish(start()) == (folder, "")
+    assert [request.name for request in hub.requests] == ["revision"]
+
+
+def test_without_weights(fetch):
+    assert contents(fetch("--without-weights")[0]) == SETTINGS
+    assert "no complete copy" in fetch(status=2, HF_HUB_OFFLINE="1")[1]
+    assert contents(fetch()[0]) == NEEDED
+
+
+def test_fetches_the_indexed_shards(hub, fetch):
+    shards = {"model-1.safetensors": b"one", "model-2.safetensors": b"two"}
+    index = shard(hub, shards)
+    hub.files |= shards
+    folder, _ = fetch()
+    assert contents(folder) == SETTINGS | index | shards
+    assert fetch(HF_HUB_OFFLINE="1")[0] == folder
+    (folder / "model-2.safetensors").resolve().unlink()
+    assert "no complete copy" in fetch(status=2, HF_HUB_OFFLINE="1")[1]
+    assert contents(fetch()[0]) == SETTINGS | index | shards
+
+
+def test_huggingface_hub_reuses_our_download(hub, fetch, cache):
+    folder, _ = fetch()
+    hub.requests.clear()
+    for offline in (True, False):
+        options = {"cache_dir": cache, "endpoint": hub.url, "local_files_only": offline}
+        theirs = snapshot_download(REPOSITORY, allow_patterns=list(NEEDED), token=False, **options)
+        assert Path(theirs) == folder
+    assert [request.name for request in hub.requests] == ["revision"]
+    scan = scan_cache_dir(cache)
+    assert not scan.warnings
+    assert [(repo.nb_files, list(repo.refs)) for repo in scan.repos] == [(len(NEEDED), ["main"])]
+
+
+@pytest.mark.parametrize("whole", [True, False])
+def test_we_reuse_huggingface_hubs_download(hub, fetch, cache, whole):
+    options = {"cache_dir": cache, "endpoint": hub.url, "token": False}
+    if whole:
+        snapshot_download(REPOSITORY, allow_patterns=list(NEEDED), **options)
+    else:
+        for name in NEEDED:
+            hf_hub_download(REPOSITORY, name, **options)
+    hub.requests.clear()
+    assert contents(fetch(HF_HUB_OFFLINE="true")[0]) == NEEDED
+    assert not hub.requests
+    # A new commit has only the blobs to go by.
+    hub.commit = "b" * 40
+    assert contents(fetch()[0]) == NEEDED
+    assert not hub.downloads()
+
+
+def test_a_snapshot_without_its_template_is_not_complete(hub, fetch, cache):
+    names = [name for name in NEEDED if name != "chat_template.jinja"]
+    snapshot_download(
+        REPOSITORY, allow_patterns=names, cache_dir=cache, endpoint=hub.url, token=False
+    )
+    assert "no complete copy" in fetch(status=2, HF_HUB_OFFLINE="1")[1]
+
+
+def test_a_failed_update_leaves_the_old_snapshot_in_use(hub, fetch):
+    old, _ = fetch()
+    hub.commit = "b" * 40
+    hub.files[WEIGHTS] = b"newer"
+    hub.faults[WEIGHTS] = [500] * 6
+    fetch(status=1)
+    assert fetch(HF_HUB_OFFLINE="1")[0] == old
+    assert contents(fetch()[0]) == NEEDED | {WEIGHTS: b"newer"}
+    assert fetch(HF_HUB_OFFLINE="1")[0].name == hub.commit
+
+
+def test_a_cut_off_blob_is_fetched_again(fetch):
+    os.truncate(fetch()[0] / WEIGHTS, 10)
+    assert contents(fetch()[0]) == NEEDED
+
+
+def test_a_hub_that_is_down(hub, fetch, tmp_path):
+    folder, _ = fetch()
+    hub.stop()
+    again, messages = fetch()
+    assert again == folder
+    assert "using the cached copy" in messages
+    assert "trying again" not in messages
+    assert "check the network" in fetch(status=1, HF_HOME=str(tmp_path / "empty"))[1]
+
+
+@pytest.mark.parametrize(
+    ("variables", "place"),
+    [
+        ({"XDG_CACHE_HOME": "~/x"}, "x/huggingface/hub"),
+        ({"XDG_CACHE_HOME": "~/x", "HF_HOME": "~/h"}, "h/hub"),
+        ({"HF_HOME": "~/h", "HF_HUB_CACHE": "~/c"}, "c"),
+    ],
+)
+def test_cache_variables(fetch, tmp_path, variables, place):
+    assert fetch(**variables)[0].parents[2] == tmp_path / place
+
+
+@pytest.mark.parametrize(
+    ("faults", "starts"),
+    [
+        (["drop", 500, "drop"], [0, SIZE // 2, SIZE // 2, SIZE * 3 // 4]),
+        (["drop"] * 10, [SIZE - (SIZE >> n) for n in range(11)]),
+        (["drop", "ignore range"], [0, SIZE // 2]),
+        (["drop", "corrupt"], [0, SIZE // 2, 0]),
+        (["silent"], [0, 0]),
+    ],
+)
+def test_recovers(hub, fetch, faults, starts):
+    hub.faults |= {"revision": [503], "tree": ["drop"], WEIGHTS: list(faults)}
+    timeout = "1" if "silent" in faults else "30"
+    assert contents(fetch(HF_HUB_DOWNLOAD_TIMEOUT=timeout)[0]) == NEEDED
+    assert hub.ranges(WEIGHTS) == [f"bytes={start}-" if start else None for start in starts]
+
+
+def test_pauses_double_unless_the_hub_names_one(hub, fetch):
+    hub.faults[WEIGHTS] = [500, 502, 503, "busy"]
+    pauses = [line.split()[-2] for line in fetch()[1].splitlines() if "trying again" in line]
+    assert pauses == ["0.001", "0.002", "0.004", "1"]
+
+
+@pytest.mark.parametrize(
+    ("fault", "status", "attempts", "message"),
+    [
+        (500, 1, 6, "HTTP 500; check the network"),
+        (400, 1, 1, "HTTP 400"),
+        (401, 2, 1, "set HF_TOKEN"),
+        (403, 2, 1, "accept its terms"),
+        (404, 2, 1, "check the spelling"),
+        ("drop, ignore range", 1, 6, "check the network"),
+        ("corrupt", 1, 2, "does not have the hash"),
+        ("too long", 1, 1, f"longer than the {SIZE} bytes"),
+    ],
+)
+def test_gives_up(hub, fetch, cache, fault, status, attempts, message):
+    hub.faults[WEIGHTS] = [fault] * 20
+    assert message in fetch(status=status)[1].splitlines()[-1]
+    assert len(hub.ranges(WEIGHTS)) == attempts
+    assert not list(cache.glob(f"*/snapshots/*/{WEIGHTS}"))
+    hub.faults.clear()
+    assert contents(fetch()[0]) == NEEDED
+
+
+def test_a_killed_download_is_resumed(hub, start, cache):
+    hub.faults[WEIGHTS] = ["stall"]
+    process = start()
+    wait_for_half_of_the_weights(hub, cache)
+    process.kill()
+    finish(process, -signal.SIGKILL)
+    assert contents(finish(start())[0]) == NEEDED
+    assert hub.ranges(WEIGHTS) == [None, f"bytes={SIZE // 2}-"]
+
+
+def test_two_processes_download_once(hub, start, cache):
+    hub.faults[WEIGHTS] = ["stall"]
+    first = start()
+    wait_for_half_of_the_weights(hub, cache)
+    second = start()
+    assert "waiting for another download" in second.stderr.readline()
+    hub.release.set()
+    assert contents(finish(first)[0]) == contents(finish(second)[0]) == NEEDED
+    assert hub.ranges(WEIGHTS) == [None]
+
+
+def test_a_model_too_large_for_the_disk_is_refused_before_it_starts(hub, fetch):
+    hub.listed[WEIGHTS] = {"size": 10**18}
+    assert "make room or set HF_HOME" in fetch(status=1)[1]
+    assert WEIGHTS not in hub.downloads()
+
+
+def test_a_write_that_fails_keeps_what_has_arrived(hub, fetch):
+    def limit_file_size():
+        signal.signal(signal.SIGXFSZ, signal.SIG_IGN)
+        resource.setrlimit(resource.RLIMIT_FSIZE, (5000, 5000))
+
+    assert ".incomplete: File too large" in fetch(status=1, before=limit_file_size)[1]
+    assert contents(fetch()[0]) == NEEDED
+    assert hub.ranges(WEIGHTS) == [None, "bytes=5000-"]
+
+
+@pytest.mark.parametrize("source", ["variable", "file"])
+def test_the_token_stays_with_the_endpoint(hub, fetch, cache, source):
+    cache.parent.mkdir(parents=True)
+    (cache.parent / "token").write_text("from-file\n")
+    with MockHub(NEEDED) as storage:
+        hub.faults |= {"config.json": [hub.url], WEIGHTS: [storage.url] * 2}
+        storage.faults[WEIGHTS] = ["drop"]
+        folder, _ = fetch(**({"HF_TOKEN": "from-variable"} if source == "variable" else {}))
+    assert contents(folder) == NEEDED
+    assert {request.authorization for request in hub.requests} == {f"Bearer from-{source}"}
+    assert [request.authorization for request in storage.requests] == [None, None]
+    assert storage.ranges(WEIGHTS) == [None, f"bytes={SIZE // 2}-"]
+
+
+def test_certificates_are_checked(hub, fetch, tmp_path):
+    key, certificate = tmp_path / "key.pem", tmp_path / "certificate.pem"
+    request = "openssl req -x509 -newkey ed25519 -nodes -subj /CN=hub -addext"
+    names = ["subjectAltName=IP:127.0.0.1", "-keyout", key, "-out", certificate]
+    subprocess.run([*request.split(), *names], check=True, capture_output=True)
+    tls = ssl.SSLContext(ssl.PROTOCOL_TLS_SERVER)
+    tls.load_cert_chain(certificate, key)
+    with MockHub(NEEDED, tls) as secure:
+        assert "certificate" in fetch(status=1, HF_ENDPOINT=secure.url)[1]
+        secure.faults[WEIGHTS] = [hub.url]
+        fetch(status=1, HF_ENDPOINT=secure.url, SSL_CERT_FILE=str(certificate))
+        assert not hub.requests, "followed a redirect from https to http"
+        assert WEIGHTS in secure.downloads()
+        folder, _ = fetch(HF_ENDPOINT=secure.url, CURL_CA_BUNDLE=str(certificate))
+    assert contents(folder) == NEEDED
+
+
+@pytest.mark.parametrize("field", ["commit", "hash", "template", "shard"])
+def test_the_servers_names_cannot_leave_the_cache(hub, fetch, tmp_path, field):
+    # Deep enough that a name which did climb out would still land in this test's folder.
+    cache = tmp_path / "a/b/c/d/e/cache"
+    outside = "../../../../../outside"
+    if field == "commit":
+        hub.commit = outside.ljust(40, "a")
+    elif field == "hash":
+        hub.listed["config.json"] = {"oid": outside.ljust(40, "a")}
+    elif field == "template":
+        hub.files[f"additional_chat_templates/{outside}.jinja"] = b"text"
+    else:
+        hub.files[outside] = b"text"
+        shard(hub, [outside])
+    status, message = {
+        "commit": (1, "did not answer as a model hub does"),
+        "hash": (2, "no valid hash for config.json"),
+        "template": (1, "leaves the model's folder"),
+        "shard": (2, "not a file in the model's folder"),
+    }[field]
+    assert message in fetch(status=status, HF_HUB_CACHE=str(cache))[1]
+    assert not list(tmp_path.rglob("outside*"))
+
+
+@pytest.mark.parametrize(
+    ("names", "message"),
+    [
+        (["config.json", "pytorch_model.bin"], "call save_pretrained"),
+        (["tiny.Q8_0.gguf"], "GGUF files are not supported"),
+        ([WEIGHTS], "has no config.json"),
+    ],
+)
+def test_an_unusable_repository_is_refused_before_any_download(hub, fetch, names, message):
+    hub.files = dict.fromkeys(names, b"{}")
+    assert message in fetch(status=2)[1]
+    assert not hub.downloads()
+
+
+def test_a_shard_that_the_hub_lacks(hub, fetch):
+    shard(hub, ["model-1.safetensors"])
+    assert "model-1.safetensors, which the hub does not have" in fetch(status=2)[1]
+
+
+def test_a_local_folder_wins_and_a_mistyped_one_is_named(hub, start, tmp_path):
+    (tmp_path / REPOSITORY).mkdir(parents=True)
+    assert finish(start())[0] == Path(REPOSITORY)
+    assert not hub.requests
+    assert "org/tinny is not a folder here" in finish(start(name="org/tinny"), 2)[1]
+
+
+@pytest.mark.parametrize("name", ["HF_ENDPOINT", "HF_HUB_DOWNLOAD_TIMEOUT"])
+def test_a_malformed_variable_is_named(fetch, name):
+    assert f"{name} is 'soon'" in fetch(status=2, **{name: "soon"})[1]
