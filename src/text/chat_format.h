@@ -1,5 +1,6 @@
 #pragma once
 
+#include <cstdint>
 #include <memory>
 #include <optional>
 #include <span>
@@ -22,6 +23,8 @@ struct ChatSettings {
   std::string template_kwargs;
   /// Added to conversations that have no system message.
   std::optional<std::string> system;
+  /// The time at which templates that print the date are rendered. Without it, the present.
+  std::optional<std::int64_t> unix_time;
 };
 
 /// Tokens with their labels, unshifted: a trained token's label is itself, another's kNoLabel.
@@ -30,8 +33,22 @@ struct LabelledSequence {
   std::vector<TokenId> labels;
 };
 
+/// A conversation as it is trained or asked.
+struct EncodedConversation {
+  /// Turns share a sequence where one's tokens begin the next's.
+  std::vector<LabelledSequence> sequences;
+  /// The trained tokens of the turns that did not fit.
+  std::int64_t lost_targets = 0;
+  /// What the last turn answers, and that answer as `final_answer` gives it.
+  std::vector<TokenId> prompt;
+  std::optional<std::string> answer;
+  /// What the user should hear about this conversation, as constant sentences that may repeat.
+  std::vector<std::string_view> caveats;
+};
+
 /// Turns conversations into tokens, in the same way for training and for generation. A conversation
-/// is `{"messages": [...], "tools": [...]}` in OpenAI's form. Safe to use from many threads.
+/// is `{"messages": [...], "tools": [...]}` in OpenAI's form, and may add `chat_template_kwargs` of
+/// its own. Immutable, safe to use from many threads, and cheap to copy.
 class ChatFormat {
  public:
   ChatFormat(TextAssets assets, const ChatSettings& settings, Reporter& reporter);
@@ -49,6 +66,18 @@ class ChatFormat {
 
   /// Text without a template, with the begin token that the tokenizer adds.
   std::vector<TokenId> encode_raw_prompt(std::string_view text) const;
+
+  /// The assistant's turns that fit in `max_length`, each after the tokens that `encode_prompt`
+  /// gives for the messages before it. Turns with `"weight": 0` are not trained.
+  EncodedConversation encode_turns(const Json& conversation, std::int64_t max_length) const;
+
+  /// Only a prompt and, if the conversation ends with the assistant's turn, its answer.
+  EncodedConversation encode_question(const Json& conversation) const;
+
+ private:
+  struct Parts;
+  class Conversation;
+  std::shared_ptr<const Parts> parts_;
 };
 
 /// An answer as it is compared: without reasoning or outer white space.

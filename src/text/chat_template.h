@@ -19,6 +19,15 @@ class ChatTemplate {
   /// Throws InputError when the template raises or passes a limit.
   std::string render(const Json& variables) const;
 
+  /// Whether the template mentions `strftime_now`. That function prints the time at which the
+  /// template was parsed, unless the variable kTimeVariable gives another.
+  bool reads_date() const;
+  static constexpr const char* kTimeVariable = "template_time";
+
+  /// A value for kTimeVariable, such as "2025-01-31T09:30:00": the local time, or SOURCE_DATE_EPOCH
+  /// in UTC if that is set. Whoever must get the same text on a later day saves it.
+  static std::string current_time();
+
  private:
   struct Program;
   std::shared_ptr<const Program> program_;

@@ -19,7 +19,8 @@ struct TextAssets {
   /// "bos_token", "eos_token" and so on, as templates see them.
   std::map<std::string, std::string> named_tokens;
   std::optional<TokenId> eos;
-  /// Every token that ends a generation: `eos`, and those of generation_config.json and config.json.
+  /// Every token that ends a generation: `eos`, and those of generation_config.json and
+  /// config.json.
   std::vector<TokenId> end_tokens;
   /// Empty if the model has none.
   TemplateSet templates;

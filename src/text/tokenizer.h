@@ -1,6 +1,5 @@
 #pragma once
 
-#include <cstddef>
 #include <memory>
 #include <optional>
 #include <span>
@@ -9,14 +8,12 @@
 #include <vector>
 
 #include "base/token.h"
+#include "text/text_range.h"
+#include "text/tokenizer/decoder.h"
 
 namespace graft {
 
-/// Bytes [begin, end) of a text.
-struct TextRange {
-  std::size_t begin = 0;
-  std::size_t end = 0;
-};
+struct TokenizerSpec;
 
 struct EncodeOptions {
   /// Apply the post-processor, which may add a begin token.
@@ -29,6 +26,9 @@ struct EncodeOptions {
 /// threads, and cheap to copy.
 class Tokenizer {
  public:
+  /// `source` names where the description came from, in errors. Throws InputError.
+  Tokenizer(TokenizerSpec spec, std::string_view source);
+
   /// From the text of a `tokenizer.json`. `source` names it in errors.
   static Tokenizer from_json(std::string_view json, std::string_view source);
 
@@ -41,17 +41,21 @@ class Tokenizer {
   /// One more than the largest id.
   TokenId size() const;
   std::optional<TokenId> find(std::string_view token) const;
+  /// The token as the vocabulary spells it; empty if `id` has none.
+  std::string_view token(TokenId id) const;
   bool is_special(TokenId id) const;
 
   /// Where `text` spells tokens marked `special`, in order.
   std::vector<TextRange> find_special(std::string_view text) const;
 
  private:
+  friend class StreamDecoder;
   struct Parts;
   std::shared_ptr<const Parts> parts_;
 };
 
-/// Turns generated ids into text as they come, holding back unfinished characters.
+/// Turns generated ids into text as they come, holding back unfinished characters. Without a
+/// context, the pieces add up to `decode`'s text.
 class StreamDecoder {
  public:
   /// `context` is the prompt's tail, so that a first word keeps its leading space.
@@ -59,6 +63,11 @@ class StreamDecoder {
 
   std::string push(TokenId id);
   std::string finish();
+
+ private:
+  Tokenizer tokenizer_;
+  bool skip_special_;
+  DecoderState state_;
 };
 
 }  // namespace graft

@@ -1,0 +1,203 @@
+#include "data/text_input.h"
+
+#include <sys/stat.h>
+#include <unistd.h>
+#include <zlib.h>
+
+#include <algorithm>
+#include <array>
+#include <optional>
+#include <utility>
+
+#include "base/error.h"
+#include "base/file.h"
+#include "data/encoding.h"
+
+namespace graft {
+namespace {
+
+using namespace std::string_view_literals;
+
+constexpr std::size_t kBlockBytes = std::size_t{128} << 10;
+
+struct Signature {
+  std::string_view bytes;
+  std::string_view what;
+  std::string_view way_out;
+  std::size_t offset = 0;
+};
+
+constexpr std::string_view kExport = "export it as JSON Lines or CSV";
+constexpr std::string_view kFromDatasets =
+    "write it as JSON Lines, for instance with `to_json` of the datasets library";
+constexpr std::string_view kSaveAsCsv = "save the sheet as CSV UTF-8";
+constexpr std::string_view kUnpack = "unpack it first, since only gzip is read directly";
+
+constexpr std::array kSignatures = {
+    Signature{"PAR1\x15", "a Parquet file", kFromDatasets},
+    Signature{"ARROW1\0"sv, "an Arrow file", kFromDatasets},
+    Signature{"\xFF\xFF\xFF\xFF", "an Arrow file", kFromDatasets},
+    Signature{"Obj\x01", "an Avro file", kExport},
+    Signature{"SQLite format 3\0"sv, "an SQLite database", kExport},
+    Signature{"\x93NUMPY", "a NumPy file", kExport},
+    Signature{"\x89HDF", "an HDF5 file", kExport},
+    Signature{"\x80\x04\x95", "a Python pickle", kExport},
+    Signature{"\x80\x05\x95", "a Python pickle", kExport},
+    Signature{"%PDF-", "a PDF document", "extract its text first"},
+    Signature{"{\\rtf", "an RTF document", "save it as plain text"},
+    Signature{"\xD0\xCF\x11\xE0", "an old Excel or Word file (xls, doc)", kSaveAsCsv},
+    Signature{"PK\x03\x04", "a zip archive", kUnpack},
+    Signature{"\x28\xB5\x2F\xFD", "compressed with zstd", kUnpack},
+    Signature{"\xFD\x37zXZ", "compressed with xz", kUnpack},
+    Signature{"1AY&SY", "compressed with bzip2", kUnpack, 4},
+    Signature{"7z\xBC\xAF", "a 7z archive", kUnpack},
+    Signature{"\x1F\x8B", "compressed with gzip twice", "unpack it once"},
+    Signature{"ustar\0"sv, "a tar archive", kUnpack, 257},
+    Signature{"ustar  \0"sv, "a tar archive", kUnpack, 257},
+    Signature{"version https://git-lfs", "a Git LFS pointer", "fetch it with `git lfs pull`"},
+};
+
+void refuse_known_formats(std::string_view head, const std::string& name) {
+  const auto holds = [&](std::string_view part) { return head.find(part) != std::string::npos; };
+  if (head.starts_with("PK\x03\x04") && (holds("xl/work") || holds("opendocument.spreadsheet"))) {
+    fail_input("{} is a spreadsheet (xlsx, ods), not text; {}", name, kSaveAsCsv);
+  }
+  for (const Signature& signature : kSignatures) {
+    if (head.substr(std::min(signature.offset, head.size())).starts_with(signature.bytes)) {
+      fail_input("{} is {}, not data as text; {}", name, signature.what, signature.way_out);
+    }
+  }
+  if (head.starts_with("PAR1") && holds("\0"sv)) {
+    fail_input("{} is a Parquet file, not data as text; {}", name, kFromDatasets);
+  }
+}
+
+struct CloseGzip {
+  void operator()(gzFile file) const { ::gzclose(file); }
+};
+
+}  // namespace
+
+/// The file's blocks, unpacked and decoded. zlib passes on a file that is not gzipped as it is.
+class TextInput::Source {
+ public:
+  Source(const std::string& path, std::string name, Reporter& reporter)
+      : name_(std::move(name)), reporter_(reporter) {
+    const FileDescriptor opened = path == "-" ? FileDescriptor() : open_for_reading(path);
+    const int descriptor = opened ? opened.get() : STDIN_FILENO;
+    struct stat status {};
+    if (::fstat(descriptor, &status) == 0 && S_ISREG(status.st_mode)) size_ = status.st_size;
+    file_.reset(::gzdopen(::dup(descriptor), "rb"));
+    if (!file_) fail_input("cannot read {}: {}", name_, errno_text());
+    ::gzbuffer(file_.get(), kBlockBytes);
+    ahead_ = read_block();
+    refuse_known_formats(ahead_, name_);
+    decoder_.emplace(ahead_, name_);
+  }
+
+  std::optional<std::string> next() {
+    if (ahead_.empty()) return std::nullopt;
+    const std::string block = std::exchange(ahead_, read_block());
+    return decoder_->decode(block, ahead_, reporter_);
+  }
+
+  std::int64_t size() const { return size_; }
+  std::int64_t bytes_read() const { return size_ > 0 ? ::gzoffset(file_.get()) : unpacked_; }
+
+ private:
+  std::string read_block() {
+    std::string block(kBlockBytes, '\0');
+    const int count = ::gzread(file_.get(), block.data(), kBlockBytes);
+    int status = Z_OK;
+    ::gzerror(file_.get(), &status);
+    if (status == Z_ERRNO) fail("cannot read {}: {}", name_, errno_text());
+    if (status != Z_OK) {
+      fail_input("{}: the gzip data is {}; fetch or pack the file again", name_,
+                 status == Z_BUF_ERROR ? "cut off" : "damaged");
+    }
+    block.resize(static_cast<std::size_t>(count));
+    unpacked_ += count;
+    return block;
+  }
+
+  std::string name_;
+  Reporter& reporter_;
+  std::unique_ptr<gzFile_s, CloseGzip> file_;
+  std::optional<Decoder> decoder_;
+  std::string ahead_;
+  std::int64_t size_ = 0;
+  std::int64_t unpacked_ = 0;
+};
+
+TextInput::TextInput(const std::string& path, Reporter& reporter)
+    : name_(path == "-" ? "standard input" : path),
+      source_(std::make_unique<Source>(path, name_, reporter)) {
+  const std::string head = source_->next().value_or("");
+  if (head.substr(0, 512).find('\0') != std::string::npos && !head.starts_with('{')) {
+    fail_input("{} is a binary file, not data as text; {}", name_, kExport);
+  }
+  std::size_t lone_returns = 0;
+  for (std::size_t i = 0; i < head.size(); ++i) {
+    if (head[i] == '\r' && head[i + 1] != '\n' && head[i + 1] != '\r') ++lone_returns;
+  }
+  returns_end_lines_ = std::cmp_greater(lone_returns, std::count(head.begin(), head.end(), '\n'));
+  append(head);
+}
+
+TextInput::~TextInput() = default;
+
+std::int64_t TextInput::bytes_read() const { return source_->bytes_read(); }
+
+std::int64_t TextInput::size() const { return source_->size(); }
+
+void TextInput::append(std::string_view block) {
+  while (!block.empty()) {
+    const std::string_view text = block.substr(0, block.find('\r'));
+    if (!text.empty()) {
+      if (text.front() != '\n') buffer_.append(held_returns_, returns_end_lines_ ? '\n' : '\r');
+      held_returns_ = 0;
+      buffer_ += text;
+    }
+    if (text.size() == block.size()) return;
+    held_returns_ = std::min(held_returns_ + 1, kMaxRowBytes);
+    block.remove_prefix(text.size() + 1);
+  }
+}
+
+bool TextInput::reach(std::size_t offset) {
+  while (start_ + offset >= buffer_.size()) {
+    if (buffer_.size() - start_ > kMaxRowBytes) return false;
+    const std::optional<std::string> block = source_->next();
+    if (!block) return false;
+    if (start_ > buffer_.size() / 2) buffer_.erase(0, std::exchange(start_, 0));
+    append(*block);
+  }
+  return true;
+}
+
+std::size_t TextInput::find(char byte, std::size_t offset) {
+  while (reach(offset)) {
+    const std::size_t found = buffer_.find(byte, start_ + offset);
+    if (found != std::string::npos) return found - start_;
+    offset = buffer_.size() - start_;
+  }
+  return offset;
+}
+
+std::string_view TextInput::view(std::size_t offset, std::size_t count) {
+  if (count > 0) reach(offset + count - 1);
+  return std::string_view(buffer_).substr(std::min(start_ + offset, buffer_.size()), count);
+}
+
+std::string_view TextInput::take(std::size_t count) {
+  if (count > kMaxRowBytes) {
+    fail_input("{}, line {}: the row is longer than the limit of {} MiB; put each row on a line",
+               name_, line_, kMaxRowBytes >> 20);
+  }
+  const std::string_view text = view(0, count);
+  start_ += text.size();
+  line_ += std::count(text.begin(), text.end(), '\n');
+  return text;
+}
+
+}  // namespace graft

@@ -1,0 +1,64 @@
+#pragma once
+
+#include <cstdint>
+#include <optional>
+#include <string>
+#include <string_view>
+#include <vector>
+
+#include "base/json_fwd.h"
+#include "text/chat_template.h"
+#include "text/text_assets.h"
+
+namespace graft {
+
+/// Things that the user should hear about a row. Each is a constant sentence.
+using Caveats = std::vector<std::string_view>;
+
+/// One chat template, with the habits that it showed on a few trial conversations.
+class ChatDialect {
+ public:
+  /// What a template is given: its variables, `messages` among them, and the time.
+  struct Scene {
+    Json& variables;
+    std::int64_t unix_time;
+  };
+
+  /// `scene` has the variables that every rendering gets. Throws InputError.
+  ChatDialect(std::string_view source, std::string name, const TextAssets& assets, Scene scene);
+
+  /// The token with which an assistant's turn ends: the template's own, or else the model's.
+  std::optional<TokenId> end_of_turn() const { return end_of_turn_; }
+
+  /// Rewrites plain messages as this template wants them. Refuses what it would lose unnoticed.
+  void adapt(Json& messages, bool has_tools, Caveats& caveats) const;
+
+  std::string render(Scene scene, bool generation_prompt) const;
+
+  /// The text with which the scene's last message, an assistant's, continues `prompt`: the rendering
+  /// of the earlier messages with the generation prompt.
+  std::string answer(Scene scene, std::string_view prompt, Caveats& caveats) const;
+
+  /// Makes an answer's tokens end with the token that ends the turn.
+  void end_turn(std::vector<TokenId>& answer, Caveats& caveats) const;
+
+ private:
+  std::optional<std::string> trial(Scene scene, const Json& messages, bool prompt = false) const;
+  void learn_end_of_turn(Scene scene, const TextAssets& assets);
+  void learn_omissions(Scene scene);
+  std::string detached_answer(Scene scene, std::string_view prompt, Caveats& caveats) const;
+
+  ChatTemplate template_;
+  std::string name_;
+  Tokenizer tokenizer_;
+  std::optional<TokenId> end_of_turn_;
+  bool knows_developer_role_ = false;
+  bool wants_arguments_as_text_ = false;
+  bool omits_end_of_turn_ = false;
+  bool omits_system_ = false;
+  bool omits_tools_ = false;
+  bool omits_tool_calls_ = false;
+  bool omits_tool_results_ = false;
+};
+
+}  // namespace graft

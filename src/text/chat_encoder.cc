@@ -1,0 +1,139 @@
+#include "text/chat_encoder.h"
+
+#include <algorithm>
+#include <utility>
+
+#include "base/error.h"
+#include "base/hash.h"
+#include "base/json.h"
+
+namespace graft {
+namespace {
+
+// Digits survive every filter that templates use. The lone 9 keeps a mark from overlapping itself.
+std::string mark_absent_from(std::string_view text) {
+  for (std::uint64_t seed = 0;; ++seed) {
+    std::string mark = fmt::format("9{:022o}", hash_text(text, seed));
+    if (text.find(mark) == std::string_view::npos) return mark;
+  }
+}
+
+// Just after the spelling's first character, so that the template cannot recognise the token.
+std::size_t place_for_mark(std::string_view text, TextRange spelling) {
+  std::size_t place = std::min(text.find_first_not_of(" \t\r\n", spelling.begin), spelling.end - 1);
+  ++place;
+  while (place < text.size() && (text[place] & 0xC0) == 0x80) ++place;
+  return place;
+}
+
+std::vector<TokenId> without_prefix(std::vector<TokenId> tokens, std::size_t count) {
+  tokens.erase(tokens.begin(), tokens.begin() + static_cast<std::ptrdiff_t>(count));
+  return tokens;
+}
+
+}  // namespace
+
+bool begins_with(std::span<const TokenId> tokens, std::span<const TokenId> prefix) {
+  return tokens.size() >= prefix.size() && std::equal(prefix.begin(), prefix.end(), tokens.begin());
+}
+
+ChatEncoder::ChatEncoder(const Tokenizer& tokenizer, Json& messages) : tokenizer_(tokenizer) {
+  for (Json& message : messages) {
+    const Json& role = message["role"];
+    if (role != "user" && role != "tool" && role != "ipython") continue;
+    for (auto& [key, value] : message.get_ref<Json::object_t&>()) {
+      if (key != "role") mark_spellings(value, messages);
+    }
+  }
+}
+
+void ChatEncoder::mark_spellings(Json& value, const Json& messages) {
+  if (value.is_string()) {
+    value = marked(value.get_ref<const std::string&>(), messages);
+  } else if (value.is_array()) {
+    for (Json& item : value) mark_spellings(item, messages);
+  } else if (value.is_object()) {
+    Json::object_t object;
+    Json::object_t::Container& fields = object;
+    for (auto& [key, item] : value.get_ref<Json::object_t&>()) {
+      mark_spellings(item, messages);
+      fields.emplace_back(marked(key, messages), item);
+    }
+    value = std::move(object);
+  }
+}
+
+std::string ChatEncoder::marked(std::string_view text, const Json& messages) {
+  std::string result;
+  std::size_t copied = 0;
+  for (const TextRange spelling : tokenizer_.find_special(text)) {
+    if (mark_.empty()) mark_ = mark_absent_from(dump_json(messages));
+    const std::size_t place = place_for_mark(text, spelling);
+    result.append(text.substr(copied, place - copied)).append(mark_);
+    copied = place;
+  }
+  return result.append(text.substr(copied));
+}
+
+std::vector<TokenId> ChatEncoder::encode_marked(std::string_view text) const {
+  if (mark_.empty()) return tokenizer_.encode(text);
+  std::string clean;
+  std::vector<TextRange> literal;
+  for (std::size_t at = text.find(mark_); at != std::string_view::npos; at = text.find(mark_)) {
+    clean += text.substr(0, at);
+    if (at > 0) literal.push_back({clean.size() - 1, clean.size()});
+    text.remove_prefix(at + mark_.size());
+  }
+  clean += text;
+  return tokenizer_.encode(clean, {.literal = literal});
+}
+
+// A special token cuts the text in two parts that are tokenised apart, so work can resume at one.
+std::vector<TokenId> ChatEncoder::encode(std::string_view text) {
+  if (!text.starts_with(known_)) {
+    known_.clear();
+    known_tokens_.clear();
+    resume_ = 0;
+  }
+  const std::string_view rest = text.substr(resume_);
+  const std::vector<TokenId> fresh = encode_marked(rest);
+  std::vector<TokenId> tokens = known_tokens_;
+  tokens.insert(tokens.end(), fresh.begin(), fresh.end());
+
+  const std::vector<TextRange> specials = tokenizer_.find_special(rest);
+  if (specials.empty() || specials.back().begin == 0) return tokens;
+  const std::vector<TokenId> tail = encode_marked(rest.substr(specials.back().begin));
+  if (!tail.empty() && tokenizer_.is_special(tail.front()) && tail.size() <= fresh.size() &&
+      std::equal(tail.rbegin(), tail.rend(), fresh.rbegin())) {
+    known_ = text.substr(0, resume_ + specials.back().end);
+    resume_ += specials.back().begin;
+    known_tokens_.assign(tokens.begin(), tokens.end() - static_cast<std::ptrdiff_t>(tail.size()));
+  }
+  return tokens;
+}
+
+std::vector<TokenId> ChatEncoder::encode_answer(const std::string& prompt,
+                                                const std::vector<TokenId>& prompt_tokens,
+                                                const std::string& answer) {
+  std::vector<TokenId> whole = encode(prompt + answer);
+  if (begins_with(whole, prompt_tokens)) {
+    return without_prefix(std::move(whole), prompt_tokens.size());
+  }
+  // A token spans the boundary. A served prompt never has it, so the answer starts a new one.
+  return encode_mid_text(answer);
+}
+
+// Some tokenizers put a space before a text. Text that follows other text must not get it.
+std::vector<TokenId> ChatEncoder::encode_mid_text(const std::string& text) const {
+  const std::string lead = "\x01";
+  const std::vector<TokenId> lead_tokens = tokenizer_.encode(lead);
+  if (lead_tokens.size() > 1) {
+    std::vector<TokenId> tokens = encode_marked(lead + text);
+    if (begins_with(tokens, lead_tokens)) {
+      return without_prefix(std::move(tokens), lead_tokens.size());
+    }
+  }
+  return encode_marked(text);
+}
+
+}  // namespace graft

@@ -1,0 +1,16 @@
+#pragma once
+
+#include <string_view>
+
+#include "base/json_fwd.h"
+#include "text/tokenizer/spec.h"
+
+namespace graft {
+
+/// Reads the text of a `tokenizer.json`. Throws InputError, beginning with `source`.
+TokenizerSpec parse_tokenizer_json(std::string_view json, std::string_view source);
+
+/// Reads `{"content": ..., "lstrip": ...}`. Throws Json::exception if it is malformed.
+AddedToken parse_added_token(const Json& token, bool special_by_default);
+
+}  // namespace graft

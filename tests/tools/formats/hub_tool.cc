@@ -1,0 +1,45 @@
+// hub_tool NAME [--without-weights] [--short-pauses] prints the model's folder. What the hub code
+// reports goes to standard error.
+#include <fmt/core.h>
+
+#include <algorithm>
+#include <cstdio>
+#include <string_view>
+#include <vector>
+
+#include "formats/hub.h"
+#include "graft/error.h"
+
+namespace {
+
+struct PrintingReporter : graft::Reporter {
+  void notice(std::string_view message) override { fmt::print(stderr, "notice: {}\n", message); }
+  void warning(std::string_view message) override { fmt::print(stderr, "warning: {}\n", message); }
+  void progress(std::string_view task, double done, double total,
+                std::string_view /*detail*/) override {
+    fmt::print(stderr, "progress: {}: {:.0f}/{:.0f}\n", task, done, total);
+  }
+};
+
+graft::Path locate(const std::vector<std::string>& arguments) {
+  const auto has = [&](std::string_view flag) { return std::ranges::count(arguments, flag) > 0; };
+  const auto files =
+      has("--without-weights") ? graft::ModelFiles::WithoutWeights : graft::ModelFiles::All;
+  PrintingReporter reporter;
+  if (!has("--short-pauses")) return graft::locate_model(arguments.at(0), files, reporter);
+  graft::HubSettings settings = graft::HubSettings::from_environment();
+  settings.first_pause = std::chrono::milliseconds(1);
+  return graft::fetch_snapshot(arguments.at(0), files, settings, reporter);
+}
+
+}  // namespace
+
+int main(int argc, char** argv) {
+  try {
+    fmt::print("{}\n", locate({argv + 1, argv + argc}).string());
+    return 0;
+  } catch (const graft::Error& error) {
+    std::fprintf(stderr, "error: %s\n", error.what());
+    return dynamic_cast<const graft::InputError*>(&error) != nullptr ? 2 : 1;
+  }
+}
