@@ -1,0 +1,277 @@
+#include "backend/checks.h"
+
+#include <algorithm>
+#include <bitset>
+
+#include "base/arithmetic.h"
+#include "base/error.h"
+
+namespace graft {
+namespace {
+
+/// Present and row-major, with rows that do not overlap.
+bool has_rows(const Matrix& m) {
+  return m && m.rows >= 0 && m.cols >= 0 && m.row_major() &&
+         (m.rows <= 1 || m.row_stride >= m.cols);
+}
+
+bool has_either_layout(const Matrix& m) { return has_rows(m) || has_rows(m.transposed()); }
+
+bool is(const Matrix& m, DType type) { return has_rows(m) && m.type == type; }
+
+bool is(const Matrix& m, DType type, Index rows, Index cols) {
+  return is(m, type) && m.rows == rows && m.cols == cols;
+}
+
+bool is_like(const Matrix& m, const Matrix& model) {
+  return is(m, model.type, model.rows, model.cols);
+}
+
+bool is_vector(const Matrix& m, Index size) { return is(m, DType::F32, 1, size); }
+
+bool holds_f32_or(const Matrix& m, DType compute) {
+  return m.type == DType::F32 || m.type == compute;
+}
+
+bool divides(Index part, Index whole) { return part > 0 && whole > 0 && whole % part == 0; }
+
+bool all_below(Indices indices, Index limit) {
+  return std::ranges::all_of(indices, [=](Index index) { return index >= 0 && index < limit; });
+}
+
+/// Sieves one stretch of the values at a time, so that the marks fit on the stack.
+bool all_distinct(Indices indices) {
+  if (indices.size() < 2) return true;
+  constexpr Index kStretch = 1 << 15;
+  const auto [least, most] = std::ranges::minmax(indices);
+  for (Index first = least; first <= most; first += kStretch) {
+    std::bitset<kStretch> seen;
+    for (const Index index : indices) {
+      if (index < first || index >= first + kStretch) continue;
+      if (seen[index - first]) return false;
+      seen[index - first] = true;
+    }
+  }
+  return true;
+}
+
+/// One side of a copy: a row of `m` for each of `count` steps.
+bool names_rows(Indices rows, const Matrix& m, Index count) {
+  if (rows.empty()) return count == m.rows || count == 0;
+  return std::ssize(rows) == count && all_below(rows, m.rows);
+}
+
+void check_product(const Product& product, DType compute) {
+  const Matrix& out = product.out;
+  ensure(out.type == DType::F32 ? has_either_layout(out) : is(out, compute),
+         "a product's output to be f32, or row-major in the compute type");
+  ensure(!product.accumulate || out.type == DType::F32, "a product to accumulate in f32");
+  ensure(!product.bias || (is_vector(product.bias, out.cols) && out.row_major()),
+         "a product's bias to be a vector as wide as its row-major output");
+  ensure(product.term_count > 0 && product.term_count <= Product::kMaxTerms,
+         "a product to have between one and kMaxTerms terms");
+  for (const auto& [a, b] : product.terms()) {
+    ensure(has_either_layout(a) && has_either_layout(b), "a term to have two factors");
+    ensure(a.type == compute, "a term's left factor to be in the compute type");
+    ensure(a.rows == out.rows && a.cols == b.rows && b.cols == out.cols,
+           "a term's shapes to be [m, k] and [k, n] for an output of [m, n]");
+  }
+}
+
+/// Catches the likely slip, a matrix named twice, and not every overlap.
+bool same_start(const Matrix& left, const Matrix& right) {
+  return left.data == right.data && left.size() > 0 && right.size() > 0;
+}
+
+bool depends_on(const Product& product, const Product& writer) {
+  if (&product != &writer && same_start(product.out, writer.out)) return true;
+  return std::ranges::any_of(product.terms(), [&](const Term& term) {
+    return same_start(term.a, writer.out) || same_start(term.b, writer.out);
+  });
+}
+
+void check_span(const Span& span, const Attention& op) {
+  ensure(span.length >= 0 && span.past >= 0, "a span's length and past not to be negative");
+  if (span.pages.empty()) {
+    ensure(span.past == 0, "a span with a past to have a cache");
+    ensure(op.k.rows == op.q.rows, "a key for each query where there is no cache");
+    return;
+  }
+  const Index needed = ceil_div(span.past + span.length, kPageTokens);
+  ensure(std::ssize(span.pages) >= needed, "a span to have a page for each of its positions");
+  ensure(all_below(span.pages.first(needed), op.k.rows / kPageTokens),
+         "a span's pages to lie in the cache");
+}
+
+void check_slice(const Matrix& logits, Index first_id, Indices labels, const Matrix& state) {
+  ensure(is(logits, DType::F32) && logits.cols > 0 && first_id >= 0,
+         "logits to be an f32 slice of the vocabulary");
+  ensure(std::ssize(labels) == logits.rows &&
+             std::ranges::all_of(labels, [](Index label) { return label >= 0; }),
+         "a label for each row of logits");
+  ensure(is(state, DType::F32, logits.rows, SoftmaxState::kColumns),
+         "a softmax state for each row of logits");
+}
+
+}  // namespace
+
+void check(const Matmul& op, DType compute) {
+  for (const Product& product : op.products) check_product(product, compute);
+  for (const Product& writer : op.products) {
+    for (const Product& product : op.products) {
+      ensure(!depends_on(product, writer), "no product to use what one beside it writes");
+    }
+  }
+}
+
+void check(const Copy& op, DType compute) {
+  ensure(has_either_layout(op.from) && has_either_layout(op.to) && op.from.cols == op.to.cols,
+         "a copy between matrices of one width");
+  ensure(holds_f32_or(op.to, compute), "a copy to write f32 or the compute type");
+  ensure(names_rows(op.from_rows, op.from, op.count()), "a copy to read rows of its source");
+  ensure(names_rows(op.to_rows, op.to, op.count()), "a copy to write rows of its target");
+  ensure(op.accumulate || all_distinct(op.to_rows), "a copy to write each row once");
+}
+
+void check(const Fill& op, DType /*compute*/) {
+  ensure(is(op.to, DType::F32), "a fill to write an f32 matrix");
+}
+
+void check(const ColumnSums& op, DType compute) {
+  ensure(is(op.from, compute), "column sums to read the compute type");
+  ensure(is_vector(op.sums, op.from.cols), "a sum for each column");
+}
+
+void check(const Norm& op, DType compute) {
+  const Index width = op.weight.cols;
+  ensure(has_rows(op.x) && holds_f32_or(op.x, compute), "a norm to read f32 or the compute type");
+  ensure(is_vector(op.weight, width) && divides(width, op.x.cols),
+         "a norm's weight to be a vector whose size divides the row");
+  ensure(!op.bias || is_like(op.bias, op.weight), "a norm's bias to be like its weight");
+  ensure(op.epsilon >= 0, "a norm's epsilon not to be negative");
+  ensure(is(op.y, compute, op.x.rows, op.x.cols), "a norm to write x's shape in the compute type");
+  if (!op.normalized && !op.inverse_deviation) return;
+  ensure(is_like(op.normalized, op.y) &&
+             is(op.inverse_deviation, DType::F32, op.x.rows, op.x.cols / width),
+         "a norm to keep both its normalized values and each group's inverse deviation");
+}
+
+void check(const NormBackward& op, DType compute) {
+  const Index width = op.weight.cols;
+  ensure(is(op.dy, compute) && is_like(op.normalized, op.dy),
+         "a norm's dy and normalized values to be alike, in the compute type");
+  ensure(is_vector(op.weight, width) && divides(width, op.dy.cols),
+         "a norm's weight to be a vector whose size divides the row");
+  ensure(is(op.inverse_deviation, DType::F32, op.dy.rows, op.dy.cols / width),
+         "an inverse deviation for each group of a norm");
+  ensure(!op.dx || (has_rows(op.dx) && holds_f32_or(op.dx, compute) && same_shape(op.dx, op.dy)),
+         "a norm's dx to have dy's shape, in f32 or the compute type");
+  ensure((!op.dweight || is_like(op.dweight, op.weight)) &&
+             (!op.dbias || is_like(op.dbias, op.weight)),
+         "a norm's dweight and dbias to be like its weight");
+}
+
+void check(const RopeTable& op, DType /*compute*/) {
+  ensure(is(op.table, DType::F32, std::ssize(op.positions), 2 * std::ssize(op.frequencies)),
+         "a RoPE table to hold a cosine and a sine for each position and frequency");
+}
+
+void check(const Rope& op, DType compute) {
+  ensure(is(op.x, compute) && divides(op.head_size, op.x.cols),
+         "RoPE to turn whole heads in the compute type");
+  ensure(is(op.table, DType::F32) && op.table.rows == op.x.rows,
+         "a row of the RoPE table for each token");
+  ensure(op.table.cols % 2 == 0 && op.table.cols <= op.head_size,
+         "a RoPE table's pairs to fit in a head");
+}
+
+void check(const Attention& op, DType compute) {
+  ensure(is(op.q, compute) && is_like(op.out, op.q),
+         "attention's queries and output to be alike, in the compute type");
+  ensure(is(op.k, compute) && is_like(op.v, op.k),
+         "attention's keys and values to be alike, in the compute type");
+  ensure(divides(op.head_size, op.k.cols) && op.head_size % 2 == 0 && divides(op.k.cols, op.q.cols),
+         "heads of an even size, and as many query heads for each key head");
+  ensure(op.scale > 0 && op.window >= 0, "attention to have a positive scale and a window from 0");
+  ensure(!op.log_sum || is(op.log_sum, DType::F32, op.q.rows, op.heads()),
+         "a log-sum for each token and head");
+  Index next = 0;
+  for (const Span& span : op.spans) {
+    ensure(span.begin == next, "each span to begin where the last one ended");
+    check_span(span, op);
+    next += span.length;
+  }
+  ensure(next == op.q.rows, "the spans to cover the queries");
+}
+
+void check(const AttentionBackward& op, DType compute) {
+  const Attention& forward = op.forward;
+  check(forward, compute);
+  ensure(static_cast<bool>(forward.log_sum), "attention's backward pass to have the log-sums");
+  ensure(std::ranges::all_of(forward.spans, [](const Span& span) { return span.pages.empty(); }),
+         "attention's backward pass to have no cache");
+  ensure(is_like(op.dout, forward.out) && is_like(op.dq, forward.q) && is_like(op.dk, forward.k) &&
+             is_like(op.dv, forward.v),
+         "attention's gradients to be like their values");
+}
+
+void check(const Activation& op, DType compute) {
+  ensure(is(op.x, compute) && is_like(op.y, op.x) && (!op.up || is_like(op.up, op.x)),
+         "an activation's matrices to be alike, in the compute type");
+}
+
+void check(const ActivationBackward& op, DType compute) {
+  ensure(is(op.x, compute) && is_like(op.dy, op.x) && is_like(op.dx, op.x),
+         "an activation's matrices to be alike, in the compute type");
+  ensure((!op.up && !op.dup) || (is_like(op.up, op.x) && is_like(op.dup, op.x)),
+         "a gated activation to have both up and dup, like x");
+}
+
+void check(const Dropout& op, DType compute) {
+  ensure(is(op.from, compute) && is_like(op.to, op.from),
+         "dropout's matrices to be alike, in the compute type");
+  ensure(std::ssize(op.token_keys) == op.from.rows, "a dropout key for each token");
+  ensure(op.rate >= 0 && op.rate < 1, "a dropout rate in [0, 1)");
+}
+
+void check(const FoldLogits& op, DType compute) {
+  check_slice(op.logits, op.first_id, op.labels, op.state);
+  if (!op.weights && !op.mixture) return;
+  ensure(is(op.weights, compute, op.logits.rows, op.logits.cols) && is(op.mixture, DType::F32) &&
+             op.mixture.rows == op.logits.rows,
+         "both a weight for each logit and an f32 mixture for each token");
+}
+
+void check(const FinishLoss& op, DType compute) {
+  const Index tokens = op.state.rows;
+  ensure(is(op.state, DType::F32, tokens, SoftmaxState::kColumns) &&
+             is(op.logprobs, DType::F32, tokens, 1),
+         "a softmax state and a log-probability for each token");
+  if (!op.mixture && !op.label_rows) return;
+  ensure(is(op.mixture, DType::F32, tokens, op.mixture.cols) &&
+             is(op.label_rows, compute, tokens, op.mixture.cols),
+         "both an f32 mixture and a row of the head for each token");
+}
+
+void check(const LogitGradient& op, DType compute) {
+  check_slice(op.logits, op.first_id, op.labels, op.state);
+  ensure(is(op.dlogits, compute, op.logits.rows, op.logits.cols),
+         "a gradient in the compute type for each logit");
+}
+
+void check(const SumSquares& op, DType /*compute*/) {
+  ensure(is_vector(op.values, op.values.cols) && is_vector(op.sum, 1),
+         "a sum of squares to take a vector to one number");
+}
+
+void check(const Update& op, DType /*compute*/) {
+  ensure(is_vector(op.weights, op.weights.cols) && is_like(op.gradient, op.weights),
+         "an update's weights and gradient to be vectors of one size");
+  if (!op.first_moment && !op.second_moment) return;
+  ensure(is_like(op.first_moment, op.weights) && is_like(op.second_moment, op.weights),
+         "AdamW to have both moments, like its weights");
+  ensure(op.step >= 1 && op.beta1 >= 0 && op.beta1 < 1 && op.beta2 >= 0 && op.beta2 < 1,
+         "AdamW's step to count from 1, and its betas to lie in [0, 1)");
+}
+
+}  // namespace graft
