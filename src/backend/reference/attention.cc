@@ -1,0 +1,171 @@
+#include <algorithm>
+#include <cmath>
+#include <limits>
+#include <numeric>
+#include <vector>
+
+#include "backend/reference/loops.h"
+
+namespace graft::reference {
+namespace {
+
+/// A matrix in double precision, seen as one vector for each row and head.
+class Heads {
+ public:
+  static Heads zeros_like(const Matrix& m, Index head_size) { return {m, head_size}; }
+
+  static Heads read(const Matrix& m, Index head_size) {
+    Heads heads(m, head_size);
+    for (Index i = 0; i < m.size(); ++i) heads.values_[i] = get(m, i / m.cols, i % m.cols);
+    return heads;
+  }
+
+  void write(const Matrix& m) const {
+    for (Index i = 0; i < m.size(); ++i) set(m, i / m.cols, i % m.cols, values_[i]);
+  }
+
+  std::span<double> at(Index row, Index head) {
+    return std::span(values_).subspan(row * cols_ + head * head_size_, head_size_);
+  }
+
+ private:
+  Heads(const Matrix& m, Index head_size)
+      : values_(m.size()), cols_(m.cols), head_size_(head_size) {}
+
+  std::vector<double> values_;
+  Index cols_;
+  Index head_size_;
+};
+
+double dot(std::span<const double> left, std::span<const double> right) {
+  return std::inner_product(left.begin(), left.end(), right.begin(), 0.0);
+}
+
+void add_scaled(std::span<double> sum, double factor, std::span<const double> values) {
+  for (std::size_t i = 0; i < sum.size(); ++i) sum[i] += factor * values[i];
+}
+
+/// The rows of k and v that the token `offset` rows into a span sees.
+std::vector<Index> visible_rows(const Span& span, Index offset, Index window) {
+  const Index last = span.past + offset;
+  const Index first = window > 0 ? std::max<Index>(0, last + 1 - window) : 0;
+  std::vector<Index> rows;
+  for (Index p = first; p <= last; ++p) {
+    rows.push_back(span.pages.empty()
+                       ? span.begin + p
+                       : span.pages[p / kPageTokens] * kPageTokens + p % kPageTokens);
+  }
+  return rows;
+}
+
+/// One head of one token, and how it shares its attention among the keys that it sees.
+struct Query {
+  Index token = 0;
+  Index head = 0;
+  Index key_head = 0;
+  std::vector<Index> keys;
+  std::vector<double> shares;
+  double log_sum = 0;
+};
+
+template <class Visit>
+void for_each_query(const Attention& op, Heads& q, Heads& k, const Visit& visit) {
+  for (const Span& span : op.spans) {
+    for (Index offset = 0; offset < span.length; ++offset) {
+      Query query{.token = span.begin + offset, .keys = visible_rows(span, offset, op.window)};
+      for (; query.head < op.heads(); ++query.head) {
+        query.key_head = query.head / (op.heads() / op.key_heads());
+        query.shares.clear();
+        double largest = -std::numeric_limits<double>::infinity();
+        for (const Index key : query.keys) {
+          const double score = dot(q.at(query.token, query.head), k.at(key, query.key_head));
+          query.shares.push_back(op.scale * score);
+          largest = std::max(largest, query.shares.back());
+        }
+        double sum = 0;
+        for (double& share : query.shares) {
+          share = std::exp(share - largest);
+          sum += share;
+        }
+        for (double& share : query.shares) share /= sum;
+        query.log_sum = largest + std::log(sum);
+        visit(query);
+      }
+    }
+  }
+}
+
+}  // namespace
+
+void Loops::run(const RopeTable& op) {
+  const Index pairs = std::ssize(op.frequencies);
+  for (Index token = 0; token < op.table.rows; ++token) {
+    for (Index i = 0; i < pairs; ++i) {
+      // transformers rounds this product to f32, and at far positions that shows.
+      const double angle = static_cast<float>(op.positions[token]) * op.frequencies[i];
+      set(op.table, token, i, std::cos(angle));
+      set(op.table, token, pairs + i, std::sin(angle));
+    }
+  }
+}
+
+void Loops::run(const Rope& op) {
+  const Index pairs = op.table.cols / 2;
+  for (Index token = 0; token < op.x.rows; ++token) {
+    for (Index first = 0; first < op.x.cols; first += op.head_size) {
+      for (Index i = 0; i < pairs; ++i) {
+        const double cos = get(op.table, token, i);
+        const double sin = get(op.table, token, pairs + i) * (op.inverse ? -1 : 1);
+        const double low = get(op.x, token, first + i);
+        const double high = get(op.x, token, first + pairs + i);
+        set(op.x, token, first + i, low * cos - high * sin);
+        set(op.x, token, first + pairs + i, high * cos + low * sin);
+      }
+    }
+  }
+}
+
+void Loops::run(const Attention& op) {
+  Heads q = Heads::read(op.q, op.head_size);
+  Heads k = Heads::read(op.k, op.head_size);
+  Heads v = Heads::read(op.v, op.head_size);
+  Heads out = Heads::zeros_like(op.out, op.head_size);
+  for_each_query(op, q, k, [&](const Query& query) {
+    for (std::size_t j = 0; j < query.keys.size(); ++j) {
+      add_scaled(out.at(query.token, query.head), query.shares[j],
+                 v.at(query.keys[j], query.key_head));
+    }
+    if (op.log_sum) set(op.log_sum, query.token, query.head, query.log_sum);
+  });
+  out.write(op.out);
+}
+
+// Starts again from q, k and v, so it inherits no rounding from the stored output and log-sums.
+void Loops::run(const AttentionBackward& op) {
+  const Attention& forward = op.forward;
+  Heads q = Heads::read(forward.q, forward.head_size);
+  Heads k = Heads::read(forward.k, forward.head_size);
+  Heads v = Heads::read(forward.v, forward.head_size);
+  Heads dout = Heads::read(op.dout, forward.head_size);
+  Heads dq = Heads::zeros_like(op.dq, forward.head_size);
+  Heads dk = Heads::zeros_like(op.dk, forward.head_size);
+  Heads dv = Heads::zeros_like(op.dv, forward.head_size);
+  for_each_query(forward, q, k, [&](const Query& query) {
+    const auto& [token, head, key_head, keys, shares, log_sum] = query;
+    std::vector<double> dshares;
+    dshares.reserve(keys.size());
+    for (const Index key : keys) dshares.push_back(dot(dout.at(token, head), v.at(key, key_head)));
+    const double mean = dot(shares, dshares);
+    for (std::size_t j = 0; j < keys.size(); ++j) {
+      const double dscore = forward.scale * shares[j] * (dshares[j] - mean);
+      add_scaled(dq.at(token, head), dscore, k.at(keys[j], key_head));
+      add_scaled(dk.at(keys[j], key_head), dscore, q.at(token, head));
+      add_scaled(dv.at(keys[j], key_head), shares[j], dout.at(token, head));
+    }
+  });
+  dq.write(op.dq);
+  dk.write(op.dk);
+  dv.write(op.dv);
+}
+
+}  // namespace graft::reference
