@@ -5,6 +5,8 @@ from pathlib import Path
 
 import pytest
 
+pytest.register_assert_rewrite("training_runs")
+
 
 @pytest.fixture(scope="session")
 def build_dir():
@@ -62,3 +64,11 @@ def tiny_adapter(tmp_path_factory):
         return tiny_models.make_adapter(tmp_path_factory.mktemp("adapter"), model, **options)
 
     return build
+
+
+@pytest.fixture
+def job(graft, tmp_path):
+    """Makes a training_runs.Job in the test's folder from a model, rows and an optional adapter."""
+    import training_runs
+
+    return functools.partial(training_runs.Job, graft, tmp_path)

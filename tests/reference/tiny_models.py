@@ -192,7 +192,7 @@ def random_rows(model, lengths=(7, 131, 2, 70, 33), *, seed=0):
     for length in lengths:
         # The first and the last id are frequent, to reach the edges of the embedding and head.
         ids = [
-            generator.choice([0, size - 1] + generator.sample(range(size), 8))
+            generator.choice([0, size - 1, *generator.sample(range(size), 8)])
             for _ in range(length)
         ]
         prompt = generator.randint(1, max(1, length // 3))
@@ -228,3 +228,15 @@ def log_probabilities(model, rows):
 
 def mean_loss(model, rows):
     return -torch.cat(log_probabilities(model, rows)).mean()
+
+
+def greedy(model, prompt, max_tokens):
+    """The new tokens, with the end token if one is reached."""
+    ids = torch.tensor([prompt])
+    output = model.generate(
+        input_ids=ids,
+        attention_mask=torch.ones_like(ids),
+        max_new_tokens=max_tokens,
+        do_sample=False,
+    )
+    return output[0, len(prompt) :].tolist()

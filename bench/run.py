@@ -1,0 +1,97 @@
+"""Graft's benchmarks. Run them on an idle machine; `taskset` chooses the cores of both sides.
+
+speed       tokens/s and peak memory of a LoRA step, beside transformers + PEFT
+avx2        the same, with both sides held to AVX2
+memory      activation memory of a row of 5,120 tokens against one of 512
+large-data  peak memory when training from a text file of 1 GB
+banking77   wall time and exact match on BANKING77, beside PEFT; needs --csv
+"""
+
+import argparse
+import os
+import tempfile
+from pathlib import Path
+
+import banking77
+import memory
+import speed
+from harness import BENCH, Setup
+from huggingface_hub import snapshot_download
+
+PARTS = ("speed", "avx2", "memory", "large-data", "banking77")
+MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
+
+
+def positive(text: str) -> int:
+    if int(text) < 1:
+        raise ValueError(text)
+    return int(text)
+
+
+def parse_arguments() -> argparse.Namespace:
+    formatter = argparse.RawDescriptionHelpFormatter
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=formatter)
+    add = parser.add_argument
+    add("parts", nargs="*", metavar="PART", help="by default, all that can run")
+    add("--model", default=MODEL, help="a Llama's folder or hub name (%(default)s)")
+    add("--keep", type=Path, metavar="DIR", help="keep the data and the results here")
+
+    add = parser.add_argument_group("speed and avx2").add_argument
+    add("--steps", type=positive, default=8, help="timed steps, after two that warm up (8)")
+    add("--variants", nargs="*", choices=speed.VARIANTS, default=speed.VARIANTS, help="of the peer")
+    add("--step-limit", type=positive, default=60, help="seconds that a peer's step may take (60)")
+    add("--compile-limit", type=positive, default=1800, help="seconds for torch.compile (1800)")
+
+    add = parser.add_argument_group("large-data").add_argument
+    add("--megabytes", type=positive, default=1000, help="the file's size (1000)")
+
+    add = parser.add_argument_group("banking77").add_argument
+    add("--csv", type=Path, help="the set's train.csv, with the columns text and category")
+    add("--sides", nargs="+", choices=banking77.SIDES, default=banking77.SIDES)
+
+    args = parser.parse_args()
+    args.parts = args.parts or [part for part in PARTS if args.csv or part != "banking77"]
+    if unknown := [part for part in args.parts if part not in PARTS]:
+        parser.error(f"there is no part {unknown[0]}; choose from {', '.join(PARTS)}")
+    if "banking77" in args.parts and not (args.csv and args.csv.is_file()):
+        parser.error("banking77 needs --csv with the path of the set's train.csv")
+    return args
+
+
+def model_folder(name: str) -> Path:
+    """Downloads a hub model now, so that neither side is timed doing it."""
+    if Path(name).is_dir():
+        return Path(name)
+    return Path(snapshot_download(name, allow_patterns=["*.json", "*.jinja", "*.safetensors"]))
+
+
+def run_part(part: str, setup: Setup, args: argparse.Namespace) -> None:
+    options = speed.Options(args.steps, args.variants, args.step_limit, args.compile_limit)
+    match part:
+        case "speed":
+            speed.Comparison(setup, options, {}).run()
+        case "avx2" if setup.peak("f32", speed.AVX2)["isa"] != "avx2":
+            print("  This processor has no AVX2.")
+        case "avx2":
+            speed.Comparison(setup, options, speed.AVX2).run()
+        case "memory":
+            memory.activations(setup)
+        case "large-data":
+            memory.large_data(setup, args.megabytes * 10**6)
+        case "banking77":
+            banking77.run(setup, args.csv, args.sides)
+
+
+def main() -> None:
+    args = parse_arguments()
+    build = Path(os.environ.get("GRAFT_BUILD", BENCH.parent / "build")).resolve()
+    with tempfile.TemporaryDirectory(prefix="graft-bench-") as temporary:
+        setup = Setup(build, model_folder(args.model), args.keep or Path(temporary))
+        setup.work.mkdir(parents=True, exist_ok=True)
+        for part in args.parts:
+            print(f"{part}: {args.model}", flush=True)
+            run_part(part, setup, args)
+
+
+if __name__ == "__main__":
+    main()

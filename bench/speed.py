@@ -1,0 +1,149 @@
+"""Training speed and peak memory, beside transformers + PEFT on the same rows and cores."""
+
+import math
+import signal
+import statistics
+import sys
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any
+
+from harness import (
+    BENCH,
+    NO_TRIMMING,
+    Environment,
+    Setup,
+    measure,
+    megabytes,
+    parse_lines,
+    peer_threads,
+    report,
+)
+
+ROWS = 2
+TOKENS = 512
+RANK = 16
+WARM_STEPS = 2
+VARIANTS = ("f32", "bf16", "compile")
+
+AVX2 = {
+    "GRAFT_ISA": "avx2",
+    "ATEN_CPU_CAPABILITY": "avx2",
+    "ONEDNN_MAX_CPU_ISA": "AVX2",
+    "MKL_ENABLE_INSTRUCTIONS": "AVX2",
+    "OPENBLAS_CORETYPE": "Haswell",
+}
+
+
+@dataclass(frozen=True)
+class Options:
+    steps: int
+    variants: Sequence[str]
+    step_limit: int
+    compile_limit: int
+
+
+@dataclass(frozen=True)
+class Result:
+    # Of the timed steps.
+    seconds: list[float]
+    first_loss: float
+    peak_bytes: int
+
+    @classmethod
+    def of(cls, log: list[Any], peak_bytes: int) -> "Result":
+        return cls([step["seconds"] for step in log[WARM_STEPS:]], log[0]["loss"], peak_bytes)
+
+    def speed(self) -> float:
+        return ROWS * TOKENS / statistics.median(self.seconds)
+
+    def __str__(self) -> str:
+        slowest, fastest = (ROWS * TOKENS / pick(self.seconds) for pick in (max, min))
+        return (
+            f"{self.speed():,.1f} tokens/s ({slowest:,.1f} to {fastest:,.1f}), "
+            f"{megabytes(self.peak_bytes)}, first loss {self.first_loss:.4f}"
+        )
+
+
+def flops_per_token(config: Any) -> float:
+    """The products that a LoRA step on a Llama needs. Work that is done twice counts once."""
+    hidden, width = config["hidden_size"], config["intermediate_size"]
+    head_size = config.get("head_dim") or hidden // config["num_attention_heads"]
+    queries = config["num_attention_heads"] * head_size
+    keys = config["num_key_value_heads"] * head_size
+    linears = [(hidden, queries)] * 2 + [(hidden, keys)] * 2 + [(hidden, width)] * 3
+    # A frozen weight is in two products and a trained one in three. Attention has two products
+    # forward and four backward, each over half of the row on average.
+    frozen = 2 * sum(inputs * outputs for inputs, outputs in linears)
+    lora = 3 * sum(RANK * (inputs + outputs) for inputs, outputs in linears)
+    attention = 6 * queries * TOKENS / 2
+    head = 2 * hidden * config["vocab_size"]
+    return float(2 * (config["num_hidden_layers"] * (frozen + lora + attention) + head))
+
+
+class Comparison:
+    def __init__(self, setup: Setup, options: Options, cap: Environment) -> None:
+        self.setup = setup
+        self.options = options
+        self.cap = cap
+        self.steps = WARM_STEPS + options.steps
+        self.data = setup.random_rows(ROWS * self.steps, TOKENS)
+        self.peak = setup.peak("f32", cap)
+        self.precision = "bf16" if self.peak["isa"] == "avx512-bf16" else "f32"
+        if self.precision == "bf16":
+            self.peak = setup.peak("bf16", cap)
+
+    def run(self) -> None:
+        flops = flops_per_token(self.setup.config())
+        report("step", f"{ROWS} x {TOKENS} tokens, {flops / 1e9:.3f} GFLOP a token")
+        cores = f"{self.peak['threads']} threads, {self.peak['isa']}, {self.precision}"
+        report("multiply-add peak", f"{self.peak['gflops']:,.0f} GFLOP/s ({cores})")
+
+        flags = ("--batch-size", ROWS, "--rank", RANK, "--no-shuffle", "--warmup", 0)
+        threads = ("--threads", self.peak["threads"])
+        finished = self.setup.train("speed", self.data, *flags, *threads, environment=self.cap)
+        ours = Result.of(self.setup.metrics("speed"), finished.peak_bytes)
+        report("Graft", str(ours))
+        report("share of the peak", f"{ours.speed() * flops / 1e9 / self.peak['gflops']:.1%}")
+        self.compare_with_peers(ours)
+
+    def compare_with_peers(self, ours: Result) -> None:
+        eager = {
+            precision: result
+            for precision in ("f32", "bf16")
+            if precision in self.options.variants
+            and (result := self.peer(precision, precision, NO_TRIMMING))
+        }
+        best = max(eager, key=lambda precision: eager[precision].speed(), default=self.precision)
+        peers = list(eager.values())
+        if "compile" in self.options.variants:
+            limit = ("--compile", self.options.compile_limit)
+            if compiled := self.peer(f"{best}, torch.compile", best, NO_TRIMMING, *limit):
+                peers.append(compiled)
+        if any(not math.isclose(ours.first_loss, peer.first_loss, rel_tol=0.02) for peer in peers):
+            raise SystemExit("The first losses differ, so the two sides did not do the same work.")
+
+        # A heap that is never trimmed may fragment, which must not count against the peer.
+        if eager and (plain := self.peer(f"{best}, default malloc", best, {})):
+            peers.append(plain)
+            least = min(peer.peak_bytes for peer in [plain, *eager.values()])
+            report("memory / leanest eager peer's", f"{ours.peak_bytes / least:.2f}")
+        if peers:
+            ratio = ours.speed() / max(peer.speed() for peer in peers)
+            report("speed / fastest peer's", f"{ratio:.2f}")
+
+    def peer(
+        self, label: str, precision: str, malloc: Environment, *flags: object
+    ) -> Result | None:
+        command = [sys.executable, BENCH / "speed_peer.py", self.setup.model, self.data, precision]
+        settings = ["--rows", ROWS, "--rank", RANK, "--step-limit", self.options.step_limit]
+        environment = {**self.cap, **malloc, **peer_threads(self.peak["threads"])}
+        finished = measure([*command, *settings, *flags], environment)
+        log = parse_lines(finished.output)
+        if finished.status == -signal.SIGALRM:
+            limit = self.options.compile_limit if flags and not log else self.options.step_limit
+            report(f"peer, {label}", f"cut short: step {len(log) + 1} took over {limit} s")
+            return None
+        result = Result.of(log, finished.checked().peak_bytes)
+        report(f"peer, {label}", str(result))
+        return result

@@ -1,0 +1,163 @@
+"""Each family's numbers against transformers and PEFT: forward, backward and ten AdamW steps."""
+
+import json
+import math
+from pathlib import Path
+
+import pytest
+import tiny_models
+import torch
+import training_runs as runs
+from tiny_models import FAMILIES, random_rows
+
+each_family = pytest.mark.parametrize("family", FAMILIES)
+each_method = pytest.mark.parametrize("method", ["lora", "full"])
+
+
+def instruction_sets():
+    flags = set(Path("/proc/cpuinfo").read_text().split())
+    needs = {"avx2": "avx2", "avx512": "avx512bw", "avx512-bf16": "avx512_bf16"}
+    return ["portable", *(name for name, flag in needs.items() if flag in flags)]
+
+
+@pytest.fixture
+def tiny_job(job, tiny_model, tiny_adapter):
+    def build(family, method, lengths=(7, 131, 2, 70, 33), **options):
+        model = tiny_model(family, **options)
+        adapter = tiny_adapter(model) if method == "lora" else None
+        return job(model, random_rows(model, lengths), adapter)
+
+    return build
+
+
+def check_forward_and_backward(job, **options):
+    reference = job.reference()
+    runs.assert_log_probabilities_match(job.log_probabilities(**options), reference, job.rows)
+    expected = runs.reference_gradient(reference, job.rows)
+    runs.assert_tensors_match(job.gradient("run", **options), expected)
+
+
+def root_mean_square(values):
+    return torch.as_tensor(values).square().mean().sqrt().item()
+
+
+def check_bf16_against_autocast(job, **options):
+    reference = job.reference()
+    with torch.no_grad():
+        exact = torch.cat(tiny_models.log_probabilities(reference, job.rows))
+        with torch.autocast("cpu", torch.bfloat16):
+            theirs = torch.cat(tiny_models.log_probabilities(reference, job.rows))
+    ours = torch.cat(job.log_probabilities("--precision", "bf16", **options))
+    # The lower bounds show that the products really were in bf16.
+    assert 0.1 < root_mean_square(ours - exact) / root_mean_square(theirs - exact) <= 1.25
+
+    exact = runs.reference_gradient(reference, job.rows)
+    theirs = runs.relative_errors(
+        runs.reference_gradient(reference, job.rows, autocast=True), exact
+    )
+    ours = runs.relative_errors(job.gradient("run", "--precision", "bf16", **options), exact)
+    assert 0.1 < root_mean_square([*ours.values()]) / root_mean_square([*theirs.values()]) <= 1.25
+    assert max(ours.values()) <= 1.25 * max(theirs.values())
+
+
+@each_family
+@each_method
+def test_log_probabilities_and_gradients(tiny_job, family, method):
+    check_forward_and_backward(tiny_job(family, method))
+
+
+@each_family
+@each_method
+def test_ten_adamw_steps(tiny_job, family, method):
+    job = tiny_job(family, method, lengths=(9, 75, 2, 30))
+    flags = ("--method", method, "--lr", 2e-3, "--steps", 10, "--batch-size", 2, "--no-shuffle")
+    run = job.train("run", *flags)
+
+    reference = job.reference()
+    expected = runs.reference_training(reference, runs.batches(job.rows, 2, 10), lr=2e-3, warmup=1)
+    assert expected[8]["loss"] < expected[0]["loss"] - 0.1
+    runs.assert_logs_match(runs.metrics(run), expected)
+    result, wanted = (tiny_models.mean_loss(m, job.rows).item() for m in (job.open(run), reference))
+    assert result == pytest.approx(wanted, abs=1e-3)
+
+
+@each_family
+@each_method
+def test_bf16_is_as_accurate_as_autocast(tiny_job, family, method):
+    check_bf16_against_autocast(tiny_job(family, method))
+
+
+@pytest.mark.parametrize("isa", instruction_sets())
+@pytest.mark.parametrize("check", [check_forward_and_backward, check_bf16_against_autocast])
+@pytest.mark.parametrize(("family", "method"), [("qwen3", "lora"), ("gpt2", "full")])
+def test_each_instruction_set(tiny_job, family, method, check, isa):
+    check(tiny_job(family, method), env={"GRAFT_ISA": isa})
+
+
+@each_method
+def test_sizes_beyond_one_cache_block(tiny_job, method):
+    shape = {"hidden_size": 582, "intermediate_size": 1543, "num_hidden_layers": 1}
+    job = tiny_job("llama", method, (1100, 270), max_position_embeddings=2048, **shape)
+    check_forward_and_backward(job)
+
+
+@pytest.mark.parametrize("family", ["qwen2", "gpt2"])
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16], ids=str)
+def test_sharded_half_precision_weights_lose_nothing_in_f32(tiny_job, family, dtype):
+    job = tiny_job(family, "lora", dtype=dtype, shard_size="60KB")
+    assert len(list(job.model.glob("*.safetensors"))) > 2
+    check_forward_and_backward(job)
+
+
+@pytest.mark.parametrize("family", ["mistral", "gpt2"])
+@each_method
+def test_rows_that_begin_alike(job, tiny_model, tiny_adapter, family, method):
+    model = tiny_model(family)
+    prefix, *rows = random_rows(model, (40, 9, 30, 2, 17))
+    untrained = [tiny_models.NO_LABEL] * 40
+    rows = [
+        {"input_ids": prefix["input_ids"] + row["input_ids"], "labels": labels + row["labels"]}
+        for row, labels in zip(rows, [untrained] * 3 + [prefix["labels"]], strict=True)
+    ]
+    adapter = tiny_adapter(model) if method == "lora" else None
+    check_forward_and_backward(job(model, [*rows, rows[0], prefix], adapter))
+
+
+ADAPTERS = {
+    "rslora": ("mistral", {"use_rslora": True}),
+    "rank 1": ("mistral", {"r": 1}),
+    "rank above the width": ("mistral", {"r": 67}),
+    "patterns": (
+        "qwen2",
+        {
+            "rank_pattern": {"q_proj": 3, "layers.1.mlp.up_proj": 18},
+            "alpha_pattern": {"q_proj": 11, "down_proj": 2},
+        },
+    ),
+    "some layers": ("qwen2", {"target_modules": ["k_proj", "up_proj"], "layers_to_transform": [1]}),
+    "regular expression": ("gpt2", {"target_modules": r".*\.[02]\.(attn|mlp)\.c_proj"}),
+    "embedding and head": ("mistral", {"target_modules": ["embed_tokens", "v_proj", "lm_head"]}),
+    "tied head": ("smollm2", {"target_modules": ["o_proj", "lm_head"]}),
+    "saved modules": ("mistral", {"modules_to_save": ["embed_tokens", "lm_head"]}),
+    "saved tied head": ("smollm2", {"modules_to_save": ["lm_head"]}),
+    "saved norms": ("qwen3", {"modules_to_save": ["input_layernorm"]}),
+}
+
+
+@pytest.mark.filterwarnings("ignore::UserWarning:peft")
+@pytest.mark.parametrize(("family", "config"), ADAPTERS.values(), ids=ADAPTERS)
+def test_peft_adapters_are_applied_and_trained(job, tiny_model, tmp_path, family, config):
+    model = tiny_model(family)
+    adapter = tiny_models.make_adapter(tmp_path / "adapter", model, **config)
+    check_forward_and_backward(job(model, random_rows(model, (7, 40)), adapter))
+
+
+def test_eval_reports_the_mean_over_trained_tokens(graft, tiny_job):
+    job = tiny_job("mistral", "lora")
+    flags = ("--adapter", job.adapter, "--precision", "f32", "--json")
+    report = json.loads(graft("eval", job.model, job.data, *flags).stdout)
+    expected = torch.cat(tiny_models.log_probabilities(job.reference(), job.rows))
+    loss = -expected.mean().item()
+    assert report["loss"] == pytest.approx(loss, abs=1e-5)
+    assert report["perplexity"] == pytest.approx(math.exp(loss), rel=1e-5)
+    assert (report["rows"], report["target_tokens"]) == (len(job.rows), len(expected))
