@@ -32,6 +32,7 @@ class TextFrontEnd {
   Path model_;
   Index vocabulary_;
   Index max_positions_;
+  bool learned_positions_;
   ChatSettings chat_settings_;
   Reporter& reporter_;
   std::optional<ChatFormat> chat_;

@@ -1,11 +1,14 @@
 #pragma once
 
 #include <cstdint>
+#include <deque>
 #include <functional>
 #include <optional>
+#include <span>
 #include <string>
 #include <vector>
 
+#include "data/spill_file.h"
 #include "graft/reporter.h"
 #include "text/chat_format.h"
 
@@ -63,6 +66,26 @@ class Dataset {
 
   /// A hash of all tokens and labels, by which a resumed run knows its data.
   std::uint64_t fingerprint() const;
+
+  /// Whether any row went through the chat template.
+  bool uses_template() const { return uses_template_; }
+
+ private:
+  struct StoredSize {
+    std::int32_t tokens = 0;
+    std::int32_t targets = 0;
+    std::int32_t longest_sequence = 0;
+  };
+
+  Dataset() = default;
+  void add(std::span<const LabelledSequence> sequences);
+
+  std::string name_;
+  SpillFile rows_;
+  std::optional<SpillFile> questions_;
+  std::deque<StoredSize> sizes_;
+  std::uint64_t fingerprint_ = 0;
+  bool uses_template_ = false;
 };
 
 /// The prompts of a file, for generation. Rows need no answer.

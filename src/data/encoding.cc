@@ -52,9 +52,8 @@ std::string with_foreign_bytes_spoilt(std::string_view block) {
     run = is_ascii(block[i]) ? 0 : run + 1;
     if (run == 0) continue;
     const std::string_view rest = block.substr(i);
-    const bool spells_utf8 =
-        character_bytes(rest) > 1 && (rest[0] == '\xC2' || rest[0] == '\xC3' || rest[0] == '\xE2' ||
-                                      rest[0] == '\xF0');
+    const bool spells_utf8 = character_bytes(rest) > 1 && (rest[0] == '\xC2' || rest[0] == '\xC3' ||
+                                                           rest[0] == '\xE2' || rest[0] == '\xF0');
     if (run > kLongestRun || spells_utf8 || rest.starts_with("\xFF\xFE")) text[i] = kNotWestern;
   }
   return text;
@@ -73,8 +72,8 @@ const char* unmarked_utf16(std::string_view head) {
 /// The text around the first character beyond ASCII, on one line.
 std::string_view sample_of(std::string_view text) {
   constexpr std::size_t kSide = 16;
-  const auto first = static_cast<std::size_t>(
-      std::find_if_not(text.begin(), text.end(), is_ascii) - text.begin());
+  const auto first =
+      static_cast<std::size_t>(std::find_if_not(text.begin(), text.end(), is_ascii) - text.begin());
   std::size_t begin = first;
   while (begin > 0 && first - begin < kSide && text[begin - 1] >= ' ') --begin;
   std::size_t end = first;
@@ -88,9 +87,9 @@ std::string_view sample_of(std::string_view text) {
 
 }  // namespace
 
-void Decoder::CloseConverter::operator()(void* converter) const { ::iconv_close(converter); }
+void Transcoder::CloseConverter::operator()(void* converter) const { ::iconv_close(converter); }
 
-Decoder::Decoder(std::string_view head, std::string name) : name_(std::move(name)) {
+Transcoder::Transcoder(std::string_view head, std::string name) : name_(std::move(name)) {
   if (head.starts_with("\xFF\xFE\0\0"sv)) {
     open("UTF-32LE", 4);
   } else if (head.starts_with("\0\0\xFE\xFF"sv)) {
@@ -105,7 +104,7 @@ Decoder::Decoder(std::string_view head, std::string name) : name_(std::move(name
   decided_ = converter_ != nullptr || head.starts_with(kByteOrderMark);
 }
 
-void Decoder::open(const char* encoding, std::size_t unit_bytes) {
+void Transcoder::open(const char* encoding, std::size_t unit_bytes) {
   iconv_t converter = ::iconv_open("UTF-8", encoding);
   if (reinterpret_cast<std::intptr_t>(converter) == -1) {
     fail_input("{} is in {}, which this system cannot decode; save it as UTF-8", name_, encoding);
@@ -114,7 +113,7 @@ void Decoder::open(const char* encoding, std::size_t unit_bytes) {
   unit_bytes_ = unit_bytes;
 }
 
-std::string Decoder::convert(std::string_view block, bool last) {
+std::string Transcoder::convert(std::string_view block, bool last) {
   pending_ += block;
   std::string text(pending_.size() * 3 + 1, '\0');
   char* in = pending_.data();
@@ -134,15 +133,15 @@ std::string Decoder::convert(std::string_view block, bool last) {
   return text;
 }
 
-std::string Decoder::decode(std::string_view block, std::string_view ahead, Reporter& reporter) {
+std::string Transcoder::decode(std::string_view block, std::string_view ahead, Reporter& reporter) {
   bool turned_western = false;
   if (!decided_ && !std::all_of(block.begin(), block.end(), is_ascii)) {
     decided_ = true;
     turned_western = !is_mostly_utf8(std::string(block).append(ahead));
     if (turned_western) open("WINDOWS-1252", 1);
   }
-  std::string text = converter_ && unit_bytes_ == 1 ? with_foreign_bytes_spoilt(block)
-                                                    : std::string(block);
+  std::string text =
+      converter_ && unit_bytes_ == 1 ? with_foreign_bytes_spoilt(block) : std::string(block);
   if (converter_) text = convert(text, ahead.empty());
   if (turned_western) {
     reporter.warning(fmt::format(

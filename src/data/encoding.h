@@ -10,12 +10,12 @@
 namespace graft {
 
 /// Turns a file's blocks into UTF-8. UTF-16 and UTF-32 show in the first bytes; between UTF-8 and
-/// Windows-1252 the first block beyond ASCII decides. What cannot be decoded comes out as bytes that
-/// `check_decoded` refuses, so that the error has a line.
-class Decoder {
+/// Windows-1252 the first block beyond ASCII decides. What cannot be decoded comes out as bytes
+/// that `check_decoded` refuses, so that the error has a line.
+class Transcoder {
  public:
   /// `head` is the first block, which `decode` gets as well. `name` is the file's.
-  Decoder(std::string_view head, std::string name);
+  Transcoder(std::string_view head, std::string name);
 
   /// `ahead` is the block that follows, and empty at the end.
   std::string decode(std::string_view block, std::string_view ahead, Reporter& reporter);

@@ -92,13 +92,13 @@ class TextInput::Source {
     ::gzbuffer(file_.get(), kBlockBytes);
     ahead_ = read_block();
     refuse_known_formats(ahead_, name_);
-    decoder_.emplace(ahead_, name_);
+    transcoder_.emplace(ahead_, name_);
   }
 
   std::optional<std::string> next() {
     if (ahead_.empty()) return std::nullopt;
     const std::string block = std::exchange(ahead_, read_block());
-    return decoder_->decode(block, ahead_, reporter_);
+    return transcoder_->decode(block, ahead_, reporter_);
   }
 
   std::int64_t size() const { return size_; }
@@ -123,7 +123,7 @@ class TextInput::Source {
   std::string name_;
   Reporter& reporter_;
   std::unique_ptr<gzFile_s, CloseGzip> file_;
-  std::optional<Decoder> decoder_;
+  std::optional<Transcoder> transcoder_;
   std::string ahead_;
   std::int64_t size_ = 0;
   std::int64_t unpacked_ = 0;

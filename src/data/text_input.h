@@ -41,7 +41,8 @@ class TextInput {
   /// At most `count` bytes, valid until the next call.
   std::string_view view(std::size_t offset, std::size_t count);
 
-  /// Passes `count` bytes and gives them, valid until the next call. Refuses more than a row's limit.
+  /// Passes `count` bytes and gives them, valid until the next call. Refuses more than a row's
+  /// limit.
   std::string_view take(std::size_t count);
 
   /// Bytes of the file as it is stored. The size is 0 when it is not known.

@@ -56,44 +56,44 @@ std::string arguments_as_text(const Json& arguments) {
 }  // namespace
 
 ChatDialect::ChatDialect(std::string_view source, std::string name, const TextAssets& assets,
-                         Scene scene)
+                         const Json& variables)
     : template_(source, name),
       name_(std::move(name)),
       tokenizer_(assets.tokenizer),
       end_of_turn_(assets.eos),
       knows_developer_role_(contains(source, "developer")) {
-  learn_end_of_turn(scene, assets);
-  learn_omissions(scene);
+  learn_end_of_turn(variables, assets);
+  learn_omissions(variables);
 }
 
-std::string ChatDialect::render(Scene scene, bool generation_prompt) const {
-  scene.variables["add_generation_prompt"] = generation_prompt;
-  return template_.render(scene.variables);
+std::string ChatDialect::render(Json& variables, bool generation_prompt) const {
+  variables["add_generation_prompt"] = generation_prompt;
+  return template_.render(variables);
 }
 
 // Gives nothing if the template refuses. It will say why when a real conversation is like this one.
-std::optional<std::string> ChatDialect::trial(Scene scene, const Json& messages,
+std::optional<std::string> ChatDialect::trial(Json variables, const Json& messages,
                                               bool prompt) const {
-  Json variables = scene.variables;
   variables["messages"] = messages;
   try {
-    return render({variables, scene.unix_time}, prompt);
+    return render(variables, prompt);
   } catch (const InputError&) {
     return std::nullopt;
   }
 }
 
-void ChatDialect::learn_end_of_turn(Scene scene, const TextAssets& assets) {
+void ChatDialect::learn_end_of_turn(const Json& variables, const TextAssets& assets) {
   Json messages = exchange();
-  if (!trial(scene, messages)) messages.insert(messages.begin(), message("system", "Be brief."));
-  const std::optional<std::string> ended = trial(scene, messages);
+  if (!trial(variables, messages))
+    messages.insert(messages.begin(), message("system", "Be brief."));
+  const std::optional<std::string> ended = trial(variables, messages);
   if (!ended) return;
   if (!contains(*ended, kQuestion) || !contains(*ended, kAnswer)) {
     fail_input("{} does not print the messages; --chat-template takes a Jinja chat template",
                name_);
   }
   messages.push_back(message("user", kOther));
-  const std::string continued = trial(scene, messages).value_or("");
+  const std::string continued = trial(variables, messages).value_or("");
   std::vector<TokenId> closing = tokenizer_.encode(after(*ended, kAnswer));
   const std::vector<TokenId> between = tokenizer_.encode(before(after(continued, kAnswer), kOther));
 
@@ -119,19 +119,18 @@ void ChatDialect::learn_end_of_turn(Scene scene, const TextAssets& assets) {
   if (opener != between.end()) end_of_turn_ = *opener;
 }
 
-void ChatDialect::learn_omissions(Scene scene) {
+void ChatDialect::learn_omissions(const Json& variables) {
   const auto omits = [&](const Json& messages, std::string_view part) {
-    const std::optional<std::string> text = trial(scene, messages, true);
+    const std::optional<std::string> text = trial(variables, messages, true);
     return text && !contains(*text, part);
   };
   const Json question = message("user", kQuestion);
   omits_system_ = omits(Json::array({message("system", kOther), question}), kOther);
 
-  Json variables = scene.variables;
-  variables["tools"] = parse_json(R"([{"type": "function", "function": {"name": "trial_tool",
+  Json with_tools = variables;
+  with_tools["tools"] = parse_json(R"([{"type": "function", "function": {"name": "trial_tool",
       "description": "", "parameters": {"type": "object", "properties": {}}}}])",
-                                  "trial");
-  const Scene with_tools{variables, scene.unix_time};
+                                   "trial");
   const auto offer = trial(with_tools, Json::array({question}), true);
   omits_tools_ = offer && !contains(*offer, "trial_tool");
 
@@ -174,18 +173,18 @@ void ChatDialect::adapt(Json& messages, bool has_tools, Caveats& caveats) const 
   }
 }
 
-std::string ChatDialect::answer(Scene scene, std::string_view prompt, Caveats& caveats) const {
-  const std::string whole = render(scene, false);
+std::string ChatDialect::answer(Json& variables, std::string_view prompt, Caveats& caveats) const {
+  const std::string whole = render(variables, false);
   std::string text = whole.starts_with(prompt) ? whole.substr(prompt.size())
-                                               : detached_answer(scene, prompt, caveats);
-  const Json& turn = scene.variables["messages"].back();
+                                               : detached_answer(variables, prompt, caveats);
+  const Json& turn = variables["messages"].back();
   const std::string_view reasoning = reasoning_of(turn);
   if (!contains(text, trim_space(reasoning.substr(0, reasoning.find_first_of("\n<"))))) {
     caveats.emplace_back("the chat template does not print reasoning, so it is not trained");
   }
   if (trim_space(turn["content"].get_ref<const std::string&>()).empty() &&
       !turn.contains("tool_calls")) {
-    caveats.emplace_back("an answer is empty, which trains the model to say nothing");
+    caveats.push_back(kEmptyAnswerCaveat);
   }
   return text;
 }
@@ -193,9 +192,9 @@ std::string ChatDialect::answer(Scene scene, std::string_view prompt, Caveats& c
 // The finished turn does not begin with its own generation prompt: that prompt opens the reasoning,
 // or the system message has moved. The prompt stays as it is served, and the answer is taken from
 // where the template prints an assistant's content.
-std::string ChatDialect::detached_answer(Scene scene, std::string_view prompt,
+std::string ChatDialect::detached_answer(const Json& variables, std::string_view prompt,
                                          Caveats& caveats) const {
-  Json messages = scene.variables["messages"];
+  Json messages = variables["messages"];
   const Json turn = messages.back();
   const std::string_view reasoning = reasoning_of(turn);
   std::string text;
@@ -210,15 +209,15 @@ std::string ChatDialect::detached_answer(Scene scene, std::string_view prompt,
           "trained to close it at once");
     }
   }
-  const std::string whole = trial(scene, messages).value_or("");
+  const std::string whole = trial(variables, messages).value_or("");
   messages.back() = message("assistant", kAnswer);
-  const std::string stand_in = trial(scene, messages).value_or("");
+  const std::string stand_in = trial(variables, messages).value_or("");
   std::string_view opening = before(stand_in, kAnswer);
 
   // Some templates put a space or a header between the generation prompt and the content.
   const std::string short_prompt =
-      trial(scene, Json::array({message("user", kQuestion)}), true).value_or("");
-  const std::string short_whole = trial(scene, exchange()).value_or("");
+      trial(variables, Json::array({message("user", kQuestion)}), true).value_or("");
+  const std::string short_whole = trial(variables, exchange()).value_or("");
   std::string_view lead;
   if (short_whole.starts_with(short_prompt)) {
     lead = before(std::string_view(short_whole).substr(short_prompt.size()), kAnswer);

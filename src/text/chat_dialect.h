@@ -1,6 +1,5 @@
 #pragma once
 
-#include <cstdint>
 #include <optional>
 #include <string>
 #include <string_view>
@@ -18,35 +17,33 @@ using Caveats = std::vector<std::string_view>;
 /// One chat template, with the habits that it showed on a few trial conversations.
 class ChatDialect {
  public:
-  /// What a template is given: its variables, `messages` among them, and the time.
-  struct Scene {
-    Json& variables;
-    std::int64_t unix_time;
-  };
-
-  /// `scene` has the variables that every rendering gets. Throws InputError.
-  ChatDialect(std::string_view source, std::string name, const TextAssets& assets, Scene scene);
+  /// `variables` are those that every rendering gets. Throws InputError.
+  ChatDialect(std::string_view source, std::string name, const TextAssets& assets,
+              const Json& variables);
 
   /// The token with which an assistant's turn ends: the template's own, or else the model's.
   std::optional<TokenId> end_of_turn() const { return end_of_turn_; }
 
+  bool reads_date() const { return template_.reads_date(); }
+
   /// Rewrites plain messages as this template wants them. Refuses what it would lose unnoticed.
   void adapt(Json& messages, bool has_tools, Caveats& caveats) const;
 
-  std::string render(Scene scene, bool generation_prompt) const;
+  std::string render(Json& variables, bool generation_prompt) const;
 
-  /// The text with which the scene's last message, an assistant's, continues `prompt`: the rendering
-  /// of the earlier messages with the generation prompt.
-  std::string answer(Scene scene, std::string_view prompt, Caveats& caveats) const;
+  /// The text with which the last of the variables' messages, an assistant's, continues `prompt`:
+  /// the rendering of the earlier messages with the generation prompt.
+  std::string answer(Json& variables, std::string_view prompt, Caveats& caveats) const;
 
   /// Makes an answer's tokens end with the token that ends the turn.
   void end_turn(std::vector<TokenId>& answer, Caveats& caveats) const;
 
  private:
-  std::optional<std::string> trial(Scene scene, const Json& messages, bool prompt = false) const;
-  void learn_end_of_turn(Scene scene, const TextAssets& assets);
-  void learn_omissions(Scene scene);
-  std::string detached_answer(Scene scene, std::string_view prompt, Caveats& caveats) const;
+  std::optional<std::string> trial(Json variables, const Json& messages, bool prompt = false) const;
+  void learn_end_of_turn(const Json& variables, const TextAssets& assets);
+  void learn_omissions(const Json& variables);
+  std::string detached_answer(const Json& variables, std::string_view prompt,
+                              Caveats& caveats) const;
 
   ChatTemplate template_;
   std::string name_;

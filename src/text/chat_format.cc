@@ -1,6 +1,8 @@
 #include "text/chat_format.h"
 
 #include <algorithm>
+#include <array>
+#include <cstdlib>
 #include <ctime>
 #include <map>
 #include <utility>
@@ -57,6 +59,16 @@ void set_variables(Json& variables, const Json& given, std::string_view source) 
   }
 }
 
+// SOURCE_DATE_EPOCH wins over a pinned time, as it does over the present.
+std::string template_time(std::optional<std::int64_t> pinned) {
+  if (!pinned || std::getenv("SOURCE_DATE_EPOCH") != nullptr) return ChatTemplate::current_time();
+  const std::time_t seconds = *pinned;
+  std::tm local{};
+  if (::localtime_r(&seconds, &local) == nullptr) fail_input("{} is not a time", *pinned);
+  std::array<char, 64> text{};
+  return {text.data(), std::strftime(text.data(), text.size(), "%Y-%m-%dT%H:%M:%S", &local)};
+}
+
 bool is_system(const Json& message) {
   return message["role"] == "system" || message["role"] == "developer";
 }
@@ -68,7 +80,6 @@ struct ChatFormat::Parts {
   std::string choose_templates(Reporter& reporter);
   void set_common_variables(Reporter& reporter);
   void add_dialect(const std::string& kind, const std::string& name);
-  std::int64_t time() const { return settings.unix_time.value_or(std::time(nullptr)); }
 
   TextAssets assets;
   ChatSettings settings;
@@ -106,7 +117,8 @@ void ChatFormat::Parts::set_common_variables(Reporter& reporter) {
   set_variables(variables, given, "--chat-template-kwargs");
   for (const auto& item : given.items()) {
     const auto reads_it = [&](const auto& named) {
-      return named.second.find(item.key()) != std::string::npos;
+      const bool is_time = item.key() == ChatTemplate::kTimeVariable;
+      return named.second.find(is_time ? "strftime_now" : item.key()) != std::string::npos;
     };
     if (std::none_of(templates.begin(), templates.end(), reads_it)) {
       reporter.warning(fmt::format(
@@ -121,7 +133,7 @@ void ChatFormat::Parts::add_dialect(const std::string& kind, const std::string& 
   if (source == templates.end()) return;
   Json trial_variables = variables;
   if (kind == "tool_use") trial_variables["tools"] = Json::array();
-  const ChatDialect dialect(source->second, name, assets, {trial_variables, time()});
+  const ChatDialect dialect(source->second, name, assets, trial_variables);
   const std::optional<TokenId> end = dialect.end_of_turn();
   if (end && std::count(stop_tokens.begin(), stop_tokens.end(), *end) == 0) {
     stop_tokens.push_back(*end);
@@ -136,7 +148,6 @@ class ChatFormat::Conversation {
       : parts_(parts),
         caveats_(caveats),
         variables_(parts.variables),
-        time_(parts.time()),
         messages_(plain_messages(field(given, "messages"))),
         encoder_(parts.assets.tokenizer, messages_) {
     const char* kwargs = "chat_template_kwargs";
@@ -150,7 +161,12 @@ class ChatFormat::Conversation {
       fail_input("none of the chat templates is named `default`; choose one with --chat-template");
     }
     dialect_ = &named->second;
-    if (parts.settings.system && std::none_of(messages_.begin(), messages_.end(), is_system)) {
+    if (dialect_->reads_date() && !variables_.contains(ChatTemplate::kTimeVariable)) {
+      variables_[ChatTemplate::kTimeVariable] = template_time(parts.settings.unix_time);
+    }
+    declined_system_ =
+        parts.settings.system && std::any_of(messages_.begin(), messages_.end(), is_system);
+    if (parts.settings.system && !declined_system_) {
       messages_.insert(messages_.begin(),
                        Json{{"role", "system"}, {"content", *parts.settings.system}});
     }
@@ -158,18 +174,19 @@ class ChatFormat::Conversation {
   }
 
   const Json& messages() const { return messages_; }
+  bool declined_system() const { return declined_system_; }
 
   /// The tokens that ask for the message at `index`. The index may not go back.
   std::vector<TokenId> prompt(std::size_t index) {
     pass(index);
-    prompt_text_ = dialect_->render({variables_, time_}, true);
+    prompt_text_ = dialect_->render(variables_, true);
     return encoder_.encode(prompt_text_);
   }
 
   /// The tokens of the message for which `prompt` has just given `prompt_tokens`.
   std::vector<TokenId> answer(const std::vector<TokenId>& prompt_tokens) {
     pass(variables_["messages"].size() + 1);
-    const std::string text = dialect_->answer({variables_, time_}, prompt_text_, caveats_);
+    const std::string text = dialect_->answer(variables_, prompt_text_, caveats_);
     std::vector<TokenId> tokens = encoder_.encode_answer(prompt_text_, prompt_tokens, text);
     dialect_->end_turn(tokens, caveats_);
     return tokens;
@@ -196,11 +213,11 @@ class ChatFormat::Conversation {
   const Parts& parts_;
   Caveats& caveats_;
   Json variables_;
-  std::int64_t time_;
   Json messages_;
   ChatEncoder encoder_;
   const ChatDialect* dialect_ = nullptr;
   std::string prompt_text_;
+  bool declined_system_ = false;
 };
 
 ChatFormat::ChatFormat(TextAssets assets, const ChatSettings& settings, Reporter& reporter) {
@@ -246,6 +263,7 @@ EncodedConversation ChatFormat::encode_turns(const Json& conversation,
                                              std::int64_t max_length) const {
   EncodedConversation result;
   Conversation walk(*parts_, conversation, result.caveats);
+  result.declined_system = walk.declined_system();
   for (std::size_t index = 0; index < walk.messages().size(); ++index) {
     const Json& message = walk.messages()[index];
     if (message["role"] != "assistant" || message.value("weight", Json(1)) == 0) continue;
@@ -279,6 +297,7 @@ EncodedConversation ChatFormat::encode_turns(const Json& conversation,
 EncodedConversation ChatFormat::encode_question(const Json& conversation) const {
   EncodedConversation result;
   Conversation walk(*parts_, conversation, result.caveats);
+  result.declined_system = walk.declined_system();
   const Json& last = walk.messages().back();
   const bool answered = last["role"] == "assistant";
   const std::size_t asked = walk.messages().size() - (answered ? 1 : 0);

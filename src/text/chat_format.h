@@ -44,6 +44,8 @@ struct EncodedConversation {
   std::optional<std::string> answer;
   /// What the user should hear about this conversation, as constant sentences that may repeat.
   std::vector<std::string_view> caveats;
+  /// ChatSettings has a system message, but the conversation has its own.
+  bool declined_system = false;
 };
 
 /// Turns conversations into tokens, in the same way for training and for generation. A conversation

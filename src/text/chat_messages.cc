@@ -132,7 +132,8 @@ Json plain_tools(const Json& tools) {
   if (!list.is_array()) fail_input("`tools` must be a list, not {}", list.type_name());
   for (Json& tool : list) {
     if (tool.is_string()) tool = unwrap_json(tool, "tools");
-    if (!tool.is_object()) fail_input("each of `tools` must be an object, not {}", tool.type_name());
+    if (!tool.is_object())
+      fail_input("each of `tools` must be an object, not {}", tool.type_name());
   }
   if (list.empty()) list = nullptr;
   return list;

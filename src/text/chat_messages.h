@@ -27,6 +27,9 @@ std::string text_of(const Json& value, std::string_view name);
 
 std::string_view trim_space(std::string_view text);
 
+inline constexpr std::string_view kEmptyAnswerCaveat =
+    "an answer is empty, which trains the model to say nothing";
+
 inline constexpr std::string_view kBeginReasoning = "<think>";
 inline constexpr std::string_view kEndReasoning = "</think>";
 

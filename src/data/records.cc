@@ -1,0 +1,217 @@
+#include "data/records.h"
+
+#include <algorithm>
+#include <cctype>
+#include <utility>
+
+#include "base/error.h"
+#include "base/json.h"
+#include "data/encoding.h"
+#include "text/chat_messages.h"
+
+namespace graft {
+namespace {
+
+bool is_space(int byte) { return byte == ' ' || byte == '\t' || byte == '\n' || byte == '\r'; }
+
+std::size_t skip_space(TextInput& input, std::size_t offset) {
+  while (is_space(input.at(offset))) ++offset;
+  return offset;
+}
+
+/// In lower case, and from before any `.gz`.
+std::string extension_of(std::string path) {
+  for (char& letter : path) letter = static_cast<char>(std::tolower(letter & 0xFF));
+  if (path.ends_with(".gz")) path.resize(path.size() - 3);
+  return Path(path).extension();
+}
+
+/// The size of the JSON value that comes next, by its brackets alone. Nothing if it does not end.
+std::optional<std::size_t> json_value_size(TextInput& input) {
+  std::size_t depth = 0;
+  for (std::size_t offset = 0;; ++offset) {
+    const int byte = input.at(offset);
+    if (byte == TextInput::kEnd) return std::nullopt;
+    if (byte == '"') {
+      for (++offset; input.at(offset) != '"'; offset += input.at(offset) == '\\' ? 2 : 1) {
+        if (input.at(offset) == '\n' || input.at(offset) == TextInput::kEnd) return std::nullopt;
+      }
+    } else if (byte == '{' || byte == '[') {
+      ++depth;
+    } else if (depth == 0) {
+      if (byte == ',' || byte == ']' || byte == '\n') return std::max<std::size_t>(offset, 1);
+    } else if ((byte == '}' || byte == ']') && --depth == 0) {
+      return offset + 1;
+    }
+  }
+}
+
+Json parse_object(std::string_view text) {
+  Json row;
+  try {
+    row = parse_json(text, "the row");
+  } catch (const InputError& error) {
+    // The parser counts lines from the row's first, and the user from the file's.
+    std::string message = error.what();
+    constexpr std::string_view kPlace = "parse error at line ";
+    if (const std::size_t place = message.find(kPlace); place != std::string::npos) {
+      const bool first = message.compare(place + kPlace.size(), 3, "1, ") == 0;
+      message.replace(place, kPlace.size() + (first ? 3 : 0), first ? "at " : "on its line ");
+    }
+    if (message.starts_with("the row: not")) message.replace(0, 8, "the row is");
+    throw InputError(message);
+  }
+  if (!row.is_object()) fail_input("a row must be a JSON object, not {}", row.type_name());
+  return row;
+}
+
+}  // namespace
+
+RecordReader::RecordReader(const std::string& path, HeaderTest is_usable, std::string line_field,
+                           Reporter& reporter)
+    : input_(path, reporter), line_field_(std::move(line_field)) {
+  skip_blank_lines();
+  const std::string extension = extension_of(path);
+  if (extension == ".json" || extension == ".jsonl" || extension == ".ndjson" ||
+      begins_with_json()) {
+    const bool is_array = input_.at(skip_space(input_, 0)) == '[';
+    format_ = is_array || first_value_spans_lines() ? Format::JsonValues : Format::JsonLines;
+    return;
+  }
+  std::optional<char> delimiter;
+  if (extension == ".csv") delimiter = ',';
+  if (extension == ".tsv" || extension == ".tab") delimiter = '\t';
+  if (auto table = read_table_header(input_, delimiter, is_usable, reporter)) {
+    format_ = Format::Table;
+    table_ = std::move(*table);
+  }
+}
+
+void RecordReader::skip_blank_lines() {
+  for (std::size_t offset = 0; is_space(input_.at(offset));) {
+    if (input_.at(offset++) == '\n') input_.take(std::exchange(offset, 0));
+  }
+}
+
+// A broken first row must not turn a file into plain text, so the second line may speak too.
+bool RecordReader::begins_with_json() {
+  const auto opens_object = [&](std::size_t offset) {
+    offset = skip_space(input_, offset);
+    if (input_.at(offset) != '{') return false;
+    const int next = input_.at(skip_space(input_, offset + 1));
+    return next == '"' || next == '\'' || next == '}';
+  };
+  const std::size_t first = skip_space(input_, 0);
+  if (input_.at(first) == '[') {
+    return opens_object(first + 1) || input_.at(skip_space(input_, first + 1)) == ']';
+  }
+  if (opens_object(first)) return true;
+  // A table's first cell may hold JSON as well, but then a header with a tab is above it.
+  const std::size_t line_end = input_.find('\n', first);
+  return input_.view(0, line_end).find('\t') == std::string_view::npos && opens_object(line_end);
+}
+
+bool RecordReader::first_value_spans_lines() {
+  const std::size_t line_end = input_.find('\n', 0);
+  if (trim_space(input_.view(0, line_end)) == "{") {
+    return input_.at(skip_space(input_, line_end)) == '"';
+  }
+  const std::size_t size = json_value_size(input_).value_or(0);
+  return size > line_end && Json::accept(input_.view(0, size));
+}
+
+std::optional<DataRecord> RecordReader::next() {
+  if (format_ == Format::Table) return next_table_row();
+  return format_ == Format::JsonValues ? next_json_value() : next_line();
+}
+
+std::optional<DataRecord> RecordReader::next_line() {
+  while (input_.at(0) != TextInput::kEnd) {
+    const std::int64_t line = input_.line();
+    std::string_view text = input_.take(input_.find('\n', 0) + 1);
+    // Files that were joined keep each one's mark.
+    if (text.starts_with(kByteOrderMark)) text.remove_prefix(kByteOrderMark.size());
+    if (text.ends_with('\n')) text.remove_suffix(1);
+    if (!trim_space(text).empty()) return DataRecord{line, text.size(), std::string(text)};
+  }
+  return std::nullopt;
+}
+
+std::optional<DataRecord> RecordReader::next_json_value() {
+  for (int byte = input_.at(0); is_space(byte) || byte == ',' || byte == (in_array_ ? ']' : '[');
+       byte = input_.at(0)) {
+    if (byte == '[' || byte == ']') in_array_ = !in_array_;
+    input_.take(1);
+  }
+  const std::int64_t line = input_.line();
+  if (input_.at(0) == TextInput::kEnd) {
+    if (!in_array_) return std::nullopt;
+    fail_input("{}, line {}: the JSON array has no closing `]`, so the file may be cut off",
+               input_.name(), line);
+  }
+  const std::optional<std::size_t> size = json_value_size(input_);
+  if (!size) {
+    fail_input(
+        "{}, line {}: the JSON value does not end within the file or {} MiB: a quote or a bracket "
+        "is missing, or the file is cut off",
+        input_.name(), line, kMaxRowBytes >> 20);
+  }
+  return DataRecord{line, *size, std::string(input_.take(*size))};
+}
+
+std::optional<DataRecord> RecordReader::next_table_row() {
+  const auto is_named = [](const std::string& cell, const std::string& name) {
+    return trim_space(cell) == name;
+  };
+  while (input_.at(0) != TextInput::kEnd) {
+    const std::int64_t line = input_.line();
+    TableRow row = scan_table_row(input_, 0, table_);
+    const std::size_t bytes = input_.take(row.end).size();
+    // Files that were joined repeat the header.
+    const bool is_header =
+        row.cells.size() > 1 && std::equal(row.cells.begin(), row.cells.end(),
+                                           table_.columns.begin(), table_.columns.end(), is_named);
+    if (row.bad_quote || (row.filled_cells() > 0 && !is_header)) {
+      return DataRecord{.line = line, .bytes = bytes, .table_row = std::move(row)};
+    }
+  }
+  return std::nullopt;
+}
+
+Json RecordReader::parse_cells(const TableRow& row) const {
+  if (row.bad_quote) {
+    fail_input(
+        "a quoted cell is not closed, or text follows its closing quote; write a quote inside a "
+        "cell twice");
+  }
+  const std::vector<std::string>& names = table_.columns;
+  Json object = Json::object();
+  Json::object_t::Container& fields = object.get_ref<Json::object_t&>();
+  std::size_t named = 0;
+  for (std::size_t i = 0; i < names.size(); ++i) named = names[i].empty() ? named : i + 1;
+  for (std::size_t i = 0; i < std::max(named, row.cells.size()); ++i) {
+    if (i >= row.cells.size() || (i >= named && !trim_space(row.cells[i]).empty())) {
+      fail_input(
+          "the row has {} cells, but the header names {}; a cell that holds {} or a line break "
+          "needs quotes around it",
+          row.cells.size(), named,
+          table_.delimiter == '\t' ? "a tab" : fmt::format("`{}`", table_.delimiter));
+    }
+    if (i >= named || (names[i].empty() && row.cells[i].empty())) continue;
+    check_decoded(row.cells[i]);
+    fields.emplace_back(names[i].empty() ? fmt::format("column {}", i + 1) : names[i],
+                        row.cells[i]);
+  }
+  return object;
+}
+
+Json RecordReader::parse(const DataRecord& record) const {
+  if (format_ == Format::Table) return parse_cells(record.table_row);
+  check_decoded(record.text);
+  if (format_ == Format::PlainText) return {{line_field_, record.text}};
+  std::string_view text = trim_space(record.text);
+  if (text.ends_with("},")) text.remove_suffix(1);
+  return parse_object(text);
+}
+
+}  // namespace graft

@@ -1,0 +1,139 @@
+#include "data/row_stream.h"
+
+#include <algorithm>
+#include <exception>
+#include <optional>
+#include <string>
+#include <utility>
+#include <vector>
+
+#include "base/error.h"
+#include "base/thread_pool.h"
+#include "data/records.h"
+#include "data/row_kind.h"
+#include "data/row_tally.h"
+
+namespace graft {
+namespace {
+
+constexpr std::size_t kSliceBytesPerThread = std::size_t{256} << 10;
+/// Counted on top of a row's bytes, since even the shortest becomes a whole rendered conversation.
+constexpr std::size_t kRowOverheadBytes = 256;
+
+struct RowInFlight {
+  DataRecord record;
+  PlainRow plain;
+  EncodedRow encoded;
+  std::optional<std::string> problem;
+};
+
+void check_settings(const DataSettings& settings, RowUse use) {
+  const bool names_completion = !settings.completion_column.empty();
+  if (settings.prompt_column.empty()) {
+    if (names_completion) fail_input("--completion-column needs --prompt-column as well");
+  } else if (!names_completion && use == RowUse::Training) {
+    fail_input("--prompt-column needs --completion-column as well");
+  } else if (settings.prompt_column == settings.completion_column) {
+    fail_input("--prompt-column and --completion-column both name `{}`", settings.prompt_column);
+  }
+  if (settings.max_length < 2) fail_input("--max-length must be at least 2");
+}
+
+/// Fills `rows`. A fault of the file is returned and not thrown, to come after those of these rows.
+std::exception_ptr read_slice(RecordReader& reader, std::size_t budget,
+                              std::vector<RowInFlight>& rows) {
+  rows.clear();
+  try {
+    for (std::size_t bytes = 0; bytes < budget;) {
+      std::optional<DataRecord> record = reader.next();
+      if (!record) break;
+      bytes += record->bytes + kRowOverheadBytes;
+      rows.push_back({.record = std::move(*record)});
+    }
+  } catch (const InputError&) {
+    return std::current_exception();
+  }
+  return nullptr;
+}
+
+void for_good_rows(ThreadPool& pool, std::vector<RowInFlight>& rows,
+                   FunctionRef<void(RowInFlight&)> step) {
+  pool.run(std::ssize(rows), [&](std::int64_t index, int /*worker*/) {
+    RowInFlight& row = rows[index];
+    try {
+      if (!row.problem) step(row);
+    } catch (const InputError& error) {
+      row.problem = error.what();
+    }
+  });
+}
+
+bool needs_tokenizer(const RowInFlight& row) {
+  return !row.problem && row.plain.form != PlainRow::Form::Tokens;
+}
+
+void stream_rows(const DataSettings& settings, RowUse use, const ChatFormatSource& chat_source,
+                 Reporter& reporter, RowSink keep) {
+  check_settings(settings, use);
+  const bool training = use == RowUse::Training;
+  RecordReader reader(
+      settings.path,
+      [&](const std::vector<std::string>& names) { return names_a_kind(names, settings, use); },
+      training ? "text" : "prompt", reporter);
+  const TextInput& input = reader.input();
+  const bool plain_text = reader.format() == RecordReader::Format::PlainText;
+  if (plain_text && !settings.prompt_column.empty()) {
+    fail_input("{} has no header with the columns that were named, such as `{}`", input.name(),
+               settings.prompt_column);
+  }
+
+  const auto encode = training ? encode_for_training : encode_for_generation;
+  const std::string task = "Reading " + input.name();
+  ThreadPool pool(std::max(settings.threads, 1));
+  RowTally tally(input.name(), settings, use);
+  const ChatFormat* chat = nullptr;
+  std::vector<RowInFlight> rows;
+  for (std::int64_t rows_read = 0;; rows_read += std::ssize(rows)) {
+    const std::exception_ptr fault = read_slice(reader, kSliceBytesPerThread * pool.size(), rows);
+    for_good_rows(pool, rows, [&](RowInFlight& row) {
+      row.plain = plain_row(reader.parse(row.record), settings, use);
+    });
+    if (chat == nullptr && std::ranges::any_of(rows, needs_tokenizer)) chat = &chat_source();
+    for_good_rows(pool, rows, [&](RowInFlight& row) {
+      row.encoded = encode(row.plain, settings, chat);
+      row.plain.fields = nullptr;
+    });
+    for (RowInFlight& row : rows) {
+      if (row.problem) {
+        tally.add_bad(row.record.line, *row.problem);
+      } else if (tally.add(row.record.line, row.plain, row.encoded)) {
+        keep(row.encoded);
+      }
+    }
+    if (fault) std::rethrow_exception(fault);
+    const auto done = static_cast<double>(std::max<std::int64_t>(input.bytes_read(), 1));
+    const std::string detail = fmt::format("{} rows", rows_read + std::ssize(rows));
+    if (rows.empty()) {
+      reporter.progress(task, done, done, detail);
+      break;
+    }
+    if (input.bytes_read() != input.size()) {
+      reporter.progress(task, done, static_cast<double>(input.size()), detail);
+    }
+  }
+  tally.report(plain_text, reporter);
+}
+
+}  // namespace
+
+void stream_training_rows(const DataSettings& settings, const ChatFormatSource& chat,
+                          Reporter& reporter, RowSink keep) {
+  stream_rows(settings, RowUse::Training, chat, reporter, keep);
+}
+
+void stream_generation_rows(const DataSettings& settings, const ChatFormatSource& chat,
+                            Reporter& reporter, RowSink keep) {
+  stream_rows(settings, RowUse::Generation, chat, reporter, keep);
+}
+
+}  // namespace graft
