@@ -10,6 +10,7 @@
 #include <vector>
 
 #include "cli/values.h"
+#include "graft/reporter.h"
 
 namespace graft::cli {
 
@@ -26,6 +27,8 @@ struct Flag {
   bool is_required = false;
   /// A second spelling, such as "-o".
   std::string short_name;
+  /// Another way to say the same thing. On the command line, it sets aside this one's config key.
+  std::string alternative;
   bool given = false;
 
   Flag& required() {
@@ -34,6 +37,10 @@ struct Flag {
   }
   Flag& also(std::string spelling) {
     short_name = std::move(spelling);
+    return *this;
+  }
+  Flag& instead_of(std::string other) {
+    alternative = std::move(other);
     return *this;
   }
 
@@ -49,7 +56,8 @@ struct HelpWanted {
 /// A command's flags, each bound to a variable that must live until `parse` returns.
 class Flags {
  public:
-  Flags(std::string command, std::string summary, std::vector<std::string> arguments);
+  Flags(std::string command, std::string summary, std::vector<std::string> arguments,
+        Reporter& reporter);
 
   /// Later flags are listed under this title in the help.
   void section(std::string title) { section_ = std::move(title); }
@@ -96,14 +104,16 @@ class Flags {
   void refuse_if_given(std::string_view name, std::string_view when) const;
 
  private:
+  void apply_arguments();
   void apply_config();
 
   std::string command_;
   std::string summary_;
   std::vector<std::string> arguments_;
+  Reporter& reporter_;
   std::string section_ = "Options";
   std::deque<Flag> flags_;
-  std::filesystem::path config_;
+  std::string config_;
 };
 
 }  // namespace graft::cli

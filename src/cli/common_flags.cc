@@ -1,0 +1,111 @@
+#include "cli/common_flags.h"
+
+#include "base/error.h"
+
+namespace graft::cli {
+namespace {
+
+constexpr int kMaxThreads = 1024;
+
+/// A flag for a number that `allowed` must accept. `range` says which those are.
+template <class Number, class Predicate>
+void add_in_range(Flags& flags, std::string_view usage, Number& target, Predicate allowed,
+                  std::string range, std::string help) {
+  const auto set = [&target, allowed, range = std::move(range)](std::string_view text) {
+    read_value(text, target);
+    if (!allowed(target)) refuse_value(text, range);
+  };
+  flags.add_action(usage, set, std::move(help));
+}
+
+}  // namespace
+
+void add_model_argument(Flags& flags, std::string& model) {
+  flags.add("MODEL", model, "A Hugging Face folder, or org/name on the hub").required();
+}
+
+void add_data_argument(Flags& flags, DataOptions& data) {
+  flags.add("DATA", data.path, "JSON Lines, JSON, CSV, TSV or text; - for standard input")
+      .required();
+}
+
+void add_row_flags(Flags& flags, DataOptions& data) {
+  flags.section("Rows");
+  flags.add("--prompt-column NAME", data.prompt_column, "The field that holds the prompt");
+  flags.add("--completion-column NAME", data.completion_column, "The field that holds the answer");
+  flags.add("--raw", data.raw, "Use no chat template");
+  flags.add("--skip-bad-rows", data.skip_bad_rows, "Skip and count broken rows");
+}
+
+void add_max_length_flag(Flags& flags, DataOptions& data) {
+  flags.add("--max-length N", data.max_length, "The longest sequence (8192, or the model's limit)");
+}
+
+void add_chat_flags(Flags& flags, ChatOptions& chat) {
+  flags.section("Conversations");
+  flags.add("--system TEXT", chat.system, "A system message for conversations that have none");
+  flags.add("--chat-template FILE", chat.template_file, "A Jinja template to use");
+  flags.add("--chat-template-kwargs JSON", chat.template_kwargs,
+            R"(Template variables, such as {"enable_thinking": false})");
+}
+
+void add_threads_flag(Flags& flags, int& threads) {
+  add_in_range(
+      flags, "--threads N", threads, [](int count) { return count >= 1 && count <= kMaxThreads; },
+      fmt::format("1 to {}", kMaxThreads), "Threads (the cores that this process may use)");
+}
+
+void add_runtime_flags(Flags& flags, RuntimeOptions& runtime) {
+  flags.section("Hardware");
+  flags.add_choice("--device", runtime.device,
+                   {{"auto", Device::Auto}, {"cpu", Device::Cpu}, {"cuda", Device::Cuda}},
+                   "Where the model runs (auto)");
+  flags.add_choice("--precision", runtime.precision,
+                   {{"auto", Precision::Auto}, {"f32", Precision::F32}, {"bf16", Precision::BF16}},
+                   "The type of the matrix products' inputs (auto)");
+  add_threads_flag(flags, runtime.threads);
+}
+
+void add_sampling_flags(Flags& flags, SamplingOptions& sampling) {
+  flags.section("Sampling");
+  add_in_range(
+      flags, "--max-tokens N", sampling.max_tokens, [](auto count) { return count >= 1; },
+      "1 or more", "The longest answer (512)");
+  add_in_range(
+      flags, "--temperature T", sampling.temperature, [](double value) { return value >= 0; },
+      "0 or more", "0 takes the likeliest token (0)");
+  add_in_range(
+      flags, "--top-p P", sampling.top_p, [](double share) { return share > 0 && share <= 1; },
+      "a share above 0 and at most 1", "Draw from the likeliest tokens that add up to P (1)");
+  add_in_range(
+      flags, "--top-k K", sampling.top_k, [](auto count) { return count >= 0; }, "0 or more",
+      "Draw from the K likeliest tokens (0: all)");
+  flags.add("--seed S", sampling.seed, "The seed of the draws (0)");
+}
+
+void check_sampling_flags(const Flags& flags, const SamplingOptions& sampling, Reporter& reporter) {
+  if (sampling.temperature > 0) return;
+  for (const char* name : {"--top-p", "--top-k", "--seed"}) {
+    if (flags.given(name)) {
+      reporter.warning(fmt::format("{} has no effect unless --temperature is above 0", name));
+    }
+  }
+}
+
+void EngineFlags::add_adapter(Flags& flags) {
+  flags.add("--adapter DIR", adapter, "A PEFT adapter to apply");
+}
+
+void EngineFlags::add_options(Flags& flags) {
+  add_chat_flags(flags, options.chat);
+  add_runtime_flags(flags, options.runtime);
+}
+
+Engine EngineFlags::open(Reporter& reporter) const {
+  const Model base = Model::open(model, reporter);
+  EngineOptions chosen = options;
+  if (!adapter.empty()) chosen.adapter = Adapter::open(adapter, base, reporter);
+  return Engine(base, chosen, reporter);
+}
+
+}  // namespace graft::cli

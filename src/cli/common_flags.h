@@ -1,0 +1,37 @@
+#pragma once
+
+#include <filesystem>
+
+#include "cli/flags.h"
+#include "graft/engine.h"
+
+// The groups of flags that several commands take.
+namespace graft::cli {
+
+void add_model_argument(Flags& flags, std::string& model);
+void add_data_argument(Flags& flags, DataOptions& data);
+
+void add_row_flags(Flags& flags, DataOptions& data);
+void add_max_length_flag(Flags& flags, DataOptions& data);
+void add_chat_flags(Flags& flags, ChatOptions& chat);
+void add_threads_flag(Flags& flags, int& threads);
+void add_runtime_flags(Flags& flags, RuntimeOptions& runtime);
+
+void add_sampling_flags(Flags& flags, SamplingOptions& sampling);
+/// Warns about the flags that a greedy choice does not use.
+void check_sampling_flags(const Flags& flags, const SamplingOptions& sampling, Reporter& reporter);
+
+/// What the commands that run a model name.
+struct EngineFlags {
+  std::string model;
+  std::filesystem::path adapter;
+  EngineOptions options;
+
+  void add_adapter(Flags& flags);
+  /// Adds the groups for conversations and hardware.
+  void add_options(Flags& flags);
+
+  Engine open(Reporter& reporter) const;
+};
+
+}  // namespace graft::cli

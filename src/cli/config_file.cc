@@ -1,0 +1,138 @@
+#include "cli/config_file.h"
+
+#include <yaml-cpp/eventhandler.h>
+#include <yaml-cpp/yaml.h>
+
+#include <cmath>
+#include <sstream>
+#include <utility>
+
+#include "base/error.h"
+#include "cli/json_text.h"
+#include "data/text_input.h"
+
+namespace graft::cli {
+namespace {
+
+/// Of the file, and of its values once their aliases are expanded.
+constexpr std::size_t kMaxBytes = std::size_t{1} << 20;
+constexpr int kMaxDepth = 32;
+
+class ScalarCounter final : public YAML::EventHandler {
+ public:
+  int count = 0;
+
+  void OnScalar(const YAML::Mark& /*mark*/, const std::string& /*tag*/, YAML::anchor_t /*anchor*/,
+                const std::string& /*value*/) override {
+    ++count;
+  }
+  void OnDocumentStart(const YAML::Mark& /*mark*/) override {}
+  void OnDocumentEnd() override {}
+  void OnNull(const YAML::Mark& /*mark*/, YAML::anchor_t /*anchor*/) override {}
+  void OnAlias(const YAML::Mark& /*mark*/, YAML::anchor_t /*anchor*/) override {}
+  void OnSequenceStart(const YAML::Mark& /*mark*/, const std::string& /*tag*/,
+                       YAML::anchor_t /*anchor*/, YAML::EmitterStyle::value /*style*/) override {}
+  void OnSequenceEnd() override {}
+  void OnMapStart(const YAML::Mark& /*mark*/, const std::string& /*tag*/, YAML::anchor_t /*anchor*/,
+                  YAML::EmitterStyle::value /*style*/) override {}
+  void OnMapEnd() override {}
+};
+
+// YAML::Load passes over later documents, and YAML::LoadAll never returns from a stray comma.
+bool has_second_document(const std::string& text) {
+  std::istringstream stream(text);
+  YAML::Parser parser(stream);
+  ScalarCounter first;
+  ScalarCounter second;
+  ScalarCounter third;
+  parser.HandleNextDocument(first);
+  parser.HandleNextDocument(second);
+  return second.count > 0 || parser.HandleNextDocument(third);
+}
+
+[[noreturn]] void refuse(const YAML::Node& node, const std::string& reason) {
+  throw YAML::Exception(node.Mark(), reason);
+}
+
+void check_size(const YAML::Node& node, std::size_t bytes) {
+  if (bytes > kMaxBytes) refuse(node, "the values come to more than the limit of 1 MiB");
+}
+
+std::string scalar_as_json(const YAML::Node& node) {
+  const bool plain = node.Tag() == "?";
+  bool truth = false;
+  long long whole = 0;
+  double number = 0;
+  if (plain && node.Scalar().size() > 1 && YAML::convert<bool>::decode(node, truth)) {
+    return truth ? "true" : "false";
+  }
+  if (plain && YAML::convert<long long>::decode(node, whole)) return std::to_string(whole);
+  if (plain && YAML::convert<double>::decode(node, number) && std::isfinite(number)) {
+    return json_number(number);
+  }
+  return json_string(node.Scalar());
+}
+
+void append_json(const YAML::Node& node, int depth, std::string& json) {
+  if (depth > kMaxDepth) refuse(node, fmt::format("values nest at most {} deep", kMaxDepth));
+  check_size(node, json.size());
+  if (node.IsNull() || node.IsScalar()) {
+    json += node.IsNull() ? "null" : scalar_as_json(node);
+    return;
+  }
+  json += node.IsMap() ? '{' : '[';
+  const char* separator = "";
+  for (const auto& item : node) {
+    json += std::exchange(separator, ", ");
+    if (node.IsMap()) {
+      if (!item.first.IsScalar()) refuse(item.first, "a key must be a name");
+      json += json_string(item.first.Scalar()) + ": ";
+    }
+    append_json(node.IsMap() ? item.second : static_cast<const YAML::Node&>(item), depth + 1, json);
+  }
+  json += node.IsMap() ? '}' : ']';
+}
+
+ConfigEntry read_entry(const YAML::Node& key, const YAML::Node& value) {
+  if (!key.IsScalar()) refuse(key, "a key must be a name");
+  ConfigEntry entry{.key = key.Scalar(), .line = key.Mark().line + 1};
+  if (value.IsScalar()) {
+    entry.form = ConfigEntry::Form::Scalar;
+    entry.value = value.Scalar();
+  } else if (value.IsMap()) {
+    entry.form = ConfigEntry::Form::Mapping;
+    append_json(value, 1, entry.value);
+  } else if (value.IsSequence()) {
+    entry.form = ConfigEntry::Form::List;
+    for (const YAML::Node& item : value) {
+      if (!item.IsScalar()) refuse(value, "a list's items must be plain values");
+      entry.value += (entry.value.empty() ? "" : ",") + item.Scalar();
+      check_size(value, entry.value.size());
+    }
+  }
+  return entry;
+}
+
+}  // namespace
+
+std::vector<ConfigEntry> read_config_file(const std::string& path, Reporter& reporter) {
+  TextInput input(path, reporter);
+  const std::string text(input.view(0, kMaxBytes + 1));
+  if (text.size() > kMaxBytes) fail_input("{} is larger than a config file's 1 MiB", path);
+  try {
+    if (has_second_document(text)) fail_input("{} holds several YAML documents; keep one", path);
+    const YAML::Node root = YAML::Load(text);
+    if (!root.IsMap()) fail_input("{}: expected lines such as 'rank: 8'", path);
+    std::vector<ConfigEntry> entries;
+    std::size_t bytes = 0;
+    for (const auto& item : root) {
+      bytes += entries.emplace_back(read_entry(item.first, item.second)).value.size();
+      check_size(item.first, bytes);
+    }
+    return entries;
+  } catch (const YAML::Exception& error) {
+    fail_input("{}, line {}: {}", path, error.mark.line + 1, error.msg);
+  }
+}
+
+}  // namespace graft::cli

@@ -1,0 +1,24 @@
+#pragma once
+
+#include <string>
+#include <vector>
+
+#include "graft/reporter.h"
+
+namespace graft::cli {
+
+/// One top-level key of a YAML file.
+struct ConfigEntry {
+  enum class Form { Empty, Scalar, List, Mapping };
+
+  std::string key;
+  int line = 0;
+  Form form = Form::Empty;
+  /// As a command line would spell it: a list with commas, a mapping as JSON.
+  std::string value;
+};
+
+/// Throws InputError unless the file is one YAML mapping, in any encoding that data files may have.
+std::vector<ConfigEntry> read_config_file(const std::string& path, Reporter& reporter);
+
+}  // namespace graft::cli

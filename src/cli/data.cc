@@ -1,0 +1,138 @@
+#include <algorithm>
+#include <cstdlib>
+
+#include "api/text_front_end.h"
+#include "base/arithmetic.h"
+#include "base/error.h"
+#include "base/machine.h"
+#include "checkpoint/checkpoint.h"
+#include "cli/command.h"
+#include "cli/common_flags.h"
+#include "cli/json_text.h"
+#include "formats/hub.h"
+#include "lora/adapter.h"
+
+namespace graft::cli {
+namespace {
+
+constexpr std::uint64_t kRowsShown = 3;
+
+/// What goes around trained tokens.
+struct Highlight {
+  std::string_view on;
+  std::string_view off;
+};
+
+Highlight choose_highlight(const Console& console) {
+  const char* no_color = std::getenv("NO_COLOR");
+  if (console.output_is_terminal() && (no_color == nullptr || *no_color == '\0')) {
+    return {"\x1b[4;32m", "\x1b[0m"};
+  }
+  return {"⟦", "⟧"};
+}
+
+/// The sequence's text or, without a tokenizer, its ids.
+std::string highlighted(const LabelledSequence& sequence, const Tokenizer* tokenizer,
+                        const Highlight& highlight) {
+  std::optional<StreamDecoder> decoder;
+  if (tokenizer != nullptr) decoder.emplace(*tokenizer, /*skip_special=*/false);
+  const std::size_t size = sequence.tokens.size();
+  const auto trained = [&](std::size_t i) { return i < size && sequence.labels[i] != kNoLabel; };
+  std::string text;
+  for (std::size_t i = 0; i < size; ++i) {
+    if (!decoder && i > 0) text += ' ';
+    if (trained(i) && (i == 0 || !trained(i - 1))) text += highlight.on;
+    const TokenId token = sequence.tokens[i];
+    text += decoder ? harmless(decoder->push(token)) : std::to_string(token);
+    if (decoder && i + 1 == size) text += harmless(decoder->finish());
+    if (trained(i) && !trained(i + 1)) text += highlight.off;
+  }
+  return text;
+}
+
+void print_rows(const Dataset& dataset, std::int64_t rows, const Tokenizer* tokenizer,
+                Console& console) {
+  const Highlight highlight = choose_highlight(console);
+  if (rows > 0) {
+    console.print(
+        fmt::format("Trained tokens look {}like this{}.\n\n", highlight.on, highlight.off));
+  }
+  for (std::int64_t row = 0; row < rows; ++row) {
+    const RowSize size = dataset.size(row);
+    console.print(
+        fmt::format("Row {}: {} tokens, {} trained\n", row + 1, size.tokens, size.targets));
+    for (const LabelledSequence& sequence : dataset.read(row)) {
+      console.print(highlighted(sequence, tokenizer, highlight) + "\n\n");
+    }
+  }
+}
+
+void print_statistics(const Dataset& dataset, Console& console) {
+  const auto line = [&](std::string_view title, std::int64_t RowSize::*field) {
+    std::vector<std::int64_t> counts;
+    std::int64_t total = 0;
+    for (std::int64_t row = 0; row < dataset.rows(); ++row) {
+      total += counts.emplace_back(dataset.size(row).*field);
+    }
+    std::ranges::sort(counts);
+    const auto percentile = [&](int percent) {
+      return counts[ceil_div(dataset.rows() * percent, 100) - 1];
+    };
+    return fmt::format("{:14}{:12}{:8}{:8}{:8}{:8}\n", title, total, counts.front(), percentile(50),
+                       percentile(95), counts.back());
+  };
+  console.print(fmt::format("{:14}{:>12}{:>8}{:>8}{:>8}{:>8}\n{}{}",
+                            fmt::format("Rows: {}", dataset.rows()), "total", "least", "median",
+                            "95%", "most", line("Tokens", &RowSize::tokens),
+                            line("Trained", &RowSize::targets)));
+}
+
+void print_json(const Dataset& dataset, std::int64_t rows, Console& console) {
+  for (std::int64_t row = 0; row < rows; ++row) {
+    for (const LabelledSequence& sequence : dataset.read(row)) {
+      console.print(fmt::format("{{\"input_ids\": {}, \"labels\": {}}}\n",
+                                json_array(sequence.tokens), json_array(sequence.labels)));
+    }
+  }
+}
+
+}  // namespace
+
+void run_data(Flags& flags, Console& console) {
+  std::string model;
+  Path adapter;
+  DataOptions data;
+  ChatOptions chat;
+  std::optional<std::uint64_t> limit;
+  bool json = false;
+  int threads = usable_cores();
+  add_model_argument(flags, model);
+  add_data_argument(flags, data);
+  flags.add("--rows N", limit, "How many rows to show (3; all with --json)");
+  flags.add("--json", json, "Print each sequence's input_ids and labels as a line of JSON");
+  add_threads_flag(flags, threads);
+  add_row_flags(flags, data);
+  add_max_length_flag(flags, data);
+  add_chat_flags(flags, chat);
+  flags.add("--adapter DIR", adapter, "Use the template that was saved with this adapter");
+  flags.parse();
+  if (!adapter.empty() && !is_adapter_folder(adapter)) {
+    fail_input("--adapter: {} is not a folder with an adapter_config.json", adapter.string());
+  }
+
+  const Path folder = locate_model(model, ModelFiles::WithoutWeights, console);
+  TextFrontEnd text(folder, read_model_spec(folder), chat, adapter, console);
+  const Dataset dataset = text.load(data, threads);
+  const auto all = static_cast<std::uint64_t>(dataset.rows());
+  const auto rows =
+      static_cast<std::int64_t>(std::min(all, limit.value_or(json ? all : kRowsShown)));
+  if (json) {
+    print_json(dataset, rows, console);
+    return;
+  }
+  print_rows(dataset, rows, text.has_tokenizer() ? &text.chat().assets().tokenizer : nullptr,
+             console);
+  print_statistics(dataset, console);
+}
+
+}  // namespace graft::cli

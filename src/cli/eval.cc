@@ -1,0 +1,76 @@
+#include <fcntl.h>
+
+#include "base/error.h"
+#include "base/file.h"
+#include "cli/command.h"
+#include "cli/common_flags.h"
+#include "cli/json_text.h"
+
+namespace graft::cli {
+namespace {
+
+/// Written in place, so that it may be a pipe, and opened at the first row, so that bad input
+/// leaves an earlier file as it was.
+class LogprobsFile {
+ public:
+  explicit LogprobsFile(Path path) : path_(std::move(path)) {}
+
+  void write(std::span<const float> row) {
+    if (!file_) {
+      file_ = FileDescriptor(::open(path_.c_str(), O_WRONLY | O_CREAT | O_TRUNC | O_CLOEXEC, 0666));
+    }
+    if (!file_) fail_input("cannot write {}: {}", path_.string(), errno_text());
+    const std::string line = json_array(row) + "\n";
+    write_all(file_, std::as_bytes(std::span(line)), path_);
+  }
+
+ private:
+  Path path_;
+  FileDescriptor file_;
+};
+
+std::string as_json(const Evaluation& result) {
+  return fmt::format(
+      "{{\"loss\": {}, \"perplexity\": {}, \"rows\": {}, \"target_tokens\": {}{}}}\n",
+      json_number(result.loss), json_number(result.perplexity), result.rows, result.target_tokens,
+      result.exact_match ? ", \"exact_match\": " + json_number(*result.exact_match) : "");
+}
+
+std::string as_table(const Evaluation& result) {
+  return fmt::format(
+      "loss           {:.4f}\nperplexity     {:.6g}\nrows           {}\ntarget_tokens  {}\n{}",
+      result.loss, result.perplexity, result.rows, result.target_tokens,
+      result.exact_match ? fmt::format("exact_match    {:.4f}\n", *result.exact_match) : "");
+}
+
+}  // namespace
+
+void run_eval(Flags& flags, Console& console) {
+  EngineFlags engine;
+  EvalOptions options;
+  Path logprobs_path;
+  bool json = false;
+  add_model_argument(flags, engine.model);
+  add_data_argument(flags, options.data);
+  engine.add_adapter(flags);
+  flags.add("--exact-match", options.exact_match, "Also score greedy answers against the rows'");
+  flags.add("--logprobs FILE", logprobs_path, "Write each trained token's log-probability");
+  flags.add("--json", json, "Print one JSON object");
+  add_row_flags(flags, options.data);
+  add_max_length_flag(flags, options.data);
+  engine.add_options(flags);
+  flags.parse();
+
+  std::error_code missing;
+  if (std::filesystem::equivalent(logprobs_path, options.data.path, missing)) {
+    fail_input("--logprobs would overwrite the data in {}; name another file", options.data.path);
+  }
+  LogprobsFile logprobs(logprobs_path);
+  if (!logprobs_path.empty()) {
+    options.on_row = [&](std::span<const float> row) { logprobs.write(row); };
+  }
+  const Evaluation result = engine.open(console).evaluate(options);
+  console.print(json ? as_json(result) : as_table(result));
+}
+
+}  // namespace graft::cli

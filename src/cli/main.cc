@@ -1,0 +1,100 @@
+#include <fcntl.h>
+#include <unistd.h>
+
+#include <algorithm>
+#include <array>
+#include <new>
+
+#include "base/error.h"
+#include "cli/command.h"
+#include "cli/signals.h"
+#include "cli/suggestion.h"
+
+namespace graft::cli {
+namespace {
+
+struct Command {
+  std::string_view name;
+  const char* summary;
+  void (*run)(Flags&, Console&);
+};
+
+constexpr std::array kCommands = {
+    Command{"train", "Fine-tune a model on a data file", run_train},
+    Command{"eval", "Score a model on a data file", run_eval},
+    Command{"generate", "Answer a prompt, or each row of a file", run_generate},
+    Command{"chat", "Talk with a model", run_chat},
+    Command{"data", "Show a data file as the model will see it", run_data},
+    Command{"inspect", "Describe a model or an adapter", run_inspect},
+};
+
+std::string overview() {
+  std::string text = "Graft fine-tunes open language models.\n\nUsage: graft COMMAND ...\n\n";
+  for (const Command& command : kCommands) {
+    text += fmt::format("  {:10}{}\n", command.name, command.summary);
+  }
+  return text +
+         "\ngraft COMMAND --help lists a command's flags; graft --version gives the version.\n";
+}
+
+void dispatch(std::vector<std::string> words, Console& console) {
+  if (words.size() == 2 && words[0] == "help") words = {words[1], "--help"};
+  if (words.empty()) fail_input("a command is missing\n\n{}", overview());
+  const std::string& name = words[0];
+  if (name == "--help" || name == "-h" || name == "help") throw HelpWanted{overview()};
+  if (name == "--version") {
+    if (words.size() > 1) fail_input("--version takes no arguments");
+    console.print("graft " GRAFT_VERSION "\n");
+    return;
+  }
+  std::vector<std::string> names;
+  for (const Command& command : kCommands) {
+    names.emplace_back(command.name);
+    if (command.name != name) continue;
+    Flags flags(name, command.summary, {words.begin() + 1, words.end()}, console);
+    command.run(flags, console);
+    return;
+  }
+  fail_input("'{:.100}' is not a command{}; see graft --help", name, suggestion(name, names));
+}
+
+// A stream that was closed would lend its number to the first file opened, and messages would land
+// in that file. Opened the wrong way round, it still fails as a closed one does.
+void reserve_standard_streams() {
+  for (const int stream : {STDIN_FILENO, STDOUT_FILENO, STDERR_FILENO}) {
+    if (::fcntl(stream, F_GETFD) < 0)
+      ::open("/dev/null", stream == STDIN_FILENO ? O_WRONLY : O_RDONLY);
+  }
+}
+
+int run(std::vector<std::string> words) {
+  reserve_standard_streams();
+  set_up_signals();
+  Console console;
+  try {
+    try {
+      dispatch(std::move(words), console);
+    } catch (const HelpWanted& help) {
+      console.print(help.text);
+    }
+    return 0;
+  } catch (const Stopped& stop) {
+    console.notice(stop.what());
+    return kStoppedStatus;
+  } catch (const InputError& error) {
+    console.error(error.what());
+    return 2;
+  } catch (const OutputClosed&) {
+    return 1;
+  } catch (const std::bad_alloc&) {
+    console.error("out of memory; free some, or use a smaller model or --max-length");
+  } catch (const std::exception& error) {
+    console.error(error.what());
+  }
+  return 1;
+}
+
+}  // namespace
+}  // namespace graft::cli
+
+int main(int argc, char** argv) { return graft::cli::run({argv + std::min(argc, 1), argv + argc}); }

@@ -1,0 +1,12 @@
+#pragma once
+
+#include <span>
+#include <string>
+#include <string_view>
+
+namespace graft::cli {
+
+/// " (did you mean NAME?)" for the one of `names` that `typed` most resembles, or nothing.
+std::string suggestion(std::string_view typed, std::span<const std::string> names);
+
+}  // namespace graft::cli
