@@ -1,0 +1,201 @@
+#include <fmt/core.h>
+
+#include <cmath>
+
+#include "backend/trial.h"
+#include "base/arithmetic.h"
+
+namespace graft::testing {
+namespace {
+
+struct Heads {
+  Index count = 0;
+  Index key_count = 0;
+  Index size = 0;
+};
+
+struct AttentionCase {
+  Heads heads;
+  std::vector<Index> lengths;
+  Index window = 0;
+  /// The scores' standard deviation is a third of this.
+  double sharpness = 4;
+};
+
+std::string describe(const AttentionCase& c) {
+  std::string text =
+      fmt::format("{} heads on {} of size {}, window {}, sharpness {}, lengths", c.heads.count,
+                  c.heads.key_count, c.heads.size, c.window, c.sharpness);
+  for (const Index length : c.lengths) text += fmt::format(" {}", length);
+  return text;
+}
+
+class AttentionTrial {
+ public:
+  /// Queries, keys and values are columns of one matrix, as a fused projection leaves them.
+  AttentionTrial(DType compute, const AttentionCase& c)
+      : trace_(__FILE__, __LINE__, describe(c)), trial_(compute), sharpness_(c.sharpness) {
+    Index tokens = 0;
+    for (const Index length : c.lengths) {
+      spans_.push_back({tokens, length});
+      tokens += length;
+    }
+    const Index width = c.heads.count * c.heads.size;
+    const Index key_width = c.heads.key_count * c.heads.size;
+    const Matrix fused = trial_.random(compute, tokens, width + 2 * key_width);
+    op_ = {.q = fused.col_range(0, width),
+           .k = fused.col_range(width, key_width),
+           .v = fused.col_range(width + key_width, key_width),
+           .spans = spans_,
+           .head_size = c.heads.size,
+           .scale = static_cast<float>(c.sharpness / std::sqrt(c.heads.size)),
+           .window = c.window,
+           .out = trial_.blank(compute, tokens, width),
+           .log_sum = trial_.blank(DType::F32, tokens, c.heads.count)};
+  }
+
+  const Attention& op() const { return op_; }
+
+  /// Moves keys and values to scattered pages, with NaN wherever no position is.
+  void use_cache(const std::vector<Index>& pasts) {
+    constexpr Index kPages = 24;
+    pages_ = trial_.distinct(kPages, kPages);
+    op_.k = trial_.blank(op_.k.type, kPages * kPageTokens, op_.k.cols);
+    op_.v = trial_.blank(op_.k.type, kPages * kPageTokens, op_.k.cols, {.gap = 0});
+    op_.log_sum = {};
+    Index used = 0;
+    for (std::size_t i = 0; i < spans_.size(); ++i) {
+      Span& span = spans_[i];
+      span.past = pasts[i];
+      span.pages = Indices(pages_).subspan(used, ceil_div(span.past + span.length, kPageTokens));
+      used += std::ssize(span.pages);
+      Index left = span.past + span.length;
+      for (const Index page : span.pages) {
+        trial_.randomize(op_.k.row_range(page * kPageTokens, std::min(left, kPageTokens)));
+        trial_.randomize(op_.v.row_range(page * kPageTokens, std::min(left, kPageTokens)));
+        left -= kPageTokens;
+      }
+    }
+  }
+
+  void forward() {
+    trial_.compare(op_,
+                   {{"out", op_.out, {share_error()}}, {"log_sum", op_.log_sum, {f32_error()}}});
+  }
+
+  void forward_and_backward() {
+    forward();
+    const auto like = [&](const Matrix& m) { return trial_.blank(m.type, m.rows, m.cols); };
+    const AttentionBackward back{op_, like(op_.out), like(op_.q), like(op_.k), like(op_.v)};
+    trial_.randomize(back.dout);
+    // A score's gradient is its share times at most `sharpness`. A key gathers those of each head
+    // in its group, whose errors are independent.
+    const double gathered = 2 * std::sqrt(op_.q.cols / op_.k.cols) * share_error();
+    trial_.compare(back, {{"dq", back.dq, {sharpness_ * share_error()}},
+                          {"dk", back.dk, {sharpness_ * gathered / 2}},
+                          {"dv", back.dv, {gathered}}});
+  }
+
+ private:
+  /// A score's error, which is the relative error of its exponential, and that of summing those.
+  double f32_error() const { return op_.scale * sum_of(op_.head_size).absolute + 32 * kRoundF32; }
+
+  /// Shares are factors of a product, so they are rounded to the compute type. Values are within 1.
+  double share_error() const { return f32_error() + (op_.q.type == DType::BF16 ? kRoundBf16 : 0); }
+
+  ::testing::ScopedTrace trace_;
+  Trial trial_;
+  double sharpness_;
+  std::vector<Span> spans_;
+  std::vector<std::int32_t> pages_;
+  Attention op_;
+};
+
+TEST_P(CpuBackendTest, AttentionAroundTheEdgesOfTiles) {
+  for (const Index length : {1, 2, 5, 6, 7, 15, 16, 17, 33, 47, 49, 63, 64, 65, 129, 257, 520}) {
+    AttentionTrial(compute(), {{length > 200 ? 1 : 2, 1, 24}, {length}}).forward_and_backward();
+  }
+}
+
+TEST_P(CpuBackendTest, AttentionWithGroupedHeadsOfAnySize) {
+  for (const Heads heads : {Heads{1, 1, 2},
+                            {6, 2, 6},
+                            {3, 3, 24},
+                            {7, 1, 18},
+                            {9, 3, 64},
+                            {2, 1, 80},
+                            {4, 2, 128},
+                            {2, 1, 256}}) {
+    AttentionTrial(compute(), {heads, {3, 70, 1, 18}}).forward_and_backward();
+  }
+}
+
+TEST_P(CpuBackendTest, AttentionWithinAWindow) {
+  for (const Index window : {1, 2, 7, 16, 63, 64, 65, 130, 1000}) {
+    AttentionTrial(compute(), {{4, 2, 10}, {9, 201}, window}).forward_and_backward();
+  }
+}
+
+TEST_P(CpuBackendTest, AttentionWithEmptySpans) {
+  AttentionTrial(compute(), {{2, 1, 8}, {}}).forward_and_backward();
+  AttentionTrial(compute(), {{2, 1, 8}, {0, 5, 0, 3}}).forward_and_backward();
+}
+
+TEST_P(CpuBackendTest, AttentionReadsAPagedCache) {
+  for (const Heads heads : {Heads{2, 2, 6}, {6, 2, 64}, {7, 1, 80}}) {
+    for (const Index window : {0, 5, 70}) {
+      AttentionTrial decoding(compute(), {heads, {1, 1, 1, 1, 1, 1}, window});
+      decoding.use_cache({0, 1, 63, 64, 127, 600});
+      decoding.forward();
+      AttentionTrial mixed(compute(), {heads, {2, 66, 1, 4, 19}, window});
+      mixed.use_cache({63, 0, 17, 190, 121});
+      mixed.forward();
+    }
+  }
+}
+
+TEST_P(CpuBackendTest, AttentionSurvivesScoresWhoseExponentialsOverflow) {
+  const AttentionCase sharp{{4, 2, 16}, {150, 1}, 0, 600};
+  AttentionTrial(compute(), sharp).forward_and_backward();
+  AttentionTrial cached(compute(), sharp);
+  cached.use_cache({10, 200});
+  cached.forward();
+}
+
+TEST_P(CpuBackendTest, AttentionKeepsNanVisibleAndWithinItsSpan) {
+  for (Matrix Attention::*input : {&Attention::q, &Attention::k, &Attention::v}) {
+    for (const Index length : {1, 70}) {
+      AttentionTrial trial(compute(), {{4, 2, 16}, {5, length, 9}});
+      set(trial.op().*input, 5, 3, kNan);
+      trial.forward();
+    }
+  }
+}
+
+TEST_P(CpuBackendTest, RopeTableAtFarPositions) {
+  const std::vector<std::int32_t> positions{0, 1, 2, 511, 0, 8191, 131071, 1000003};
+  for (const Index pairs : {1, 3, 32, 41}) {
+    std::vector<float> frequencies(pairs);
+    for (Index i = 0; i < pairs; ++i) frequencies[i] = std::pow(1e4F, -1.0F * i / pairs);
+    Trial trial(compute());
+    const RopeTable op{positions, frequencies, trial.blank(DType::F32, 8, 2 * pairs)};
+    trial.compare(op, {{"table", op.table, {2 * kRoundF32}}});
+  }
+}
+
+TEST_P(CpuBackendTest, RopeOnWholeAndPartHeads) {
+  for (const auto& [head_size, turned] :
+       {std::array<Index, 2>{2, 2}, {6, 6}, {24, 10}, {64, 64}, {80, 66}, {128, 128}}) {
+    for (const Index tokens : {1, 131}) {
+      SCOPED_TRACE(fmt::format("{} tokens, {} of {} columns", tokens, turned, head_size));
+      Trial trial(compute());
+      const Rope op{trial.random(compute(), tokens, 3 * head_size),
+                    trial.random(DType::F32, tokens, turned), head_size};
+      trial.compare(op, {{"x", op.x, sum_of(2)}});
+      trial.compare(Rope{op.x, op.table, head_size, true}, {{"x turned back", op.x, sum_of(2)}});
+    }
+  }
+}
+
+}  // namespace
+}  // namespace graft::testing

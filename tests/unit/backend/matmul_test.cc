@@ -1,0 +1,234 @@
+#include <fmt/core.h>
+
+#include <array>
+#include <string>
+
+#include "backend/trial.h"
+
+namespace graft::testing {
+namespace {
+
+constexpr std::array kStoredTypes{DType::F32, DType::F16, DType::BF16};
+
+struct TermCase {
+  Index k = 0;
+  DType b_type = DType::BF16;
+  bool a_column_major = false;
+  bool b_column_major = false;
+};
+
+enum class Target : std::uint8_t { Compute, F32, F32ColumnMajor };
+
+struct ProductCase {
+  Index m = 0;
+  Index n = 0;
+  std::vector<TermCase> terms;
+  Target target = Target::F32;
+  float alpha = 1;
+  bool bias = false;
+  bool accumulate = false;
+  Index gap = 3;
+};
+
+std::string describe(const ProductCase& c) {
+  std::string text =
+      fmt::format("m {} n {} target {} alpha {} bias {} accumulate {} gap {}", c.m, c.n,
+                  static_cast<int>(c.target), c.alpha, c.bias, c.accumulate, c.gap);
+  for (const TermCase& term : c.terms) {
+    text +=
+        fmt::format("; k {}, a by {}, {} b by {}", term.k, term.a_column_major ? "columns" : "rows",
+                    dtype_name(term.b_type), term.b_column_major ? "columns" : "rows");
+  }
+  return text + "\n";
+}
+
+Product make_product(Trial& trial, DType compute, const ProductCase& c) {
+  const DType type = c.target == Target::Compute ? compute : DType::F32;
+  Product product{
+      .out = trial.blank(type, c.m, c.n, {c.target == Target::F32ColumnMajor, c.gap}),
+      .alpha = c.alpha,
+      .bias = c.bias ? trial.random_vector(c.n) : Matrix{},
+      .accumulate = c.accumulate,
+  };
+  if (c.accumulate) trial.randomize(product.out);
+  for (const TermCase& term : c.terms) {
+    const Matrix a = trial.random(compute, c.m, term.k, {term.a_column_major, c.gap});
+    product.add(a, trial.random(term.b_type, term.k, c.n, {term.b_column_major, c.gap, true}));
+  }
+  return product;
+}
+
+void compare_products(Trial& trial, const std::vector<Product>& products) {
+  std::vector<Output> outputs;
+  for (const Product& product : products) {
+    Index depth = 0;
+    for (const Term& term : product.terms()) depth += term.a.cols;
+    outputs.push_back({"out", product.out, sum_of(depth)});
+  }
+  trial.compare(Matmul{products}, outputs);
+}
+
+void compare_cases(DType compute, const std::vector<ProductCase>& cases) {
+  Trial trial(compute);
+  std::string text;
+  std::vector<Product> products;
+  for (const ProductCase& c : cases) {
+    text += describe(c);
+    products.push_back(make_product(trial, compute, c));
+  }
+  SCOPED_TRACE(text);
+  compare_products(trial, products);
+}
+
+/// Draws all that a case's sizes leave open.
+class Dice {
+ public:
+  bool coin() { return random_.below(2) == 0; }
+
+  template <class Choices>
+  auto pick(const Choices& choices) {
+    return choices[random_.below(choices.size())];
+  }
+
+  ProductCase product(Index m, Index n, const std::vector<Index>& depths) {
+    ProductCase c{.m = m, .n = n};
+    for (const Index k : depths) c.terms.push_back({k, pick(kStoredTypes), coin(), coin()});
+    c.target = pick(std::array{Target::Compute, Target::F32, Target::F32ColumnMajor});
+    c.alpha = coin() ? 1 : -0.7F;
+    c.bias = c.target != Target::F32ColumnMajor && coin();
+    c.accumulate = c.target != Target::Compute && coin();
+    c.gap = pick(std::array{0, 3});
+    return c;
+  }
+
+ private:
+  Random random_{7};
+};
+
+/// Around the sizes of vectors, register tiles and cache blocks.
+constexpr std::array<Index, 24> kEdges{1,  2,  3,  4,  5,  6,  7,  8,  9,  13, 15, 16,
+                                       17, 31, 32, 33, 47, 48, 49, 63, 64, 65, 95, 97};
+
+TEST_P(CpuBackendTest, MatmulTakesEveryTypeAndLayout) {
+  for (const auto& [m, n, k] : {std::array<Index, 3>{1, 1, 1}, {3, 37, 71}, {19, 67, 35}}) {
+    for (const DType type : kStoredTypes) {
+      for (const Target target : {Target::Compute, Target::F32, Target::F32ColumnMajor}) {
+        for (int layout = 0; layout < 4; ++layout) {
+          const TermCase term{k, type, layout / 2 == 1, layout % 2 == 1};
+          compare_cases(compute(), {{m, n, {term}, target}});
+        }
+      }
+    }
+  }
+}
+
+TEST_P(CpuBackendTest, MatmulAroundTheEdgesOfTiles) {
+  Dice dice;
+  for (const Index m : kEdges) {
+    for (int i = 0; i < 12; ++i) {
+      const Index n = dice.pick(kEdges);
+      compare_cases(compute(), {dice.product(m, n, {dice.pick(kEdges)})});
+    }
+  }
+}
+
+TEST_P(CpuBackendTest, MatmulAroundTheEdgesOfBlocks) {
+  Dice dice;
+  for (const Index size : {255, 256, 257, 511, 513, 1025, 2049}) {
+    compare_cases(compute(), {dice.product(size, 19, {21})});
+    compare_cases(compute(), {dice.product(13, size, {21})});
+    compare_cases(compute(), {dice.product(13, 67, {size})});
+  }
+  compare_cases(compute(), {dice.product(263, 259, {257})});
+  compare_cases(compute(), {dice.product(50, 200, {1601, 16})});
+}
+
+TEST_P(CpuBackendTest, MatmulKeepsLongSumsInF32) {
+  for (const bool by_columns : {false, true}) {
+    const TermCase weight{7000, DType::BF16, false, by_columns};
+    compare_cases(compute(), {{7, 50, {weight, {16}}, Target::Compute, 0.5F, true}});
+    compare_cases(compute(), {{2, 21, {weight}, Target::F32, 0.5F, true, true}});
+  }
+}
+
+TEST_P(CpuBackendTest, MatmulOfAFewTokens) {
+  for (const DType type : kStoredTypes) {
+    for (const bool by_columns : {false, true}) {
+      for (Index m = 1; m <= 5; ++m) {
+        const TermCase weight{150 + 27 * m, type, false, by_columns};
+        const TermCase update{5, DType::F32, false, true};
+        const Target target = m % 2 == 0 ? Target::F32 : Target::Compute;
+        compare_cases(compute(), {{m, 200 - 17 * m, {weight, update}, target, 1, m > 2, m == 2}});
+      }
+    }
+  }
+}
+
+TEST_P(CpuBackendTest, MatmulInTheShapesOfLora) {
+  for (const Index rank : {3, 16}) {
+    const TermCase down{1537, DType::F32, false, true};
+    compare_cases(compute(), {{50, rank, {down}, Target::Compute, 0.5F}});
+    const TermCase over_tokens{530, compute(), true, false};
+    compare_cases(compute(), {{101, rank, {over_tokens}, Target::F32, 0.5F, false, true},
+                              {197, rank, {over_tokens}, Target::F32ColumnMajor, 1, false, true},
+                              {rank, 197, {over_tokens}, Target::F32, 1, false, true}});
+  }
+}
+
+TEST_P(CpuBackendTest, MatmulOfSeveralTermsAndProducts) {
+  Dice dice;
+  for (int terms = 1; terms <= Product::kMaxTerms; ++terms) {
+    std::vector<ProductCase> cases;
+    for (int i = 0; i < 2 * terms; ++i) {
+      std::vector<Index> depths(terms);
+      for (Index& k : depths) k = dice.pick(kEdges);
+      const Index m = dice.pick(kEdges);
+      cases.push_back(dice.product(m, dice.pick(kEdges), depths));
+    }
+    compare_cases(compute(), cases);
+  }
+  compare_cases(compute(), {dice.product(29, 70, {301, 7, 600, 1, 255})});
+}
+
+TEST_P(CpuBackendTest, MatmulOfProductsThatShareAFactorAndAnOutputsRows) {
+  for (const Index tokens : {2, 45}) {
+    Trial trial(compute());
+    const Matrix x = trial.random(compute(), tokens, 75);
+    const Matrix out = trial.blank(compute(), tokens, 90);
+    std::vector<Product> products;
+    for (const auto& [first, width] : {std::array<Index, 2>{0, 54}, {54, 18}, {72, 17}}) {
+      products.push_back({.out = out.col_range(first, width)});
+      products.back().add(x, trial.random(DType::BF16, width, 75).transposed());
+    }
+    compare_products(trial, products);
+  }
+}
+
+TEST_P(CpuBackendTest, MatmulOfNothing) {
+  compare_cases(compute(), {});
+  compare_cases(compute(), {{0, 9, {{5}}}, {9, 0, {{5}}}, {7, 9, {{5}}}});
+  compare_cases(compute(), {{7, 9, {{0}, {5}}}});
+  compare_cases(compute(), {{7, 9, {{0}}, Target::F32, 1, true, true}});
+  compare_cases(compute(), {{7, 9, {{0}}, Target::Compute}});
+}
+
+TEST_P(CpuBackendTest, MatmulSpreadsNanAndInfinityToTheirRowAndColumnOnly) {
+  for (const Index m : {3, 20}) {
+    for (const DType type : kStoredTypes) {
+      for (const bool by_columns : {false, true}) {
+        const ProductCase c{m, 37, {{45, type, false, by_columns}}, Target::Compute};
+        SCOPED_TRACE(describe(c));
+        Trial trial(compute());
+        const Product product = make_product(trial, compute(), c);
+        const auto& [a, b] = product.terms().front();
+        set(a, 1, 44, kNan);
+        set(b, 0, 36, kNan);
+        set(b, 44, 5, kInfinity);
+        compare_products(trial, {product});
+      }
+    }
+  }
+}
+
+}  // namespace
+}  // namespace graft::testing
