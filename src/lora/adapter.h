@@ -9,6 +9,8 @@
 
 namespace graft {
 
+inline constexpr Index kMaxLoraRank = 16384;
+
 /// A low-rank update of a linear layer or an embedding: W + scale * B A.
 struct LoraPair {
   ModuleId module = 0;

@@ -1,0 +1,1 @@
+graft_layer(checkpoint graft_families graft_formats)

@@ -1,0 +1,1 @@
+graft_layer(families graft_tensor)

@@ -1,0 +1,48 @@
+#pragma once
+
+#include <array>
+#include <initializer_list>
+#include <string_view>
+#include <utility>
+
+#include "families/config.h"
+#include "families/model_spec.h"
+#include "families/module.h"
+
+namespace graft {
+
+inline constexpr Index kMaxBlocks = 4096;
+inline constexpr Index kMaxHeadSize = 4096;
+
+/// What transformers calls a family's modules. The head is always "lm_head", beside the body.
+struct ModuleNames {
+  /// The module that holds all but the head, and its list of blocks.
+  std::string_view body;
+  std::string_view blocks;
+  /// Linear layers in the blocks are stored [in, out].
+  bool transposed = false;
+  /// By role, within the block or the body.
+  std::array<std::string_view, kRoleCount> roles;
+
+  constexpr ModuleNames(std::string_view body_name, std::string_view blocks_name,
+                        bool stored_transposed,
+                        std::initializer_list<std::pair<Role, std::string_view>> names)
+      : body(body_name), blocks(blocks_name), transposed(stored_transposed) {
+    for (const auto& [role, name] : names) roles[static_cast<std::size_t>(role)] = name;
+  }
+};
+
+struct Family {
+  /// Applies transformers' defaults, and refuses any setting that the decoder cannot honour.
+  ModelSpec (*read_spec)(const Config& config);
+  const ModuleNames& names;
+};
+
+/// The activation function that `key` names.
+Nonlinearity read_nonlinearity(const Config& config, std::string_view key,
+                               std::string_view fallback);
+
+/// The family of config.json's `model_type`, or `fallback` if it has none.
+const Family& find_family(const Config& config, std::string_view fallback);
+
+}  // namespace graft

@@ -1,0 +1,23 @@
+// Llama 2 and 3, and the models that borrow their code, such as SmolLM2.
+#include "families/rotary_decoder.h"
+
+namespace graft {
+namespace {
+
+ModelSpec read_spec(const Config& config) {
+  const bool attention_bias = config.flag("attention_bias", false);
+  return read_rotary_decoder(config, {
+                                         .vocabulary = 32000,
+                                         .width = 11008,
+                                         .max_positions = 2048,
+                                         .projection_bias = attention_bias,
+                                         .output_bias = attention_bias,
+                                         .feed_forward_bias = config.flag("mlp_bias", false),
+                                     });
+}
+
+}  // namespace
+
+extern const Family kLlama{read_spec, kRotaryNames};
+
+}  // namespace graft

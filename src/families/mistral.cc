@@ -1,0 +1,21 @@
+// Mistral: a sliding window and no biases. With `layer_types`, transformers calls it Ministral.
+#include "families/rotary_decoder.h"
+
+namespace graft {
+namespace {
+
+ModelSpec read_spec(const Config& config) {
+  return read_rotary_decoder(config, {
+                                         .vocabulary = 32000,
+                                         .width = 14336,
+                                         .max_positions = 131072,
+                                         .key_heads = 8,
+                                         .window = read_window(config),
+                                     });
+}
+
+}  // namespace
+
+extern const Family kMistral{read_spec, kRotaryNames};
+
+}  // namespace graft

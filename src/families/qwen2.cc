@@ -1,0 +1,22 @@
+// Qwen2 and Qwen2.5: queries, keys and values always have biases.
+#include "families/rotary_decoder.h"
+
+namespace graft {
+namespace {
+
+ModelSpec read_spec(const Config& config) {
+  return read_rotary_decoder(config, {
+                                         .vocabulary = 151936,
+                                         .width = 22016,
+                                         .max_positions = 32768,
+                                         .key_heads = 32,
+                                         .projection_bias = true,
+                                         .window = read_switched_window(config),
+                                     });
+}
+
+}  // namespace
+
+extern const Family kQwen2{read_spec, kRotaryNames};
+
+}  // namespace graft

@@ -1,0 +1,26 @@
+// Qwen3: queries and keys are normalised head by head.
+#include "families/rotary_decoder.h"
+
+namespace graft {
+namespace {
+
+ModelSpec read_spec(const Config& config) {
+  const bool attention_bias = config.flag("attention_bias", false);
+  return read_rotary_decoder(config, {
+                                         .vocabulary = 151936,
+                                         .width = 22016,
+                                         .max_positions = 32768,
+                                         .key_heads = 32,
+                                         .head_size = 128,
+                                         .projection_bias = attention_bias,
+                                         .output_bias = attention_bias,
+                                         .head_norms = true,
+                                         .window = read_switched_window(config),
+                                     });
+}
+
+}  // namespace
+
+extern const Family kQwen3{read_spec, kRotaryNames};
+
+}  // namespace graft

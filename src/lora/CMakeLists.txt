@@ -1,0 +1,1 @@
+graft_layer(lora graft_checkpoint PkgConfig::pcre2)

@@ -1,0 +1,107 @@
+#include "lora/adapter.h"
+
+#include <algorithm>
+#include <cmath>
+#include <numbers>
+#include <set>
+
+#include "base/error.h"
+#include "base/hash.h"
+#include "base/machine.h"
+#include "base/random.h"
+#include "base/units.h"
+#include "lora/peft_config.h"
+#include "tensor/buffer.h"
+
+namespace graft {
+namespace {
+
+bool is_target(const ModuleSpec& module, std::string_view target) {
+  if (target == kAllLinear) return module.kind == ModuleKind::Linear && module.role != Role::Head;
+  return module.kind != ModuleKind::Norm && has_ending(module.name, target);
+}
+
+[[noreturn]] void refuse_target(const Checkpoint& model, std::string_view target) {
+  std::set<std::string_view> seen;
+  std::string choices(kAllLinear);
+  for (const ModuleSpec& module : model.modules()) {
+    if (module.kind != ModuleKind::Norm && seen.insert(last_part(module.name)).second) {
+      choices += fmt::format(", {}", last_part(module.name));
+    }
+  }
+  fail_input(
+      "the target '{:.200}' names no linear layer or embedding of this model; choose from {}",
+      target, choices);
+}
+
+std::set<ModuleId> find_targets(const Checkpoint& model, std::span<const std::string> targets) {
+  if (targets.empty()) refuse_target(model, "");
+  std::set<ModuleId> chosen;
+  for (const std::string& target : targets) {
+    bool found = false;
+    for (ModuleId id = 0; id < model.modules().size(); ++id) {
+      if (!is_target(model.modules()[id], target)) continue;
+      chosen.insert(id);
+      found = true;
+    }
+    if (!found) refuse_target(model, target);
+  }
+  return chosen;
+}
+
+// Box and Muller's method.
+double standard_normal(Random& random) {
+  const double radius = std::sqrt(-2 * std::log(1 - random.uniform()));
+  return radius * std::cos(2 * std::numbers::pi * random.uniform());
+}
+
+// One factor stays zero. Keyed by name, a module's values do not depend on the other targets.
+void draw(const ModuleSpec& module, std::uint64_t seed, std::span<float> a, std::span<float> b) {
+  Random random(derive_key(seed, hash_text(bare_name(module.name))));
+  if (module.kind == ModuleKind::Embedding) {
+    for (float& value : b) value = static_cast<float>(standard_normal(random));
+  } else {
+    const double bound = 1 / std::sqrt(module.in);
+    for (float& value : a) value = static_cast<float>((2 * random.uniform() - 1) * bound);
+  }
+}
+
+}  // namespace
+
+float AdapterData::scale(const LoraPair& pair) const {
+  const auto rank = static_cast<double>(pair.rank());
+  return static_cast<float>(pair.alpha / (rslora ? std::sqrt(rank) : rank));
+}
+
+AdapterData make_adapter(const Checkpoint& model, const NewAdapter& settings) {
+  const Index rank = settings.rank;
+  if (rank < 1 || rank > kMaxLoraRank) {
+    fail_input("the rank is {}, but must be from 1 to {}", rank, kMaxLoraRank);
+  }
+  const std::set<ModuleId> targets = find_targets(model, settings.targets);
+  Index values = 0;
+  for (const ModuleId id : targets) {
+    values += rank * (model.modules()[id].in + model.modules()[id].out);
+  }
+  const Index bytes = storage_bytes(DType::F32, values);
+  if (const Index available = available_memory(); bytes > available) {
+    fail_input("an adapter of rank {} takes {} of memory, and {} is free; choose a lower rank",
+               rank, format_bytes(bytes), format_bytes(available));
+  }
+
+  const Buffer buffer = allocate_host(bytes);
+  std::span<float> rest(reinterpret_cast<float*>(buffer.get()), values);
+  AdapterData adapter{.rslora = settings.rslora, .storage = buffer};
+  for (const ModuleId id : targets) {
+    const ModuleSpec& module = model.modules()[id];
+    const std::span<float> a = rest.first(rank * module.in);
+    const std::span<float> b = rest.subspan(a.size(), module.out * rank);
+    rest = rest.subspan(a.size() + b.size());
+    draw(module, settings.seed, a, b);
+    adapter.pairs.push_back({id, StoredTensor::of(a, {rank, module.in}),
+                             StoredTensor::of(b, {module.out, rank}), settings.alpha});
+  }
+  return adapter;
+}
+
+}  // namespace graft
