@@ -1,0 +1,31 @@
+#pragma once
+
+#include <vector>
+
+#include "backend/cpu/workers.h"
+
+namespace graft::cpu {
+
+/// Flash attention: blocks of queries meet one page of keys at a time, so that no more than one
+/// tile of scores ever exists.
+class AttentionRunner {
+ public:
+  explicit AttentionRunner(Workers& workers) : workers_(workers) {}
+
+  void run(const Attention& op);
+  void run(const AttentionBackward& op);
+
+ private:
+  /// Where a span's share begins, among the tasks and among the rows of partial sums.
+  struct Start {
+    Index task = 0;
+    Index row = 0;
+  };
+
+  std::size_t span_of_task(Index task) const;
+
+  Workers& workers_;
+  std::vector<Start> starts_;
+};
+
+}  // namespace graft::cpu

@@ -1,0 +1,44 @@
+#include "backend/cpu/isa.h"
+
+#include <hwy/targets.h>
+
+#include <algorithm>
+#include <array>
+#include <cstdlib>
+
+#include "base/error.h"
+
+namespace graft {
+namespace {
+
+constexpr std::array<std::string_view, 4> kNames = {"portable", "avx2", "avx512", "avx512-bf16"};
+
+}  // namespace
+
+std::string_view isa_name(Isa isa) { return kNames.at(static_cast<std::size_t>(isa)); }
+
+std::vector<Isa> supported_isas() {
+  std::vector<Isa> isas = {Isa::Portable};
+#if defined(__x86_64__)
+  const std::int64_t targets = hwy::SupportedTargets();
+  if (targets & HWY_AVX2) isas.push_back(Isa::Avx2);
+  if (targets & HWY_AVX3) {
+    isas.push_back(Isa::Avx512);
+    if (__builtin_cpu_supports("avx512bf16")) isas.push_back(Isa::Avx512Bf16);
+  }
+#endif
+  return isas;
+}
+
+Isa best_isa() {
+  const Isa best = supported_isas().back();
+  const char* cap = std::getenv("GRAFT_ISA");
+  if (cap == nullptr || *cap == '\0') return best;
+  const auto* name = std::ranges::find(kNames, std::string_view(cap));
+  if (name == kNames.end()) {
+    fail_input("GRAFT_ISA is '{}'; use portable, avx2, avx512 or avx512-bf16", cap);
+  }
+  return std::min(best, static_cast<Isa>(name - kNames.begin()));
+}
+
+}  // namespace graft

@@ -1,0 +1,160 @@
+// Packs a stored matrix into Panels. Included once per instruction set.
+#if defined(GRAFT_PACK_INL_H) == defined(HWY_TARGET_TOGGLE)
+#ifdef GRAFT_PACK_INL_H
+#undef GRAFT_PACK_INL_H
+#else
+#define GRAFT_PACK_INL_H
+#endif
+
+#include <algorithm>
+
+#include "backend/cpu/kernels/vectors-inl.h"
+
+HWY_BEFORE_NAMESPACE();
+namespace graft::cpu::HWY_NAMESPACE {
+
+/// Each round moves the lowest bit of the lane's index to the top of the vector's, and back.
+HWY_INLINE void transpose(Floats (&square)[kLanes]) {
+#pragma GCC unroll 4
+  for (Index round = 1; round < kLanes; round *= 2) {
+    Floats next[kLanes];
+#pragma GCC unroll 8
+    for (Index i = 0; i < kLanes / 2; ++i) {
+      next[i] = hn::ConcatEven(FloatTag(), square[2 * i + 1], square[2 * i]);
+      next[i + kLanes / 2] = hn::ConcatOdd(FloatTag(), square[2 * i + 1], square[2 * i]);
+    }
+#pragma GCC unroll 16
+    for (Index i = 0; i < kLanes; ++i) square[i] = next[i];
+  }
+}
+
+template <DType Stored>
+HWY_INLINE Floats join_bf16(Floats first, Floats second) {
+  if constexpr (Stored != DType::BF16) {
+    first = round_to_bf16(first);
+    second = round_to_bf16(second);
+  }
+  return floats_of(hn::ShiftRight<16>(bits_of(first)) | bits_of(second));
+}
+
+/// For a row-major `b`, whose rows already run along the panels.
+template <DType Compute, DType Stored>
+HWY_NOINLINE void pack_rows(const Matrix& b, const Panels& to) {
+  constexpr Index kDepth = Compute == DType::F32 ? 1 : 2;
+  // A block's rows are too short and too far apart for the hardware to prefetch.
+  constexpr Index kRowsAhead = 16;
+  const Index stride = storage_bytes(Stored, b.row_stride);
+  const Index row_bytes = storage_bytes(Stored, b.cols);
+  const Index cols = b.cols;
+  const Index width = to.width;
+  const Index panel_bytes = to.panel_bytes();
+  for (Index word = 0; word < to.words; ++word) {
+    const Index row = word * kDepth;
+    std::byte* from = b.data + row * stride;
+    for (Index ahead = kRowsAhead; ahead < std::min(kRowsAhead + kDepth, b.rows - row); ++ahead) {
+      for (Index at = 0; at < row_bytes; at += 64) __builtin_prefetch(from + ahead * stride + at);
+    }
+    const bool has_second = row + 1 < b.rows;
+    std::byte* out = to.data + word * width * kWordBytes;
+    Index within = 0;
+    for_vectors(cols, [&](Index col, auto extent) GRAFT_LAMBDA {
+      Floats words = load({from, Stored}, col, extent);
+      if constexpr (Compute == DType::BF16) {
+        const Floats second = has_second ? load({from + stride, Stored}, col, extent) : splat(0);
+        words = join_bf16<Stored>(words, second);
+      }
+      if (within == width) {
+        within = 0;
+        out += panel_bytes;
+      }
+      store(words, f32_row(out), within);
+      within += kLanes;
+    });
+  }
+}
+
+/// One vector of words from consecutive values: pairs of bf16, or single f32.
+template <bool Pairs, DType Stored>
+HWY_INLINE Floats load_words(std::byte* from) {
+  if constexpr (!Pairs) {
+    return load({from, Stored}, 0);
+  } else if constexpr (Stored == DType::BF16) {
+    return load_bytes(FloatTag(), from);
+  } else {
+    const Floats low = load({from, Stored}, 0);
+    const Floats high = load({from, Stored}, kLanes);
+    return join_bf16<Stored>(hn::ConcatEven(FloatTag(), high, low),
+                             hn::ConcatOdd(FloatTag(), high, low));
+  }
+}
+
+/// For a column-major `b`, such as the transpose of a weight. It turns one square at a time.
+template <DType Compute, DType Stored>
+HWY_NOINLINE void pack_columns(const Matrix& b, const Panels& to) {
+  // bf16 turns in pairs even on its way to f32, which halves the shuffles.
+  constexpr bool kPairs = Compute == DType::BF16 || Stored == DType::BF16;
+  constexpr bool kSplit = kPairs && Compute == DType::F32;
+  constexpr Index kDepth = kPairs ? 2 * kLanes : kLanes;
+  constexpr Index kBytes = storage_bytes(Stored, kDepth);
+  const Index stride = storage_bytes(Stored, b.col_stride);
+  const Index width = to.width;
+  const Index words = to.words;
+  for (Index col = 0; col < b.cols; col += kLanes) {
+    const Row out = f32_row(to.data + col / width * to.panel_bytes() + col % width * kWordBytes);
+    const Index cols = std::min(kLanes, b.cols - col);
+    const Index ahead = col + 2 * kLanes <= b.cols ? kLanes * stride : 0;
+    for (Index row = 0; row < b.rows; row += kDepth) {
+      std::byte* from = b.data + col * stride + storage_bytes(Stored, row);
+      Index step = stride;
+      Index prefetch = ahead;
+      std::byte padded[kLanes * kBytes];
+      if (cols < kLanes || row + kDepth > b.rows) {
+        std::memset(padded, 0, sizeof padded);
+        const Index bytes = storage_bytes(Stored, std::min(kDepth, b.rows - row));
+        for (Index i = 0; i < cols; ++i) std::memcpy(padded + i * kBytes, from + i * stride, bytes);
+        from = padded;
+        step = kBytes;
+        prefetch = 0;
+      }
+      Floats square[kLanes];
+#pragma GCC unroll 16
+      for (Index i = 0; i < kLanes; ++i) {
+        __builtin_prefetch(from + i * step + prefetch);
+        square[i] = load_words<kPairs, Stored>(from + i * step);
+      }
+      transpose(square);
+      Index word = word_count(Compute, row);
+#pragma GCC unroll 16
+      for (const Floats& values : square) {
+        if (word < words) store(kSplit ? low_bf16(values) : values, out, word++ * width);
+        if (kSplit && word < words) store(high_bf16(values), out, word++ * width);
+      }
+    }
+  }
+}
+
+template <DType Compute, DType Stored>
+void pack_from(const Matrix& b, const Panels& to) {
+  if (b.row_major()) {
+    pack_rows<Compute, Stored>(b, to);
+  } else {
+    pack_columns<Compute, Stored>(b, to);
+  }
+}
+
+template <DType Compute>
+void pack(const Matrix& b, const Panels& to) {
+  switch (b.type) {
+    case DType::F32:
+      return pack_from<Compute, DType::F32>(b, to);
+    case DType::F16:
+      return pack_from<Compute, DType::F16>(b, to);
+    case DType::BF16:
+      return pack_from<Compute, DType::BF16>(b, to);
+  }
+}
+
+}  // namespace graft::cpu::HWY_NAMESPACE
+HWY_AFTER_NAMESPACE();
+
+#endif

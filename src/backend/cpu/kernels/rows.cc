@@ -1,0 +1,235 @@
+#undef HWY_TARGET_INCLUDE
+#define HWY_TARGET_INCLUDE "backend/cpu/kernels/rows.cc"
+#include <hwy/foreach_target.h>
+
+#include <algorithm>
+#include <cmath>
+
+#include "backend/cpu/kernels/vectors-inl.h"
+
+HWY_BEFORE_NAMESPACE();
+namespace graft::cpu::HWY_NAMESPACE {
+namespace {
+
+void blend(Row from, float scale, Row to, float keep, Index count) {
+  for_vectors(count, [&](Index at, auto extent) GRAFT_LAMBDA {
+    Floats values = splat(scale) * load(from, at, extent);
+    if (keep != 0) values = hn::MulAdd(splat(keep), load(to, at, extent), values);
+    store(values, to, at, extent);
+  });
+}
+
+void add_products(Row left, Row right, Row sums, Index count) {
+  for_vectors(count, [&](Index at, auto extent) GRAFT_LAMBDA {
+    store(hn::MulAdd(load(left, at, extent), load(right, at, extent), load(sums, at, extent)), sums,
+          at, extent);
+  });
+}
+
+float dot(Row left, Row right, Index count) {
+  Floats sums = splat(0);
+  for_vectors(count, [&](Index at, auto extent) GRAFT_LAMBDA {
+    sums = hn::MulAdd(load(left, at, extent), load(right, at, extent), sums);
+  });
+  return sum_of(sums);
+}
+
+void norm(const Norm& op, Index row) {
+  const Index width = op.weight.cols;
+  const Row weight = f32_row(op.weight.data);
+  const Row bias = f32_row(op.bias.data);
+  for (Index col = 0; col < op.x.cols; col += width) {
+    const Row x = row_of(op.x, row, col);
+    const Row y = row_of(op.y, row, col);
+    const Row normalized = row_of(op.normalized, row, col);
+    Floats mean = splat(0);
+    if (op.centered) {
+      for_vectors(width, [&](Index at, auto extent) GRAFT_LAMBDA { mean += load(x, at, extent); });
+      mean = splat(sum_of(mean) / static_cast<float>(width));
+    }
+    Floats squares = splat(0);
+    for_vectors(width, [&](Index at, auto extent) GRAFT_LAMBDA {
+      const Floats deviation = pad(load(x, at, extent) - mean, extent, 0);
+      squares = hn::MulAdd(deviation, deviation, squares);
+    });
+    const float inverse = 1 / std::sqrt(sum_of(squares) / static_cast<float>(width) + op.epsilon);
+    if (normalized) op.inverse_deviation.floats(row)[col / width] = inverse;
+    for_vectors(width, [&](Index at, auto extent) GRAFT_LAMBDA {
+      const Floats unit = (load(x, at, extent) - mean) * splat(inverse);
+      if (normalized) store(unit, normalized, at, extent);
+      const Floats shift = bias ? load(bias, at, extent) : splat(0);
+      store(hn::MulAdd(unit, load(weight, at, extent), shift), y, at, extent);
+    });
+  }
+}
+
+void norm_backward(const NormBackward& op, Index row) {
+  const Index width = op.weight.cols;
+  const Row weight = f32_row(op.weight.data);
+  const bool accumulate = op.accumulate;
+  for (Index col = 0; col < op.dy.cols; col += width) {
+    const Row dy = row_of(op.dy, row, col);
+    const Row unit = row_of(op.normalized, row, col);
+    const Row dx = row_of(op.dx, row, col);
+    Floats sums = splat(0);
+    Floats products = splat(0);
+    for_vectors(width, [&](Index at, auto extent) GRAFT_LAMBDA {
+      const Floats dunit = load(dy, at, extent) * load(weight, at, extent);
+      sums += dunit;
+      products = hn::MulAdd(dunit, load(unit, at, extent), products);
+    });
+    const Floats mean = splat(op.centered ? sum_of(sums) / static_cast<float>(width) : 0);
+    const Floats along = splat(sum_of(products) / static_cast<float>(width));
+    const Floats inverse = splat(op.inverse_deviation.floats(row)[col / width]);
+    for_vectors(width, [&](Index at, auto extent) GRAFT_LAMBDA {
+      const Floats centered = hn::MulSub(load(dy, at, extent), load(weight, at, extent), mean);
+      const Floats across = hn::NegMulAdd(along, load(unit, at, extent), centered);
+      const Floats before = accumulate ? load(dx, at, extent) : splat(0);
+      store(hn::MulAdd(inverse, across, before), dx, at, extent);
+    });
+  }
+}
+
+void rope(const Rope& op, Index row) {
+  const Index pairs = op.table.cols / 2;
+  const Row table = f32_row(op.table.at(row));
+  const Floats direction = splat(op.inverse ? -1 : 1);
+  for (Index col = 0; col < op.x.cols; col += op.head_size) {
+    const Row head = row_of(op.x, row, col);
+    for_vectors(pairs, [&](Index at, auto extent) GRAFT_LAMBDA {
+      const Floats cosine = load(table, at, extent);
+      const Floats sine = direction * load(table, pairs + at, extent);
+      const Floats first = load(head, at, extent);
+      const Floats second = load(head, pairs + at, extent);
+      store(hn::NegMulAdd(second, sine, first * cosine), head, at, extent);
+      store(hn::MulAdd(first, sine, second * cosine), head, pairs + at, extent);
+    });
+  }
+}
+
+// Both nonlinearities are x * sigmoid(z), with z = x * (linear + cubic * x^2).
+class SigmoidGate {
+ public:
+  struct Point {
+    Floats value;
+    Floats slope;
+  };
+
+  explicit HWY_INLINE SigmoidGate(Nonlinearity function)
+      : linear_(function == Nonlinearity::Silu ? 1 : kGeluLinear),
+        cubic_(function == Nonlinearity::Silu ? 0 : kGeluLinear * 0.044715F) {}
+
+  HWY_INLINE Point at(Floats x) const {
+    const Floats cubic = splat(cubic_) * x * x;
+    const Floats z = x * (splat(linear_) + cubic);
+    const Floats small = exp2(hn::Abs(z) * splat(-kLog2E));
+    const Floats larger = splat(1) / (splat(1) + small);
+    const Floats smaller = small * larger;
+    const Floats gate = hn::IfThenElse(z < splat(0), smaller, larger);
+    // Where the sigmoid is flat, dz/dx may have overflowed.
+    const Floats dz =
+        hn::IfThenZeroElse(small == splat(0), hn::MulAdd(splat(3), cubic, splat(linear_)));
+    return {x * gate, hn::MulAdd(x * smaller * larger, dz, gate)};
+  }
+
+ private:
+  static constexpr float kGeluLinear = 2 * std::numbers::sqrt2 * std::numbers::inv_sqrtpi;
+
+  float linear_;
+  float cubic_;
+};
+
+void activation(const Activation& op, Index row) {
+  const SigmoidGate function(op.function);
+  const Row x = row_of(op.x, row);
+  const Row up = row_of(op.up, row);
+  const Row y = row_of(op.y, row);
+  for_vectors(op.x.cols, [&](Index at, auto extent) GRAFT_LAMBDA {
+    const Floats value = function.at(load(x, at, extent)).value;
+    store(up ? value * load(up, at, extent) : value, y, at, extent);
+  });
+}
+
+void activation_backward(const ActivationBackward& op, Index row) {
+  const SigmoidGate function(op.function);
+  const Row x = row_of(op.x, row);
+  const Row up = row_of(op.up, row);
+  const Row dy = row_of(op.dy, row);
+  const Row dx = row_of(op.dx, row);
+  const Row dup = row_of(op.dup, row);
+  for_vectors(op.x.cols, [&](Index at, auto extent) GRAFT_LAMBDA {
+    const SigmoidGate::Point point = function.at(load(x, at, extent));
+    Floats gradient = load(dy, at, extent);
+    if (up) {
+      const Floats factor = load(up, at, extent);
+      store(gradient * point.value, dup, at, extent);
+      gradient *= factor;
+    }
+    store(gradient * point.slope, dx, at, extent);
+  });
+}
+
+void dropout(const Dropout& op, Index row) {
+  constexpr Index kChunk = 256;
+  const std::uint64_t key = op.row_key(row);
+  const Floats scale = splat(1 / (1 - op.rate));
+  for (Index col = 0; col < op.from.cols; col += kChunk) {
+    const Index count = std::min(kChunk, op.from.cols - col);
+    std::int32_t kept[kChunk];
+    for (Index i = 0; i < round_up(count, kLanes); ++i) kept[i] = op.keeps(key, col + i) ? -1 : 0;
+    const Row from = row_of(op.from, row, col);
+    const Row to = row_of(op.to, row, col);
+    for_vectors(count, [&](Index at, auto extent) GRAFT_LAMBDA {
+      const Floats values = hn::And(load(f32_row(kept), at), scale * load(from, at, extent));
+      store(op.accumulate ? values + load(to, at, extent) : values, to, at, extent);
+    });
+  }
+}
+
+void update(const Update& op, Index first, Index count) {
+  const auto constant = [](double value) GRAFT_LAMBDA { return splat(static_cast<float>(value)); };
+  const Row weights = f32_row(op.weights.at(0, first));
+  const Row gradients = f32_row(op.gradient.at(0, first));
+  const Row means = f32_row(row_of(op.first_moment, 0, first).data);
+  const Row squares = f32_row(row_of(op.second_moment, 0, first).data);
+  const auto step = static_cast<double>(op.step);
+  const Floats clip = splat(op.gradient_scale);
+  const Floats decay = constant(1 - op.learning_rate * op.weight_decay);
+  const Floats rate = constant(op.learning_rate / (means ? 1 - std::pow(op.beta1, step) : 1));
+  const Floats root_of_bias = constant(std::sqrt(1 - std::pow(op.beta2, step)));
+  const Floats mean_share = constant(1 - op.beta1);
+  const Floats square_share = constant(1 - op.beta2);
+  const Floats beta2 = constant(op.beta2);
+  const Floats epsilon = constant(op.epsilon);
+  for_vectors(count, [&](Index at, auto extent) GRAFT_LAMBDA {
+    Floats direction = clip * load(gradients, at, extent);
+    if (means) {
+      const Floats old_mean = load(means, at, extent);
+      const Floats mean = hn::MulAdd(mean_share, direction - old_mean, old_mean);
+      const Floats square =
+          hn::MulAdd(square_share * direction, direction, beta2 * load(squares, at, extent));
+      store(mean, means, at, extent);
+      store(square, squares, at, extent);
+      direction = mean / (hn::Sqrt(square) / root_of_bias + epsilon);
+    }
+    store(hn::NegMulAdd(rate, direction, decay * load(weights, at, extent)), weights, at, extent);
+    store(splat(0), gradients, at, extent);
+  });
+}
+
+RowKernels make_row_kernels() {
+  return {blend,      add_products,        dot,     norm,  norm_backward, rope,
+          activation, activation_backward, dropout, update};
+}
+
+}  // namespace
+}  // namespace graft::cpu::HWY_NAMESPACE
+HWY_AFTER_NAMESPACE();
+
+#if HWY_ONCE
+namespace graft::cpu {
+
+RowKernels row_kernels(Isa isa) { return GRAFT_BUILD_FOR(isa, make_row_kernels)(); }
+
+}  // namespace graft::cpu
+#endif

@@ -1,0 +1,71 @@
+#pragma once
+
+#include <algorithm>
+#include <vector>
+
+#include "backend/cpu/kernels/kernels.h"
+#include "base/thread_pool.h"
+#include "tensor/buffer.h"
+
+namespace graft::cpu {
+
+/// Scratch memory that grows to its largest use, and so allocates nothing once warm.
+class Workspace {
+ public:
+  /// What was in it is lost if it has to grow.
+  std::byte* reserve(Index bytes) {
+    if (bytes > capacity_) {
+      buffer_.reset();
+      buffer_ = allocate_host(bytes);
+      capacity_ = bytes;
+    }
+    return buffer_.get();
+  }
+
+  std::byte* data() const { return buffer_.get(); }
+
+ private:
+  Buffer buffer_;
+  Index capacity_ = 0;
+};
+
+/// The threads, kernels and scratch memory that one operation at a time may use.
+class Workers {
+ public:
+  Workers(Isa isa, DType compute, int threads) : kernels(isa, compute), pool(threads) {}
+
+  /// Gives each worker `bytes` of its own, at `own(worker)`.
+  void reserve_own(Index bytes) {
+    own_bytes_ = round_up(bytes, 4096);
+    own_.reserve(own_bytes_ * pool.size());
+  }
+  std::byte* own(int worker) const { return own_.data() + worker * own_bytes_; }
+
+  /// Calls `body(row)` for each of `rows`, in tasks large enough to be worth handing out.
+  template <class Body>
+  void for_rows(Index rows, Index values_per_row, const Body& body) {
+    constexpr Index kValuesPerTask = 16384;
+    const Index step = ceil_div(kValuesPerTask, std::max<Index>(values_per_row, 1));
+    pool.run(ceil_div(rows, step), [&](Index task, int /*worker*/) {
+      for (Index row = task * step; row < std::min(rows, (task + 1) * step); ++row) body(row);
+    });
+  }
+
+  /// Calls `body(first, count)` for consecutive ranges of at most `step`.
+  template <class Body>
+  void for_ranges(Index total, Index step, const Body& body) {
+    pool.run(ceil_div(total, step), [&](Index task, int /*worker*/) {
+      body(task * step, std::min(step, total - task * step));
+    });
+  }
+
+  const Kernels kernels;
+  ThreadPool pool;
+  Workspace shared;
+
+ private:
+  Workspace own_;
+  Index own_bytes_ = 0;
+};
+
+}  // namespace graft::cpu
