@@ -10,12 +10,12 @@ constexpr int kMaxThreads = 1024;
 /// A flag for a number that `allowed` must accept. `range` says which those are.
 template <class Number, class Predicate>
 void add_in_range(Flags& flags, std::string_view usage, Number& target, Predicate allowed,
-                  std::string range, std::string help) {
+                  std::string range, std::string_view help) {
   const auto set = [&target, allowed, range = std::move(range)](std::string_view text) {
     read_value(text, target);
     if (!allowed(target)) refuse_value(text, range);
   };
-  flags.add_action(usage, set, std::move(help));
+  flags.add_action(usage, set, help);
 }
 
 }  // namespace

@@ -113,6 +113,22 @@ ConfigEntry read_entry(const YAML::Node& key, const YAML::Node& value) {
   return entry;
 }
 
+/// yaml-cpp names the rule that was broken, and the line where it noticed, which may be a later
+/// one.
+std::string explain(const YAML::ParserException& error, const std::string& text) {
+  std::istringstream stream(text);
+  std::string line;
+  for (int number = 1; number <= error.mark.line + 1 && std::getline(stream, line); ++number) {
+    const char* cause = nullptr;
+    if (line.starts_with('\t')) cause = "YAML is indented with spaces, not tabs";
+    if (line.starts_with("```")) cause = "remove the Markdown fence";
+    if (line.find(":\u00A0") != std::string::npos) cause = "type a plain space, not a no-break one";
+    if (cause != nullptr) return fmt::format("line {}: {}", number, cause);
+  }
+  return fmt::format("line {}: {}; write 'key: value', and quote text that has a colon or brackets",
+                     error.mark.line + 1, error.msg);
+}
+
 }  // namespace
 
 std::vector<ConfigEntry> read_config_file(const std::string& path, Reporter& reporter) {
@@ -130,6 +146,8 @@ std::vector<ConfigEntry> read_config_file(const std::string& path, Reporter& rep
       check_size(item.first, bytes);
     }
     return entries;
+  } catch (const YAML::ParserException& error) {
+    fail_input("{}, {}", path, explain(error, text));
   } catch (const YAML::Exception& error) {
     fail_input("{}, line {}: {}", path, error.mark.line + 1, error.msg);
   }

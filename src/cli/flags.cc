@@ -82,12 +82,12 @@ Flags::Flags(std::string command, std::string summary, std::vector<std::string> 
       reporter_(reporter) {}
 
 Flag& Flags::add_action(std::string_view usage, std::function<void(std::string_view)> set,
-                        std::string help) {
+                        std::string_view help) {
   const std::size_t space = usage.find(' ');
   Flag& flag = flags_.emplace_back();
   flag.name = usage.substr(0, space);
   if (space != std::string_view::npos) flag.placeholder = usage.substr(space + 1);
-  flag.help = std::move(help);
+  flag.help = help;
   flag.section = section_;
   flag.set = std::move(set);
   return flag;

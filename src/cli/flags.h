@@ -65,16 +65,16 @@ class Flags {
   /// `usage` is "MODEL" for a positional argument, "--json" for a switch, or "--rank N". `target`
   /// keeps its value unless the flag is given. Its type is one that values.h reads.
   template <class Value>
-  Flag& add(std::string_view usage, Value& target, std::string help) {
+  Flag& add(std::string_view usage, Value& target, std::string_view help) {
     return add_action(
-        usage, [&target](std::string_view text) { read_value(text, target); }, std::move(help));
+        usage, [&target](std::string_view text) { read_value(text, target); }, help);
   }
 
   /// A flag whose value is one of a few words.
   template <class Value>
   Flag& add_choice(std::string_view name, Value& target,
                    std::vector<std::pair<std::string_view, std::type_identity_t<Value>>> choices,
-                   std::string help) {
+                   std::string_view help) {
     std::string words;
     for (const auto& choice : choices) words.append(words.empty() ? "" : "|").append(choice.first);
     const auto set = [&target, choices, words](std::string_view text) {
@@ -85,11 +85,11 @@ class Flags {
       }
       refuse_value(text, "one of " + words);
     };
-    return add_action(std::string(name) + " " + words, set, std::move(help));
+    return add_action(std::string(name) + " " + words, set, help);
   }
 
   Flag& add_action(std::string_view usage, std::function<void(std::string_view)> set,
-                   std::string help);
+                   std::string_view help);
 
   /// Adds --config, a YAML file that sets the flags that the command line does not.
   void add_config();
