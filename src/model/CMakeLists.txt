@@ -1,0 +1,1 @@
+graft_layer(model graft_ops graft_lora)

@@ -1,0 +1,51 @@
+#pragma once
+
+#include <array>
+#include <span>
+#include <vector>
+
+#include "backend/backend.h"
+#include "families/module.h"
+#include "ops/module.h"
+
+namespace graft {
+
+class Checkpoint;
+struct AdapterData;
+
+/// A tensor in its stored shape, at `data`, as a matrix. A vector is one row.
+Matrix as_matrix(std::byte* data, DType type, const Shape& shape);
+
+/// A weight in its stored shape, turned to the [out, in] of Module::weight.
+inline Parameter oriented(const Parameter& stored, const ModuleSpec& spec) {
+  return spec.stored_transposed ? stored.transposed() : stored;
+}
+
+/// All of a model's modules, with at most one adapter applied.
+class Weights {
+ public:
+  /// Modules without parameters, for the caller to fill.
+  explicit Weights(std::span<const ModuleSpec> specs);
+
+  /// Uses the tensors in place, so both sources must outlive the result. `adapter` may be null.
+  static Weights load(const Checkpoint& model, const AdapterData* adapter, Backend& backend);
+
+  Module& operator[](ModuleId id) { return modules_.at(id); }
+  const Module& at(int block, Role role) const;
+
+  /// Whether any module of the block has a parameter that trains.
+  bool trains(int block) const;
+
+ private:
+  static constexpr int kAbsent = -1;
+
+  Matrix share(const StoredTensor& tensor, Backend& backend);
+  Matrix copy_as_f32(const StoredTensor& tensor, Backend& backend);
+
+  std::vector<Module> modules_;
+  /// Each role's module: first for those outside the blocks, then for each block.
+  std::vector<std::array<int, kRoleCount>> roles_;
+  std::vector<Buffer> buffers_;
+};
+
+}  // namespace graft

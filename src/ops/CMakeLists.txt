@@ -1,0 +1,1 @@
+graft_layer(ops graft_backend)

@@ -1,0 +1,47 @@
+#include "ops/batch.h"
+
+namespace graft {
+
+void Batch::clear() {
+  tokens.clear();
+  positions.clear();
+  spans.clear();
+  output_rows.clear();
+  labels.clear();
+  cache_rows.clear();
+  token_keys.clear();
+  output_keys.clear();
+}
+
+void Batch::add_labelled(std::span<const TokenId> sequence,
+                         std::span<const TokenId> sequence_labels, std::uint64_t key) {
+  // The last labelled token, and any after it, predict nothing.
+  Index length = std::ssize(sequence) - 1;
+  while (length > 0 && sequence_labels[length] == kNoLabel) --length;
+  if (length <= 0) return;
+  spans.push_back({.begin = size(), .length = length});
+  for (std::int32_t position = 0; position < length; ++position) {
+    token_keys.push_back(derive_key(key, position));
+    if (const TokenId label = sequence_labels[position + 1]; label != kNoLabel) {
+      output_rows.push_back(static_cast<std::int32_t>(size()));
+      output_keys.push_back(token_keys.back());
+      labels.push_back(label);
+    }
+    tokens.push_back(sequence[position]);
+    positions.push_back(position);
+  }
+}
+
+void Batch::add_cached(std::span<const TokenId> next, Index past, Indices pages,
+                       bool wants_output) {
+  spans.push_back({.begin = size(), .length = std::ssize(next), .past = past, .pages = pages});
+  tokens.insert(tokens.end(), next.begin(), next.end());
+  for (Index position = past; position < past + std::ssize(next); ++position) {
+    const Index row = pages[position / kPageTokens] * kPageTokens + position % kPageTokens;
+    positions.push_back(static_cast<std::int32_t>(position));
+    cache_rows.push_back(static_cast<std::int32_t>(row));
+  }
+  if (wants_output) output_rows.push_back(static_cast<std::int32_t>(size() - 1));
+}
+
+}  // namespace graft

@@ -1,0 +1,52 @@
+#pragma once
+
+#include <cstdint>
+#include <span>
+#include <vector>
+
+#include "backend/operations.h"
+#include "base/token.h"
+
+namespace graft {
+
+/// One attention layer's pages of keys and values, each [rows, key_heads * head_size].
+struct KeyValueCache {
+  Matrix keys;
+  Matrix values;
+};
+
+/// The tokens of one pass, flat and never padded, and which of them are asked about.
+struct Batch {
+  std::vector<TokenId> tokens;
+  std::vector<std::int32_t> positions;
+  std::vector<Span> spans;
+
+  /// The rows that reach the head, ascending, and for a loss the token that follows each.
+  std::vector<std::int32_t> output_rows;
+  std::vector<TokenId> labels;
+
+  /// When generating: each block's cache, and the row of it that each token fills.
+  std::span<const KeyValueCache> cache;
+  std::vector<std::int32_t> cache_rows;
+
+  /// LoRA's dropout, with a key for each token and each output.
+  float dropout = 0;
+  std::vector<std::uint64_t> token_keys;
+  std::vector<std::uint64_t> output_keys;
+
+  Index size() const { return std::ssize(tokens); }
+
+  /// Empties it, but keeps its memory and its settings.
+  void clear();
+
+  /// Adds a sequence to train or score. `sequence_labels` are unshifted, with kNoLabel for none.
+  /// `key` makes its dropout the same wherever in a batch it lands.
+  void add_labelled(std::span<const TokenId> sequence, std::span<const TokenId> sequence_labels,
+                    std::uint64_t key = 0);
+
+  /// Adds tokens that continue a cached sequence after `past` others. `pages` must outlive the
+  /// pass.
+  void add_cached(std::span<const TokenId> next, Index past, Indices pages, bool wants_output);
+};
+
+}  // namespace graft

@@ -1,0 +1,39 @@
+#include "ops/lora.h"
+#include "ops/ops.h"
+
+namespace graft {
+
+void embed(Pass& pass, const Module& table, Indices ids, Stream& stream, bool add) {
+  const SublayerScope scope(pass);
+  const Lora& lora = table.lora;
+  pass.run(Copy{.from = table.weight.value.transposed(),
+                .to = stream.data,
+                .from_rows = ids,
+                .accumulate = add});
+  Matrix u;
+  if (lora) {
+    u = pass.take(pass.compute, stream.data.rows, lora.rank());
+    pass.run(Copy{.from = lora.a.value.transposed(), .to = u, .from_rows = ids});
+    pass.run(Product{.out = stream.data, .alpha = lora.scale, .accumulate = true}.add(
+        u, lora.b.value.transposed()));
+  }
+  if (!pass.recording || !table.trains()) return;
+
+  stream.needs_gradient = true;
+  pass.tape.record([&table, &lora, ids, u, dstream = stream.gradient](Pass& back) {
+    const auto add_to_ids = [&](const Matrix& from, const Matrix& gradient) {
+      back.run(Copy{.from = from, .to = gradient.transposed(), .to_rows = ids, .accumulate = true});
+    };
+    if (table.weight.trains()) add_to_ids(dstream, table.weight.gradient);
+    if (!lora.trains()) return;
+    const Matrix dy = back.in_compute_type(dstream);
+    const Matrix du = back.scratch.take(DType::F32, u.rows, u.cols);
+    Products products;
+    products.add({.out = du, .alpha = lora.scale}).add(dy, lora.b.value);
+    products.add(weight_gradient(lora.b.gradient, dy, u)).alpha = lora.scale;
+    products.run(back);
+    add_to_ids(du, lora.a.gradient);
+  });
+}
+
+}  // namespace graft

@@ -1,0 +1,115 @@
+#include <algorithm>
+
+#include "ops/lora.h"
+#include "ops/ops.h"
+
+namespace graft {
+namespace {
+
+// A slice's logits for a thousand tokens stay in the last-level cache.
+constexpr Index kSlice = 1536;
+
+// Calls `body(first id, logits)` for each slice of the vocabulary.
+template <class Body>
+void for_slices(Pass& pass, const Matrix& x, const Matrix& u, const Module& head,
+                const Body& body) {
+  const Index vocabulary = head.weight.value.rows;
+  for (Index first = 0; first < vocabulary; first += kSlice) {
+    const ArenaScope scope(pass.scratch);
+    const Matrix logits =
+        pass.scratch.take(DType::F32, x.rows, std::min(kSlice, vocabulary - first));
+    pass.run(linear_product(x, u, head, logits, first));
+    body(first, logits);
+  }
+}
+
+Matrix head_lora_down(Pass& pass, const Matrix& x, const Module& head) {
+  Products products;
+  const Matrix u = lora_down(pass, x, head, pass.batch.output_keys, products);
+  products.run(pass);
+  return u;
+}
+
+// A frozen head's input gradient is the softmax-weighted mixture of its rows, less the label's
+// row. That mixture is summed along with the softmax, as attention sums its values, so that the
+// logits are computed once.
+void frozen_head_loss(Pass& pass, const Value& x, const Module& head, float loss_scale,
+                      const Matrix& state, const Matrix& logprobs) {
+  const Matrix& weight = head.weight.value;
+  const Matrix mixture = pass.saved.take(DType::F32, x.data.rows, x.data.cols);
+  for_slices(pass, x.data, {}, head, [&](Index first, const Matrix& logits) {
+    const Matrix weights = pass.scratch.take(pass.compute, logits.rows, logits.cols);
+    pass.run(FoldLogits{logits, first, pass.batch.labels, state, weights, mixture});
+    pass.run(Product{.out = mixture, .accumulate = true}.add(weights,
+                                                             weight.row_range(first, logits.cols)));
+  });
+  const Matrix label_rows = pass.scratch.take(pass.compute, x.data.rows, x.data.cols);
+  pass.run(Copy{.from = weight, .to = label_rows, .from_rows = pass.batch.labels});
+  pass.run(FinishLoss{state, logprobs, mixture, label_rows, loss_scale});
+  pass.tape.record(
+      [x, mixture](Pass& back) { back.run(Copy{.from = mixture, .to = back.gradient_for(x)}); });
+}
+
+// The head's own gradients need the finished softmax, so the logits are computed again.
+void trained_head_backward(Pass& pass, const Value& x, const Matrix& u, const Module& head,
+                           float loss_scale, const Matrix& state) {
+  const Matrix dx = pass.gradient_for(x);
+  const Lora& lora = head.lora;
+  const Matrix dx_sum = dx ? pass.scratch.take(DType::F32, dx.rows, dx.cols) : Matrix{};
+  const Matrix du_sum = lora ? pass.scratch.take(DType::F32, u.rows, u.cols) : Matrix{};
+  for_slices(pass, x.data, u, head, [&](Index first, const Matrix& logits) {
+    const auto slice = [&](const Matrix& matrix) { return matrix.row_range(first, logits.cols); };
+    const Matrix dlogits = pass.scratch.take(pass.compute, logits.rows, logits.cols);
+    pass.run(LogitGradient{logits, first, pass.batch.labels, state, loss_scale, dlogits});
+    Products products;
+    const bool later = first > 0;
+    if (dx)
+      products.add({.out = dx_sum, .accumulate = later}).add(dlogits, slice(head.weight.value));
+    if (lora) {
+      products.add({.out = du_sum, .alpha = lora.scale, .accumulate = later})
+          .add(dlogits, slice(lora.b.value));
+    }
+    if (lora.trains()) products.add(weight_gradient(slice(lora.b.gradient), dlogits, u));
+    if (head.weight.trains()) {
+      products.add(weight_gradient(slice(head.weight.gradient), dlogits, x.data));
+    }
+    products.run(pass);
+    if (head.bias.trains()) {
+      pass.run(ColumnSums{dlogits, head.bias.gradient.col_range(first, logits.cols)});
+    }
+  });
+  if (dx) pass.run(Copy{.from = dx_sum, .to = dx});
+  if (!lora) return;
+  const Matrix du = pass.in_compute_type(du_sum);
+  const TokenKeys keys = pass.batch.output_keys;
+  if (lora.trains()) {
+    pass.run(weight_gradient(lora.a.gradient, du, lora_input(pass, x.data, head, keys)));
+  }
+  if (dx) add_lora_input_gradient(pass, du, head, keys, dx);
+}
+
+}  // namespace
+
+void head_loss(Pass& pass, const Value& x, const Module& head, float loss_scale,
+               const Matrix& logprobs) {
+  const Matrix state = pass.take(DType::F32, x.data.rows, SoftmaxState::kColumns);
+  if (x.gradient != nullptr && !head.lora && !head.trains()) {
+    frozen_head_loss(pass, x, head, loss_scale, state, logprobs);
+    return;
+  }
+  const Matrix u = head_lora_down(pass, x.data, head);
+  for_slices(pass, x.data, u, head, [&](Index first, const Matrix& logits) {
+    pass.run(FoldLogits{logits, first, pass.batch.labels, state});
+  });
+  pass.run(FinishLoss{state, logprobs});
+  if (!pass.recording || (x.gradient == nullptr && !head.trains())) return;
+  pass.tape.record([x, u, &head, loss_scale, state](Pass& back) {
+    trained_head_backward(back, x, u, head, loss_scale, state);
+  });
+}
+
+void head_logits(Pass& pass, const Value& x, const Module& head, const Matrix& logits) {
+  pass.run(linear_product(x.data, head_lora_down(pass, x.data, head), head, logits));
+}
+
+}  // namespace graft

@@ -1,0 +1,71 @@
+#pragma once
+
+// The pieces of LoRA that linear layers and the head share. With u = scale * dropout(x) A', a
+// layer's output is x W' + u B'.
+
+#include <array>
+
+#include "ops/module.h"
+#include "ops/pass.h"
+
+namespace graft {
+
+using TokenKeys = std::span<const std::uint64_t>;
+
+/// Independent products, gathered to run as one operation.
+class Products {
+ public:
+  Product& add(const Product& product) { return list_.at(count_++) = product; }
+
+  void run(Pass& pass) {
+    if (count_ > 0) pass.run(Matmul{std::span(list_).first(count_)});
+    count_ = 0;
+  }
+
+ private:
+  std::array<Product, 9> list_;
+  std::size_t count_ = 0;
+};
+
+/// What A reads: `x`, or a copy of it in scratch memory after dropout.
+inline Matrix lora_input(Pass& pass, const Matrix& x, const Module& module, TokenKeys keys) {
+  if (pass.batch.dropout == 0) return x;
+  const Matrix dropped = pass.scratch.take(pass.compute, x.rows, x.cols);
+  pass.run(Dropout{x, dropped, keys, module.key, pass.batch.dropout});
+  return dropped;
+}
+
+/// Gives u, which exists once `products` have run. Absent if the module has no LoRA.
+inline Matrix lora_down(Pass& pass, const Matrix& x, const Module& module, TokenKeys keys,
+                        Products& products) {
+  if (!module.lora) return {};
+  const Matrix u = pass.take(pass.compute, x.rows, module.lora.rank());
+  const Matrix input = lora_input(pass, x, module, keys);
+  products.add({.out = u, .alpha = module.lora.scale}).add(input, module.lora.a.value.transposed());
+  return u;
+}
+
+/// dx += dropout(du A)
+inline void add_lora_input_gradient(Pass& pass, const Matrix& du, const Module& module,
+                                    TokenKeys keys, const Matrix& dx) {
+  const ArenaScope scope(pass.scratch);
+  const Matrix undropped = pass.scratch.take(pass.compute, dx.rows, dx.cols);
+  pass.run(Product{.out = undropped}.add(du, module.lora.a.value));
+  pass.run(Dropout{undropped, dx, keys, module.key, pass.batch.dropout, true});
+}
+
+/// gradient += left' right
+inline Product weight_gradient(const Matrix& gradient, const Matrix& left, const Matrix& right) {
+  return Product{.out = gradient, .accumulate = true}.add(left.transposed(), right);
+}
+
+/// The module's outputs from `first` on, as many as `out` has columns.
+inline Product linear_product(const Matrix& x, const Matrix& u, const Module& module,
+                              const Matrix& out, Index first = 0) {
+  Product product{.out = out, .bias = module.bias.value.col_range(first, out.cols)};
+  product.add(x, module.weight.value.row_range(first, out.cols).transposed());
+  if (module.lora) product.add(u, module.lora.b.value.row_range(first, out.cols).transposed());
+  return product;
+}
+
+}  // namespace graft

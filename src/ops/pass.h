@@ -1,0 +1,134 @@
+#pragma once
+
+#include "backend/backend.h"
+#include "backend/checks.h"
+#include "ops/batch.h"
+#include "ops/tape.h"
+#include "tensor/arena.h"
+
+namespace graft {
+
+/// Where a value's gradient goes. It gets its memory when the backward pass first writes it.
+struct Gradient {
+  /// Absent until then, but with its type and shape.
+  Matrix matrix;
+  /// Set if this is the columns from `first_col` on of another gradient.
+  Gradient* whole = nullptr;
+  Index first_col = 0;
+};
+
+/// An activation, [tokens, width]. Each has one reader, so its gradient has one writer.
+struct Value {
+  Matrix data;
+  /// Null if nothing that led to this value trains.
+  Gradient* gradient = nullptr;
+  /// Set if `data` is not saved, since running this again is cheap.
+  const Activation* recipe = nullptr;
+};
+
+/// The residual stream, in f32. Sublayers add to it in place and, going back, to its gradient.
+struct Stream {
+  Matrix data;
+  Matrix gradient;
+  /// Whether anything that led here trains.
+  bool needs_gradient = false;
+};
+
+/// What operations need to run on one batch.
+///
+/// Without a backend nothing is computed, and only the arenas' peaks tell that it ran. That is how
+/// memory is planned: by the same code that later uses it.
+class Pass {
+ public:
+  Pass(Backend* backend, DType compute_type, const Batch& tokens, Arena& saved_values,
+       Arena& scratch_values, Tape& steps)
+      : batch(tokens),
+        compute(compute_type),
+        saved(saved_values),
+        scratch(scratch_values),
+        tape(steps),
+        backend_(backend) {}
+
+  template <class Op>
+  void run(const Op& op) {
+    if (backend_ == nullptr) return;
+    check(op, compute);
+    backend_->run(op);
+  }
+  void run(const Product& product) { run(Matmul{{&product, 1}}); }
+
+  /// Memory that lasts until the backward pass, if there is one.
+  Matrix take(DType type, Index rows, Index cols) {
+    return (recording ? saved : scratch).take(type, rows, cols);
+  }
+
+  /// `data` as a value, with a place for its gradient if it `trains` and a backward pass follows.
+  Value value(const Matrix& data, bool trains) {
+    if (!recording || !trains) return {data};
+    return {data, tape.keep(Gradient{Matrix::dense(nullptr, data.type, data.rows, data.cols)})};
+  }
+
+  /// The memory that the reader of `value` must fill with its gradient. Absent if none is wanted.
+  Matrix gradient_for(const Value& value) {
+    return value.gradient != nullptr ? memory_of(*value.gradient) : Matrix{};
+  }
+
+  /// The same for an operation that writes the gradient whether it is wanted or not.
+  Matrix gradient_or_spare(const Value& value) {
+    if (value.gradient != nullptr) return memory_of(*value.gradient);
+    return scratch.take(value.data.type, value.data.rows, value.data.cols);
+  }
+
+  /// `matrix` in the compute type: itself, or a copy in scratch memory.
+  Matrix in_compute_type(const Matrix& matrix) {
+    if (matrix.type == compute) return matrix;
+    const Matrix copy = scratch.take(compute, matrix.rows, matrix.cols);
+    run(Copy{.from = matrix, .to = copy});
+    return copy;
+  }
+
+  /// A value's data, during the backward pass.
+  Matrix recall(const Value& value) {
+    if (value.recipe == nullptr) return value.data;
+    Activation again = *value.recipe;
+    again.y = scratch.take(compute, value.data.rows, value.data.cols);
+    run(again);
+    return again.y;
+  }
+
+  const Batch& batch;
+  const DType compute;
+  /// Holds what the backward pass needs.
+  Arena& saved;
+  /// Holds everything else, gradients included.
+  Arena& scratch;
+  Tape& tape;
+  bool recording = false;
+
+ private:
+  Matrix memory_of(Gradient& gradient) {
+    Matrix& matrix = gradient.matrix;
+    if (gradient.whole != nullptr) {
+      matrix = memory_of(*gradient.whole).col_range(gradient.first_col, matrix.cols);
+    } else if (!matrix) {
+      matrix = scratch.take(matrix.type, matrix.rows, matrix.cols);
+    }
+    return matrix;
+  }
+
+  Backend* backend_;
+};
+
+/// Bounds a sublayer: its scratch memory is given back when it ends, forward and backward.
+class SublayerScope {
+ public:
+  explicit SublayerScope(Pass& pass) : forward_(pass.scratch) {
+    if (!pass.recording) return;
+    pass.tape.record([mark = pass.scratch.mark()](Pass& back) { back.scratch.rewind(mark); });
+  }
+
+ private:
+  ArenaScope forward_;
+};
+
+}  // namespace graft
