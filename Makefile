@@ -6,6 +6,7 @@ PARTS ?=
 FILES ?=
 TARGETS ?=
 SECONDS = 600
+CTEST := ctest --output-on-failure --no-tests=error --timeout 900
 
 .PHONY: build demo test sanitize fuzz bench lint format clean configure-sanitize
 .NOTPARALLEL:
@@ -24,7 +25,7 @@ test:
 	@scripts/setup build test reference
 	@cmake --preset release $(CMAKE_ARGS) >/dev/null
 	cmake --build build
-	ctest --test-dir build --output-on-failure --no-tests=error
+	$(CTEST) --test-dir build
 	$(REFERENCE)/python -m pytest tests/reference
 
 bench: build
@@ -39,7 +40,7 @@ configure-sanitize:
 
 sanitize: configure-sanitize
 	cmake --build build-sanitize --target unit fuzz
-	ctest --test-dir build-sanitize --output-on-failure --no-tests=error
+	$(CTEST) --test-dir build-sanitize --parallel $$(nproc)
 	scripts/fuzz build-sanitize 0
 
 fuzz: configure-sanitize

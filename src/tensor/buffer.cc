@@ -17,7 +17,8 @@ Buffer allocate_host(std::int64_t bytes) {
   if (address == MAP_FAILED) fail("cannot allocate {}: {}", format_bytes(length), errno_text());
   // A step sweeps hundreds of megabytes, which small pages would pay for in TLB misses.
   ::madvise(address, length, MADV_HUGEPAGE);
-  return {static_cast<std::byte*>(address), [length](std::byte* start) { ::munmap(start, length); }};
+  return {static_cast<std::byte*>(address),
+          [length](std::byte* start) { ::munmap(start, length); }};
 }
 
 }  // namespace graft

@@ -10,7 +10,8 @@ namespace graft {
 using Index = std::int64_t;
 
 /// A two-dimensional view of a backend's memory. One of its strides is 1. A default one means
-/// "absent" wherever an argument is optional. The data need not be aligned: files are used in place.
+/// "absent" wherever an argument is optional. The data need not be aligned: files are used in
+/// place.
 struct Matrix {
   std::byte* data = nullptr;
   DType type = DType::F32;

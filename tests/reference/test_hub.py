@@ -3,7 +3,6 @@
 import json
 import os
 import random
-import resource
 import signal
 import ssl
 import subprocess
@@ -51,15 +50,14 @@ def cache(tmp_path):
 
 @pytest.fixture
 def start(build_dir, hub, tmp_path):
-    def run(*flags, name=REPOSITORY, before=None, **variables):
+    def run(*flags, name=REPOSITORY, launcher=(), **variables):
         return subprocess.Popen(
-            [build_dir / "tests/hub_tool", name, *flags],
+            [*launcher, build_dir / "tests/hub_tool", name, *flags],
             env={"HOME": str(tmp_path), "HF_ENDPOINT": hub.url + "/", **variables},
             cwd=tmp_path,
             stdout=subprocess.PIPE,
             stderr=subprocess.PIPE,
             text=True,
-            preexec_fn=before,
         )
 
     return run
@@ -276,13 +274,10 @@ def test_a_model_too_large_for_the_disk_is_refused_before_it_starts(hub, fetch):
 
 
 def test_a_write_that_fails_keeps_what_has_arrived(hub, fetch):
-    def limit_file_size():
-        signal.signal(signal.SIGXFSZ, signal.SIG_IGN)
-        resource.setrlimit(resource.RLIMIT_FSIZE, (5000, 5000))
-
-    assert ".incomplete: File too large" in fetch(status=1, before=limit_file_size)[1]
+    ten_blocks = ["/bin/sh", "-c", 'trap "" XFSZ; ulimit -f 10; exec "$@"', "sh"]
+    assert ".incomplete: File too large" in fetch(status=1, launcher=ten_blocks)[1]
     assert contents(fetch()[0]) == NEEDED
-    assert hub.ranges(WEIGHTS) == [None, "bytes=5000-"]
+    assert hub.ranges(WEIGHTS) == [None, "bytes=5120-"]
 
 
 @pytest.mark.parametrize("source", ["variable", "file"])

@@ -1,6 +1,7 @@
 """Token ids and decoded text against `tokenizers`; tokenizer folders against transformers."""
 
 import json
+import os
 import random
 import shutil
 import subprocess
@@ -24,12 +25,16 @@ SMOLLM2 = "HuggingFaceTB/SmolLM2-135M-Instruct"
 GPT2 = "openai-community/gpt2"
 LLAMA_CPP_PYTHON = "0.3.38"
 
+PHRASES = """
+the The THE quick brown fox international tokenization don't I'LL we've it'ſ HTTPServer
+def f(x): return x**2 a[i]+=1; </div> //path/to {"k":[1,2]} != => ... #include __init__
+café Ångström naïve Straße İstanbul tiếng Việt ǅ ΟΔΟΣ
+привет שָׁלוֹם مَرْحَبًا हिन्दी ภาษาไทย
+中文 你好，世界。 日本語です カタカナ がぎ 한국어 값 𠮷野家 ｶﾞ Ｆｕｌｌ ﬁ ㈱ ™ Å ﷺ
+😀 👩‍👩‍👧‍👦 🇯🇵 👍🏽 ❤️ 0 7 42 2024 3.14159 1,000,000 ٣٤ ½ ² Ⅷ ① ▁ ▁▁ Ġ <0x41> <| |> �
+"""
 WORDS = [
-    *"the The THE quick brown fox international tokenization don't I'LL we've it'ſ HTTPServer".split(),
-    *"def f(x): return x**2 a[i]+=1; </div> //path/to {\"k\":[1,2]} != => ... #include __init__".split(),
-    *"café Ångström naïve Straße İstanbul tiếng Việt ǅ ΟΔΟΣ привет שָׁלוֹם مَرْحَبًا हिन्दी ภาษาไทย".split(),
-    *"中文 你好，世界。 日本語です カタカナ がぎ 한국어 값 𠮷野家 ｶﾞ Ｆｕｌｌ ﬁ ㈱ ™ Å ﷺ".split(),
-    *"😀 👩‍👩‍👧‍👦 🇯🇵 👍🏽 ❤️ 0 7 42 2024 3.14159 1,000,000 ٣٤ ½ ² Ⅷ ① ▁ ▁▁ Ġ <0x41> <| |> �".split(),
+    *PHRASES.split(),
     *["q\u0307\u0323", "\u0301", "\u0338", "가\u11a7", "\0", "\x04", "\x7f", "\xad", "\U0010ffff"],
 ]
 SPACES = [
@@ -88,6 +93,8 @@ def assert_agrees(tool, folder, reference, texts, literal=False):
     """Every other text gets the post-processor, and every fourth has random ids decoded."""
     rng = random.Random(1)
     size = reference.get_vocab_size()
+    # skip_special_tokens misses a special token whose spelling the normalizer changes.
+    special = {i for i, token in reference.get_added_tokens_decoder().items() if token.special}
     reference.encode_special_tokens = literal
     requests, expected = [], []
     for index, text in enumerate(texts):
@@ -105,7 +112,7 @@ def assert_agrees(tool, folder, reference, texts, literal=False):
                 "ids": encoded,
                 "decoded": decoded,
                 "streamed": decoded,
-                "without_special": reference.decode(ids, skip_special_tokens=True),
+                "without_special": reference.decode([i for i in ids if i not in special]),
             }
         )
     answers = tool("encode", folder, lines=requests)
@@ -114,8 +121,9 @@ def assert_agrees(tool, folder, reference, texts, literal=False):
 
 
 def hub_folder(name):
-    files = ["config.json", "generation_config.json", "tokenizer.json", "tokenizer_config.json"]
-    return [Path(hf_hub_download(name, file)) for file in files][0].parent
+    for file in ["config.json", "generation_config.json", "tokenizer_config.json"]:
+        hf_hub_download(name, file)
+    return Path(hf_hub_download(name, "tokenizer.json")).parent
 
 
 def sentencepiece_normalizer():
@@ -150,7 +158,8 @@ GGUF_VOCABULARIES = ["llama-spm", "llama-bpe", "qwen2", "gemma-4"]
 @cache
 def gguf_folders():
     """Tokenizers made from the vocabularies that llama.cpp's source keeps for its own tests."""
-    root = Path.home() / ".cache" / "graft" / f"tokenizers-{LLAMA_CPP_PYTHON}"
+    caches = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache")
+    root = caches / "graft" / f"tokenizers-{LLAMA_CPP_PYTHON}"
     wanted = {f"ggml-vocab-{name}.gguf": root / name for name in GGUF_VOCABULARIES}
     if all((folder / "tokenizer.json").exists() for folder in wanted.values()):
         return root
@@ -246,18 +255,25 @@ def byte_fallback(strip=1, **parts):
 
 def pipelines():
     yield "llama2", byte_fallback(normalizer=sentencepiece_normalizer())
-    yield "gemma", byte_fallback(
-        strip=0,
-        normalizer=normalizers.Replace(" ", "▁"),
-        pre_tokenizer=pre.Split(" ", "merged_with_previous"),
+    yield (
+        "gemma",
+        byte_fallback(
+            strip=0,
+            normalizer=normalizers.Replace(" ", "▁"),
+            pre_tokenizer=pre.Split(" ", "merged_with_previous"),
+        ),
     )
     yield "mistral", byte_fallback(pre_tokenizer=pre.Metaspace(prepend_scheme="first", split=False))
     tekken = pre.Split(Regex(GGUF_PRE_TOKENIZER_SPLITS["tekken"]), "isolated")
     yield "tekken", byte_level(tekken, model={"ignore_merges": True})
     yield "prefix-space", byte_level(pre.Digits(), add_prefix_space=True, use_regex=True)
+    yield "punctuation", byte_level(pre.Punctuation("contiguous"), use_regex=True)
     yield "bare", {}
     yield "unknown", {"model": {"unk_token": "<unk>"}, "decoder": decoders.Fuse()}
-    yield "replace-regex", byte_fallback(strip=2, normalizer=normalizers.Replace(Regex(r"\s+$"), "_"))
+    yield (
+        "replace-regex",
+        byte_fallback(strip=2, normalizer=normalizers.Replace(Regex(r"\s+$"), "_")),
+    )
     tokens = [("<s>", 1), ("</s>", 2)]
     template = processors.TemplateProcessing("<s> <s> $A </s>", special_tokens=tokens)
     yield "template", byte_level(post_processor=template)
@@ -266,11 +282,15 @@ def pipelines():
     for scheme in ["always", "first", "never"]:
         for split in [False, True]:
             step = pre.Metaspace(prepend_scheme=scheme, split=split)
-            yield f"metaspace-{scheme}-{split}", {
-                "pre_tokenizer": pre.Sequence([pre.Digits(individual_digits=True), step]),
-                "decoder": decoders.Metaspace(prepend_scheme=scheme),
-            }
-    for behavior in "isolated removed merged_with_previous merged_with_next contiguous".split():
+            yield (
+                f"metaspace-{scheme}-{split}",
+                {
+                    "pre_tokenizer": pre.Sequence([pre.Digits(individual_digits=True), step]),
+                    "decoder": decoders.Metaspace(prepend_scheme=scheme),
+                },
+            )
+    behaviors = ["isolated", "removed", "merged_with_previous", "merged_with_next", "contiguous"]
+    for behavior in behaviors:
         for invert in [False, True]:
             for name, pattern in [("spaces", r"\s|[.\d]"), ("empty", r"[a-h\u00e9]*")]:
                 step = pre.Split(Regex(pattern), behavior, invert)
@@ -366,5 +386,7 @@ def test_saved_folder_opens_in_transformers(tool, tmp_path, name, is_full_model)
     saved = assert_reads_as_transformers(tool, tmp_path)
     assert saved.chat_template == templates
     eos = {SMOLLM2: "<|im_end|>", GPT2: "<|endoftext|>"}[name]
-    assert saved.apply_chat_template([{"role": "user", "content": "a"}], tokenize=False) == "a" + eos
+    assert (
+        saved.apply_chat_template([{"role": "user", "content": "a"}], tokenize=False) == "a" + eos
+    )
     assert list(saved("a")) == ["input_ids", "attention_mask"]

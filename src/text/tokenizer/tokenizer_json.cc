@@ -20,6 +20,8 @@ constexpr std::size_t kMaxTemplateIds = 256;
 // What the ByteLevel pre-tokenizer means by `use_regex`.
 constexpr std::string_view kByteLevelWords =
     R"('s|'t|'re|'ve|'m|'ll|'d| ?\p{L}+| ?\p{N}+| ?[^\s\p{L}\p{N}]+|\s+(?!\S)|\s+)";
+// To the Punctuation pre-tokenizer, ASCII's symbols are punctuation too.
+constexpr std::string_view kPunctuation = R"([\p{P}$+<=>^`|~])";
 
 bool has(const Json& object, const char* key) {
   const auto found = object.find(key);
@@ -155,6 +157,8 @@ void read_pre_tokenizer(const Json& section, TokenizerSpec& spec) {
     } else if (type == "Digits") {
       const bool individual = step->at("individual_digits").get<bool>();
       steps.emplace_back(Split{Regex(individual ? R"(\p{N})" : R"(\p{N}+)")});
+    } else if (type == "Punctuation") {
+      steps.emplace_back(Split{Regex(kPunctuation), read_behavior(*step)});
     } else if (type == "ByteLevel") {
       read_byte_level(*step, steps);
       ++byte_levels;
@@ -162,7 +166,7 @@ void read_pre_tokenizer(const Json& section, TokenizerSpec& spec) {
       read_metaspace(*step, steps);
       ++metaspaces;
     } else {
-      refuse_type(*step, "ByteLevel, Digits, Metaspace, Split, Sequence");
+      refuse_type(*step, "ByteLevel, Digits, Metaspace, Punctuation, Split, Sequence");
     }
     // Each of the two lengthens the text, so repeating them would grow it without bound.
     if (byte_levels > 1 || metaspaces > 1) fail_input("a second {} is not supported", type);

@@ -3,9 +3,9 @@
 //   tokenize_tool encode FOLDER    a JSON answer for each line {"text", "literal", "ids"} of input
 //   tokenize_tool assets FOLDER    what load_text_assets finds
 //   tokenize_tool save FOLDER OUT  saves with the templates on standard input, a JSON object
-//   tokenize_tool speed FOLDER FILE
+//   tokenize_tool speed FOLDER FILE  processor time to load, and to encode FILE
 
-#include <chrono>
+#include <ctime>
 #include <iostream>
 #include <string>
 #include <vector>
@@ -40,18 +40,16 @@ Json answer(const Tokenizer& tokenizer, const Json& request) {
           {"without_special", tokenizer.decode(ids, true)}};
 }
 
+double processor_seconds() { return static_cast<double>(std::clock()) / CLOCKS_PER_SEC; }
+
 void print_speed(const Path& folder, const Path& file) {
-  using Clock = std::chrono::steady_clock;
-  using Seconds = std::chrono::duration<double>;
   const std::string text = read_file(file, kMaxJsonFileBytes);
-  const auto start = Clock::now();
+  const double start = processor_seconds();
   const Tokenizer tokenizer = load_text_assets(folder).tokenizer;
-  const auto loaded = Clock::now();
+  const double loaded = processor_seconds();
   const std::size_t tokens = tokenizer.encode(text).size();
-  const double seconds = Seconds(Clock::now() - loaded).count();
-  fmt::print("loaded in {:.0f} ms; {} tokens at {:.1f} MB/s\n",
-             Seconds(loaded - start).count() * 1e3, tokens,
-             static_cast<double>(text.size()) / seconds / 1e6);
+  fmt::print("loaded in {:.0f} ms; {} tokens at {:.1f} MB/s\n", (loaded - start) * 1e3, tokens,
+             static_cast<double>(text.size()) / (processor_seconds() - loaded) / 1e6);
 }
 
 void run(const std::vector<std::string>& arguments) {
