@@ -6,14 +6,15 @@ namespace {
 
 ModelSpec read_spec(const Config& config) {
   const bool attention_bias = config.flag("attention_bias", false);
-  return read_rotary_decoder(config, {
-                                         .vocabulary = 32000,
-                                         .width = 11008,
-                                         .max_positions = 2048,
-                                         .projection_bias = attention_bias,
-                                         .output_bias = attention_bias,
-                                         .feed_forward_bias = config.flag("mlp_bias", false),
-                                     });
+  const RotaryTraits traits{
+      .vocabulary = 32000,
+      .width = 11008,
+      .max_positions = 2048,
+      .projection_bias = attention_bias,
+      .output_bias = attention_bias,
+      .feed_forward_bias = config.flag("mlp_bias", false),
+  };
+  return read_rotary_decoder(config, traits);
 }
 
 }  // namespace

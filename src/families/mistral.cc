@@ -5,13 +5,14 @@ namespace graft {
 namespace {
 
 ModelSpec read_spec(const Config& config) {
-  return read_rotary_decoder(config, {
-                                         .vocabulary = 32000,
-                                         .width = 14336,
-                                         .max_positions = 131072,
-                                         .key_heads = 8,
-                                         .window = read_window(config),
-                                     });
+  const RotaryTraits traits{
+      .vocabulary = 32000,
+      .width = 14336,
+      .max_positions = 131072,
+      .key_heads = 8,
+      .window = read_window(config),
+  };
+  return read_rotary_decoder(config, traits);
 }
 
 }  // namespace

@@ -5,14 +5,15 @@ namespace graft {
 namespace {
 
 ModelSpec read_spec(const Config& config) {
-  return read_rotary_decoder(config, {
-                                         .vocabulary = 151936,
-                                         .width = 22016,
-                                         .max_positions = 32768,
-                                         .key_heads = 32,
-                                         .projection_bias = true,
-                                         .window = read_switched_window(config),
-                                     });
+  const RotaryTraits traits{
+      .vocabulary = 151936,
+      .width = 22016,
+      .max_positions = 32768,
+      .key_heads = 32,
+      .projection_bias = true,
+      .window = read_switched_window(config),
+  };
+  return read_rotary_decoder(config, traits);
 }
 
 }  // namespace

@@ -6,17 +6,18 @@ namespace {
 
 ModelSpec read_spec(const Config& config) {
   const bool attention_bias = config.flag("attention_bias", false);
-  return read_rotary_decoder(config, {
-                                         .vocabulary = 151936,
-                                         .width = 22016,
-                                         .max_positions = 32768,
-                                         .key_heads = 32,
-                                         .head_size = 128,
-                                         .projection_bias = attention_bias,
-                                         .output_bias = attention_bias,
-                                         .head_norms = true,
-                                         .window = read_switched_window(config),
-                                     });
+  const RotaryTraits traits{
+      .vocabulary = 151936,
+      .width = 22016,
+      .max_positions = 32768,
+      .key_heads = 32,
+      .head_size = 128,
+      .projection_bias = attention_bias,
+      .output_bias = attention_bias,
+      .head_norms = true,
+      .window = read_switched_window(config),
+  };
+  return read_rotary_decoder(config, traits);
 }
 
 }  // namespace

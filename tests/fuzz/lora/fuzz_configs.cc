@@ -1,0 +1,45 @@
+// Reads the input both as a model's config.json and as an adapter's adapter_config.json.
+#include <array>
+#include <cmath>
+#include <cstdint>
+#include <cstdlib>
+
+#include "families/architecture.h"
+#include "graft/error.h"
+#include "lora/peft_config.h"
+
+namespace graft {
+namespace {
+
+void as_model(const Config& config) {
+  const Architecture architecture = read_architecture(config);
+  for (const ModuleSpec& module : architecture.modules) {
+    if (module.in < 1 || module.out < 1) std::abort();
+  }
+  for (const BlockSpec& block : architecture.spec.blocks) {
+    const float scale = std::get<AttentionSpec>(block.mixer).scale;
+    if (!std::isfinite(scale) || scale <= 0) std::abort();
+  }
+}
+
+void as_adapter(const Config& config) {
+  Reporter silent;
+  const PeftConfig peft(config, silent);
+  const std::array<std::string, 2> names = {"model.layers.12.self_attn.q_proj", "h.0.mlp.c_fc"};
+  if (peft.targets(names, true) && peft.saves(names)) std::abort();
+  if (peft.rank(names) < 1 || !std::isfinite(peft.alpha(names))) std::abort();
+}
+
+}  // namespace
+}  // namespace graft
+
+extern "C" int LLVMFuzzerTestOneInput(const std::uint8_t* data, std::size_t size) {
+  for (const auto read : {graft::as_model, graft::as_adapter}) {
+    try {
+      read(graft::Config::parse({reinterpret_cast<const char*>(data), size}, "input"));
+    } catch (const graft::InputError&) {
+      // A refusal is a right answer.
+    }
+  }
+  return 0;
+}
