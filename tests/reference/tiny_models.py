@@ -138,7 +138,10 @@ def make_model(
     generator = torch.Generator().manual_seed(seed)
     for name, weight in model.named_parameters():
         noise = torch.randn(weight.shape, generator=generator)
-        if weight.dim() == 2:
+        if name.endswith("wpe.weight"):
+            # With smaller positions, greedy answers repeat one token and test little.
+            weight.data = 0.5 * noise
+        elif weight.dim() == 2:
             # Large enough that attention is far from uniform and the activations bend.
             weight.data = noise * model.config.hidden_size**-0.5
         else:
