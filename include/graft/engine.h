@@ -92,7 +92,7 @@ class Engine {
   Evaluation evaluate(const EvalOptions& options);
 
  private:
-  struct State;
+  class State;
   std::unique_ptr<State> state_;
 };
 

@@ -33,7 +33,7 @@ class Trainer {
   void save();
 
  private:
-  struct State;
+  class State;
   std::unique_ptr<State> state_;
 };
 

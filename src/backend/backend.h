@@ -27,6 +27,10 @@ class Backend {
   /// outlive the result.
   virtual Buffer share(std::span<const std::byte> bytes) = 0;
 
+  /// The bytes of a dense matrix in host memory, without a copy where the device can. They may
+  /// change with the matrix.
+  virtual Buffer view(const Matrix& matrix) = 0;
+
   /// Move the values of a dense f32 matrix.
   virtual void upload(std::span<const float> from, const Matrix& to) = 0;
   virtual void download(const Matrix& from, std::span<float> to) = 0;

@@ -18,6 +18,8 @@ class HostBackend : public Backend {
     return {Buffer(), const_cast<std::byte*>(bytes.data())};
   }
 
+  Buffer view(const Matrix& matrix) final { return {Buffer(), matrix.data}; }
+
   void upload(std::span<const float> from, const Matrix& to) final {
     std::copy(from.begin(), from.end(), to.floats());
   }

@@ -1,1 +1,1 @@
-graft_layer(data graft_text PkgConfig::utf8proc ZLIB::ZLIB)
+graft_layer(data graft_ops graft_text PkgConfig::utf8proc ZLIB::ZLIB)

@@ -41,6 +41,8 @@ class Decoder {
   /// What `train` would take. Computes nothing, and reads only the batch's sizes.
   PassMemory measure(const Batch& batch, const BackwardSettings& settings);
 
+  PassMemory measure_score(const Batch& batch) { return measure(batch, Goal::Score, {}); }
+
   /// Takes memory now, so that passes which need no more allocate nothing.
   void reserve(const PassMemory& memory);
 

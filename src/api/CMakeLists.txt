@@ -1,0 +1,1 @@
+graft_layer(api graft_train)

@@ -1,0 +1,237 @@
+#include "graft/engine.h"
+
+#include <algorithm>
+#include <cmath>
+#include <map>
+
+#include "api/internals.h"
+#include "api/runtime.h"
+#include "api/text_front_end.h"
+#include "base/json.h"
+#include "base/machine.h"
+#include "infer/generator.h"
+#include "infer/scoring.h"
+
+namespace graft {
+namespace {
+
+constexpr Index kScoredTokensPerPass = 1024;
+// The most that an answer may reason for, when it is judged.
+constexpr Index kReasoningTokens = 4096;
+
+const AdapterData* adapter_data(const EngineOptions& options, const Checkpoint& model) {
+  if (!options.adapter) return nullptr;
+  const auto& adapter = Internals::of(*options.adapter);
+  const Checkpoint& its_model = Internals::of(adapter.model).checkpoint;
+  if (&its_model != &model && its_model.fingerprint() != model.fingerprint()) {
+    fail_input("{} was opened for another model", adapter.folder.string());
+  }
+  return &adapter.data;
+}
+
+// Half of what the weights leave, since activations need their share.
+Index cache_budget(const Checkpoint& model) {
+  const Index available = available_memory();
+  return std::max((available - model.weight_bytes()) / 2, available / 8);
+}
+
+// The end tokens of a model that has no tokenizer.
+std::vector<TokenId> configured_end_tokens(const Path& folder) {
+  std::vector<TokenId> tokens;
+  for (const char* name : {"generation_config.json", "config.json"}) {
+    if (!std::filesystem::exists(folder / name)) continue;
+    // A number iterates as a list of one.
+    for (const Json& id : read_json_object(folder / name).value("eos_token_id", Json())) {
+      if (id.is_number_integer()) tokens.push_back(id);
+    }
+  }
+  return tokens;
+}
+
+// Whether what has been said so far, without reasoning, may yet become `expected`.
+bool may_become(std::string_view text, std::string_view expected) {
+  constexpr std::string_view kOpening = "<think>";
+  const std::string_view answer = final_answer(text);
+  return expected.starts_with(answer) || kOpening.starts_with(answer) ||
+         (text.find(kOpening) != std::string_view::npos &&
+          text.find("</think>") == std::string_view::npos);
+}
+
+}  // namespace
+
+class Engine::State {
+ public:
+  State(const Model& model, const EngineOptions& options, Reporter& reporter)
+      : model_(model),
+        options_(options),
+        reporter_(reporter),
+        checkpoint_(Internals::of(model).checkpoint),
+        backend_(make_backend(options.runtime)),
+        weights_(Weights::load(checkpoint_, adapter_data(options, checkpoint_), *backend_)),
+        decoder_(checkpoint_.spec(), weights_, *backend_),
+        generator_(checkpoint_.spec(), decoder_, *backend_, cache_budget(checkpoint_)),
+        text_(model.folder(), checkpoint_.spec(), options.chat,
+              options.adapter ? Internals::of(*options.adapter).folder : Path(), reporter) {}
+
+  TextFrontEnd& text() { return text_; }
+  int threads() const { return thread_count(options_.runtime); }
+
+  std::vector<Completion> generate(std::span<const Prompt> prompts, const SamplingOptions& sampling,
+                                   const GenerateCallbacks& callbacks) {
+    std::vector<Generator::PromptTokens> tokens;
+    for (const Prompt& prompt : prompts) tokens.emplace_back(prompt.token_ids);
+    const bool has_text = text_.has_tokenizer();
+    const bool all_raw = std::ranges::all_of(prompts, &Prompt::raw);
+    const std::vector<TokenId> raw_ends = end_tokens(true);
+    const std::vector<TokenId> chat_ends = all_raw ? raw_ends : end_tokens(false);
+
+    std::vector<Completion> completions(prompts.size());
+    std::vector<bool> finished(prompts.size());
+    std::map<std::size_t, StreamDecoder> streams;
+    std::size_t reported = 0;
+    generator_.generate(tokens, sampling, [&](std::size_t index, TokenId token, bool last) {
+      const Prompt& prompt = prompts[index];
+      Completion& completion = completions[index];
+      completion.token_ids.push_back(token);
+      completion.reached_end = std::ranges::count(prompt.raw ? raw_ends : chat_ends, token) > 0;
+      bool goes_on = !last && !completion.reached_end;
+      if (has_text) {
+        StreamDecoder& stream = stream_of(streams, index, prompt);
+        std::string piece = completion.reached_end ? "" : stream.push(token);
+        if (!goes_on) piece += stream.finish();
+        completion.text += piece;
+        if (!piece.empty() && callbacks.on_text && !callbacks.on_text(index, piece))
+          goes_on = false;
+      }
+      if (goes_on) return true;
+      streams.erase(index);
+      finished[index] = true;
+      for (; reported < prompts.size() && finished[reported]; ++reported) {
+        if (callbacks.on_completion) callbacks.on_completion(reported, completions[reported]);
+      }
+      return false;
+    });
+    return completions;
+  }
+
+  Evaluation evaluate(const EvalOptions& options) {
+    const Dataset data = text_.load(options.data, threads(), options.exact_match);
+    const RowList rows = all_rows(data);
+    Evaluation result = {.rows = data.rows(), .target_tokens = total_size(data, rows).targets};
+    // Before the scoring, since it refuses rows that ask nothing.
+    if (options.exact_match) result.exact_match = exact_match(data);
+    double done = 0;
+    result.loss =
+        score_rows(decoder_, data, rows, kScoredTokensPerPass, [&](std::span<const float> row) {
+          if (options.on_row) options.on_row(row);
+          reporter_.progress("Scoring", ++done, static_cast<double>(rows.size()), "");
+        });
+    if (!std::isfinite(result.loss)) {
+      fail("the loss is not finite; the model's weights or its adapter's are damaged");
+    }
+    result.perplexity = std::exp(result.loss);
+    return result;
+  }
+
+ private:
+  std::vector<TokenId> end_tokens(bool raw) {
+    if (!text_.has_tokenizer()) return configured_end_tokens(model_.folder());
+    if (raw) return text_.chat().assets().end_tokens;
+    return {text_.chat().stop_tokens().begin(), text_.chat().stop_tokens().end()};
+  }
+
+  StreamDecoder& stream_of(std::map<std::size_t, StreamDecoder>& streams, std::size_t index,
+                           const Prompt& prompt) {
+    constexpr std::size_t kContextTokens = 8;
+    const std::size_t context = prompt.raw ? std::min(kContextTokens, prompt.token_ids.size()) : 0;
+    return streams
+        .try_emplace(index, text_.chat().assets().tokenizer, true,
+                     std::span(prompt.token_ids).last(context))
+        .first->second;
+  }
+
+  // Whether the model may end reasoning that its prompt began, so that any text may be reasoning.
+  bool may_reason() {
+    return text_.chat().assets().tokenizer.find("</think>") ||
+           std::ranges::any_of(text_.chat().templates(), [](const auto& named) {
+             return named.second.find("think>") != std::string::npos;
+           });
+  }
+
+  double exact_match(const Dataset& data) {
+    std::vector<Prompt> prompts;
+    std::vector<std::string> expected;
+    std::size_t longest = 0;
+    for (std::int64_t row = 0; row < data.rows(); ++row) {
+      Question question = data.question(row);
+      if (!question.answer) fail_input("--exact-match needs an answer in row {}", row + 1);
+      longest = std::max(longest, question.answer->size());
+      expected.push_back(std::move(*question.answer));
+      prompts.push_back({std::move(question.prompt), question.raw});
+    }
+    const bool reasons = may_reason();
+    std::vector<std::string> said(prompts.size());
+    double matches = 0;
+    GenerateCallbacks callbacks;
+    // An answer that has gone wrong need not be finished.
+    callbacks.on_text = [&](std::size_t row, std::string_view piece) {
+      return reasons || may_become(said[row] += piece, expected[row]);
+    };
+    callbacks.on_completion = [&](std::size_t row, const Completion& completion) {
+      matches += completion.reached_end && final_answer(completion.text) == expected[row] ? 1 : 0;
+      reporter_.progress("Answering", static_cast<double>(row + 1),
+                         static_cast<double>(prompts.size()), "");
+    };
+    // A token is at least a byte.
+    const Index spare = reasons ? kReasoningTokens : SamplingOptions().max_tokens;
+    generate(prompts, {.max_tokens = static_cast<Index>(longest) + spare}, callbacks);
+    return matches / static_cast<double>(prompts.size());
+  }
+
+  Model model_;
+  EngineOptions options_;
+  Reporter& reporter_;
+  const Checkpoint& checkpoint_;
+  std::unique_ptr<Backend> backend_;
+  Weights weights_;
+  Decoder decoder_;
+  Generator generator_;
+  TextFrontEnd text_;
+};
+
+Engine::Engine(const Model& model, const EngineOptions& options, Reporter& reporter)
+    : state_(std::make_unique<State>(model, options, reporter)) {}
+Engine::Engine(Engine&& other) noexcept = default;
+Engine& Engine::operator=(Engine&& other) noexcept = default;
+Engine::~Engine() = default;
+
+Prompt Engine::chat_prompt(std::span<const Message> messages) {
+  Json conversation = {{"messages", Json::array()}};
+  for (const Message& message : messages) {
+    conversation["messages"].push_back({{"role", message.role}, {"content", message.content}});
+  }
+  return {state_->text().chat().encode_prompt(conversation), false};
+}
+
+Prompt Engine::raw_prompt(std::string_view text) {
+  state_->text().warn_if_chat_options("--raw");
+  return {state_->text().chat().encode_raw_prompt(text), true};
+}
+
+std::vector<Prompt> Engine::read_prompts(const DataOptions& data) {
+  std::vector<Prompt> prompts;
+  for (Question& question : state_->text().questions(data, state_->threads())) {
+    prompts.push_back({std::move(question.prompt), question.raw});
+  }
+  return prompts;
+}
+
+std::vector<Completion> Engine::generate(std::span<const Prompt> prompts,
+                                         const SamplingOptions& sampling,
+                                         const GenerateCallbacks& callbacks) {
+  return state_->generate(prompts, sampling, callbacks);
+}
+
+Evaluation Engine::evaluate(const EvalOptions& options) { return state_->evaluate(options); }
+
+}  // namespace graft

@@ -1,0 +1,26 @@
+#pragma once
+
+#include "graft/model.h"
+#include "lora/adapter.h"
+
+namespace graft {
+
+struct Model::State {
+  /// As the user gave it.
+  std::string name;
+  Checkpoint checkpoint;
+};
+
+struct Adapter::State {
+  Path folder;
+  Model model;
+  AdapterData data;
+};
+
+/// The way into the public handles, for the API's own files.
+struct Internals {
+  static const auto& of(const Model& model) { return *model.state_; }
+  static const auto& of(const Adapter& adapter) { return *adapter.state_; }
+};
+
+}  // namespace graft

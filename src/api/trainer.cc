@@ -1,0 +1,228 @@
+#include "graft/trainer.h"
+
+#include <chrono>
+#include <cmath>
+#include <ctime>
+
+#include "api/internals.h"
+#include "api/runtime.h"
+#include "api/text_front_end.h"
+#include "base/units.h"
+#include "train/options.h"
+#include "train/run_folder.h"
+#include "train/run_record.h"
+#include "train/training_loop.h"
+
+namespace graft {
+namespace {
+
+using Clock = std::chrono::steady_clock;
+
+constexpr std::chrono::minutes kSaveInterval{30};
+constexpr const char* kMomentsFile = "optimizer.safetensors";
+
+const TrainOptions& checked(const TrainOptions& options) {
+  check_options(options);
+  return options;
+}
+
+}  // namespace
+
+class Trainer::State {
+ public:
+  State(Model model, const TrainOptions& options, Reporter& reporter)
+      : model_(std::move(model)),
+        options_(checked(options)),
+        reporter_(reporter),
+        folder_(options_, model_.folder()),
+        steps_done_(folder_.resumed_step()),
+        saved_step_(steps_done_) {
+    std::optional<RunRecord> earlier;
+    if (steps_done_ > 0) earlier = RunRecord::read(folder_.record_path(), options_);
+    RuntimeOptions runtime = options_.runtime;
+    if (earlier && runtime.precision == Precision::Auto) runtime.precision = earlier->precision;
+    backend_ = make_backend(runtime);
+    const std::int64_t unix_time = earlier ? earlier->unix_time : std::time(nullptr);
+    open_starting_weights();
+    read_data(unix_time);
+    loop_.emplace(options_, resumed_model_ ? *resumed_model_ : base(),
+                  adapter_ ? &*adapter_ : nullptr, *data_, eval_data_ ? &*eval_data_ : nullptr,
+                  *backend_);
+
+    const MemoryPlan plan = earlier
+                                ? loop_->plan(options_.micro_tokens.value_or(earlier->micro_tokens),
+                                              earlier->recomputed_blocks)
+                                : loop_->plan(options_.micro_tokens, 0);
+    const RunRecord record = make_record(plan, unix_time);
+    if (earlier) record.check_continues(*earlier, folder_.path(), reporter_);
+    if (steps_done_ > total_steps()) {
+      fail_input("{} is saved at step {}, beyond the {} steps asked for; raise --steps or --epochs",
+                 folder_.path().string(), steps_done_, total_steps());
+    }
+    Parameters& parameters = loop_->parameters();
+    folder_.require_space(parameters.save_bytes() +
+                          storage_bytes(result_type(), parameters.count()));
+    loop_->start(plan);
+    if (earlier) parameters.read_moments(folder_.save_path(steps_done_) / kMomentsFile);
+
+    folder_.begin();
+    record.write(folder_.record_path(), options_);
+    // The process may have died between the save and the result.
+    if (earlier) write_weights(folder_.path(), result_type());
+    if (steps_done_ < total_steps()) announce(plan);
+  }
+
+  std::int64_t steps_done() const { return steps_done_; }
+  std::int64_t total_steps() const { return loop_->total_steps(); }
+
+  StepMetrics step() {
+    if (steps_done_ >= total_steps()) fail_input("the run has finished; there is no step to take");
+    const Clock::time_point start = Clock::now();
+    StepMetrics metrics = loop_->step(steps_done_ + 1);
+    if (!std::isfinite(metrics.loss)) fail_diverged("the loss is", metrics.step);
+    if (!std::isfinite(metrics.grad_norm)) fail_diverged("the gradient is", metrics.step);
+    ++steps_done_;
+    const auto due = [this](std::int64_t every) {
+      return steps_done_ % every == 0 || steps_done_ == total_steps();
+    };
+    if (loop_->validation_rows() > 0 &&
+        due(options_.eval_every.value_or(loop_->steps_per_epoch()))) {
+      metrics.eval_loss = loop_->validation_loss(reporter_);
+    }
+    metrics.seconds = std::chrono::duration<double>(Clock::now() - start).count();
+    folder_.log(metrics);
+    if (!std::isfinite(metrics.eval_loss.value_or(0))) {
+      fail_diverged("the validation loss is", metrics.step);
+    }
+    const bool overdue = !options_.save_every && Clock::now() - saved_time_ >= kSaveInterval;
+    if (overdue || due(options_.save_every.value_or(total_steps()))) save();
+    return metrics;
+  }
+
+  void save() {
+    if (!loop_->parameters().values_are_finite()) fail_diverged("the weights are", steps_done_);
+    if (saved_step_ != steps_done_) {
+      folder_.save(steps_done_, [this](const Path& save) {
+        write_weights(save, DType::F32);
+        loop_->parameters().write_moments(save / kMomentsFile);
+      });
+      saved_step_ = steps_done_;
+    }
+    write_weights(folder_.path(), result_type());
+    saved_time_ = Clock::now();
+  }
+
+ private:
+  const Checkpoint& base() const { return Internals::of(model_).checkpoint; }
+  DType result_type() const { return adapter_ ? DType::F32 : base().float_type(); }
+
+  // A save is an ordinary adapter or model in f32, so resuming opens it as one.
+  void open_starting_weights() {
+    const bool resumes = steps_done_ > 0;
+    const Path source = resumes ? folder_.save_path(steps_done_) : options_.init_adapter;
+    if (options_.method == Method::Full) {
+      if (resumes) resumed_model_.emplace(Checkpoint::open(source, reporter_));
+      return;
+    }
+    adapter_ = source.empty() ? make_adapter(base(), new_adapter_settings(options_))
+                              : read_adapter(source, base(), reporter_);
+    adapter_->dropout = options_.dropout;
+  }
+
+  void read_data(std::int64_t unix_time) {
+    TextFrontEnd text(model_.folder(), base().spec(), options_.chat, options_.init_adapter,
+                      reporter_, unix_time);
+    const int threads = thread_count(options_.runtime);
+    data_.emplace(text.load(options_.data, threads));
+    if (!options_.eval_data.empty()) {
+      DataOptions eval = options_.data;
+      eval.path = options_.eval_data;
+      eval_data_.emplace(text.load(eval, threads));
+    }
+    if (data_->uses_template()) {
+      templates_ = text.chat().templates();
+      stop_tokens_.assign(text.chat().stop_tokens().begin(), text.chat().stop_tokens().end());
+    } else if (text.has_tokenizer()) {
+      if (!options_.init_adapter.empty()) templates_ = load_templates(options_.init_adapter);
+      if (!templates_ || templates_->empty()) templates_ = load_templates(model_.folder());
+    }
+  }
+
+  RunRecord make_record(const MemoryPlan& plan, std::int64_t unix_time) const {
+    return {.model = Internals::of(model_).name,
+            .model_fingerprint = base().fingerprint(),
+            .data_fingerprint = data_->fingerprint(),
+            .unix_time = unix_time,
+            .steps = total_steps(),
+            .precision = backend_->compute_type() == DType::BF16 ? Precision::BF16 : Precision::F32,
+            .micro_tokens = plan.micro_tokens,
+            .recomputed_blocks = plan.recomputed_blocks};
+  }
+
+  void announce(const MemoryPlan& plan) {
+    reporter_.notice(fmt::format("Training {} parameters on {} rows for {} steps, in {} on {}",
+                                 loop_->parameters().count(), loop_->training_rows(), total_steps(),
+                                 backend_->compute_type() == DType::BF16 ? "bf16" : "f32",
+                                 backend_->description()));
+    reporter_.notice(
+        fmt::format("Memory: at most {}, with passes of {} tokens and {} of {} blocks "
+                    "recomputed",
+                    format_bytes(plan.total_bytes), plan.micro_tokens, plan.recomputed_blocks,
+                    base().spec().blocks.size()));
+    if (steps_done_ > 0) reporter_.notice(fmt::format("Resuming after step {}", steps_done_));
+    if (peak_learning_rate(options_) == 0 || (total_steps() == 1 && loop_->warmup_steps() > 0)) {
+      reporter_.warning(
+          "the learning rate is 0 throughout, so nothing will be learnt; give an "
+          "--lr above 0, and --warmup 0 for a single step");
+    } else if (loop_->warmup_steps() >= total_steps()) {
+      reporter_.warning("--warmup covers the whole run, so --lr is never reached");
+    }
+  }
+
+  void write_weights(const Path& folder, DType type) {
+    if (templates_) save_text_assets(model_.folder(), *templates_, folder);
+    Parameters& parameters = loop_->parameters();
+    if (adapter_) {
+      write_adapter(parameters.as_adapter(), base(), Internals::of(model_).name, folder);
+    } else {
+      write_checkpoint(base(), parameters.as_model(), type, stop_tokens_, folder);
+    }
+  }
+
+  [[noreturn]] void fail_diverged(std::string_view what, std::int64_t step) const {
+    fail("{} not finite at step {}; {}. A lower --lr usually helps", what, step,
+         saved_step_ > 0 ? fmt::format("the last good save, of step {}, stays in {}", saved_step_,
+                                       folder_.path().string())
+                         : "nothing was saved");
+  }
+
+  Model model_;
+  TrainOptions options_;
+  Reporter& reporter_;
+  RunFolder folder_;
+  std::int64_t steps_done_;
+  std::int64_t saved_step_;
+  Clock::time_point saved_time_ = Clock::now();
+  std::unique_ptr<Backend> backend_;
+  std::optional<AdapterData> adapter_;
+  std::optional<Checkpoint> resumed_model_;
+  std::optional<Dataset> data_;
+  std::optional<Dataset> eval_data_;
+  /// Absent if the model has no tokenizer.
+  std::optional<TemplateSet> templates_;
+  std::vector<TokenId> stop_tokens_;
+  std::optional<TrainingLoop> loop_;
+};
+
+Trainer::Trainer(const Model& model, const TrainOptions& options, Reporter& reporter)
+    : state_(std::make_unique<State>(model, options, reporter)) {}
+Trainer::Trainer(Trainer&& other) noexcept = default;
+Trainer& Trainer::operator=(Trainer&& other) noexcept = default;
+Trainer::~Trainer() = default;
+
+std::int64_t Trainer::steps_done() const { return state_->steps_done(); }
+std::int64_t Trainer::total_steps() const { return state_->total_steps(); }
+StepMetrics Trainer::step() { return state_->step(); }
+void Trainer::save() { state_->save(); }
+
+}  // namespace graft

@@ -1,0 +1,1 @@
+graft_layer(infer graft_model graft_data)

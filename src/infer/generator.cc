@@ -1,0 +1,143 @@
+#include "infer/generator.h"
+
+#include <algorithm>
+#include <bit>
+#include <numeric>
+
+#include "base/units.h"
+
+namespace graft {
+namespace {
+
+constexpr Index kMaxSequences = 96;
+constexpr Index kPassTokens = 512;
+
+Index pages_for(Index tokens) { return ceil_div(tokens, kPageTokens); }
+
+}  // namespace
+
+Generator::Generator(const ModelSpec& spec, Decoder& decoder, Backend& backend, Index cache_bytes)
+    : spec_(spec),
+      decoder_(decoder),
+      backend_(backend),
+      max_pages_(cache_bytes / PagedCache::page_bytes(spec, backend.compute_type())) {}
+
+Index Generator::max_length(PromptTokens prompt, const SamplingOptions& sampling) const {
+  // The last token is only predicted, and so needs no position.
+  return std::ssize(prompt) +
+         std::min(sampling.max_tokens, spec_.max_positions + 1 - std::ssize(prompt));
+}
+
+void Generator::check(PromptTokens prompt, std::size_t index) const {
+  if (prompt.empty()) fail_input("prompt {} has no tokens to continue", index + 1);
+  if (std::ssize(prompt) > spec_.max_positions) {
+    fail_input("prompt {} has {} tokens, but the model has only {} positions; shorten it",
+               index + 1, prompt.size(), spec_.max_positions);
+  }
+  for (const TokenId id : prompt) {
+    if (id < 0 || id >= spec_.vocabulary) {
+      fail_input("prompt {} has the token id {}, which is beyond the model's vocabulary of {}",
+                 index + 1, id, spec_.vocabulary);
+    }
+  }
+}
+
+void Generator::size_cache(std::span<const PromptTokens> prompts, const SamplingOptions& sampling) {
+  Index most = 0;
+  for (const PromptTokens prompt : prompts) {
+    most = std::max(most, pages_for(max_length(prompt, sampling)));
+  }
+  if (most > max_pages_) {
+    fail_input(
+        "{} tokens need a cache of {}, and memory is free for {} tokens; shorten the prompt "
+        "or lower --max-tokens",
+        most * kPageTokens,
+        format_bytes(most * PagedCache::page_bytes(spec_, backend_.compute_type())),
+        max_pages_ * kPageTokens);
+  }
+  // A power of two, so that a growing chat seldom loses its cache.
+  const std::uint64_t wanted = most * std::min(kMaxSequences, std::ssize(prompts));
+  const Index pages = std::min(static_cast<Index>(std::bit_ceil(wanted)), max_pages_);
+  if (cache_ && cache_->capacity() >= pages) return;
+  previous_ = {};
+  cache_.emplace(spec_, backend_, pages);
+}
+
+void Generator::release(Sequence& sequence, Index keep_pages) {
+  for (; std::ssize(sequence.pages) > keep_pages; sequence.pages.pop_back()) {
+    cache_->give_back(sequence.pages.back());
+  }
+}
+
+void Generator::inherit_prefix(Sequence& sequence) {
+  const Index common =
+      std::ranges::mismatch(sequence.tokens, previous_.tokens).in1 - sequence.tokens.begin();
+  sequence.cached = std::min({common, previous_.cached, std::ssize(sequence.tokens) - 1});
+  release(previous_, pages_for(sequence.cached));
+  sequence.pages = std::exchange(previous_, {}).pages;
+}
+
+void Generator::fill_batch(std::span<Sequence> running) {
+  batch_.clear();
+  batch_.cache = cache_->blocks();
+  // Sequences are in order of age, so those that are generating come before any prompt.
+  for (Sequence& sequence : running) {
+    const Index left = std::ssize(sequence.tokens) - sequence.cached;
+    const Index count = std::min(left, kPassTokens - batch_.size());
+    if (count == 0) break;
+    while (std::ssize(sequence.pages) < pages_for(sequence.cached + count)) {
+      sequence.pages.push_back(cache_->take());
+    }
+    batch_.add_cached(std::span(sequence.tokens).subspan(sequence.cached, count), sequence.cached,
+                      sequence.pages, count == left);
+    sequence.cached += count;
+  }
+}
+
+void Generator::generate(std::span<const PromptTokens> prompts, const SamplingOptions& sampling,
+                         OnToken on_token) try {
+  Sampler sampler(sampling);
+  for (std::size_t index = 0; index < prompts.size(); ++index) check(prompts[index], index);
+  if (prompts.empty()) return;
+  size_cache(prompts, sampling);
+
+  std::vector<Sequence> running;
+  std::size_t next = 0;
+  // A sequence is admitted only with room for its greatest length, so none is ever evicted.
+  Index unpromised = cache_->capacity();
+  while (next < prompts.size() || !running.empty()) {
+    for (; next < prompts.size() && std::ssize(running) < kMaxSequences; ++next) {
+      const Index length = max_length(prompts[next], sampling);
+      if (pages_for(length) > unpromised) break;
+      unpromised -= pages_for(length);
+      running.push_back({next, {prompts[next].begin(), prompts[next].end()}, length});
+      if (next == 0) inherit_prefix(running.back());
+    }
+    fill_batch(running);
+    std::span<const float> logits = decoder_.logits(batch_);
+    for (Sequence& sequence : running) {
+      if (sequence.cached < std::ssize(sequence.tokens)) break;
+      const std::uint64_t key =
+          derive_key(derive_key(sampling.seed, sequence.prompt), sequence.tokens.size());
+      sequence.tokens.push_back(sampler.choose(logits.first(spec_.vocabulary), key));
+      logits = logits.subspan(spec_.vocabulary);
+      const bool last = std::ssize(sequence.tokens) == sequence.max_length;
+      sequence.ended = !on_token(sequence.prompt, sequence.tokens.back(), last) || last;
+      if (!sequence.ended) continue;
+      unpromised += pages_for(sequence.max_length);
+      if (prompts.size() == 1) {
+        previous_ = sequence;
+      } else {
+        release(sequence, 0);
+      }
+    }
+    std::erase_if(running, [](const Sequence& sequence) { return sequence.ended; });
+  }
+} catch (...) {
+  // The running sequences' pages are lost with them.
+  previous_ = {};
+  cache_.reset();
+  throw;
+}
+
+}  // namespace graft

@@ -1,0 +1,1 @@
+graft_layer(train graft_infer)

@@ -1,0 +1,38 @@
+#pragma once
+
+#include <optional>
+
+#include "graft/train_options.h"
+#include "model/decoder.h"
+
+namespace graft {
+
+/// What a run asks of memory.
+struct MemoryNeeds {
+  Index limit = 0;
+  /// Weights and optimizer state.
+  Index fixed_bytes = 0;
+  Index longest_sequence = 0;
+  Index longest_eval_sequence = 0;
+  /// No step has more tokens.
+  Index step_tokens = 0;
+  std::optional<Index> micro_tokens;
+  Checkpointing checkpointing = Checkpointing::Auto;
+  /// Under Auto, recompute at least this many blocks.
+  int least_recomputed = 0;
+  bool full_tuning = false;
+};
+
+struct MemoryPlan {
+  Index micro_tokens = 0;
+  int recomputed_blocks = 0;
+  PassMemory pass;
+  Index total_bytes = 0;
+};
+
+/// The fastest plan that fits: smaller passes first, then recomputing as few blocks as will do.
+/// Throws InputError, saying what would fit, if none does.
+MemoryPlan plan_memory(const ModelSpec& spec, Decoder& decoder, float dropout,
+                       const MemoryNeeds& needs);
+
+}  // namespace graft

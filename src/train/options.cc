@@ -1,0 +1,143 @@
+#include "train/options.h"
+
+#include <algorithm>
+#include <cmath>
+
+#include "base/error.h"
+#include "base/json.h"
+
+namespace graft {
+namespace {
+
+// Far above real use, and low enough that no product of two overflows.
+constexpr std::int64_t kMaxCount = 2'000'000'000;
+
+void require(bool holds, std::string_view flag, std::string_view range) {
+  if (!holds) fail_input("{} must be {}", flag, range);
+}
+
+void require_count(std::optional<std::int64_t> value, std::string_view flag,
+                   std::int64_t most = kMaxCount) {
+  require(!value || (*value >= 1 && *value <= most), flag, fmt::format("from 1 to {}", most));
+}
+
+void require_positive(std::optional<double> value, std::string_view flag) {
+  require(!value || (std::isfinite(*value) && *value > 0), flag, "above 0");
+}
+
+void require_not_negative(double value, std::string_view flag) {
+  require(std::isfinite(value) && value >= 0, flag, "0 or more");
+}
+
+void require_share(double value, std::string_view flag) {
+  require(value >= 0 && value < 1, flag, "at least 0 and below 1");
+}
+
+void check_ranges(const TrainOptions& options) {
+  require_count(options.rank, "--rank", kMaxLoraRank);
+  require_positive(options.alpha, "--alpha");
+  require_share(static_cast<float>(options.dropout), "--dropout");
+  require_count(options.batch_size, "--batch-size");
+  require_count(options.micro_tokens, "--micro-tokens");
+  require_positive(options.epochs, "--epochs");
+  require_count(options.steps, "--steps");
+  require_not_negative(peak_learning_rate(options), "--lr");
+  require_share(options.beta1, "--betas");
+  require_share(options.beta2, "--betas");
+  require_positive(static_cast<float>(options.epsilon), "--eps");
+  require_not_negative(options.warmup, "--warmup");
+  require(options.warmup < 1 ||
+              (options.warmup == std::floor(options.warmup) && options.warmup <= kMaxCount),
+          "--warmup", "a whole number of steps, or a share below 1");
+  require_not_negative(options.weight_decay, "--weight-decay");
+  require_not_negative(options.clip, "--clip");
+  require(options.memory_limit.value_or(1) > 0, "--memory-limit", "above 0");
+  require_share(options.eval_fraction, "--eval-fraction");
+  require_count(options.eval_every, "--eval-every");
+  require_count(options.save_every, "--save-every");
+}
+
+void check_combinations(const TrainOptions& options) {
+  const auto refuse = [](bool given, std::string_view flag, std::string_view why) {
+    if (given) fail_input("{} has no effect {}; leave one out", flag, why);
+  };
+  const bool full = options.method == Method::Full;
+  const bool continues = !options.init_adapter.empty();
+  if (full || continues) {
+    const std::string_view why =
+        full ? "with --method full" : "with --init-adapter, which has its own";
+    refuse(options.rank.has_value(), "--rank", why);
+    refuse(options.alpha.has_value(), "--alpha", why);
+    refuse(options.rslora, "--rslora", why);
+    refuse(!options.targets.empty(), "--targets", why);
+  }
+  refuse(full && options.dropout > 0, "--dropout", "with --method full");
+  refuse(full && continues, "--init-adapter", "with --method full");
+  refuse(options.steps && options.epochs, "--epochs", "with --steps");
+  refuse(options.resume && options.overwrite, "--overwrite", "with --resume");
+  refuse(!options.eval_data.empty() && options.eval_fraction > 0, "--eval-fraction",
+         "with --eval-data");
+  if (options.eval_every && options.eval_data.empty() && options.eval_fraction == 0) {
+    fail_input("--eval-every has no effect without --eval-data or --eval-fraction");
+  }
+  if (options.eval_data == "-" && options.data.path == "-") {
+    fail_input("standard input cannot be both the data and --eval-data");
+  }
+  if (options.output.empty()) fail_input("name a folder for the result with -o");
+}
+
+}  // namespace
+
+void check_options(const TrainOptions& options) {
+  check_ranges(options);
+  check_combinations(options);
+}
+
+double peak_learning_rate(const TrainOptions& options) {
+  return options.learning_rate.value_or(options.method == Method::Full ? 2e-5 : 2e-4);
+}
+
+NewAdapter new_adapter_settings(const TrainOptions& options) {
+  const Index rank = options.rank.value_or(16);
+  return {
+      .targets = options.targets.empty() ? std::vector<std::string>{"all-linear"} : options.targets,
+      .rank = rank,
+      .alpha = options.alpha.value_or(2.0 * static_cast<double>(rank)),
+      .rslora = options.rslora,
+      .seed = options.seed};
+}
+
+Json fixed_settings(const TrainOptions& options) {
+  constexpr std::array<const char*, 3> kSchedules = {"cosine", "linear", "constant"};
+  Json settings;
+  settings["method"] = options.method == Method::Full ? "full" : "lora";
+  if (options.method == Method::Lora) {
+    settings["dropout"] = options.dropout;
+    settings["init-adapter"] = !options.init_adapter.empty();
+  }
+  if (options.method == Method::Lora && options.init_adapter.empty()) {
+    NewAdapter adapter = new_adapter_settings(options);
+    std::ranges::sort(adapter.targets);
+    settings["rank"] = adapter.rank;
+    settings["alpha"] = adapter.alpha;
+    settings["rslora"] = adapter.rslora;
+    settings["targets"] = adapter.targets;
+  }
+  settings["batch-size"] = options.batch_size;
+  settings["seed"] = options.seed;
+  settings["no-shuffle"] = !options.shuffle;
+  settings["optimizer"] = options.optimizer == Optimizer::Sgd ? "sgd" : "adamw";
+  settings["lr"] = peak_learning_rate(options);
+  if (options.optimizer == Optimizer::AdamW) {
+    settings["betas"] = {options.beta1, options.beta2};
+    settings["eps"] = options.epsilon;
+  }
+  settings["schedule"] = kSchedules.at(static_cast<std::size_t>(options.schedule));
+  settings["warmup"] = options.warmup;
+  settings["weight-decay"] = options.weight_decay;
+  settings["clip"] = options.clip;
+  settings["eval-fraction"] = options.eval_fraction;
+  return settings;
+}
+
+}  // namespace graft

@@ -1,0 +1,53 @@
+#pragma once
+
+#include <vector>
+
+#include "base/file.h"
+#include "base/function_ref.h"
+#include "graft/train_options.h"
+
+namespace graft {
+
+/// A run's output folder, locked against other runs:
+///
+///     run.json  metrics.jsonl  (the result)  saves/step-N/
+///
+/// Whenever the process dies, each file there is whole, and so is each save.
+class RunFolder {
+ public:
+  /// Changes nothing. Throws InputError if the folder holds what the options do not allow to be
+  /// replaced, or is one of the run's inputs.
+  RunFolder(const TrainOptions& options, const Path& model);
+
+  const Path& path() const { return path_; }
+  Path record_path() const { return path_ / "run.json"; }
+  Path save_path(std::int64_t step) const;
+
+  /// The step of the save to go on from, or 0.
+  std::int64_t resumed_step() const { return resumed_step_; }
+
+  /// Throws Error unless the disk has room for `bytes` more.
+  void require_space(std::int64_t bytes) const;
+
+  /// Creates the folder, and clears away what does not belong to the run as of `resumed_step`.
+  void begin();
+
+  void log(const StepMetrics& metrics);
+
+  /// Has `write` fill a folder, which then becomes the step's save. The two newest stay.
+  void save(std::int64_t step, FunctionRef<void(const Path&)> write);
+
+ private:
+  void lock();
+  std::vector<std::int64_t> saved_steps() const;
+  std::vector<Path> earlier_output() const;
+  void remove_unfinished() const;
+  void open_metrics();
+
+  Path path_;
+  FileDescriptor lock_;
+  FileDescriptor metrics_;
+  std::int64_t resumed_step_ = 0;
+};
+
+}  // namespace graft

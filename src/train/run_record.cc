@@ -1,0 +1,120 @@
+#include "train/run_record.h"
+
+#include "base/error.h"
+#include "base/json.h"
+#include "train/options.h"
+
+namespace graft {
+namespace {
+
+constexpr std::string_view kWayOut = "or start again with --overwrite or in another folder";
+
+std::string hex(std::uint64_t value) { return fmt::format("{:016x}", value); }
+
+std::uint64_t from_hex(const Json& text) {
+  return std::strtoull(text.get<std::string>().c_str(), nullptr, 16);
+}
+
+const char* precision_name(Precision precision) {
+  return precision == Precision::BF16 ? "bf16" : "f32";
+}
+
+void check_settings(const Json& saved, const TrainOptions& options, const Path& file) {
+  const Json settings = fixed_settings(options);
+  for (const auto& [flag, value] : settings.items()) {
+    const Json before = saved.value(flag, Json());
+    if (before == value) continue;
+    fail_input("cannot resume {}: it ran with --{} {}, not {}; use the same flags, {}",
+               file.parent_path().string(), flag, dump_json(before), dump_json(value), kWayOut);
+  }
+}
+
+}  // namespace
+
+RunRecord RunRecord::read(const Path& file, const TrainOptions& options) try {
+  const Json json = read_json_object(file);
+  if (json.at("format") != kFormat) {
+    fail_input("{} has format {}, and this release reads format {}; use a newer one", file.string(),
+               dump_json(json.at("format")), kFormat);
+  }
+  check_settings(json.at("settings"), options, file);
+  const Json& chosen = json.at("chosen");
+  RunRecord record = {
+      .model = json.at("model"),
+      .model_fingerprint = from_hex(json.at("model_fingerprint")),
+      .data_fingerprint = from_hex(json.at("data_fingerprint")),
+      .unix_time = json.at("unix_time"),
+      .steps = json.at("steps"),
+      .precision = chosen.at("precision") == "bf16" ? Precision::BF16 : Precision::F32,
+      .micro_tokens = chosen.at("micro-tokens"),
+      .recomputed_blocks = chosen.at("recomputed-blocks")};
+  if (record.micro_tokens < 1 || record.recomputed_blocks < 0) {
+    fail_input("{} is damaged: its memory plan is out of range", file.string());
+  }
+  return record;
+} catch (const Json::exception& error) {
+  fail_input("{} is damaged: {}", file.string(), error.what());
+}
+
+void RunRecord::write(const Path& file, const TrainOptions& options) const {
+  const DataOptions& data = options.data;
+  const ChatOptions& chat = options.chat;
+  Json inputs = {{"data", data.path}};
+  const auto add = [&](const char* flag, const std::string& text) {
+    if (!text.empty()) inputs[flag] = text;
+  };
+  add("prompt-column", data.prompt_column);
+  add("completion-column", data.completion_column);
+  add("eval-data", options.eval_data);
+  add("init-adapter", options.init_adapter.string());
+  add("chat-template", chat.template_file.string());
+  add("chat-template-kwargs", chat.template_kwargs);
+  if (chat.system) inputs["system"] = *chat.system;
+  if (data.raw) inputs["raw"] = true;
+  if (data.skip_bad_rows) inputs["skip-bad-rows"] = true;
+  if (data.max_length) inputs["max-length"] = *data.max_length;
+
+  const Json json = {{"format", kFormat},
+                     {"model", model},
+                     {"model_fingerprint", hex(model_fingerprint)},
+                     {"inputs", inputs},
+                     {"data_fingerprint", hex(data_fingerprint)},
+                     {"unix_time", unix_time},
+                     {"steps", steps},
+                     {"settings", fixed_settings(options)},
+                     {"chosen",
+                      {{"precision", precision_name(precision)},
+                       {"micro-tokens", micro_tokens},
+                       {"recomputed-blocks", recomputed_blocks}}}};
+  write_file_atomically(file, dump_json(json, 2) + "\n");
+}
+
+void RunRecord::check_continues(const RunRecord& earlier, const Path& folder,
+                                Reporter& reporter) const {
+  if (model_fingerprint != earlier.model_fingerprint) {
+    fail_input("cannot resume {}: it was trained from another model ({}); use that one, {}",
+               folder.string(), earlier.model, kWayOut);
+  }
+  if (data_fingerprint != earlier.data_fingerprint) {
+    fail_input(
+        "cannot resume {}: the data gives other tokens than it did; use the same file, "
+        "template and --max-length, {}",
+        folder.string(), kWayOut);
+  }
+  if (steps != earlier.steps) {
+    reporter.warning(
+        fmt::format("the run now has {} steps, not {}, and the learning rate follows "
+                    "the new length from here",
+                    steps, earlier.steps));
+  }
+  if (precision != earlier.precision) {
+    reporter.warning(fmt::format("--precision changes from {} to {}, which changes rounding",
+                                 precision_name(earlier.precision), precision_name(precision)));
+  }
+  if (micro_tokens != earlier.micro_tokens) {
+    reporter.warning(fmt::format("--micro-tokens changes from {} to {}, which changes rounding",
+                                 earlier.micro_tokens, micro_tokens));
+  }
+}
+
+}  // namespace graft
