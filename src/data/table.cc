@@ -71,7 +71,15 @@ bool is_identifier(std::string_view name) {
   });
 }
 
-// Lines of plain text have commas too, so this takes more than one.
+// A sentence may list "images, text, and sound".
+bool may_be_prose(const Header& header) {
+  const std::vector<std::string>& names = header.layout.columns;
+  if (names.size() < 2) return true;
+  return header.layout.padded && header.layout.delimiter != '\t' &&
+         (header.begin > 0 || !std::all_of(names.begin(), names.end(), is_identifier));
+}
+
+// Without a name that is known, it takes more to tell a table from lines of text.
 bool looks_like_header(const Header& header) {
   const std::vector<std::string>& names = header.layout.columns;
   return names.size() > 1 && header.fits_next_row && !header.layout.padded &&
@@ -87,7 +95,7 @@ std::optional<Header> find_header(TextInput& input, std::string_view delimiters,
     for (const char delimiter : delimiters) {
       Header header = try_header(input, offset, delimiter);
       const std::size_t width = header.layout.columns.size();
-      if ((declared || width > 1) && is_usable(header.layout.columns)) {
+      if ((declared || !may_be_prose(header)) && is_usable(header.layout.columns)) {
         if (header.fits_next_row) return header;
         if (!usable && (declared || line == 0)) usable = header;
       }

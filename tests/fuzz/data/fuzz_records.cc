@@ -1,0 +1,87 @@
+// The input is a data file, after one byte that chooses its name and the options.
+
+#include <unistd.h>
+
+#include <array>
+#include <cstdint>
+#include <filesystem>
+#include <fstream>
+#include <string>
+#include <utility>
+
+#include "base/error.h"
+#include "data/dataset.h"
+#include "text/tokenizer/spec.h"
+
+namespace graft {
+namespace {
+
+constexpr TokenId kEnd = 256;
+
+// One token for each byte, and the built-in template.
+ChatFormat byte_format() {
+  TokenizerSpec spec;
+  for (int byte = 0; byte < kEnd; ++byte) {
+    spec.model.tokens.push_back(fmt::format("<0x{:02X}>", byte));
+  }
+  spec.model.byte_fallback = true;
+  spec.added_tokens = {{.text = "<e>", .special = true, .normalized = false}};
+  spec.decoder.bytes = DecoderSpec::Bytes::Fallback;
+  Reporter silent;
+  return {{.tokenizer = Tokenizer(std::move(spec), "bytes"),
+           .named_tokens = {{"eos_token", "<e>"}},
+           .eos = kEnd,
+           .end_tokens = {kEnd}},
+          {},
+          silent};
+}
+
+const ChatFormat& chat() {
+  static const ChatFormat kFormat = byte_format();
+  return kFormat;
+}
+
+void check_rows(const Dataset& data, const DataSettings& settings) {
+  for (std::int64_t row = 0; row < data.rows(); ++row) {
+    std::int64_t tokens = 0;
+    for (const LabelledSequence& sequence : data.read(row)) {
+      tokens += std::ssize(sequence.tokens);
+      ensure(std::ssize(sequence.tokens) <= settings.max_length, "sequences that fit");
+      for (const TokenId id : sequence.tokens) ensure(id <= kEnd, "ids in the vocabulary");
+    }
+    ensure(tokens == data.size(row).tokens && data.size(row).targets > 0, "the stated size");
+  }
+}
+
+void read_file_with(std::uint8_t choice, std::string_view text) {
+  constexpr std::array kExtensions = {"", ".csv", ".tsv", ".json"};
+  const DataSettings settings{
+      .path = std::filesystem::temp_directory_path() /
+              fmt::format("fuzz-records-{}{}", ::getpid(), kExtensions[choice & 3]),
+      .raw = (choice & 4) != 0,
+      .skip_bad_rows = (choice & 8) != 0,
+      .max_length = (choice & 16) != 0 ? 40 : 8192,
+      .vocabulary = kEnd + 1,
+      .keep_questions = true};
+  std::ofstream(settings.path, std::ios::binary) << text;
+  Reporter silent;
+  try {
+    if ((choice & 32) != 0) {
+      read_questions(settings, chat, silent);
+    } else {
+      const Dataset data = Dataset::load(settings, chat, silent);
+      check_rows(data, settings);
+      data.question(0);
+    }
+  } catch (const InputError&) {
+  }
+  std::filesystem::remove(settings.path);
+}
+
+}  // namespace
+}  // namespace graft
+
+extern "C" int LLVMFuzzerTestOneInput(const std::uint8_t* data, std::size_t size) {
+  if (size > 0) graft::read_file_with(data[0], {reinterpret_cast<const char*>(data + 1), size - 1});
+  return 0;
+}
