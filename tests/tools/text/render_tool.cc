@@ -43,6 +43,6 @@ int main(int argc, char** argv) {
   const int repeats = argc > 1 ? std::stoi(argv[1]) : 1;
   // A strict dump, so that text which is not UTF-8 fails the test.
   for (std::string line; std::getline(std::cin, line);) {
-    std::cout << graft::answer(graft::parse_json(line, "input"), repeats).dump() << '\n';
+    std::cout << graft::answer(graft::parse_json(line, "input"), repeats).dump() << std::endl;
   }
 }
