@@ -190,8 +190,8 @@ void check(const Attention& op, DType compute) {
          "attention's queries and output to be alike, in the compute type");
   ensure(is(op.k, compute) && is_like(op.v, op.k),
          "attention's keys and values to be alike, in the compute type");
-  ensure(divides(op.head_size, op.k.cols) && op.head_size % 2 == 0 && divides(op.k.cols, op.q.cols),
-         "heads of an even size, and as many query heads for each key head");
+  ensure(divides(op.head_size, op.k.cols) && divides(op.k.cols, op.q.cols),
+         "whole heads, and as many query heads for each key head");
   ensure(op.scale > 0 && op.window >= 0, "attention to have a positive scale and a window from 0");
   ensure(!op.log_sum || is(op.log_sum, DType::F32, op.q.rows, op.heads()),
          "a log-sum for each token and head");

@@ -132,7 +132,7 @@ struct Attention {
   Matrix k;  // [tokens or cache rows, key_heads * head_size], compute
   Matrix v;  // as k. Head h reads key head h / (heads / key_heads)
   std::span<const Span> spans;
-  Index head_size = 0;  // even
+  Index head_size = 0;
   float scale = 1;      // positive
   Index window = 0;     // a token sees this many, itself included; 0 for all
   Matrix out;           // as q

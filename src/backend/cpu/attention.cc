@@ -100,7 +100,7 @@ class QueryBlock {
       const ScoreTile tile = score_tile(key, keys, q_across, scores, weights);
       const Matrix dweights = all_dweights.row_range(0, keys);
       const Matrix dscores = all_dscores.row_range(0, keys);
-      multiply(Words::rows_of(head_rows(op_.v, key, keys)), dout_across, {.out = dweights});
+      multiply(by_key(head_rows(op_.v, key, keys)), dout_across, {.out = dweights});
       kernels_.softmax.score_gradient(tile, log_sums.data(), deltas.data(), dweights, dscores);
       add_product(Words::rows_of(tile.weights), dout_down, dv.row_range(key, keys));
       add_product(Words::rows_of(dscores), q_down, dk.row_range(key, keys));
@@ -166,6 +166,14 @@ class QueryBlock {
     return panels;
   }
 
+  // Keys or values as a left operand: in place, unless a head ends in half a word.
+  Words by_key(const Matrix& rows) const {
+    if (rows.type == DType::F32 || rows.cols % 2 == 0) return Words::rows_of(rows);
+    const Panels panels = {spare_, word_count(rows.type, rows.cols), kPageTokens};
+    kernels_.product.pack(rows.transposed(), panels);
+    return panels.as_left();
+  }
+
   // A tile as the left operand of a sum over its keys. In f32 it already is one.
   Words by_query(const Matrix& tile, std::byte* memory) const {
     if (tile.type == DType::F32) return Panels{tile.data, tile.rows, tile.cols}.as_left();
@@ -193,7 +201,7 @@ class QueryBlock {
                             .positions = all_seen ? nullptr : positions_.data(),
                             .window = op_.window,
                             .weights = weights.row_range(0, keys)};
-    multiply(Words::rows_of(head_rows(op_.k, key, keys)), queries, {.out = tile.scores});
+    multiply(by_key(head_rows(op_.k, key, keys)), queries, {.out = tile.scores});
     return tile;
   }
 
@@ -205,6 +213,7 @@ class QueryBlock {
   Index first_;
   Index count_;
   std::byte* memory_;
+  std::byte* spare_ = take_slot();
   std::array<std::int32_t, kQueryBlock> positions_{};
 };
 
