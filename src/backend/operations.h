@@ -119,7 +119,8 @@ inline constexpr Index kPageTokens = 64;
 struct Span {
   Index begin = 0;
   Index length = 0;
-  /// The position of the first of these rows. Not 0 only with a cache, which holds the earlier keys.
+  /// The position of the first of these rows. Not 0 only with a cache, which holds the earlier
+  /// keys.
   Index past = 0;
   /// With a cache, position p is in its row pages[p / kPageTokens] * kPageTokens + p % kPageTokens.
   /// Without one this is empty, and position p is row begin + p.
@@ -133,10 +134,10 @@ struct Attention {
   Matrix v;  // as k. Head h reads key head h / (heads / key_heads)
   std::span<const Span> spans;
   Index head_size = 0;
-  float scale = 1;      // positive
-  Index window = 0;     // a token sees this many, itself included; 0 for all
-  Matrix out;           // as q
-  Matrix log_sum;       // optional, [tokens, heads], f32: log of the sum of exp(scale * q.k)
+  float scale = 1;   // positive
+  Index window = 0;  // a token sees this many, itself included; 0 for all
+  Matrix out;        // as q
+  Matrix log_sum;    // optional, [tokens, heads], f32: log of the sum of exp(scale * q.k)
 
   Index heads() const { return q.cols / head_size; }
   Index key_heads() const { return k.cols / head_size; }

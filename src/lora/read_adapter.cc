@@ -11,6 +11,18 @@ namespace {
 
 constexpr std::string_view kCheckBase = "check that this is the model it was trained on";
 
+bool is_transpose(const StoredTensor& left, const StoredTensor& right) {
+  const Index rows = left.shape[0];
+  const Index cols = left.shape[1];
+  if (right.shape != Shape{cols, rows}) return false;
+  const std::vector<float> across = left.to_f32();
+  const std::vector<float> down = right.to_f32();
+  for (Index i = 0; i < rows * cols; ++i) {
+    if (across[i] != down[i % cols * rows + i / cols]) return false;
+  }
+  return true;
+}
+
 // Fits an adapter's tensors to a model's modules. The config and the tensors must agree both ways:
 // where they do not, PEFT runs with part of the adapter missing.
 class Resolver {
@@ -32,6 +44,7 @@ class Resolver {
       if (saved.weight || saved.bias) adapter.saved.push_back(std::move(saved));
     }
     if (adapter.pairs.empty()) fail_input("{} holds no LoRA weights; save it again", file_);
+    check_tie(adapter.pairs.front(), adapter.pairs.back());
     return adapter;
   }
 
@@ -57,6 +70,16 @@ class Resolver {
   // With `ensure_weight_tying`, PEFT saves the head's tensors but lists only the embedding.
   bool follows_embedding(ModuleId id) const {
     return peft_.config.keeps_tie && model_.spec().tied_head && spec(id).role == Role::Head;
+  }
+
+  // PEFT loads both pairs into the same memory, so one of two that differ would be lost there.
+  void check_tie(const LoraPair& first, const LoraPair& last) const {
+    if (first.module != 0 || !follows_embedding(last.module)) return;
+    if (is_transpose(first.a, last.b) && is_transpose(first.b, last.a)) return;
+    fail_input(
+        "{}: the head's factors differ from the embedding's, though the config has "
+        "'ensure_weight_tying'; set that to false and list both in 'target_modules'",
+        file_);
   }
 
   bool is_saved(ModuleId id) const {

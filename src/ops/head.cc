@@ -92,6 +92,9 @@ void trained_head_backward(Pass& pass, const Value& x, const Matrix& u, const Mo
 
 void head_loss(Pass& pass, const Value& x, const Module& head, float loss_scale,
                const Matrix& logprobs) {
+  const Index vocabulary = head.weight.value.rows;
+  ensure(std::ranges::all_of(pass.batch.labels, [&](Index label) { return label < vocabulary; }),
+         "labels within the vocabulary");
   const Matrix state = pass.take(DType::F32, x.data.rows, SoftmaxState::kColumns);
   if (x.gradient != nullptr && !head.lora && !head.trains()) {
     frozen_head_loss(pass, x, head, loss_scale, state, logprobs);

@@ -7,8 +7,9 @@
 namespace graft {
 namespace {
 
-// Larger passes are no faster, since the weights are by then packed seldom enough.
-constexpr Index kLargestAutoTokens = 1024;
+// Each pass packs the weights anew. Beyond these sizes that no longer shows beside the products,
+// which in bf16 take half the time.
+constexpr Index largest_auto_tokens(DType compute) { return compute == DType::F32 ? 512 : 1024; }
 constexpr Index kSmallestAutoTokens = 128;
 // The program, the tokenizer and the threads' own buffers.
 constexpr Index kProgramBytes = 64'000'000;
@@ -23,7 +24,8 @@ class Planner {
     const int blocks = static_cast<int>(spec_.blocks.size());
     int recomputed = needs.checkpointing == Checkpointing::Auto ? needs.least_recomputed : 0;
     if (needs.checkpointing == Checkpointing::On) recomputed = blocks;
-    MemoryPlan plan = measure(needs, needs.micro_tokens.value_or(kLargestAutoTokens), recomputed);
+    MemoryPlan plan =
+        measure(needs, needs.micro_tokens.value_or(largest_auto_tokens(needs.compute)), recomputed);
     while (plan.total_bytes > needs.limit && !needs.micro_tokens &&
            plan.micro_tokens > std::max(kSmallestAutoTokens, needs.longest_sequence)) {
       plan = measure(needs, std::max(plan.micro_tokens / 2, needs.longest_sequence), recomputed);

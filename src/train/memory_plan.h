@@ -9,6 +9,7 @@ namespace graft {
 
 /// What a run asks of memory.
 struct MemoryNeeds {
+  DType compute = DType::F32;
   Index limit = 0;
   /// Weights and optimizer state.
   Index fixed_bytes = 0;

@@ -45,6 +45,7 @@ TrainingLoop::TrainingLoop(const TrainOptions& options, const Checkpoint& model,
                            const Dataset* eval_data, Backend& backend)
     : options_(options),
       model_(model),
+      compute_(backend.compute_type()),
       data_(data),
       eval_data_(eval_data != nullptr ? *eval_data : data),
       order_(split_rows(options, data, eval_data, eval_rows_), options.batch_size, options.shuffle,
@@ -66,6 +67,7 @@ MemoryPlan TrainingLoop::plan(std::optional<Index> micro_tokens, int least_recom
   // An adapter's starting values stay in memory beside those that train.
   const Index initial_bytes = full ? 0 : storage_bytes(DType::F32, parameters_.count());
   const MemoryNeeds needs = {
+      .compute = compute_,
       .limit = options_.memory_limit ? *options_.memory_limit : available_memory(),
       .fixed_bytes = model_.weight_bytes() + initial_bytes + parameters_.memory_bytes(),
       .longest_sequence = all.longest_sequence,

@@ -40,6 +40,7 @@ class TrainingLoop {
 
   const TrainOptions& options_;
   const Checkpoint& model_;
+  DType compute_;
   const Dataset& data_;
   const Dataset& eval_data_;
   RowList eval_rows_;

@@ -94,7 +94,9 @@ def test_adapters_go_both_ways(check, tiny_model, make, family, config):
 
 
 def trainable(model):
-    return {name for name, weight in model.named_parameters() if weight.requires_grad}
+    """By their names in the base, since a parent may be saved whole or module by module."""
+    names = (name for name, weight in model.named_parameters() if weight.requires_grad)
+    return {name.replace(".modules_to_save.default", "") for name in names}
 
 
 @pytest.mark.parametrize(
@@ -175,7 +177,7 @@ def test_other_prefixes_are_mapped(check, plain, tmp_path, prefix):
 def test_patterns_follow_the_names_they_were_written_for(check, tiny_model, make, tmp_path):
     def rules(body):
         return {
-            "target_modules": body + r"\.layers\.\d\.mlp\..*",
+            "target_modules": body + r"\.layers\.\d\.mlp\..*_proj",
             "exclude_modules": [body + ".layers.1.mlp.up_proj"],
             "alpha_pattern": {f"^{body}.layers.0.mlp.up_proj": 1},
         }
@@ -253,6 +255,14 @@ def test_an_adapter_applies_whole_or_not_at_all(check, plain, tmp_path, tensors,
 def test_unimplemented_features_are_refused_by_name(check, plain, tmp_path, key, value):
     model, adapter = plain
     assert f"'{key}'" in check.refusal(model, edited(adapter, tmp_path / "bad", **{key: value}))
+
+
+@pytest.mark.filterwarnings("ignore::UserWarning")
+def test_tied_factors_that_differ_are_refused(check, tiny_model, make, tmp_path):
+    model = tiny_model("smollm2")
+    tied = make(model, target_modules=ENDS, ensure_weight_tying=True)
+    apart = edited(tied, tmp_path / "apart", adding(PREFIX + "lm_head.lora_A.weight", 5, 78))
+    assert "ensure_weight_tying" in check.refusal(model, apart)
 
 
 def test_only_settings_that_peft_lacks_are_warned_about(check, plain, tmp_path):

@@ -207,7 +207,7 @@ def test_full_disk_under_the_log_is_an_error(own):
     assert "metrics.jsonl" in own.run("run", "--steps", 200, status=1, preexec_fn=full).stderr
 
 
-@pytest.mark.parametrize("name", ["optimizer.safetensors", "state.json"])
+@pytest.mark.parametrize("name", ["optimizer.safetensors", "adapter_model.safetensors"])
 def test_damaged_save_is_named_and_never_resumed_from(own, name):
     run = own.train("run", *STEADY, "--steps", 3, "--save-every", 2)
     path = run / "saves" / "step-3" / name

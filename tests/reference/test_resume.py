@@ -220,7 +220,6 @@ def test_kill_9_during_saves_loses_nothing(small, start, method):
         "*model.safetensors*.partial",
         "saves/*.partial/*model.safetensors*",
         "saves/*.partial/optimizer.safetensors*",
-        "saves/*.partial/state.json*",
     ]:
         process = start(*small.arguments("run", *flags, *ENDLESS, "--resume"))
         kill_while_present(process, run, pattern)

@@ -177,7 +177,8 @@ def make_adapter(folder, model, *, seed=0, **config):
     for name, weight in adapted.named_parameters():
         if weight.requires_grad:
             noise = 0.1 * torch.randn(weight.shape, generator=generator)
-            weight.data = noise if "lora_" in name else weight.data + noise
+            # In place, since a tied head shares its embedding's memory.
+            weight.data.copy_(noise if "lora_" in name else weight.data + noise)
     with warnings.catch_warnings(action="ignore"):
         adapted.save_pretrained(str(folder))
     return folder
