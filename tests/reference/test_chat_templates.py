@@ -6,12 +6,13 @@ from pathlib import Path
 
 import pytest
 from huggingface_hub import hf_hub_download
+from llama_cpp_source import llama_cpp_files
 from template_pair import TemplatePair
 
 TRL_TEMPLATES = Path(importlib.util.find_spec("trl").origin).parent / "chat_templates"
 SMOLLM2 = "HuggingFaceTB/SmolLM2-135M-Instruct"
 TOKENS = {"bos_token": "<s>", "eos_token": "</s>", "pad_token": "<pad>", "documents": None}
-AWKWARD = " \u3000It's \"ß\" <b>&amp;</b>\r\n\t中文 👩‍👧 \\n {{ x }} \x01\x7f\u2028 \n"
+AWKWARD = ' \u3000It\'s "ß" <b>&amp;</b>\r\n\t中文 👩‍👧 \\n {{ x }} \x01\x7f\u2028 \n'
 
 # The tools and conversations are model-written.
 WEATHER = {
@@ -68,7 +69,9 @@ def say(role, content, **fields):
 def calls(*arguments, content="", **fields):
     made = [
         {"id": f"call0000{i}", "type": "function", "function": {"name": name, "arguments": given}}
-        for i, (name, given) in enumerate(zip(["get_weather", "plan_route"], arguments, strict=False))
+        for i, (name, given) in enumerate(
+            zip(["get_weather", "plan_route"], arguments, strict=False)
+        )
     ]
     return say("assistant", content, tool_calls=made, **fields)
 
@@ -108,7 +111,10 @@ CONVERSATIONS = [
         ],
         "tools": TOOLS,
     },
-    {"messages": [USER, calls(NESTED, content=None, **THOUGHT), result({"a": [1]})], "tools": TOOLS},
+    {
+        "messages": [USER, calls(NESTED, content=None, **THOUGHT), result({"a": [1]})],
+        "tools": TOOLS,
+    },
     {"messages": [USER, calls('{"city": "Oslo"}'), result("cold"), ANSWER], "tools": [WEATHER]},
 ]
 CASES = [
@@ -125,13 +131,47 @@ def pair(build_dir):
 
 
 def test_the_main_families_are_among_the_templates():
-    families = {"llama3", "llama3_1", "qwen2_5", "qwen3", "mistral", "mistral_v2", "gemma", "gemma3"}
+    families = {
+        "llama3",
+        "llama3_1",
+        "qwen2_5",
+        "qwen3",
+        "mistral",
+        "mistral_v2",
+        "gemma",
+        "gemma3",
+    }
     assert families <= {path.stem for path in TRL_TEMPLATES.glob("*.jinja")}
 
 
 @pytest.mark.parametrize("path", sorted(TRL_TEMPLATES.glob("*.jinja")), ids=lambda path: path.stem)
 def test_trl_template(pair, path):
     assert pair.compare(path.read_text(encoding="utf-8"), CASES) >= 4
+
+
+def test_llama_cpp_templates(pair, subtests):
+    for path in sorted(llama_cpp_files().glob("*.jinja")):
+        with subtests.test(path.stem):
+            pair.compare(path.read_text(encoding="utf-8"), CASES)
+
+
+@pytest.mark.parametrize(
+    "name",
+    [
+        "meta-llama-Llama-3.1-8B-Instruct",
+        "Qwen-Qwen2.5-7B-Instruct",
+        "Qwen-Qwen3-0.6B",
+        "mistralai-Mistral-Nemo-Instruct-2407",
+        "google-gemma-4-31B-it",
+    ],
+)
+def test_tools_calls_and_results_are_printed(pair, name):
+    source = (llama_cpp_files() / f"{name}.jinja").read_text(encoding="utf-8")
+    messages = [USER, calls({"city": "Oslo"}), result("12 °C")]
+    case = {**TOKENS, "messages": messages, "tools": TOOLS, "add_generation_prompt": True}
+    assert pair.compare(source, [case]) == 1
+    [ours] = pair.render(source, [case])
+    assert all(part in ours["text"] for part in ("plan_route", "Oslo", "12 °C"))
 
 
 def test_smollm2_template(pair):

@@ -1,5 +1,6 @@
 """The template language, piece by piece, against Jinja as transformers sets it up."""
 
+import copy
 import random
 import unicodedata
 
@@ -14,6 +15,7 @@ VARIABLES = {
     "tree": [{"id": 1, "sub": [{"id": 2, "sub": [{"id": 3}]}]}, {"id": 4}],
 }
 
+# One template to a line, which an indented line continues.
 RENDERED = r"""
 {{ 1 + 2 * 3 ** 2 ~ 4 if false else 2 ** 3 ** 2 }} {{ -n[0] ** 2 }} {{ 1 ~ 2 * 3 }} {{ -n[0]|abs }}
 {{ 1 < 2 < 3 }} {{ 3 > 2 > 2 }} {{ not 1 in n }} {{ 4 not in n }} {{ not none is none or 0 or '' }}
@@ -21,52 +23,85 @@ RENDERED = r"""
 {{ 0x1F }} {{ 0b11 }} {{ 0o17 }} {{ 1_000 }} {{ 1_0.5e-3 }} {{ 1E3 }} {{ [[1, 2]].0.1 }} {{ 00 }}
 {{ 'a' "b" '\x41\u00e9\U0001F600\101\0\q\'\"\\\a\b\f\v' }} {{ '}}' }}{{ {'a': {'b': 1}} }}
 {{ () }} {{ (1,) }} {{ 1, 2 }} {{ [1, 2,] }} {{ {1: 2, 1.0: 3, (1, 'a'): none,} }} {{ [y] }}
-{{ d.items() }} {{ d.keys() }} {{ d.values() }} {{ d['items'] }} {{ d.items is callable }} {{ d._p }}
-{{ d.pop }}|{{ d['pop'] }} {{ n.append is defined }} {{ {}['items']['type'] is defined }} {{ x.__class__ }}
-{{ d.get('z') }} {{ d.get('z', 1) }} {{ d['get']('b') }} {{ n.index(2) }} {{ n.count(1) }} {{ d.copy() }}
+{{ d.items() }} {{ d.keys() }} {{ d.values() }} {{ d['items'] }} {{ d.items is callable }}
+    {{ d._p }}
+{{ d.pop }}|{{ d['pop'] }} {{ n.append is defined }} {{ {}['items']['type'] is defined }}
+    {{ x.__class__ }}
+{{ d.get('z') }} {{ d.get('z', 1) }} {{ d['get']('b') }} {{ n.index(2) }} {{ n.count(1) }}
+    {{ d.copy() }}
 {% set f = x.upper %}{{ f() }} {{ none.a }} {{ n[9] }} {{ n[-1] }} {{ n['a'] }} {{ n[none] }}
-{{ y }}|{{ y|length }} {{ y|list }} {{ y == z }} {{ 1 in y }} {{ y ~ 1 }} {{ y|default('u') }} {{ y|trim }}
-{{ y is iterable }} {{ y is sequence }} {{ y is callable }} {{ y|first }} {{ y|last }} {{ y|items|list }}
-{% for i in n %}{{ loop.index }}{{ loop.index0 }}{{ loop.revindex }}{{ loop.revindex0 }}{% endfor %}
-{% for i in n %}{{ [loop.first, loop.last, loop.length, loop.previtem, loop.nextitem] }}{% endfor %}
-{% for i in [1, 1, 2] %}{{ loop.cycle('a', 'b') }}{{ loop.changed(i) }}{{ loop|length }}{% endfor %}
-{% for i in n if i > 1 %}{{ i }}/{{ loop.length }}{% endfor %}{% for i in [] %}{% else %}no{% endfor %}
-{% for i in n %}{% break %}{% else %}a{% endfor %}{% for i in n %}{% continue %}{% else %}b{% endfor %}
+{{ y }}|{{ y|length }} {{ y|list }} {{ y == z }} {{ 1 in y }} {{ y ~ 1 }} {{ y|default('u') }}
+    {{ y|trim }}
+{{ y is iterable }} {{ y is sequence }} {{ y is callable }} {{ y|first }} {{ y|last }}
+    {{ y|items|list }}
+{% for i in n %}{{ loop.index }}{{ loop.index0 }}{{ loop.revindex }}{{ loop.revindex0 }}
+    {% endfor %}
+{% for i in n %}{{ [loop.first, loop.last, loop.length, loop.previtem, loop.nextitem] }}
+    {% endfor %}
+{% for i in [1, 1, 2] %}{{ loop.cycle('a', 'b') }}{{ loop.changed(i) }}{{ loop|length }}
+    {% endfor %}
+{% for i in n if i > 1 %}{{ i }}/{{ loop.length }}{% endfor %}{% for i in [] %}
+    {% else %}no{% endfor %}
+{% for i in n %}{% break %}{% else %}a{% endfor %}{% for i in n %}{% continue %}
+    {% else %}b{% endfor %}
 {% for i in n %}{% for j in n if j != loop.index %}{{ j }}{% endfor %};{% endfor %}
 {% set s = namespace(on=1) %}{% for i in n if s.on %}{{ i }}{% set s.on = 0 %}{% endfor %}
 {% set s = namespace(on=1) %}{% for i in n if s.on %}{{ loop.last }}{% set s.on = 0 %}{% endfor %}
 {% for t in tree recursive %}{{ t.id }}@{{ loop.depth }}({{ loop(t.sub) }}){% else %}-{% endfor %}
-{% for k, (a, b) in [(1, 'xy')] %}{{ k }}{{ b }}{{ a }}{% endfor %}{% for k in d %}{{ k }}{% endfor %}
+{% for k, (a, b) in [(1, 'xy')] %}{{ k }}{{ b }}{{ a }}{% endfor %}{% for k in d %}{{ k }}
+    {% endfor %}
 {% for i in 1, 2: %}{{ x }}{% set x = i %}{{ x }}{% endfor %}{{ x }}{{ i }}
 {% for i in n %}{{ x }}{% endfor %}{% set x = 1 %}{{ x }}
 {% for i in n %}{% set t %}a{% break %}{% endset %}b{% endfor %}c
-{% set a, b = 1, 2 %}{% set a, b = b, a %}{{ a }}{{ b }}{% with a = 5, c = a %}{{ a }}{{ c }}{% endwith %}
-{% set t | upper | replace('A', x) %}a{% set x = 1 %}{% endset %}{{ t }}{% filter title %}a b{% endfilter %}
-{% set s = namespace({'a': 1}, b=2) %}{% set s.c %}t{% endset %}{% set s.a = s['b'] %}{{ s }}{{ s.z }}
+{% set a, b = 1, 2 %}{% set a, b = b, a %}{{ a }}{{ b }}{% with a = 5, c = a %}{{ a }}{{ c }}
+    {% endwith %}
+{% set t | upper | replace('A', x) %}a{% set x = 1 %}{% endset %}{{ t }}
+    {% filter title %}a b{% endfilter %}
+{% set s = namespace({'a': 1}, b=2) %}{% set s.c %}t{% endset %}{% set s.a = s['b'] %}{{ s }}
+    {{ s.z }}
 {% generation %}{% set x = 1 %}{{ x }}{% endgeneration %}{{ x }}
-{% macro m(a, b=a ~ x, c=none) %}{{ [a, b, c] }}{% endmacro %}{{ m(1) }}{{ m(c=2, a=3) }}{{ m(1, y) }}
+{% macro m(a, b=a ~ x, c=none) %}{{ [a, b, c] }}{% endmacro %}{{ m(1) }}{{ m(c=2, a=3) }}
+    {{ m(1, y) }}
 {% macro m(a) %}{{ varargs }}{{ kwargs }}{% endmacro %}{{ m(1, 2, 3, a=4, z=5) }}{{ m()|length }}
-{% macro f(i) %}{{ i }}{{ g(i - 1) if i }}{% endmacro %}{% macro g(i) %}{{ f(i) }}{% endmacro %}{{ f(40) }}
+{% macro m(a) %}{{ a }}{{ varargs }}{{ kwargs }}{% endmacro %}{{ m(0, z=1, *n, y=2, **d,) }}
+    {{ m(*y) }}
+{{ dict(d, **{x: 1, 'b': 2}) }} {{ range(*n[1:])|list }} {{ n|join(**{'d': x}) }}
+    {{ dict(**{'*': n}) }}
+{% macro f(i) %}{{ i }}{{ g(i - 1) if i }}{% endmacro %}{% macro g(i) %}{{ f(i) }}{% endmacro %}
+    {{ f(40) }}
 {% macro m(a) %}<{{ caller(a + 1) }}>{% endmacro %}{% call(v) m(1) %}{{ v }}{{ x }}{% endcall %}
 {% macro m() %}{{ i }}{{ z }}{% endmacro %}{% set z = 1 %}{% for i in n %}{{ m() }}{% endfor %}
 {% set g = n|select %}{{ g|first }}{{ g|list }}{{ g|list }} {{ 'true' if []|select }} {{ g[0] }}
-{{ rows|map(attribute='v.w', default=0)|list }} {{ rows|map(attribute='k')|map('upper')|unique|join }}
-{{ rows|selectattr('k', 'in', 'ab')|list }} {{ rows|rejectattr('v')|list }} {{ n|reject('odd')|list }}
+{{ rows|map(attribute='v.w', default=0)|list }}
+    {{ rows|map(attribute='k')|map('upper')|unique|join }}
+{{ rows|selectattr('k', 'in', 'ab')|list }} {{ rows|rejectattr('v')|list }}
+    {{ n|reject('odd')|list }}
 {{ rows|sort(attribute='k') }} {{ rows|sort(true, attribute='k,k') }} {{ rows|join('-', 'k') }}
-{{ d|dictsort }} {{ d|dictsort(true) }} {{ d|dictsort(by='value', reverse=true) }} {{ n|sum(start=1) }}
+{{ d|dictsort }} {{ d|dictsort(true) }} {{ d|dictsort(by='value', reverse=true) }}
+    {{ n|sum(start=1) }}
 {{ rows|max(attribute='k') }} {{ rows|min(attribute='k') }} {{ [[1], [2]]|sum(start=[]) }}
-{{ '<' + x|safe + '&"' }} {{ ('<'|safe ~ '<') + '<' }} {{ ('<'|safe|trim|upper)[:1] + "'" }} {{ [x|e|e] }}
-{{ tree|tojson(indent=2) }} {{ d|tojson(sort_keys=true, separators=(',', ':')) }} {{ n|tojson(indent='\t') }}
-{{ {1: 2, none: 3, 1.5: (), false: {}}|tojson(indent=0) }} {{ 'é😀\x7f'|tojson(true) }} {{ 'inf'|float|tojson }}
-{{ '%s %r %5d|%-5s|%05.1f %+d %x %e %g %% %.2s' % (x, x, 1, 'é', -2.25, 3, 255, 1.5, 1e-5, 'éàü') }}
+{{ '<' + x|safe + '&"' }} {{ ('<'|safe ~ '<') + '<' }} {{ ('<'|safe|trim|upper)[:1] + "'" }}
+    {{ [x|e|e] }}
+{{ tree|tojson(indent=2) }} {{ d|tojson(sort_keys=true, separators=(',', ':')) }}
+    {{ n|tojson(indent='\t') }}
+{{ {1: 2, none: 3, 1.5: (), false: {}}|tojson(indent=0) }} {{ 'é😀\x7f'|tojson(true) }}
+    {{ 'inf'|float|tojson }}
+{{ '%s %r %5d|%-5s|%05.1f' % (x, x, 1, 'é', -2.25) }}
+{{ '%+d %x %e %g %% %.2s' % (3, 255, 1.5, 1e-5, 'éàü') }}
 {{ '%(b)s' % d }} {{ '%s'|format(n) }} {{ '%(a)03d'|format(a=4.7) }} {{ '%s' % y }}
-{{ '{} {!r} {a}{{}}'.format(1, x, a=n) }} {{ '{1:>4}{0:*^6}{1:03d}{2:+.2f}{0:4}'.format('é', 7, 0.125) }}
+{{ '{} {!r} {a}{{}}'.format(1, x, a=n) }}
+    {{ '{1:>4}{0:*^6}{1:03d}{2:+.2f}{0:4}'.format('é', 7, 0.125) }}
 {{ range(3)|list }} {{ range(5, 0, -2)|list }} {{ range(9)[2::3]|list }} {{ dict([(1, 2)], a=3) }}
-{{ strftime_now('%d %b %Y, %A %-d %B %y %H:%M:%S %I%p %j %U %F %z%% é') }} {{ strftime_now is defined }}
-{{ 'aaa'.replace('a', 'b', 2) }} {{ 'éa'.replace('', '-') }} {{ 'abc'|replace('', 1, 2) }} {{ 'ff'|int(base=16) }}
-{{ x.startswith(('a', 'o')) }} {{ ', '.join(d) }} {{ 'a\n\nb'|indent('>', true, true) }} {{ 3 is in n }}
-{{ 2.675|round(2) }} {{ 2.5|round }} {{ 2.1|round(0, 'ceil') }} {{ 25|round(1, 'floor') }} {{ 7 is divisibleby 7 }}
-{% set s = namespace(t='a' * 2000) %}{% set u = s.t ~ 'u' %}{{ (u ~ 'v')[-3:] }}{{ (u ~ 'w')[-3:] }}{{ u[-3:] }}
+{{ strftime_now('%d %b %Y, %A %-d %B %y %H:%M:%S %I%p %j %U %F %z%% é') }}
+    {{ strftime_now is defined }}
+{{ 'aaa'.replace('a', 'b', 2) }} {{ 'éa'.replace('', '-') }} {{ 'abc'|replace('', 1, 2) }}
+    {{ 'ff'|int(base=16) }}
+{{ x.startswith(('a', 'o')) }} {{ ', '.join(d) }} {{ 'a\n\nb'|indent('>', true, true) }}
+    {{ 3 is in n }}
+{{ 2.675|round(2) }} {{ 2.5|round }} {{ 2.1|round(0, 'ceil') }} {{ 25|round(1, 'floor') }}
+    {{ 7 is divisibleby 7 }}
+{% set s = namespace(t='a' * 2000) %}{% set u = s.t ~ 'u' %}{{ (u ~ 'v')[-3:] }}
+    {{ (u ~ 'w')[-3:] }}{{ u[-3:] }}
 {% if false %}{{ x|no_such_filter }}{% elif none %}b{% else %}c{% endif %}
 """
 
@@ -106,6 +141,12 @@ RAISED = r"""
 {{ '\x1' }}
 {{ (1] }}
 {{ f(a=1, 2) }}
+{{ dict(b=1, **d) }}
+{{ dict(**n) }}
+{{ dict(**{1: 2}) }}
+{{ dict(**d, a=1) }}
+{{ range(*[1], *[2]) }}
+{{ range(*[1], 2) }}
 {# a
 {% raw %} a
 """
@@ -131,7 +172,15 @@ BINARY = [
     *["a * b", "a in b", "a and b", "a or b", "a[b]", "a[b:]", "a is sameas b", "a.get(b)"],
 ]
 
-TEXTS = ["", "a", " a  é\u3000b\x1c", "éaéaaé", "a\r\nb\n\n\x0bc\u2028", "ΟΔΟΣ Σ aΣ'b", "it's x-ray (ßa"]
+TEXTS = [
+    "",
+    "a",
+    " a  é\u3000b\x1c",
+    "éaéaaé",
+    "a\r\nb\n\n\x0bc\u2028",
+    "ΟΔΟΣ Σ aΣ'b",
+    "it's x-ray (ßa",
+]
 SEARCHES = ["find", "rfind", "index", "rindex", "count", "startswith", "endswith"]
 CUTS = ["split", "rsplit", "partition", "rpartition", "strip", "lstrip", "rstrip", "removeprefix"]
 CASES = ["upper", "lower", "title", "capitalize"]
@@ -144,7 +193,7 @@ def pair(build_dir):
         yield both
 
 
-@pytest.mark.parametrize("source", RENDERED.strip().splitlines())
+@pytest.mark.parametrize("source", RENDERED.replace("\n    ", " ").strip().splitlines())
 def test_renders(pair, source):
     assert pair.compare(source, [VARIABLES]) == 1
 
@@ -163,8 +212,31 @@ def test_every_kind_of_operand(pair, expression):
 @pytest.mark.parametrize("expression", BINARY)
 def test_every_pair_of_operands(pair, expression):
     firsts, seconds = ([{}, *({name: value} for value in VALUES)] for name in "ab")
-    cases = [first | second for first in firsts for second in seconds]
+    # The engine gets its variables as JSON, where no two are the same object.
+    cases = [first | copy.deepcopy(second) for first in firsts for second in seconds]
     assert pair.compare(f"{{{{ {expression} }}}}", cases, may_refuse=True) >= 20
+
+
+RUNAWAYS = {
+    "{% set r = range(99999) %}{% for i in r %}{% for j in r %}{% endfor %}{% endfor %}": "steps",
+    "{% macro m() %}{{ m() }}{% endmacro %}{{ m() }}": "2000 levels",
+    "{% for i in [1] recursive %}{{ loop([1]) }}{% endfor %}": "2000 levels",
+    "{% set s = namespace(a=0) %}{% for i in range(9999) %}{% set s.a = [s.a] %}{% endfor %}"
+    "{{ s.a|tojson }}": "2000 levels",
+    "{{ 'a' * 10 ** 8 }}": "64 MiB",
+    "{% for i in range(99999) %}{{ 'a' * 999 }}{% endfor %}": "64 MiB",
+    "{{ [0] * 10 ** 9 }}": "512 MiB",
+    "{{ " + "(" * 9999 + "1" + ")" * 9999 + " }}": "200 levels",
+    "{{ 1" + " + 1" * 9999 + " }}": "200 levels",
+    "{% if 1 %}" * 9999: "200 levels",
+    "a" * (2**20 + 1): "1 MiB",
+}
+
+
+@pytest.mark.parametrize("source", RUNAWAYS, ids=lambda source: source[:40])
+def test_stated_limits(pair, source):
+    [result] = pair.render(source, [{}])
+    assert RUNAWAYS[source] in result["error"]
 
 
 def test_string_methods(pair):
@@ -194,8 +266,13 @@ def test_characters(pair):
         character
         for code, character in enumerate(map(chr, range(0x20000)))
         if unicodedata.category(character) != "Cs"
-        and (code < 0x800 or code % 97 == 0 or character.isspace() or (character + "a").istitle()
-             or character.islower())
+        and (
+            code < 0x800
+            or code % 97 == 0
+            or character.isspace()
+            or (character + "a").istitle()
+            or character.islower()
+        )
     ]
     calls = ", ".join(f"c.{name}()" for name in [*CASES, *CLASSES])
     source = f"{{{{ [c, c|tojson, c|tojson(true), ('aΣ' ~ c).lower(), {calls}] }}}}"
@@ -206,7 +283,7 @@ def test_floats(pair):
     rng = random.Random(0)
     numbers = [rng.uniform(-1, 1) * 10.0 ** rng.randrange(-20, 22) for _ in range(500)]
     numbers += [10.0**power for power in range(-8, 24)] + [5e-324, 1.7976931348623157e308]
-    source = "{{ a }} {{ a|tojson }} {{ a % 0.3 }} {{ a // 7 }} {{ a|round(3) }} {{ '%.3f %g' % (a, a) }}"
+    source = "{{ [a, a|tojson, a % 0.3, a // 7, a // -3, a|round(3), '%.3f %g' % (a, a)] }} {{ a }}"
     assert pair.compare(source, [{"a": a} for a in numbers]) == len(numbers)
 
 
@@ -214,7 +291,9 @@ def test_white_space(pair):
     rng = random.Random(0)
 
     def gap():
-        return "".join(rng.choices(["\n", "\r\n", "\r", " ", "\t", "\xa0", "a"], k=rng.randrange(4)))
+        return "".join(
+            rng.choices(["\n", "\r\n", "\r", " ", "\t", "\xa0", "a"], k=rng.randrange(4))
+        )
 
     def tag(opener, inside, closer, signs=("", "", "-", "+")):
         return opener + rng.choice(["", "", "-", "+"]) + inside + rng.choice(signs) + closer + gap()

@@ -1,19 +1,16 @@
 """Token ids and decoded text against `tokenizers`; tokenizer folders against transformers."""
 
 import json
-import os
 import random
 import shutil
 import subprocess
-import sys
-import tarfile
-import tempfile
 import unicodedata
 from functools import cache
 from pathlib import Path
 
 import pytest
 from huggingface_hub import hf_hub_download
+from llama_cpp_source import VOCABULARIES, llama_cpp_files
 from tokenizers import AddedToken, Regex, Tokenizer, decoders, models, normalizers, processors
 from tokenizers import pre_tokenizers as pre
 from tokenizers.trainers import BpeTrainer
@@ -23,7 +20,6 @@ from transformers.integrations.gguf.gguf_tokenizer_mapping import GGUF_PRE_TOKEN
 
 SMOLLM2 = "HuggingFaceTB/SmolLM2-135M-Instruct"
 GPT2 = "openai-community/gpt2"
-LLAMA_CPP_PYTHON = "0.3.38"
 
 PHRASES = """
 the The THE quick brown fox international tokenization don't I'LL we've it'ſ HTTPServer
@@ -152,38 +148,20 @@ def from_gguf(path):
     return tokenizer
 
 
-GGUF_VOCABULARIES = ["llama-spm", "llama-bpe", "qwen2", "gemma-4"]
+def gguf_folder(name):
+    """Converting takes seconds, so the result is kept."""
+    folder = llama_cpp_files() / name
+    if not (folder / "tokenizer.json").exists():
+        folder.mkdir(exist_ok=True)
+        tokenizer = from_gguf(folder.parent / f"ggml-vocab-{name}.gguf")
+        tokenizer.save(str(folder / "unfinished"), pretty=False)
+        (folder / "unfinished").replace(folder / "tokenizer.json")
+    return folder
 
 
-@cache
-def gguf_folders():
-    """Tokenizers made from the vocabularies that llama.cpp's source keeps for its own tests."""
-    caches = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache")
-    root = caches / "graft" / f"tokenizers-{LLAMA_CPP_PYTHON}"
-    wanted = {f"ggml-vocab-{name}.gguf": root / name for name in GGUF_VOCABULARIES}
-    if all((folder / "tokenizer.json").exists() for folder in wanted.values()):
-        return root
-    root.mkdir(parents=True, exist_ok=True)
-    with tempfile.TemporaryDirectory(dir=root) as scratch:
-        # pip reads the package's metadata through scikit-build-core, and compiles none of it.
-        download = [sys.executable, "-m", "pip", "download", "--quiet", "--no-deps", "-d", scratch]
-        source_only = ["--no-build-isolation", "--no-binary", "llama-cpp-python"]
-        package = f"llama-cpp-python=={LLAMA_CPP_PYTHON}"
-        subprocess.run([*download, *source_only, package], check=True)
-        with tarfile.open(next(Path(scratch).glob("*.tar.gz"))) as archive:
-            for member in archive:
-                file = Path(scratch, Path(member.name).name)
-                if file.name in wanted:
-                    file.write_bytes(archive.extractfile(member).read())
-                    from_gguf(file).save(f"{file}.json", pretty=False)
-                    wanted[file.name].mkdir(exist_ok=True)
-                    Path(f"{file}.json").replace(wanted[file.name] / "tokenizer.json")
-    return root
-
-
-@pytest.mark.parametrize("name", [SMOLLM2, GPT2, *GGUF_VOCABULARIES])
+@pytest.mark.parametrize("name", [SMOLLM2, GPT2, *VOCABULARIES])
 def test_real_tokenizer(tool, name):
-    folder = hub_folder(name) if "/" in name else gguf_folders() / name
+    folder = hub_folder(name) if "/" in name else gguf_folder(name)
     reference = Tokenizer.from_file(str(folder / "tokenizer.json"))
     texts = mixed_texts(10_000, spellings_of(reference))
     long_runs = [unit * 20_000 + "x" for unit in (" ", "\n ", "a", "A", "中", "7", "!")]

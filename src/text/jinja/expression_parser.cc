@@ -246,10 +246,11 @@ Expression ExpressionParser::test(Expression subject) {
 
 void ExpressionParser::arguments(Expression& call) {
   while (!reader_.sees(")")) {
-    if (reader_.sees("*") || reader_.sees("**")) {
-      fail_at(reader_.line(), "unpacking arguments with `*` or `**` is not supported");
-    }
-    if (reader_.sees("=", 1)) {
+    if (!call.keywords.empty() && call.keywords.back() == "**") reader_.unexpected("`)`");
+    if (reader_.sees("**") || (reader_.sees("*") && !call.unpacks)) {
+      call.keywords.push_back(reader_.next().text);
+      call.unpacks = true;
+    } else if (reader_.sees("=", 1)) {
       call.keywords.push_back(reader_.expect_name());
       reader_.next();
     } else if (!call.keywords.empty()) {

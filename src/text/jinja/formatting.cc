@@ -195,9 +195,10 @@ Value format_percent(Sandbox& sandbox, Value pattern, Value values) {
     }
     append_field(sandbox, value, field, out);
   }
-  if (next < given.size() && !values.is(Kind::Dict)) {
-    fail_input("the format has fewer fields than values");
-  }
+  // Python takes whatever has `[]`, but for tuples and strings, as a mapping, which may go unused.
+  const bool is_mapping = values.is(Kind::Dict) || values.is(Kind::List) ||
+                          values.is(Kind::Range) || values.is(Kind::Undefined);
+  if (next < given.size() && !is_mapping) fail_input("the format has fewer fields than values");
   return sandbox.copy(out);
 }
 

@@ -39,6 +39,32 @@ struct Closure {
   Frame* frame = nullptr;
 };
 
+/// Replaces the arguments named `*` and `**` with what they hold.
+void unpack_arguments(Call& call) {
+  Values named;
+  const auto add_named = [&](Values pair) {
+    const std::string_view name = pair[0].as_string();
+    if (find_entry(call.sandbox, named, pair[0]) != nullptr) {
+      fail_input("the argument `{:.40}` is given twice", name);
+    }
+    named = call.sandbox.concatenate(named, pair);
+  };
+  for (std::size_t at = 0; at < call.keywords.size(); at += 2) {
+    const std::string_view name = call.keywords[at].text();
+    const Value value = call.keywords[at + 1];
+    if (name == "*") {
+      call.positional = call.sandbox.concatenate(call.positional, iterate(call.sandbox, value));
+    } else if (name == "**") {
+      if (!value.is(Kind::Dict)) value.mismatch("a dict after `**`");
+      const Values entries = value.items();
+      for (std::size_t i = 0; i < entries.size(); i += 2) add_named(entries.subspan(i, 2));
+    } else {
+      add_named(call.keywords.subspan(at, 2));
+    }
+  }
+  call.keywords = named;
+}
+
 class Interpreter {
  public:
   Interpreter(const Program& program, const Json& variables, const std::tm& now,
@@ -287,8 +313,9 @@ class Interpreter {
     }
 
     line_ = expression.line;
-    const Call call{sandbox_, is_dotted ? head.name : expression.name, subject,
-                    values.first(unnamed), values.subspan(unnamed)};
+    Call call{sandbox_, is_dotted ? head.name : expression.name, subject, values.first(unnamed),
+              values.subspan(unnamed)};
+    if (expression.unpacks) unpack_arguments(call);
     if (expression.type == Type::Filter) return invoke(expression.builtin, "filter", call);
     if (expression.type == Type::Test) return invoke(expression.builtin, "test", call);
     return method != nullptr ? invoke(method, "method", call) : call_value(call);

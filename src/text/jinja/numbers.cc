@@ -52,7 +52,8 @@ double calculate_floats(Operator operation, double left, double right) {
   if (operation == Operator::Divide) return left / right;
   if (operation == Operator::Power) {
     const double result = std::pow(left, right);
-    if (!std::isfinite(result)) fail_input("{} ** {} is not a finite real number", left, right);
+    if (std::isnan(result)) fail_input("{} ** {}: complex numbers are not supported", left, right);
+    if (std::isinf(result)) fail_input("{} ** {} is beyond the range of a float", left, right);
     return result;
   }
   const double remainder = std::fmod(left, right);
@@ -60,7 +61,10 @@ double calculate_floats(Operator operation, double left, double right) {
   if (operation == Operator::Remainder) {
     return std::copysign(remainder + (rounded_up ? right : 0), right);
   }
-  return std::copysign(std::round((left - remainder) / right) - (rounded_up ? 1 : 0), left / right);
+  // The quotient is whole but for rounding. Python takes the nearest whole number, and a tie down.
+  const double quotient = (left - remainder) / right - (rounded_up ? 1 : 0);
+  const double below = std::floor(quotient);
+  return std::copysign(quotient - below > 0.5 ? below + 1 : below, left / right);
 }
 
 struct Digits {

@@ -50,6 +50,8 @@ struct Expression {
   std::vector<Expression> operands;
   std::vector<Operator> operators;
   std::vector<std::string_view> keywords;
+  /// Some of `keywords` are `*` or `**`.
+  bool unpacks = false;
 };
 
 /// A name that a scope holds, and what it starts as each time the scope is entered.
