@@ -46,7 +46,20 @@ std::optional<std::size_t> json_value_size(TextInput& input) {
   }
 }
 
+// Both come along with data that is copied from a chat or a web page.
+bool is_fence(std::string_view line) { return line.starts_with("```"); }
+
+bool is_comment(std::string_view line) {
+  return line.starts_with("//") || line.starts_with("/*") || line.starts_with('#');
+}
+
+void refuse_fence(std::string_view line) {
+  if (is_fence(line)) fail_input("the line is a Markdown code fence, not a row; remove it");
+}
+
 Json parse_object(std::string_view text) {
+  refuse_fence(text);
+  if (is_comment(text)) fail_input("the line is a comment, which JSON does not allow; remove it");
   Json row;
   try {
     row = parse_json(text, "the row");
@@ -101,14 +114,20 @@ bool RecordReader::begins_with_json() {
     const int next = input_.at(skip_space(input_, offset + 1));
     return next == '"' || next == '\'' || next == '}';
   };
+  const auto opens_rows = [&](std::size_t offset) {
+    if (input_.at(offset) != '[') return opens_object(offset);
+    return opens_object(offset + 1) || input_.at(skip_space(input_, offset + 1)) == ']';
+  };
   const std::size_t first = skip_space(input_, 0);
-  if (input_.at(first) == '[') {
-    return opens_object(first + 1) || input_.at(skip_space(input_, first + 1)) == ']';
-  }
-  if (opens_object(first)) return true;
+  if (opens_rows(first)) return true;
   // A table's first cell may hold JSON as well, but then a header with a tab is above it.
   const std::size_t line_end = input_.find('\n', first);
-  return input_.view(0, line_end).find('\t') == std::string_view::npos && opens_object(line_end);
+  if (input_.view(0, line_end).find('\t') != std::string_view::npos) return false;
+  std::size_t body = first;
+  while (is_fence(input_.view(body, 3)) || is_comment(input_.view(body, 2))) {
+    body = skip_space(input_, input_.find('\n', body));
+  }
+  return opens_object(line_end) || opens_rows(body);
 }
 
 bool RecordReader::first_value_spans_lines() {
@@ -191,10 +210,11 @@ Json RecordReader::parse_cells(const TableRow& row) const {
   for (std::size_t i = 0; i < names.size(); ++i) named = names[i].empty() ? named : i + 1;
   for (std::size_t i = 0; i < std::max(named, row.cells.size()); ++i) {
     if (i >= row.cells.size() || (i >= named && !trim_space(row.cells[i]).empty())) {
+      if (row.cells.size() == 1) refuse_fence(row.cells[0]);
       fail_input(
-          "the row has {} cells, but the header names {}; a cell that holds {} or a line break "
+          "the header names {} columns, but the row has {}; a cell that holds {} or a line break "
           "needs quotes around it",
-          row.cells.size(), named,
+          named, row.cells.size(),
           table_.delimiter == '\t' ? "a tab" : fmt::format("`{}`", table_.delimiter));
     }
     if (i >= named || (names[i].empty() && row.cells[i].empty())) continue;

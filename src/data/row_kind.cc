@@ -107,14 +107,15 @@ class Fields {
                has_prompt ? settings.completion_column : settings.prompt_column,
                has_prompt ? "completion" : "prompt", found);
   }
-  for (const Kind& kind : kKinds) {
-    if (fields.has(kind.first)) {
-      fail_input(
-          "the row has `{}` but no `{}`; it has {}, and --prompt-column and --completion-column "
-          "can name any two fields",
-          kind.first, kind.second, found);
-    }
-  }
+  const auto refuse_half = [&](std::string_view given, std::string_view missing) {
+    if (!fields.has(given)) return;
+    fail_input(
+        "the row has `{}` but no `{}`; it has {}, and --prompt-column and --completion-column can "
+        "name any two fields",
+        given, missing, found);
+  };
+  for (const Kind& kind : kKinds) refuse_half(kind.first, kind.second);
+  for (const Kind& kind : kKinds) refuse_half(kind.second, kind.first);
   for (const auto& [name, value] : row.get_ref<const Json::object_t&>()) {
     if (!value.is_array() || value.empty() || !value.front().is_object()) continue;
     fail_input(

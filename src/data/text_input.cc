@@ -72,6 +72,15 @@ void refuse_known_formats(std::string_view head, const std::string& name) {
   }
 }
 
+// Fixed-width exports leave NULs in text. Those spoil only their rows, which are then named.
+bool is_binary(std::string_view head) {
+  head = head.substr(0, 512);
+  const auto is_control = [](char byte) { return byte > '\0' && byte < '\t'; };
+  const std::size_t zeros = std::count(head.begin(), head.end(), '\0');
+  return zeros > 0 && !head.starts_with('{') &&
+         (zeros * 2 > head.size() || std::any_of(head.begin(), head.end(), is_control));
+}
+
 struct CloseGzip {
   void operator()(gzFile file) const { ::gzclose(file); }
 };
@@ -133,9 +142,7 @@ TextInput::TextInput(const std::string& path, Reporter& reporter)
     : name_(path == "-" ? "standard input" : path),
       source_(std::make_unique<Source>(path, name_, reporter)) {
   const std::string head = source_->next().value_or("");
-  if (head.substr(0, 512).find('\0') != std::string::npos && !head.starts_with('{')) {
-    fail_input("{} is a binary file, not data as text; {}", name_, kExport);
-  }
+  if (is_binary(head)) fail_input("{} is a binary file, not data as text; {}", name_, kExport);
   std::size_t lone_returns = 0;
   for (std::size_t i = 0; i < head.size(); ++i) {
     if (head[i] == '\r' && head[i + 1] != '\n' && head[i + 1] != '\r') ++lone_returns;

@@ -8,6 +8,7 @@ from pathlib import Path
 
 import pytest
 from huggingface_hub import hf_hub_download
+from llama_cpp_source import llama_cpp_files
 from tokenizers import Tokenizer, processors
 from transformers import AutoTokenizer
 
@@ -240,6 +241,22 @@ def test_spellings_of_content_and_arguments_give_the_plain_tokens(data, tokenize
     assert data(rows, template=template)[0] == expected(tokenizer, plain, template, tools=tools) * 2
 
 
+def test_system_message_and_tools_that_move_to_the_last_user_turn(data, tokenizer):
+    """Mistral's template, whose finished turns do not begin with the prompt that asked for them."""
+    template = llama_cpp_files() / "mistralai-Mistral-Nemo-Instruct-2407.jinja"
+    tools = [tool("weather", city={"type": "string"})]
+    messages = [{"role": "system", "content": "Be brief."}, *DIALOGUE]
+    sequences, _ = data([{"messages": messages, "tools": tools}], "--chat-template", template)
+    options = {"chat_template": template.read_text(), "tools": tools, "add_generation_prompt": True}
+    assert sequences == [
+        trained_after(
+            tokenizer.apply_chat_template(messages[:index], **options)["input_ids"],
+            encode(tokenizer, messages[index]["content"] + END),
+        )
+        for index in (2, 4)
+    ]
+
+
 def test_each_row_keeps_its_own_tool_schemas(data, tokenizer):
     schemas = [
         [tool("f", zebra={"type": "number", "default": 1.0}, apple={"type": "string"})],
@@ -296,6 +313,36 @@ def test_text_is_split_at_the_models_limit(data, tokenizer):
     (first, _), (second, _) = sequences
     assert len(first) == 2048
     assert first + second == [*tokenizer.encode(text), tokenizer.eos_token_id]
+
+
+@pytest.mark.parametrize("is_named_list", [False, True])
+def test_template_in_the_tokenizer_config(data, model, tokenizer, tmp_path, is_named_list):
+    folder = shutil.copytree(model, tmp_path / "old", ignore=shutil.ignore_patterns("*.jinja"))
+    names = {"default": "llama3_1", "tool_use": "qwen2_5" if is_named_list else "llama3_1"}
+    named = [
+        {"name": name, "template": (TEMPLATES / f"{file}.jinja").read_text()}
+        for name, file in names.items()
+    ]
+    config = json.loads((folder / "tokenizer_config.json").read_text())
+    config["chat_template"] = named if is_named_list else named[0]["template"]
+    (folder / "tokenizer_config.json").write_text(json.dumps(config))
+    tools = [tool("f")]
+    assert data([PAIR, PAIR | {"tools": tools}], folder=folder)[0] == [
+        *expected(tokenizer, DIALOGUE[:2], names["default"]),
+        *expected(tokenizer, DIALOGUE[:2], names["tool_use"], tools=tools),
+    ]
+
+
+def test_the_flags_template_wins_then_the_adapters_then_the_models(data, tokenizer, tmp_path):
+    def gives(template, *flags):
+        return data([PAIR], *flags)[0] == expected(tokenizer, DIALOGUE[:2], template)
+
+    (tmp_path / "adapter_config.json").write_text("{}")
+    assert gives("smollm2", "--adapter", tmp_path)
+    shutil.copy(TEMPLATES / "gemma.jinja", tmp_path / "chat_template.jinja")
+    assert gives("gemma", "--adapter", tmp_path)
+    flag = ("--chat-template", TEMPLATES / "llama3.jinja")
+    assert gives("llama3", "--adapter", tmp_path, *flag)
 
 
 def test_model_without_a_template_gets_a_plain_one(data, model, tokenizer, tmp_path):

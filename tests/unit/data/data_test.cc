@@ -224,6 +224,9 @@ TEST_F(Data, ABadRowIsNamedByItsLineOrSkipped) {
       {R"({"prompt": "a", "compl)", "not valid JSON"},
       {"[1, 2]", "must be a JSON object"},
       {R"({"prompt": "a", "completion": null})", "no `completion`"},
+      {R"({"instruction": null, "output": "a"})", "has `output` but no `instruction`"},
+      {"```", "Markdown code fence"},
+      {"// a note", "is a comment"},
       {R"({"prompt": "a", "completion": {}})", "must be text"},
       {R"({"Text": "a", "TEXT": "b"})", "2 fields could be"},
       {R"({"data": [{"text": "a"}]})", "if `data` holds the rows"},
@@ -250,10 +253,17 @@ TEST_F(Data, ABadRowIsNamedByItsLineOrSkipped) {
 }
 
 TEST_F(Data, ABrokenRowOfATableSpoilsNoOther) {
-  for (const std::string line : {"a,b,c", "a", "\"a,b", "\"a\"b,c"}) {
+  const std::vector<std::pair<std::string, std::string>> cases = {
+      {"a,b,c", "the row has 3"},
+      {"a", "the row has 1"},
+      {"\"a,b", "quote"},
+      {"\"a\"b,c", "quote"},
+      {"```", "Markdown code fence"},
+      {std::string("a\0,b", 4), "NUL byte"}};
+  for (const auto& [line, cause] : cases) {
     const std::string text = "prompt,completion\n\"1\n2\",x\n" + line + "\n3,y\n\"4\",z\n";
     settings.skip_bad_rows = false;
-    EXPECT_THAT(loading("a.csv", text), refuses("a.csv, line 4: "));
+    EXPECT_THAT(loading("a.csv", text), AllOf(refuses("a.csv, line 4: "), refuses(cause)));
     settings.skip_bad_rows = true;
     EXPECT_THAT(rows("a.csv", text), ElementsAre("u:1\n2$a:[x$]", "u:3$a:[y$]", "u:4$a:[z$]"));
   }
@@ -269,12 +279,17 @@ TEST_F(Data, FilesThatCannotBeReadAreRefusedEvenWhenSkipping) {
   EXPECT_THAT(loading("a.json", "[" + row + ",\n" + row), refuses("line 2: the JSON array"));
   EXPECT_THAT(loading("a.json", "[" + row + ",\n{\"te"), refuses("line 2: the JSON value"));
   EXPECT_THAT(loading("a.gz", gzipped(row).substr(0, 20)), refuses("cut off"));
+  EXPECT_THAT(loading("a.bin", std::string("abc\x01\0text", 9)), refuses("binary file"));
   EXPECT_THAT(loading("a.parquet", "PAR1\x15\x04"), refuses("Parquet"));
   EXPECT_THAT(loading("a.txt", std::string(kMaxRowBytes + 1, 'a')), refuses("limit of 32 MiB"));
 }
 
 TEST_F(Data, ABrokenFirstLineDoesNotMakeJsonPlainText) {
   EXPECT_THAT(loading("a", "oops\n{\"text\": \"ab\"}\n"), refuses("line 1: the row is not valid"));
+  const std::string array = "[\n  {\n    \"text\": \"ab\"\n  }\n]\n";
+  EXPECT_THAT(loading("a", "```json\n" + array + "```"), refuses("line 1: the line is a Markdown"));
+  EXPECT_THAT(loading("a", "// One\n// Two\n" + array), refuses("line 1: the line is a comment"));
+  EXPECT_THAT(rows("a", "# ab\ncd"), ElementsAre("#[ ab$]", "c[d$]"));
 }
 
 TEST_F(Data, TokensOfTextAreCheckedAgainstTheVocabulary) {
