@@ -130,6 +130,15 @@ TEST_P(CpuBackendTest, AttentionWithGroupedHeadsOfAnySize) {
   }
 }
 
+TEST_P(CpuBackendTest, AttentionWithHeadsOfAnOddSize) {
+  for (const Heads heads : {Heads{2, 1, 1}, {4, 2, 7}, {1, 1, 65}}) {
+    AttentionTrial(compute(), {heads, {3, 70}}).forward_and_backward();
+  }
+  AttentionTrial cached(compute(), {{4, 2, 7}, {1, 5}});
+  cached.use_cache({64, 61});
+  cached.forward();
+}
+
 TEST_P(CpuBackendTest, AttentionWithinAWindow) {
   for (const Index window : {1, 2, 7, 16, 63, 64, 65, 130, 1000}) {
     AttentionTrial(compute(), {{4, 2, 10}, {9, 201}, window}).forward_and_backward();

@@ -151,6 +151,15 @@ TEST_P(CpuBackendTest, MatmulKeepsLongSumsInF32) {
   }
 }
 
+TEST_P(CpuBackendTest, MatmulOfLongAndShortSumsOverSeveralChunksOfRows) {
+  const std::vector<TermCase> terms{{1541}, {70, DType::F32, false, true}};
+  compare_cases(compute(), {{50, 9, terms, Target::Compute, 0.5F, true},
+                            {50, 5, {{21}}, Target::F32, 1, false, true},
+                            {50, 17, terms, Target::F32, 0.5F, true, true},
+                            {5, 50, terms, Target::F32ColumnMajor, 0.5F, false, true},
+                            {50, 50, terms, Target::F32ColumnMajor, 0.5F, false, true}});
+}
+
 TEST_P(CpuBackendTest, MatmulOfAFewTokens) {
   for (const DType type : kStoredTypes) {
     for (const bool by_columns : {false, true}) {
