@@ -20,6 +20,8 @@ std::string_view isa_name(Isa isa) { return kNames.at(static_cast<std::size_t>(i
 std::vector<Isa> supported_isas() {
   std::vector<Isa> isas = {Isa::Portable};
 #if defined(__x86_64__)
+  // Highway takes AVX for usable even where the system does not save its registers.
+  if (!__builtin_cpu_supports("avx")) return isas;
   const std::int64_t targets = hwy::SupportedTargets();
   if (targets & HWY_AVX2) isas.push_back(Isa::Avx2);
   if (targets & HWY_AVX3) {

@@ -14,13 +14,13 @@ constexpr Index kMaxBlockCols = 512;
 constexpr Index kSumsBytes = kChunkRows * kMaxBlockCols * 4;
 // Up to here, reading `b` again for each row is quicker than packing it.
 constexpr Index kUnpackedRows = 3;
-// A longer sum is cut into passes, so that a tile's rows of `a` stay close.
-Index kPassWords = getenv("PW") ? atoi(getenv("PW")) : 768;
-// With one chunk of rows, `b` is used once. Short passes then keep it in the first cache.
-Index kThinPassWords = getenv("TW") ? atoi(getenv("TW")) : 64;
+// A longer sum is cut into slabs, so that a tile's rows of `a` stay in the first cache and a block
+// of `b` in the second.
+constexpr Index kSlabWords = 800;
+// With one chunk of rows, `b` is used once. Thin slabs then keep it in the first cache.
+constexpr Index kThinSlabWords = 64;
 
 Index second_cache_bytes() {
-  if (getenv("L2")) return atoi(getenv("L2")) << 10;
   const Index bytes = ::sysconf(_SC_LEVEL2_CACHE_SIZE);
   return bytes > 0 ? bytes : 512 << 10;
 }
@@ -77,12 +77,12 @@ MatmulRunner::Plan MatmulRunner::make_plan(const Product& product) const {
 
   const Index words = std::max<Index>(total_words(plan.product, compute), 1);
   const bool streams = plan.chunks == 1 && plan.product.term_list[0].b.row_major();
-  // Passes of equal length, cut where a packed square ends.
-  const Index passes = ceil_div(words, streams ? kThinPassWords : kPassWords);
-  plan.pass_words = round_up(ceil_div(words, passes), 16);
+  // Slabs of equal depth, cut where a packed square ends.
+  const Index slabs = ceil_div(words, streams ? kThinSlabWords : kSlabWords);
+  plan.slab_words = round_up(ceil_div(words, slabs), 16);
+  plan.slabs = ceil_div(words, plan.slab_words);
 
-  const Index held_words = plan.chunks == 1 ? plan.pass_words : words;
-  Index cols = block_bytes_ / (held_words * kWordBytes);
+  Index cols = block_bytes_ / (plan.slab_words * kWordBytes);
   // Without chunks of rows to share out, each thread needs blocks of its own.
   if (plan.chunks == 1) cols = std::min(cols, out.cols / (2 * Index{workers_.pool.size()}));
   const Index panel = workers_.kernels.product.widest_panel;
@@ -91,13 +91,7 @@ MatmulRunner::Plan MatmulRunner::make_plan(const Product& product) const {
   return plan;
 }
 
-Index MatmulRunner::packed_bytes(const Plan& plan) const {
-  const Index words =
-      plan.chunks == 1 ? plan.pass_words : total_words(plan.product, workers_.kernels.compute);
-  return plan.unpacked ? 0 : words * plan.block_cols * kWordBytes;
-}
-
-void MatmulRunner::prepare_left_operands() {
+void MatmulRunner::prepare_shared_memory() {
   const DType compute = workers_.kernels.compute;
   const auto for_each_awkward = [&](const auto& body) {
     for (Plan& plan : plans_) {
@@ -108,13 +102,26 @@ void MatmulRunner::prepare_left_operands() {
       }
     }
   };
+  const auto partial_bytes = [](const Plan& plan) {
+    const Matrix& out = plan.product.out;
+    const bool in_place = plan.rounds() == 1 || (out.type == DType::F32 && out.row_major());
+    return in_place ? 0 : round_up(storage_bytes(DType::F32, out.size()), 64);
+  };
   Index bytes = 0;
+  for (const Plan& plan : plans_) bytes += partial_bytes(plan);
   for_each_awkward([&](const Matrix& a, Panels& panels) {
     panels.words = word_count(compute, a.cols);
     panels.width = std::min(kChunkRows, round_up(a.rows, workers_.kernels.product.lanes));
     bytes += panels.bytes(a.rows);
   });
+
   std::byte* memory = workers_.shared.reserve(bytes);
+  for (Plan& plan : plans_) {
+    const Matrix& out = plan.product.out;
+    const Index own = partial_bytes(plan);
+    plan.partial = own > 0 ? Matrix::dense(memory, DType::F32, out.rows, out.cols) : out;
+    memory += own;
+  }
   for_each_awkward([&](const Matrix& a, Panels& panels) {
     panels.data = memory;
     memory += panels.bytes(a.rows);
@@ -128,88 +135,98 @@ void MatmulRunner::prepare_left_operands() {
 
 void MatmulRunner::run(const Matmul& op) {
   plans_.clear();
-  Index tasks = 0;
-  Index own_bytes = 0;
+  Index packed_words = 0;
   for (const Product& product : op.products) {
     if (product.out.size() == 0) continue;
-    Plan& plan = plans_.emplace_back(make_plan(product));
-    plan.first_task = tasks;
-    tasks += ceil_div(plan.product.out.cols, plan.block_cols) * plan.chunks;
-    own_bytes = std::max(own_bytes, packed_bytes(plan));
+    const Plan& plan = plans_.emplace_back(make_plan(product));
+    packed_words = std::max(packed_words, plan.slab_words * plan.block_cols);
   }
-  prepare_left_operands();
-  workers_.reserve_own(kSumsBytes + own_bytes);
-  std::ranges::fill(held_, PackedBlock{});
-  workers_.pool.run(tasks, [this](Index task, int worker) { run_task(task, worker); });
+  prepare_shared_memory();
+  workers_.reserve_own(kSumsBytes + packed_words * kWordBytes);
+  for (Index round = 0; !plans_.empty();) {
+    Index tasks = 0;
+    for (Plan& plan : plans_) {
+      plan.first_task = tasks;
+      tasks += ceil_div(plan.product.out.cols, plan.block_cols) * plan.chunks;
+    }
+    std::ranges::fill(held_, PackedBlock{});
+    workers_.pool.run(tasks, [&](Index task, int worker) { run_task(round, task, worker); });
+    ++round;
+    std::erase_if(plans_, [round](const Plan& plan) { return plan.rounds() == round; });
+  }
 }
 
-void MatmulRunner::run_task(Index task, int worker) {
+void MatmulRunner::run_task(Index round, Index task, int worker) {
   const Plan& plan = *(std::ranges::upper_bound(plans_, task, {}, &Plan::first_task) - 1);
   const Product& product = plan.product;
+  const ProductKernels& kernels = workers_.kernels.product;
   const Index chunk = (task - plan.first_task) % plan.chunks;
   const Index row = chunk * kChunkRows;
   const Index col = (task - plan.first_task) / plan.chunks * plan.block_cols;
   const Matrix out = product.out.block(row, std::min(kChunkRows, product.out.rows - row), col,
                                        std::min(plan.block_cols, product.out.cols - col));
-  const Matrix sums = Matrix::dense(workers_.own(worker), DType::F32, out.rows, out.cols);
-
-  Epilogue last{.out = sums};
+  const Matrix sums = plan.rounds() > 1
+                          ? plan.partial.block(row, out.rows, col, out.cols)
+                          : Matrix::dense(workers_.own(worker), DType::F32, out.rows, out.cols);
+  Epilogue whole{.out = sums};
   if (out.row_major()) {
-    last = {.out = out,
-            .alpha = product.alpha,
-            .addend = product.accumulate ? out : Matrix{},
-            .bias = product.bias ? product.bias.floats() + col : nullptr};
+    whole = {.out = out,
+             .alpha = product.alpha,
+             .addend = product.accumulate ? out : Matrix{},
+             .bias = product.bias ? product.bias.floats() + col : nullptr};
   }
+
   if (plan.unpacked) {
     std::memset(sums.data, 0, sums.size() * 4);
     for (const Term& term : product.terms()) {
-      workers_.kernels.product.add_dots({term.a, term.b.col_range(col, out.cols)}, sums);
+      kernels.add_dots({term.a, term.b.col_range(col, out.cols)}, sums);
     }
-    workers_.kernels.product.finish(sums, last);
+    kernels.finish(sums, whole);
   } else {
-    const bool pack = std::exchange(held_[worker].task, task - chunk) != task - chunk;
-    multiply_in_passes(plan, chunk, col, pack, workers_.own(worker) + kSumsBytes, sums, last);
+    const Block block = {.chunk = chunk,
+                         .col = col,
+                         .memory = workers_.own(worker) + kSumsBytes,
+                         .packed = std::exchange(held_[worker].task, task - chunk) == task - chunk};
+    for (Index slab = round; slab < plan.slabs; slab += plan.rounds()) {
+      Epilogue part = slab + 1 == plan.slabs ? whole : Epilogue{.out = sums, .alpha = whole.alpha};
+      part.addend = slab == 0 ? whole.addend : sums;
+      multiply_slab(plan, slab, block, part);
+    }
   }
-  if (!out.row_major()) scatter(sums, product, out);
+  if (!out.row_major() && round + 1 == plan.rounds()) scatter(sums, product, out);
 }
 
-void MatmulRunner::multiply_in_passes(const Plan& plan, Index chunk, Index col, bool pack,
-                                      std::byte* memory, const Matrix& sums, Epilogue last) const {
+void MatmulRunner::multiply_slab(const Plan& plan, Index slab, const Block& block,
+                                 const Epilogue& epilogue) const {
   const ProductKernels& kernels = workers_.kernels.product;
   const DType compute = workers_.kernels.compute;
   const Index word_depth = compute == DType::F32 ? 1 : 2;
-  const Index width = kernels.panel_width(sums.cols);
-  std::array<PackedTerm, Product::kMaxTerms> pass;
-  std::size_t pass_terms = 0;
-  Index room = plan.pass_words;
-  std::byte* free = memory;
+  const Matrix& out = epilogue.out;
+  std::array<PackedTerm, Product::kMaxTerms> terms;
+  std::size_t count = 0;
+  std::byte* memory = block.memory;
 
+  // The slab's start, counted from the start of each term in turn.
+  Index start = slab * plan.slab_words;
   for (int i = 0; i < plan.product.term_count; ++i) {
     const Term& term = plan.product.term_list[i];
-    const Words a = plan.prepared[i].data
-                        ? plan.prepared[i].as_left(chunk)
-                        : Words::rows_of(term.a.row_range(chunk * kChunkRows, sums.rows));
     const Index words = word_count(compute, term.a.cols);
-    for (Index word = 0; word < words;) {
-      if (room == 0) {
-        kernels.multiply(std::span(pass).first(pass_terms),
-                         {.out = sums, .alpha = last.alpha, .addend = last.addend});
-        last.addend = sums;
-        pass_terms = 0;
-        room = plan.pass_words;
-        if (plan.chunks == 1) free = memory;
-      }
-      const Panels b = {free, std::min(room, words - word), width};
-      const Index first = word * word_depth;
-      const Index depth = std::min(b.words * word_depth, term.b.rows - first);
-      if (pack) kernels.pack(term.b.block(first, depth, col, sums.cols), b);
-      pass[pass_terms++] = {{a.data + word * a.word_stride, a.row_stride, a.word_stride}, b};
-      free += b.bytes(sums.cols);
-      room -= b.words;
-      word += b.words;
+    const Index first = std::max<Index>(start, 0);
+    const Panels b = {memory, std::min(start + plan.slab_words, words) - first,
+                      kernels.panel_width(out.cols)};
+    start -= words;
+    if (b.words <= 0) continue;
+    if (!block.packed) {
+      const Index depth = std::min(b.words * word_depth, term.b.rows - first * word_depth);
+      kernels.pack(term.b.block(first * word_depth, depth, block.col, out.cols), b);
     }
+    const Words a = plan.prepared[i].data
+                        ? plan.prepared[i].as_left(block.chunk)
+                        : Words::rows_of(term.a.row_range(block.chunk * kChunkRows, out.rows));
+    terms[count++] = {{a.data + first * a.word_stride, a.row_stride, a.word_stride}, b};
+    memory += b.bytes(out.cols);
   }
-  kernels.multiply(std::span(pass).first(pass_terms), last);
+  kernels.multiply(std::span(terms).first(count), epilogue);
 }
 
 }  // namespace graft::cpu

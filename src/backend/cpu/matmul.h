@@ -7,7 +7,7 @@
 namespace graft::cpu {
 
 /// Cuts products into tasks of one block of columns and one chunk of rows. A worker packs a
-/// block's share of `b` once, into its second-level cache, and runs chunks of `a` past it.
+/// slab of the block's share of `b` into its second-level cache, and runs chunks of `a` past it.
 ///
 /// The order of each sum follows from the shapes alone, never from the threads or the caches.
 class MatmulRunner {
@@ -22,10 +22,25 @@ class MatmulRunner {
     /// The transposes of those `a` that cannot be read in place; null data for the others.
     std::array<Panels, Product::kMaxTerms> prepared;
     bool unpacked = false;
-    Index pass_words = 0;
+    Index slab_words = 0;
+    Index slabs = 0;
     Index block_cols = 0;
     Index chunks = 0;
     Index first_task = 0;
+    /// Holds the f32 sums between rounds.
+    Matrix partial;
+
+    /// Chunks share a packed slab, so they take one in each round. A lone chunk takes them all.
+    Index rounds() const { return chunks == 1 ? 1 : slabs; }
+  };
+
+  /// What a task works on.
+  struct Block {
+    Index chunk = 0;
+    Index col = 0;
+    std::byte* memory = nullptr;
+    /// Whether `memory` already holds the slab.
+    bool packed = false;
   };
 
   struct alignas(64) PackedBlock {
@@ -34,11 +49,10 @@ class MatmulRunner {
   };
 
   Plan make_plan(const Product& product) const;
-  Index packed_bytes(const Plan& plan) const;
-  void prepare_left_operands();
-  void run_task(Index task, int worker);
-  void multiply_in_passes(const Plan& plan, Index chunk, Index col, bool pack, std::byte* memory,
-                          const Matrix& sums, Epilogue last) const;
+  void prepare_shared_memory();
+  void run_task(Index round, Index task, int worker);
+  void multiply_slab(const Plan& plan, Index slab, const Block& block,
+                     const Epilogue& epilogue) const;
 
   Workers& workers_;
   Index block_bytes_;

@@ -18,7 +18,13 @@ struct F32Words {
   static constexpr int kValuesPerPart = 1;
   static HWY_INLINE Floats part(Floats words, int /*index*/) { return words; }
   static HWY_INLINE Floats multiply_add(Floats a, Floats b, Floats sum) {
+#if HWY_TARGET == HWY_AVX2 || HWY_TARGET == HWY_AVX3
+    // Left to choose among the instruction's forms, GCC moves the sums between registers.
+    asm("vfmadd231ps %2, %1, %0" : "+v"(sum.raw) : "v"(a.raw), "v"(b.raw));
+    return sum;
+#else
     return hn::MulAdd(a, b, sum);
+#endif
   }
 };
 
@@ -62,115 +68,158 @@ HWY_NOINLINE void finish_at(const Matrix& sums, const Epilogue& epilogue, Index 
 
 void finish(const Matrix& sums, const Epilogue& epilogue) { finish_at(sums, epilogue, 0, 0); }
 
-// The micro-kernel: the tile of the output that starts at `row`, within one panel.
+// The micro-kernel: `Rows` rows of one panel of the output, summed in registers.
 template <class Arithmetic, int Rows, int Vectors>
-HWY_NOINLINE void multiply_tile(std::span<const PackedTerm> terms, const Epilogue& epilogue,
-                                Index row, Index panel) {
-  const Matrix& out = epilogue.out;
-  const Index col = panel * kTileVectors * kLanes;
-  const Index rows = std::min<Index>(Rows, out.rows - row);
-  const Index cols = std::min(Vectors * kLanes, out.cols - col);
-  Floats sums[Rows][Vectors];
-#pragma GCC unroll 6
-  for (int r = 0; r < Rows; ++r) {
-    // The output is far out in the caches, and the sums take long enough to fetch it.
-    std::byte* target = out.at(row + std::min<Index>(r, rows - 1), col);
-    for (Index at = 0; at < storage_bytes(out.type, cols); at += 64) {
-      __builtin_prefetch(target + at, 1);
-    }
-#pragma GCC unroll 4
-    for (int v = 0; v < Vectors; ++v) sums[r][v] = splat(0);
+class Tile {
+ public:
+  HWY_INLINE Tile() {
+    for_each([](int /*row*/, int /*vector*/, Floats& sum) GRAFT_LAMBDA { sum = splat(0); });
   }
 
-  for (const PackedTerm& term : terms) {
-    const std::byte* a = term.a.data + row * term.a.row_stride;
+  // Only the last row can be missing. It then repeats the one before, and is not stored.
+  HWY_INLINE void add(const PackedTerm& term, Index row, Index rows, Index panel) {
+    const std::byte* a[Rows];
+#pragma GCC unroll 6
+    for (int r = 0; r < Rows; ++r) {
+      a[r] = term.a.data + (row + (r + 1 < Rows ? r : rows - 1)) * term.a.row_stride;
+    }
     const std::byte* b = term.b.data + panel * term.b.panel_bytes();
     const Index a_step = term.a.word_stride;
     const Index b_step = term.b.width * kWordBytes;
-    // Only a tile's last row can be missing. It repeats the one before, and is not stored.
-    Index offsets[Rows];
+    Index words = term.b.words;
+    Index at = 0;
+    // Constant steps leave little but multiply-adds to issue, which counts on a shared core.
+    if (a_step == kWordBytes && b_step == kPanelStep) {
+      for (; words >= 4; words -= 4, at += 4 * kWordBytes, b += 4 * kPanelStep) {
+#pragma GCC unroll 4
+        for (int i = 0; i < 4; ++i) add_word(a, at + i * kWordBytes, b + i * kPanelStep);
+      }
+    }
+    for (; words > 0; --words, at += a_step, b += b_step) add_word(a, at, b);
+  }
+
+  // For a whole tile of f32 without a bias.
+  HWY_INLINE void finish_directly(const Epilogue& epilogue, Index row, Index col) {
+    const Floats alpha = splat(epilogue.alpha);
+    for_each([&](int /*row*/, int /*vector*/, Floats& sum) GRAFT_LAMBDA { sum *= alpha; });
+    if (epilogue.addend) {
+      const Index stride = epilogue.addend.row_stride;
+      const float* addend = epilogue.addend.floats() + row * stride + col;
+      const float* scales = epilogue.addend_scales;
+      const auto add_scaled = [&](const auto& scale_of) GRAFT_LAMBDA {
+        for_each([&](int r, int v, Floats& sum) GRAFT_LAMBDA {
+          sum = hn::MulAdd(splat(scale_of(r)), load(f32_row(addend + r * stride), v * kLanes), sum);
+        });
+      };
+      if (scales != nullptr) {
+        add_scaled([&](int r) { return scales[row + r]; });
+      } else {
+        add_scaled([](int /*row*/) { return 1.0F; });
+      }
+    }
+    const Index stride = epilogue.out.row_stride;
+    write(epilogue.out.floats() + row * stride + col, stride);
+  }
+
+  HWY_INLINE void write(float* to, Index stride) {
+    for_each([&](int r, int v, Floats& sum)
+                 GRAFT_LAMBDA { store(sum, f32_row(to + r * stride), v * kLanes); });
+  }
+
+ private:
+  static constexpr Index kPanelStep = Vectors * kLanes * kWordBytes;
+
+  template <class Body>
+  HWY_INLINE void for_each(const Body& body) {
 #pragma GCC unroll 6
-    for (int r = 0; r < Rows; ++r) offsets[r] = std::min<Index>(r, rows - 1) * term.a.row_stride;
-    const std::byte* end = b + term.b.panel_bytes();
+    for (int r = 0; r < Rows; ++r) {
+#pragma GCC unroll 4
+      for (int v = 0; v < Vectors; ++v) body(r, v, sums_[r][v]);
+    }
+  }
+
+  HWY_INLINE void add_word(const std::byte* (&a)[Rows], Index at, const std::byte* b) {
 #pragma GCC unroll 2
-    for (Index a_at = 0; b != end; b += b_step, a_at += a_step) {
-#pragma GCC unroll 2
-      for (int part = 0; part < Arithmetic::kParts; ++part) {
-        Floats right[Vectors];
+    for (int part = 0; part < Arithmetic::kParts; ++part) {
+      // Kept from one part to the next, the words would push sums out of the registers.
+      if constexpr (Arithmetic::kParts > 1) asm volatile("" ::: "memory");
+      Floats right[Vectors];
+#pragma GCC unroll 4
+      for (int v = 0; v < Vectors; ++v) {
+        right[v] = Arithmetic::part(load(f32_row(b), v * kLanes), part);
+      }
+#pragma GCC unroll 6
+      for (int r = 0; r < Rows; ++r) {
+        float word = 0;
+        std::memcpy(&word, a[r] + at, kWordBytes);
+        const Floats left = Arithmetic::part(splat(word), part);
 #pragma GCC unroll 4
         for (int v = 0; v < Vectors; ++v) {
-          right[v] = Arithmetic::part(load(f32_row(b), v * kLanes), part);
-        }
-#pragma GCC unroll 6
-        for (int r = 0; r < Rows; ++r) {
-          float word = 0;
-          std::memcpy(&word, a + offsets[r] + a_at, kWordBytes);
-          const Floats left = Arithmetic::part(splat(word), part);
-#pragma GCC unroll 4
-          for (int v = 0; v < Vectors; ++v) {
-            sums[r][v] = Arithmetic::multiply_add(left, right[v], sums[r][v]);
-          }
+          sums_[r][v] = Arithmetic::multiply_add(left, right[v], sums_[r][v]);
         }
       }
     }
   }
 
-  const bool direct =
-      rows == Rows && cols == Vectors * kLanes && out.type == DType::F32 && !epilogue.bias;
-  if (!direct) {
-    HWY_ALIGN float spilled[Rows][Vectors * kLanes];
-#pragma GCC unroll 6
-    for (int r = 0; r < Rows; ++r) {
-#pragma GCC unroll 4
-      for (int v = 0; v < Vectors; ++v) store(sums[r][v], f32_row(spilled[r]), v * kLanes);
+  Floats sums_[Rows][Vectors];
+};
+
+// One row of tiles, over the panels from `first` up to `end`.
+template <class Arithmetic, int Rows, int Vectors>
+HWY_NOINLINE void multiply_strip(std::span<const PackedTerm> terms, const Epilogue& epilogue,
+                                 Index row, Index first, Index end) {
+  constexpr Index kCols = Vectors * kLanes;
+  const Matrix out = epilogue.out;
+  const Index rows = std::min<Index>(Rows, out.rows - row);
+  const bool plain = rows == Rows && out.type == DType::F32 && !epilogue.bias;
+  // A long sum's output is far out in the caches, and the sum lasts long enough to fetch it.
+  const bool fetch = !terms.empty() && terms[0].b.words > kQueryBlock;
+  for (Index panel = first; panel < end; ++panel) {
+    const Index col = panel * kTileVectors * kLanes;
+    const Index cols = std::min(kCols, out.cols - col);
+    for (Index r = 0; fetch && r < rows; ++r) {
+      for (Index at = 0; at < storage_bytes(out.type, cols); at += 64) {
+        __builtin_prefetch(out.at(row + r, col) + at, 1);
+      }
     }
-    const Matrix tile = Matrix::dense(spilled, DType::F32, rows, Vectors * kLanes);
-    finish_at(tile.col_range(0, cols), epilogue, row, col);
-    return;
-  }
-  const Floats alpha = splat(epilogue.alpha);
-  const Row to = f32_row(out.at(row, col));
-  const Row addend = f32_row(row_of(epilogue.addend, row, col).data);
-  const Index to_stride = out.row_stride;
-  const Index addend_stride = epilogue.addend.row_stride;
-  const float* scales = epilogue.addend_scales;
-#pragma GCC unroll 6
-  for (int r = 0; r < Rows; ++r) {
-    const Floats scale = splat(scales ? scales[row + r] : 1);
-#pragma GCC unroll 4
-    for (int v = 0; v < Vectors; ++v) {
-      Floats values = alpha * sums[r][v];
-      if (addend) values = hn::MulAdd(scale, load(addend, r * addend_stride + v * kLanes), values);
-      store(values, to, r * to_stride + v * kLanes);
+    Tile<Arithmetic, Rows, Vectors> tile;
+    for (const PackedTerm& term : terms) tile.add(term, row, rows, panel);
+    if (plain && cols == kCols) {
+      tile.finish_directly(epilogue, row, col);
+    } else {
+      HWY_ALIGN float spilled[Rows * kCols];
+      tile.write(spilled, kCols);
+      finish_at(Matrix::dense(spilled, DType::F32, rows, kCols).col_range(0, cols), epilogue, row,
+                col);
     }
   }
 }
 
+// The last panel may need fewer vectors than the others.
 template <class Arithmetic, int Rows, int Vectors = kTileVectors>
-HWY_INLINE void multiply_narrowest(std::span<const PackedTerm> terms, const Epilogue& epilogue,
-                                   Index row, Index panel) {
-  if constexpr (Vectors > 1) {
-    if (epilogue.out.cols <= (panel * kTileVectors + Vectors - 1) * kLanes) {
-      return multiply_narrowest<Arithmetic, Rows, Vectors - 1>(terms, epilogue, row, panel);
-    }
+HWY_INLINE void multiply_rows(std::span<const PackedTerm> terms, const Epilogue& epilogue,
+                              Index row) {
+  const Index vectors = ceil_div(epilogue.out.cols, kLanes);
+  const Index whole = vectors / kTileVectors;
+  if constexpr (Vectors == kTileVectors) {
+    if (whole > 0) multiply_strip<Arithmetic, Rows, Vectors>(terms, epilogue, row, 0, whole);
+  } else if (vectors % kTileVectors == Vectors) {
+    multiply_strip<Arithmetic, Rows, Vectors>(terms, epilogue, row, whole, whole + 1);
   }
-  multiply_tile<Arithmetic, Rows, Vectors>(terms, epilogue, row, panel);
+  if constexpr (Vectors > 1) multiply_rows<Arithmetic, Rows, Vectors - 1>(terms, epilogue, row);
 }
 
 // A tile's rows of `a` stay in the first cache while the panels stream by from the second.
 template <class Arithmetic>
 void multiply(std::span<const PackedTerm> terms, const Epilogue& epilogue) {
-  const Index panels = ceil_div(epilogue.out.cols, kTileVectors * kLanes);
   for (Index row = 0; row < epilogue.out.rows; row += kTileRows) {
     const Index rows = epilogue.out.rows - row;
-    for (Index panel = 0; panel < panels; ++panel) {
-      if (rows > 4) {
-        multiply_narrowest<Arithmetic, 6>(terms, epilogue, row, panel);
-      } else if (rows > 2) {
-        multiply_narrowest<Arithmetic, 4>(terms, epilogue, row, panel);
-      } else {
-        multiply_narrowest<Arithmetic, 2>(terms, epilogue, row, panel);
-      }
+    if (rows > 4) {
+      multiply_rows<Arithmetic, 6>(terms, epilogue, row);
+    } else if (rows > 2) {
+      multiply_rows<Arithmetic, 4>(terms, epilogue, row);
+    } else {
+      multiply_rows<Arithmetic, 2>(terms, epilogue, row);
     }
   }
 }
