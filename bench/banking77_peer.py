@@ -66,7 +66,7 @@ def train(model: Any, tokenizer: Any, rows: list[Row], bf16: bool) -> None:
     for step in range(steps):
         with torch.autocast("cpu", dtype=torch.bfloat16, enabled=bf16):
             loss = packed_loss(model, encoded[step * BATCH_ROWS : (step + 1) * BATCH_ROWS])
-        loss.backward()  # type: ignore[no-untyped-call]
+        loss.backward()
         torch.nn.utils.clip_grad_norm_(trained, 1.0)
         optimizer.step()
         schedule.step()

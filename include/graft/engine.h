@@ -55,7 +55,8 @@ struct EvalOptions {
   DataOptions data;
   /// Also compare each greedy answer with the row's last assistant turn.
   bool exact_match = false;
-  /// If set, gets the log-probability of each trained token, row by row in file order.
+  /// If set, gets the log-probability of each trained token, for each row of the file in order. A
+  /// row that was dropped or skipped has none.
   std::function<void(std::span<const float> logprobs)> on_row;
 };
 

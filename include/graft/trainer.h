@@ -1,7 +1,9 @@
 #pragma once
 
 #include <cstdint>
+#include <functional>
 #include <memory>
+#include <optional>
 
 #include "graft/model.h"
 #include "graft/train_options.h"
@@ -28,6 +30,10 @@ class Trainer {
   /// Takes a step, evaluates and saves if either is due, and logs it. The last step always saves.
   /// Throws Error if the loss or the gradient is not finite; earlier saves stay.
   StepMetrics step();
+
+  /// The same, but between the step's passes `go_on` gets the share that is done. If it returns
+  /// false, the step is given up, and the run is as it was before it.
+  std::optional<StepMetrics> step(const std::function<bool(double share)>& go_on);
 
   /// Writes the result so far, and all that is needed to resume from here.
   void save();

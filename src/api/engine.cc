@@ -11,6 +11,7 @@
 #include "base/machine.h"
 #include "infer/generator.h"
 #include "infer/scoring.h"
+#include "train/run_record.h"
 
 namespace graft {
 namespace {
@@ -73,6 +74,16 @@ class Engine::State {
         text_(model.folder(), checkpoint_.spec(), options.chat,
               options.adapter ? Internals::of(*options.adapter).folder : Path(), reporter) {}
 
+  // Called for each use of the chat template, and warns at the first.
+  void warn_if_unlike_training() {
+    if (std::exchange(compared_with_training_, true)) return;
+    const Path run = options_.adapter ? Internals::of(*options_.adapter).folder : model_.folder();
+    for (const std::string& flag : chat_flags_left_out(run, options_.chat)) {
+      reporter_.warning(
+          fmt::format("{} was trained with {}, which is not in use now", run.string(), flag));
+    }
+  }
+
   TextFrontEnd& text() { return text_; }
   int threads() const { return thread_count(options_.runtime); }
 
@@ -116,16 +127,27 @@ class Engine::State {
 
   Evaluation evaluate(const EvalOptions& options) {
     const Dataset data = text_.load(options.data, threads(), options.exact_match);
+    if (data.uses_template()) warn_if_unlike_training();
     const RowList rows = all_rows(data);
     Evaluation result = {.rows = data.rows(), .target_tokens = total_size(data, rows).targets};
     // Before the scoring, since it refuses rows that ask nothing.
     if (options.exact_match) result.exact_match = exact_match(data);
-    double done = 0;
+    std::int64_t done = 0;
+    std::int64_t reported = 0;
+    std::vector<float> of_file_row;
+    const auto report_until = [&](std::int64_t file_row) {
+      for (; reported < file_row; ++reported, of_file_row.clear()) {
+        if (options.on_row) options.on_row(of_file_row);
+      }
+    };
     result.loss =
         score_rows(decoder_, data, rows, kScoredTokensPerPass, [&](std::span<const float> row) {
-          if (options.on_row) options.on_row(row);
-          reporter_.progress("Scoring", ++done, static_cast<double>(rows.size()), "");
+          report_until(data.file_row(done++));
+          of_file_row.insert(of_file_row.end(), row.begin(), row.end());
+          reporter_.progress("Scoring", static_cast<double>(done), static_cast<double>(rows.size()),
+                             "");
         });
+    report_until(data.file_rows());
     if (!std::isfinite(result.loss)) {
       fail("the loss is not finite; the model's weights or its adapter's are damaged");
     }
@@ -197,6 +219,7 @@ class Engine::State {
   Decoder decoder_;
   Generator generator_;
   TextFrontEnd text_;
+  bool compared_with_training_ = false;
 };
 
 Engine::Engine(const Model& model, const EngineOptions& options, Reporter& reporter)
@@ -206,6 +229,7 @@ Engine& Engine::operator=(Engine&& other) noexcept = default;
 Engine::~Engine() = default;
 
 Prompt Engine::chat_prompt(std::span<const Message> messages) {
+  state_->warn_if_unlike_training();
   Json conversation = {{"messages", Json::array()}};
   for (const Message& message : messages) {
     conversation["messages"].push_back({{"role", message.role}, {"content", message.content}});
@@ -221,6 +245,7 @@ Prompt Engine::raw_prompt(std::string_view text) {
 std::vector<Prompt> Engine::read_prompts(const DataOptions& data) {
   std::vector<Prompt> prompts;
   for (Question& question : state_->text().questions(data, state_->threads())) {
+    if (!question.raw) state_->warn_if_unlike_training();
     prompts.push_back({std::move(question.prompt), question.raw});
   }
   return prompts;

@@ -49,10 +49,9 @@ class Trainer::State {
                   adapter_ ? &*adapter_ : nullptr, *data_, eval_data_ ? &*eval_data_ : nullptr,
                   *backend_);
 
-    const MemoryPlan plan = earlier
-                                ? loop_->plan(options_.micro_tokens.value_or(earlier->micro_tokens),
-                                              earlier->recomputed_blocks)
-                                : loop_->plan(options_.micro_tokens, 0);
+    std::optional<MemoryPlan> earlier_plan;
+    if (earlier) earlier_plan = {earlier->micro_tokens, earlier->recomputed_blocks};
+    const MemoryPlan plan = loop_->plan(earlier_plan);
     const RunRecord record = make_record(plan, unix_time);
     if (earlier) record.check_continues(*earlier, folder_.path(), reporter_);
     if (steps_done_ > total_steps()) {
@@ -60,10 +59,10 @@ class Trainer::State {
                  folder_.path().string(), steps_done_, total_steps());
     }
     Parameters& parameters = loop_->parameters();
-    folder_.require_space(parameters.save_bytes() +
-                          storage_bytes(result_type(), parameters.count()));
+    folder_.check_space(parameters.save_bytes(), storage_bytes(result_type(), parameters.count()),
+                        reporter_);
     loop_->start(plan);
-    if (earlier) parameters.read_moments(folder_.save_path(steps_done_) / kMomentsFile);
+    if (earlier) read_save([&](const Path& save) { parameters.read_moments(save / kMomentsFile); });
 
     folder_.begin();
     record.write(folder_.record_path(), options_);
@@ -75,10 +74,12 @@ class Trainer::State {
   std::int64_t steps_done() const { return steps_done_; }
   std::int64_t total_steps() const { return loop_->total_steps(); }
 
-  StepMetrics step() {
+  std::optional<StepMetrics> step(FunctionRef<bool(double)> go_on) {
     if (steps_done_ >= total_steps()) fail_input("the run has finished; there is no step to take");
     const Clock::time_point start = Clock::now();
-    StepMetrics metrics = loop_->step(steps_done_ + 1);
+    const std::optional<StepMetrics> taken = loop_->step(steps_done_ + 1, go_on);
+    if (!taken) return std::nullopt;
+    StepMetrics metrics = *taken;
     if (!std::isfinite(metrics.loss)) fail_diverged("the loss is", metrics.step);
     if (!std::isfinite(metrics.grad_norm)) fail_diverged("the gradient is", metrics.step);
     ++steps_done_;
@@ -116,17 +117,33 @@ class Trainer::State {
   const Checkpoint& base() const { return Internals::of(model_).checkpoint; }
   DType result_type() const { return adapter_ ? DType::F32 : base().float_type(); }
 
+  void read_save(FunctionRef<void(const Path&)> read) const {
+    const Path save = folder_.save_path(steps_done_);
+    try {
+      read(save);
+    } catch (const InputError& error) {
+      fail_input("{}. If the save is damaged, remove {} to resume from the one before",
+                 error.what(), save.string());
+    }
+  }
+
   // A save is an ordinary adapter or model in f32, so resuming opens it as one.
   void open_starting_weights() {
-    const bool resumes = steps_done_ > 0;
-    const Path source = resumes ? folder_.save_path(steps_done_) : options_.init_adapter;
-    if (options_.method == Method::Full) {
-      if (resumes) resumed_model_.emplace(Checkpoint::open(source, reporter_));
-      return;
+    const auto open = [this](const Path& folder) {
+      if (options_.method == Method::Full) {
+        resumed_model_.emplace(Checkpoint::open(folder, reporter_));
+      } else {
+        adapter_ = read_adapter(folder, base(), reporter_);
+      }
+    };
+    if (steps_done_ > 0) {
+      read_save(open);
+    } else if (!options_.init_adapter.empty()) {
+      open(options_.init_adapter);
+    } else if (options_.method != Method::Full) {
+      adapter_ = make_adapter(base(), new_adapter_settings(options_));
     }
-    adapter_ = source.empty() ? make_adapter(base(), new_adapter_settings(options_))
-                              : read_adapter(source, base(), reporter_);
-    adapter_->dropout = options_.dropout;
+    if (adapter_) adapter_->dropout = options_.dropout;
   }
 
   void read_data(std::int64_t unix_time) {
@@ -160,20 +177,27 @@ class Trainer::State {
   }
 
   void announce(const MemoryPlan& plan) {
-    reporter_.notice(fmt::format("Training {} parameters on {} rows for {} steps, in {} on {}",
-                                 loop_->parameters().count(), loop_->training_rows(), total_steps(),
-                                 backend_->compute_type() == DType::BF16 ? "bf16" : "f32",
-                                 backend_->description()));
+    reporter_.notice(fmt::format(
+        "Training {} parameters on {} rows for {} step{}, in {} on {}", loop_->parameters().count(),
+        loop_->training_rows(), total_steps(), total_steps() == 1 ? "" : "s",
+        backend_->compute_type() == DType::BF16 ? "bf16" : "f32", backend_->description()));
     reporter_.notice(
         fmt::format("Memory: at most {}, with passes of {} tokens and {} of {} blocks "
                     "recomputed",
                     format_bytes(plan.total_bytes), plan.micro_tokens, plan.recomputed_blocks,
                     base().spec().blocks.size()));
     if (steps_done_ > 0) reporter_.notice(fmt::format("Resuming after step {}", steps_done_));
-    if (peak_learning_rate(options_) == 0 || (total_steps() == 1 && loop_->warmup_steps() > 0)) {
+    constexpr std::int64_t kFewSteps = 10;
+    constexpr std::string_view kMoreSteps = "raise --epochs, or lower --batch-size";
+    if (peak_learning_rate(options_) == 0) {
+      reporter_.warning("--lr is 0, so nothing will be learnt");
+    } else if (total_steps() == 1 && loop_->warmup_steps() > 0) {
       reporter_.warning(
-          "the learning rate is 0 throughout, so nothing will be learnt; give an "
-          "--lr above 0, and --warmup 0 for a single step");
+          fmt::format("nothing will be learnt: the run has one step, and a warm-up's first has a "
+                      "learning rate of 0; {}",
+                      kMoreSteps));
+    } else if (total_steps() < kFewSteps && !options_.steps && !options_.epochs) {
+      reporter_.warning(fmt::format("{} steps will teach little; {}", total_steps(), kMoreSteps));
     } else if (loop_->warmup_steps() >= total_steps()) {
       reporter_.warning("--warmup covers the whole run, so --lr is never reached");
     }
@@ -222,7 +246,12 @@ Trainer::~Trainer() = default;
 
 std::int64_t Trainer::steps_done() const { return state_->steps_done(); }
 std::int64_t Trainer::total_steps() const { return state_->total_steps(); }
-StepMetrics Trainer::step() { return state_->step(); }
+StepMetrics Trainer::step() {
+  return *state_->step([](double /*share*/) { return true; });
+}
+std::optional<StepMetrics> Trainer::step(const std::function<bool(double)>& go_on) {
+  return state_->step(go_on);
+}
 void Trainer::save() { state_->save(); }
 
 }  // namespace graft

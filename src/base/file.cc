@@ -64,6 +64,12 @@ std::string read_file(const Path& path, std::size_t max_bytes) {
   }
 }
 
+void release_pages(std::span<const std::byte> mapped) {
+  const auto offset = reinterpret_cast<std::uintptr_t>(mapped.data()) % ::sysconf(_SC_PAGESIZE);
+  // Only advice: pages that stay are clean, and go when memory is short.
+  ::madvise(const_cast<std::byte*>(mapped.data()) - offset, mapped.size() + offset, MADV_PAGEOUT);
+}
+
 MappedFile::MappedFile(const Path& path) {
   const FileDescriptor file = open_for_reading(path);
   const off_t size = ::lseek(file.get(), 0, SEEK_END);

@@ -52,6 +52,9 @@ class MappedFile {
   std::span<const std::byte> bytes_;
 };
 
+/// Lets the system take back the memory behind part of a mapped file. Its contents stay.
+void release_pages(std::span<const std::byte> mapped);
+
 /// A file that appears under its name whole or not at all. Without `commit`, nothing is left.
 class AtomicFile {
  public:

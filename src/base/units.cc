@@ -38,7 +38,8 @@ std::uint64_t parse_bytes(std::string_view text) {
   if (binary) unit.pop_back();
   const std::size_t power = unit.size() == 1 ? std::string_view("kmgt").find(unit[0]) + 1 : 0;
   const double bytes = number * std::pow(binary ? 1024.0 : 1000.0, power);
-  if (error != std::errc() || (!unit.empty() && power == 0) || !(bytes >= 1 && bytes < 1e18)) {
+  const bool in_range = bytes >= 1 && bytes < 1e18;
+  if (error != std::errc() || (!unit.empty() && power == 0) || !in_range) {
     fail_input("'{}' is not a size; write it like 8GB, 1.5GiB or 512MB", text);
   }
   return static_cast<std::uint64_t>(bytes);

@@ -63,7 +63,7 @@ void run_chat(Flags& flags, Console& console) {
   }
   std::vector<Message> messages;
   while (const std::optional<std::string> text = read_message(interactive, console)) {
-    if (*text == "/exit") return;
+    if (*text == "/exit" || *text == "/quit") return;
     if (*text == "/clear") messages.clear();
     if (*text == "/clear" || text->empty()) continue;
     messages.push_back({"user", *text});

@@ -44,7 +44,9 @@ std::string highlighted(const LabelledSequence& sequence, const Tokenizer* token
     if (trained(i) && (i == 0 || !trained(i - 1))) text += highlight.on;
     const TokenId token = sequence.tokens[i];
     text += decoder ? harmless(decoder->push(token)) : std::to_string(token);
-    if (decoder && i + 1 == size) text += harmless(decoder->finish());
+    // Byte tokens are held back, and would otherwise show on the wrong side of a mark.
+    const bool boundary = i + 1 == size || trained(i) != trained(i + 1);
+    if (decoder && boundary) text += harmless(decoder->finish());
     if (trained(i) && !trained(i + 1)) text += highlight.off;
   }
   return text;

@@ -103,6 +103,7 @@ class Tally {
   }
 
   std::string status(std::int64_t steps) const {
+    if (tokens_ == 0) return "in the first step";
     return fmt::format("step {}/{}, loss {:.4f}, {:.0f} tokens/s", last_.step, steps, last_.loss,
                        static_cast<double>(tokens_) / seconds_);
   }
@@ -120,6 +121,15 @@ class Tally {
   double seconds_ = 0;
 };
 
+[[noreturn]] void stop(Trainer& trainer, const TrainOptions& options) {
+  const std::string go_on = fmt::format("To go on, repeat the command with --resume{}.",
+                                        options.overwrite ? " in place of --overwrite" : "");
+  if (trainer.steps_done() == 0) throw Stopped("Stopped in the first step. " + go_on);
+  trainer.save();
+  throw Stopped(fmt::format("Stopped and saved at step {} of {}. {}", trainer.steps_done(),
+                            trainer.total_steps(), go_on));
+}
+
 Tally take_steps(Trainer& trainer, const TrainOptions& options, SignalWatcher& signals,
                  Console& console) {
   const std::int64_t steps = trainer.total_steps();
@@ -127,7 +137,13 @@ Tally take_steps(Trainer& trainer, const TrainOptions& options, SignalWatcher& s
   console.follow(kTask, static_cast<double>(trainer.steps_done()));
   signals.defer_stops();
   while (true) {
-    const StepMetrics step = trainer.step();
+    const std::optional<StepMetrics> taken = trainer.step([&](double share) {
+      console.progress(kTask, static_cast<double>(trainer.steps_done()) + share,
+                       static_cast<double>(steps), tally.status(steps));
+      return !signals.stop_requested();
+    });
+    if (!taken) stop(trainer, options);
+    const StepMetrics& step = *taken;
     tally.add(step);
     if (step.eval_loss) {
       console.notice(fmt::format("Step {}: validation loss {:.4f}", step.step, *step.eval_loss));
@@ -136,12 +152,7 @@ Tally take_steps(Trainer& trainer, const TrainOptions& options, SignalWatcher& s
                      tally.status(steps));
     if (trainer.finished()) return tally;
 
-    if (signals.stop_requested()) {
-      trainer.save();
-      throw Stopped(fmt::format(
-          "Stopped and saved at step {} of {}. To go on, repeat the command with --resume{}.",
-          step.step, steps, options.overwrite ? " in place of --overwrite" : ""));
-    }
+    if (signals.stop_requested()) stop(trainer, options);
     if (signals.take_save_request()) {
       trainer.save();
       console.notice(fmt::format("Saved at step {}.", step.step));
@@ -177,7 +188,7 @@ void run_train(Flags& flags, Console& console) {
   if (options.method == Method::Full) flags.refuse_if_given("--dropout", "with --method full");
 
   SignalWatcher signals([&console] {
-    console.notice("Finishing this step, then saving. A second signal stops at once.");
+    console.notice("Finishing this pass, then saving. A second signal stops at once.");
   });
   Trainer trainer(Model::open(model, console), options, console);
   const std::string summary = trainer.finished()

@@ -77,12 +77,12 @@ Dataset Dataset::load(const DataSettings& settings, const ChatFormatSource& chat
   Dataset data;
   data.name_ = settings.path == "-" ? "standard input" : settings.path;
   if (settings.keep_questions) data.questions_.emplace();
-  stream_training_rows(settings, chat, reporter, [&](const EncodedRow& row) {
+  data.file_rows_ = stream_training_rows(settings, chat, reporter, [&](const EncodedRow& row) {
     data.uses_template_ = data.uses_template_ || row.templated;
     const std::span sequences(row.sequences);
     const std::size_t per_row = row.split ? 1 : sequences.size();
     for (std::size_t first = 0; first < sequences.size(); first += per_row) {
-      data.add(sequences.subspan(first, per_row));
+      data.add(sequences.subspan(first, per_row), row.index);
       if (data.questions_) data.questions_->append(pack_question(row.question));
     }
   });
@@ -91,10 +91,10 @@ Dataset Dataset::load(const DataSettings& settings, const ChatFormatSource& chat
   return data;
 }
 
-void Dataset::add(std::span<const LabelledSequence> sequences) {
+void Dataset::add(std::span<const LabelledSequence> sequences, std::int64_t file_row) {
   const Words words = pack_sequences(sequences);
   ensure(words.size() <= std::numeric_limits<std::int32_t>::max(), "a row of under 2^31 tokens");
-  StoredSize size;
+  StoredSize size{.file_row = file_row};
   for (const LabelledSequence& sequence : sequences) {
     const auto length = static_cast<std::int32_t>(sequence.tokens.size());
     size.tokens += length;

@@ -58,6 +58,10 @@ class Dataset {
   std::int64_t rows() const;
   RowSize size(std::int64_t row) const;
 
+  /// The file's own rows include those that were dropped, and count a split text once.
+  std::int64_t file_rows() const { return file_rows_; }
+  std::int64_t file_row(std::int64_t row) const { return sizes_.at(row).file_row; }
+
   /// Each sequence has a trained token, and its first label is kNoLabel.
   std::vector<LabelledSequence> read(std::int64_t row) const;
 
@@ -75,15 +79,17 @@ class Dataset {
     std::int32_t tokens = 0;
     std::int32_t targets = 0;
     std::int32_t longest_sequence = 0;
+    std::int64_t file_row = 0;
   };
 
   Dataset() = default;
-  void add(std::span<const LabelledSequence> sequences);
+  void add(std::span<const LabelledSequence> sequences, std::int64_t file_row);
 
   std::string name_;
   SpillFile rows_;
   std::optional<SpillFile> questions_;
   std::deque<StoredSize> sizes_;
+  std::int64_t file_rows_ = 0;
   std::uint64_t fingerprint_ = 0;
   bool uses_template_ = false;
 };

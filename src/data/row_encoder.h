@@ -13,6 +13,8 @@ struct PlainRow;
 
 /// One row of a file as tokens.
 struct EncodedRow {
+  /// Its place among all the file's rows, from 0.
+  std::int64_t index = 0;
   /// None if nothing in the row is left to train.
   std::vector<LabelledSequence> sequences;
   /// The sequences are the pieces of a long text, and each counts as a row.

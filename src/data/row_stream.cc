@@ -72,8 +72,8 @@ bool needs_tokenizer(const RowInFlight& row) {
   return !row.problem && row.plain.form != PlainRow::Form::Tokens;
 }
 
-void stream_rows(const DataSettings& settings, RowUse use, const ChatFormatSource& chat_source,
-                 Reporter& reporter, RowSink keep) {
+std::int64_t stream_rows(const DataSettings& settings, RowUse use,
+                         const ChatFormatSource& chat_source, Reporter& reporter, RowSink keep) {
   check_settings(settings, use);
   const bool training = use == RowUse::Training;
   RecordReader reader(
@@ -93,7 +93,8 @@ void stream_rows(const DataSettings& settings, RowUse use, const ChatFormatSourc
   RowTally tally(input.name(), settings, use);
   const ChatFormat* chat = nullptr;
   std::vector<RowInFlight> rows;
-  for (std::int64_t rows_read = 0;; rows_read += std::ssize(rows)) {
+  std::int64_t rows_read = 0;
+  while (true) {
     const std::exception_ptr fault = read_slice(reader, kSliceBytesPerThread * pool.size(), rows);
     for_good_rows(pool, rows, [&](RowInFlight& row) {
       row.plain = plain_row(reader.parse(row.record), settings, use);
@@ -104,6 +105,7 @@ void stream_rows(const DataSettings& settings, RowUse use, const ChatFormatSourc
       row.plain.fields = nullptr;
     });
     for (RowInFlight& row : rows) {
+      row.encoded.index = rows_read++;
       if (row.problem) {
         tally.add_bad(row.record.line, *row.problem);
       } else if (tally.add(row.record.line, row.plain, row.encoded)) {
@@ -112,7 +114,7 @@ void stream_rows(const DataSettings& settings, RowUse use, const ChatFormatSourc
     }
     if (fault) std::rethrow_exception(fault);
     const auto done = static_cast<double>(std::max<std::int64_t>(input.bytes_read(), 1));
-    const std::string detail = fmt::format("{} rows", rows_read + std::ssize(rows));
+    const std::string detail = fmt::format("{} rows", rows_read);
     if (rows.empty()) {
       reporter.progress(task, done, done, detail);
       break;
@@ -122,13 +124,14 @@ void stream_rows(const DataSettings& settings, RowUse use, const ChatFormatSourc
     }
   }
   tally.report(plain_text, reporter);
+  return rows_read;
 }
 
 }  // namespace
 
-void stream_training_rows(const DataSettings& settings, const ChatFormatSource& chat,
-                          Reporter& reporter, RowSink keep) {
-  stream_rows(settings, RowUse::Training, chat, reporter, keep);
+std::int64_t stream_training_rows(const DataSettings& settings, const ChatFormatSource& chat,
+                                  Reporter& reporter, RowSink keep) {
+  return stream_rows(settings, RowUse::Training, chat, reporter, keep);
 }
 
 void stream_generation_rows(const DataSettings& settings, const ChatFormatSource& chat,

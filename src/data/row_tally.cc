@@ -94,9 +94,13 @@ void RowTally::report_kinds(bool lines_are_rows, Reporter& reporter) const {
   }
   if (!unused_fields_.empty()) {
     message += "; unused fields: " + list_names(unused_fields_);
-    if (texts_.rows > 0) message += " (--prompt-column and --completion-column name a pair)";
   }
-  reporter.notice(message);
+  // A table of texts and labels is far more often meant as pairs.
+  if (!unused_fields_.empty() && texts_.rows > 0) {
+    reporter.warning(message + " (--prompt-column and --completion-column name a pair)");
+  } else {
+    reporter.notice(message);
+  }
 }
 
 void RowTally::report_lengths(Reporter& reporter) const {

@@ -7,9 +7,6 @@
 namespace graft {
 namespace {
 
-// Each pass packs the weights anew. Beyond these sizes that no longer shows beside the products,
-// which in bf16 take half the time.
-constexpr Index largest_auto_tokens(DType compute) { return compute == DType::F32 ? 512 : 1024; }
 constexpr Index kSmallestAutoTokens = 128;
 // The program, the tokenizer and the threads' own buffers.
 constexpr Index kProgramBytes = 64'000'000;
@@ -25,7 +22,7 @@ class Planner {
     int recomputed = needs.checkpointing == Checkpointing::Auto ? needs.least_recomputed : 0;
     if (needs.checkpointing == Checkpointing::On) recomputed = blocks;
     MemoryPlan plan =
-        measure(needs, needs.micro_tokens.value_or(largest_auto_tokens(needs.compute)), recomputed);
+        measure(needs, needs.micro_tokens.value_or(needs.preferred_tokens), recomputed);
     while (plan.total_bytes > needs.limit && !needs.micro_tokens &&
            plan.micro_tokens > std::max(kSmallestAutoTokens, needs.longest_sequence)) {
       plan = measure(needs, std::max(plan.micro_tokens / 2, needs.longest_sequence), recomputed);
@@ -115,11 +112,12 @@ MemoryPlan plan_memory(const ModelSpec& spec, Decoder& decoder, float dropout,
   if (const std::string flags = planner.remedy(needs); !flags.empty()) {
     ways += ", or in this much with" + flags;
   } else {
-    ways += needs.full_tuning ? "; --method lora needs far less" : "; a smaller model needs less";
+    ways += needs.full_tuning ? "; --method lora needs far less"
+                              : "; a lower --rank or a smaller model needs less";
   }
   fail_input(
-      "this run needs {} of memory ({} for weights and optimizer state, {} for activations), "
-      "but has {}. {}",
+      "this run needs {} of memory, of which {} for weights and optimizer state and {} for "
+      "activations, but has {}. {}",
       format_bytes(plan.total_bytes), format_bytes(needs.fixed_bytes),
       format_bytes(plan.pass.total()), format_bytes(needs.limit), ways);
 }

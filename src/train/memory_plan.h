@@ -9,7 +9,6 @@ namespace graft {
 
 /// What a run asks of memory.
 struct MemoryNeeds {
-  DType compute = DType::F32;
   Index limit = 0;
   /// Weights and optimizer state.
   Index fixed_bytes = 0;
@@ -18,6 +17,8 @@ struct MemoryNeeds {
   /// No step has more tokens.
   Index step_tokens = 0;
   std::optional<Index> micro_tokens;
+  /// Without `micro_tokens`, the size of pass to try first.
+  Index preferred_tokens = 0;
   Checkpointing checkpointing = Checkpointing::Auto;
   /// Under Auto, recompute at least this many blocks.
   int least_recomputed = 0;

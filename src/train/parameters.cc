@@ -124,6 +124,7 @@ void Parameters::load(const StoredTensor& tensor, const Entry& entry, const Matr
   const Buffer shared = backend_.share(tensor.bytes);
   backend_.run(Copy{.from = as_matrix(shared.get(), tensor.type, tensor.shape),
                     .to = as_matrix(vector.at(0, entry.offset), DType::F32, tensor.shape)});
+  if (adapter_ == nullptr) release_pages(tensor.bytes);
 }
 
 double Parameters::norm_of(const Matrix& vector) {

@@ -70,6 +70,16 @@ std::vector<Path> entries_of(const Path& folder) {
   return {fs::directory_iterator(folder, missing), fs::directory_iterator()};
 }
 
+// Of files that no run wrote, only an adapter's may be replaced, and only on request.
+void check_foreign_files(const Path& folder, const std::vector<Path>& files, bool overwrite) {
+  const bool adapter = present(folder / "adapter_config.json") && !present(folder / "config.json");
+  if (adapter && overwrite) return;
+  std::string names;
+  for (const Path& file : files) names += (names.empty() ? "" : ", ") + file.filename().string();
+  fail_input("{} holds {}, which no run of Graft wrote; choose another folder{}", folder.string(),
+             names, adapter ? ", or add --overwrite to remove them" : "");
+}
+
 std::string number(double value) {
   // A float keeps its point, so that every reader gives it one type.
   const std::string text = std::isfinite(value) ? fmt::format("{}", value) : "null";
@@ -92,12 +102,9 @@ RunFolder::RunFolder(const TrainOptions& options, const Path& model) : path_(opt
                  name, input.string());
     }
   }
-  if (earlier.empty() || options.overwrite) return;
-
-  if (!present(record_path())) {
-    fail_input("{} already holds {}; choose another folder, or add --overwrite to replace it", name,
-               earlier.front().filename().string());
-  }
+  if (earlier.empty()) return;
+  if (!present(record_path())) check_foreign_files(path_, earlier, options.overwrite);
+  if (options.overwrite) return;
   if (!options.resume) {
     fail_input(
         "{} already holds a run; add --resume to go on with it, or --overwrite to replace it",
@@ -147,7 +154,11 @@ std::vector<Path> RunFolder::earlier_output() const {
   return paths;
 }
 
-void RunFolder::require_space(std::int64_t bytes) const {
+void RunFolder::check_space(std::int64_t save_bytes, std::int64_t result_bytes,
+                            Reporter& reporter) const {
+  const std::int64_t bytes = save_bytes + result_bytes;
+  // A new save and a new result are whole before an old one goes.
+  const std::int64_t peak = (kSavesKept + 1) * save_bytes + 2 * result_bytes;
   Path existing = fs::absolute(path_);
   while (!present(existing)) existing = existing.parent_path();
   std::error_code unknown;
@@ -155,6 +166,10 @@ void RunFolder::require_space(std::int64_t bytes) const {
   if (!unknown && free < static_cast<std::uintmax_t>(bytes)) {
     fail("a save needs {} of disk space, and {} has only {} free", format_bytes(bytes),
          existing.string(), format_bytes(free));
+  }
+  if (!unknown && resumed_step_ == 0 && free < static_cast<std::uintmax_t>(peak)) {
+    reporter.warning(fmt::format("repeated saves take up to {}, and {} has only {} free",
+                                 format_bytes(peak), existing.string(), format_bytes(free)));
   }
 }
 

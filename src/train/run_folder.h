@@ -4,6 +4,7 @@
 
 #include "base/file.h"
 #include "base/function_ref.h"
+#include "graft/reporter.h"
 #include "graft/train_options.h"
 
 namespace graft {
@@ -26,8 +27,8 @@ class RunFolder {
   /// The step of the save to go on from, or 0.
   std::int64_t resumed_step() const { return resumed_step_; }
 
-  /// Throws Error unless the disk has room for `bytes` more.
-  void require_space(std::int64_t bytes) const;
+  /// Throws Error unless the disk has room for one save. Warns if it has none for later ones.
+  void check_space(std::int64_t save_bytes, std::int64_t result_bytes, Reporter& reporter) const;
 
   /// Creates the folder, and clears away what does not belong to the run as of `resumed_step`.
   void begin();

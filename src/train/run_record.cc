@@ -117,4 +117,22 @@ void RunRecord::check_continues(const RunRecord& earlier, const Path& folder,
   }
 }
 
+std::vector<std::string> chat_flags_left_out(const Path& folder, const ChatOptions& chat) {
+  Json inputs;
+  try {
+    inputs = read_json_object(folder / "run.json").value("inputs", Json());
+  } catch (const InputError&) {
+    return {};
+  }
+  if (inputs.contains("raw")) return {"--raw"};
+  std::vector<std::string> flags;
+  const auto add = [&](const char* flag, bool given) {
+    if (given || !inputs.contains(flag)) return;
+    flags.push_back(fmt::format("--{} {}", flag, dump_json(inputs[flag])));
+  };
+  add("system", chat.system.has_value());
+  add("chat-template-kwargs", !chat.template_kwargs.empty());
+  return flags;
+}
+
 }  // namespace graft

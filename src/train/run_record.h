@@ -2,6 +2,7 @@
 
 #include <optional>
 #include <string>
+#include <vector>
 
 #include "base/file.h"
 #include "graft/reporter.h"
@@ -30,5 +31,9 @@ struct RunRecord {
   /// Throws InputError if the model or the data differ from `earlier`'s. Warns of other changes.
   void check_continues(const RunRecord& earlier, const Path& folder, Reporter& reporter) const;
 };
+
+/// The flags that shaped the prompts of the run in `folder`, and that a conversation rendered with
+/// `chat` lacks. None if the folder holds no run.
+std::vector<std::string> chat_flags_left_out(const Path& folder, const ChatOptions& chat);
 
 }  // namespace graft

@@ -16,6 +16,10 @@ std::int64_t share_of(double share, std::int64_t count) {
   return static_cast<std::int64_t>(std::min(std::ceil(share * static_cast<double>(count)), kMost));
 }
 
+// Each pass packs the weights anew. From these sizes on that is little beside the products, which
+// in bf16 take half the time.
+Index fastest_pass_tokens(DType compute) { return compute == DType::F32 ? 512 : 1024; }
+
 LearningRate make_schedule(const TrainOptions& options, std::int64_t steps_per_epoch) {
   const std::int64_t steps =
       options.steps.value_or(share_of(options.epochs.value_or(1), steps_per_epoch));
@@ -57,25 +61,26 @@ TrainingLoop::TrainingLoop(const TrainOptions& options, const Checkpoint& model,
   batch_.dropout = static_cast<float>(options.dropout);
 }
 
-MemoryPlan TrainingLoop::plan(std::optional<Index> micro_tokens, int least_recomputed) {
+MemoryPlan TrainingLoop::plan(const std::optional<MemoryPlan>& earlier) {
   const RowSize all = total_size(data_, order_.rows());
   Index largest_row = 0;
   for (const std::int64_t row : order_.rows()) {
     largest_row = std::max(largest_row, data_.size(row).tokens);
   }
   const bool full = options_.method == Method::Full;
-  // An adapter's starting values stay in memory beside those that train.
-  const Index initial_bytes = full ? 0 : storage_bytes(DType::F32, parameters_.count());
+  // An adapter's starting values stay in memory, as the base does. Full tuning lets go of both.
+  const Index stored_bytes =
+      full ? 0 : model_.weight_bytes() + storage_bytes(DType::F32, parameters_.count());
   const MemoryNeeds needs = {
-      .compute = compute_,
       .limit = options_.memory_limit ? *options_.memory_limit : available_memory(),
-      .fixed_bytes = model_.weight_bytes() + initial_bytes + parameters_.memory_bytes(),
+      .fixed_bytes = stored_bytes + parameters_.memory_bytes(),
       .longest_sequence = all.longest_sequence,
       .longest_eval_sequence = total_size(eval_data_, eval_rows_).longest_sequence,
       .step_tokens = std::min(all.tokens, largest_row * options_.batch_size),
-      .micro_tokens = micro_tokens,
+      .micro_tokens = options_.micro_tokens,
+      .preferred_tokens = earlier ? earlier->micro_tokens : fastest_pass_tokens(compute_),
       .checkpointing = options_.checkpointing,
-      .least_recomputed = least_recomputed,
+      .least_recomputed = earlier ? earlier->recomputed_blocks : 0,
       .full_tuning = full};
   pass_tokens_ = needs.step_tokens;
   return plan_memory(model_.spec(), decoder_, batch_.dropout, needs);
@@ -88,15 +93,32 @@ void TrainingLoop::start(const MemoryPlan& plan) {
   decoder_.reserve(plan.pass);
 }
 
-StepMetrics TrainingLoop::step(std::int64_t number) {
+std::optional<StepMetrics> TrainingLoop::step(std::int64_t number,
+                                              FunctionRef<bool(double)> go_on) {
   const std::span<const std::int64_t> rows = order_.rows_of_step(number - 1);
   const RowSize size = total_size(data_, rows);
   const BackwardSettings backward = {1 / static_cast<float>(size.targets), plan_.recomputed_blocks};
   const std::uint64_t dropout_key = derive_key(hash_text("dropout", options_.seed), number);
   double loss_sum = 0;
-  for_each_pass(data_, rows, pass_tokens_, dropout_key, batch_, [&] {
-    for (const float logprob : decoder_.train(batch_, backward)) loss_sum -= logprob;
-  });
+  double tokens_done = 0;
+  bool abandoned = false;
+  try {
+    for_each_pass(data_, rows, pass_tokens_, dropout_key, batch_, [&] {
+      if (tokens_done > 0 && !abandoned) {
+        abandoned = !go_on(tokens_done / static_cast<double>(size.tokens));
+      }
+      if (abandoned) return;
+      for (const float logprob : decoder_.train(batch_, backward)) loss_sum -= logprob;
+      tokens_done += static_cast<double>(batch_.size());
+    });
+  } catch (...) {
+    parameters_.clear_gradient();
+    throw;
+  }
+  if (abandoned) {
+    parameters_.clear_gradient();
+    return std::nullopt;
+  }
 
   const StepMetrics metrics = {.step = number,
                                .loss = loss_sum / static_cast<double>(size.targets),

@@ -24,13 +24,14 @@ class TrainingLoop {
   std::int64_t validation_rows() const { return std::ssize(eval_rows_); }
   Parameters& parameters() { return parameters_; }
 
-  /// Throws InputError if the run cannot fit.
-  MemoryPlan plan(std::optional<Index> micro_tokens, int least_recomputed);
+  /// Keeps a resumed run's `earlier` plan if that fits. Throws InputError if none does.
+  MemoryPlan plan(const std::optional<MemoryPlan>& earlier);
   void start(const MemoryPlan& plan);
 
   /// Takes the step with this number, from 1. If its loss or its gradient is not finite, the
-  /// metrics say so and the weights stay as they were.
-  StepMetrics step(std::int64_t number);
+  /// metrics say so and the weights stay as they were. They also do, and there are no metrics, if
+  /// `go_on`, which gets the share done between passes, says no.
+  std::optional<StepMetrics> step(std::int64_t number, FunctionRef<bool(double)> go_on);
 
   double validation_loss(Reporter& reporter);
 

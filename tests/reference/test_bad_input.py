@@ -147,6 +147,56 @@ def test_base_model_is_never_the_output(own, flags):
     assert runs.snapshot(own.model) == before
 
 
+@pytest.mark.parametrize("flags", [(), ("--overwrite",), ("--resume",)])
+def test_files_that_no_run_wrote_are_left_alone(own, flags):
+    other = shutil.copytree(own.model, own.folder / "other")
+    before = runs.snapshot(other)
+    message = own.run("other", *flags, status=2).stderr
+    assert "config.json" in message and "--overwrite" not in message
+    assert runs.snapshot(other) == before
+
+
+def test_a_run_too_short_to_learn_says_so(own):
+    assert "nothing will be learnt" in own.run("one").stderr
+    assert "--epochs" in own.run("three", "--batch-size", 2).stderr
+    assert "warning" not in own.run("asked", "--steps", 3).stderr
+
+
+def announced_plan(process):
+    found = re.search(r"at most ([\d.]+) MB, with passes of (\d+) tokens and (\d+)", process.stderr)
+    return float(found[1]), int(found[2]), int(found[3])
+
+
+def test_less_memory_means_smaller_passes_then_recomputing_then_shorter_rows(job, tiny_model):
+    model = tiny_model("mistral", num_hidden_layers=12, intermediate_size=600)
+    long = job(model, random_rows(model, [130] * 4))
+    step = ("--steps", 1, "--overwrite", *STEADY)
+
+    def within(megabytes, **options):
+        return long.run("run", *step, "--memory-limit", f"{megabytes}MB", **options)
+
+    roomy, tokens, recomputed = announced_plan(long.run("run", *step))
+    assert (tokens, recomputed) == (512, 0)
+    assert announced_plan(within(roomy - 1))[1:] == (256, 0)
+    small = announced_plan(long.run("run", *step, "--micro-tokens", 130))[0]
+    assert 0 < announced_plan(within(small - 1))[2] < 12
+    least = announced_plan(long.run("run", *step, "--micro-tokens", 130, "--checkpointing", "on"))
+    limit = ("--memory-limit", f"{least[0] - 0.2}MB")
+    advice = long.run("run", *step, *limit, status=2).stderr.partition("in this much with")[2]
+    assert "--max-length" in advice
+
+
+def test_a_resumed_run_needs_no_more_memory_and_can_do_with_less(job, tiny_model):
+    model = tiny_model("mistral", dtype=torch.bfloat16, intermediate_size=3000)
+    full = job(model, random_rows(model, [100] * 6))
+    flags = ("--method", "full", "--resume", *STEADY)
+    fresh = announced_plan(full.run("run", *flags, "--steps", 1))
+    assert announced_plan(full.run("run", *flags, "--steps", 2)) == fresh
+    tighter = full.run("run", *flags, "--steps", 3, "--memory-limit", f"{fresh[0] - 1}MB")
+    assert announced_plan(tighter)[1] < fresh[1]
+    assert "--micro-tokens changes" in tighter.stderr
+
+
 def test_run_that_cannot_fit_is_refused_with_what_would(own):
     message = assert_refused(own, "--memory-limit", "1MB", naming=["--memory-limit"])
     needed = re.search(r"needs\D*([\d.]+ [kMG]B)", message)
@@ -212,7 +262,8 @@ def test_damaged_save_is_named_and_never_resumed_from(own, name):
     run = own.train("run", *STEADY, "--steps", 3, "--save-every", 2)
     path = run / "saves" / "step-3" / name
     path.write_bytes(path.read_bytes()[:-9])
-    assert str(path) in own.run("run", *STEADY, "--steps", 5, "--resume", status=2).stderr
+    message = own.run("run", *STEADY, "--steps", 5, "--resume", status=2).stderr
+    assert str(path) in message and f"remove {path.parent}" in message
 
     shutil.rmtree(path.parent)
     own.train("run", *STEADY, "--steps", 5, "--resume")

@@ -17,7 +17,10 @@ each_method = pytest.mark.parametrize("method", ["lora", "full"])
 def instruction_sets():
     flags = set(Path("/proc/cpuinfo").read_text().split())
     needs = {"avx2": "avx2", "avx512": "avx512bw", "avx512-bf16": "avx512_bf16"}
-    return ["portable", *(name for name, flag in needs.items() if flag in flags)]
+    return ["portable"] + [
+        pytest.param(name, marks=pytest.mark.skipif(flag not in flags, reason=f"no {flag} here"))
+        for name, flag in needs.items()
+    ]
 
 
 @pytest.fixture

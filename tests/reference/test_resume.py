@@ -169,6 +169,22 @@ def test_signal_saves_and_stops(small, start, stop):
     assert_resumes_exactly(small, run, *OPEN_ENDED)
 
 
+def test_signal_within_a_step_gives_that_step_up(job, tiny_model, start):
+    model = tiny_model("smollm2")
+    short, long = random_rows(model, (2, 500))
+    # The second step has a million tokens, and so does not end.
+    uneven = job(model, [short] * 2000 + [long] * 2000)
+    flags = ("--batch-size", 2000, "--no-shuffle", *runs.STEADY)
+    run = uneven.folder / "run"
+    process = start(*uneven.arguments("run", *flags))
+    wait_until(lambda: steps_logged(run) >= 1, process)
+    time.sleep(0.3)
+    process.terminate()
+    assert process.wait(120) == 130
+    assert saved_steps(run) == [1]
+    runs.assert_same_run(run, uneven.train("straight", *flags, "--steps", 1))
+
+
 def test_sigusr1_saves_and_goes_on(small, start):
     run = small.folder / "run"
     process = start(*small.arguments("run", *OPEN_ENDED, *ENDLESS))
