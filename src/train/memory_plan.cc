@@ -7,7 +7,8 @@
 namespace graft {
 namespace {
 
-constexpr Index kSmallestAutoTokens = 128;
+// Below this, smaller passes cost more time than recomputing does.
+constexpr Index kSmallestEfficientTokens = 128;
 // The program, the tokenizer and the threads' own buffers.
 constexpr Index kProgramBytes = 64'000'000;
 
@@ -23,14 +24,19 @@ class Planner {
     if (needs.checkpointing == Checkpointing::On) recomputed = blocks;
     MemoryPlan plan =
         measure(needs, needs.micro_tokens.value_or(needs.preferred_tokens), recomputed);
-    while (plan.total_bytes > needs.limit && !needs.micro_tokens &&
-           plan.micro_tokens > std::max(kSmallestAutoTokens, needs.longest_sequence)) {
-      plan = measure(needs, std::max(plan.micro_tokens / 2, needs.longest_sequence), recomputed);
-    }
+    const auto shrink_passes_to = [&](Index floor) {
+      while (plan.total_bytes > needs.limit && !needs.micro_tokens &&
+             plan.micro_tokens > std::max(floor, needs.longest_sequence)) {
+        plan = measure(needs, std::max(plan.micro_tokens / 2, needs.longest_sequence),
+                       plan.recomputed_blocks);
+      }
+    };
+    shrink_passes_to(kSmallestEfficientTokens);
     while (plan.total_bytes > needs.limit && needs.checkpointing == Checkpointing::Auto &&
            plan.recomputed_blocks < blocks) {
       plan = measure(needs, plan.micro_tokens, plan.recomputed_blocks + 1);
     }
+    shrink_passes_to(1);
     return plan;
   }
 

@@ -183,7 +183,8 @@ def test_less_memory_means_smaller_passes_then_recomputing_then_shorter_rows(job
     least = announced_plan(long.run("run", *step, "--micro-tokens", 130, "--checkpointing", "on"))
     limit = ("--memory-limit", f"{least[0] - 0.2}MB")
     advice = long.run("run", *step, *limit, status=2).stderr.partition("in this much with")[2]
-    assert "--max-length" in advice
+    length = re.search(r"--max-length (\d+)", advice)[1]
+    long.run("run", *step, *limit, "--max-length", length)
 
 
 def test_a_resumed_run_needs_no_more_memory_and_can_do_with_less(job, tiny_model):
