@@ -61,6 +61,9 @@ void run_eval(Flags& flags, Console& console) {
   engine.add_options(flags);
   flags.parse();
 
+  if (logprobs_path == "-") {
+    fail_input("--logprobs needs a file, since the scores go to standard output");
+  }
   std::error_code missing;
   if (std::filesystem::equivalent(logprobs_path, options.data.path, missing)) {
     fail_input("--logprobs would overwrite the data in {}; name another file", options.data.path);

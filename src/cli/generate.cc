@@ -1,12 +1,21 @@
 #include <algorithm>
 
 #include "base/error.h"
+#include "base/file.h"
 #include "cli/command.h"
 #include "cli/common_flags.h"
 #include "cli/json_text.h"
 
 namespace graft::cli {
 namespace {
+
+constexpr std::size_t kMaxPipedPromptBytes = 64'000'000;
+
+std::string piped_text() {
+  std::string text = read_file("/dev/stdin", kMaxPipedPromptBytes);
+  if (text.ends_with('\n')) text.resize(text.size() - (text.ends_with("\r\n") ? 2 : 1));
+  return text;
+}
 
 Prompt typed_prompt(Engine& engine, const std::string& text, bool raw) {
   if (raw) return engine.raw_prompt(text);
@@ -45,7 +54,7 @@ void run_generate(Flags& flags, Console& console) {
   SamplingOptions sampling;
   bool json = false;
   add_model_argument(flags, engine_flags.model);
-  flags.add("PROMPT", text, "The user's message or, with --raw, text to continue");
+  flags.add("PROMPT", text, "The user's message or, with --raw, text to continue; - reads it in");
   flags.add("--input DATA", data.path, "Answer each row of this file instead");
   engine_flags.add_adapter(flags);
   flags.add("--json", json, "Print each answer's text and token_ids as a line of JSON");
@@ -62,6 +71,7 @@ void run_generate(Flags& flags, Console& console) {
     }
   }
   check_sampling_flags(flags, sampling, console);
+  if (text == "-") text = piped_text();
 
   Engine engine = engine_flags.open(console);
   const std::vector<Prompt> prompts =

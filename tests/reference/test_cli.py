@@ -279,6 +279,13 @@ class TestResults:
             printed = start("generate", model, *source, *short).stdout.buffer.read().decode()
             assert printed == "".join(answer["text"] + "\n" for answer in expected)
 
+    def test_a_dash_reads_the_prompt_and_names_no_output_file(self, graft, model, pairs):
+        flags = ["--json", "--max-tokens", 12]
+        typed = graft("generate", model, "Two\nlines", *flags).stdout
+        assert graft("generate", model, "-", *flags, input="Two\nlines\n").stdout == typed
+        assert graft("generate", model, "-", *flags, input="-").stdout != typed
+        assert "needs a file" in graft("eval", model, pairs, "--logprobs", "-", status=2).stderr
+
     def test_flags_without_effect_get_a_warning(self, graft, model):
         flags = ["--top-k", 3, "--max-tokens", 5, "--max-tokens", 1]
         warned = graft("generate", model, "--json", *flags, "--", "--help")
