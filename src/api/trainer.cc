@@ -184,8 +184,8 @@ class Trainer::State {
     reporter_.notice(
         fmt::format("Memory: at most {}, with passes of {} tokens and {} of {} blocks "
                     "recomputed",
-                    format_bytes(plan.total_bytes), plan.micro_tokens, plan.recomputed_blocks,
-                    base().spec().blocks.size()));
+                    format_bytes_rounded_up(plan.total_bytes), plan.micro_tokens,
+                    plan.recomputed_blocks, base().spec().blocks.size()));
     if (steps_done_ > 0) reporter_.notice(fmt::format("Resuming after step {}", steps_done_));
     constexpr std::int64_t kFewSteps = 10;
     constexpr std::string_view kMoreSteps = "raise --epochs, or lower --batch-size";

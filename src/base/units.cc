@@ -19,6 +19,13 @@ std::string format_bytes(std::uint64_t bytes) {
   return fmt::format("{:.{}f} {}", value, value < 99.95 ? 1 : 0, kUnits.at(unit));
 }
 
+std::string format_bytes_rounded_up(std::uint64_t bytes) {
+  std::uint64_t unit = 1;
+  while (bytes / unit >= 1000) unit *= 1000;
+  const std::uint64_t last_digit = unit > 1 && bytes / unit < 100 ? unit / 10 : unit;
+  return format_bytes(bytes + (last_digit - bytes % last_digit) % last_digit);
+}
+
 std::string format_duration(double seconds) {
   const long whole = std::lround(seconds);
   if (whole < 60) return fmt::format("{} s", whole);

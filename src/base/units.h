@@ -8,6 +8,8 @@ namespace graft {
 
 /// "950 MB", "2.8 GB": decimal units.
 std::string format_bytes(std::uint64_t bytes);
+/// For a need, so that a limit of the amount shown is enough.
+std::string format_bytes_rounded_up(std::uint64_t bytes);
 
 /// "42 s", "3 min 5 s", "2 h 10 min".
 std::string format_duration(double seconds);

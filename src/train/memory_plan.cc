@@ -124,7 +124,7 @@ MemoryPlan plan_memory(const ModelSpec& spec, Decoder& decoder, float dropout,
   fail_input(
       "this run needs {} of memory, of which {} for weights and optimizer state and {} for "
       "activations, but has {}. {}",
-      format_bytes(plan.total_bytes), format_bytes(needs.fixed_bytes),
+      format_bytes_rounded_up(plan.total_bytes), format_bytes(needs.fixed_bytes),
       format_bytes(plan.pass.total()), format_bytes(needs.limit), ways);
 }
 

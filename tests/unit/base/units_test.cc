@@ -14,6 +14,14 @@ TEST(FormatBytes, RoundsIntoTheNextUnit) {
   EXPECT_EQ(format_bytes(UINT64_MAX), "18.4 EB");
 }
 
+TEST(FormatBytes, NeverShowsLessThanANeed) {
+  EXPECT_EQ(format_bytes_rounded_up(999), "999 B");
+  EXPECT_EQ(format_bytes_rounded_up(65'100'000), "65.1 MB");
+  EXPECT_EQ(format_bytes_rounded_up(65'100'001), "65.2 MB");
+  EXPECT_EQ(format_bytes_rounded_up(764'000'001), "765 MB");
+  EXPECT_EQ(format_bytes_rounded_up(999'000'001), "1.0 GB");
+}
+
 TEST(FormatDuration, RoundsIntoTheNextUnit) {
   EXPECT_EQ(format_duration(42.4), "42 s");
   EXPECT_EQ(format_duration(59.6), "1 min 0 s");
