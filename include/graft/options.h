@@ -12,6 +12,15 @@ enum class Device { Auto, Cpu, Cuda };
 /// The type of the matrix products' inputs. `Auto` is bf16 where the hardware multiplies it.
 enum class Precision { Auto, F32, BF16 };
 
+/// How a value that GGUF's converter computes, such as a norm's 1 + w, is presented. The two differ
+/// only on f16 checkpoints.
+enum class Recompute {
+  /// As the converter computes it: rounded to f16 for an f16 tensor, and in f32 otherwise.
+  AsConverted,
+  /// In f32 from the stored value, as the checkpoint's own forward pass computes it.
+  AsForward,
+};
+
 /// Where and how a model runs.
 struct RuntimeOptions {
   Device device = Device::Auto;

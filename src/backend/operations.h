@@ -45,14 +45,15 @@ struct Matmul {
   std::span<const Product> products;
 };
 
-/// to[to_rows[i]] = from[from_rows[i]], where an empty list means i. It converts types, looks up
-/// embeddings and, with `accumulate`, sums their gradients in the order of i.
+/// to[to_rows[i]] = scale * from[from_rows[i]], where an empty list means i. It converts types,
+/// looks up embeddings and, with `accumulate`, sums their gradients in the order of i.
 struct Copy {
   Matrix from;  // any, either layout
   Matrix to;    // f32 or compute, either layout
   Indices from_rows;
   Indices to_rows;  // distinct, unless accumulating
   bool accumulate = false;
+  float scale = 1;
 
   Index count() const {
     if (!from_rows.empty()) return std::ssize(from_rows);

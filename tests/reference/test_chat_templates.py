@@ -6,7 +6,7 @@ from pathlib import Path
 
 import pytest
 from huggingface_hub import hf_hub_download
-from llama_cpp_source import llama_cpp_files
+from llama_cpp_source import template_files
 from template_pair import TemplatePair
 
 TRL_TEMPLATES = Path(importlib.util.find_spec("trl").origin).parent / "chat_templates"
@@ -150,7 +150,7 @@ def test_trl_template(pair, path):
 
 
 def test_llama_cpp_templates(pair, subtests):
-    for path in sorted(llama_cpp_files().glob("*.jinja")):
+    for path in sorted(template_files().glob("*.jinja")):
         with subtests.test(path.stem):
             pair.compare(path.read_text(encoding="utf-8"), CASES)
 
@@ -166,7 +166,7 @@ def test_llama_cpp_templates(pair, subtests):
     ],
 )
 def test_tools_calls_and_results_are_printed(pair, name):
-    source = (llama_cpp_files() / f"{name}.jinja").read_text(encoding="utf-8")
+    source = (template_files() / f"{name}.jinja").read_text(encoding="utf-8")
     messages = [USER, calls({"city": "Oslo"}), result("12 °C")]
     case = {**TOKENS, "messages": messages, "tools": TOOLS, "add_generation_prompt": True}
     assert pair.compare(source, [case]) == 1

@@ -117,7 +117,8 @@ class CpuBackend final : public HostBackend {
     const Index to = op.to_rows.empty() ? i : op.to_rows[i];
     const Index run = op.from.row_major() && op.to.row_major() ? cols : 1;
     for (Index at = col; at < col + cols; at += run) {
-      rows_.blend(row_of(op.from, from, at), 1, row_of(op.to, to, at), op.accumulate ? 1 : 0, run);
+      rows_.blend(row_of(op.from, from, at), op.scale, row_of(op.to, to, at), op.accumulate ? 1 : 0,
+                  run);
     }
   }
 

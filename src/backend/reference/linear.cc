@@ -46,7 +46,7 @@ void Loops::run(const Copy& op) {
     const Index from = op.from_rows.empty() ? i : op.from_rows[i];
     const Index to = op.to_rows.empty() ? i : op.to_rows[i];
     for (Index col = 0; col < op.to.cols; ++col) {
-      set(op.to, to, col, get(op.from, from, col), op.accumulate);
+      set(op.to, to, col, op.scale * get(op.from, from, col), op.accumulate);
     }
   }
 }

@@ -1,0 +1,63 @@
+#pragma once
+
+#include <optional>
+#include <span>
+#include <string>
+#include <vector>
+
+#include "checkpoint/checkpoint.h"
+#include "families/stored_form.h"
+#include "formats/lazy_tensor.h"
+#include "graft/gguf.h"
+#include "graft/options.h"
+
+namespace graft {
+
+/// A module's tensors with transformers' shapes, order and values, whatever file they are from.
+struct LazyModule {
+  LazyTensor weight;
+  std::optional<LazyTensor> bias;
+};
+
+/// One for each of the model's modules. A tied head gives the embedding's weight.
+std::vector<LazyModule> lazy_modules(const Checkpoint& model);
+
+/// Where and how GGUF keeps a module.
+struct GgufPlace {
+  /// "blk.0.attn_q", without ".weight".
+  std::string name;
+  StoredForm form;
+};
+
+/// "general.architecture", and a place for each of the model's modules.
+std::string gguf_architecture(const Checkpoint& model);
+std::vector<GgufPlace> gguf_places(const Checkpoint& model);
+
+struct ViewTensor {
+  std::string name;
+  LazyTensor values;
+  /// The type that the converter would store it in.
+  DType file_type = DType::F32;
+  /// Empty for a table that is computed from the config.
+  std::optional<ModuleId> module;
+};
+
+struct ViewSettings {
+  /// The converter's --outtype: F32, F16, BF16 or Q8_0. If empty, a GGUF's tensors keep their
+  /// types, and a folder takes its own float type.
+  std::optional<DType> type;
+  Recompute recompute = Recompute::AsConverted;
+  /// Writes a head even if the model ties it to the embedding.
+  bool untie_head = false;
+};
+
+/// The tensors of the GGUF file of `model`, with the values of `modules`.
+std::vector<ViewTensor> view_tensors(const Checkpoint& model, std::span<const LazyModule> modules,
+                                     const ViewSettings& settings);
+
+/// Its metadata, with the tokenizer's if the model has one. Throws InputError if GGUF cannot
+/// describe the model's mathematics.
+GgufMetadata view_metadata(const Checkpoint& model, const ViewSettings& settings,
+                           Reporter& reporter);
+
+}  // namespace graft
