@@ -244,12 +244,7 @@ HubSettings HubSettings::from_environment() {
 
 Path locate_model(const std::string& name, ModelFiles files, Reporter& reporter) {
   std::error_code error;
-  const std::filesystem::file_status found = status(Path(name), error);
-  if (!is_directory(found) && lower_case(name).ends_with(".gguf") &&
-      (exists(found) || !is_repository(name))) {
-    refuse_gguf(name);
-  }
-  if (exists(found)) return name;
+  if (exists(status(Path(name), error))) return name;
   if (!is_repository(name)) {
     fail_input("cannot open '{}': {}; a model is a folder, or a hub name spelled org/name", name,
                error.message());

@@ -37,10 +37,11 @@ TEST(LocateModel, RefusesWhatIsNeitherAPathNorAHubName) {
   }
 }
 
-TEST(LocateModel, RefusesGgufByName) {
+TEST(LocateModel, ReturnsALocalGgufFileAsItIs) {
   const TempFolder folder;
-  EXPECT_THAT(locating(folder.write("tiny.GGUF", "GGUF")), refuses("GGUF files are not"));
-  EXPECT_THAT(locating("org/name:tiny.gguf"), refuses("GGUF files are not"));
+  Reporter reporter;
+  const Path file = folder.write("org:tiny.GGUF", "GGUF");
+  EXPECT_EQ(locate_model(file, ModelFiles::All, reporter), file);
 }
 
 TEST(SelectSettingsFiles, TakesOlderTokenizerFilesOnlyWithoutTokenizerJson) {
