@@ -60,8 +60,9 @@ bool Weights::trains(int block) const {
 }
 
 Matrix Weights::share(const StoredTensor& tensor, Backend& backend) {
-  return as_matrix(buffers_.emplace_back(backend.share(tensor.bytes)).get(), tensor.type,
-                   tensor.shape);
+  Matrix matrix = tensor.matrix();
+  matrix.data = buffers_.emplace_back(backend.share(tensor.bytes)).get();
+  return matrix;
 }
 
 Matrix Weights::copy_as_f32(const StoredTensor& tensor, Backend& backend) {

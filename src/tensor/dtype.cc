@@ -1,13 +1,19 @@
 #include "tensor/dtype.h"
 
+#include <array>
 #include <cmath>
 #include <cstring>
+
+#include "base/error.h"
+#include "tensor/decode.h"
 
 namespace graft {
 
 std::string_view dtype_name(DType type) {
-  if (type == DType::F32) return "F32";
-  return type == DType::F16 ? "F16" : "BF16";
+  static constexpr std::array<std::string_view, 18> kNames = {
+      "F32",  "F16",  "BF16", "Q8_0", "Q4_0",   "Q4_1",   "Q5_0",  "Q5_1", "Q2_K",
+      "Q3_K", "Q4_K", "Q5_K", "Q6_K", "IQ4_NL", "IQ4_XS", "MXFP4", "FP8",  "NF4"};
+  return kNames.at(static_cast<std::size_t>(type));
 }
 
 float f16_to_f32(std::uint16_t bits) {
@@ -39,6 +45,7 @@ std::uint16_t f32_to_f16(float value) {
 
 void decode_values(DType type, const std::byte* stored, std::span<float> values) {
   if (values.empty()) return;
+  if (is_quantized(type)) return decode_blocks(type, stored, values);
   if (type == DType::F32) {
     std::memcpy(values.data(), stored, values.size_bytes());
     return;
@@ -53,6 +60,7 @@ void decode_values(DType type, const std::byte* stored, std::span<float> values)
 
 void encode_values(DType type, std::span<const float> values, std::byte* stored) {
   if (values.empty()) return;
+  ensure(!is_quantized(type), "a float type to encode to");
   if (type == DType::F32) {
     std::memcpy(stored, values.data(), values.size_bytes());
     return;

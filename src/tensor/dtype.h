@@ -8,16 +8,96 @@
 
 namespace graft {
 
-/// How a tensor's elements are stored.
-enum class DType : std::uint8_t { F32, F16, BF16 };
+/// How a tensor's elements are stored. Fingerprints hash the numbers, so new types go last.
+enum class DType : std::uint8_t {
+  F32,
+  F16,
+  BF16,
+  // GGUF's blocks, which hold their own scales.
+  Q8_0,
+  Q4_0,
+  Q4_1,
+  Q5_0,
+  Q5_1,
+  Q2_K,
+  Q3_K,
+  Q4_K,
+  Q5_K,
+  Q6_K,
+  IQ4_NL,
+  IQ4_XS,
+  MXFP4,
+  // Codes whose scales lie in other tensors: E4M3 bytes, and bitsandbytes' pairs of nibbles.
+  FP8,
+  NF4,
+};
 
-/// "F32", "F16" or "BF16", as safetensors spells them.
+/// As the enumerator is spelled.
 std::string_view dtype_name(DType type);
 
-/// The size of `elements` consecutive values. Block-quantised types will have no size per element,
-/// so nothing asks for one.
-constexpr std::int64_t storage_bytes(DType type, std::int64_t elements) {
+constexpr bool is_quantized(DType type) { return type > DType::BF16; }
+
+/// Whether the stored bytes alone give the values.
+constexpr bool is_self_contained(DType type) { return type < DType::FP8; }
+
+struct BlockSize {
+  std::int64_t values;
+  std::int64_t bytes;
+};
+
+/// The fewest values that fill whole bytes of their own.
+constexpr BlockSize block_size(DType type) {
+  switch (type) {
+    case DType::F32:
+      return {1, 4};
+    case DType::F16:
+    case DType::BF16:
+      return {1, 2};
+    case DType::Q8_0:
+      return {32, 34};
+    case DType::Q4_0:
+    case DType::IQ4_NL:
+      return {32, 18};
+    case DType::Q4_1:
+      return {32, 20};
+    case DType::Q5_0:
+      return {32, 22};
+    case DType::Q5_1:
+      return {32, 24};
+    case DType::Q2_K:
+      return {256, 84};
+    case DType::Q3_K:
+      return {256, 110};
+    case DType::Q4_K:
+      return {256, 144};
+    case DType::Q5_K:
+      return {256, 176};
+    case DType::Q6_K:
+      return {256, 210};
+    case DType::IQ4_XS:
+      return {256, 136};
+    case DType::MXFP4:
+      return {32, 17};
+    case DType::FP8:
+      return {1, 1};
+    case DType::NF4:
+      break;
+  }
+  return {2, 1};
+}
+
+constexpr std::int64_t block_values(DType type) { return block_size(type).values; }
+
+/// The size of `elements` consecutive values of a float type.
+constexpr std::int64_t float_bytes(DType type, std::int64_t elements) {
   return elements * (type == DType::F32 ? 4 : 2);
+}
+
+/// The size of `elements` consecutive values, rounded up to whole blocks.
+constexpr std::int64_t storage_bytes(DType type, std::int64_t elements) {
+  if (!is_quantized(type)) return float_bytes(type, elements);
+  const BlockSize block = block_size(type);
+  return (elements + block.values - 1) / block.values * block.bytes;
 }
 
 inline float bf16_to_f32(std::uint16_t bits) {
@@ -36,7 +116,8 @@ float f16_to_f32(std::uint16_t bits);
 /// Rounds to nearest even; overflows to infinity.
 std::uint16_t f32_to_f16(float value);
 
-/// Plain-loop conversions of consecutive values. The stored side needs no alignment.
+/// Plain-loop conversions of whole blocks of a self-contained type. The stored side needs no
+/// alignment. Quantising a value that is not finite, or too large for the type, is an InputError.
 void decode_values(DType type, const std::byte* stored, std::span<float> values);
 void encode_values(DType type, std::span<const float> values, std::byte* stored);
 

@@ -9,6 +9,8 @@ namespace graft {
 
 using Index = std::int64_t;
 
+struct Scales;
+
 /// A two-dimensional view of a backend's memory. One of its strides is 1. A default one means
 /// "absent" wherever an argument is optional. The data need not be aligned: files are used in
 /// place.
@@ -20,6 +22,11 @@ struct Matrix {
   /// In elements.
   Index row_stride = 0;
   Index col_stride = 1;
+  /// A slice of a quantised matrix may start inside a block. So its `data` stays at the start of
+  /// the tensor, and this counts the values from there. It is 0 for floats.
+  Index offset = 0;
+  /// For the types that are not self-contained.
+  const Scales* scales = nullptr;
 
   static Matrix dense(void* data, DType type, Index rows, Index cols) {
     return {static_cast<std::byte*>(data), type, rows, cols, cols, 1};
@@ -29,18 +36,29 @@ struct Matrix {
   bool row_major() const { return col_stride == 1; }
   Index size() const { return rows * cols; }
 
+  /// How many values lie between `data` and this one.
+  Index position(Index row, Index col = 0) const {
+    return offset + row * row_stride + col * col_stride;
+  }
+
+  /// Only for floats: a quantised value has no address.
   std::byte* at(Index row, Index col = 0) const {
-    return data + storage_bytes(type, row * row_stride + col * col_stride);
+    return data + float_bytes(type, row * row_stride + col * col_stride);
   }
 
   /// The start of a row of an f32 matrix that we allocated ourselves.
   float* floats(Index row = 0) const { return reinterpret_cast<float*>(at(row)); }
 
-  Matrix transposed() const { return {data, type, cols, rows, col_stride, row_stride}; }
+  Matrix transposed() const {
+    return {data, type, cols, rows, col_stride, row_stride, offset, scales};
+  }
 
   /// Slices of an absent matrix are absent.
   Matrix block(Index row, Index row_count, Index col, Index col_count) const {
     if (data == nullptr) return {};
+    if (is_quantized(type)) {
+      return {data, type, row_count, col_count, row_stride, col_stride, position(row, col), scales};
+    }
     return {at(row, col), type, row_count, col_count, row_stride, col_stride};
   }
   Matrix row_range(Index first, Index count) const { return block(first, count, 0, cols); }

@@ -2,11 +2,12 @@
 
 #include <cstddef>
 #include <cstdint>
+#include <memory>
 #include <span>
 #include <string>
 #include <vector>
 
-#include "tensor/dtype.h"
+#include "tensor/matrix.h"
 
 namespace graft {
 
@@ -22,9 +23,22 @@ struct StoredTensor {
   DType type = DType::F32;
   Shape shape;
   std::span<const std::byte> bytes;
+  /// For the types that are not self-contained.
+  std::shared_ptr<const Scales> scales;
 
   static StoredTensor of(std::span<const float> values, Shape shape);
 
+  /// Whether `bytes` alone give the values.
+  bool self_contained() const { return is_self_contained(type); }
+
+  /// Rows run along the last axis, so a vector is one row.
+  Index row_length() const { return shape.empty() ? 1 : shape.back(); }
+  Index row_count() const;
+
+  /// A view for reading only. The tensor, or a copy of it, must outlive the view.
+  Matrix matrix() const;
+
+  void decode_rows(Index first_row, std::span<float> whole_rows) const;
   std::vector<float> to_f32() const;
 };
 

@@ -4,12 +4,13 @@
 #include <string>
 
 #include "backend/host_backend.h"
+#include "tensor/decode.h"
 
 namespace graft::reference {
 
 inline double get(const Matrix& m, Index row, Index col) {
   float value = 0;
-  decode_values(m.type, m.at(row, col), std::span(&value, 1));
+  decode_run(m, m.position(row, col), std::span(&value, 1));
   return value;
 }
 

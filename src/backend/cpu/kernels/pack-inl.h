@@ -149,7 +149,7 @@ void pack(const Matrix& b, const Panels& to) {
       return pack_from<Compute, DType::F32>(b, to);
     case DType::F16:
       return pack_from<Compute, DType::F16>(b, to);
-    case DType::BF16:
+    default:
       return pack_from<Compute, DType::BF16>(b, to);
   }
 }

@@ -262,7 +262,7 @@ void add_dots(const Term& term, const Matrix& sums) {
       return add_dots_from<Compute, DType::F32>(term, sums);
     case DType::F16:
       return add_dots_from<Compute, DType::F16>(term, sums);
-    case DType::BF16:
+    default:
       return add_dots_from<Compute, DType::BF16>(term, sums);
   }
 }

@@ -1,0 +1,73 @@
+#include "tensor/decode.h"
+
+#include <algorithm>
+#include <limits>
+
+#include "tensor/blocks.h"
+#include "tensor/scales.h"
+
+namespace graft {
+namespace {
+
+template <class Block>
+void decode_from(const Block* blocks, Index position, std::span<float> values) {
+  while (!values.empty()) {
+    const Block& block = blocks[position / Block::kValues];
+    const auto first = static_cast<int>(position % Block::kValues);
+    const int group = first / Block::kGroup;
+    const Index count = std::min<Index>(Block::kGroup - first % Block::kGroup, std::ssize(values));
+    const float scale = block.scale(group);
+    // The one addend that changes nothing, not even the sign of a zero.
+    float shift = -0.0F;
+    if constexpr (Block::kShifted) shift = block.shift(group);
+    for (int i = 0; i < count; ++i) {
+      values[i] = scale * static_cast<float>(block.code(first + i)) + shift;
+    }
+    position += count;
+    values = values.subspan(count);
+  }
+}
+
+void decode_from(DType type, const std::byte* stored, Index position, std::span<float> values) {
+  blocks::with_layout(type, [&]<class Block>(blocks::Tag<Block> /*tag*/) {
+    decode_from(reinterpret_cast<const Block*>(stored), position, values);
+  });
+}
+
+// E4M3 has no infinity, and one NaN of each sign. Otherwise it is f16 with another bias.
+float fp8_to_f32(unsigned code) {
+  if ((code & 0x7f) == 0x7f) return std::numeric_limits<float>::quiet_NaN();
+  return 256 * f16_to_f32(static_cast<std::uint16_t>((code & 0x80) << 8 | (code & 0x7f) << 7));
+}
+
+float unscaled(const Matrix& matrix, Index position) {
+  if (matrix.type == DType::FP8)
+    return fp8_to_f32(std::to_integer<unsigned>(matrix.data[position]));
+  const auto pair = std::to_integer<unsigned>(matrix.data[position / 2]);
+  return kNf4Levels[position % 2 == 0 ? pair >> 4 : pair & 15];
+}
+
+}  // namespace
+
+void decode_blocks(DType type, const std::byte* stored, std::span<float> values) {
+  ensure(std::ssize(values) % block_values(type) == 0, "to decode whole blocks");
+  decode_from(type, stored, 0, values);
+}
+
+void decode_run(const Matrix& matrix, Index position, std::span<float> values) {
+  if (!is_quantized(matrix.type)) {
+    decode_values(matrix.type, matrix.data + float_bytes(matrix.type, position), values);
+  } else if (is_self_contained(matrix.type)) {
+    decode_from(matrix.type, matrix.data, position, values);
+  } else {
+    ensure(matrix.scales != nullptr, "FP8 and NF4 weights to come with their scales");
+    matrix.scales->for_stretches(position, std::ssize(values),
+                                 [&](Index done, Index count, float scale) {
+                                   for (Index i = done; i < done + count; ++i) {
+                                     values[i] = scale * unscaled(matrix, position + i);
+                                   }
+                                 });
+  }
+}
+
+}  // namespace graft
