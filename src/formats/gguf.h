@@ -35,6 +35,10 @@ class Gguf {
   /// One file's bytes, which the caller keeps alive. Messages call them `source`.
   static Gguf parse(std::span<const std::byte> bytes, const std::string& source);
 
+  /// A file that need not exist. Tensors whose values will not be read need no bytes.
+  static Gguf of(std::string source, GgufMetadata metadata,
+                 const std::map<std::string, StoredTensor>& tensors);
+
   const std::string& source() const { return source_; }
   const GgufMetadata& metadata() const { return metadata_; }
 
