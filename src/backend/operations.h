@@ -79,14 +79,16 @@ struct Norm {
   Matrix bias;  // optional
   float epsilon = 0;
   bool centered = false;  // LayerNorm, rather than RMSNorm
-  Matrix y;               // compute
+  Matrix y;               // f32 or compute
   // Optional together. With them the backward pass has no need of x.
   Matrix normalized;         // compute: y before weight and bias
   Matrix inverse_deviation;  // [tokens, groups], f32
+  float offset = 0;          // added to each weight
+  bool accumulate = false;   // add to y
 };
 
 struct NormBackward {
-  Matrix dy;  // compute
+  Matrix dy;  // f32 or compute
   Matrix normalized;
   Matrix inverse_deviation;
   Matrix weight;
@@ -95,6 +97,7 @@ struct NormBackward {
   bool accumulate = false;  // add to dx
   Matrix dweight;           // optional, added to
   Matrix dbias;             // optional, added to
+  float offset = 0;
 };
 
 /// table[t] = the cosines, then the sines, of the f32 products positions[t] * frequencies.
@@ -111,6 +114,8 @@ struct Rope {
   Matrix table;
   Index head_size = 0;
   bool inverse = false;
+  bool neighbour_pairs = false;  // angle i turns columns 2 i and 2 i + 1 instead
+  float magnitude = 1;           // multiplies the columns that turn, in either direction
 };
 
 /// Tokens in one page of a cache.
@@ -128,6 +133,12 @@ struct Span {
   Indices pages;
 };
 
+/// A soft cap takes x to cap * tanh(x / cap), and 0 means none. This is its slope where it gave
+/// `capped`.
+inline double soft_cap_slope(double capped, double cap) {
+  return cap == 0 ? 1 : 1 - (capped / cap) * (capped / cap);
+}
+
 /// Causal attention within each span. The spans tile the rows of q, in order.
 struct Attention {
   Matrix q;  // [tokens, heads * head_size], compute
@@ -135,10 +146,11 @@ struct Attention {
   Matrix v;  // as k. Head h reads key head h / (heads / key_heads)
   std::span<const Span> spans;
   Index head_size = 0;
-  float scale = 1;   // positive
-  Index window = 0;  // a token sees this many, itself included; 0 for all
-  Matrix out;        // as q
-  Matrix log_sum;    // optional, [tokens, heads], f32: log of the sum of exp(scale * q.k)
+  float scale = 1;     // positive
+  Index window = 0;    // a token sees this many, itself included; 0 for all
+  Matrix out;          // as q
+  Matrix log_sum;      // optional, [tokens, heads], f32: log of the sum of exp(score)
+  float soft_cap = 0;  // on each score, scale * q.k
 
   Index heads() const { return q.cols / head_size; }
   Index key_heads() const { return k.cols / head_size; }
@@ -152,16 +164,18 @@ struct AttentionBackward {
   Matrix dv;
 };
 
-enum class Nonlinearity : std::uint8_t { Silu, GeluTanh };
+enum class Nonlinearity : std::uint8_t { Silu, GeluTanh, SoftCap };
 
-/// y = f(x), times `up` if given. All compute.
+/// y = f(x), times `up` if given. All f32 or all compute, and y may be x.
 struct Activation {
   Nonlinearity function = Nonlinearity::Silu;
   Matrix x;
   Matrix up;
   Matrix y;
+  float soft_cap = 0;  // for SoftCap alone
 };
 
+/// All compute. Not for SoftCap, whose slope is taken by the operations that read capped values.
 struct ActivationBackward {
   Nonlinearity function = Nonlinearity::Silu;
   Matrix x;
@@ -205,6 +219,7 @@ struct FoldLogits {
   // Optional together. The caller then adds weights * (the head's slice) to the mixture.
   Matrix weights;  // [tokens, slice], compute: exp(logit - new max), and 0 at the label
   Matrix mixture;  // [tokens, hidden], f32: times exp(old max - new max); zeroed by the first slice
+  float soft_cap = 0;  // that the logits went through; each weight is multiplied by its slope
 };
 
 /// Ends the running softmax. With total = others + exp(label logit - max):
@@ -216,6 +231,7 @@ struct FinishLoss {
   Matrix mixture;
   Matrix label_rows;  // [tokens, hidden], compute: the head's row for each label
   float scale = 1;
+  float soft_cap = 0;  // as in FoldLogits; each label's row is multiplied by its slope
 };
 
 /// dlogits = scale * (softmax - one-hot label) on one slice, from the finished state.
@@ -225,7 +241,8 @@ struct LogitGradient {
   Indices labels;
   Matrix state;
   float scale = 1;
-  Matrix dlogits;  // compute
+  Matrix dlogits;      // compute
+  float soft_cap = 0;  // that the logits went through; dlogits is the gradient before it
 };
 
 struct SumSquares {

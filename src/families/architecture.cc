@@ -27,10 +27,6 @@ constexpr std::array kWrappers = {
 };
 
 void refuse_unimplemented(const Config& config) {
-  if (config.is_set("quantization_config")) {
-    config.refuse("quantization_config",
-                  "but Graft does not read quantised weights; use the F32, F16 or BF16 release");
-  }
   if (!config.flag("is_causal", true))
     config.refuse("is_causal", "but Graft's attention is causal");
   if (config.is_set("per_layer_config")) {
@@ -43,14 +39,20 @@ class ModuleLister {
   ModuleLister(const ModelSpec& spec, const ModuleNames& names) : spec_(spec), names_(names) {}
 
   std::vector<ModuleSpec> list() && {
-    embedding(Role::Embedding, spec_.vocabulary);
-    if (spec_.learned_positions) embedding(Role::PositionEmbedding, spec_.max_positions);
+    embedding(Role::Embedding, spec_.vocabulary, spec_.hidden);
+    if (spec_.learned_positions) {
+      embedding(Role::PositionEmbedding, spec_.max_positions, spec_.hidden);
+    }
+    const PerLayerInputSpec& per_layer = spec_.per_layer_input;
+    if (per_layer.width > 0) {
+      const Index all_blocks = per_layer.width * std::ssize(spec_.blocks);
+      embedding(Role::PerLayerEmbedding, per_layer.vocabulary, all_blocks);
+      linear(Role::PerLayerProjection, spec_.hidden, all_blocks, false);
+      norm(Role::PerLayerProjectionNorm, per_layer.width);
+    }
     for (const BlockSpec& block : spec_.blocks) {
       ++block_;
-      norm(Role::MixerNorm, spec_.hidden);
-      std::visit([this](const auto& mixer) { this->sublayer(mixer); }, block.mixer);
-      norm(Role::FeedForwardNorm, spec_.hidden);
-      std::visit([this](const auto& layer) { this->sublayer(layer); }, block.feed_forward);
+      list_block(block);
     }
     block_ = kNoBlock;
     norm(Role::FinalNorm, spec_.hidden);
@@ -60,36 +62,67 @@ class ModuleLister {
   }
 
  private:
+  void list_block(const BlockSpec& block) {
+    norm(Role::MixerNorm, spec_.hidden);
+    std::visit([this](const auto& mixer) { this->sublayer(mixer); }, block.mixer);
+    if (block.output_norms) norm(Role::MixerOutputNorm, spec_.hidden);
+    norm(Role::FeedForwardNorm, spec_.hidden);
+    std::visit([this](const auto& layer) { this->sublayer(layer); }, block.feed_forward);
+    if (block.output_norms) norm(Role::FeedForwardOutputNorm, spec_.hidden);
+    if (const Index width = spec_.per_layer_input.width; width > 0) {
+      linear(Role::PerLayerGate, spec_.hidden, width, false);
+      linear(Role::PerLayerOutput, width, spec_.hidden, false);
+      norm(Role::PerLayerOutputNorm, spec_.hidden);
+    }
+    if (block.scales_stream) buffer(Role::StreamScale, 1);
+  }
+
   void sublayer(const AttentionSpec& attention) {
     const Index queries = attention.heads * attention.head_size;
     const Index keys = attention.key_heads * attention.head_size;
+    const bool has_keys = !attention.reuses_keys;
     if (attention.fused_projection) {
       linear(Role::QueryKeyValue, spec_.hidden, queries + 2 * keys, attention.projection_bias);
     } else {
       linear(Role::Query, spec_.hidden, queries, attention.projection_bias);
-      linear(Role::Key, spec_.hidden, keys, attention.projection_bias);
-      linear(Role::Value, spec_.hidden, keys, attention.projection_bias);
+      if (has_keys) linear(Role::Key, spec_.hidden, keys, attention.projection_bias);
+      if (has_keys && !attention.keys_as_values) {
+        linear(Role::Value, spec_.hidden, keys, attention.projection_bias);
+      }
     }
     if (attention.head_norms) {
       norm(Role::QueryNorm, attention.head_size);
-      norm(Role::KeyNorm, attention.head_size);
+      if (has_keys) norm(Role::KeyNorm, attention.head_size);
     }
     linear(Role::AttentionOutput, queries, spec_.hidden, attention.output_bias);
   }
 
   void sublayer(const DenseFeedForwardSpec& layer) {
-    if (layer.gated) linear(Role::Gate, spec_.hidden, layer.width, layer.bias);
-    linear(Role::Up, spec_.hidden, layer.width, layer.bias);
+    if (layer.fused_projection) {
+      linear(Role::GateUp, spec_.hidden, 2 * layer.width, layer.bias);
+    } else {
+      if (layer.gated) linear(Role::Gate, spec_.hidden, layer.width, layer.bias);
+      linear(Role::Up, spec_.hidden, layer.width, layer.bias);
+    }
     linear(Role::Down, layer.width, spec_.hidden, layer.bias);
   }
 
-  void embedding(Role role, Index ids) {
-    modules_.push_back(
-        {name(role), role, block_, ModuleKind::Embedding, ids, spec_.hidden, false, true});
+  void embedding(Role role, Index ids, Index width) {
+    modules_.push_back({name(role), role, block_, ModuleKind::Embedding, ids, width, false, true});
   }
 
   void norm(Role role, Index size) {
     modules_.push_back({name(role), role, block_, ModuleKind::Norm, 1, size, spec_.norm.centered});
+  }
+
+  void buffer(Role role, Index size) {
+    modules_.push_back({.name = name(role),
+                        .role = role,
+                        .block = block_,
+                        .kind = ModuleKind::Norm,
+                        .in = 1,
+                        .out = size,
+                        .is_buffer = true});
   }
 
   void linear(Role role, Index in, Index out, bool bias) {
@@ -122,7 +155,9 @@ Architecture read_architecture(const Config& config) {
   refuse_unimplemented(config);
   refuse_unimplemented(text);
   Architecture result{.family = text.text("model_type", default_family),
-                      .spec = family.read_spec(text)};
+                      .spec = family.read_spec(text),
+                      .definition = &family,
+                      .text_config = text};
   ModuleNames names = family.names;
   if (wrapped) {
     if (!config.has("text_config")) config.refuse("text_config", "so the text model is unknown");
@@ -130,8 +165,12 @@ Architecture read_architecture(const Config& config) {
     result.spec.tied_head |= config.flag("tie_word_embeddings", wrapper->tied_head);
     names.body = wrapper->body;
   }
-  result.modules = ModuleLister(result.spec, names).list();
+  result.modules = list_modules(result.spec, names);
   return result;
+}
+
+std::vector<ModuleSpec> list_modules(const ModelSpec& spec, const ModuleNames& names) {
+  return ModuleLister(spec, names).list();
 }
 
 std::string_view bare_name(std::string_view name) {

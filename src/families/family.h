@@ -2,6 +2,7 @@
 
 #include <array>
 #include <initializer_list>
+#include <span>
 #include <string_view>
 #include <utility>
 
@@ -32,11 +33,17 @@ struct ModuleNames {
   }
 };
 
+struct GgufFamily;
+
 struct Family {
   /// Applies transformers' defaults, and refuses any setting that the decoder cannot honour.
   ModelSpec (*read_spec)(const Config& config);
   const ModuleNames& names;
+  const GgufFamily* gguf = nullptr;
 };
+
+/// Each `model_type` with its family.
+std::span<const std::pair<std::string_view, const Family*>> all_families();
 
 /// The activation function that `key` names.
 Nonlinearity read_nonlinearity(const Config& config, std::string_view key,

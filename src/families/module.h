@@ -13,6 +13,10 @@ namespace graft {
 enum class Role : std::uint8_t {
   Embedding,
   PositionEmbedding,
+  /// These three make every block's per-layer input.
+  PerLayerEmbedding,
+  PerLayerProjection,
+  PerLayerProjectionNorm,
   MixerNorm,
   Query,
   Key,
@@ -21,15 +25,25 @@ enum class Role : std::uint8_t {
   QueryNorm,
   KeyNorm,
   AttentionOutput,
+  MixerOutputNorm,
   FeedForwardNorm,
   Gate,
   Up,
+  GateUp,
   Down,
+  FeedForwardOutputNorm,
+  /// These three are the sublayer that takes a block's per-layer input.
+  PerLayerGate,
+  PerLayerOutput,
+  PerLayerOutputNorm,
+  /// One number, which multiplies the stream at the block's end.
+  StreamScale,
   FinalNorm,
   Head,
 };
 inline constexpr std::size_t kRoleCount = static_cast<std::size_t>(Role::Head) + 1;
 
+/// Norm is any vector of factors, a StreamScale too.
 enum class ModuleKind : std::uint8_t { Linear, Embedding, Norm };
 
 /// The block of the modules that lie outside every block.
@@ -51,6 +65,10 @@ struct ModuleSpec {
   bool has_bias = false;
   /// The weight is stored [in, out], not [out, in]: embeddings, and transformers' Conv1D.
   bool stored_transposed = false;
+  /// To transformers it is a buffer, not a module: its tensor has no ".weight", and never trains.
+  bool is_buffer = false;
+
+  std::string weight_name() const { return is_buffer ? name : name + ".weight"; }
 
   Shape weight_shape() const {
     if (kind == ModuleKind::Norm) return {out};

@@ -15,6 +15,8 @@ constexpr std::pair<std::string_view, const Family*> kFamilies[] = {
 
 }  // namespace
 
+std::span<const std::pair<std::string_view, const Family*>> all_families() { return kFamilies; }
+
 const Family& find_family(const Config& config, std::string_view fallback) {
   const std::string wanted = config.text("model_type", fallback);
   std::string known;

@@ -86,7 +86,6 @@ REFUSED = {
     "hidden_act": ("llama", {"hidden_act": "gelu"}),
     "activation_function": ("gpt2", {"activation_function": "relu"}),
     "add_cross_attention": ("gpt2", {"add_cross_attention": True}),
-    "quantization_config": ("llama", {"quantization_config": {"quant_method": "awq"}}),
     "is_causal": ("qwen2", {"is_causal": False}),
     "per_layer_config": ("qwen2", {"per_layer_config": {"1": {"rms_norm_eps": 0.1}}}),
     "linear_attention": ("qwen3", {"layer_types": ["full_attention", "linear_attention"]}),
