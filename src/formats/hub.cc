@@ -10,6 +10,7 @@
 
 #include "base/error.h"
 #include "base/units.h"
+#include "formats/gguf.h"
 #include "formats/hub_cache.h"
 #include "formats/hub_client.h"
 #include "formats/model_files.h"
@@ -65,6 +66,32 @@ bool is_repository(std::string_view name) {
          is_part(name.substr(slash + 1));
 }
 
+/// What a hub name asks for.
+struct Wanted {
+  std::string repository;
+  /// Empty for the Hugging Face model.
+  std::string gguf;
+  ModelFiles files = ModelFiles::All;
+
+  /// Gives nothing unless `name` is spelled org/name or org/name:file.gguf.
+  static std::optional<Wanted> parse(const std::string& name, ModelFiles files) {
+    const std::size_t colon = name.find(':');
+    const std::string repository = name.substr(0, colon);
+    if (!is_repository(repository)) return std::nullopt;
+    if (colon == std::string::npos) return Wanted{repository, "", files};
+    const std::string file = name.substr(colon + 1);
+    if (!has_gguf_ending(file) || !stays_inside(file)) {
+      fail_input(
+          "'{:.300}' names no GGUF file: give the file's whole name after the colon, as in "
+          "{}:model-Q4_K_M.gguf. Without one, a repository of GGUF files lists them",
+          name, repository);
+    }
+    return Wanted{repository, file, ModelFiles::All};
+  }
+
+  Path place_in(const Path& snapshot) const { return gguf.empty() ? snapshot : snapshot / gguf; }
+};
+
 Names names_of(const HubListing& listing) {
   Names names;
   for (const auto& [name, file] : listing) names.push_back(name);
@@ -72,12 +99,18 @@ Names names_of(const HubListing& listing) {
 }
 
 /// Everything needed but the weights themselves, whose names the index among these may give.
-Names small_files(const std::string& repository, const HubListing& listing, ModelFiles files) {
+Names small_files(const Wanted& wanted, const HubListing& listing) {
+  const auto& [repository, gguf, files] = wanted;
+  if (!gguf.empty()) return {};
   const Names all = names_of(listing);
   const bool sharded = !listing.contains(kWeightsFile) && listing.contains(kWeightsIndexFile);
   const bool has_config = listing.contains("config.json");
-  if (!listing.contains(kWeightsFile) && !sharded && (files == ModelFiles::All || !has_config)) {
-    refuse_missing_weights(repository, all);
+  // Many repositories of GGUF files have a config.json, but no tokenizer.
+  const bool needs_weights =
+      files == ModelFiles::All || !has_config ||
+      (!listing.contains("tokenizer.json") && std::ranges::any_of(all, has_gguf_ending));
+  if (!listing.contains(kWeightsFile) && !sharded && needs_weights) {
+    refuse_missing_weights(repository, all, ':');
   }
   if (!has_config) fail_input("{} has no config.json, so it is not a model", repository);
   Names names = select_settings_files(all);
@@ -85,7 +118,25 @@ Names small_files(const std::string& repository, const HubListing& listing, Mode
   return names;
 }
 
-Names weight_files(const HubListing& listing, const Path& snapshot) {
+Names gguf_shards(const Wanted& wanted, const HubListing& listing) {
+  if (!listing.contains(wanted.gguf)) {
+    const std::string choices = list_gguf_models(wanted.repository + ':', names_of(listing));
+    fail_input("{} has no file {:.200}; {}", wanted.repository, wanted.gguf,
+               choices.empty() ? "it has no GGUF files, so leave out the colon and what follows"
+                               : "name one of these:" + choices);
+  }
+  Names shards = gguf_shard_names(wanted.gguf);
+  for (const std::string& shard : shards) {
+    if (listing.contains(shard)) continue;
+    fail_input("{} lacks {}, which is part of {}; choose another file", wanted.repository, shard,
+               wanted.gguf);
+  }
+  return shards;
+}
+
+Names weight_files(const Wanted& wanted, const HubListing& listing, const Path& snapshot) {
+  if (wanted.files != ModelFiles::All) return {};
+  if (!wanted.gguf.empty()) return gguf_shards(wanted, listing);
   if (listing.contains(kWeightsFile)) return {kWeightsFile};
   Names names;
   for (const auto& [shard, tensors] : read_weights_index(snapshot / kWeightsIndexFile)) {
@@ -95,8 +146,7 @@ Names weight_files(const HubListing& listing, const Path& snapshot) {
 }
 
 /// The last snapshot fetched, if it has every file needed.
-std::optional<Path> complete_snapshot(const HubCache& cache, const std::string& repository,
-                                      ModelFiles files) {
+std::optional<Path> complete_snapshot(const HubCache& cache, const Wanted& wanted) {
   const std::optional<std::string> commit = cache.main_commit();
   if (!commit) return std::nullopt;
   const Path snapshot = cache.snapshot(*commit);
@@ -114,8 +164,8 @@ std::optional<Path> complete_snapshot(const HubCache& cache, const std::string& 
     });
   };
   try {
-    const bool complete = has_all(small_files(repository, listing, files)) &&
-                          (files != ModelFiles::All || has_all(weight_files(listing, snapshot)));
+    const bool complete =
+        has_all(small_files(wanted, listing)) && has_all(weight_files(wanted, listing, snapshot));
     return complete ? std::optional(snapshot) : std::nullopt;
   } catch (const InputError&) {
     return std::nullopt;
@@ -190,8 +240,9 @@ struct SnapshotFetcher {
   }
 };
 
-Path download_snapshot(const std::string& repository, const std::string& commit, ModelFiles files,
-                       const HubSettings& settings, Reporter& reporter) {
+Path download_snapshot(const Wanted& wanted, const std::string& commit, const HubSettings& settings,
+                       Reporter& reporter) {
+  const std::string& repository = wanted.repository;
   const HubCache cache(settings.cache, repository);
   HubClient client(settings, repository, reporter);
   const std::optional<HubListing> saved = read_listing(cache.listing(commit));
@@ -199,10 +250,8 @@ Path download_snapshot(const std::string& repository, const std::string& commit,
   Path snapshot = cache.snapshot(commit);
 
   const SnapshotFetcher fetcher{repository, commit, listing, cache, client, reporter};
-  fetcher.fetch(small_files(repository, listing, files), "Downloading settings");
-  if (files == ModelFiles::All) {
-    fetcher.fetch(weight_files(listing, snapshot), "Downloading weights");
-  }
+  fetcher.fetch(small_files(wanted, listing), "Downloading settings");
+  fetcher.fetch(weight_files(wanted, listing, snapshot), "Downloading weights");
   // Last, so that a download that stops half way leaves the earlier snapshot in use.
   try {
     if (!saved) write_listing(cache.listing(commit), listing);
@@ -245,24 +294,32 @@ HubSettings HubSettings::from_environment() {
 Path locate_model(const std::string& name, ModelFiles files, Reporter& reporter) {
   std::error_code error;
   if (exists(status(Path(name), error))) return name;
-  if (!is_repository(name)) {
-    fail_input("cannot open '{}': {}; a model is a folder, or a hub name spelled org/name", name,
-               error.message());
+  const std::optional<Wanted> wanted = Wanted::parse(name, files);
+  // models/tiny.gguf is spelled as a repository is, but beside a folder `models` it is a slip.
+  std::error_code absent;
+  if (!wanted || (wanted->gguf.empty() && has_gguf_ending(name) &&
+                  is_directory(Path(name).parent_path(), absent))) {
+    fail_input(
+        "cannot open '{}': {}; a model is a folder, or a hub name spelled org/name, or a GGUF "
+        "file, which on the hub is org/name:file.gguf",
+        name, error.message());
   }
-  return fetch_snapshot(name, files, HubSettings::from_environment(), reporter);
+  return fetch_model(name, files, HubSettings::from_environment(), reporter);
 }
 
-Path fetch_snapshot(const std::string& repository, ModelFiles files, const HubSettings& settings,
-                    Reporter& reporter) {
-  ensure(is_repository(repository), "a repository's name to be org/name");
+Path fetch_model(const std::string& name, ModelFiles files, const HubSettings& settings,
+                 Reporter& reporter) {
+  const std::optional<Wanted> wanted = Wanted::parse(name, files);
+  ensure(wanted.has_value(), "a hub name");
+  const std::string& repository = wanted->repository;
   const std::optional<Path> cached =
-      complete_snapshot(HubCache(settings.cache, repository), repository, files);
+      complete_snapshot(HubCache(settings.cache, repository), *wanted);
   if (settings.offline) {
-    if (cached) return *cached;
+    if (cached) return wanted->place_in(*cached);
     fail_input(
-        "{} is not a folder here, and {} has no complete copy of it; unset HF_HUB_OFFLINE to "
+        "{} is not a {} here, and {} has no complete copy of it; unset HF_HUB_OFFLINE to "
         "download it",
-        repository, settings.cache.string());
+        name, wanted->gguf.empty() ? "folder" : "file", settings.cache.string());
   }
 
   // With a copy at hand, a hub that does not answer is not worth waiting for.
@@ -277,11 +334,11 @@ Path fetch_snapshot(const std::string& repository, ModelFiles files, const HubSe
   } catch (const Error& error) {
     if (!cached) throw;
     const std::string_view message = error.what();
-    reporter.warning(fmt::format("using the cached copy of {}, which may be out of date: {}",
-                                 repository, message.substr(0, message.rfind("; check"))));
-    return *cached;
+    reporter.warning(fmt::format("using the cached copy of {}, which may be out of date: {}", name,
+                                 message.substr(0, message.rfind("; check"))));
+    return wanted->place_in(*cached);
   }
-  return download_snapshot(repository, commit, files, settings, reporter);
+  return wanted->place_in(download_snapshot(*wanted, commit, settings, reporter));
 }
 
 }  // namespace graft

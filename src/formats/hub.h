@@ -28,12 +28,12 @@ struct HubSettings {
   static HubSettings from_environment();
 };
 
-/// The local folder of `name`: a path as it is, or for `org/name` a snapshot in the standard hub
-/// cache, downloaded if need be.
+/// The local folder or GGUF file of `name`: a path as it is, or a hub name's place in the standard
+/// hub cache, downloaded if need be. A GGUF file comes whole, whatever `files` says.
 Path locate_model(const std::string& name, ModelFiles files, Reporter& reporter);
 
-/// The snapshot of the main branch of `repository`, which is spelled `org/name`.
-Path fetch_snapshot(const std::string& repository, ModelFiles files, const HubSettings& settings,
-                    Reporter& reporter);
+/// The snapshot of the main branch of `org/name`, or for `org/name:file.gguf` that file in it.
+Path fetch_model(const std::string& name, ModelFiles files, const HubSettings& settings,
+                 Reporter& reporter);
 
 }  // namespace graft

@@ -2,6 +2,7 @@
 
 #include <algorithm>
 #include <array>
+#include <cctype>
 
 #include "base/error.h"
 #include "base/json.h"
@@ -70,7 +71,30 @@ std::map<std::string, std::vector<std::string>> read_weights_index(const Path& i
   return shards;
 }
 
-void refuse_missing_weights(std::string_view model, std::span<const std::string> names) {
+bool has_gguf_ending(std::string_view name) {
+  constexpr std::string_view kEnding = ".gguf";
+  return name.size() >= kEnding.size() &&
+         std::ranges::equal(name.substr(name.size() - kEnding.size()), kEnding, {},
+                            [](unsigned char letter) { return std::tolower(letter); });
+}
+
+std::string list_gguf_models(std::string_view prefix, std::span<const std::string> names) {
+  constexpr int kMaxListed = 50;
+  std::string lines;
+  int count = 0;
+  for (const std::string& name : names) {
+    const bool is_later_shard = name.size() >= 20 && name.substr(name.size() - 14, 4) == "-of-" &&
+                                name.substr(name.size() - 20, 6) != "-00001";
+    const bool is_vision_tower = Path(name).filename().string().starts_with("mmproj");
+    if (!has_gguf_ending(name) || is_later_shard || is_vision_tower) continue;
+    if (++count <= kMaxListed) lines += fmt::format("\n  {}{:.200}", prefix, name);
+  }
+  if (count > kMaxListed) lines += fmt::format("\n  and {} more", count - kMaxListed);
+  return lines;
+}
+
+void refuse_missing_weights(std::string_view model, std::span<const std::string> names,
+                            char separator) {
   const auto find = [&](std::string_view start, std::string_view end) {
     const auto found = std::ranges::find_if(names, [&](const std::string& name) {
       return name.starts_with(start) && name.ends_with(end);
@@ -85,18 +109,23 @@ void refuse_missing_weights(std::string_view model, std::span<const std::string>
     fail_input("{} has shards such as {:.200} but no {}; copy or download that too", model, *shard,
                kWeightsIndexFile);
   }
+  const std::string prefix =
+      model.ends_with(separator) ? std::string(model) : fmt::format("{}{}", model, separator);
+  if (const std::string choices = list_gguf_models(prefix, names); !choices.empty()) {
+    fail_input("{} holds GGUF files; name one of them:{}", model, choices);
+  }
   if (const std::string* pickle = find("pytorch_model", ".bin")) {
     fail_input(
         "{} has its weights only as {:.200}, a Python pickle, which Graft does not read; load it "
         "in transformers and call save_pretrained to get safetensors",
         model, *pickle);
   }
-  if (const std::string* gguf = find("", ".gguf")) refuse_gguf(fmt::format("{}/{}", model, *gguf));
   fail_input("{} has no weights: expected {} or {}", model, kWeightsFile, kWeightsIndexFile);
 }
 
 void refuse_gguf(std::string_view name) {
-  fail_input("{}: GGUF files are not supported yet; use the model's safetensors release", name);
+  fail_input("{} is a GGUF file, not safetensors; give its own path in place of the folder's",
+             name);
 }
 
 }  // namespace graft

@@ -24,7 +24,7 @@ class Request:
 def describe(name, content):
     git_hash = hashlib.sha1(b"blob %d\0" % len(content) + content).hexdigest()
     entry = {"type": "file", "path": name, "size": len(content), "oid": git_hash}
-    if name.endswith((".safetensors", ".bin")):
+    if name.endswith((".safetensors", ".bin", ".gguf")):
         sha256 = hashlib.sha256(content).hexdigest()
         entry["oid"] = "0" * 40
         entry["lfs"] = {"oid": sha256, "size": len(content), "pointerSize": 130}

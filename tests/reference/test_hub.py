@@ -339,7 +339,7 @@ def test_the_servers_names_cannot_leave_the_cache(hub, fetch, tmp_path, field):
     ("names", "message"),
     [
         (["config.json", "pytorch_model.bin"], "call save_pretrained"),
-        (["tiny.Q8_0.gguf"], "GGUF files are not supported"),
+        (["tiny.Q8_0.gguf"], "name one of them:\n  org/tiny:tiny.Q8_0.gguf"),
         ([WEIGHTS], "has no config.json"),
     ],
 )
@@ -347,6 +347,72 @@ def test_an_unusable_repository_is_refused_before_any_download(hub, fetch, names
     hub.files = dict.fromkeys(names, b"{}")
     assert message in fetch(status=2)[1]
     assert not hub.downloads()
+
+
+SINGLE = {"tiny-Q8_0.gguf": b"eight"}
+SPLIT = {f"Q4 K/tiny-0000{n}-of-00003.gguf": b"part %d" % n for n in (1, 2, 3)}
+
+
+@pytest.mark.parametrize("files", [SINGLE, SPLIT])
+def test_fetches_a_gguf_file_with_its_shards_and_nothing_else(hub, fetch, cache, files):
+    hub.files |= SINGLE | SPLIT
+    file = max(files)
+    name = f"{REPOSITORY}:{file}"
+    assert f"{name} is not a file here" in fetch(name=name, status=2, HF_HUB_OFFLINE="1")[1]
+    snapshot = cache / "models--org--tiny/snapshots" / hub.commit
+    # The tokenizer is inside it.
+    assert fetch("--without-weights", name=name)[0] == snapshot / file
+    assert contents(snapshot) == files
+
+    hub.requests.clear()
+    assert fetch(name=name, HF_HUB_OFFLINE="1")[0] == snapshot / file
+    theirs = hf_hub_download(REPOSITORY, file, cache_dir=cache, local_files_only=True)
+    assert Path(theirs) == snapshot / file
+    assert not hub.requests
+    (snapshot / min(files)).resolve().unlink()
+    assert "no complete copy" in fetch(name=name, status=2, HF_HUB_OFFLINE="1")[1]
+    fetch(name=name)
+    assert hub.downloads() == [min(files)]
+    hub.stop()
+    assert fetch(name=name)[0] == snapshot / file
+
+
+def test_we_reuse_huggingface_hubs_gguf_file(hub, fetch, cache):
+    hub.files = SINGLE | SPLIT
+    for file in SPLIT:
+        theirs = hf_hub_download(REPOSITORY, file, cache_dir=cache, endpoint=hub.url, token=False)
+    assert fetch(name=f"{REPOSITORY}:{file}", HF_HUB_OFFLINE="1")[0] == Path(theirs)
+
+
+@pytest.mark.parametrize(
+    ("name", "flags"),
+    [(REPOSITORY, []), (REPOSITORY, ["--without-weights"]), (f"{REPOSITORY}:tiny.gguf", [])],
+)
+def test_a_repositorys_gguf_files_are_listed(hub, fetch, name, flags):
+    hub.files = SINGLE | SPLIT | {"config.json": b"{}", "mmproj-F16.gguf": b"vision"}
+    listed = [line.strip() for line in fetch(*flags, name=name, status=2)[1].splitlines()[1:]]
+    assert listed == [f"{REPOSITORY}:{min(SPLIT)}", f"{REPOSITORY}:{min(SINGLE)}"]
+    assert not hub.downloads()
+
+
+@pytest.mark.parametrize(
+    ("file", "message"),
+    [
+        (min(SPLIT), f"lacks {max(SPLIT)}"),
+        ("Q8_0", "give the file's whole name"),
+        ("../tiny.gguf", "names no GGUF file"),
+    ],
+)
+def test_an_unusable_gguf_name_is_refused_before_any_download(hub, fetch, file, message):
+    hub.files = dict(sorted(SPLIT.items())[:2])
+    assert message in fetch(name=f"{REPOSITORY}:{file}", status=2)[1]
+    assert not hub.downloads()
+
+
+def test_a_mistyped_gguf_path_is_not_looked_up(hub, start, tmp_path):
+    (tmp_path / "models").mkdir()
+    assert "No such file" in finish(start(name="models/tiny.gguf"), 2)[1]
+    assert not hub.requests
 
 
 def test_a_shard_that_the_hub_lacks(hub, fetch):

@@ -1,4 +1,4 @@
-// hub_tool NAME [--without-weights] [--short-pauses] prints the model's folder. What the hub code
+// hub_tool NAME [--without-weights] [--short-pauses] prints the model's path. What the hub code
 // reports goes to standard error.
 #include <fmt/core.h>
 
@@ -29,7 +29,7 @@ graft::Path locate(const std::vector<std::string>& arguments) {
   if (!has("--short-pauses")) return graft::locate_model(arguments.at(0), files, reporter);
   graft::HubSettings settings = graft::HubSettings::from_environment();
   settings.first_pause = std::chrono::milliseconds(1);
-  return graft::fetch_snapshot(arguments.at(0), files, settings, reporter);
+  return graft::fetch_model(arguments.at(0), files, settings, reporter);
 }
 
 }  // namespace

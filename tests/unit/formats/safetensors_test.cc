@@ -103,7 +103,7 @@ TEST(Safetensors, RefusesInconsistentHeaders) {
       {with_length(kMaxSafetensorsHeaderBytes + 1, "{}"), "beyond the limit of 100000000"},
       {with_length(UINT64_MAX, "{}"), "beyond the limit"},
       {"version https://git-lfs.github.com/spec/v1\noid sha256:00\n", "git lfs pull"},
-      {"GGUF\3...........", "GGUF files are not supported"},
+      {"GGUF\3...........", "is a GGUF file, not safetensors"},
       {"<!DOCTYPE html><html>", "not a safetensors file"},
   };
   for (const auto& [file, message] : cases) EXPECT_THAT(parsing(file), refuses(message));
@@ -160,7 +160,7 @@ TEST_F(ShardedModel, RefusesShardsOutsideItsFolder) {
 TEST(Safetensors, SaysWhatAFolderHoldsInPlaceOfWeights) {
   for (const auto& [name, message] : std::vector<std::pair<std::string, std::string>>{
            {"pytorch_model.bin", "call save_pretrained"},
-           {"tiny.Q4_0.gguf", "tiny.Q4_0.gguf: GGUF files are not supported"},
+           {"tiny.Q4_0.gguf", "holds GGUF files; name one of them"},
            {"model-00001-of-00002.safetensors", "but no model.safetensors.index.json"},
            {"adapter_config.json", "is an adapter"},
            {"config.json", "has no weights"}}) {
