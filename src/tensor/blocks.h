@@ -4,7 +4,8 @@
 //
 //   value(i) = scale(group) * code(i) + shift(group)
 //
-// with codes that fit a signed byte. Types without `kShifted` add nothing.
+// with codes that fit a signed byte. Types without `kShifted` add nothing. A code is stored as its
+// rank, in the bits of `low` and then of `high`.
 
 #include <array>
 #include <bit>
@@ -30,6 +31,8 @@ struct Half {
 /// bits of the same bytes the following ones, and so on until those bytes are full.
 template <int Count, int Bits, int Run>
 struct Fields {
+  static constexpr int kBits = Bits;
+
   Bytes<Count * Bits / 8> bytes;
 
   static constexpr int byte_of(int i) { return i / (Run * 8 / Bits) * Run + i % Run; }
@@ -38,15 +41,27 @@ struct Fields {
   int operator[](int i) const { return (bytes[byte_of(i)] >> shift_of(i)) & ((1 << Bits) - 1); }
   /// Stores the lowest bits of `value` in a field that is still zero.
   void put(int i, int value) { bytes[byte_of(i)] |= (value & ((1 << Bits) - 1)) << shift_of(i); }
+  /// The same for every field, from bit `first_bit` of each value on.
+  void put_all(const int* values, int first_bit) {
+    for (int run = 0; run < Count; run += Run) {
+      for (int i = 0; i < Run; ++i) {
+        const int field = (values[run + i] >> first_bit) & ((1 << Bits) - 1);
+        bytes[byte_of(run) + i] |= field << shift_of(run);
+      }
+    }
+  }
 };
 
-template <DType Type, int Group, bool Shifted>
+/// Ranks count the codes from `Least` to `Most`, unless the block has `kLevels` to look them up in.
+template <DType Type, int Group, int Least, int Most>
 struct Layout {
   static constexpr DType kType = Type;
   static constexpr int kValues = block_values(Type);
   static constexpr int kGroup = Group;
   static constexpr int kGroups = kValues / Group;
-  static constexpr bool kShifted = Shifted;
+  static constexpr int kLeast = Least;
+  static constexpr int kMost = Most;
+  static constexpr bool kShifted = Least == 0;
 };
 
 using Levels = std::array<std::int8_t, 16>;
@@ -55,76 +70,83 @@ inline constexpr Levels kIq4Levels = {-127, -104, -83, -65, -49, -35, -22, -10,
 /// Twice the values of E2M1.
 inline constexpr Levels kFp4Levels = {0, 1, 2, 3, 4, 6, 8, 12, 0, -1, -2, -3, -4, -6, -8, -12};
 
-struct Q8Zero : Layout<DType::Q8_0, 32, false> {
+struct Q8Zero : Layout<DType::Q8_0, 32, -128, 127> {
   Half unit;
-  Bytes<32> low;
+  /// Not ranks, but the codes themselves.
+  Bytes<32> codes;
 
-  int code(int i) const { return static_cast<std::int8_t>(low[i]); }
   float scale(int /*group*/) const { return unit.get(); }
 };
 
-struct Q4Zero : Layout<DType::Q4_0, 32, false> {
+struct Q4Zero : Layout<DType::Q4_0, 32, -8, 7> {
   Half unit;
   Fields<32, 4, 16> low;
 
-  int code(int i) const { return low[i] - 8; }
   float scale(int /*group*/) const { return unit.get(); }
 };
 
-struct Q4One : Layout<DType::Q4_1, 32, true> {
+struct Q4One : Layout<DType::Q4_1, 32, 0, 15> {
   Half unit;
   Half shift_unit;
   Fields<32, 4, 16> low;
 
-  int code(int i) const { return low[i]; }
   float scale(int /*group*/) const { return unit.get(); }
   float shift(int /*group*/) const { return shift_unit.get(); }
 };
 
-struct Q5Zero : Layout<DType::Q5_0, 32, false> {
+struct Q5Zero : Layout<DType::Q5_0, 32, -16, 15> {
   Half unit;
   Fields<32, 1, 1> high;
   Fields<32, 4, 16> low;
 
-  int code(int i) const { return low[i] + 16 * high[i] - 16; }
   float scale(int /*group*/) const { return unit.get(); }
 };
 
-struct Q5One : Layout<DType::Q5_1, 32, true> {
+struct Q5One : Layout<DType::Q5_1, 32, 0, 31> {
   Half unit;
   Half shift_unit;
   Fields<32, 1, 1> high;
   Fields<32, 4, 16> low;
 
-  int code(int i) const { return low[i] + 16 * high[i]; }
   float scale(int /*group*/) const { return unit.get(); }
   float shift(int /*group*/) const { return shift_unit.get(); }
 };
 
-struct Q2K : Layout<DType::Q2_K, 16, true> {
+// In the blocks of 256 values, a group's scale is a multiple of `unit`. `kMultiples` is the
+// multiple furthest from zero: they run from 0 to it or, if it is negative, are signed numbers.
+
+struct Q2K : Layout<DType::Q2_K, 16, 0, 3> {
+  static constexpr int kMultiples = 15;
+
   /// Each group's multiple of `unit`, and then of `shift_unit`.
   Fields<32, 4, 16> multiples;
   Fields<256, 2, 32> low;
   Half unit;
   Half shift_unit;
 
-  int code(int i) const { return low[i]; }
   float scale(int group) const { return unit.get() * static_cast<float>(multiples[group]); }
   float shift(int group) const {
     return -(shift_unit.get() * static_cast<float>(multiples[kGroups + group]));
   }
+  void put_multiple(int group, int multiple) { multiples.put(group, multiple); }
+  void put_shift_multiple(int group, int multiple) { multiples.put(kGroups + group, multiple); }
 };
 
-struct Q3K : Layout<DType::Q3_K, 16, false> {
+struct Q3K : Layout<DType::Q3_K, 16, -4, 3> {
+  static constexpr int kMultiples = -32;
+
   Fields<256, 1, 32> high;
   Fields<256, 2, 32> low;
   Fields<16, 4, 8> low_multiples;
   Fields<16, 2, 4> high_multiples;
   Half unit;
 
-  int code(int i) const { return low[i] + 4 * high[i] - 4; }
   float scale(int group) const {
     return unit.get() * static_cast<float>(low_multiples[group] + 16 * high_multiples[group] - 32);
+  }
+  void put_multiple(int group, int multiple) {
+    low_multiples.put(group, multiple + 32);
+    high_multiples.put(group, (multiple + 32) >> 4);
   }
 };
 
@@ -144,8 +166,10 @@ struct SixBitPairs {
   }
 };
 
-template <DType Type>
-struct SixBitLayout : Layout<Type, 32, true> {
+template <DType Type, int Most>
+struct SixBitLayout : Layout<Type, 32, 0, Most> {
+  static constexpr int kMultiples = 63;
+
   Half unit;
   Half shift_unit;
   SixBitPairs multiples;
@@ -154,63 +178,89 @@ struct SixBitLayout : Layout<Type, 32, true> {
   float shift(int group) const {
     return -(shift_unit.get() * static_cast<float>(multiples.get(1, group)));
   }
+  void put_multiple(int group, int multiple) { multiples.put(0, group, multiple); }
+  void put_shift_multiple(int group, int multiple) { multiples.put(1, group, multiple); }
 };
 
-struct Q4K : SixBitLayout<DType::Q4_K> {
+struct Q4K : SixBitLayout<DType::Q4_K, 15> {
   Fields<256, 4, 32> low;
-
-  int code(int i) const { return low[i]; }
 };
 
-struct Q5K : SixBitLayout<DType::Q5_K> {
+struct Q5K : SixBitLayout<DType::Q5_K, 31> {
   Fields<256, 1, 32> high;
   Fields<256, 4, 32> low;
-
-  int code(int i) const { return low[i] + 16 * high[i]; }
 };
 
-struct Q6K : Layout<DType::Q6_K, 16, false> {
+struct Q6K : Layout<DType::Q6_K, 16, -32, 31> {
+  static constexpr int kMultiples = -128;
+
   Fields<256, 4, 64> low;
   Fields<256, 2, 32> high;
   Bytes<16> multiples;
   Half unit;
 
-  int code(int i) const { return low[i] + 16 * high[i] - 32; }
   float scale(int group) const {
     return unit.get() * static_cast<float>(static_cast<std::int8_t>(multiples[group]));
   }
+  void put_multiple(int group, int multiple) { multiples[group] = multiple; }
 };
 
-struct Iq4Nl : Layout<DType::IQ4_NL, 32, false> {
+struct Iq4Nl : Layout<DType::IQ4_NL, 32, -127, 113> {
+  static constexpr const Levels& kLevels = kIq4Levels;
+
   Half unit;
   Fields<32, 4, 16> low;
 
-  int code(int i) const { return kIq4Levels[low[i]]; }
   float scale(int /*group*/) const { return unit.get(); }
 };
 
-struct Iq4Xs : Layout<DType::IQ4_XS, 32, false> {
+struct Iq4Xs : Layout<DType::IQ4_XS, 32, -127, 113> {
+  static constexpr const Levels& kLevels = kIq4Levels;
+  static constexpr int kMultiples = -32;
+
   Half unit;
   Fields<8, 2, 1> high_multiples;
   Fields<8, 4, 1> low_multiples;
   Fields<256, 4, 16> low;
 
-  int code(int i) const { return kIq4Levels[low[i]]; }
   float scale(int group) const {
     return unit.get() * static_cast<float>(low_multiples[group] + 16 * high_multiples[group] - 32);
   }
+  void put_multiple(int group, int multiple) {
+    low_multiples.put(group, multiple + 32);
+    high_multiples.put(group, (multiple + 32) >> 4);
+  }
 };
 
-struct MxFp4 : Layout<DType::MXFP4, 32, false> {
+struct MxFp4 : Layout<DType::MXFP4, 32, -12, 12> {
+  static constexpr const Levels& kLevels = kFp4Levels;
+
   std::uint8_t exponent;
   Fields<32, 4, 16> low;
 
-  int code(int i) const { return kFp4Levels[low[i]]; }
   /// 2^(exponent - 128). The two smallest are subnormal.
   float scale(int /*group*/) const {
     return std::bit_cast<float>(exponent < 2 ? 1U << (21 + exponent) : (exponent - 1U) << 23);
   }
 };
+
+template <class Block>
+concept HasLevels = requires { Block::kLevels; };
+template <class Block>
+concept HasHighBits = requires(Block block) { block.high; };
+
+template <class Block>
+int code_at(const Block& block, int i) {
+  if constexpr (Block::kType == DType::Q8_0) {
+    return static_cast<std::int8_t>(block.codes[i]);
+  } else if constexpr (HasLevels<Block>) {
+    return Block::kLevels[block.low[i]];
+  } else if constexpr (HasHighBits<Block>) {
+    return Block::kLeast + block.low[i] + (block.high[i] << decltype(block.low)::kBits);
+  } else {
+    return Block::kLeast + block.low[i];
+  }
+}
 
 template <class Block>
 struct Tag {

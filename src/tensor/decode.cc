@@ -21,7 +21,7 @@ void decode_from(const Block* blocks, Index position, std::span<float> values) {
     float shift = -0.0F;
     if constexpr (Block::kShifted) shift = block.shift(group);
     for (int i = 0; i < count; ++i) {
-      values[i] = scale * static_cast<float>(block.code(first + i)) + shift;
+      values[i] = scale * static_cast<float>(blocks::code_at(block, first + i)) + shift;
     }
     position += count;
     values = values.subspan(count);

@@ -4,8 +4,8 @@
 #include <cmath>
 #include <cstring>
 
-#include "base/error.h"
 #include "tensor/decode.h"
+#include "tensor/encode.h"
 
 namespace graft {
 
@@ -60,7 +60,7 @@ void decode_values(DType type, const std::byte* stored, std::span<float> values)
 
 void encode_values(DType type, std::span<const float> values, std::byte* stored) {
   if (values.empty()) return;
-  ensure(!is_quantized(type), "a float type to encode to");
+  if (is_quantized(type)) return encode_blocks(type, values, stored);
   if (type == DType::F32) {
     std::memcpy(stored, values.data(), values.size_bytes());
     return;
