@@ -61,12 +61,12 @@ void decode_run(const Matrix& matrix, Index position, std::span<float> values) {
     decode_from(matrix.type, matrix.data, position, values);
   } else {
     ensure(matrix.scales != nullptr, "FP8 and NF4 weights to come with their scales");
-    matrix.scales->for_stretches(position, std::ssize(values),
-                                 [&](Index done, Index count, float scale) {
-                                   for (Index i = done; i < done + count; ++i) {
-                                     values[i] = scale * unscaled(matrix, position + i);
-                                   }
-                                 });
+    for (Stretches stretch(*matrix.scales, position, std::ssize(values)); stretch.next();) {
+      const float scale = stretch.scale();
+      for (Index i = stretch.first(); i < stretch.end(); ++i) {
+        values[i] = scale * unscaled(matrix, position + i);
+      }
+    }
   }
 }
 

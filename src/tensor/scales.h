@@ -1,5 +1,6 @@
 #pragma once
 
+#include <algorithm>
 #include <array>
 #include <cstring>
 
@@ -28,11 +29,11 @@ inline constexpr std::array<float, 16> kNf4Levels = {-1.0F,
 /// The factors of an FP8 or NF4 tensor, in host memory that something else owns. The tensor is cut
 /// into tiles, the last of which may be cut short, and each has one factor.
 struct Scales {
-  /// NF4 ignores rows: it takes the whole tensor for one.
+  /// NF4 ignores rows: it takes the whole tensor for one. Its tiles hold whole bytes.
   Index row_length = 0;
   Index tile_rows = 1;
   Index tile_cols = 0;
-  /// One float for each tile or, with `codes`, for each `codes_per_factor` tiles.
+  /// Row by row, one float for each tile or, with `codes`, for each `codes_per_factor` tiles.
   DType type = DType::F32;
   const std::byte* factors = nullptr;
 
@@ -42,41 +43,74 @@ struct Scales {
   const std::byte* levels = nullptr;
   Index codes_per_factor = 0;
   float shift = 0;
+};
 
-  /// Tiles count along the rows.
-  float of_tile(Index tile) const {
-    if (codes == nullptr) return float_at(type, factors, tile);
-    const float level = float_at(DType::F32, levels, std::to_integer<Index>(codes[tile]));
-    return level * float_at(type, factors, tile / codes_per_factor) + shift;
+/// Walks consecutive values of a tensor, one stretch with a common scale at a time.
+class Stretches {
+ public:
+  Stretches(const Scales& scales, Index position, Index count)
+      : scales_(scales), position_(position), count_(count) {}
+
+  /// Moves to the first stretch, or the next. False if there is none.
+  bool next() {
+    first_ = end_;
+    if (first_ == count_) return false;
+    Index tile_end = first_ + scales_.tile_cols;
+    if (first_ == row_end_) {
+      const Index row = quotient(position_ + first_, scales_.row_length);
+      const Index col = position_ + first_ - row * scales_.row_length;
+      const Index across = quotient(col, scales_.tile_cols);
+      const Index tiles_per_row = quotient(scales_.row_length - 1, scales_.tile_cols) + 1;
+      tile_ = quotient(row, scales_.tile_rows) * tiles_per_row + across;
+      tile_end -= col - across * scales_.tile_cols;
+      row_end_ = first_ + scales_.row_length - col;
+    } else {
+      ++tile_;
+    }
+    end_ = std::min(std::min(tile_end, row_end_), count_);
+    return true;
   }
 
-  /// Calls `body(done, count, scale)` for each stretch of values that share a scale, among the
-  /// `total` that start at `position`.
-  template <class Body>
-  void for_stretches(Index position, Index total, const Body& body) const {
-    const Index tiles_per_row = (row_length + tile_cols - 1) / tile_cols;
-    for (Index done = 0; done < total;) {
-      const Index col = (position + done) % row_length;
-      const Index row_end = done + row_length - col < total ? done + row_length - col : total;
-      Index tile = (position + done) / row_length / tile_rows * tiles_per_row + col / tile_cols;
-      for (Index count = tile_cols - col % tile_cols; done < row_end; count = tile_cols) {
-        if (count > row_end - done) count = row_end - done;
-        body(done, count, of_tile(tile++));
-        done += count;
-      }
-    }
+  /// Counted from `position`.
+  Index first() const { return first_; }
+  Index end() const { return end_; }
+
+  float scale() const {
+    if (scales_.codes == nullptr) return float_at(scales_.type, scales_.factors, tile_);
+    const auto code = std::to_integer<Index>(scales_.codes[tile_]);
+    const float factor =
+        float_at(scales_.type, scales_.factors, quotient(tile_, scales_.codes_per_factor));
+    return float_at(DType::F32, scales_.levels, code) * factor + scales_.shift;
   }
 
  private:
-  static float float_at(DType stored, const std::byte* values, Index index) {
-    float value = 0;
-    if (stored == DType::F32) {
-      std::memcpy(&value, values + float_bytes(stored, index), sizeof value);
-    } else {
-      decode_values(stored, values + float_bytes(stored, index), std::span(&value, 1));
+  /// A division takes longer than decoding a tile, and most divisors are powers of two.
+  static Index quotient(Index value, Index divisor) {
+    if ((divisor & (divisor - 1)) == 0) {
+      return value >> std::countr_zero(static_cast<std::uint64_t>(divisor));
     }
-    return value;
+    return value < divisor ? 0 : value / divisor;
   }
+
+  static float float_at(DType type, const std::byte* values, Index index) {
+    const std::byte* stored = values + float_bytes(type, index);
+    if (type == DType::F32) {
+      float value = 0;
+      std::memcpy(&value, stored, sizeof value);
+      return value;
+    }
+    std::uint16_t bits = 0;
+    std::memcpy(&bits, stored, sizeof bits);
+    return type == DType::F16 ? f16_to_f32(bits) : bf16_to_f32(bits);
+  }
+
+  const Scales& scales_;
+  Index position_;
+  Index count_;
+  Index first_ = 0;
+  Index end_ = 0;
+  Index row_end_ = 0;
+  Index tile_ = 0;
 };
 
 }  // namespace graft

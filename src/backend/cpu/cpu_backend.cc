@@ -5,6 +5,7 @@
 
 #include "backend/cpu/attention.h"
 #include "backend/cpu/matmul.h"
+#include "backend/cpu/quantized_operands.h"
 #include "backend/host_backend.h"
 #include "base/error.h"
 
@@ -18,8 +19,8 @@ constexpr Index kValuesPerTask = 16384;
 
 class CpuBackend final : public HostBackend {
  public:
-  CpuBackend(DType compute, Isa isa, int threads)
-      : HostBackend(compute), isa_(isa), workers_(isa, compute, threads) {}
+  CpuBackend(DType compute, Isa isa, int threads, QuantizedDots dots)
+      : HostBackend(compute), isa_(isa), workers_(isa, compute, threads), matmul_(workers_, dots) {}
 
   std::string description() const override {
     const int threads = workers_.pool.size();
@@ -80,7 +81,8 @@ class CpuBackend final : public HostBackend {
       const double total = others + std::exp(label);
       *op.logprobs.floats(row) = static_cast<float>(label - std::log1p(others + std::expm1(label)));
       if (!op.mixture) return;
-      rows_.blend(row_of(op.label_rows, row), static_cast<float>(-op.scale * others / total),
+      const double pull = others * soft_cap_slope(state[SoftmaxState::kLabelLogit], op.soft_cap);
+      rows_.blend(row_of(op.label_rows, row), static_cast<float>(-op.scale * pull / total),
                   row_of(op.mixture, row), static_cast<float>(op.scale / total), op.mixture.cols);
     });
   }
@@ -117,8 +119,8 @@ class CpuBackend final : public HostBackend {
     const Index to = op.to_rows.empty() ? i : op.to_rows[i];
     const Index run = op.from.row_major() && op.to.row_major() ? cols : 1;
     for (Index at = col; at < col + cols; at += run) {
-      rows_.blend(row_of(op.from, from, at), op.scale, row_of(op.to, to, at), op.accumulate ? 1 : 0,
-                  run);
+      blend_any(workers_, op.from.block(from, 1, at, run), op.scale, row_of(op.to, to, at),
+                op.accumulate ? 1 : 0);
     }
   }
 
@@ -142,15 +144,16 @@ class CpuBackend final : public HostBackend {
   Workers workers_;
   const RowKernels& rows_ = workers_.kernels.row;
   const SoftmaxKernels& softmax_ = workers_.kernels.softmax;
-  MatmulRunner matmul_{workers_};
+  MatmulRunner matmul_;
   AttentionRunner attention_{workers_};
 };
 
 }  // namespace
 }  // namespace cpu
 
-std::unique_ptr<Backend> make_cpu_backend(DType compute_type, Isa isa, int threads) {
-  return std::make_unique<cpu::CpuBackend>(compute_type, isa, threads);
+std::unique_ptr<Backend> make_cpu_backend(DType compute_type, Isa isa, int threads,
+                                          QuantizedDots dots) {
+  return std::make_unique<cpu::CpuBackend>(compute_type, isa, threads, dots);
 }
 
 double run_multiply_adds(DType compute_type, Isa isa, Index rounds) {

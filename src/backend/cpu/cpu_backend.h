@@ -7,8 +7,18 @@
 
 namespace graft {
 
+/// How up to eight rows are multiplied by the transpose of a weight in one of GGUF's block types,
+/// as happens for each token that is generated.
+enum class QuantizedDots : std::uint8_t {
+  /// As every other product.
+  Float,
+  /// Each 32 activations are rounded to signed bytes with one scale. The weights stay exact.
+  Int8,
+};
+
 /// The tuned CPU path. Its results have the same bits for every number of threads.
-std::unique_ptr<Backend> make_cpu_backend(DType compute_type, Isa isa, int threads);
+std::unique_ptr<Backend> make_cpu_backend(DType compute_type, Isa isa, int threads,
+                                          QuantizedDots dots = QuantizedDots::Float);
 
 /// Runs `rounds` rounds of nothing but the multiply-add instruction that the products use, on the
 /// calling thread, and returns the floating-point operations done. Timing it gives the core's peak.

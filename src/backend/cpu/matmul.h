@@ -2,6 +2,7 @@
 
 #include <vector>
 
+#include "backend/cpu/cpu_backend.h"
 #include "backend/cpu/workers.h"
 
 namespace graft::cpu {
@@ -12,7 +13,7 @@ namespace graft::cpu {
 /// The order of each sum follows from the shapes alone, never from the threads or the caches.
 class MatmulRunner {
  public:
-  explicit MatmulRunner(Workers& workers);
+  MatmulRunner(Workers& workers, QuantizedDots dots);
 
   void run(const Matmul& op);
 
@@ -22,6 +23,8 @@ class MatmulRunner {
     /// The transposes of those `a` that cannot be read in place; null data for the others.
     std::array<Panels, Product::kMaxTerms> prepared;
     bool unpacked = false;
+    /// Those `a` of an unpacked product that are rounded to int8; no rows for the others.
+    std::array<Int8Rows, Product::kMaxTerms> rounded;
     Index slab_words = 0;
     Index slabs = 0;
     Index block_cols = 0;
@@ -48,6 +51,7 @@ class MatmulRunner {
     Index task = -1;
   };
 
+  bool takes_int8(const Term& term) const;
   Plan make_plan(const Product& product) const;
   void prepare_shared_memory();
   void run_task(Index round, Index task, int worker);
@@ -55,6 +59,7 @@ class MatmulRunner {
                      const Epilogue& epilogue) const;
 
   Workers& workers_;
+  QuantizedDots dots_;
   Index block_bytes_;
   std::vector<Plan> plans_;
   std::vector<PackedBlock> held_;

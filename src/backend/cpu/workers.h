@@ -4,6 +4,7 @@
 #include <vector>
 
 #include "backend/cpu/kernels/kernels.h"
+#include "backend/cpu/kernels/quantized.h"
 #include "base/thread_pool.h"
 #include "tensor/buffer.h"
 
@@ -32,7 +33,8 @@ class Workspace {
 /// The threads, kernels and scratch memory that one operation at a time may use.
 class Workers {
  public:
-  Workers(Isa isa, DType compute, int threads) : kernels(isa, compute), pool(threads) {}
+  Workers(Isa isa, DType compute, int threads)
+      : kernels(isa, compute), quantized(quantized_kernels(isa)), pool(threads) {}
 
   /// Gives each worker `bytes` of its own, at `own(worker)`.
   void reserve_own(Index bytes) {
@@ -60,6 +62,7 @@ class Workers {
   }
 
   const Kernels kernels;
+  const QuantizedKernels quantized;
   ThreadPool pool;
   Workspace shared;
 

@@ -9,6 +9,7 @@
 #include <algorithm>
 
 #include "backend/cpu/kernels/vectors-inl.h"
+#include "base/error.h"
 
 HWY_BEFORE_NAMESPACE();
 namespace graft::cpu::HWY_NAMESPACE {
@@ -48,7 +49,8 @@ HWY_NOINLINE void pack_rows(const Matrix& b, const Panels& to) {
   const Index cols = b.cols;
   const Index width = to.width;
   const Index panel_bytes = to.panel_bytes();
-  for (Index word = 0; word < to.words; ++word) {
+  const Index words = word_count(Compute, b.rows);
+  for (Index word = 0; word < words; ++word) {
     const Index row = word * kDepth;
     std::byte* from = b.data + row * stride;
     for (Index ahead = kRowsAhead; ahead < std::min(kRowsAhead + kDepth, b.rows - row); ++ahead) {
@@ -58,16 +60,16 @@ HWY_NOINLINE void pack_rows(const Matrix& b, const Panels& to) {
     std::byte* out = to.data + word * width * kWordBytes;
     Index within = 0;
     for_vectors(cols, [&](Index col, auto extent) GRAFT_LAMBDA {
-      Floats words = load({from, Stored}, col, extent);
+      Floats values = load({from, Stored}, col, extent);
       if constexpr (Compute == DType::BF16) {
         const Floats second = has_second ? load({from + stride, Stored}, col, extent) : splat(0);
-        words = join_bf16<Stored>(words, second);
+        values = join_bf16<Stored>(values, second);
       }
       if (within == width) {
         within = 0;
         out += panel_bytes;
       }
-      store(words, f32_row(out), within);
+      store(values, f32_row(out), within);
       within += kLanes;
     });
   }
@@ -98,7 +100,7 @@ HWY_NOINLINE void pack_columns(const Matrix& b, const Panels& to) {
   constexpr Index kBytes = storage_bytes(Stored, kDepth);
   const Index stride = storage_bytes(Stored, b.col_stride);
   const Index width = to.width;
-  const Index words = to.words;
+  const Index words = word_count(Compute, b.rows);
   for (Index col = 0; col < b.cols; col += kLanes) {
     const Row out = f32_row(to.data + col / width * to.panel_bytes() + col % width * kWordBytes);
     const Index cols = std::min(kLanes, b.cols - col);
@@ -149,8 +151,10 @@ void pack(const Matrix& b, const Panels& to) {
       return pack_from<Compute, DType::F32>(b, to);
     case DType::F16:
       return pack_from<Compute, DType::F16>(b, to);
-    default:
+    case DType::BF16:
       return pack_from<Compute, DType::BF16>(b, to);
+    default:
+      ensure(false, "quantised weights to be decoded before they are packed");
   }
 }
 

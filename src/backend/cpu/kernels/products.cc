@@ -178,7 +178,7 @@ HWY_NOINLINE void multiply_strip(std::span<const PackedTerm> terms, const Epilog
     const Index col = panel * kTileVectors * kLanes;
     const Index cols = std::min(kCols, out.cols - col);
     for (Index r = 0; fetch && r < rows; ++r) {
-      for (Index at = 0; at < storage_bytes(out.type, cols); at += 64) {
+      for (Index at = 0; at < float_bytes(out.type, cols); at += 64) {
         __builtin_prefetch(out.at(row + r, col) + at, 1);
       }
     }
@@ -262,8 +262,10 @@ void add_dots(const Term& term, const Matrix& sums) {
       return add_dots_from<Compute, DType::F32>(term, sums);
     case DType::F16:
       return add_dots_from<Compute, DType::F16>(term, sums);
-    default:
+    case DType::BF16:
       return add_dots_from<Compute, DType::BF16>(term, sums);
+    default:
+      ensure(false, "quantised weights to be decoded before they are multiplied");
   }
 }
 

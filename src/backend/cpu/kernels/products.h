@@ -25,7 +25,7 @@ struct Words {
 
   /// A row-major matrix of the compute type. If that is bf16, its width must be even.
   static Words rows_of(const Matrix& a) {
-    return {a.data, storage_bytes(a.type, a.row_stride), kWordBytes};
+    return {a.data, float_bytes(a.type, a.row_stride), kWordBytes};
   }
 };
 
@@ -63,7 +63,7 @@ struct ProductKernels {
   Index lanes;
   Index widest_panel;
 
-  /// Decodes, rounds and, if need be, transposes `b`. Pads with zeros to whole words and vectors.
+  /// Rounds and, if need be, transposes a float `b`. Pads with zeros to whole words and vectors.
   void (*pack)(const Matrix& b, const Panels& to);
   /// Every term's panels must be `panel_width(out.cols)` wide, or `widest_panel`.
   void (*multiply)(std::span<const PackedTerm> terms, const Epilogue& epilogue);

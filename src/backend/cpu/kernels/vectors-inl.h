@@ -85,7 +85,7 @@ HWY_INLINE Floats load(Row row, Index at, Whole /*extent*/ = {}) {
 
 HWY_INLINE Floats load(Row row, Index at, Part part) {
   std::byte padded[kLanes * 4] = {};
-  std::memcpy(padded, row.data + storage_bytes(row.type, at), storage_bytes(row.type, part.count));
+  std::memcpy(padded, row.data + float_bytes(row.type, at), float_bytes(row.type, part.count));
   return load({padded, row.type}, 0);
 }
 
@@ -103,7 +103,7 @@ HWY_INLINE void store(Floats values, Row row, Index at, Whole /*extent*/ = {}) {
 HWY_INLINE void store(Floats values, Row row, Index at, Part part) {
   alignas(float) std::byte padded[kLanes * 4];
   store(values, {padded, row.type}, 0);
-  std::memcpy(row.data + storage_bytes(row.type, at), padded, storage_bytes(row.type, part.count));
+  std::memcpy(row.data + float_bytes(row.type, at), padded, float_bytes(row.type, part.count));
 }
 
 HWY_INLINE Row f32_row(const void* data) {

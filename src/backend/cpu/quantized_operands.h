@@ -1,0 +1,28 @@
+#pragma once
+
+// Quantised weights reach the float kernels through a buffer that fits the first cache, so no
+// kernel is compiled for more than the three float types. These take any type.
+
+#include "backend/cpu/workers.h"
+
+namespace graft::cpu {
+
+/// See ProductKernels::pack.
+void pack_any(const Workers& workers, const Matrix& b, const Panels& to);
+
+/// See ProductKernels::add_dots.
+void add_dots_any(const Workers& workers, const Term& term, const Matrix& sums);
+
+/// See RowKernels::blend. `from` is one row with its values side by side, or a single value.
+void blend_any(const Workers& workers, const Matrix& from, float scale, Row to, float keep);
+
+/// Whether QuantizedKernels::add_int8_dots can take the term.
+bool suits_int8(const Term& term);
+
+/// The memory that `round_to_int8` needs.
+Index int8_bytes(const Term& term);
+
+/// Rounds `term.a` for the product with `term.b`.
+Int8Rows round_to_int8(const Workers& workers, const Term& term, std::byte* memory);
+
+}  // namespace graft::cpu

@@ -1,0 +1,308 @@
+#include "backend/cpu/kernels/quantized.h"
+
+#include <fmt/core.h>
+
+#include <algorithm>
+#include <cmath>
+#include <cstring>
+#include <deque>
+
+#include "backend/cpu/cpu_backend.h"
+#include "backend/trial.h"
+#include "base/arithmetic.h"
+#include "tensor/blocks.h"
+#include "tensor/decode.h"
+#include "tensor/scales.h"
+
+namespace graft::testing {
+namespace {
+
+std::vector<DType> types_up_to(DType last) {
+  std::vector<DType> types;
+  for (int type = static_cast<int>(DType::Q8_0); type <= static_cast<int>(last); ++type) {
+    types.push_back(static_cast<DType>(type));
+  }
+  return types;
+}
+
+/// Makes quantised matrices that end where a page that cannot be read begins.
+class QuantizedTrial : public Trial {
+ public:
+  using Trial::Trial;
+
+  /// Any bytes at all. Rows are at least `cols` long.
+  Matrix noise(DType type, Index rows, Index cols) {
+    if (is_self_contained(type)) cols = round_up(cols, block_values(type));
+    Matrix matrix = Matrix::dense(random_bytes(storage_bytes(type, rows * cols)), type, rows, cols);
+    if (is_self_contained(type)) return matrix;
+    Scales scales = {.row_length = cols, .tile_rows = 5, .tile_cols = 45};
+    if (type == DType::NF4) scales = {.row_length = matrix.size(), .tile_cols = 64};
+    const Index tiles = ceil_div(matrix.size() / scales.row_length, scales.tile_rows) *
+                        ceil_div(scales.row_length, scales.tile_cols);
+    const Matrix factors = random(DType::BF16, 1, tiles);
+    if (type == DType::FP8) randomize(factors, 0, 1.0 / 448);
+    scales.type = factors.type;
+    scales.factors = factors.data;
+    matrix.scales = &scales_.emplace_back(scales);
+    return matrix;
+  }
+
+  /// Values within about 1.
+  Matrix weight(DType type, Index rows, Index cols) {
+    const Matrix matrix = noise(type, rows, cols);
+    if (is_self_contained(type)) {
+      // Quantising takes long, so a few blocks are dealt out at random.
+      const Index size = block_values(type);
+      const Index bytes = storage_bytes(type, size);
+      const Matrix values = random_vector(13 * size);
+      std::vector<std::byte> few(13 * bytes);
+      encode_values(type, std::span(values.floats(), values.cols), few.data());
+      for (Index i = 0; i < matrix.size() / size; ++i) {
+        std::memcpy(matrix.data + i * bytes, &few[dice_.below(13) * bytes], bytes);
+      }
+    } else if (type == DType::FP8) {
+      for (std::byte& code : std::span(matrix.data, matrix.size())) {
+        if ((code & std::byte{0x7f}) == std::byte{0x7f}) code = {};
+      }
+    }
+    return matrix;
+  }
+
+  /// A [rows, cols] slice that starts at (1, first_col) of a weight, and ends in its last row.
+  Matrix slice(DType type, Index rows, Index cols, Index first_col) {
+    return weight(type, rows + 1, first_col + cols).block(1, rows, first_col, cols);
+  }
+
+ private:
+  std::byte* random_bytes(Index count) {
+    std::byte* bytes = blank(DType::BF16, 1, ceil_div(count, 2)).data + count % 2;
+    for (Index i = 0; i < count; ++i) bytes[i] = static_cast<std::byte>(dice_.below(256));
+    return bytes;
+  }
+
+  std::deque<Scales> scales_;
+  Random dice_{3};
+};
+
+void expect_decoded_as_by_plain_loops(const Matrix& from, Isa isa) {
+  SCOPED_TRACE(fmt::format("{} on {}: {} values from {}", dtype_name(from.type), isa_name(isa),
+                           from.cols, from.offset));
+  const Index stride = from.cols + cpu::kPiece;
+  std::vector<float> memory(cpu::kPiece + from.rows * stride);
+  const Matrix to = Matrix::dense(&memory[cpu::kPiece], DType::F32, from.rows, stride);
+  cpu::quantized_kernels(isa).decode(from, to.col_range(0, from.cols));
+  std::vector<float> expected(from.cols);
+  for (Index row = 0; row < from.rows; ++row) {
+    decode_run(from, from.position(row), expected);
+    for (Index col = 0; col < from.cols; ++col) {
+      const float value = to.floats(row)[col];
+      if (std::isnan(value) && std::isnan(expected[col])) continue;
+      ASSERT_EQ(std::bit_cast<std::uint32_t>(value), std::bit_cast<std::uint32_t>(expected[col]))
+          << "at " << row << ", " << col;
+    }
+  }
+}
+
+TEST(QuantizedKernels, DecodeAnyBytesToTheBitsOfThePlainLoops) {
+  for (const DType type : types_up_to(DType::NF4)) {
+    QuantizedTrial trial(DType::F32);
+    const Matrix whole = trial.noise(type, 200, 511);
+    for (const Isa isa : supported_isas()) {
+      expect_decoded_as_by_plain_loops(whole, isa);
+      for (const Index first : {0, 1, 31, 32, 45, 250, 256}) {
+        for (const Index count : {1, 2, 33, 64, 255}) {
+          expect_decoded_as_by_plain_loops(whole.block(193, 7, first, count), isa);
+        }
+      }
+    }
+  }
+}
+
+TEST_P(CpuBackendTest, MatmulTakesSlicesOfEveryQuantizedTypeInBothLayouts) {
+  for (const DType type : types_up_to(DType::NF4)) {
+    for (const auto& [m, n, k, first] :
+         {std::array<Index, 4>{1, 1, 1, 5}, {3, 37, 301, 0}, {7, 70, 271, 37}, {50, 19, 35, 250}}) {
+      SCOPED_TRACE(fmt::format("{}: m {} n {} k {}", dtype_name(type), m, n, k));
+      QuantizedTrial trial(compute());
+      const Matrix weight = trial.slice(type, n, k, first);
+      std::array<Product, 2> products = {Product{.out = trial.blank(compute(), m, n)},
+                                         Product{.out = trial.blank(DType::F32, m, k)}};
+      products[0].add(trial.random(compute(), m, k), weight.transposed());
+      products[1].add(trial.random(compute(), m, n), weight);
+      trial.compare(Matmul{products},
+                    {{"y", products[0].out, sum_of(k)}, {"dx", products[1].out, sum_of(n)}});
+    }
+  }
+}
+
+TEST_P(CpuBackendTest, MatmulOfQuantizedWeightsAcrossSlabsAndBlocksOfColumns) {
+  for (const DType type : {DType::Q4_K, DType::NF4}) {
+    for (const auto& [m, n, k] :
+         {std::array<Index, 3>{2, 9, 2100}, {50, 17, 1700}, {5, 1100, 150}, {50, 600, 21}}) {
+      for (const bool by_columns : {false, true}) {
+        SCOPED_TRACE(fmt::format("{}: m {} n {} k {} {}", dtype_name(type), m, n, k, by_columns));
+        QuantizedTrial trial(compute());
+        // An output by columns makes the weight the left factor of the transposed product.
+        Product product{.out = trial.blank(DType::F32, m, n, {.column_major = n == 600})};
+        product.add(trial.random(compute(), m, 3), trial.random(DType::F32, n, 3).transposed());
+        product.add(trial.random(compute(), m, k), by_columns
+                                                       ? trial.slice(type, n, k, 0).transposed()
+                                                       : trial.slice(type, k, n, 0));
+        trial.compare(Matmul{{&product, 1}}, {{"out", product.out, sum_of(k + 3)}});
+      }
+    }
+  }
+}
+
+TEST_P(CpuBackendTest, CopyDecodesEveryQuantizedType) {
+  const std::vector<std::int32_t> ids = {2, 0, 2};
+  for (const DType type : types_up_to(DType::NF4)) {
+    SCOPED_TRACE(dtype_name(type));
+    QuantizedTrial trial(compute());
+    const Matrix table = trial.slice(type, 3, type == DType::Q6_K ? 4200 : 300, 7);
+    const Matrix rows = trial.blank(compute(), 3, table.cols);
+    trial.compare(Copy{.from = table, .to = rows, .from_rows = ids, .scale = 2}, {{"rows", rows}});
+    const Matrix sums = trial.random(DType::F32, 3, table.cols);
+    trial.compare(Copy{.from = table, .to = sums, .to_rows = ids, .accumulate = true},
+                  {{"sums", sums, sum_of(3)}});
+    const Matrix columns = trial.blank(DType::F32, 3, 3);
+    trial.compare(Copy{.from = table.transposed(), .to = columns, .from_rows = ids},
+                  {{"columns", columns}});
+  }
+}
+
+double value_at(const Matrix& matrix, Index row, Index col) {
+  float value = 0;
+  decode_run(matrix, matrix.position(row, col), std::span(&value, 1));
+  return value;
+}
+
+std::vector<double> rounded_to_int8(const Matrix& x, Index row) {
+  std::vector<double> values;
+  for (Index first = 0; first < x.cols; first += 32) {
+    float largest = 0;
+    for (Index i = first; i < first + 32; ++i)
+      largest = std::max(largest, std::abs(get(x, row, i)));
+    for (Index i = first; i < first + 32; ++i) {
+      const float code = largest == 0 ? 0 : std::nearbyint(get(x, row, i) * (127 / largest));
+      values.push_back(double{code} * largest / 127);
+    }
+  }
+  return values;
+}
+
+std::vector<float> product_with(Isa isa, int threads, QuantizedDots dots, const Product& product) {
+  const Matmul op{{&product, 1}};
+  const DType compute = product.terms()[0].a.type;
+  check(op, compute);
+  make_cpu_backend(compute, isa, threads, dots)->run(op);
+  return {product.out.floats(), product.out.floats() + product.out.size()};
+}
+
+void expect_int8_product(QuantizedTrial& trial, const Matrix& x, const Matrix& weight) {
+  Product product{.out = trial.blank(DType::F32, x.rows, weight.rows, {.gap = 0})};
+  product.add(x, weight.transposed());
+  std::vector<double> expected;
+  double largest_term = 0;
+  for (Index row = 0; row < x.rows; ++row) {
+    const std::vector<double> rounded = rounded_to_int8(x, row);
+    for (Index col = 0; col < weight.rows; ++col) {
+      double& sum = expected.emplace_back();
+      for (Index i = 0; i < x.cols; ++i) {
+        const double term = rounded[i] * value_at(weight, col, i);
+        sum += term;
+        largest_term = std::max(largest_term, std::abs(term));
+      }
+    }
+  }
+  for (const Isa isa : supported_isas()) {
+    const std::vector<float> actual = product_with(isa, 1, QuantizedDots::Int8, product);
+    for (std::size_t i = 0; i < actual.size(); ++i) {
+      const double allowed = sum_of(x.cols).absolute * largest_term + 1e-6 * std::abs(expected[i]);
+      ASSERT_NEAR(actual[i], expected[i], allowed) << isa_name(isa) << " at " << i;
+    }
+    EXPECT_EQ(product_with(isa, 3, QuantizedDots::Int8, product), actual);
+  }
+}
+
+TEST_P(CpuBackendTest, Int8DotsRoundOnlyTheActivations) {
+  for (const DType type : types_up_to(DType::MXFP4)) {
+    SCOPED_TRACE(dtype_name(type));
+    QuantizedTrial trial(compute());
+    const Index block = block_values(type);
+    for (const auto& [m, n, k] : {std::array<Index, 3>{1, 131, block}, {8, 5, 3 * block}}) {
+      const Matrix x = trial.random(compute(), m, k);
+      if (m > 1) trial.randomize(x.block(1, 1, 32, 32), 0, 0);
+      expect_int8_product(trial, x, trial.slice(type, n, k, block));
+    }
+  }
+}
+
+TEST_P(CpuBackendTest, Int8DotsDoNotSaturate) {
+  for (const DType type : types_up_to(DType::MXFP4)) {
+    SCOPED_TRACE(dtype_name(type));
+    QuantizedTrial trial(compute());
+    const Matrix x = trial.blank(compute(), 2, 256);
+    trial.randomize(x.row_range(0, 1), 127, 127);
+    trial.randomize(x.row_range(1, 1), -127, -127);
+    // Between them, these bytes give each type's least and greatest codes.
+    constexpr std::array kFills = {0x00, 0x77, 0x7f, 0x80, 0xff};
+    const Matrix weight = trial.noise(type, kFills.size(), x.cols);
+    blocks::with_layout(type, [&]<class Block>(blocks::Tag<Block> /*tag*/) {
+      for (Index i = 0; i < weight.size() / Block::kValues; ++i) {
+        std::byte* bytes = weight.data + i * sizeof(Block);
+        std::memset(bytes, kFills[i * Block::kValues / x.cols], sizeof(Block));
+        Block& block = *reinterpret_cast<Block*>(bytes);
+        if constexpr (Block::kType == DType::MXFP4) {
+          block.exponent = 128;
+        } else {
+          block.unit = blocks::Half::of(1);
+        }
+        if constexpr (Block::kShifted) block.shift_unit = blocks::Half::of(1);
+      }
+    });
+    expect_int8_product(trial, x, weight);
+  }
+}
+
+TEST_P(CpuBackendTest, Int8DotsKeepValuesThatAreNotFiniteInSightAndInTheirRow) {
+  for (const DType type : {DType::Q8_0, DType::Q4_K}) {
+    QuantizedTrial trial(compute());
+    const Matrix x = trial.random(compute(), 3, 256);
+    set(x, 0, 77, kNan);
+    set(x, 2, 5, -kInfinity);
+    Product product{.out = trial.blank(DType::F32, 3, 1, {.gap = 0})};
+    product.add(x, trial.weight(type, 1, 256).transposed());
+    for (const Isa isa : supported_isas()) {
+      const std::vector<float> out = product_with(isa, 1, QuantizedDots::Int8, product);
+      EXPECT_TRUE(!std::isfinite(out[0]) && std::isfinite(out[1]) && !std::isfinite(out[2]));
+    }
+  }
+}
+
+TEST_P(CpuBackendTest, Int8DotsLeaveOtherProductsAndTermsInFloats) {
+  QuantizedTrial trial(compute());
+  const Matrix blocks = trial.weight(DType::Q8_0, 64, 96);
+  const Matrix whole = blocks.col_range(0, 64).transposed();
+  const std::vector<std::pair<Index, Matrix>> cases = {
+      {9, whole},
+      {1, whole.transposed()},
+      {1, blocks.col_range(1, 64).transposed()},
+      {1, blocks.col_range(0, 63).transposed()},
+      {1, trial.weight(DType::NF4, 64, 64).transposed()},
+      {1, trial.random(DType::BF16, 64, 64).transposed()}};
+  const Isa isa = supported_isas().back();
+  for (const auto& [rows, b] : cases) {
+    Product product{.out = trial.blank(DType::F32, rows, b.cols, {.gap = 0})};
+    product.add(trial.random(compute(), rows, b.rows), b);
+    const std::vector<float> floats = product_with(isa, 1, QuantizedDots::Float, product);
+    EXPECT_EQ(product_with(isa, 1, QuantizedDots::Int8, product), floats);
+    if (b.row_major() || rows > 1) continue;
+    const Matrix zeros = trial.blank(compute(), rows, whole.rows);
+    trial.randomize(zeros, 0, 0);
+    EXPECT_EQ(product_with(isa, 1, QuantizedDots::Int8, product.add(zeros, whole)), floats);
+  }
+}
+
+}  // namespace
+}  // namespace graft::testing
