@@ -28,6 +28,8 @@ LAYERS = [
     "server",
     "cli",
 ]
+# GGUF and transformers name kinds of tokenizers after the first models that had them.
+MAY_NAME_FAMILIES = {"src/text/format_names.cc"}
 SUFFIXES = {".h", ".cc", ".cu", ".cuh", ".inc"}
 
 INCLUDE = re.compile(r'\s*#\s*include\s*[<"]([^>"]+)[>"]')
@@ -69,10 +71,11 @@ def faults(root: Path) -> Iterator[str]:
             yield f"{name}: {layer} is not a layer; give it a place in scripts/check_layers.py"
             continue
         code = without_comments(path.read_text(encoding="utf-8"))
+        may_name = layer == "families" or name.as_posix() in MAY_NAME_FAMILIES
         for number, line in enumerate(code.split("\n"), 1):
             if (include := INCLUDE.match(line)) and (fault := include_fault(layer, include[1])):
                 yield f"{name}:{number}: {fault}"
-            if layer != "families" and (family := FAMILY.search(line)):
+            if not may_name and (family := FAMILY.search(line)):
                 yield f"{name}:{number}: the family name '{family[0]}' belongs in src/families/"
 
 

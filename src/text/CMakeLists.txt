@@ -1,1 +1,1 @@
-graft_layer(text graft_base PkgConfig::pcre2 PkgConfig::utf8proc)
+graft_layer(text graft_formats PkgConfig::pcre2 PkgConfig::utf8proc)

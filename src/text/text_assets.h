@@ -20,21 +20,25 @@ struct TextAssets {
   std::map<std::string, std::string> named_tokens;
   std::optional<TokenId> eos;
   /// Every token that ends a generation: `eos`, and those of generation_config.json and
-  /// config.json.
+  /// config.json, or those at which llama.cpp stops.
   std::vector<TokenId> end_tokens;
   /// Empty if the model has none.
   TemplateSet templates;
 };
 
-bool has_tokenizer(const Path& folder);
+// Each `model` is a Hugging Face folder or a GGUF file.
 
-/// Reads a Hugging Face folder's tokenizer files, as transformers does.
-TextAssets load_text_assets(const Path& folder);
+bool has_tokenizer(const Path& model);
 
-/// The templates saved in a model's or an adapter's folder, wherever transformers would find them.
-TemplateSet load_templates(const Path& folder);
+/// Reads a folder's tokenizer files as transformers does, and a GGUF file as the folder that it was
+/// converted from.
+TextAssets load_text_assets(const Path& model);
 
-/// Writes `model`'s tokenizer files into `output`, each atomically, with `templates` as its own.
+/// The templates of a model or an adapter, wherever transformers or llama.cpp would find them.
+TemplateSet load_templates(const Path& model);
+
+/// Writes `model`'s tokenizer into the folder `output` as files for transformers, each atomically,
+/// with `templates` as its own.
 void save_text_assets(const Path& model, const TemplateSet& templates, const Path& output);
 
 }  // namespace graft

@@ -12,6 +12,10 @@
 
 namespace graft {
 
+/// What the ByteLevel pre-tokenizer means by `use_regex`.
+inline constexpr std::string_view kByteLevelWords =
+    R"('s|'t|'re|'ve|'m|'ll|'d| ?\p{L}+| ?\p{N}+| ?[^\s\p{L}\p{N}]+|\s+(?!\S)|\s+)";
+
 /// Cuts a piece at a pattern's matches, or with `invert` at what lies between them.
 struct Split {
   enum class Behavior : std::uint8_t {

@@ -17,9 +17,6 @@ constexpr std::size_t kMaxUnusedIds = 65536;
 constexpr std::size_t kMaxInsertedBytes = 256;
 constexpr std::size_t kMaxTemplateIds = 256;
 
-// What the ByteLevel pre-tokenizer means by `use_regex`.
-constexpr std::string_view kByteLevelWords =
-    R"('s|'t|'re|'ve|'m|'ll|'d| ?\p{L}+| ?\p{N}+| ?[^\s\p{L}\p{N}]+|\s+(?!\S)|\s+)";
 // To the Punctuation pre-tokenizer, ASCII's symbols are punctuation too.
 constexpr std::string_view kPunctuation = R"([\p{P}$+<=>^`|~])";
 
@@ -310,6 +307,10 @@ AddedToken parse_added_token(const Json& token, bool special_by_default) {
 }
 
 TokenizerSpec parse_tokenizer_json(std::string_view json, std::string_view source) {
+  return read_tokenizer_json(parse_json(json, source), source);
+}
+
+TokenizerSpec read_tokenizer_json(const Json& root, std::string_view source) {
   using Reader = void (*)(const Json&, TokenizerSpec&);
   // "truncation" and "padding" are one call's settings, which transformers too sets afresh.
   constexpr std::array<std::pair<const char*, Reader>, 6> kSections = {{
@@ -320,7 +321,6 @@ TokenizerSpec parse_tokenizer_json(std::string_view json, std::string_view sourc
       {"post_processor", read_post_processor},
       {"decoder", read_decoder},
   }};
-  const Json root = parse_json(json, source);
   if (!has(root, "model")) fail_input("{}: not a tokenizer: it has no \"model\"", source);
   TokenizerSpec spec;
   spec.decoder.separator = " ";  // What `tokenizers` does without a decoder.

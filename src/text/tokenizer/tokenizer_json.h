@@ -10,6 +10,9 @@ namespace graft {
 /// Reads the text of a `tokenizer.json`. Throws InputError, beginning with `source`.
 TokenizerSpec parse_tokenizer_json(std::string_view json, std::string_view source);
 
+/// The same, once it is parsed.
+TokenizerSpec read_tokenizer_json(const Json& root, std::string_view source);
+
 /// Reads `{"content": ..., "lstrip": ...}`. Throws Json::exception if it is malformed.
 AddedToken parse_added_token(const Json& token, bool special_by_default);
 
