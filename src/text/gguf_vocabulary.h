@@ -26,7 +26,7 @@ struct VocabularyRecipe {
     JsonAsPiecesWithMerges,
     /// Any tokenizer.json, with its merges and the name of its pre-tokenizer.
     Merges,
-    /// The same, if tokenizer_config.json names the class of byte-level tokenizers.
+    /// The same, if it is byte-level.
     MergesIfByteLevelClass
   };
 

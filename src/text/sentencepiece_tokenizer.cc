@@ -162,11 +162,13 @@ TokenizerDescription describe_sentencepiece_folder(const Path& folder) {
     const bool is_cut = is_control || (piece.type == PieceType::UserDefined && !is_generic);
     if (is_cut && !options.lists_extra_tokens) added.push_back({piece.text, is_control});
   }
+  std::unordered_set<std::string> named_texts;
+  for (const auto& [name, text] : description.named_tokens) named_texts.insert(text);
   std::vector<AddedToken> configured;
   settings.add_to(configured);
   for (AddedToken& token : configured) {
     if (is_generic && model.adds_space_prefix) token.normalized = false;
-    for (const auto& [name, text] : description.named_tokens) token.special |= token.text == text;
+    token.special |= named_texts.contains(token.text);
     added.push_back(std::move(token));
   }
   const auto ids = number_tokens(added, description);

@@ -74,7 +74,8 @@ Json post_processor(const TokenizerDescription& description) {
     const auto append_tokens = [&](const std::vector<TokenId>& ids) {
       for (const TokenId id : ids) {
         const std::string& text = description.model.tokens.at(id);
-        tokens[text] = {{"id", text}, {"ids", {id}}, {"tokens", {text}}};
+        tokens[text] = {
+            {"id", text}, {"ids", {static_cast<std::uint32_t>(id)}}, {"tokens", {text}}};
         parts.push_back({{"SpecialToken", {{"id", text}, {"type_id", type}}}});
       }
     };

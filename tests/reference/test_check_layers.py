@@ -27,7 +27,7 @@ def check(root, name, text):
         ("src/families/llama.cc", 'auto name = "llama";'),
         ("src/text/format_names.cc", 'auto name = "llama";'),
         ("src/text/a.cc", "int a = 1'000; // GPT-2's alphabet\n/* and\nQwen's */ GemmArgs b;"),
-        ("src/export/a.cc", 'auto advice = "open it in llama.cpp";'),
+        ("src/export/a.cc", 'auto advice = "open it in llama.cpp or Ollama";'),
     ],
 )
 def test_accepts(tmp_path, name, text):

@@ -296,6 +296,12 @@ void read_decoder(const Json& section, TokenizerSpec& spec) {
 
 }  // namespace
 
+std::vector<const Json*> steps_in(const Json& root, const char* section) {
+  if (!has(root, section)) return {};
+  const bool is_normalizer = std::string_view(section) == "normalizer";
+  return steps_of(root.at(section), is_normalizer ? "normalizers" : "pretokenizers");
+}
+
 AddedToken parse_added_token(const Json& token, bool special_by_default) {
   const bool special = value_or(token, "special", special_by_default);
   return {.text = text_of(token.at("content")),

@@ -1,9 +1,10 @@
 // Lets the reference tests drive the tokenizer.
 //
-//   tokenize_tool encode FOLDER    a JSON answer for each line {"text", "literal", "ids"} of input
-//   tokenize_tool assets FOLDER    what load_text_assets finds
-//   tokenize_tool save FOLDER OUT  saves with the templates on standard input, a JSON object
-//   tokenize_tool speed FOLDER FILE  processor time to load, and to encode FILE
+//   tokenize_tool encode MODEL     a JSON answer for each line {"text", "literal", "ids"} of input
+//   tokenize_tool assets MODEL     what load_text_assets finds
+//   tokenize_tool ends MODEL       its end tokens
+//   tokenize_tool save MODEL OUT   saves with the templates on standard input, a JSON object
+//   tokenize_tool speed MODEL FILE  processor time to load, and to encode FILE
 
 #include <ctime>
 #include <iostream>
@@ -68,6 +69,8 @@ void run(const std::vector<std::string>& arguments) {
                       {"named_tokens", assets.named_tokens},
                       {"eos", assets.eos.value_or(-1)},
                       {"templates", assets.templates}};
+  } else if (command == "ends") {
+    std::cout << Json(load_text_assets(folder).end_tokens);
   } else if (command == "save") {
     std::getline(std::cin, line);
     save_text_assets(folder, parse_json(line, "input").get<TemplateSet>(), arguments.at(2));
