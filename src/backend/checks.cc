@@ -149,17 +149,20 @@ void check(const Norm& op, DType compute) {
          "a norm's weight to be a vector whose size divides the row");
   ensure(!op.bias || is_like(op.bias, op.weight), "a norm's bias to be like its weight");
   ensure(op.epsilon >= 0, "a norm's epsilon not to be negative");
-  ensure(is(op.y, compute, op.x.rows, op.x.cols), "a norm to write x's shape in the compute type");
+  ensure(has_rows(op.y) && holds_f32_or(op.y, compute) && same_shape(op.y, op.x),
+         "a norm to write x's shape, in f32 or the compute type");
   if (!op.normalized && !op.inverse_deviation) return;
-  ensure(is_like(op.normalized, op.y) &&
+  ensure(is(op.normalized, compute, op.x.rows, op.x.cols) &&
              is(op.inverse_deviation, DType::F32, op.x.rows, op.x.cols / width),
          "a norm to keep both its normalized values and each group's inverse deviation");
 }
 
 void check(const NormBackward& op, DType compute) {
   const Index width = op.weight.cols;
-  ensure(is(op.dy, compute) && is_like(op.normalized, op.dy),
-         "a norm's dy and normalized values to be alike, in the compute type");
+  ensure(has_rows(op.dy) && holds_f32_or(op.dy, compute),
+         "a norm's dy to be f32 or the compute type");
+  ensure(is(op.normalized, compute, op.dy.rows, op.dy.cols),
+         "a norm's normalized values to have dy's shape, in the compute type");
   ensure(is_vector(op.weight, width) && divides(width, op.dy.cols),
          "a norm's weight to be a vector whose size divides the row");
   ensure(is(op.inverse_deviation, DType::F32, op.dy.rows, op.dy.cols / width),
@@ -193,6 +196,7 @@ void check(const Attention& op, DType compute) {
   ensure(divides(op.head_size, op.k.cols) && divides(op.k.cols, op.q.cols),
          "whole heads, and as many query heads for each key head");
   ensure(op.scale > 0 && op.window >= 0, "attention to have a positive scale and a window from 0");
+  ensure(op.soft_cap >= 0, "attention's soft cap not to be negative");
   ensure(!op.log_sum || is(op.log_sum, DType::F32, op.q.rows, op.heads()),
          "a log-sum for each token and head");
   Index next = 0;
@@ -216,13 +220,17 @@ void check(const AttentionBackward& op, DType compute) {
 }
 
 void check(const Activation& op, DType compute) {
-  ensure(is(op.x, compute) && is_like(op.y, op.x) && (!op.up || is_like(op.up, op.x)),
-         "an activation's matrices to be alike, in the compute type");
+  ensure(has_rows(op.x) && holds_f32_or(op.x, compute) && is_like(op.y, op.x) &&
+             (!op.up || is_like(op.up, op.x)),
+         "an activation's matrices to be alike, in f32 or the compute type");
+  ensure(op.function == Nonlinearity::SoftCap ? op.soft_cap > 0 : op.soft_cap == 0,
+         "a positive cap for a soft cap, and none for another activation");
 }
 
 void check(const ActivationBackward& op, DType compute) {
   ensure(is(op.x, compute) && is_like(op.dy, op.x) && is_like(op.dx, op.x),
          "an activation's matrices to be alike, in the compute type");
+  ensure(op.function != Nonlinearity::SoftCap, "a soft cap to have no backward step of its own");
   ensure((!op.up && !op.dup) || (is_like(op.up, op.x) && is_like(op.dup, op.x)),
          "a gated activation to have both up and dup, like x");
 }

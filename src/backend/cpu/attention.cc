@@ -200,8 +200,13 @@ class QueryBlock {
                             .first_key = key,
                             .positions = all_seen ? nullptr : positions_.data(),
                             .window = op_.window,
-                            .weights = weights.row_range(0, keys)};
+                            .weights = weights.row_range(0, keys),
+                            .soft_cap = op_.soft_cap / op_.scale};
     multiply(by_key(head_rows(op_.k, key, keys)), queries, {.out = tile.scores});
+    if (tile.soft_cap != 0) {
+      const Matrix all = Matrix::dense(tile.scores.data, DType::F32, 1, tile.scores.size());
+      kernels_.row.activation({Nonlinearity::SoftCap, all, {}, all, tile.soft_cap}, 0);
+    }
     return tile;
   }
 

@@ -64,6 +64,7 @@ struct Query {
   Index head = 0;
   Index key_head = 0;
   std::vector<Index> keys;
+  std::vector<double> scores;
   std::vector<double> shares;
   double log_sum = 0;
 };
@@ -75,13 +76,15 @@ void for_each_query(const Attention& op, Heads& q, Heads& k, const Visit& visit)
       Query query{.token = span.begin + offset, .keys = visible_rows(span, offset, op.window)};
       for (; query.head < op.heads(); ++query.head) {
         query.key_head = query.head / (op.heads() / op.key_heads());
-        query.shares.clear();
+        query.scores.clear();
         double largest = -std::numeric_limits<double>::infinity();
         for (const Index key : query.keys) {
-          const double score = dot(q.at(query.token, query.head), k.at(key, query.key_head));
-          query.shares.push_back(op.scale * score);
-          largest = std::max(largest, query.shares.back());
+          double score = op.scale * dot(q.at(query.token, query.head), k.at(key, query.key_head));
+          if (op.soft_cap != 0) score = op.soft_cap * std::tanh(score / op.soft_cap);
+          query.scores.push_back(score);
+          largest = std::max(largest, score);
         }
+        query.shares = query.scores;
         double sum = 0;
         for (double& share : query.shares) {
           share = std::exp(share - largest);
@@ -114,12 +117,14 @@ void Loops::run(const Rope& op) {
   for (Index token = 0; token < op.x.rows; ++token) {
     for (Index first = 0; first < op.x.cols; first += op.head_size) {
       for (Index i = 0; i < pairs; ++i) {
-        const double cos = get(op.table, token, i);
-        const double sin = get(op.table, token, pairs + i) * (op.inverse ? -1 : 1);
-        const double low = get(op.x, token, first + i);
-        const double high = get(op.x, token, first + pairs + i);
-        set(op.x, token, first + i, low * cos - high * sin);
-        set(op.x, token, first + pairs + i, high * cos + low * sin);
+        const double cos = op.magnitude * get(op.table, token, i);
+        const double sin = op.magnitude * get(op.table, token, pairs + i) * (op.inverse ? -1 : 1);
+        const Index low_col = first + (op.neighbour_pairs ? 2 * i : i);
+        const Index high_col = low_col + (op.neighbour_pairs ? 1 : pairs);
+        const double low = get(op.x, token, low_col);
+        const double high = get(op.x, token, high_col);
+        set(op.x, token, low_col, low * cos - high * sin);
+        set(op.x, token, high_col, high * cos + low * sin);
       }
     }
   }
@@ -151,13 +156,14 @@ void Loops::run(const AttentionBackward& op) {
   Heads dk = Heads::zeros_like(op.dk, forward.head_size);
   Heads dv = Heads::zeros_like(op.dv, forward.head_size);
   for_each_query(forward, q, k, [&](const Query& query) {
-    const auto& [token, head, key_head, keys, shares, log_sum] = query;
+    const auto& [token, head, key_head, keys, scores, shares, log_sum] = query;
     std::vector<double> dshares;
     dshares.reserve(keys.size());
     for (const Index key : keys) dshares.push_back(dot(dout.at(token, head), v.at(key, key_head)));
     const double mean = dot(shares, dshares);
     for (std::size_t j = 0; j < keys.size(); ++j) {
-      const double dscore = forward.scale * shares[j] * (dshares[j] - mean);
+      const double slope = forward.scale * soft_cap_slope(scores[j], forward.soft_cap);
+      const double dscore = slope * shares[j] * (dshares[j] - mean);
       add_scaled(dq.at(token, head), dscore, k.at(keys[j], key_head));
       add_scaled(dk.at(keys[j], key_head), dscore, q.at(token, head));
       add_scaled(dv.at(keys[j], key_head), shares[j], dout.at(token, head));

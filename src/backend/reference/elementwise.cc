@@ -29,7 +29,11 @@ void Loops::run(const Activation& op) {
   for (Index row = 0; row < op.x.rows; ++row) {
     for (Index col = 0; col < op.x.cols; ++col) {
       const double up = op.up ? get(op.up, row, col) : 1;
-      set(op.y, row, col, evaluate(op.function, get(op.x, row, col)).value * up);
+      const double x = get(op.x, row, col);
+      const double value = op.function == Nonlinearity::SoftCap
+                               ? op.soft_cap * std::tanh(x / op.soft_cap)
+                               : evaluate(op.function, x).value;
+      set(op.y, row, col, value * up);
     }
   }
 }

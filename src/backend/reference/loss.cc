@@ -39,7 +39,7 @@ void Loops::run(const FoldLogits& op) {
       const double weight = is_label ? 0 : std::exp(logit - max);
       others += weight;
       if (is_label) set(op.state, token, SoftmaxState::kLabelLogit, logit);
-      if (op.weights) set(op.weights, token, i, weight);
+      if (op.weights) set(op.weights, token, i, weight * soft_cap_slope(logit, op.soft_cap));
     }
     set(op.state, token, SoftmaxState::kMax, max);
     set(op.state, token, SoftmaxState::kOthers, others);
@@ -54,7 +54,8 @@ void Loops::run(const FinishLoss& op) {
     const Softmax softmax(op.state, token);
     set(op.logprobs, token, 0, softmax.label_logit - softmax.max - std::log(softmax.total));
     for (Index col = 0; col < op.mixture.cols; ++col) {
-      const double pull = softmax.others * get(op.label_rows, token, col);
+      const double pull = softmax.others * soft_cap_slope(softmax.label_logit, op.soft_cap) *
+                          get(op.label_rows, token, col);
       set(op.mixture, token, col, op.scale * (get(op.mixture, token, col) - pull) / softmax.total);
     }
   }
@@ -65,9 +66,10 @@ void Loops::run(const LogitGradient& op) {
     const Softmax softmax(op.state, token);
     for (Index i = 0; i < op.logits.cols; ++i) {
       const bool is_label = op.first_id + i == op.labels[token];
-      const double weight =
-          is_label ? -softmax.others : std::exp(get(op.logits, token, i) - softmax.max);
-      set(op.dlogits, token, i, op.scale * weight / softmax.total);
+      const double logit = get(op.logits, token, i);
+      const double weight = is_label ? -softmax.others : std::exp(logit - softmax.max);
+      const double slope = soft_cap_slope(logit, op.soft_cap);
+      set(op.dlogits, token, i, op.scale * slope * weight / softmax.total);
     }
   }
 }

@@ -23,7 +23,8 @@ void Loops::run(const Norm& op) {
         const double normalized = (get(op.x, token, first + i) - mean) * inverse;
         const double bias = op.bias ? get(op.bias, 0, i) : 0;
         if (op.normalized) set(op.normalized, token, first + i, normalized);
-        set(op.y, token, first + i, normalized * get(op.weight, 0, i) + bias);
+        set(op.y, token, first + i, normalized * (op.offset + get(op.weight, 0, i)) + bias,
+            op.accumulate);
       }
     }
   }
@@ -37,7 +38,7 @@ void Loops::run(const NormBackward& op) {
     for (Index first = 0; first < op.dy.cols; first += width) {
       const auto dy = [&](Index i) { return get(op.dy, token, first + i); };
       const auto normalized = [&](Index i) { return get(op.normalized, token, first + i); };
-      const auto dnormalized = [&](Index i) { return dy(i) * get(op.weight, 0, i); };
+      const auto dnormalized = [&](Index i) { return dy(i) * (op.offset + get(op.weight, 0, i)); };
       // The norm ignores x's length and, if centered, its mean: dx has no part along either.
       double along_x = 0;
       double along_ones = 0;

@@ -20,12 +20,13 @@ struct AttentionCase {
   Index window = 0;
   /// The scores' standard deviation is a third of this.
   double sharpness = 4;
+  float soft_cap = 0;
 };
 
 std::string describe(const AttentionCase& c) {
-  std::string text =
-      fmt::format("{} heads on {} of size {}, window {}, sharpness {}, lengths", c.heads.count,
-                  c.heads.key_count, c.heads.size, c.window, c.sharpness);
+  std::string text = fmt::format(
+      "{} heads on {} of size {}, window {}, sharpness {}, cap {}, lengths", c.heads.count,
+      c.heads.key_count, c.heads.size, c.window, c.sharpness, c.soft_cap);
   for (const Index length : c.lengths) text += fmt::format(" {}", length);
   return text;
 }
@@ -51,7 +52,8 @@ class AttentionTrial {
            .scale = static_cast<float>(c.sharpness / std::sqrt(c.heads.size)),
            .window = c.window,
            .out = trial_.blank(compute, tokens, width),
-           .log_sum = trial_.blank(DType::F32, tokens, c.heads.count)};
+           .log_sum = trial_.blank(DType::F32, tokens, c.heads.count),
+           .soft_cap = c.soft_cap};
   }
 
   const Attention& op() const { return op_; }
@@ -125,7 +127,8 @@ TEST_P(CpuBackendTest, AttentionWithGroupedHeadsOfAnySize) {
                             {9, 3, 64},
                             {2, 1, 80},
                             {4, 2, 128},
-                            {2, 1, 256}}) {
+                            {2, 1, 256},
+                            {2, 1, 512}}) {
     AttentionTrial(compute(), {heads, {3, 70, 1, 18}}).forward_and_backward();
   }
 }
@@ -142,6 +145,18 @@ TEST_P(CpuBackendTest, AttentionWithHeadsOfAnOddSize) {
 TEST_P(CpuBackendTest, AttentionWithinAWindow) {
   for (const Index window : {1, 2, 7, 16, 63, 64, 65, 130, 1000}) {
     AttentionTrial(compute(), {{4, 2, 10}, {9, 201}, window}).forward_and_backward();
+  }
+}
+
+TEST_P(CpuBackendTest, AttentionWithASoftCap) {
+  for (const float cap : {0.05F, 1.5F, 50.0F}) {
+    for (const Index window : {0, 7}) {
+      const AttentionCase capped{{4, 2, 10}, {1, 9, 140}, window, 4, cap};
+      AttentionTrial(compute(), capped).forward_and_backward();
+      AttentionTrial cached(compute(), capped);
+      cached.use_cache({70, 60, 0});
+      cached.forward();
+    }
   }
 }
 
@@ -174,9 +189,11 @@ TEST_P(CpuBackendTest, AttentionSurvivesScoresWhoseExponentialsOverflow) {
 TEST_P(CpuBackendTest, AttentionKeepsNanVisibleAndWithinItsSpan) {
   for (Matrix Attention::*input : {&Attention::q, &Attention::k, &Attention::v}) {
     for (const Index length : {1, 70}) {
-      AttentionTrial trial(compute(), {{4, 2, 16}, {5, length, 9}});
-      set(trial.op().*input, 5, 3, kNan);
-      trial.forward();
+      for (const float cap : {0.0F, 1.5F}) {
+        AttentionTrial trial(compute(), {{4, 2, 16}, {5, length, 9}, 0, 4, cap});
+        set(trial.op().*input, 5, 3, kNan);
+        trial.forward();
+      }
     }
   }
 }
@@ -194,14 +211,21 @@ TEST_P(CpuBackendTest, RopeTableAtFarPositions) {
 
 TEST_P(CpuBackendTest, RopeOnWholeAndPartHeads) {
   for (const auto& [head_size, turned] :
-       {std::array<Index, 2>{2, 2}, {6, 6}, {24, 10}, {64, 64}, {80, 66}, {128, 128}}) {
+       {std::array<Index, 2>{2, 2}, {6, 6}, {24, 10}, {64, 64}, {80, 66}, {128, 128}, {530, 522}}) {
     for (const Index tokens : {1, 131}) {
       SCOPED_TRACE(fmt::format("{} tokens, {} of {} columns", tokens, turned, head_size));
       Trial trial(compute());
-      const Rope op{trial.random(compute(), tokens, 3 * head_size),
-                    trial.random(DType::F32, tokens, turned), head_size};
-      trial.compare(op, {{"x", op.x, sum_of(2)}});
-      trial.compare(Rope{op.x, op.table, head_size, true}, {{"x turned back", op.x, sum_of(2)}});
+      Rope op{trial.random(compute(), tokens, 3 * head_size),
+              trial.random(DType::F32, tokens, turned), head_size};
+      for (const bool neighbours : {false, true}) {
+        for (const bool inverse : {false, true}) {
+          op.neighbour_pairs = neighbours;
+          op.inverse = inverse;
+          op.magnitude = tokens == 1 ? 1 : 0.8F;
+          trial.randomize(op.x);
+          trial.compare(op, {{neighbours ? "neighbours" : "halves", op.x, sum_of(2)}});
+        }
+      }
     }
   }
 }

@@ -127,11 +127,11 @@ TEST_F(Checks, Attention) {
   const Attention op{bf16(5, 24), bf16(5, 12), bf16(5, 12), spans, 6, 1, 0, bf16(5, 24), f32(5, 4)};
   expect_exact(op,
                {&Attention::q, &Attention::k, &Attention::v, &Attention::out, &Attention::log_sum});
-  expect_refused(
-      op, {[](Attention& a) { a.scale = 0; }, [](Attention& a) { a.window = -1; },
-           [](Attention& a) { a.head_size = 3; }, [](Attention& a) { a.spans = a.spans.first(1); },
-           [](Attention& a) { a.spans = a.spans.last(1); },
-           [](Attention& a) { a.k.rows = a.v.rows = 4; }});
+  expect_refused(op, {[](Attention& a) { a.scale = 0; }, [](Attention& a) { a.window = -1; },
+                      [](Attention& a) { a.soft_cap = -1; }, [](Attention& a) { a.head_size = 3; },
+                      [](Attention& a) { a.spans = a.spans.first(1); },
+                      [](Attention& a) { a.spans = a.spans.last(1); },
+                      [](Attention& a) { a.k.rows = a.v.rows = 4; }});
   using Back = AttentionBackward;
   const Back back{op, bf16(5, 24), bf16(5, 24), bf16(5, 12), bf16(5, 12)};
   expect_exact(back, {&Back::dout, &Back::dq, &Back::dk, &Back::dv});
@@ -155,10 +155,13 @@ TEST_F(Checks, PagesOfACache) {
 TEST_F(Checks, Elementwise) {
   const auto x = [&] { return bf16(3, 5); };
   expect_exact(Activation{{}, x(), x(), x()}, {&Activation::x, &Activation::up, &Activation::y});
+  expect_refused(Activation{Nonlinearity::SoftCap, f32(3, 5), {}, f32(3, 5), 2},
+                 {[](Activation& a) { a.soft_cap = 0; }, [](Activation& a) { a.function = {}; }});
   using Back = ActivationBackward;
   const Back back{{}, x(), x(), x(), x(), x()};
   expect_exact(back, {&Back::x, &Back::up, &Back::dy, &Back::dx, &Back::dup});
-  expect_refused(back, {[](Back& b) { b.dup = {}; }, [](Back& b) { b.up = {}; }});
+  expect_refused(back, {[](Back& b) { b.dup = {}; }, [](Back& b) { b.up = {}; },
+                        [](Back& b) { b.function = Nonlinearity::SoftCap; }});
   const std::vector<std::uint64_t> keys(3);
   const Dropout dropout{x(), x(), keys};
   expect_exact(dropout, {&Dropout::from, &Dropout::to});

@@ -79,11 +79,12 @@ TEST_F(Gradient, OfALookUpIsAnAccumulatingCopy) {
 
 TEST_F(Gradient, OfANorm) {
   for (const bool centered : {false, true}) {
-    const Norm op{random(3, 14), random(1, 7),  random(1, 7),  0.05F,
-                  centered,      random(3, 14), random(3, 14), random(3, 2)};
-    const NormBackward back{random(3, 14), op.normalized, op.inverse_deviation,
-                            op.weight,     centered,      random(3, 14),
-                            false,         zeros(1, 7),   zeros(1, 7)};
+    const float offset = centered ? 0 : 1;
+    const Norm op{random(3, 14), random(1, 7),  random(1, 7), 0.05F, centered,
+                  random(3, 14), random(3, 14), random(3, 2), offset};
+    const NormBackward back{
+        random(3, 14), op.normalized, op.inverse_deviation, op.weight,   centered,
+        random(3, 14), false,         zeros(1, 7),          zeros(1, 7), offset};
     const auto forward = [&] { trial.run(op); };
     forward();
     trial.run(back);
@@ -95,23 +96,25 @@ TEST_F(Gradient, OfANorm) {
 
 TEST_F(Gradient, OfRopeIsItsInverse) {
   const Matrix table = random(3, 4);
-  const auto turn = [&](const Matrix& from, const Matrix& to, bool inverse) {
-    trial.run(Copy{from, to});
-    trial.run(Rope{to, table, 6, inverse});
-  };
   const Matrix x = random(3, 12);
   const Matrix y = random(3, 12);
   const Matrix dy = random(3, 12);
   const Matrix dx = random(3, 12);
-  turn(dy, dx, true);
-  expect_gradient([&] { turn(x, y, false); }, y, dy, x, dx);
+  for (const bool neighbours : {false, true}) {
+    const auto turn = [&](const Matrix& from, const Matrix& to, bool inverse) {
+      trial.run(Copy{from, to});
+      trial.run(Rope{to, table, 6, inverse, neighbours, 1.2F});
+    };
+    turn(dy, dx, true);
+    expect_gradient([&] { turn(x, y, false); }, y, dy, x, dx);
+  }
 }
 
 TEST_F(Gradient, OfAttention) {
   const std::vector<Span> spans{{0, 5}, {5, 1}, {6, 3}};
-  for (const Index window : {0, 3}) {
-    const Attention op{random(9, 16), random(9, 8), random(9, 8),  spans,       4,
-                       1.3F,          window,       random(9, 16), random(9, 4)};
+  for (const auto& [window, cap] : {std::pair{0, 0.0F}, {3, 0.0F}, {3, 0.9F}}) {
+    const Attention op{random(9, 16), random(9, 8), random(9, 8),  spans,        4,
+                       1.3F,          window,       random(9, 16), random(9, 4), cap};
     const AttentionBackward back{op, random_like(op.out), random_like(op.q), random_like(op.k),
                                  random_like(op.v)};
     const auto forward = [&] { trial.run(op); };
@@ -146,7 +149,13 @@ TEST_F(Gradient, OfDropoutIsDropout) {
   expect_gradient([&] { trial.run(op); }, op.to, back.from, op.from, back.to);
 }
 
-TEST_F(Gradient, OfTheLossAtTheHeadsInputAndAtItsLogits) {
+/// The parameter is the logits' soft cap.
+class LossGradient : public Gradient, public ::testing::WithParamInterface<float> {};
+
+INSTANTIATE_TEST_SUITE_P(, LossGradient, ::testing::Values(0.0F, 0.9F));
+
+TEST_P(LossGradient, AtTheHeadsInputAndAtItsLogits) {
+  const float cap = GetParam();
   constexpr Index kTokens = 4;
   constexpr Index kHidden = 5;
   constexpr Index kSlice = 3;
@@ -154,20 +163,26 @@ TEST_F(Gradient, OfTheLossAtTheHeadsInputAndAtItsLogits) {
   const std::vector<std::int32_t> labels{0, 8, 3, 5};
   const Matrix x = random(kTokens, kHidden);
   const Matrix head = random(9, kHidden);
-  const Matrix logits = random(kTokens, head.rows);
+  const Matrix uncapped = random(kTokens, head.rows);
+  const Matrix logits = cap == 0 ? uncapped : random_like(uncapped);
   const Matrix weights = random(kTokens, kSlice);
-  const FinishLoss finish{random(kTokens, SoftmaxState::kColumns), random(kTokens, 1),
-                          random_like(x), random_like(x), kScale};
+  const FinishLoss finish{random(kTokens, SoftmaxState::kColumns),
+                          random(kTokens, 1),
+                          random_like(x),
+                          random_like(x),
+                          kScale,
+                          cap};
   const auto from_logits = [&] {
+    if (cap != 0) trial.run(Activation{Nonlinearity::SoftCap, uncapped, {}, logits, cap});
     for (Index first = 0; first < head.rows; first += kSlice) {
       trial.run(FoldLogits{logits.col_range(first, kSlice), first, labels, finish.state, weights,
-                           finish.mixture});
+                           finish.mixture, cap});
       multiply(finish.mixture, weights, head.row_range(first, kSlice), true);
     }
     trial.run(finish);
   };
   const auto from_x = [&] {
-    multiply(logits, x, head.transposed());
+    multiply(uncapped, x, head.transposed());
     from_logits();
   };
   trial.run(Copy{head, finish.label_rows, labels});
@@ -185,10 +200,10 @@ TEST_F(Gradient, OfTheLossAtTheHeadsInputAndAtItsLogits) {
   trial.run(Copy{finish.mixture, dx});
   for (Index first = 0; first < head.rows; first += kSlice) {
     trial.run(LogitGradient{logits.col_range(first, kSlice), first, labels, finish.state, kScale,
-                            dlogits.col_range(first, kSlice)});
+                            dlogits.col_range(first, kSlice), cap});
   }
   trial.run(Fill{dlogprobs, -kScale});
-  expect_gradient(from_logits, finish.logprobs, dlogprobs, logits, dlogits);
+  expect_gradient(from_logits, finish.logprobs, dlogprobs, uncapped, dlogits);
   expect_gradient(from_x, finish.logprobs, dlogprobs, x, dx);
 }
 

@@ -47,6 +47,17 @@ TEST_P(CpuBackendTest, CopyConvertsAndTransposes) {
   }
 }
 
+TEST_P(CpuBackendTest, CopyScales) {
+  for_each_size(compute(), [&](Trial& trial, Index rows, Index cols) {
+    const Matrix from = trial.random(DType::BF16, rows, cols);
+    const Matrix to = trial.blank(DType::F32, rows, cols);
+    trial.compare(Copy{.from = from, .to = to, .scale = 0.7F}, {{"to", to}});
+    trial.compare(Copy{.from = to, .to = to, .scale = -1.3F}, {{"in place", to}});
+    trial.compare(Copy{.from = from, .to = to, .accumulate = true, .scale = 0.3F},
+                  {{"added to", to, sum_of(2)}});
+  });
+}
+
 TEST_P(CpuBackendTest, CopyReadsEveryHalfPrecisionValue) {
   for (const DType type : {DType::F16, DType::BF16}) {
     std::vector<std::uint16_t> bits(1 << 16);
@@ -154,6 +165,24 @@ TEST_P(CpuBackendTest, NormOfRowsAndHeads) {
   }
 }
 
+TEST_P(CpuBackendTest, NormWithAnOffsetAddedToAStream) {
+  for_each_size(compute(), [&](Trial& trial, Index rows, Index width) {
+    Norm op = make_norm(trial, compute(), trial.random(compute(), rows, 2 * width), width, false);
+    trial.randomize(op.weight, -2, 0);
+    op.offset = 1;
+    op.y = trial.random(DType::F32, rows, op.x.cols);
+    op.accumulate = true;
+    compare_norm(trial, op, norm_tolerance(width));
+    compare_norm(trial, NormBackward{.dy = trial.random(DType::F32, rows, op.x.cols),
+                                     .normalized = op.normalized,
+                                     .inverse_deviation = op.inverse_deviation,
+                                     .weight = op.weight,
+                                     .dx = trial.blank(compute(), rows, op.x.cols),
+                                     .dweight = trial.random_vector(width),
+                                     .offset = 1});
+  });
+}
+
 TEST_P(CpuBackendTest, NormOfExtremeRows) {
   for (const bool centered : {false, true}) {
     Trial trial(compute());
@@ -209,6 +238,22 @@ TEST_P(CpuBackendTest, ActivationOfExtremeValues) {
   }
 }
 
+TEST_P(CpuBackendTest, SoftCapInPlaceKeepsTheDigitsOfSmallValues) {
+  const Tolerance relative{0, 8 * kRoundF32};
+  for (const double range : {1e-4, 15.0, 400.0}) {
+    for_each_size(compute(), [&](Trial& trial, Index rows, Index cols) {
+      const Matrix x = trial.blank(DType::F32, rows, cols);
+      trial.randomize(x, -range, range);
+      trial.compare(Activation{Nonlinearity::SoftCap, x, {}, x, 30}, {{"x", x, relative}});
+    });
+  }
+  constexpr std::array kValues{0.0F, 1e-30F, 1e30F, -1e30F, kInfinity, -kInfinity, kNan};
+  Trial trial(compute());
+  const Matrix x = trial.blank(DType::F32, 1, kValues.size());
+  for (Index i = 0; i < x.cols; ++i) set(x, 0, i, kValues[i]);
+  trial.compare(Activation{Nonlinearity::SoftCap, x, {}, x, 30}, {{"extremes", x, relative}});
+}
+
 TEST_P(CpuBackendTest, DropoutFollowsItsKeys) {
   for (const float rate : {0.0F, 0.3F}) {
     for_each_size(compute(), [&](Trial& trial, Index rows, Index cols) {
@@ -226,7 +271,7 @@ TEST_P(CpuBackendTest, DropoutFollowsItsKeys) {
 
 /// Runs the head's three operations over `logits`, cut into slices of `slice` columns.
 void compare_loss(Trial& trial, DType compute, const Matrix& logits, Indices labels, Index slice,
-                  bool with_gradient) {
+                  bool with_gradient, float soft_cap = 0) {
   constexpr Index kHidden = 21;
   const Index tokens = logits.rows;
   const Matrix state = trial.blank(DType::F32, tokens, SoftmaxState::kColumns);
@@ -245,17 +290,18 @@ void compare_loss(Trial& trial, DType compute, const Matrix& logits, Indices lab
       outputs.push_back({"label logit", state.block(token, 1, SoftmaxState::kLabelLogit, 1),
                          labels[token] < first + part.cols ? Tolerance{} : kAnyValue});
     }
-    trial.compare(FoldLogits{part, first, labels, state, weights, mixture}, outputs);
+    trial.compare(FoldLogits{part, first, labels, state, weights, mixture, soft_cap}, outputs);
     trial.randomize(mixture);
   }
   for (Index first = 0; with_gradient && first < logits.cols; first += slice) {
     const Matrix part = logits.col_range(first, std::min(slice, logits.cols - first));
-    const LogitGradient op{part,  first, labels,
-                           state, 0.3F,  trial.blank(compute, tokens, part.cols)};
+    const LogitGradient op{
+        part, first, labels, state, 0.3F, trial.blank(compute, tokens, part.cols), soft_cap};
     trial.compare(op, {{"dlogits", op.dlogits, exponential}});
   }
-  const FinishLoss op{state, trial.blank(DType::F32, tokens, 1), mixture,
-                      with_gradient ? trial.random(compute, tokens, kHidden) : Matrix{}, 0.3F};
+  const FinishLoss op{state,   trial.blank(DType::F32, tokens, 1),
+                      mixture, with_gradient ? trial.random(compute, tokens, kHidden) : Matrix{},
+                      0.3F,    soft_cap};
   trial.compare(op, {{"logprobs", op.logprobs, {4 * kRoundF32, 4 * kRoundF32}},
                      {"mixture", op.mixture, sum_of(2)}});
 }
@@ -270,6 +316,7 @@ TEST_P(CpuBackendTest, LossOverSlicesOfTheVocabulary) {
       std::vector<std::int32_t> labels(tokens);
       for (Index i = 0; i < tokens; ++i) labels[i] = i < 5 ? edges[i] : i * 37 % vocabulary;
       compare_loss(trial, compute(), logits, labels, slice, with_gradient);
+      if (with_gradient) compare_loss(trial, compute(), logits, labels, slice, true, 13);
     });
   }
 }

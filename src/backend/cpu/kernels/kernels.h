@@ -23,12 +23,15 @@ struct ScoreTile {
   const std::int32_t* positions = nullptr;
   Index window = 0;
   Matrix weights;  // compute, as scores
+  /// The cap that the scores went through, in their own unit, before `scale`. 0 for none.
+  float soft_cap = 0;
 };
 
 struct SoftmaxKernels {
   /// One step of each query's running softmax. `corrections` scale what was summed before.
   void (*fold_scores)(const ScoreTile& tile, float* maxima, float* totals, float* corrections);
-  /// Rebuilds the weights, and gives dscores = scale * weights * (dweights - deltas).
+  /// Rebuilds the weights, and gives dscores = scale * weights * (dweights - deltas), times the
+  /// soft cap's slope.
   void (*score_gradient)(const ScoreTile& tile, const float* log_sums, const float* deltas,
                          const Matrix& dweights, const Matrix& dscores);
   void (*fold_logits)(const FoldLogits& op, Index row);

@@ -38,6 +38,8 @@ void norm(const Norm& op, Index row) {
   const Index width = op.weight.cols;
   const Row weight = f32_row(op.weight.data);
   const Row bias = f32_row(op.bias.data);
+  const Floats offset = splat(op.offset);
+  const bool accumulate = op.accumulate;
   for (Index col = 0; col < op.x.cols; col += width) {
     const Row x = row_of(op.x, row, col);
     const Row y = row_of(op.y, row, col);
@@ -57,8 +59,9 @@ void norm(const Norm& op, Index row) {
     for_vectors(width, [&](Index at, auto extent) GRAFT_LAMBDA {
       const Floats unit = (load(x, at, extent) - mean) * splat(inverse);
       if (normalized) store(unit, normalized, at, extent);
-      const Floats shift = bias ? load(bias, at, extent) : splat(0);
-      store(hn::MulAdd(unit, load(weight, at, extent), shift), y, at, extent);
+      Floats shift = bias ? load(bias, at, extent) : splat(0);
+      if (accumulate) shift += load(y, at, extent);
+      store(hn::MulAdd(unit, offset + load(weight, at, extent), shift), y, at, extent);
     });
   }
 }
@@ -66,6 +69,7 @@ void norm(const Norm& op, Index row) {
 void norm_backward(const NormBackward& op, Index row) {
   const Index width = op.weight.cols;
   const Row weight = f32_row(op.weight.data);
+  const Floats offset = splat(op.offset);
   const bool accumulate = op.accumulate;
   for (Index col = 0; col < op.dy.cols; col += width) {
     const Row dy = row_of(op.dy, row, col);
@@ -74,7 +78,7 @@ void norm_backward(const NormBackward& op, Index row) {
     Floats sums = splat(0);
     Floats products = splat(0);
     for_vectors(width, [&](Index at, auto extent) GRAFT_LAMBDA {
-      const Floats dunit = load(dy, at, extent) * load(weight, at, extent);
+      const Floats dunit = load(dy, at, extent) * (offset + load(weight, at, extent));
       sums += dunit;
       products = hn::MulAdd(dunit, load(unit, at, extent), products);
     });
@@ -82,7 +86,8 @@ void norm_backward(const NormBackward& op, Index row) {
     const Floats along = splat(sum_of(products) / static_cast<float>(width));
     const Floats inverse = splat(op.inverse_deviation.floats(row)[col / width]);
     for_vectors(width, [&](Index at, auto extent) GRAFT_LAMBDA {
-      const Floats centered = hn::MulSub(load(dy, at, extent), load(weight, at, extent), mean);
+      const Floats centered =
+          hn::MulSub(load(dy, at, extent), offset + load(weight, at, extent), mean);
       const Floats across = hn::NegMulAdd(along, load(unit, at, extent), centered);
       const Floats before = accumulate ? load(dx, at, extent) : splat(0);
       store(hn::MulAdd(inverse, across, before), dx, at, extent);
@@ -90,14 +95,43 @@ void norm_backward(const NormBackward& op, Index row) {
   }
 }
 
-void rope(const Rope& op, Index row) {
+// Spreads the table so that each column has its own cosine and signed sine, for all heads to use.
+void rope_neighbours(const Rope& op, Index row) {
+  static_assert(kLanes % 2 == 0, "a pair lies within one vector");
+  constexpr Index kChunk = 256;
+  const Index pairs = op.table.cols / 2;
+  const float* table = op.table.floats(row);
+  const float direction = op.inverse ? -op.magnitude : op.magnitude;
+  for (Index first = 0; first < op.table.cols; first += kChunk) {
+    const Index count = std::min(kChunk, op.table.cols - first);
+    float cosines[kChunk];
+    float sines[kChunk];
+    for (Index i = 0; i < count / 2; ++i) {
+      cosines[2 * i] = cosines[2 * i + 1] = op.magnitude * table[first / 2 + i];
+      sines[2 * i + 1] = direction * table[pairs + first / 2 + i];
+      sines[2 * i] = -sines[2 * i + 1];
+    }
+    for (Index col = first; col < op.x.cols; col += op.head_size) {
+      const Row head = row_of(op.x, row, col);
+      for_vectors(count, [&](Index at, auto extent) GRAFT_LAMBDA {
+        const Floats own = load(head, at, extent);
+        const Floats kept = own * load(f32_row(cosines), at, extent);
+        const Floats partners = hn::Reverse2(FloatTag(), own);
+        store(hn::MulAdd(partners, load(f32_row(sines), at, extent), kept), head, at, extent);
+      });
+    }
+  }
+}
+
+void rope_halves(const Rope& op, Index row) {
   const Index pairs = op.table.cols / 2;
   const Row table = f32_row(op.table.at(row));
-  const Floats direction = splat(op.inverse ? -1 : 1);
+  const Floats magnitude = splat(op.magnitude);
+  const Floats direction = splat(op.inverse ? -op.magnitude : op.magnitude);
   for (Index col = 0; col < op.x.cols; col += op.head_size) {
     const Row head = row_of(op.x, row, col);
     for_vectors(pairs, [&](Index at, auto extent) GRAFT_LAMBDA {
-      const Floats cosine = load(table, at, extent);
+      const Floats cosine = magnitude * load(table, at, extent);
       const Floats sine = direction * load(table, pairs + at, extent);
       const Floats first = load(head, at, extent);
       const Floats second = load(head, pairs + at, extent);
@@ -107,7 +141,24 @@ void rope(const Rope& op, Index row) {
   }
 }
 
-// Both nonlinearities are x * sigmoid(z), with z = x * (linear + cubic * x^2).
+void rope(const Rope& op, Index row) {
+  (op.neighbour_pairs ? rope_neighbours : rope_halves)(op, row);
+}
+
+// To 3e-7 of the result, keeping NaN. Near 0 the exponentials would cancel, so a series serves.
+HWY_INLINE Floats tanh(Floats x) {
+  const Floats square = x * x;
+  Floats series = splat(-1382.0F / 155925);
+  series = hn::MulAdd(series, square, splat(62.0F / 2835));
+  series = hn::MulAdd(series, square, splat(-17.0F / 315));
+  series = hn::MulAdd(series, square, splat(2.0F / 15));
+  series = hn::MulAdd(series, square, splat(-1.0F / 3));
+  const Floats small = exp2(hn::Abs(x) * splat(-2 * kLog2E));
+  const Floats far = hn::CopySignToAbs((splat(1) - small) / (splat(1) + small), x);
+  return hn::IfThenElse(hn::Abs(x) < splat(0.4F), hn::MulAdd(series * square, x, x), far);
+}
+
+// SiLU and GELU are both x * sigmoid(z), with z = x * (linear + cubic * x^2).
 class SigmoidGate {
  public:
   struct Point {
@@ -140,14 +191,23 @@ class SigmoidGate {
 };
 
 void activation(const Activation& op, Index row) {
-  const SigmoidGate function(op.function);
   const Row x = row_of(op.x, row);
   const Row up = row_of(op.up, row);
   const Row y = row_of(op.y, row);
-  for_vectors(op.x.cols, [&](Index at, auto extent) GRAFT_LAMBDA {
-    const Floats value = function.at(load(x, at, extent)).value;
-    store(up ? value * load(up, at, extent) : value, y, at, extent);
-  });
+  const auto apply = [&](const auto& function) GRAFT_LAMBDA {
+    for_vectors(op.x.cols, [&](Index at, auto extent) GRAFT_LAMBDA {
+      const Floats value = function(load(x, at, extent));
+      store(up ? value * load(up, at, extent) : value, y, at, extent);
+    });
+  };
+  if (op.function == Nonlinearity::SoftCap) {
+    const Floats cap = splat(op.soft_cap);
+    const Floats inverse = splat(1 / op.soft_cap);
+    apply([&](Floats values) GRAFT_LAMBDA { return cap * tanh(values * inverse); });
+  } else {
+    const SigmoidGate gate(op.function);
+    apply([&](Floats values) GRAFT_LAMBDA { return gate.at(values).value; });
+  }
 }
 
 void activation_backward(const ActivationBackward& op, Index row) {

@@ -14,6 +14,22 @@ namespace {
 
 constexpr float kInfinity = std::numeric_limits<float>::infinity();
 
+// Multiplies by the slope of a soft cap, if there is one.
+class CapSlope {
+ public:
+  explicit HWY_INLINE CapSlope(float cap) : inverse_(cap == 0 ? 0 : 1 / cap) {}
+
+  HWY_INLINE Floats times(Floats values, Floats capped) const {
+    if (inverse_ == 0) return values;
+    const Floats tanh = capped * splat(inverse_);
+    // A masked score is infinite.
+    return values * hn::Max(hn::NegMulAdd(tanh, tanh, splat(1)), splat(0));
+  }
+
+ private:
+  float inverse_;
+};
+
 // One vector of queries of a tile. Its scores are minus infinity for keys that they do not see.
 class ScoreColumn {
  public:
@@ -75,6 +91,7 @@ void fold_scores(const ScoreTile& tile, float* maxima, float* totals, float* cor
 void score_gradient(const ScoreTile& tile, const float* log_sums, const float* deltas,
                     const Matrix& dweights, const Matrix& dscores) {
   const Floats scale = splat(tile.scale);
+  const CapSlope slope(tile.soft_cap);
   const Index keys = tile.scores.rows;
   const Index stride = tile.scores.row_stride;
   for (Index query = 0; query < tile.scores.cols; query += kLanes) {
@@ -85,11 +102,13 @@ void score_gradient(const ScoreTile& tile, const float* log_sums, const float* d
     const Floats log_sum = load(f32_row(log_sums), query);
     const Floats delta = load(f32_row(deltas), query);
     for (Index key = 0; key < keys; ++key) {
+      const Floats score = scores.at(key);
       // Rounding of a huge log_sum must not lift a weight above 1. The comparison keeps NaN.
-      const Floats exponent = hn::MulSub(scores.at(key), scale, log_sum) * splat(kLog2E);
+      const Floats exponent = hn::MulSub(score, scale, log_sum) * splat(kLog2E);
       const Floats weight = exp2(hn::IfThenZeroElse(exponent > splat(0), exponent));
       store(weight, weights, key * stride);
-      store(scale * weight * (load(from, key * stride) - delta), to, key * stride);
+      store(slope.times(scale * weight * (load(from, key * stride) - delta), score), to,
+            key * stride);
     }
   }
 }
@@ -118,12 +137,13 @@ void fold_logits(const FoldLogits& op, Index row) {
     maxima = hn::Max(maxima, pad(load(logits, at, extent), extent, -kInfinity));
   });
   const float max = hn::GetLane(hn::MaxOfLanes(FloatTag(), maxima));
+  const CapSlope slope(op.soft_cap);
   Floats others = splat(0);
   for_vectors(count, [&](Index at, auto extent) GRAFT_LAMBDA {
     const Floats weight =
         hn::IfThenZeroElse(lane_of(label, at), exp_of_logits(logits, at, extent, max));
     others += weight;
-    if (weights) store(weight, weights, at, extent);
+    if (weights) store(slope.times(weight, load(logits, at, extent)), weights, at, extent);
   });
 
   const float correction = first ? 0 : std::exp(old_max - max);
@@ -147,9 +167,11 @@ void logit_gradient(const LogitGradient& op, Index row) {
   const float others = state[SoftmaxState::kOthers];
   const Floats scale =
       splat(op.scale / (others + std::exp(state[SoftmaxState::kLabelLogit] - max)));
+  const CapSlope slope(op.soft_cap);
   for_vectors(op.logits.cols, [&](Index at, auto extent) GRAFT_LAMBDA {
     const Floats weight = exp_of_logits(logits, at, extent, max);
-    store(scale * hn::IfThenElse(lane_of(label, at), splat(-others), weight), to, at, extent);
+    const Floats gradient = scale * hn::IfThenElse(lane_of(label, at), splat(-others), weight);
+    store(slope.times(gradient, load(logits, at, extent)), to, at, extent);
   });
 }
 
