@@ -69,10 +69,15 @@ void Generator::release(Sequence& sequence, Index keep_pages) {
   }
 }
 
+bool Generator::same_rope(Index length, Index other) const {
+  return spec_.long_rope.applies_to(length) == spec_.long_rope.applies_to(other);
+}
+
 void Generator::inherit_prefix(Sequence& sequence) {
   const Index common =
       std::ranges::mismatch(sequence.tokens, previous_.tokens).in1 - sequence.tokens.begin();
   sequence.cached = std::min({common, previous_.cached, std::ssize(sequence.tokens) - 1});
+  if (!same_rope(previous_.cached, std::ssize(sequence.tokens))) sequence.cached = 0;
   release(previous_, pages_for(sequence.cached));
   sequence.pages = std::exchange(previous_, {}).pages;
 }
@@ -80,7 +85,8 @@ void Generator::inherit_prefix(Sequence& sequence) {
 void Generator::fill_batch(std::span<Sequence> running) {
   batch_.clear();
   batch_.cache = cache_->blocks();
-  // Sequences are in order of age, so those that are generating come before any prompt.
+  // Sequences are in order of age, so those that are generating come before any prompt. Only the
+  // last one that gets a turn can be left unfinished.
   for (Sequence& sequence : running) {
     const Index left = std::ssize(sequence.tokens) - sequence.cached;
     const Index count = std::min(left, kPassTokens - batch_.size());
@@ -88,8 +94,7 @@ void Generator::fill_batch(std::span<Sequence> running) {
     while (std::ssize(sequence.pages) < pages_for(sequence.cached + count)) {
       sequence.pages.push_back(cache_->take());
     }
-    batch_.add_cached(std::span(sequence.tokens).subspan(sequence.cached, count), sequence.cached,
-                      sequence.pages, count == left);
+    batch_.add_cached(sequence.tokens, sequence.cached, count, sequence.pages);
     sequence.cached += count;
   }
 }
@@ -123,7 +128,11 @@ void Generator::generate(std::span<const PromptTokens> prompts, const SamplingOp
       logits = logits.subspan(spec_.vocabulary);
       const bool last = std::ssize(sequence.tokens) == sequence.max_length;
       sequence.ended = !on_token(sequence.prompt, sequence.tokens.back(), last) || last;
-      if (!sequence.ended) continue;
+      if (!sequence.ended) {
+        // Other frequencies change every layer's keys and values, so the sequence starts again.
+        if (!same_rope(sequence.cached, std::ssize(sequence.tokens))) sequence.cached = 0;
+        continue;
+      }
       unpromised += pages_for(sequence.max_length);
       if (prompts.size() == 1) {
         previous_ = sequence;

@@ -40,6 +40,8 @@ class Generator {
   Index max_length(PromptTokens prompt, const SamplingOptions& sampling) const;
   void check(PromptTokens prompt, std::size_t index) const;
   void size_cache(std::span<const PromptTokens> prompts, const SamplingOptions& sampling);
+  /// Whether sequences of these two lengths have the same RoPE frequencies.
+  bool same_rope(Index length, Index other) const;
   void inherit_prefix(Sequence& sequence);
   void release(Sequence& sequence, Index keep_pages);
   void fill_batch(std::span<Sequence> running);

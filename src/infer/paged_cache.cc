@@ -1,6 +1,7 @@
 #include "infer/paged_cache.h"
 
 #include <algorithm>
+#include <array>
 #include <numeric>
 
 #include "base/error.h"
@@ -8,9 +9,8 @@
 namespace graft {
 namespace {
 
-Index cached_width(const BlockSpec& block) {
-  return std::visit([](const AttentionSpec& mixer) { return mixer.key_heads * mixer.head_size; },
-                    block.mixer);
+Index cached_width(const AttentionSpec& mixer) {
+  return mixer.reuses_keys ? 0 : mixer.key_heads * mixer.head_size;
 }
 
 }  // namespace
@@ -21,17 +21,26 @@ PagedCache::PagedCache(const ModelSpec& spec, Backend& backend, Index pages)
       free_(pages) {
   std::iota(free_.begin(), free_.end(), 0);
   std::byte* next = memory_.get();
+  std::array<KeyValueCache, kSharedKeySlots> shared;
   for (const BlockSpec& block : spec.blocks) {
+    const auto& mixer = std::get<AttentionSpec>(block.mixer);
+    if (mixer.reuses_keys) {
+      blocks_.push_back(shared.at(mixer.shared_slot));
+      continue;
+    }
     const Index rows = pages * kPageTokens;
-    const Matrix both = Matrix::dense(next, backend.compute_type(), 2 * rows, cached_width(block));
+    const Matrix both = Matrix::dense(next, backend.compute_type(), 2 * rows, cached_width(mixer));
     blocks_.push_back({both.row_range(0, rows), both.row_range(rows, rows)});
+    if (mixer.shared_slot >= 0) shared.at(mixer.shared_slot) = blocks_.back();
     next = both.at(both.rows);
   }
 }
 
 Index PagedCache::page_bytes(const ModelSpec& spec, DType type) {
   Index values = 0;
-  for (const BlockSpec& block : spec.blocks) values += 2 * kPageTokens * cached_width(block);
+  for (const BlockSpec& block : spec.blocks) {
+    values += 2 * kPageTokens * cached_width(std::get<AttentionSpec>(block.mixer));
+  }
   return storage_bytes(type, values);
 }
 

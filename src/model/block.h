@@ -1,19 +1,40 @@
 #pragma once
 
+#include <array>
 #include <span>
 
 #include "families/model_spec.h"
 #include "model/weights.h"
-#include "ops/pass.h"
+#include "ops/ops.h"
 
 namespace graft {
 
-/// All that one block hands to the next, with its gradient.
+/// Keys, after RoPE, and values, for later blocks to attend to.
+struct SharedKeys {
+  Stream keys;
+  Stream values;
+};
+
+/// All that one block hands to the next, with its gradient. A part that the model lacks is absent.
 struct BlockState {
   Stream hidden;
+  /// Each block's columns, side by side. Set before the first block.
+  Stream per_layer_inputs;
+  /// Each is set once, by one block. With a cache they are absent, since the blocks share that.
+  std::array<SharedKeys, kSharedKeySlots> shared;
 
-  /// A copy of the data, in saved memory, from which to run a block again. It shares the gradient.
+  /// Takes scratch memory for all of it.
+  static BlockState make(Pass& pass, const ModelSpec& spec);
+
+  /// The state from which to run a block again. What blocks change is copied to saved memory; the
+  /// rest, and all gradients, it shares.
   BlockState checkpoint(Pass& pass) const;
+
+  /// Whether anything that led here trains. Shared keys that do have reached `hidden` too.
+  bool needs_gradient() const { return hidden.needs_gradient || per_layer_inputs.needs_gradient; }
+
+  /// Marks what `block` wrote as needing its gradient, after the block ran without the tape.
+  void expect_gradient(const BlockSpec& block);
 };
 
 /// What a block reads and does not change.
@@ -22,10 +43,17 @@ struct BlockContext {
   const Weights& weights;
   /// One for each of the spec's sets of frequencies.
   std::span<const Matrix> rope_tables;
+  /// kNoBlock for the modules outside the blocks.
   int index = 0;
 
   const Module& operator[](Role role) const { return weights.at(index, role); }
+  NormSettings norm_settings() const {
+    return {spec.norm.epsilon, spec.norm.centered, spec.norm.offset};
+  }
 };
+
+/// Sets the state that the first block reads, from the batch's tokens.
+void embed_inputs(Pass& pass, const BlockContext& outer, BlockState& state);
 
 void run_block(Pass& pass, const BlockContext& block, BlockState& state);
 

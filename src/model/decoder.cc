@@ -55,38 +55,35 @@ std::span<const float> Decoder::run(const Batch& batch, Goal goal,
 Matrix Decoder::run_pass(Pass& pass, Goal goal, const BackwardSettings& settings) {
   const Batch& batch = pass.batch;
   const Index outputs = std::ssize(batch.output_rows);
-  const auto outer = [this](Role role) -> const Module& { return weights_.at(kNoBlock, role); };
+  const BlockContext outer = context(kNoBlock);
   tape_.clear();
   pass.recording = goal == Goal::Train;
 
   // What is taken here lasts the whole pass.
   const Matrix result =
       pass.scratch.take(DType::F32, outputs, goal == Goal::Logits ? spec_.vocabulary : 1);
-  BlockState state{.hidden = {pass.scratch.take(DType::F32, batch.size(), spec_.hidden)}};
-  if (pass.recording) {
-    state.hidden.gradient = pass.scratch.take(DType::F32, batch.size(), spec_.hidden);
-  }
+  BlockState state = BlockState::make(pass, spec_);
   rope_tables_.clear();
   for (const std::vector<float>& frequencies : spec_.rope_frequencies) {
-    rope_tables_.push_back(rope_table(pass, frequencies));
+    rope_tables_.push_back(rope_table(pass, [&](Index length) -> std::span<const float> {
+      return spec_.long_rope.applies_to(length) ? spec_.long_rope.frequencies : frequencies;
+    }));
   }
 
-  embed(pass, outer(Role::Embedding), batch.tokens, state.hidden, false);
-  if (spec_.learned_positions) {
-    embed(pass, outer(Role::PositionEmbedding), batch.positions, state.hidden, true);
-  }
+  embed_inputs(pass, outer, state);
   forward_blocks(pass, state, settings.recomputed_blocks);
   if (outputs == 0) return {};
 
   const std::size_t head_mark = tape_.mark();
   {
     const SublayerScope scope(pass);
-    const Value x = norm(pass, select_outputs(pass, state.hidden), outer(Role::FinalNorm),
-                         {spec_.norm.epsilon, spec_.norm.centered});
+    const Value x = norm(pass, select_outputs(pass, state.hidden), outer[Role::FinalNorm],
+                         outer.norm_settings());
+    const Head head{outer[Role::Head], spec_.logit_soft_cap};
     if (goal == Goal::Logits) {
-      head_logits(pass, x, outer(Role::Head), result);
+      head_logits(pass, x, head, result);
     } else {
-      head_loss(pass, x, outer(Role::Head), settings.loss_scale, result);
+      head_loss(pass, x, head, settings.loss_scale, result);
     }
   }
   if (!pass.recording) return result;
@@ -106,7 +103,9 @@ void Decoder::forward_blocks(Pass& pass, BlockState& state, int recomputed_block
                       .saved_mark = pass.saved.mark()};
     pass.recording = training && !recomputed;
     run_block(pass, context(index), state);
-    if (recomputed && weights_.trains(index)) state.hidden.needs_gradient = true;
+    if (recomputed && (state.needs_gradient() || weights_.trains(index))) {
+      state.expect_gradient(spec_.blocks[index]);
+    }
   }
   pass.recording = training;
 }
@@ -114,8 +113,7 @@ void Decoder::forward_blocks(Pass& pass, BlockState& state, int recomputed_block
 void Decoder::backward_blocks(Pass& pass, int recomputed_blocks) {
   for (int index = static_cast<int>(blocks_.size()) - 1; index >= 0; --index) {
     BlockRecord& block = blocks_[index];
-    if (index < recomputed_blocks &&
-        (block.input.hidden.needs_gradient || weights_.trains(index))) {
+    if (index < recomputed_blocks && (block.input.needs_gradient() || weights_.trains(index))) {
       pass.saved.rewind(block.saved_mark);
       run_block(pass, context(index), block.input);
     }

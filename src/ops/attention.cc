@@ -2,19 +2,31 @@
 
 namespace graft {
 
-Matrix rope_table(Pass& pass, std::span<const float> frequencies) {
-  const Matrix table =
-      pass.scratch.take(DType::F32, pass.batch.size(), 2 * std::ssize(frequencies));
-  pass.run(RopeTable{pass.batch.positions, frequencies, table});
+Matrix rope_table(Pass& pass, FunctionRef<std::span<const float>(Index length)> frequencies) {
+  const Batch& batch = pass.batch;
+  const Matrix table = pass.scratch.take(DType::F32, batch.size(), 2 * std::ssize(frequencies(1)));
+  // Neighbouring spans with the same frequencies make one operation.
+  Index first = 0;
+  for (std::size_t i = 0; i < batch.spans.size(); ++i) {
+    const std::span<const float> own = frequencies(batch.sequence_lengths[i]);
+    const bool last = i + 1 == batch.spans.size();
+    if (!last && frequencies(batch.sequence_lengths[i + 1]).data() == own.data()) continue;
+    const Index rows = batch.spans[i].begin + batch.spans[i].length - first;
+    pass.run(RopeTable{Indices(batch.positions).subspan(first, rows), own,
+                       table.row_range(first, rows)});
+    first += rows;
+  }
   return table;
 }
 
-void rope(Pass& pass, const Value& x, const Matrix& table, Index head_size) {
-  pass.run(Rope{x.data, table, head_size});
+void rope(Pass& pass, const Value& x, const RopeSettings& settings) {
+  const auto turn = [settings](const Matrix& values, bool inverse) {
+    return Rope{values,  settings.table,           settings.head_size,
+                inverse, settings.neighbour_pairs, settings.magnitude};
+  };
+  pass.run(turn(x.data, false));
   if (x.gradient == nullptr) return;
-  pass.tape.record([x, table, head_size](Pass& back) {
-    back.run(Rope{x.gradient->matrix, table, head_size, true});
-  });
+  pass.tape.record([x, turn](Pass& back) { back.run(turn(x.gradient->matrix, true)); });
 }
 
 Value attend(Pass& pass, const Value& q, const Value& k, const Value& v,
@@ -26,10 +38,13 @@ Value attend(Pass& pass, const Value& q, const Value& k, const Value& v,
                .head_size = settings.head_size,
                .scale = settings.scale,
                .window = settings.window,
-               .out = pass.take(pass.compute, q.data.rows, q.data.cols)};
+               .out = pass.take(pass.compute, q.data.rows, q.data.cols),
+               .soft_cap = settings.soft_cap};
   if (settings.cache != nullptr) {
     op.k = settings.cache->keys;
     op.v = settings.cache->values;
+  }
+  if (settings.cache != nullptr && k.data) {
     pass.run(Copy{.from = k.data, .to = op.k, .to_rows = pass.batch.cache_rows});
     pass.run(Copy{.from = v.data, .to = op.v, .to_rows = pass.batch.cache_rows});
   }

@@ -6,6 +6,7 @@ void Batch::clear() {
   tokens.clear();
   positions.clear();
   spans.clear();
+  sequence_lengths.clear();
   output_rows.clear();
   labels.clear();
   cache_rows.clear();
@@ -20,6 +21,7 @@ void Batch::add_labelled(std::span<const TokenId> sequence,
   while (length > 0 && sequence_labels[length] == kNoLabel) --length;
   if (length <= 0) return;
   spans.push_back({.begin = size(), .length = length});
+  sequence_lengths.push_back(std::ssize(sequence));
   for (std::int32_t position = 0; position < length; ++position) {
     token_keys.push_back(derive_key(key, position));
     if (const TokenId label = sequence_labels[position + 1]; label != kNoLabel) {
@@ -32,16 +34,17 @@ void Batch::add_labelled(std::span<const TokenId> sequence,
   }
 }
 
-void Batch::add_cached(std::span<const TokenId> next, Index past, Indices pages,
-                       bool wants_output) {
-  spans.push_back({.begin = size(), .length = std::ssize(next), .past = past, .pages = pages});
-  tokens.insert(tokens.end(), next.begin(), next.end());
-  for (Index position = past; position < past + std::ssize(next); ++position) {
+void Batch::add_cached(std::span<const TokenId> sequence, Index past, Index count, Indices pages) {
+  spans.push_back({.begin = size(), .length = count, .past = past, .pages = pages});
+  sequence_lengths.push_back(std::ssize(sequence));
+  for (Index position = past; position < past + count; ++position) {
     const Index row = pages[position / kPageTokens] * kPageTokens + position % kPageTokens;
+    tokens.push_back(sequence[position]);
     positions.push_back(static_cast<std::int32_t>(position));
     cache_rows.push_back(static_cast<std::int32_t>(row));
   }
-  if (wants_output) output_rows.push_back(static_cast<std::int32_t>(size() - 1));
+  if (past + count == std::ssize(sequence))
+    output_rows.push_back(static_cast<std::int32_t>(size() - 1));
 }
 
 }  // namespace graft

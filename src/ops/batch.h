@@ -20,6 +20,8 @@ struct Batch {
   std::vector<TokenId> tokens;
   std::vector<std::int32_t> positions;
   std::vector<Span> spans;
+  /// For each span, the length of its whole sequence, of which the pass may hold only a part.
+  std::vector<Index> sequence_lengths;
 
   /// The rows that reach the head, ascending, and for a loss the token that follows each.
   std::vector<std::int32_t> output_rows;
@@ -44,9 +46,9 @@ struct Batch {
   void add_labelled(std::span<const TokenId> sequence, std::span<const TokenId> sequence_labels,
                     std::uint64_t key = 0);
 
-  /// Adds tokens that continue a cached sequence after `past` others. `pages` must outlive the
-  /// pass.
-  void add_cached(std::span<const TokenId> next, Index past, Indices pages, bool wants_output);
+  /// Adds the `count` tokens of a sequence that follow its first `past`, which are in the cache.
+  /// The sequence's last token is an output. `pages` must outlive the pass.
+  void add_cached(std::span<const TokenId> sequence, Index past, Index count, Indices pages);
 };
 
 }  // namespace graft

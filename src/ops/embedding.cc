@@ -3,26 +3,31 @@
 
 namespace graft {
 
-void embed(Pass& pass, const Module& table, Indices ids, Stream& stream, bool add) {
+void embed(Pass& pass, const Module& table, Indices ids, float scale, Stream& stream, bool add) {
   const SublayerScope scope(pass);
   const Lora& lora = table.lora;
   pass.run(Copy{.from = table.weight.value.transposed(),
                 .to = stream.data,
                 .from_rows = ids,
-                .accumulate = add});
+                .accumulate = add,
+                .scale = scale});
   Matrix u;
   if (lora) {
     u = pass.take(pass.compute, stream.data.rows, lora.rank());
     pass.run(Copy{.from = lora.a.value.transposed(), .to = u, .from_rows = ids});
-    pass.run(Product{.out = stream.data, .alpha = lora.scale, .accumulate = true}.add(
+    pass.run(Product{.out = stream.data, .alpha = scale * lora.scale, .accumulate = true}.add(
         u, lora.b.value.transposed()));
   }
   if (!pass.recording || !table.trains()) return;
 
   stream.needs_gradient = true;
-  pass.tape.record([&table, &lora, ids, u, dstream = stream.gradient](Pass& back) {
+  pass.tape.record([&table, &lora, ids, scale, u, dstream = stream.gradient](Pass& back) {
     const auto add_to_ids = [&](const Matrix& from, const Matrix& gradient) {
-      back.run(Copy{.from = from, .to = gradient.transposed(), .to_rows = ids, .accumulate = true});
+      back.run(Copy{.from = from,
+                    .to = gradient.transposed(),
+                    .to_rows = ids,
+                    .accumulate = true,
+                    .scale = scale});
     };
     if (table.weight.trains()) add_to_ids(dstream, table.weight.gradient);
     if (!lora.trains()) return;
@@ -30,7 +35,7 @@ void embed(Pass& pass, const Module& table, Indices ids, Stream& stream, bool ad
     const Matrix du = back.scratch.take(DType::F32, u.rows, u.cols);
     Products products;
     products.add({.out = du, .alpha = lora.scale}).add(dy, lora.b.value);
-    products.add(weight_gradient(lora.b.gradient, dy, u)).alpha = lora.scale;
+    products.add(weight_gradient(lora.b.gradient, dy, u)).alpha = scale * lora.scale;
     products.run(back);
     add_to_ids(du, lora.a.gradient);
   });

@@ -9,16 +9,23 @@ namespace {
 // A slice's logits for a thousand tokens stay in the last-level cache.
 constexpr Index kSlice = 1536;
 
+// The logits from `first` on, as many as `logits` has columns.
+void compute_logits(Pass& pass, const Matrix& x, const Matrix& u, const Head& head,
+                    const Matrix& logits, Index first) {
+  pass.run(linear_product(x, u, head.module, logits, first));
+  if (head.soft_cap != 0)
+    pass.run(Activation{Nonlinearity::SoftCap, logits, {}, logits, head.soft_cap});
+}
+
 // Calls `body(first id, logits)` for each slice of the vocabulary.
 template <class Body>
-void for_slices(Pass& pass, const Matrix& x, const Matrix& u, const Module& head,
-                const Body& body) {
-  const Index vocabulary = head.weight.value.rows;
+void for_slices(Pass& pass, const Matrix& x, const Matrix& u, const Head& head, const Body& body) {
+  const Index vocabulary = head.module.weight.value.rows;
   for (Index first = 0; first < vocabulary; first += kSlice) {
     const ArenaScope scope(pass.scratch);
     const Matrix logits =
         pass.scratch.take(DType::F32, x.rows, std::min(kSlice, vocabulary - first));
-    pass.run(linear_product(x, u, head, logits, first));
+    compute_logits(pass, x, u, head, logits, first);
     body(first, logits);
   }
 }
@@ -33,34 +40,36 @@ Matrix head_lora_down(Pass& pass, const Matrix& x, const Module& head) {
 // A frozen head's input gradient is the softmax-weighted mixture of its rows, less the label's
 // row. That mixture is summed along with the softmax, as attention sums its values, so that the
 // logits are computed once.
-void frozen_head_loss(Pass& pass, const Value& x, const Module& head, float loss_scale,
+void frozen_head_loss(Pass& pass, const Value& x, const Head& head, float loss_scale,
                       const Matrix& state, const Matrix& logprobs) {
-  const Matrix& weight = head.weight.value;
+  const Matrix& weight = head.module.weight.value;
   const Matrix mixture = pass.saved.take(DType::F32, x.data.rows, x.data.cols);
   for_slices(pass, x.data, {}, head, [&](Index first, const Matrix& logits) {
     const Matrix weights = pass.scratch.take(pass.compute, logits.rows, logits.cols);
-    pass.run(FoldLogits{logits, first, pass.batch.labels, state, weights, mixture});
+    pass.run(FoldLogits{logits, first, pass.batch.labels, state, weights, mixture, head.soft_cap});
     pass.run(Product{.out = mixture, .accumulate = true}.add(weights,
                                                              weight.row_range(first, logits.cols)));
   });
   const Matrix label_rows = pass.scratch.take(pass.compute, x.data.rows, x.data.cols);
   pass.run(Copy{.from = weight, .to = label_rows, .from_rows = pass.batch.labels});
-  pass.run(FinishLoss{state, logprobs, mixture, label_rows, loss_scale});
+  pass.run(FinishLoss{state, logprobs, mixture, label_rows, loss_scale, head.soft_cap});
   pass.tape.record(
       [x, mixture](Pass& back) { back.run(Copy{.from = mixture, .to = back.gradient_for(x)}); });
 }
 
 // The head's own gradients need the finished softmax, so the logits are computed again.
-void trained_head_backward(Pass& pass, const Value& x, const Matrix& u, const Module& head,
+void trained_head_backward(Pass& pass, const Value& x, const Matrix& u, const Head& capped,
                            float loss_scale, const Matrix& state) {
+  const Module& head = capped.module;
   const Matrix dx = pass.gradient_for(x);
   const Lora& lora = head.lora;
   const Matrix dx_sum = dx ? pass.scratch.take(DType::F32, dx.rows, dx.cols) : Matrix{};
   const Matrix du_sum = lora ? pass.scratch.take(DType::F32, u.rows, u.cols) : Matrix{};
-  for_slices(pass, x.data, u, head, [&](Index first, const Matrix& logits) {
+  for_slices(pass, x.data, u, capped, [&](Index first, const Matrix& logits) {
     const auto slice = [&](const Matrix& matrix) { return matrix.row_range(first, logits.cols); };
     const Matrix dlogits = pass.scratch.take(pass.compute, logits.rows, logits.cols);
-    pass.run(LogitGradient{logits, first, pass.batch.labels, state, loss_scale, dlogits});
+    pass.run(LogitGradient{logits, first, pass.batch.labels, state, loss_scale, dlogits,
+                           capped.soft_cap});
     Products products;
     const bool later = first > 0;
     if (dx)
@@ -90,29 +99,30 @@ void trained_head_backward(Pass& pass, const Value& x, const Matrix& u, const Mo
 
 }  // namespace
 
-void head_loss(Pass& pass, const Value& x, const Module& head, float loss_scale,
+void head_loss(Pass& pass, const Value& x, const Head& head, float loss_scale,
                const Matrix& logprobs) {
-  const Index vocabulary = head.weight.value.rows;
+  const Module& module = head.module;
+  const Index vocabulary = module.weight.value.rows;
   ensure(std::ranges::all_of(pass.batch.labels, [&](Index label) { return label < vocabulary; }),
          "labels within the vocabulary");
   const Matrix state = pass.take(DType::F32, x.data.rows, SoftmaxState::kColumns);
-  if (x.gradient != nullptr && !head.lora && !head.trains()) {
+  if (x.gradient != nullptr && !module.lora && !module.trains()) {
     frozen_head_loss(pass, x, head, loss_scale, state, logprobs);
     return;
   }
-  const Matrix u = head_lora_down(pass, x.data, head);
+  const Matrix u = head_lora_down(pass, x.data, module);
   for_slices(pass, x.data, u, head, [&](Index first, const Matrix& logits) {
     pass.run(FoldLogits{logits, first, pass.batch.labels, state});
   });
   pass.run(FinishLoss{state, logprobs});
-  if (!pass.recording || (x.gradient == nullptr && !head.trains())) return;
-  pass.tape.record([x, u, &head, loss_scale, state](Pass& back) {
+  if (!pass.recording || (x.gradient == nullptr && !module.trains())) return;
+  pass.tape.record([x, u, head, loss_scale, state](Pass& back) {
     trained_head_backward(back, x, u, head, loss_scale, state);
   });
 }
 
-void head_logits(Pass& pass, const Value& x, const Module& head, const Matrix& logits) {
-  pass.run(linear_product(x.data, head_lora_down(pass, x.data, head), head, logits));
+void head_logits(Pass& pass, const Value& x, const Head& head, const Matrix& logits) {
+  compute_logits(pass, x.data, head_lora_down(pass, x.data, head.module), head, logits, 0);
 }
 
 }  // namespace graft

@@ -6,22 +6,42 @@
 #include <array>
 #include <initializer_list>
 
+#include "base/function_ref.h"
 #include "ops/module.h"
 #include "ops/pass.h"
 
 namespace graft {
 
-/// Sets the stream to the embedding of `ids`, or adds that to it.
-void embed(Pass& pass, const Module& table, Indices ids, Stream& stream, bool add);
+/// Sets the stream to `scale` times the embedding of `ids`, or adds that to it.
+void embed(Pass& pass, const Module& table, Indices ids, float scale, Stream& stream, bool add);
 
 struct NormSettings {
   float epsilon = 0;
   bool centered = false;
+  float offset = 0;
 };
 
 Value norm(Pass& pass, const Stream& stream, const Module& module, const NormSettings& settings);
 /// Normalises each group of columns that is as wide as the module.
 Value norm(Pass& pass, const Value& x, const Module& module, const NormSettings& settings);
+/// The same without a weight, for groups of `width` columns.
+Value weightless_norm(Pass& pass, const Value& x, Index width, float epsilon);
+/// Adds the normalised `x` to the stream.
+void add_norm(Pass& pass, const Value& x, const Module& module, const NormSettings& settings,
+              Stream& stream);
+
+/// A stream that is not yet set, in memory that lasts as long as the caller's. Its gradient is
+/// zero.
+Stream make_stream(Pass& pass, DType type, Index width);
+/// Sets the stream to `x`, as its one reader.
+void write_stream(Pass& pass, const Value& x, Stream& stream);
+/// Some columns of the stream, in the compute type. A view if the stream has that type, and then
+/// the stream must not change until the backward pass is over; else a copy.
+Value view_stream(Pass& pass, const Stream& stream, Index first, Index count);
+/// The whole stream as it is now, in the compute type.
+Value copy_stream(Pass& pass, const Stream& stream);
+/// Multiplies it in place.
+void scale_stream(Pass& pass, const Stream& stream, float factor);
 
 /// The rows of the stream that the batch asks about.
 Value select_outputs(Pass& pass, const Stream& stream);
@@ -39,31 +59,50 @@ void add_linear(Pass& pass, const Value& x, const Module& module, Stream& stream
 /// A view of some columns. Every column of `x` must be in one such view that is read.
 Value columns(Pass& pass, const Value& x, Index first, Index count);
 
+/// `x` again, for a second reader. Call it before either of them runs.
+Value second_view(Pass& pass, const Value& x);
+
 /// f(x), times `up` if that has data.
 Value activate(Pass& pass, Nonlinearity function, const Value& x, const Value& up);
 
-/// The cosines and sines for the batch's positions.
-Matrix rope_table(Pass& pass, std::span<const float> frequencies);
+/// The cosines and sines for the batch's positions, with the frequencies that each sequence has by
+/// its length. All sets are of one size.
+Matrix rope_table(Pass& pass, FunctionRef<std::span<const float>(Index length)> frequencies);
+
+struct RopeSettings {
+  Matrix table;
+  Index head_size = 0;
+  bool neighbour_pairs = false;
+  float magnitude = 1;
+};
+
 /// Turns `x` in place.
-void rope(Pass& pass, const Value& x, const Matrix& table, Index head_size);
+void rope(Pass& pass, const Value& x, const RopeSettings& settings);
 
 struct AttentionSettings {
   Index head_size = 0;
   float scale = 1;
   Index window = 0;
-  /// If given, `k` and `v` are stored in it first, and attention reads it.
+  float soft_cap = 0;
+  /// If given, attention reads it, after storing `k` and `v` in it unless they are absent.
   const KeyValueCache* cache = nullptr;
 };
 
 Value attend(Pass& pass, const Value& q, const Value& k, const Value& v,
              const AttentionSettings& settings);
 
+/// The head's logits go through `soft_cap`, unless that is 0.
+struct Head {
+  const Module& module;
+  float soft_cap = 0;
+};
+
 /// Writes each label's log-probability to `logprobs`, [outputs, 1] in f32. The loss whose gradient
 /// is taken is their sum times -`loss_scale`. The logits exist a slice of the vocabulary at a time.
-void head_loss(Pass& pass, const Value& x, const Module& head, float loss_scale,
+void head_loss(Pass& pass, const Value& x, const Head& head, float loss_scale,
                const Matrix& logprobs);
 
 /// All logits, in f32, for sampling. It has no backward step.
-void head_logits(Pass& pass, const Value& x, const Module& head, const Matrix& logits);
+void head_logits(Pass& pass, const Value& x, const Head& head, const Matrix& logits);
 
 }  // namespace graft

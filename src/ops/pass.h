@@ -26,9 +26,11 @@ struct Value {
   const Activation* recipe = nullptr;
 };
 
-/// The residual stream, in f32. Sublayers add to it in place and, going back, to its gradient.
+/// An activation that lasts the whole pass and has many readers, each of which adds to its
+/// gradient. The residual stream is one, in f32, and sublayers add to it in place.
 struct Stream {
   Matrix data;
+  /// f32.
   Matrix gradient;
   /// Whether anything that led here trains.
   bool needs_gradient = false;
@@ -56,6 +58,13 @@ class Pass {
     backend_->run(op);
   }
   void run(const Product& product) { run(Matmul{{&product, 1}}); }
+
+  /// The one value of an f32 matrix, or 1 when nothing is computed.
+  float read_factor(const Matrix& matrix) {
+    float value = 1;
+    if (backend_ != nullptr) backend_->download(matrix, {&value, 1});
+    return value;
+  }
 
   /// Memory that lasts until the backward pass, if there is one.
   Matrix take(DType type, Index rows, Index cols) {

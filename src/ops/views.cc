@@ -9,7 +9,6 @@ Value select_outputs(Pass& pass, const Stream& stream) {
   pass.run(Copy{.from = stream.data, .to = y.data, .from_rows = rows});
   if (y.gradient == nullptr) return y;
   pass.tape.record([y, rows, dstream = stream.gradient](Pass& back) {
-    back.run(Fill{dstream, 0});
     back.run(Copy{.from = y.gradient->matrix, .to = dstream, .to_rows = rows});
   });
   return y;
@@ -21,6 +20,15 @@ Value columns(Pass& pass, const Value& x, Index first, Index count) {
     view.gradient->whole = x.gradient;
     view.gradient->first_col = first;
   }
+  return view;
+}
+
+Value second_view(Pass& pass, const Value& x) {
+  const Value view = pass.value(x.data, x.gradient != nullptr);
+  if (view.gradient == nullptr) return view;
+  pass.tape.record([x, view](Pass& back) {
+    back.run(Copy{.from = view.gradient->matrix, .to = x.gradient->matrix, .accumulate = true});
+  });
   return view;
 }
 

@@ -87,8 +87,8 @@ double measured_slope(Decoder& decoder, const Batch& batch, std::span<float> val
   return slope;
 }
 
-/// For both kinds of tiny model.
-class DecoderTest : public ::testing::TestWithParam<bool> {
+/// For each kind of tiny model.
+class DecoderTest : public ::testing::TestWithParam<Kind> {
  protected:
   static ModelSpec spec() { return tiny_spec(GetParam()); }
 
@@ -122,8 +122,12 @@ class DecoderTest : public ::testing::TestWithParam<bool> {
   }
 };
 
-INSTANTIATE_TEST_SUITE_P(, DecoderTest, ::testing::Bool(),
-                         [](const auto& test) { return test.param ? "Classic" : "Modern"; });
+INSTANTIATE_TEST_SUITE_P(, DecoderTest,
+                         ::testing::Values(Kind::Modern, Kind::Classic, Kind::Sharing),
+                         [](const auto& test) {
+                           const std::array<std::string, 3> names{"Modern", "Classic", "Sharing"};
+                           return names.at(static_cast<std::size_t>(test.param));
+                         });
 
 TEST_P(DecoderTest, GradientsOfAllWeights) {
   expect_true_gradients(spec(), nothing, everything, 0);
@@ -187,7 +191,7 @@ TEST_P(DecoderTest, CheckpointingAndThreadsChangeNoBit) {
     for (const auto trains : {lora, everything}) {
       model.train_only(trains);
       const Result expected = train(model, *cpu(compute), batch);
-      for (int recomputed = 0; recomputed <= 3; ++recomputed) {
+      for (int recomputed = 0; recomputed <= std::ssize(model.spec().blocks); ++recomputed) {
         EXPECT_TRUE(train(model, *cpu(compute, 3), batch, recomputed) == expected)
             << dtype_name(compute) << ", " << recomputed << " blocks run again";
       }
@@ -236,12 +240,18 @@ class Cache {
  public:
   explicit Cache(const ModelSpec& spec) {
     constexpr Index kRows = 6 * kPageTokens;
+    std::array<KeyValueCache, kSharedKeySlots> shared;
     for (const BlockSpec& block : spec.blocks) {
       const auto& mixer = std::get<AttentionSpec>(block.mixer);
+      if (mixer.reuses_keys) {
+        blocks_.push_back(shared.at(mixer.shared_slot));
+        continue;
+      }
       const Index cols = mixer.key_heads * mixer.head_size;
       Floats& values = memory_.emplace_back(2 * kRows * cols, std::nanf(""));
       const Matrix both = Matrix::dense(values.data(), DType::F32, 2 * kRows, cols);
       blocks_.push_back({both.row_range(0, kRows), both.row_range(kRows, kRows)});
+      if (mixer.shared_slot >= 0) shared.at(mixer.shared_slot) = blocks_.back();
     }
   }
 
@@ -274,8 +284,8 @@ TEST_P(DecoderTest, CachedDecodingMatchesTheUncachedPass) {
     const bool wants_output = &step != &steps.front();
     Batch batch = cache.batch();
     for (int i = 0; i < 2; ++i) {
-      batch.add_cached(std::span(rows[i].tokens).subspan(past[i], step[i]), past[i], pages[i],
-                       wants_output);
+      const Index known = wants_output ? past[i] + step[i] : std::ssize(rows[i].tokens);
+      batch.add_cached(std::span(rows[i].tokens).first(known), past[i], step[i], pages[i]);
       past[i] += step[i];
     }
     const std::span<const float> logits = decoder.logits(batch);
@@ -309,7 +319,7 @@ TEST_P(DecoderTest, AWarmPassAllocatesNothing) {
       decoder.train(batch, {1, 1});
       decoder.score(batch);
       cached.clear();
-      cached.add_cached(rows[0].tokens, 0, pages, true);
+      cached.add_cached(rows[0].tokens, 0, std::ssize(rows[0].tokens), pages);
       if (compute == DType::F32) decoder.logits(cached);
       return allocation_count() - before;
     };
@@ -319,7 +329,7 @@ TEST_P(DecoderTest, AWarmPassAllocatesNothing) {
 }
 
 TEST(Decoder, RefusesATokenBeyondTheVocabulary) {
-  TinyModel model(tiny_spec(false), nothing);
+  TinyModel model(tiny_spec(Kind::Modern), nothing);
   const auto backend = cpu();
   Decoder decoder(model.spec(), model.weights(), *backend);
   const auto beyond = static_cast<TokenId>(model.spec().vocabulary);

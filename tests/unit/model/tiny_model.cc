@@ -4,59 +4,69 @@
 
 #include <algorithm>
 
+#include "families/architecture.h"
+#include "families/family.h"
+
 namespace graft::testing {
 namespace {
 
 constexpr Index kArenaBytes = 4 << 20;
 
-std::vector<ModuleSpec> list_modules(const ModelSpec& spec) {
-  std::vector<ModuleSpec> modules;
-  int block = kNoBlock;
-  // Both layouts of a linear layer occur, block by block.
-  const auto linear = [&](const char* name, Role role, Index in, Index out, bool bias) {
-    modules.push_back({name, role, block, ModuleKind::Linear, in, out, bias, block % 2 == 1});
-  };
-  const auto norm = [&](const char* name, Role role, Index size) {
-    modules.push_back({name, role, block, ModuleKind::Norm, 1, size, spec.norm.centered});
-  };
-  const auto table = [&](const char* name, Role role, Index ids) {
-    modules.push_back({name, role, block, ModuleKind::Embedding, ids, spec.hidden, false, true});
-  };
-
-  table("embedding", Role::Embedding, spec.vocabulary);
-  if (spec.learned_positions) table("positions", Role::PositionEmbedding, spec.max_positions);
-  for (block = 0; block < std::ssize(spec.blocks); ++block) {
-    const auto& mixer = std::get<AttentionSpec>(spec.blocks[block].mixer);
-    const auto& dense = std::get<DenseFeedForwardSpec>(spec.blocks[block].feed_forward);
-    const Index queries = mixer.heads * mixer.head_size;
-    const Index keys = mixer.key_heads * mixer.head_size;
-    norm("mixer norm", Role::MixerNorm, spec.hidden);
-    if (mixer.fused_projection) {
-      linear("qkv", Role::QueryKeyValue, spec.hidden, queries + 2 * keys, mixer.projection_bias);
-    } else {
-      linear("query", Role::Query, spec.hidden, queries, mixer.projection_bias);
-      linear("key", Role::Key, spec.hidden, keys, mixer.projection_bias);
-      linear("value", Role::Value, spec.hidden, keys, mixer.projection_bias);
-    }
-    if (mixer.head_norms) {
-      norm("query norm", Role::QueryNorm, mixer.head_size);
-      norm("key norm", Role::KeyNorm, mixer.head_size);
-    }
-    linear("output", Role::AttentionOutput, queries, spec.hidden, mixer.output_bias);
-    norm("feed-forward norm", Role::FeedForwardNorm, spec.hidden);
-    if (dense.gated) linear("gate", Role::Gate, spec.hidden, dense.width, dense.bias);
-    linear("up", Role::Up, spec.hidden, dense.width, dense.bias);
-    linear("down", Role::Down, dense.width, spec.hidden, dense.bias);
+// Both layouts of a linear layer occur, block by block, and a head of its own has a bias.
+std::vector<ModuleSpec> awkward_modules(const ModelSpec& spec) {
+  std::vector<ModuleSpec> modules = list_modules(spec, ModuleNames("", "", false, {}));
+  for (ModuleSpec& module : modules) {
+    module.name = fmt::format("role {}", static_cast<int>(module.role));
+    if (module.kind == ModuleKind::Linear) module.stored_transposed = module.block % 2 == 1;
   }
-  block = kNoBlock;
-  norm("final norm", Role::FinalNorm, spec.hidden);
-  linear("head", Role::Head, spec.hidden, spec.vocabulary, !spec.tied_head);
+  modules.back().has_bias = !spec.tied_head;
   return modules;
+}
+
+// Block 0's keys are for blocks 2 and 4, and block 1's for block 3.
+ModelSpec sharing_spec(Index vocabulary) {
+  AttentionSpec sliding{.heads = 2,
+                        .key_heads = 1,
+                        .head_size = 6,
+                        .scale = 0.4F,
+                        .window = 4,
+                        .rope = 0,
+                        .head_norms = true,
+                        .neighbour_pairs = true,
+                        .rope_magnitude = 1.1F,
+                        .soft_cap = 0.8F,
+                        .shared_slot = 0};
+  AttentionSpec full{.heads = 2,
+                     .key_heads = 2,
+                     .head_size = 4,
+                     .scale = 0.5F,
+                     .rope = 0,
+                     .value_norm = true,
+                     .keys_as_values = true,
+                     .shared_slot = 1};
+  const DenseFeedForwardSpec fused{.width = 7, .fused_projection = true};
+  std::vector<BlockSpec> blocks{{sliding, fused, true, true}, {full, fused, false, true}};
+  sliding.reuses_keys = full.reuses_keys = true;
+  blocks.insert(blocks.end(),
+                {{sliding, fused}, {full, fused, true}, {sliding, fused, false, true}});
+  return {.vocabulary = vocabulary,
+          .hidden = 11,
+          .max_positions = 160,
+          .tied_head = true,
+          .norm = {.epsilon = 0.3F, .offset = -0.2F},
+          .rope_frequencies = {{0.7F, 0.1F}},
+          .blocks = blocks,
+          .embedding_scale = 1.7F,
+          .logit_soft_cap = 1.5F,
+          .per_layer_input = {3, vocabulary},
+          .long_rope = {5, {0.4F, 0.03F}}};
 }
 
 }  // namespace
 
-ModelSpec tiny_spec(bool classic, Index vocabulary) {
+ModelSpec tiny_spec(Kind kind, Index vocabulary) {
+  if (kind == Kind::Sharing) return sharing_spec(vocabulary);
+  const bool classic = kind == Kind::Classic;
   const AttentionSpec grouped{.heads = 4,
                               .key_heads = 2,
                               .head_size = 6,
@@ -94,13 +104,15 @@ std::span<float> Tensor::gradient() const { return {parameter.gradient.floats(),
 
 TinyModel::TinyModel(ModelSpec spec, const Selection& has_lora, Index rank, Arena arena)
     : spec_(std::move(spec)),
-      modules_(list_modules(spec_)),
+      modules_(awkward_modules(spec_)),
       weights_(modules_),
       arena_(std::move(arena)) {
   for (ModuleId id = 0; id < modules_.size(); ++id) {
     const ModuleSpec& own = modules_[id];
     Module& module = weights_[id];
-    if (own.role != Role::Head || !spec_.tied_head) {
+    if (own.is_buffer) {
+      module.weight = {as_matrix(arena_.take(DType::F32, 1, 1).data, DType::F32, {1})};
+    } else if (own.role != Role::Head || !spec_.tied_head) {
       add({"weight", id, own}, own.weight_shape(), module.weight);
     }
     if (own.has_bias) add({"bias", id, own}, {own.out}, module.bias);
@@ -115,6 +127,10 @@ TinyModel::TinyModel(ModelSpec spec, const Selection& has_lora, Index rank, Aren
 TinyModel::TinyModel(ModelSpec spec, const Selection& has_lora)
     : TinyModel(std::move(spec), has_lora, 3, Arena(allocate_host(kArenaBytes), kArenaBytes)) {
   Random random(3);
+  for (ModuleId id = 0; id < modules_.size(); ++id) {
+    if (modules_[id].is_buffer)
+      *weights_[id].weight.value.floats() = 0.7F + 0.1F * modules_[id].block;
+  }
   for (const Tensor& tensor : tensors_) {
     const double center = tensor.spec.kind == ModuleKind::Norm ? 0.6 : 0;
     for (float& value : tensor.values())

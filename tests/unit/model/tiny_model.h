@@ -13,9 +13,16 @@
 
 namespace graft::testing {
 
-/// Three unlike blocks that use every mechanism between them, in sizes that fit no vector. The
-/// `classic` kind has LayerNorm, learned positions and a tied head.
-ModelSpec tiny_spec(bool classic, Index vocabulary = 23);
+enum class Kind : std::uint8_t {
+  Modern,
+  /// LayerNorm, learned positions and a tied head.
+  Classic,
+  /// Shared keys, per-layer inputs, output norms, soft caps, and LongRoPE beyond five tokens.
+  Sharing,
+};
+
+/// Unlike blocks, in sizes that fit no vector. Between them the kinds use every mechanism.
+ModelSpec tiny_spec(Kind kind, Index vocabulary = 23);
 
 /// One stored tensor of a model.
 struct Tensor {

@@ -23,6 +23,7 @@ TEST(Batch, ShiftsLabelsAndDropsTokensThatPredictNothing) {
   EXPECT_EQ(batch.positions, (Ids{0, 1, 2, 0, 1}));
   EXPECT_EQ(batch.output_rows, (Ids{1, 2, 3, 4}));
   EXPECT_EQ(batch.labels, (Ids{12, 13, 41, 42}));
+  EXPECT_EQ(batch.sequence_lengths, (std::vector<Index>{6, 3}));
   ASSERT_EQ(batch.spans.size(), 2);
   EXPECT_EQ(batch.spans[1].begin, 3);
   EXPECT_EQ(batch.spans[1].length, 2);
@@ -43,8 +44,12 @@ TEST(Batch, PlacesCachedTokensInTheirPages) {
   constexpr std::int32_t kPage = kPageTokens;
   const Ids pages{3, 1};
   Batch batch;
-  batch.add_cached(Ids{5}, 0, Indices(pages).last(1), false);
-  batch.add_cached(Ids{6, 7}, kPage - 1, pages, true);
+  Ids longer(kPage - 1);
+  longer.insert(longer.end(), {6, 7});
+  batch.add_cached(Ids{5, 9}, 0, 1, Indices(pages).last(1));
+  batch.add_cached(longer, kPage - 1, 2, pages);
+  EXPECT_EQ(batch.tokens, (Ids{5, 6, 7}));
+  EXPECT_EQ(batch.sequence_lengths, (std::vector<Index>{2, kPage + 1}));
   EXPECT_EQ(batch.positions, (Ids{0, kPage - 1, kPage}));
   EXPECT_EQ(batch.cache_rows, (Ids{kPage, 4 * kPage - 1, kPage}));
   EXPECT_EQ(batch.output_rows, (Ids{2}));
