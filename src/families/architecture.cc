@@ -17,9 +17,14 @@ struct Wrapper {
   // transformers' defaults.
   std::string_view family;
   bool tied_head = false;
+  // In transformers its head leaves out the soft cap that the text model's own has.
+  bool drops_logit_cap = false;
 };
 
 constexpr std::array kWrappers = {
+    Wrapper{"gemma3", "model.language_model", "gemma3_text", true, true},
+    Wrapper{"gemma4", "model.language_model", "gemma4_text", true},
+    Wrapper{"gemma4_unified", "model.language_model", "gemma4_unified_text", true},
     Wrapper{"idefics3", "model.text_model", "llama", false},
     Wrapper{"llava", "model.language_model", "llama", false},
     Wrapper{"mistral3", "model.language_model", "mistral", true},
@@ -29,9 +34,6 @@ constexpr std::array kWrappers = {
 void refuse_unimplemented(const Config& config) {
   if (!config.flag("is_causal", true))
     config.refuse("is_causal", "but Graft's attention is causal");
-  if (config.is_set("per_layer_config")) {
-    config.refuse("per_layer_config", "which Graft does not implement");
-  }
 }
 
 class ModuleLister {
@@ -161,6 +163,12 @@ Architecture read_architecture(const Config& config) {
   ModuleNames names = family.names;
   if (wrapped) {
     if (!config.has("text_config")) config.refuse("text_config", "so the text model is unknown");
+    refuse_per_layer_config(config);
+    if (wrapper->drops_logit_cap && result.spec.logit_soft_cap != 0) {
+      text.refuse("final_logit_softcapping",
+                  "which transformers applies to the text model alone but not inside this one; set "
+                  "it to null to run without it");
+    }
     result.wrapper = type;
     result.spec.tied_head |= config.flag("tie_word_embeddings", wrapper->tied_head);
     names.body = wrapper->body;

@@ -131,6 +131,18 @@ std::vector<Index> Config::integers(std::string_view key) const {
   return integers;
 }
 
+std::vector<double> Config::positives(std::string_view key) const {
+  std::vector<double> numbers;
+  for (const Json& item : as_list(find(key))) {
+    const double number = item.is_number() ? item.get<double>() : 0;
+    if (number < std::numeric_limits<float>::min() || number > std::numeric_limits<float>::max()) {
+      refuse(key, "but must be a list of numbers above zero");
+    }
+    numbers.push_back(number);
+  }
+  return numbers;
+}
+
 Config Config::section(std::string_view key) const {
   const Json* value = find(key);
   if (value != nullptr && !value->is_object()) refuse(key, "but must be an object");

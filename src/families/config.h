@@ -44,9 +44,11 @@ class Config {
   double positive(std::string_view key, std::optional<double> fallback = {}) const;
   std::string text(std::string_view key, std::string_view fallback) const;
 
-  /// Both take a single value for a list of one.
+  /// Each takes a single value for a list of one.
   std::vector<std::string> texts(std::string_view key) const;
   std::vector<Index> integers(std::string_view key) const;
+  /// Numbers above zero that fit a float.
+  std::vector<double> positives(std::string_view key) const;
 
   /// A nested object, empty if absent.
   Config section(std::string_view key) const;

@@ -13,4 +13,10 @@ Nonlinearity read_nonlinearity(const Config& config, std::string_view key,
                 "which Graft does not implement; it has silu and gelu_new (gelu_pytorch_tanh)");
 }
 
+void refuse_per_layer_config(const Config& config) {
+  if (config.is_set("per_layer_config")) {
+    config.refuse("per_layer_config", "which Graft does not implement for this family");
+  }
+}
+
 }  // namespace graft

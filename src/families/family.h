@@ -17,6 +17,8 @@ inline constexpr Index kMaxHeadSize = 4096;
 
 /// What transformers calls a family's modules. The head is always "lm_head", beside the body.
 struct ModuleNames {
+  using RoleNames = std::initializer_list<std::pair<Role, std::string_view>>;
+
   /// The module that holds all but the head, and its list of blocks.
   std::string_view body;
   std::string_view blocks;
@@ -26,9 +28,20 @@ struct ModuleNames {
   std::array<std::string_view, kRoleCount> roles;
 
   constexpr ModuleNames(std::string_view body_name, std::string_view blocks_name,
-                        bool stored_transposed,
-                        std::initializer_list<std::pair<Role, std::string_view>> names)
+                        bool stored_transposed, RoleNames names)
       : body(body_name), blocks(blocks_name), transposed(stored_transposed) {
+    rename(names);
+  }
+
+  /// These names, with more or others for some roles.
+  constexpr ModuleNames with(RoleNames names) const {
+    ModuleNames result = *this;
+    result.rename(names);
+    return result;
+  }
+
+ private:
+  constexpr void rename(RoleNames names) {
     for (const auto& [role, name] : names) roles[static_cast<std::size_t>(role)] = name;
   }
 };
@@ -48,6 +61,9 @@ std::span<const std::pair<std::string_view, const Family*>> all_families();
 /// The activation function that `key` names.
 Nonlinearity read_nonlinearity(const Config& config, std::string_view key,
                                std::string_view fallback);
+
+/// For the families whose layers all have the config's own settings.
+void refuse_per_layer_config(const Config& config);
 
 /// The family of config.json's `model_type`, or `fallback` if it has none.
 const Family& find_family(const Config& config, std::string_view fallback);

@@ -22,6 +22,7 @@ constexpr ModuleNames kNames("transformer", "h", true,
                              });
 
 ModelSpec read_spec(const Config& config) {
+  refuse_per_layer_config(config);
   if (config.flag("add_cross_attention", false)) {
     config.refuse("add_cross_attention", "but Graft runs decoders that have no encoder");
   }

@@ -33,6 +33,7 @@ class Hasher {
     add_if_set("value norm", spec.value_norm);
     add_if_set("keys as values", spec.keys_as_values);
     add_if_set("shared slot", spec.shared_slot, -1);
+    add_if_set("reuses keys", spec.reuses_keys);
   }
 
   void add(const DenseFeedForwardSpec& spec) { add_numbers(spec.function); }

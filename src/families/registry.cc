@@ -4,13 +4,27 @@
 
 namespace graft {
 
-extern const Family kGpt2, kLlama, kMistral, kQwen2, kQwen3;
+extern const Family kGemma, kGemma2, kGemma3, kGemma4, kGemma4Unified, kGlm, kGlm4, kGpt2, kLlama,
+    kMistral, kPhi3, kQwen2, kQwen3, kSmolLm3;
 
 namespace {
 
 constexpr std::pair<std::string_view, const Family*> kFamilies[] = {
-    {"gpt2", &kGpt2},       {"llama", &kLlama}, {"ministral", &kMistral},
-    {"mistral", &kMistral}, {"qwen2", &kQwen2}, {"qwen3", &kQwen3},
+    {"gemma", &kGemma},
+    {"gemma2", &kGemma2},
+    {"gemma3_text", &kGemma3},
+    {"gemma4_text", &kGemma4},
+    {"gemma4_unified_text", &kGemma4Unified},
+    {"glm", &kGlm},
+    {"glm4", &kGlm4},
+    {"gpt2", &kGpt2},
+    {"llama", &kLlama},
+    {"ministral", &kMistral},
+    {"mistral", &kMistral},
+    {"phi3", &kPhi3},
+    {"qwen2", &kQwen2},
+    {"qwen3", &kQwen3},
+    {"smollm3", &kSmolLm3},
 };
 
 }  // namespace

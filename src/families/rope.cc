@@ -2,6 +2,8 @@
 // the thousands, so the frequency's last bit shows in the result.
 #include "families/rope.h"
 
+#include <fmt/core.h>
+
 #include <algorithm>
 #include <cmath>
 #include <numbers>
@@ -17,10 +19,10 @@ constexpr float f32(double value) { return static_cast<float>(value); }
 float divide(double number, float tensor) { return (1 / tensor) * f32(number); }
 
 // For each pair of columns, the positions in which it turns by one radian.
-std::vector<float> periods(double theta, Index head_size) {
+std::vector<float> periods(double theta, Index columns) {
   std::vector<float> result;
-  for (Index column = 0; column < head_size; column += 2) {
-    const float exponent = static_cast<float>(column) / static_cast<float>(head_size);
+  for (Index column = 0; column < columns; column += 2) {
+    const float exponent = static_cast<float>(column) / static_cast<float>(columns);
     result.push_back(f32(std::pow(double{f32(theta)}, double{exponent})));
   }
   return result;
@@ -56,11 +58,11 @@ double yarn_magnitude(const Config& settings, double factor) {
 
 // The same idea, with the blend linear in the column and the attention sharpened.
 void scale_yarn(const Config& settings, double theta, double trained_length, RopeSpec& rope) {
-  const Index head_size = 2 * std::ssize(rope.frequencies);
+  const Index columns = 2 * std::ssize(rope.frequencies);
   const double factor = settings.positive("factor", rope.max_positions / trained_length);
   const auto pair_that_turns = [&](std::string_view key, double fallback) {
     const double turns = settings.is_set(key) ? settings.positive(key) : fallback;
-    return head_size * std::log(trained_length / (turns * kTurn)) / (2 * std::log(theta));
+    return columns * std::log(trained_length / (turns * kTurn)) / (2 * std::log(theta));
   };
   double first = pair_that_turns("beta_fast", 32);
   double last = pair_that_turns("beta_slow", 1);
@@ -69,10 +71,10 @@ void scale_yarn(const Config& settings, double theta, double trained_length, Rop
     last = std::ceil(last);
   }
   first = std::max(first, 0.0);
-  last = std::min<double>(last, head_size - 1);
+  last = std::min<double>(last, columns - 1);
   if (first == last) last += 0.001;
 
-  const std::vector<float> period = periods(theta, head_size);
+  const std::vector<float> period = periods(theta, columns);
   for (std::size_t pair = 0; pair < period.size(); ++pair) {
     const float ramp = (static_cast<float>(pair) - f32(first)) / f32(last - first);
     const float kept = 1 - std::clamp(ramp, 0.0F, 1.0F);
@@ -84,51 +86,145 @@ void scale_yarn(const Config& settings, double theta, double trained_length, Rop
   rope.max_positions = std::max(rope.max_positions, static_cast<Index>(extended));
 }
 
-void refuse_unimplemented(const Config& config, const Config& settings) {
-  for (const Config* place : {&config, &settings}) {
-    if (place->number("partial_rotary_factor", 1) != 1) {
-      place->refuse("partial_rotary_factor", "but this family turns every column of a head");
+// Each pair has its own factor: one for sequences within the trained length, one for the others.
+void scale_longrope(const Config& settings, double theta, double trained_length, RopeSpec& rope) {
+  const std::vector<float> period = periods(theta, 2 * std::ssize(rope.frequencies));
+  const auto stretched = [&](std::string_view key) {
+    const std::vector<double> factors = settings.positives(key);
+    if (factors.size() != period.size()) {
+      settings.refuse(
+          key,
+          fmt::format(
+              "but longrope needs a list of {} numbers, one for each pair of columns that turns",
+              period.size()));
     }
+    std::vector<float> frequencies(period.size());
+    for (std::size_t i = 0; i < period.size(); ++i)
+      frequencies[i] = 1 / (f32(factors[i]) * period[i]);
+    return frequencies;
+  };
+  rope.frequencies = stretched("short_factor");
+  if (std::vector<float> beyond = stretched("long_factor"); beyond != rope.frequencies) {
+    rope.long_rope = {static_cast<Index>(trained_length), std::move(beyond)};
   }
+  const double factor = settings.positive("factor", rope.max_positions / trained_length);
+  const double grown = factor > 1 ? std::sqrt(1 + std::log(factor) / std::log(trained_length)) : 1;
+  rope.magnitude = settings.has("attention_factor") ? settings.positive("attention_factor") : grown;
+}
+
+void scale_linear(double factor, RopeSpec& rope) {
+  for (float& frequency : rope.frequencies) frequency /= f32(factor);
+}
+
+// What a set of RoPE frequencies is made from, with transformers' defaults applied.
+struct RopeRecipe {
+  // "default", "linear", "llama3", "yarn", "longrope" or "proportional".
+  std::string type;
+  double theta = 0;
+  // `partial_rotary_factor`.
+  double turned_share = 1;
+  Index trained_length = 0;
+  // The section of the config that holds the scaling's own keys.
+  Config settings;
+};
+
+const char* type_key(const Config& settings) {
+  return settings.has("rope_type") ? "rope_type" : "type";
+}
+
+constexpr std::string_view kShare = "partial_rotary_factor";
+constexpr std::string_view kTrainedLength = "original_max_position_embeddings";
+
+// How many of a head's columns RoPE is made for. A proportional one takes all, and stops some.
+Index rope_columns(const Config& place, const RopeRecipe& recipe, bool may_leave_out,
+                   Index head_size) {
+  if (recipe.turned_share > 1) place.refuse(kShare, "but must not be above 1");
+  if (recipe.turned_share == 1 || recipe.type == "proportional") return head_size;
+  if (!may_leave_out) place.refuse(kShare, "but this family turns every column of a head");
+  const auto columns = static_cast<Index>(head_size * recipe.turned_share);
+  if (columns == 0 || columns % 2 != 0) {
+    place.refuse(kShare,
+                 fmt::format("and RoPE cannot pair {} of a head's {} columns", columns, head_size));
+  }
+  return columns;
+}
+
+// The settings are `parent`'s section `key`.
+RopeSpec make_rope(const Config& parent, std::string_view key, const RopeRecipe& recipe,
+                   Index columns, Index max_positions) {
+  const auto& [type, theta, turned_share, trained_length, settings] = recipe;
+  RopeSpec rope{.max_positions = max_positions};
+  for (const float period : periods(theta, columns)) rope.frequencies.push_back(1 / period);
+  if (type == "linear") {
+    scale_linear(settings.positive("factor"), rope);
+  } else if (type == "proportional") {
+    scale_linear(settings.positive("factor", 1), rope);
+  } else if (type == "llama3") {
+    scale_llama3(settings, trained_length, rope);
+  } else if (type == "yarn") {
+    scale_yarn(settings, theta, trained_length, rope);
+  } else if (type == "longrope") {
+    scale_longrope(settings, theta, trained_length, rope);
+  } else if (type != "default") {
+    settings.refuse(type_key(settings),
+                    "a RoPE scaling that Graft does not implement; it has linear, llama3, yarn, "
+                    "longrope and proportional");
+  }
+  const auto usable = [](float value) { return std::isfinite(value) && value > 0; };
+  if (!std::ranges::all_of(rope.frequencies, usable) ||
+      !std::ranges::all_of(rope.long_rope.frequencies, usable) ||
+      !(rope.magnitude >= 1e-6 && rope.magnitude <= 1e6)) {
+    parent.refuse(key, "which gives rotations that are out of range");
+  }
+  if (type == "proportional") {
+    const auto turning_pairs = static_cast<Index>(turned_share * columns) / 2;
+    std::fill(rope.frequencies.begin() + turning_pairs, rope.frequencies.end(), 0.0F);
+  }
+  return rope;
+}
+
+}  // namespace
+
+RopeSpec read_rope(const Config& config, const RopeRules& rules, Index head_size,
+                   Index max_positions) {
+  const char* key = config.is_set("rope_scaling") ? "rope_scaling" : "rope_parameters";
+  const Config settings = config.section(key);
   for (const char* layer_type : {"full_attention", "sliding_attention"}) {
     if (settings.has(layer_type)) {
       settings.refuse(layer_type, "but this family has one RoPE for all its layers");
     }
   }
+  const Config& share_place = settings.has(kShare) ? settings : config;
+  RopeRecipe recipe{
+      .type = settings.text(type_key(settings), "default"),
+      .theta = settings.positive("rope_theta", config.positive("rope_theta", rules.theta)),
+      .turned_share =
+          share_place.positive(kShare, config.is_null(kShare) ? 1 : rules.turned_share.value_or(1)),
+      .trained_length = config.size(kTrainedLength, rules.trained_length.value_or(settings.size(
+                                                        kTrainedLength, max_positions))),
+      .settings = settings};
+  if (rules.has_old_longrope_names && (recipe.type == "su" || recipe.type == "yarn"))
+    recipe.type = "longrope";
+  const Index columns =
+      rope_columns(share_place, recipe, rules.turned_share.has_value(), head_size);
+  return make_rope(config, key, recipe, columns, max_positions);
 }
 
-}  // namespace
-
-RopeSpec read_rope(const Config& config, Index head_size, Index max_positions) {
-  const char* key = config.is_set("rope_scaling") ? "rope_scaling" : "rope_parameters";
-  const Config settings = config.section(key);
-  refuse_unimplemented(config, settings);
-
-  const double theta = settings.positive("rope_theta", config.positive("rope_theta", 10000));
-  constexpr std::string_view kTrainedLength = "original_max_position_embeddings";
-  const auto trained_length = static_cast<double>(
-      config.size(kTrainedLength, settings.size(kTrainedLength, max_positions)));
-
-  RopeSpec rope{.max_positions = max_positions};
-  for (const float period : periods(theta, head_size)) rope.frequencies.push_back(1 / period);
-
-  const char* type_key = settings.has("rope_type") ? "rope_type" : "type";
-  const std::string type = settings.text(type_key, "default");
-  if (type == "linear") {
-    const float factor = f32(settings.positive("factor"));
-    for (float& frequency : rope.frequencies) frequency /= factor;
-  } else if (type == "llama3") {
-    scale_llama3(settings, trained_length, rope);
-  } else if (type == "yarn") {
-    scale_yarn(settings, theta, trained_length, rope);
-  } else if (type != "default") {
-    settings.refuse(type_key,
-                    "a RoPE scaling that Graft does not implement; it has linear, llama3 and yarn");
+RopeSpec read_layer_rope(const Config& parent, std::string_view key, std::optional<double> theta,
+                         Index head_size, Index max_positions) {
+  const Config settings = parent.section(key);
+  if (!settings.flag("truncate", true)) {
+    settings.refuse("truncate", "which transformers does not read for a layer type; remove it");
   }
-  const auto usable = [](float value) { return std::isfinite(value) && value > 0; };
-  if (!std::ranges::all_of(rope.frequencies, usable) || rope.magnitude < 1e-6 ||
-      rope.magnitude > 1e6) {
-    config.refuse(key, "which gives rotations that are out of range");
+  const RopeRecipe recipe{.type = settings.text(type_key(settings), "default"),
+                          .theta = settings.positive("rope_theta", theta),
+                          .turned_share = settings.positive(kShare, 1),
+                          .trained_length = settings.size(kTrainedLength, max_positions),
+                          .settings = settings};
+  const Index columns = rope_columns(settings, recipe, false, head_size);
+  RopeSpec rope = make_rope(parent, key, recipe, columns, max_positions);
+  if (rope.long_rope.trained_length > 0) {
+    settings.refuse("long_factor", "but for a layer type Graft needs it to equal 'short_factor'");
   }
   return rope;
 }

@@ -1,20 +1,42 @@
 #pragma once
 
+#include <optional>
+#include <string_view>
 #include <vector>
 
 #include "families/config.h"
+#include "families/model_spec.h"
 
 namespace graft {
 
 struct RopeSpec {
   std::vector<float> frequencies;
-  /// What transformers multiplies both the queries and the keys by.
+  /// What transformers multiplies the turned columns of both queries and keys by.
   double magnitude = 1;
   /// The model's limit, which scaling may extend.
   Index max_positions = 0;
+  LongRopeSpec long_rope;
+};
+
+/// How a family's reading of the RoPE settings differs from the others'.
+struct RopeRules {
+  /// The default `rope_theta`.
+  double theta = 10000;
+  /// The default `partial_rotary_factor`. Empty if the family's code cannot leave columns out.
+  std::optional<double> turned_share;
+  /// A default for the top-level `original_max_position_embeddings`, which wins over the settings'.
+  std::optional<Index> trained_length;
+  /// LongRoPE was once called "su" and "yarn".
+  bool has_old_longrope_names = false;
 };
 
 /// Reads `rope_parameters`, or the older `rope_theta` and `rope_scaling`.
-RopeSpec read_rope(const Config& config, Index head_size, Index max_positions);
+RopeSpec read_rope(const Config& config, const RopeRules& rules, Index head_size,
+                   Index max_positions);
+
+/// The RoPE of one layer type, whose settings are `parent`'s section `key`. `theta` is the default,
+/// if there is one.
+RopeSpec read_layer_rope(const Config& parent, std::string_view key, std::optional<double> theta,
+                         Index head_size, Index max_positions);
 
 }  // namespace graft

@@ -2,43 +2,41 @@
 
 #include <fmt/core.h>
 
+#include <algorithm>
 #include <cmath>
-
-#include "families/rope.h"
 
 namespace graft {
 namespace {
 
+// RoPE's `magnitude` is on both the queries and the keys.
+float score_scale(const RotaryTraits& traits, Index head_size, double magnitude) {
+  return static_cast<float>(magnitude * magnitude /
+                            traits.score_divisor.value_or(std::sqrt(head_size)));
+}
+
 AttentionSpec read_attention(const Config& config, const RotaryTraits& traits, Index hidden) {
-  const Index heads = config.size("num_attention_heads", 32);
+  const Index heads = config.size("num_attention_heads", traits.heads);
   constexpr std::string_view kKeyHeads = "num_key_value_heads";
-  const Index key_heads =
-      config.is_null(kKeyHeads) ? heads : config.size(kKeyHeads, traits.key_heads.value_or(heads));
-  if (heads % key_heads != 0) {
-    config.refuse(kKeyHeads, fmt::format("and {} key heads cannot be shared evenly by {} heads",
-                                         key_heads, heads));
-  }
-  const Index head_size =
-      config.size("head_dim", traits.head_size.value_or(hidden / heads), kMaxHeadSize);
-  if (head_size % 2 != 0) {
-    config.refuse("head_dim", fmt::format("and RoPE cannot pair a head's {} columns", head_size));
-  }
-  return {.heads = heads,
-          .key_heads = key_heads,
-          .head_size = head_size,
-          .rope = 0,
-          .projection_bias = traits.projection_bias,
-          .output_bias = traits.output_bias,
-          .head_norms = traits.head_norms};
+  AttentionSpec attention{
+      .heads = heads,
+      .key_heads = config.is_null(kKeyHeads) ? heads : traits.key_heads.value_or(heads),
+      .head_size = traits.head_size.value_or(hidden / heads),
+      .fused_projection = traits.fused_attention,
+      .projection_bias = traits.projection_bias,
+      .output_bias = traits.output_bias,
+      .head_norms = traits.head_norms,
+      .neighbour_pairs = traits.neighbour_pairs};
+  read_head_shape(config, kKeyHeads, "head_dim", attention);
+  attention.scale = score_scale(traits, attention.head_size, 1);
+  return attention;
 }
 
 // One for each block.
-std::vector<Index> read_windows(const Config& config, const SlidingWindow& window) {
-  const Index blocks = config.size("num_hidden_layers", 32, kMaxBlocks);
+std::vector<Index> read_windows(const Config& config, const SlidingWindow& window, Index blocks) {
   std::vector<Index> windows;
   if (!config.has("layer_types")) {
     for (Index block = 0; block < blocks; ++block) {
-      windows.push_back(block >= window.first_block ? window.size : 0);
+      windows.push_back(window.applies_to(block) ? window.size : 0);
     }
     return windows;
   }
@@ -58,28 +56,67 @@ std::vector<Index> read_windows(const Config& config, const SlidingWindow& windo
 
 }  // namespace
 
-ModelSpec read_rotary_decoder(const Config& config, const RotaryTraits& traits) {
-  const Index hidden = config.size("hidden_size", 4096);
+void read_head_shape(const Config& config, std::string_view key_heads_key,
+                     std::string_view head_size_key, AttentionSpec& attention) {
+  attention.key_heads = config.size(key_heads_key, attention.key_heads);
+  if (attention.heads % attention.key_heads != 0) {
+    config.refuse(key_heads_key, fmt::format("and {} key heads cannot be shared evenly by {} heads",
+                                             attention.key_heads, attention.heads));
+  }
+  attention.head_size = config.size(head_size_key, attention.head_size, kMaxHeadSize);
+  if (attention.head_size % 2 != 0) {
+    config.refuse(head_size_key,
+                  fmt::format("and RoPE cannot pair a head's {} columns", attention.head_size));
+  }
+}
+
+ModelSpec read_decoder_without_rope(const Config& config, const RotaryTraits& traits) {
+  const Index hidden = config.size("hidden_size", traits.hidden);
   AttentionSpec attention = read_attention(config, traits, hidden);
-  const RopeSpec rope = read_rope(config, attention.head_size,
-                                  config.size("max_position_embeddings", traits.max_positions));
-  attention.scale =
-      static_cast<float>(rope.magnitude * rope.magnitude / std::sqrt(attention.head_size));
   const DenseFeedForwardSpec feed_forward{
       .width = config.size("intermediate_size", traits.width),
-      .function = read_nonlinearity(config, "hidden_act", "silu"),
-      .bias = traits.feed_forward_bias};
+      .function =
+          traits.function ? *traits.function : read_nonlinearity(config, "hidden_act", "silu"),
+      .bias = traits.feed_forward_bias,
+      .fused_projection = traits.fused_feed_forward};
 
-  ModelSpec spec{.vocabulary = config.size("vocab_size", traits.vocabulary),
-                 .hidden = hidden,
-                 .max_positions = rope.max_positions,
-                 .tied_head = config.flag("tie_word_embeddings", false),
-                 .norm = {.epsilon = static_cast<float>(config.positive("rms_norm_eps", 1e-6))},
-                 .rope_frequencies = {rope.frequencies}};
-  for (const Index window : read_windows(config, traits.window)) {
+  ModelSpec spec{
+      .vocabulary = config.size("vocab_size", traits.vocabulary),
+      .hidden = hidden,
+      .max_positions = config.size("max_position_embeddings", traits.max_positions),
+      .tied_head = config.flag("tie_word_embeddings", traits.tied_head),
+      .norm = {.epsilon = static_cast<float>(config.positive("rms_norm_eps", traits.epsilon))}};
+  const Index blocks = config.size("num_hidden_layers", traits.blocks, kMaxBlocks);
+  for (const Index window : read_windows(config, traits.window, blocks)) {
     attention.window = window;
-    spec.blocks.push_back({attention, feed_forward});
+    spec.blocks.push_back({attention, feed_forward, traits.output_norms});
   }
+  return spec;
+}
+
+void add_rope(ModelSpec& spec, const RopeSpec& rope, const RotaryTraits& traits,
+              const BlockFilter& turns) {
+  for (Index block = 0; block < std::ssize(spec.blocks); ++block) {
+    if (!turns(block)) continue;
+    AttentionSpec& attention = attention_of(spec.blocks[block]);
+    attention.rope = static_cast<int>(spec.rope_frequencies.size());
+    if (2 * std::ssize(rope.frequencies) == attention.head_size) {
+      attention.scale = score_scale(traits, attention.head_size, rope.magnitude);
+    } else {
+      attention.rope_magnitude = static_cast<float>(rope.magnitude);
+    }
+  }
+  spec.rope_frequencies.push_back(rope.frequencies);
+  spec.long_rope = rope.long_rope;
+  spec.max_positions = std::max(spec.max_positions, rope.max_positions);
+}
+
+ModelSpec read_rotary_decoder(const Config& config, const RotaryTraits& traits,
+                              const BlockFilter& turns) {
+  refuse_per_layer_config(config);
+  ModelSpec spec = read_decoder_without_rope(config, traits);
+  const Index head_size = attention_of(spec.blocks.front()).head_size;
+  add_rope(spec, read_rope(config, traits.rope, head_size, spec.max_positions), traits, turns);
   return spec;
 }
 
@@ -90,7 +127,8 @@ SlidingWindow read_window(const Config& config) {
 
 SlidingWindow read_switched_window(const Config& config) {
   if (!config.flag("use_sliding_window", false)) return {};
-  return {read_window(config).size, config.integer("max_window_layers", 28)};
+  const Index first = config.integer("max_window_layers", 28);
+  return {read_window(config).size, [first](Index block) { return block >= first; }};
 }
 
 }  // namespace graft

@@ -1,8 +1,10 @@
 #pragma once
 
+#include <functional>
 #include <optional>
 
 #include "families/family.h"
+#include "families/rope.h"
 
 // What the families that follow Llama share: RMSNorm, RoPE, grouped keys and a gated feed-forward,
 // under the same config keys and module names.
@@ -15,42 +17,77 @@ inline constexpr ModuleNames kRotaryNames("model", "layers", false,
                                               {Role::Query, "self_attn.q_proj"},
                                               {Role::Key, "self_attn.k_proj"},
                                               {Role::Value, "self_attn.v_proj"},
+                                              {Role::QueryKeyValue, "self_attn.qkv_proj"},
                                               {Role::QueryNorm, "self_attn.q_norm"},
                                               {Role::KeyNorm, "self_attn.k_norm"},
                                               {Role::AttentionOutput, "self_attn.o_proj"},
                                               {Role::FeedForwardNorm, "post_attention_layernorm"},
                                               {Role::Gate, "mlp.gate_proj"},
                                               {Role::Up, "mlp.up_proj"},
+                                              {Role::GateUp, "mlp.gate_up_proj"},
                                               {Role::Down, "mlp.down_proj"},
                                               {Role::FinalNorm, "norm"},
                                           });
 
+using BlockFilter = std::function<bool(Index block)>;
+
+inline bool all_blocks(Index /*block*/) { return true; }
+
 struct SlidingWindow {
   /// 0 for none.
   Index size = 0;
-  /// The first block that has it, unless `layer_types` says which do.
-  Index first_block = 0;
+  /// The blocks that have it, unless `layer_types` says which do.
+  BlockFilter applies_to = all_blocks;
 };
 
 /// How one family differs from the others.
 struct RotaryTraits {
   // transformers' defaults for keys that a config leaves out.
   Index vocabulary = 0;
+  Index hidden = 4096;
   Index width = 0;
+  Index blocks = 32;
   Index max_positions = 0;
+  Index heads = 32;
   /// Empty for as many as there are query heads.
   std::optional<Index> key_heads;
   /// Empty for hidden / heads.
   std::optional<Index> head_size;
+  double epsilon = 1e-6;
+  bool tied_head = false;
 
+  /// Empty for the one that `hidden_act` names.
+  std::optional<Nonlinearity> function;
+  /// What the products of queries and keys are divided by. Empty for the root of the head size.
+  std::optional<double> score_divisor;
+  bool fused_attention = false;
+  bool fused_feed_forward = false;
   bool projection_bias = false;
   bool output_bias = false;
   bool feed_forward_bias = false;
   bool head_norms = false;
+  bool output_norms = false;
+  bool neighbour_pairs = false;
   SlidingWindow window;
+  RopeRules rope;
 };
 
-ModelSpec read_rotary_decoder(const Config& config, const RotaryTraits& traits);
+inline AttentionSpec& attention_of(BlockSpec& block) {
+  return std::get<AttentionSpec>(block.mixer);
+}
+
+/// With one RoPE, in the blocks that `turns` picks.
+ModelSpec read_rotary_decoder(const Config& config, const RotaryTraits& traits,
+                              const BlockFilter& turns = all_blocks);
+
+/// Its two steps, for a family that has several RoPEs.
+ModelSpec read_decoder_without_rope(const Config& config, const RotaryTraits& traits);
+void add_rope(ModelSpec& spec, const RopeSpec& rope, const RotaryTraits& traits,
+              const BlockFilter& turns);
+
+/// Sets the key heads and the head size from the keys that `config` has, and checks them.
+void read_head_shape(const Config& config, std::string_view key_heads_key,
+                     std::string_view head_size_key, AttentionSpec& attention);
 
 /// `sliding_window`, for all blocks. It is 4096 if left out, and off if null.
 SlidingWindow read_window(const Config& config);

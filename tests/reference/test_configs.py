@@ -8,6 +8,7 @@ import safetensors.torch
 import torch
 import transformers
 from edited_models import ABSENT, Checker, edited, load, renamed, without
+from tiny_models import CONFIGS
 
 LLAMA3 = {
     "rope_type": "llama3",
@@ -17,6 +18,9 @@ LLAMA3 = {
     "original_max_position_embeddings": 56,
 }
 YARN = {"rope_type": "yarn", "factor": 4.0, "original_max_position_embeddings": 128}
+
+LONGROPE = {"short_factor": [1.0, 1.5, 2.0] * 3, "long_factor": [4.0, 2.0, 3.0] * 3}
+SLIDING, FULL = "sliding_attention", "full_attention"
 
 
 @pytest.fixture
@@ -68,6 +72,76 @@ SETTINGS = {
         absent("layer_norm_epsilon", "activation_function", "scale_attn_by_inverse_layer_idx"),
     ),
     "gpt2 unscaled": ("gpt2", {"scale_attn_weights": False}),
+    "longrope in another family": (
+        "mistral",
+        old_rope(
+            {
+                "rope_type": "longrope",
+                "short_factor": [1.5] * 7,
+                "long_factor": [3.0] * 7,
+                "original_max_position_embeddings": 40,
+            }
+        ),
+    ),
+    "proportional": (
+        "smollm2",
+        old_rope({"rope_type": "proportional", "partial_rotary_factor": 0.6, "factor": 2.0}),
+    ),
+    "smollm3 defaults": (
+        "smollm3",
+        absent("rope_parameters", "no_rope_layers", "layer_types", "tie_word_embeddings"),
+    ),
+    "smollm3 listed layers": ("smollm3", {"no_rope_layers": [0, 1, 0], "layer_types": ABSENT}),
+    "phi3 defaults": (
+        "phi3",
+        absent("rope_parameters", "partial_rotary_factor", "rms_norm_eps", "sliding_window"),
+    ),
+    "phi3 su": ("phi3", old_rope(LONGROPE | {"type": "su"})),
+    "phi3 yarn is longrope": ("phi3", old_rope(LONGROPE | {"type": "yarn", "factor": 3.0})),
+    "phi3 own magnitude": (
+        "phi3",
+        old_rope(LONGROPE | {"type": "longrope", "attention_factor": 0.8}),
+    ),
+    "phi3 default trained length": ("phi3", absent("original_max_position_embeddings")),
+    "phi3 share at the top": ("phi3", old_rope(None) | {"partial_rotary_factor": 0.34}),
+    "glm defaults": (
+        "glm4",
+        absent("rope_parameters", "partial_rotary_factor", "rms_norm_eps", "attention_bias"),
+    ),
+    "glm yarn on half a head": ("glm4", old_rope(YARN)),
+    "glm whole heads": ("glm", old_rope(None) | {"partial_rotary_factor": 1.0}),
+    "gemma means the tanh form": ("gemma", {"hidden_act": "gelu"}),
+    "gemma2 defaults": (
+        "gemma2",
+        absent(
+            "attn_logit_softcapping",
+            "final_logit_softcapping",
+            "query_pre_attn_scalar",
+            "layer_types",
+            "hidden_activation",
+        ),
+    ),
+    "gemma2 without caps": (
+        "gemma2",
+        {"attn_logit_softcapping": None, "final_logit_softcapping": None},
+    ),
+    "gemma3 old keys": (
+        "gemma3",
+        old_rope({"rope_type": "linear", "factor": 8.0})
+        | {"rope_local_base_freq": 50.0, "layer_types": ABSENT, "sliding_window_pattern": 3},
+    ),
+    "gemma3 defaults": (
+        "gemma3",
+        absent("rope_parameters", "final_logit_softcapping")
+        | {"layer_types": [SLIDING, FULL, SLIDING]},
+    ),
+    "gemma3 yarn in the full layers": ("gemma3", {"rope_parameters": {SLIDING: {}, FULL: YARN}}),
+    "gemma4 old keys": (
+        "gemma4",
+        {"per_layer_config": ABSENT, "global_head_dim": 22, "num_global_key_value_heads": 1},
+    ),
+    "gemma4 defaults": ("gemma4", absent("rope_parameters", "final_logit_softcapping")),
+    "gemma4 ends with a full layer": ("gemma4_unified", {"layer_types": [SLIDING, SLIDING]}),
 }
 
 
@@ -82,6 +156,21 @@ REFUSED = {
     "dynamic": ("llama", old_rope({"type": "dynamic", "factor": 2.0})),
     "longrope": ("llama", {"rope_parameters": {"rope_type": "longrope"}}),
     "partial_rotary_factor": ("llama", {"partial_rotary_factor": 0.5}),
+    "cannot pair 5": ("glm4", old_rope(None) | {"partial_rotary_factor": 0.25}),
+    "long_factor": ("phi3", old_rope(LONGROPE | {"type": "longrope", "long_factor": [1.0]})),
+    "no_rope_layers": ("smollm3", {"no_rope_layers": [1]}),
+    "use_bidirectional_attention": ("gemma3", {"use_bidirectional_attention": True}),
+    '"all"': ("gemma4", {"use_bidirectional_attention": "all"}),
+    "attn_logit_softcapping": ("gemma3", {"attn_logit_softcapping": 50.0}),
+    "final_logit_softcapping": ("gemma2", {"final_logit_softcapping": 0.0}),
+    "rope_parameters.rope_theta": ("gemma3", {"rope_parameters": {"rope_theta": 5.0}}),
+    "rope_type": ("gemma3", old_rope({"type": "linear", "factor": 8.0})),
+    "enable_moe_block": ("gemma4", {"enable_moe_block": True}),
+    "num_kv_shared_layers": ("gemma4", {"num_kv_shared_layers": 4}),
+    "vocab_size_per_layer_input": ("gemma4", {"vocab_size_per_layer_input": 300}),
+    "per_layer_config.2.skip": ("gemma4", {"per_layer_config": {"2": {"skip": ["mlp"]}}}),
+    "per_layer_config.6": ("gemma4", {"per_layer_config": {"6": {"head_dim": 22}}}),
+    "like heads": ("gemma4", {"per_layer_config": {"2": {"head_dim": 22}}}),
     "full_attention": ("qwen3", {"rope_parameters": {"full_attention": {"rope_theta": 5.0}}}),
     "hidden_act": ("llama", {"hidden_act": "gelu"}),
     "activation_function": ("gpt2", {"activation_function": "relu"}),
@@ -156,7 +245,15 @@ VISION = {
     "image_size": 8,
     "patch_size": 4,
 }
-WRAPPERS = {"llava": "qwen3", "mistral3": "mistral", "idefics3": "llama", "smolvlm": "smollm2"}
+WRAPPERS = {
+    "llava": "qwen3",
+    "mistral3": "mistral",
+    "idefics3": "llama",
+    "smolvlm": "smollm2",
+    "gemma3": "gemma3",
+    "gemma4": "gemma4",
+    "gemma4_unified": "gemma4_unified",
+}
 
 
 def load_wrapper(folder):
@@ -167,10 +264,14 @@ def load_wrapper(folder):
 
 def make_wrapper(folder, kind, text_model):
     text = load(text_model)
+    if kind == "gemma3":
+        text.config.final_logit_softcapping = None
+    if kind.startswith("gemma4"):
+        text.config.pad_token_id = 0
     config = transformers.AutoConfig.for_model(
         kind,
         text_config=text.config.to_dict(),
-        vision_config=dict(VISION),
+        vision_config=None if kind == "gemma4_unified" else dict(VISION),
         tie_word_embeddings=text.config.tie_word_embeddings,
         pad_token_id=0,
         image_token_id=1,
@@ -194,6 +295,34 @@ def test_a_wrapped_text_model_runs_and_its_adapter_opens_in_peft(check, tiny_mod
     check.agrees(reference, model, adapter)
 
 
+def test_a_logit_cap_that_the_wrapper_would_drop_is_refused(check, tiny_model, tmp_path):
+    text = json.loads((tiny_model("gemma3") / "config.json").read_text())
+    model = edited(tiny_model("gemma3"), tmp_path / "model", model_type="gemma3", text_config=text)
+    assert "text_config.final_logit_softcapping" in check.refusal(model)
+
+
+def test_spare_keys_of_layers_that_share_get_no_warning(check, tiny_model, tmp_path):
+    def with_spares(tensors):
+        spares = {
+            name.replace("layers.1.", "layers.3."): value.clone()
+            for name, value in tensors.items()
+            if name.startswith(("model.layers.1.self_attn.k_", "model.layers.1.self_attn.v_"))
+        }
+        return tensors | spares
+
+    model = edited(tiny_model("gemma4"), tmp_path / "model", with_spares)
+    assert "warning" not in check.agrees(load(model), model)
+
+
+def test_full_tuning_leaves_buffers_alone(check, tiny_model):
+    model = tiny_model("gemma4")
+    trained = check.train(model, "--method", "full", "--weight-decay", 0.5)
+    check.agrees(load(trained), trained)
+    torch.testing.assert_close(
+        dict(load(trained).named_buffers()), dict(load(model).named_buffers()), rtol=0, atol=0
+    )
+
+
 def test_a_wrapper_is_written_whole(check, tiny_model, tmp_path):
     model = make_wrapper(tmp_path / "model", "llava", tiny_model("mistral"))
     trained = check.train(model, "--method", "full")
@@ -205,16 +334,17 @@ def test_a_wrapper_is_written_whole(check, tiny_model, tmp_path):
     )
 
 
-@pytest.mark.parametrize("family", ["llama", "mistral", "qwen2", "qwen3", "gpt2"])
+@pytest.mark.parametrize("family", sorted({config["model_type"] for config in CONFIGS.values()}))
 def test_absent_sizes_have_transformers_defaults(graft, tmp_path, family):
     """The files are sparse: they have the full default shapes and take no room."""
-    settings = {"model_type": family, "num_hidden_layers": 1}
+    settings = {"model_type": family}
     (tmp_path / "config.json").write_text(json.dumps(settings))
     config = transformers.AutoConfig.from_pretrained(tmp_path)
     with torch.device("meta"):
         reference = transformers.AutoModelForCausalLM.from_config(config)
     header, end = {}, 0
-    for name, weight in reference.named_parameters():
+    buffers = [(name, value) for name, value in reference.named_buffers() if "scalar" in name]
+    for name, weight in [*reference.named_parameters(), *buffers]:
         offsets = [end, end := end + 2 * weight.numel()]
         header[name] = {"dtype": "BF16", "shape": list(weight.shape), "data_offsets": offsets}
     text = json.dumps(header).encode()

@@ -73,6 +73,39 @@ def test_long_prompt_and_long_answer(generate, tiny_model):
     assert_greedy(tiny_models.load(model), prompt, answer)
 
 
+def test_sequences_that_outgrow_the_trained_length_change_their_rope(generate, tiny_model):
+    """Each token is the likeliest in a pass over just the tokens before it."""
+    model = tiny_model("phi3", eos_token_id=None)
+    # Together, those that start again take more than one pass.
+    prompts = random_prompts(model, [63] * 9 + [66, 67, 65, 3])
+    reference = tiny_models.load(model)
+    for prompt, answer in zip(prompts, generate(model, prompts, "--max-tokens", 7), strict=True):
+        assert len(answer) == 7
+        for count, token in enumerate(answer):
+            assert_greedy(reference, prompt + answer[:count], [token])
+
+
+def test_a_chat_that_outgrows_the_trained_length_drops_its_cache(graft, tiny_model):
+    model = tiny_model("phi3", tokenizer=True, vocab_size=len(tiny_models.make_tokenizer()))
+    turns = ["a question", "x y z " * 9]
+    flags = ("--precision", "f32", "--temperature", 0, "--max-tokens", 9)
+    output = graft("chat", model, *flags, input="\n".join(turns) + "\n").stdout
+
+    tokenizer, reference = (
+        transformers.AutoTokenizer.from_pretrained(model),
+        tiny_models.load(model),
+    )
+    messages, lengths = [], []
+    for turn in turns:
+        messages.append({"role": "user", "content": turn})
+        prompt = tokenizer.apply_chat_template(messages, add_generation_prompt=True)["input_ids"]
+        answer = tokenizer.decode(greedy(reference, prompt, 9), skip_special_tokens=True)
+        messages.append({"role": "assistant", "content": answer})
+        lengths.append(len(prompt))
+        assert answer in output
+    assert lengths[0] + 9 < reference.config.original_max_position_embeddings < lengths[1]
+
+
 def test_answer_ends_with_the_models_positions(generate, tiny_model):
     model = tiny_model("gpt2")
     (prompt,) = random_prompts(model, [295])

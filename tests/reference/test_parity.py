@@ -90,6 +90,17 @@ def test_bf16_is_as_accurate_as_autocast(tiny_job, family, method):
     check_bf16_against_autocast(tiny_job(family, method))
 
 
+@pytest.mark.parametrize("family", ["phi3", "gemma4"])
+@each_method
+def test_gradients_however_the_work_is_cut(tiny_job, family, method):
+    """One row is exactly as long as phi3's trained length, and one a token longer."""
+    job = tiny_job(family, method, lengths=(66, 5, 67, 9, 12, 70))
+    expected = runs.reference_gradient(job.reference(), job.rows)
+    for name, tokens in (("together", 512), ("apart", 70)):
+        flags = ("--checkpointing", "on", "--micro-tokens", tokens)
+        runs.assert_tensors_match(job.gradient(name, *flags), expected)
+
+
 @pytest.mark.parametrize("isa", instruction_sets())
 @pytest.mark.parametrize("check", [check_forward_and_backward, check_bf16_against_autocast])
 @pytest.mark.parametrize(("family", "method"), [("qwen3", "lora"), ("gpt2", "full")])
@@ -144,6 +155,10 @@ ADAPTERS = {
     "saved modules": ("mistral", {"modules_to_save": ["embed_tokens", "lm_head"]}),
     "saved tied head": ("smollm2", {"modules_to_save": ["lm_head"]}),
     "saved norms": ("qwen3", {"modules_to_save": ["input_layernorm"]}),
+    "scaled embedding": ("gemma2", {"target_modules": ["embed_tokens", "lm_head"]}),
+    "saved norms with an offset": ("gemma3", {"modules_to_save": ["k_norm"]}),
+    "per-layer embedding": ("gemma4", {"target_modules": ["embed_tokens_per_layer"]}),
+    "shared keys": ("gemma4", {"target_modules": ["k_proj"], "layers_to_transform": [1, 2]}),
 }
 
 

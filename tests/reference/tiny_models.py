@@ -33,6 +33,20 @@ _ROTARY = {
     "rope_parameters": {"rope_type": "default", "rope_theta": 700.0},
 }
 
+_SLIDING, _FULL = "sliding_attention", "full_attention"
+
+# transformers wants a width that the heads divide. The caps are low enough to bend most values.
+_GEMMA = _ROTARY | {"attention_bias": True, "pad_token_id": None}
+_GEMMA2 = _GEMMA | {"sliding_window": 21, "final_logit_softcapping": 2.5}
+_GEMMA4 = _GEMMA2 | {
+    "global_head_dim": 22,
+    "rope_parameters": {
+        _SLIDING: {"rope_type": "default", "rope_theta": 90.0},
+        _FULL: {"rope_type": "proportional", "rope_theta": 700.0, "partial_rotary_factor": 0.4},
+    },
+}
+_GLM = _ROTARY | {"head_dim": 20, "pad_token_id": None}
+
 CONFIGS = {
     # The head works in slices of the vocabulary. The wavelengths (6 to 1,700 positions) fall in
     # all three bands of the RoPE scaling.
@@ -93,6 +107,74 @@ CONFIGS = {
         "scale_attn_by_inverse_layer_idx": True,
         "reorder_and_upcast_attn": True,
     },
+    # The block without RoPE has the window, and must not get YaRN's sharper scores.
+    "smollm3": _ROTARY
+    | {
+        "model_type": "smollm3",
+        "num_hidden_layers": 3,
+        "no_rope_layer_interval": 2,
+        "use_sliding_window": True,
+        "sliding_window": 21,
+        "pad_token_id": None,
+        "rope_parameters": {
+            "rope_type": "yarn",
+            "rope_theta": 700.0,
+            "factor": 4.0,
+            "original_max_position_embeddings": 128,
+        },
+    },
+    # RoPE turns 12 of 18 columns. Rows fall on both sides of the trained length.
+    "phi3": {key: value for key, value in _ROTARY.items() if key != "head_dim"}
+    | {
+        "model_type": "phi3",
+        "hidden_size": 108,
+        "sliding_window": 45,
+        "pad_token_id": None,
+        "original_max_position_embeddings": 66,
+        "rope_parameters": {
+            "rope_type": "longrope",
+            "rope_theta": 700.0,
+            "partial_rotary_factor": 0.67,
+            "short_factor": [1.0, 1.1, 1.3, 1.2, 1.7, 2.0],
+            "long_factor": [1.5, 2.0, 3.1, 4.0, 6.3, 7.0],
+        },
+    },
+    "glm": _GLM | {"model_type": "glm"},
+    "glm4": _GLM | {"model_type": "glm4"},
+    "gemma": _GEMMA | {"model_type": "gemma"},
+    "gemma2": _GEMMA2
+    | {
+        "model_type": "gemma2",
+        "vocab_size": 1601,
+        "query_pre_attn_scalar": 9,
+        "attn_logit_softcapping": 1.5,
+    },
+    "gemma3": _GEMMA2
+    | {
+        "model_type": "gemma3_text",
+        "num_hidden_layers": 3,
+        "sliding_window_pattern": 2,
+        "query_pre_attn_scalar": 9,
+        "rope_parameters": {
+            _SLIDING: {"rope_type": "default", "rope_theta": 90.0},
+            _FULL: {"rope_type": "linear", "rope_theta": 700.0, "factor": 2.5},
+        },
+    },
+    # Block 1's keys have two later readers and block 2's one. Block 0's have none.
+    "gemma4": _GEMMA4
+    | {
+        "model_type": "gemma4_text",
+        "num_hidden_layers": 6,
+        "layer_types": [_SLIDING, _SLIDING, _FULL, _SLIDING, _SLIDING, _FULL],
+        "num_kv_shared_layers": 3,
+        "use_double_wide_mlp": True,
+        "attention_k_eq_v": True,
+        "num_global_key_value_heads": 1,
+        "hidden_size_per_layer_input": 11,
+        "vocab_size_per_layer_input": 331,
+    },
+    "gemma4_unified": _GEMMA4
+    | {"model_type": "gemma4_unified_text", "layer_types": [_SLIDING, _FULL]},
 }
 FAMILIES = tuple(CONFIGS)
 
@@ -136,6 +218,9 @@ def make_model(
         transformers.AutoConfig.for_model(**settings)
     )
     generator = torch.Generator().manual_seed(seed)
+    for name, buffer in model.named_buffers():
+        if name.endswith("layer_scalar"):
+            buffer.uniform_(0.6, 1.3, generator=generator)
     for name, weight in model.named_parameters():
         noise = torch.randn(weight.shape, generator=generator)
         if name.endswith("wpe.weight"):
@@ -145,7 +230,8 @@ def make_model(
             # Large enough that attention is far from uniform and the activations bend.
             weight.data = noise * model.config.hidden_size**-0.5
         else:
-            weight.data = 0.2 * noise + (0 if name.endswith("bias") else 1)
+            # Around its initial value: 0 for a bias, and 1 or 0 for a norm.
+            weight.data = 0.2 * noise + weight.data
     model.to(dtype).save_pretrained(folder, max_shard_size=shard_size)
     if tokenizer:
         make_tokenizer().save_pretrained(folder)

@@ -1,0 +1,35 @@
+// Gemma 1: Llama with GELU, a scaled embedding, and norms whose weights are stored less 1.
+#include "families/gemma_decoder.h"
+
+namespace graft {
+namespace {
+
+ModelSpec read_spec(const Config& config) {
+  const bool attention_bias = config.flag("attention_bias", false);
+  // The releases say "gelu" and mean its tanh form.
+  const bool says_gelu = config.text("hidden_act", "gelu") == "gelu";
+  const RotaryTraits traits{
+      .vocabulary = 256000,
+      .hidden = 3072,
+      .width = 24576,
+      .blocks = 28,
+      .max_positions = 8192,
+      .heads = 16,
+      .key_heads = 16,
+      .head_size = 256,
+      .tied_head = true,
+      .function = says_gelu ? std::optional(Nonlinearity::GeluTanh) : std::nullopt,
+      .projection_bias = attention_bias,
+      .output_bias = attention_bias,
+  };
+  ModelSpec spec = read_rotary_decoder(config, traits);
+  spec.norm.offset = 1;
+  finish_gemma(config, spec);
+  return spec;
+}
+
+}  // namespace
+
+extern const Family kGemma{read_spec, kRotaryNames};
+
+}  // namespace graft

@@ -1,0 +1,48 @@
+// Gemma 3: Gemma 2 with norms on queries and keys in place of the cap on their scores, and one RoPE
+// for the sliding blocks and another for the rest.
+#include "families/gemma_decoder.h"
+
+namespace graft {
+namespace {
+
+// In older configs `rope_scaling` is for the full layers alone.
+LayerRopeSource find_full_rope(const Config& config) {
+  const Config parameters = config.section("rope_parameters");
+  const double theta = config.positive("rope_theta", 1e6);
+  if (!config.is_set("rope_scaling")) return {parameters, "full_attention", theta};
+  if (parameters.has("full_attention")) {
+    config.refuse("rope_scaling", "but 'rope_parameters' has the same job; keep one of them");
+  }
+  if (!config.section("rope_scaling").has("rope_type")) {
+    config.refuse("rope_scaling", "which transformers ignores in this family without 'rope_type'");
+  }
+  return {config, "rope_scaling", theta};
+}
+
+ModelSpec read_spec(const Config& config) {
+  refuse_per_layer_config(config);
+  if (config.has("attn_logit_softcapping")) {
+    config.refuse("attn_logit_softcapping",
+                  "which transformers ignores in this family; set it to null");
+  }
+  RotaryTraits traits = read_gemma2_traits(config, config.size("sliding_window_pattern", 6), 4096);
+  traits.vocabulary = 262208;
+  traits.max_positions = 131072;
+  traits.score_divisor = read_score_divisor(config);
+  traits.head_norms = true;
+
+  ModelSpec spec = read_decoder_without_rope(config, traits);
+  const LayerRopeSource sliding{config.section("rope_parameters"), "sliding_attention",
+                                config.positive("rope_local_base_freq", 1e4)};
+  add_layer_ropes(config, traits, sliding, find_full_rope(config), spec);
+  spec.logit_soft_cap = read_soft_cap(config, "final_logit_softcapping", 0);
+  spec.norm.offset = 1;
+  finish_gemma(config, spec);
+  return spec;
+}
+
+}  // namespace
+
+extern const Family kGemma3{read_spec, kGemma2Names};
+
+}  // namespace graft

@@ -1,0 +1,148 @@
+// Gemma 4's dense models. Beyond Gemma 3: larger heads in the full blocks, which may use their keys
+// as values; last blocks that attend to earlier ones' keys; and, but for the unified kind, an input
+// for each layer. Norm weights are stored as they are used.
+#include <fmt/core.h>
+
+#include <array>
+#include <charconv>
+
+#include "families/gemma_decoder.h"
+
+namespace graft {
+namespace {
+
+constexpr ModuleNames kNames = kGemma2Names.with({
+    {Role::PerLayerEmbedding, "embed_tokens_per_layer"},
+    {Role::PerLayerProjection, "per_layer_model_projection"},
+    {Role::PerLayerProjectionNorm, "per_layer_projection_norm"},
+    {Role::PerLayerGate, "per_layer_input_gate"},
+    {Role::PerLayerOutput, "per_layer_projection"},
+    {Role::PerLayerOutputNorm, "post_per_layer_input_norm"},
+    {Role::StreamScale, "layer_scalar"},
+});
+
+constexpr std::string_view kDefaultRopes = R"({
+  "sliding_attention": {"rope_type": "default", "rope_theta": 1e4},
+  "full_attention": {"rope_type": "proportional", "partial_rotary_factor": 0.25, "rope_theta": 1e6}
+})";
+
+// 0 for a sliding block, 1 for a full one.
+int type_of(const AttentionSpec& attention) { return attention.window > 0 ? 0 : 1; }
+
+// Newer configs list the blocks whose heads differ.
+void read_listed_heads(const Config& config, ModelSpec& spec) {
+  const Config layers = config.section("per_layer_config");
+  for (const std::string& name : layers.keys()) {
+    std::size_t block = 0;
+    const auto [end, error] = std::from_chars(name.data(), name.data() + name.size(), block);
+    if (error != std::errc() || end != name.data() + name.size() || block >= spec.blocks.size()) {
+      layers.refuse(name, fmt::format("but the layers are 0 to {}", spec.blocks.size() - 1));
+    }
+    const Config own = layers.section(name);
+    for (const std::string& key : own.keys()) {
+      if (key == "head_dim" || key == "num_key_value_heads") continue;
+      own.refuse(key, "but Graft lets only 'head_dim' and 'num_key_value_heads' vary by layer");
+    }
+    read_head_shape(own, "num_key_value_heads", "head_dim", attention_of(spec.blocks[block]));
+  }
+  std::array<const AttentionSpec*, 2> last{};
+  for (BlockSpec& block : spec.blocks) {
+    const AttentionSpec& own = attention_of(block);
+    const AttentionSpec* other = std::exchange(last[type_of(own)], &own);
+    if (other != nullptr &&
+        (other->head_size != own.head_size || other->key_heads != own.key_heads)) {
+      config.refuse("per_layer_config", "but the layers of one type must have like heads");
+    }
+  }
+}
+
+void read_heads(const Config& config, ModelSpec& spec) {
+  const bool keys_as_values = config.flag("attention_k_eq_v", false);
+  const bool listed = config.has("per_layer_config") || config.is_null("per_layer_config");
+  for (BlockSpec& block : spec.blocks) {
+    AttentionSpec& attention = attention_of(block);
+    attention.value_norm = true;
+    if (attention.window > 0) continue;
+    attention.keys_as_values = keys_as_values;
+    if (listed) continue;
+    attention.head_size = 512;
+    const char* key_heads = keys_as_values ? "num_global_key_value_heads" : "num_key_value_heads";
+    read_head_shape(config, key_heads, "global_head_dim", attention);
+  }
+  if (listed) read_listed_heads(config, spec);
+}
+
+// Each of the last blocks attends to the last keys that a block of its type made.
+void read_shared_keys(const Config& config, ModelSpec& spec) {
+  constexpr std::string_view kKey = "num_kv_shared_layers";
+  const Index blocks = std::ssize(spec.blocks);
+  const Index count = config.integer(kKey, 0);
+  if (count < 0 || count >= blocks)
+    config.refuse(kKey, fmt::format("but must be from 0 to {}", blocks - 1));
+  const Index widening = config.flag("use_double_wide_mlp", false) ? 2 : 1;
+  std::array<AttentionSpec*, kSharedKeySlots> makers{};
+  for (Index block = 0; block < blocks; ++block) {
+    AttentionSpec& attention = attention_of(spec.blocks[block]);
+    const int type = type_of(attention);
+    if (block < blocks - count) {
+      makers[type] = &attention;
+      continue;
+    }
+    if (makers[type] == nullptr) {
+      config.refuse(kKey, fmt::format("but no layer of its type makes keys for layer {}", block));
+    }
+    attention.shared_slot = makers[type]->shared_slot = type;
+    attention.reuses_keys = true;
+    attention.keys_as_values = attention.value_norm = false;
+    std::get<DenseFeedForwardSpec>(spec.blocks[block].feed_forward).width *= widening;
+  }
+}
+
+PerLayerInputSpec read_per_layer_input(const Config& config, const ModelSpec& spec) {
+  constexpr std::string_view kWidth = "hidden_size_per_layer_input";
+  constexpr std::string_view kVocabulary = "vocab_size_per_layer_input";
+  if (config.is_null(kWidth) || config.integer(kWidth, 256) == 0) return {};
+  const Index vocabulary = config.size(kVocabulary, 262144);
+  if (vocabulary < spec.vocabulary)
+    config.refuse(kVocabulary, "but must not be below 'vocab_size'");
+  return {config.size(kWidth, 256, Config::kMaxSize / kMaxBlocks), vocabulary,
+          std::get<DenseFeedForwardSpec>(spec.blocks.front().feed_forward).function};
+}
+
+template <bool kUnified>
+ModelSpec read_spec(const Config& config) {
+  if (config.flag("enable_moe_block", false)) {
+    config.refuse("enable_moe_block", "but Graft runs only the dense models of this family");
+  }
+  if (config.is_set("rope_scaling")) {
+    config.refuse("rope_scaling", "but this family's RoPE settings belong in 'rope_parameters'");
+  }
+  RotaryTraits traits = read_gemma2_traits(config, 6, kUnified ? 1024 : 512);
+  traits.vocabulary = 262144;
+  traits.blocks = 30;
+  traits.max_positions = kUnified ? 262144 : 131072;
+  traits.score_divisor = 1;
+  traits.head_norms = true;
+
+  ModelSpec spec = read_decoder_without_rope(config, traits);
+  // transformers makes the last block a full one, whatever the config says.
+  attention_of(spec.blocks.back()).window = 0;
+  for (BlockSpec& block : spec.blocks) block.scales_stream = true;
+  read_heads(config, spec);
+  read_shared_keys(config, spec);
+  const Config ropes = config.has("rope_parameters")
+                           ? config.section("rope_parameters")
+                           : Config::parse(kDefaultRopes, config.source());
+  add_layer_ropes(config, traits, {ropes, "sliding_attention"}, {ropes, "full_attention"}, spec);
+  if (!kUnified) spec.per_layer_input = read_per_layer_input(config, spec);
+  spec.logit_soft_cap = read_soft_cap(config, "final_logit_softcapping", 0);
+  finish_gemma(config, spec);
+  return spec;
+}
+
+}  // namespace
+
+extern const Family kGemma4{read_spec<false>, kNames};
+extern const Family kGemma4Unified{read_spec<true>, kNames};
+
+}  // namespace graft
