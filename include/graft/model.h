@@ -11,9 +11,12 @@ namespace graft {
 /// A checkpoint, opened in place and never changed. Copies share it.
 class Model {
  public:
-  /// `name` is a Hugging Face folder, or `org/name` on the hub, which is downloaded if need be.
+  /// `name` is a Hugging Face folder or a GGUF file. `org/name` and `org/name:file.gguf` are on the
+  /// hub, and are downloaded if need be.
   static Model open(const std::string& name, Reporter& reporter);
 
+  /// Its folder, or its GGUF file.
+  const std::filesystem::path& path() const;
   /// The folder that holds its files.
   const std::filesystem::path& folder() const;
 
@@ -23,7 +26,8 @@ class Model {
   std::shared_ptr<const State> state_;
 };
 
-/// A PEFT adapter, checked against the model that it was opened for. Copies share it.
+/// A PEFT folder or a GGUF adapter, checked against the model that it was opened for. Copies share
+/// it.
 class Adapter {
  public:
   static Adapter open(const std::filesystem::path& folder, const Model& model, Reporter& reporter);

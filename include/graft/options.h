@@ -9,8 +9,12 @@ namespace graft {
 
 enum class Device { Auto, Cpu, Cuda };
 
-/// The type of the matrix products' inputs. `Auto` is bf16 where the hardware multiplies it.
-enum class Precision { Auto, F32, BF16 };
+/// The type of the matrix products' inputs. `Auto` is bf16 where the hardware multiplies it. `Int8`
+/// is `Auto` for inference: it adds 8-bit products of a few tokens with quantised weights.
+enum class Precision { Auto, F32, BF16, Int8 };
+
+/// The type that the frozen weights of the blocks' linear layers are put in while they load.
+enum class Quantize { None, Q8_0, Q4_K, NF4 };
 
 /// How a value that GGUF's converter computes, such as a norm's 1 + w, is presented. The two differ
 /// only on f16 checkpoints.
@@ -27,6 +31,8 @@ struct RuntimeOptions {
   Precision precision = Precision::Auto;
   /// 0 for the cores that this process may use.
   int threads = 0;
+  Quantize quantize = Quantize::None;
+  Recompute recompute = Recompute::AsForward;
 };
 
 /// How conversations become text.

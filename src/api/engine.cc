@@ -11,6 +11,7 @@
 #include "base/machine.h"
 #include "infer/generator.h"
 #include "infer/scoring.h"
+#include "model/adapter_order.h"
 #include "train/run_record.h"
 
 namespace graft {
@@ -20,14 +21,14 @@ constexpr Index kScoredTokensPerPass = 1024;
 // The most that an answer may reason for, when it is judged.
 constexpr Index kReasoningTokens = 4096;
 
-const AdapterData* adapter_data(const EngineOptions& options, const Checkpoint& model) {
-  if (!options.adapter) return nullptr;
+std::optional<AdapterData> adapter_data(const EngineOptions& options, const Checkpoint& model) {
+  if (!options.adapter) return std::nullopt;
   const auto& adapter = Internals::of(*options.adapter);
   const Checkpoint& its_model = Internals::of(adapter.model).checkpoint;
   if (&its_model != &model && its_model.fingerprint() != model.fingerprint()) {
     fail_input("{} was opened for another model", adapter.folder.string());
   }
-  return &adapter.data;
+  return adapter_in_stored_order(adapter.data, model);
 }
 
 // Half of what the weights leave, since activations need their share.
@@ -37,7 +38,12 @@ Index cache_budget(const Checkpoint& model) {
 }
 
 // The end tokens of a model that has no tokenizer.
-std::vector<TokenId> configured_end_tokens(const Path& folder) {
+std::vector<TokenId> configured_end_tokens(const Checkpoint& model) {
+  if (model.gguf() != nullptr) {
+    const std::vector<Index> ids = model.config().integers("eos_token_id");
+    return {ids.begin(), ids.end()};
+  }
+  const Path& folder = model.path();
   std::vector<TokenId> tokens;
   for (const char* name : {"generation_config.json", "config.json"}) {
     if (!std::filesystem::exists(folder / name)) continue;
@@ -66,18 +72,27 @@ class Engine::State {
       : model_(model),
         options_(options),
         reporter_(reporter),
-        checkpoint_(Internals::of(model).checkpoint),
-        backend_(make_backend(options.runtime)),
-        weights_(Weights::load(checkpoint_, adapter_data(options, checkpoint_), *backend_)),
+        adapter_(adapter_data(options, Internals::of(model).checkpoint)),
+        checkpoint_(prepare_model(Internals::of(model).checkpoint, options.runtime, reporter)),
+        backend_(make_backend(options.runtime, Purpose::Inference)),
+        weights_(Weights::load(checkpoint_, adapter_ ? &*adapter_ : nullptr, *backend_)),
         decoder_(checkpoint_.spec(), weights_, *backend_),
         generator_(checkpoint_.spec(), decoder_, *backend_, cache_budget(checkpoint_)),
-        text_(model.folder(), checkpoint_.spec(), options.chat,
-              options.adapter ? Internals::of(*options.adapter).folder : Path(), reporter) {}
+        text_(model.path(), checkpoint_.spec(), options.chat,
+              options.adapter ? Internals::of(*options.adapter).folder : Path(), reporter) {
+    const auto in_blocks = [](const auto& entry) {
+      return is_quantized(entry.first) && is_self_contained(entry.first);
+    };
+    if (options.runtime.precision == Precision::Int8 &&
+        std::ranges::none_of(checkpoint_.type_counts(), in_blocks)) {
+      reporter.warning("--precision int8 has no effect, since no weight is of a GGUF block type");
+    }
+  }
 
   // Called for each use of the chat template, and warns at the first.
   void warn_if_unlike_training() {
     if (std::exchange(compared_with_training_, true)) return;
-    const Path run = options_.adapter ? Internals::of(*options_.adapter).folder : model_.folder();
+    const Path run = options_.adapter ? Internals::of(*options_.adapter).folder : model_.path();
     for (const std::string& flag : chat_flags_left_out(run, options_.chat)) {
       reporter_.warning(
           fmt::format("{} was trained with {}, which is not in use now", run.string(), flag));
@@ -157,7 +172,7 @@ class Engine::State {
 
  private:
   std::vector<TokenId> end_tokens(bool raw) {
-    if (!text_.has_tokenizer()) return configured_end_tokens(model_.folder());
+    if (!text_.has_tokenizer()) return configured_end_tokens(checkpoint_);
     if (raw) return text_.chat().assets().end_tokens;
     return {text_.chat().stop_tokens().begin(), text_.chat().stop_tokens().end()};
   }
@@ -213,7 +228,8 @@ class Engine::State {
   Model model_;
   EngineOptions options_;
   Reporter& reporter_;
-  const Checkpoint& checkpoint_;
+  std::optional<AdapterData> adapter_;
+  Checkpoint checkpoint_;
   std::unique_ptr<Backend> backend_;
   Weights weights_;
   Decoder decoder_;

@@ -9,6 +9,7 @@ struct Model::State {
   /// As the user gave it.
   std::string name;
   Checkpoint checkpoint;
+  Path folder;
 };
 
 struct Adapter::State {

@@ -3,6 +3,7 @@
 #include "backend/cpu/cpu_backend.h"
 #include "base/error.h"
 #include "base/machine.h"
+#include "base/thread_pool.h"
 
 namespace graft {
 
@@ -14,14 +15,28 @@ int thread_count(const RuntimeOptions& options) {
   return options.threads > 0 ? options.threads : usable_cores();
 }
 
-std::unique_ptr<Backend> make_backend(const RuntimeOptions& options) {
+std::unique_ptr<Backend> make_backend(const RuntimeOptions& options, Purpose purpose) {
   if (options.device == Device::Cuda) {
     fail_input("this build of graft has no CUDA backend; use --device cpu");
   }
   const Isa isa = best_isa();
-  const bool bf16 = options.precision == Precision::BF16 ||
-                    (options.precision == Precision::Auto && isa == Isa::Avx512Bf16);
-  return make_cpu_backend(bf16 ? DType::BF16 : DType::F32, isa, thread_count(options));
+  const bool fastest = options.precision == Precision::Auto || options.precision == Precision::Int8;
+  const bool bf16 = options.precision == Precision::BF16 || (fastest && isa == Isa::Avx512Bf16);
+  const bool int8 = fastest && purpose == Purpose::Inference;
+  return make_cpu_backend(bf16 ? DType::BF16 : DType::F32, isa, thread_count(options),
+                          int8 ? QuantizedDots::Int8 : QuantizedDots::Float);
+}
+
+Checkpoint prepare_model(const Checkpoint& model, const RuntimeOptions& options,
+                         Reporter& reporter) {
+  Checkpoint result =
+      options.recompute == Recompute::AsConverted ? model.as_converted(reporter) : model;
+  if (options.quantize == Quantize::None) return result;
+  DType type = DType::NF4;
+  if (options.quantize == Quantize::Q8_0) type = DType::Q8_0;
+  if (options.quantize == Quantize::Q4_K) type = DType::Q4_K;
+  ThreadPool pool(thread_count(options));
+  return result.quantized(type, pool, reporter);
 }
 
 }  // namespace graft

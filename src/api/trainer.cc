@@ -8,6 +8,7 @@
 #include "api/runtime.h"
 #include "api/text_front_end.h"
 #include "base/units.h"
+#include "model/adapter_order.h"
 #include "train/options.h"
 #include "train/run_folder.h"
 #include "train/run_record.h"
@@ -34,20 +35,22 @@ class Trainer::State {
       : model_(std::move(model)),
         options_(checked(options)),
         reporter_(reporter),
-        folder_(options_, model_.folder()),
+        folder_(options_, model_.path()),
         steps_done_(folder_.resumed_step()),
         saved_step_(steps_done_) {
     std::optional<RunRecord> earlier;
     if (steps_done_ > 0) earlier = RunRecord::read(folder_.record_path(), options_);
     RuntimeOptions runtime = options_.runtime;
     if (earlier && runtime.precision == Precision::Auto) runtime.precision = earlier->precision;
-    backend_ = make_backend(runtime);
+    backend_ = make_backend(runtime, Purpose::Training);
     const std::int64_t unix_time = earlier ? earlier->unix_time : std::time(nullptr);
     open_starting_weights();
     read_data(unix_time);
-    loop_.emplace(options_, resumed_model_ ? *resumed_model_ : base(),
-                  adapter_ ? &*adapter_ : nullptr, *data_, eval_data_ ? &*eval_data_ : nullptr,
-                  *backend_);
+    if (!running_) running_ = prepare_model(base(), options_.runtime, reporter_);
+    // A save is in transformers' form, so full tuning has that form from the start.
+    if (!adapter_) running_ = running_->in_model_form();
+    loop_.emplace(options_, *running_, adapter_ ? &*adapter_ : nullptr, *data_,
+                  eval_data_ ? &*eval_data_ : nullptr, *backend_);
 
     std::optional<MemoryPlan> earlier_plan;
     if (earlier) earlier_plan = {earlier->micro_tokens, earlier->recomputed_blocks};
@@ -131,7 +134,7 @@ class Trainer::State {
   void open_starting_weights() {
     const auto open = [this](const Path& folder) {
       if (options_.method == Method::Full) {
-        resumed_model_.emplace(Checkpoint::open(folder, reporter_));
+        running_ = Checkpoint::open(folder, reporter_);
       } else {
         adapter_ = read_adapter(folder, base(), reporter_);
       }
@@ -143,12 +146,14 @@ class Trainer::State {
     } else if (options_.method != Method::Full) {
       adapter_ = make_adapter(base(), new_adapter_settings(options_));
     }
-    if (adapter_) adapter_->dropout = options_.dropout;
+    if (!adapter_) return;
+    adapter_ = adapter_in_stored_order(*adapter_, base());
+    adapter_->dropout = options_.dropout;
   }
 
   void read_data(std::int64_t unix_time) {
-    TextFrontEnd text(model_.folder(), base().spec(), options_.chat, options_.init_adapter,
-                      reporter_, unix_time);
+    TextFrontEnd text(model_.path(), base().spec(), options_.chat, options_.init_adapter, reporter_,
+                      unix_time);
     const int threads = thread_count(options_.runtime);
     data_.emplace(text.load(options_.data, threads));
     if (!options_.eval_data.empty()) {
@@ -161,7 +166,7 @@ class Trainer::State {
       stop_tokens_.assign(text.chat().stop_tokens().begin(), text.chat().stop_tokens().end());
     } else if (text.has_tokenizer()) {
       if (!options_.init_adapter.empty()) templates_ = load_templates(options_.init_adapter);
-      if (!templates_ || templates_->empty()) templates_ = load_templates(model_.folder());
+      if (!templates_ || templates_->empty()) templates_ = load_templates(model_.path());
     }
   }
 
@@ -204,10 +209,11 @@ class Trainer::State {
   }
 
   void write_weights(const Path& folder, DType type) {
-    if (templates_) save_text_assets(model_.folder(), *templates_, folder);
+    if (templates_) save_text_assets(model_.path(), *templates_, folder);
     Parameters& parameters = loop_->parameters();
     if (adapter_) {
-      write_adapter(parameters.as_adapter(), base(), Internals::of(model_).name, folder);
+      write_adapter(adapter_in_model_order(parameters.as_adapter(), base()), base(),
+                    Internals::of(model_).name, folder);
     } else {
       write_checkpoint(base(), parameters.as_model(), type, stop_tokens_, folder);
     }
@@ -229,7 +235,8 @@ class Trainer::State {
   Clock::time_point saved_time_ = Clock::now();
   std::unique_ptr<Backend> backend_;
   std::optional<AdapterData> adapter_;
-  std::optional<Checkpoint> resumed_model_;
+  /// The base as it runs, or the save that full tuning goes on from.
+  std::optional<Checkpoint> running_;
   std::optional<Dataset> data_;
   std::optional<Dataset> eval_data_;
   /// Absent if the model has no tokenizer.

@@ -8,181 +8,82 @@
 
 #include "base/error.h"
 #include "base/hash.h"
+#include "families/gguf_family.h"
 
 namespace graft {
-namespace {
 
-Config read_config(const Path& folder) {
-  std::error_code ignored;
-  const Path file = folder / "config.json";
-  if (!exists(file, ignored) && exists(folder / "adapter_config.json", ignored)) {
-    fail_input("{} is an adapter, not a model; name its base model and pass it with --adapter",
-               folder.string());
-  }
-  return Config::read(file);
+StoredTensor CheckpointContents::keep(std::vector<float> values, Shape shape) {
+  const auto kept = std::make_shared<const std::vector<float>>(std::move(values));
+  storage.push_back(kept);
+  copied_bytes += storage_bytes(DType::F32, std::ssize(*kept));
+  return StoredTensor::of(*kept, std::move(shape));
 }
 
-// Hands out each of a model's tensors once, under whatever prefix it was saved.
-class TensorFinder {
- public:
-  TensorFinder(const Safetensors& files, const Path& folder) : files_(files), folder_(folder) {
-    for (const std::string& name : files.names()) {
-      const auto [entry, fresh] = remaining_.emplace(bare_name(name), name);
-      if (!fresh) {
-        fail_input("{}: tensors '{:.200}' and '{:.200}' are the same weight; keep one of them",
-                   folder_.string(), entry->second, name);
+bool CheckpointContents::is_spare(std::string_view name) const {
+  const std::vector<BlockSpec>& blocks = architecture.spec.blocks;
+  name = bare_name(name);
+  for (std::size_t block = 0; block < blocks.size(); ++block) {
+    if (!std::get<AttentionSpec>(blocks[block].mixer).reuses_keys) continue;
+    for (const char part : {'k', 'v'}) {
+      if (name.starts_with(fmt::format("layers.{}.self_attn.{}_", block, part)) ||
+          name.starts_with(fmt::format("blk.{}.attn_{}", block, part))) {
+        return true;
       }
     }
   }
-
-  bool has(const std::string& name) const { return remaining_.contains(bare_name(name)); }
-
-  StoredTensor take(const std::string& name, const Shape& shape) {
-    const auto found = remaining_.find(bare_name(name));
-    if (found == remaining_.end()) {
-      fail_input(
-          "{} has no tensor '{}', which its config.json calls for; check that the config and the "
-          "weights are of the same language model",
-          folder_.string(), name);
-    }
-    StoredTensor tensor = files_.get(found->second);
-    if (tensor.shape != shape) {
-      fail_input(
-          "{}: tensor '{}' has shape {}, but config.json calls for {}; check that the config and "
-          "the weights are of the same model",
-          folder_.string(), found->second, format_shape(tensor.shape), format_shape(shape));
-    }
-    remaining_.erase(found);
-    return tensor;
-  }
-
-  std::vector<std::string> remaining() const {
-    std::vector<std::string> names;
-    names.reserve(remaining_.size());
-    for (const auto& entry : remaining_) names.push_back(entry.second);
-    std::ranges::sort(names);
-    return names;
-  }
-
- private:
-  const Safetensors& files_;
-  const Path& folder_;
-  std::map<std::string, std::string, std::less<>> remaining_;
-};
-
-std::string weight_name(const ModuleSpec& module) { return module.name + ".weight"; }
-
-void report_unread(const Checkpoint& model, Reporter& reporter) {
-  std::vector<std::string> surprising;
-  for (const std::string& name : model.unread()) {
-    // A wrapper's vision tower is expected; a stray tensor in the text model's blocks is not.
-    const bool is_vision = !model.wrapper().empty() && !bare_name(name).starts_with("layers.");
-    if (!is_vision && !is_derived_tensor(name)) surprising.push_back(name);
-  }
-  if (!model.wrapper().empty()) {
-    reporter.notice(fmt::format("using the {} text model of this {} checkpoint, without images",
-                                model.family(), model.wrapper()));
-  }
-  if (!surprising.empty()) {
-    reporter.warning(fmt::format(
-        "{}: config.json has no use for {} of the tensors, such as '{:.200}'; `graft inspect` "
-        "lists them",
-        model.folder().string(), surprising.size(), surprising.front()));
-  }
+  return false;
 }
 
-class Hasher {
- public:
-  void add(std::span<const std::byte> bytes) { state_ = hash_bytes(bytes, state_); }
-
-  template <class... Numbers>
-  void add_numbers(Numbers... numbers) {
-    const std::array values = {static_cast<double>(numbers)...};
-    add(std::as_bytes(std::span(values)));
-  }
-
-  // Sizes and biases show in the tensors.
-  void add(const AttentionSpec& spec) {
-    add_numbers(spec.heads, spec.scale, spec.window, spec.rope);
-  }
-  void add(const DenseFeedForwardSpec& spec) { add_numbers(spec.function); }
-
-  std::uint64_t value() const { return state_; }
-
- private:
-  std::uint64_t state_ = 0;
-};
-
-}  // namespace
-
-ModelSpec read_model_spec(const Path& folder) {
-  return read_architecture(read_config(folder)).spec;
+ModelSpec read_model_spec(const Path& path) {
+  if (is_gguf_file(path)) return read_architecture(read_gguf_config(Gguf::open(path)).config).spec;
+  return read_architecture(read_folder_config(path)).spec;
 }
 
-Checkpoint::Checkpoint(Path folder, Config config)
-    : folder_(std::move(folder)),
-      config_(std::move(config)),
-      architecture_(read_architecture(config_)),
-      files_(Safetensors::open_model(folder_)) {}
+Checkpoint::Checkpoint(Path path, CheckpointContents contents)
+    : path_(std::move(path)), contents_(std::move(contents)) {}
 
-Checkpoint Checkpoint::open(const Path& folder, Reporter& reporter) {
-  Checkpoint model(folder, read_config(folder));
-  model.read_tensors(reporter);
-  report_unread(model, reporter);
-  if (model.config_.is_set("auto_map")) {
-    reporter.warning(
-        fmt::format("{}: 'auto_map' names Python code, which is not run; this is read as plain {}",
-                    model.config_.source(), model.family()));
-  }
-  return model;
+Checkpoint Checkpoint::open(const Path& path, Reporter& reporter) {
+  if (!is_gguf_file(path)) return {path, read_folder(path, reporter)};
+  auto file = std::make_shared<const Gguf>(Gguf::open(path));
+  const Path first_shard = file->source();
+  return {first_shard, read_gguf(std::move(file), reporter)};
 }
 
-void Checkpoint::read_tensors(Reporter& reporter) {
-  TensorFinder finder(files_, folder_);
-  const ModuleSpec& embedding = modules().front();
-  const ModuleSpec& head = modules().back();
-  bool& tied = architecture_.spec.tied_head;
-
-  for (const ModuleSpec& module : modules()) {
-    ModuleTensors tensors;
-    // A tied weight may be saved under either name, or both.
-    const bool shared = tied && !finder.has(weight_name(module));
-    if (shared && &module == &head) {
-      tensors.weight = tensors_.front().weight;
-    } else {
-      const bool as_head = shared && &module == &embedding && finder.has(weight_name(head));
-      tensors.weight = finder.take(weight_name(as_head ? head : module), module.weight_shape());
-    }
-    if (module.has_bias) tensors.bias = finder.take(module.name + ".bias", {module.out});
-    tensors_.push_back(std::move(tensors));
-  }
-  unread_ = finder.remaining();
-
-  if (tied && !same_values(tensors_.front().weight, tensors_.back().weight)) {
-    tied = false;
-    reporter.notice("config.json ties the head to the embedding, but they differ; using both");
-  }
-  if (tied) tensors_.back() = tensors_.front();
+const Safetensors& Checkpoint::files() const {
+  ensure(contents_.files != nullptr, "a model in safetensors");
+  return *contents_.files;
 }
 
 std::vector<const StoredTensor*> Checkpoint::distinct_tensors() const {
   std::vector<const StoredTensor*> result;
-  for (const ModuleTensors& module : tensors_) {
-    if (spec().tied_head && &module == &tensors_.back()) continue;
+  for (const ModuleTensors& module : contents_.tensors) {
+    if (spec().tied_head && &module == &contents_.tensors.back()) continue;
     result.push_back(&module.weight);
     if (module.bias) result.push_back(&*module.bias);
   }
   return result;
 }
 
-DType Checkpoint::float_type() const {
+std::map<DType, Index> Checkpoint::type_counts() const {
   std::map<DType, Index> counts;
   for (const StoredTensor* tensor : distinct_tensors()) {
     counts[tensor->type] += element_count(tensor->shape);
   }
+  return counts;
+}
+
+DType Checkpoint::main_type() const {
+  const std::map<DType, Index> counts = type_counts();
   return std::ranges::max_element(counts, {}, [](const auto& entry) { return entry.second; })
       ->first;
 }
+
+bool Checkpoint::has_quantized_weights() const {
+  return std::ranges::any_of(type_counts(),
+                             [](const auto& entry) { return is_quantized(entry.first); });
+}
+
+DType Checkpoint::float_type() const { return has_quantized_weights() ? DType::BF16 : main_type(); }
 
 Index Checkpoint::weight_bytes() const {
   Index bytes = 0;
@@ -193,41 +94,35 @@ Index Checkpoint::weight_bytes() const {
 Index Checkpoint::parameter_count() const {
   Index count = 0;
   for (const StoredTensor* tensor : distinct_tensors()) count += element_count(tensor->shape);
+  for (const ModuleSpec& module : modules()) count -= module.is_buffer ? module.out : 0;
   return count;
 }
 
 std::uint64_t Checkpoint::fingerprint() const {
   constexpr std::size_t kSampleBytes = 1024;
-  Hasher hasher;
-  hasher.add_numbers(spec().max_positions, spec().tied_head, spec().norm.epsilon);
-  for (const auto& table : spec().rope_frequencies) hasher.add(std::as_bytes(std::span(table)));
-  for (const BlockSpec& block : spec().blocks) {
-    std::visit([&](const auto& mixer) { hasher.add(mixer); }, block.mixer);
-    std::visit([&](const auto& layer) { hasher.add(layer); }, block.feed_forward);
-  }
+  std::uint64_t hash = spec_fingerprint(spec());
   for (const StoredTensor* tensor : distinct_tensors()) {
-    hasher.add_numbers(tensor->type, tensor->shape.front(), tensor->shape.back());
-    hasher.add(tensor->bytes.first(std::min(kSampleBytes, tensor->bytes.size())));
+    const std::array facts = {static_cast<double>(tensor->type),
+                              static_cast<double>(tensor->shape.front()),
+                              static_cast<double>(tensor->shape.back())};
+    hash = hash_bytes(std::as_bytes(std::span(facts)), hash);
+    hash = hash_bytes(tensor->bytes.first(std::min(kSampleBytes, tensor->bytes.size())), hash);
   }
-  return hasher.value();
+  return hash;
 }
 
 bool same_values(const StoredTensor& left, const StoredTensor& right) {
   if (left.shape != right.shape) return false;
-  if (left.type == right.type) {
+  if (left.type == right.type && left.self_contained()) {
     return left.bytes.data() == right.bytes.data() ||
            std::memcmp(left.bytes.data(), right.bytes.data(), left.bytes.size()) == 0;
   }
-  constexpr Index kPiece = 4096;
-  const Index count = element_count(left.shape);
-  const auto piece = [&](const StoredTensor& tensor, Index first) {
-    std::array<float, kPiece> values{};
-    decode_values(tensor.type, tensor.bytes.data() + storage_bytes(tensor.type, first),
-                  std::span(values).first(std::min(kPiece, count - first)));
-    return values;
-  };
-  for (Index first = 0; first < count; first += kPiece) {
-    if (piece(left, first) != piece(right, first)) return false;
+  std::vector<float> left_row(left.row_length());
+  std::vector<float> right_row(left.row_length());
+  for (Index row = 0; row < left.row_count(); ++row) {
+    left.decode_rows(row, left_row);
+    right.decode_rows(row, right_row);
+    if (left_row != right_row) return false;
   }
   return true;
 }

@@ -1,76 +1,89 @@
 #pragma once
 
-#include <optional>
+#include <map>
 #include <span>
 #include <string>
 #include <vector>
 
 #include "base/file.h"
-#include "families/architecture.h"
+#include "checkpoint/contents.h"
 #include "families/model_spec.h"
 #include "families/module.h"
-#include "formats/safetensors.h"
-#include "graft/reporter.h"
 
 namespace graft {
 
-/// A module's tensors, in their stored shapes.
-struct ModuleTensors {
-  StoredTensor weight;
-  std::optional<StoredTensor> bias;
-};
+class ThreadPool;
 
-/// The model that a folder's config.json describes. Reads no weights.
-ModelSpec read_model_spec(const Path& folder);
+/// The model that a folder's config.json or a GGUF file's metadata describes. Reads no weights.
+ModelSpec read_model_spec(const Path& path);
 
-/// A model's files, mapped in place and checked against its config.
+/// A model's files, mapped in place and checked against its config. Copies share them.
 class Checkpoint {
  public:
-  /// Throws InputError for an unknown architecture, or a tensor that is missing or misshapen.
-  static Checkpoint open(const Path& folder, Reporter& reporter);
+  /// Opens a Hugging Face folder or a GGUF file. Throws InputError for an unknown architecture, or
+  /// a tensor that is missing or misshapen.
+  static Checkpoint open(const Path& path, Reporter& reporter);
 
-  const Path& folder() const { return folder_; }
+  /// The folder, or the GGUF file's first shard.
+  const Path& path() const { return path_; }
+  const Path& folder() const { return path_; }
+  const Architecture& architecture() const { return contents_.architecture; }
   /// The text model's `model_type`.
-  const std::string& family() const { return architecture_.family; }
+  const std::string& family() const { return architecture().family; }
   /// The `model_type` of the vision model around it, or empty.
-  const std::string& wrapper() const { return architecture_.wrapper; }
-  /// As in transformers, a head that the files hold with values of its own is not tied, whatever
-  /// the config says.
-  const ModelSpec& spec() const { return architecture_.spec; }
+  const std::string& wrapper() const { return architecture().wrapper; }
+  /// It fits the tensors as they are stored. As in transformers, a head that the files hold with
+  /// values of its own is not tied, whatever the config says.
+  const ModelSpec& spec() const { return architecture().spec; }
 
   /// In the order of the forward pass: the embedding first, the head last, tied or not.
-  std::span<const ModuleSpec> modules() const { return architecture_.modules; }
+  std::span<const ModuleSpec> modules() const { return architecture().modules; }
 
   /// A tied head gives the embedding's weight.
-  const ModuleTensors& tensors(ModuleId module) const { return tensors_.at(module); }
+  const ModuleTensors& tensors(ModuleId module) const { return contents_.tensors.at(module); }
+  bool stores_head() const { return contents_.stores_head; }
 
-  /// The type that holds most of the weights.
+  /// How many weights each type holds, and the type that holds most.
+  std::map<DType, Index> type_counts() const;
+  DType main_type() const;
+  bool has_quantized_weights() const;
+  /// The main type, or BF16 for a quantised model.
   DType float_type() const;
   /// The size of the tensors in use, a tied weight counted once.
   Index weight_bytes() const;
+  /// The size of those that lie in memory of their own, having been put in another form.
+  Index copied_bytes() const { return contents_.copied_bytes; }
   Index parameter_count() const;
 
   /// Tensors in the files that the model does not use.
-  const std::vector<std::string>& unread() const { return unread_; }
+  const std::vector<std::string>& unread() const { return contents_.unread; }
 
   /// A quick hash of the config's meaning and a sample of each tensor, to tell models apart.
   std::uint64_t fingerprint() const;
 
-  const Config& config() const { return config_; }
-  const Safetensors& files() const { return files_; }
+  /// For a GGUF file, a config.json that describes the same model.
+  const Config& config() const { return contents_.config; }
+  /// Only for a folder.
+  const Safetensors& files() const;
+  /// Null for a folder.
+  const Gguf* gguf() const { return contents_.gguf.get(); }
+
+  // The same model in another form (variants.cc). What does not change stays in the files.
+
+  /// With the blocks' linear layers quantised, where they are not yet.
+  Checkpoint quantized(DType type, ThreadPool& pool, Reporter& reporter) const;
+  /// With each value that GGUF's converter computes rounded as it rounds it.
+  Checkpoint as_converted(Reporter& reporter) const;
+  /// With every tensor in transformers' form.
+  Checkpoint in_model_form() const;
 
  private:
-  Checkpoint(Path folder, Config config);
+  Checkpoint(Path path, CheckpointContents contents);
 
-  void read_tensors(Reporter& reporter);
   std::vector<const StoredTensor*> distinct_tensors() const;
 
-  Path folder_;
-  Config config_;
-  Architecture architecture_;
-  Safetensors files_;
-  std::vector<ModuleTensors> tensors_;
-  std::vector<std::string> unread_;
+  Path path_;
+  CheckpointContents contents_;
 };
 
 /// Whether two tensors hold the same numbers, whatever their types.

@@ -5,33 +5,19 @@
 #include <string>
 #include <vector>
 
-#include "checkpoint/checkpoint.h"
-#include "families/stored_form.h"
-#include "formats/lazy_tensor.h"
+#include "checkpoint/lazy_module.h"
+#include "families/gguf_family.h"
 #include "graft/gguf.h"
 #include "graft/options.h"
 
 namespace graft {
 
-/// A module's tensors with transformers' shapes, order and values, whatever file they are from.
-struct LazyModule {
-  LazyTensor weight;
-  std::optional<LazyTensor> bias;
-};
-
-/// One for each of the model's modules. A tied head gives the embedding's weight.
-std::vector<LazyModule> lazy_modules(const Checkpoint& model);
-
-/// Where and how GGUF keeps a module.
-struct GgufPlace {
-  /// "blk.0.attn_q", without ".weight".
-  std::string name;
-  StoredForm form;
-};
-
 /// "general.architecture", and a place for each of the model's modules.
 std::string gguf_architecture(const Checkpoint& model);
 std::vector<GgufPlace> gguf_places(const Checkpoint& model);
+
+/// `tensor` plus `offset`, in the precision that `recompute` asks for.
+LazyTensor with_offset(const LazyTensor& tensor, float offset, Recompute recompute);
 
 struct ViewTensor {
   std::string name;

@@ -22,7 +22,7 @@ std::vector<TensorToWrite> list_tensors(const Checkpoint& like,
   for (ModuleId id = 0; id < modules.size(); ++id) {
     const ModuleSpec& module = like.modules()[id];
     if (module.role == Role::Head && like.spec().tied_head) continue;
-    const auto& [weight, bias] = modules[id];
+    const auto& [weight, bias, form] = modules[id];
     ensure(weight.shape == module.weight_shape() && bias.has_value() == module.has_bias,
            "tensors to write to fit their module");
     tensors.push_back({module.name + ".weight", weight, type});

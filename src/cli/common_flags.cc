@@ -21,7 +21,9 @@ void add_in_range(Flags& flags, std::string_view usage, Number& target, Predicat
 }  // namespace
 
 void add_model_argument(Flags& flags, std::string& model) {
-  flags.add("MODEL", model, "A Hugging Face folder, or org/name on the hub").required();
+  flags
+      .add("MODEL", model, "A Hugging Face folder, a GGUF file, or org/name[:file.gguf] on the hub")
+      .required();
 }
 
 void add_data_argument(Flags& flags, DataOptions& data) {
@@ -61,9 +63,19 @@ void add_runtime_flags(Flags& flags, RuntimeOptions& runtime) {
                    {{"auto", Device::Auto}, {"cpu", Device::Cpu}, {"cuda", Device::Cuda}},
                    "Where the model runs (auto)");
   flags.add_choice("--precision", runtime.precision,
-                   {{"auto", Precision::Auto}, {"f32", Precision::F32}, {"bf16", Precision::BF16}},
+                   {{"auto", Precision::Auto},
+                    {"f32", Precision::F32},
+                    {"bf16", Precision::BF16},
+                    {"int8", Precision::Int8}},
                    "The type of the matrix products' inputs (auto)");
   add_threads_flag(flags, runtime.threads);
+  flags.section("Weights");
+  flags.add_choice("--quantize", runtime.quantize,
+                   {{"q8_0", Quantize::Q8_0}, {"q4_k", Quantize::Q4_K}, {"nf4", Quantize::NF4}},
+                   "Quantise the frozen weights while loading");
+  flags.add_choice("--recompute", runtime.recompute,
+                   {{"as-forward", Recompute::AsForward}, {"as-converted", Recompute::AsConverted}},
+                   "as-converted rounds norms as an export to GGUF does (as-forward)");
 }
 
 void add_sampling_flags(Flags& flags, SamplingOptions& sampling) {
@@ -93,7 +105,7 @@ void check_sampling_flags(const Flags& flags, const SamplingOptions& sampling, R
 }
 
 void EngineFlags::add_adapter(Flags& flags) {
-  flags.add("--adapter DIR", adapter, "A PEFT adapter to apply");
+  flags.add("--adapter DIR", adapter, "A PEFT folder or a GGUF adapter to apply");
 }
 
 void EngineFlags::add_options(Flags& flags) {

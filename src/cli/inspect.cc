@@ -52,7 +52,9 @@ Json describe_model(const Path& folder, Reporter& reporter) {
   Json facts = {{"kind", "model"}, {"path", folder.string()}, {"family", model.family()}};
   facts["wrapper"] = model.wrapper().empty() ? Json() : Json(model.wrapper());
   facts["parameters"] = model.parameter_count();
-  facts["dtype"] = dtype_name(model.float_type());
+  facts["format"] = model.gguf() != nullptr ? "gguf" : "safetensors";
+  facts["dtype"] = dtype_name(model.main_type());
+  for (const auto& [type, count] : model.type_counts()) facts["dtypes"][dtype_name(type)] = count;
   facts["weight_bytes"] = model.weight_bytes();
   describe_blocks(model.spec(), facts);
   facts["vocabulary"] = model.spec().vocabulary;
@@ -120,11 +122,12 @@ std::string as_words(const Json& value, std::string_view separator) {
   if (value.is_boolean()) return value.get<bool>() ? "yes" : "no";
   if (value.is_string()) return value.get<std::string>();
   if (value.is_number_float()) return fmt::format("{}", value.get<double>());
-  if (!value.is_array()) return dump_json(value);
+  if (!value.is_structured()) return dump_json(value);
   std::string text;
-  for (const Json& item : value) {
+  for (const auto& item : value.items()) {
     if (!text.empty()) text += separator;
-    text += as_words(item, separator);
+    if (value.is_object()) text += item.key() + " ";
+    text += as_words(item.value(), separator);
   }
   return text;
 }
@@ -147,7 +150,7 @@ std::string as_table(const Json& facts) {
 void run_inspect(Flags& flags, Console& console) {
   std::string path;
   bool json = false;
-  flags.add("PATH", path, "A model's folder or hub name, or an adapter's folder").required();
+  flags.add("PATH", path, "A model's folder, GGUF file or hub name, or an adapter").required();
   flags.add("--json", json, "Print one JSON object");
   flags.parse();
 

@@ -1,1 +1,1 @@
-graft_layer(families graft_tensor)
+graft_layer(families graft_formats graft_text)

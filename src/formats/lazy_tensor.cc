@@ -1,9 +1,34 @@
 #include "formats/lazy_tensor.h"
 
 #include <algorithm>
+#include <mutex>
 #include <utility>
 
 namespace graft {
+namespace {
+
+// Each column needs every row, so the values are kept until all columns have been read.
+class DecodedOnce {
+ public:
+  explicit DecodedOnce(std::shared_ptr<const LazyTensor> source) : source_(std::move(source)) {}
+
+  std::shared_ptr<const std::vector<float>> for_columns(Index count) {
+    const std::lock_guard lock(mutex_);
+    if (!values_) values_ = std::make_shared<const std::vector<float>>(source_->to_f32());
+    served_ += count;
+    if (served_ < source_->cols()) return values_;
+    served_ = 0;
+    return std::move(values_);
+  }
+
+ private:
+  std::shared_ptr<const LazyTensor> source_;
+  std::mutex mutex_;
+  std::shared_ptr<const std::vector<float>> values_;
+  Index served_ = 0;
+};
+
+}  // namespace
 
 LazyTensor LazyTensor::of(StoredTensor tensor) {
   LazyTensor lazy{.type = tensor.type, .shape = tensor.shape};
@@ -54,17 +79,19 @@ LazyTensor LazyTensor::with_rows(std::function<Index(Index)> source_row) const {
 }
 
 LazyTensor LazyTensor::transposed() const {
-  const auto gather = [source = *this](Index first, std::span<float> values) {
-    const Index width = source.rows();
-    std::vector<float> source_row(source.cols());
+  if (transpose) return *transpose;
+  const auto source = std::make_shared<const LazyTensor>(*this);
+  const auto gather = [whole = std::make_shared<DecodedOnce>(source), width = rows(),
+                       height = cols()](Index first, std::span<float> values) {
+    const Index count = std::ssize(values) / width;
+    const auto all = whole->for_columns(count);
     for (Index col = 0; col < width; ++col) {
-      source.decode(col, source_row);
-      for (Index row = 0; row * width < std::ssize(values); ++row) {
-        values[row * width + col] = source_row[first + row];
+      for (Index row = 0; row < count; ++row) {
+        values[row * width + col] = (*all)[col * height + first + row];
       }
     }
   };
-  return {.type = type, .shape = {cols(), rows()}, .decode = gather};
+  return {.type = type, .shape = {cols(), rows()}, .decode = gather, .transpose = source};
 }
 
 LazyTensor LazyTensor::changed(

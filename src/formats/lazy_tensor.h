@@ -1,6 +1,7 @@
 #pragma once
 
 #include <functional>
+#include <memory>
 #include <span>
 
 #include "tensor/matrix.h"
@@ -18,6 +19,8 @@ struct LazyTensor {
   std::function<void(Index first, std::span<float> values)> decode;
   /// Set only if each row exists as it is, self-contained, in `type`.
   std::function<std::span<const std::byte>(Index row)> stored_row;
+  /// Set if it was made by transposing this.
+  std::shared_ptr<const LazyTensor> transpose;
 
   static LazyTensor of(StoredTensor tensor);
 

@@ -72,6 +72,11 @@ void check_combinations(const TrainOptions& options) {
     refuse(!options.targets.empty(), "--targets", why);
   }
   refuse(full && options.dropout > 0, "--dropout", "with --method full");
+  refuse(full && options.runtime.quantize != Quantize::None, "--quantize",
+         "with --method full, which freezes no weight");
+  if (options.runtime.precision == Precision::Int8) {
+    fail_input("--precision int8 is for inference; train in auto, bf16 or f32");
+  }
   refuse(full && continues, "--init-adapter", "with --method full");
   refuse(options.steps && options.epochs, "--epochs", "with --steps");
   refuse(options.resume && options.overwrite, "--overwrite", "with --resume");
@@ -123,6 +128,12 @@ Json fixed_settings(const TrainOptions& options) {
     settings["rslora"] = adapter.rslora;
     settings["targets"] = adapter.targets;
   }
+  constexpr std::array<const char*, 4> kQuantize = {nullptr, "q8_0", "q4_k", "nf4"};
+  const char* quantize = kQuantize.at(static_cast<std::size_t>(options.runtime.quantize));
+  // Null is also what a run that lacks the key reads as.
+  settings["quantize"] = quantize != nullptr ? Json(quantize) : Json();
+  settings["recompute"] =
+      options.runtime.recompute == Recompute::AsConverted ? Json("as-converted") : Json();
   settings["batch-size"] = options.batch_size;
   settings["seed"] = options.seed;
   settings["no-shuffle"] = !options.shuffle;

@@ -33,6 +33,7 @@ Parameters::Parameters(const Checkpoint& model, const AdapterData* adapter, Opti
 void Parameters::list_entries() {
   if (adapter_ == nullptr) {
     for (ModuleId id = 0; id < model_.modules().size(); ++id) {
+      if (model_.modules()[id].is_buffer) continue;
       const ModuleTensors& tensors = model_.tensors(id);
       entries_.push_back({id, Part::Weight, tensors.weight});
       if (tensors.bias) entries_.push_back({id, Part::Bias, *tensors.bias});
@@ -122,8 +123,10 @@ void Parameters::allocate() {
 
 void Parameters::load(const StoredTensor& tensor, const Entry& entry, const Matrix& vector) {
   const Buffer shared = backend_.share(tensor.bytes);
-  backend_.run(Copy{.from = as_matrix(shared.get(), tensor.type, tensor.shape),
-                    .to = as_matrix(vector.at(0, entry.offset), DType::F32, tensor.shape)});
+  Matrix from = tensor.matrix();
+  from.data = shared.get();
+  backend_.run(
+      Copy{.from = from, .to = as_matrix(vector.at(0, entry.offset), DType::F32, tensor.shape)});
   if (adapter_ == nullptr) release_pages(tensor.bytes);
 }
 
@@ -184,7 +187,8 @@ AdapterData Parameters::as_adapter() {
 
 std::vector<ModuleTensors> Parameters::as_model() {
   host_values_ = backend_.view(values_);
-  std::vector<ModuleTensors> modules(model_.modules().size());
+  std::vector<ModuleTensors> modules;
+  for (ModuleId id = 0; id < model_.modules().size(); ++id) modules.push_back(model_.tensors(id));
   for (const Entry& entry : entries_) {
     if (entry.part == Part::Weight) modules[entry.module].weight = tensor_of(entry, host_values_);
     if (entry.part == Part::Bias) modules[entry.module].bias = tensor_of(entry, host_values_);

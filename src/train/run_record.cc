@@ -24,8 +24,11 @@ void check_settings(const Json& saved, const TrainOptions& options, const Path& 
   for (const auto& [flag, value] : settings.items()) {
     const Json before = saved.value(flag, Json());
     if (before == value) continue;
+    const auto shown = [](const Json& given) {
+      return given.is_null() ? "left out" : dump_json(given);
+    };
     fail_input("cannot resume {}: it ran with --{} {}, not {}; use the same flags, {}",
-               file.parent_path().string(), flag, dump_json(before), dump_json(value), kWayOut);
+               file.parent_path().string(), flag, shown(before), shown(value), kWayOut);
   }
 }
 

@@ -68,9 +68,11 @@ MemoryPlan TrainingLoop::plan(const std::optional<MemoryPlan>& earlier) {
     largest_row = std::max(largest_row, data_.size(row).tokens);
   }
   const bool full = options_.method == Method::Full;
-  // An adapter's starting values stay in memory, as the base does. Full tuning lets go of both.
+  // An adapter's starting values stay in memory, as the base does. Full tuning lets go of all
+  // that is mapped.
   const Index stored_bytes =
-      full ? 0 : model_.weight_bytes() + storage_bytes(DType::F32, parameters_.count());
+      full ? model_.copied_bytes()
+           : model_.weight_bytes() + storage_bytes(DType::F32, parameters_.count());
   const MemoryNeeds needs = {
       .limit = options_.memory_limit ? *options_.memory_limit : available_memory(),
       .fixed_bytes = stored_bytes + parameters_.memory_bytes(),

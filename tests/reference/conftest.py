@@ -55,6 +55,22 @@ def tiny_model(tmp_path_factory):
 
 
 @pytest.fixture(scope="session")
+def convertible(tmp_path_factory):
+    """gguf_models.Convertible, built once for each set of arguments."""
+    import gguf_models
+
+    built = {}
+
+    def build(family, **options):
+        key = repr((family, options))
+        if key not in built:
+            built[key] = gguf_models.Convertible(tmp_path_factory.mktemp(family), family, **options)
+        return built[key]
+
+    return build
+
+
+@pytest.fixture(scope="session")
 def tiny_adapter(tmp_path_factory):
     """tiny_models.make_adapter, built once for each set of arguments."""
     import tiny_models

@@ -1,0 +1,52 @@
+#pragma once
+
+#include <memory>
+#include <optional>
+#include <string>
+#include <vector>
+
+#include "families/architecture.h"
+#include "families/stored_form.h"
+#include "formats/gguf.h"
+#include "formats/safetensors.h"
+#include "graft/reporter.h"
+
+namespace graft {
+
+/// A module's tensors as they are stored, which may differ from transformers' by `form`. A norm's
+/// offset is already taken off.
+struct ModuleTensors {
+  StoredTensor weight;
+  std::optional<StoredTensor> bias;
+  StoredForm form;
+};
+
+/// What reading a model's files gives, whatever their format.
+struct CheckpointContents {
+  Config config;
+  Architecture architecture;
+  /// One for each module. A tied head has the embedding's.
+  std::vector<ModuleTensors> tensors;
+  std::vector<std::string> unread;
+  /// The files hold the head under its own name, tied or not.
+  bool stores_head = false;
+  /// One of the two is set.
+  std::shared_ptr<const Safetensors> files;
+  std::shared_ptr<const Gguf> gguf;
+  /// Keeps alive the tensors that do not lie in the files.
+  std::vector<std::shared_ptr<const void>> storage;
+  /// The size of those that `keep` made.
+  Index copied_bytes = 0;
+
+  /// Whether an unread tensor is one that released files hold and no reader uses: the keys and
+  /// values of a block that takes another's.
+  bool is_spare(std::string_view name) const;
+
+  StoredTensor keep(std::vector<float> values, Shape shape);
+};
+
+Config read_folder_config(const Path& folder);
+CheckpointContents read_folder(const Path& folder, Reporter& reporter);
+CheckpointContents read_gguf(std::shared_ptr<const Gguf> file, Reporter& reporter);
+
+}  // namespace graft

@@ -1,0 +1,57 @@
+#include "base/error.h"
+#include "checkpoint/gguf_view.h"
+#include "text/gguf_vocabulary.h"
+
+namespace graft {
+namespace {
+
+// "general.file_type" for a file that is mostly of `type`.
+std::int64_t file_type_number(DType type) {
+  if (type == DType::F32) return 0;
+  if (type == DType::F16) return 1;
+  ensure(type == DType::BF16 || type == DType::Q8_0, "one of the converter's types");
+  return type == DType::BF16 ? 32 : 7;
+}
+
+// The name that a hub snapshot stands for, or the folder's own.
+std::string name_of(const Path& folder) {
+  Path path = absolute(folder).lexically_normal();
+  if (!path.has_filename()) path = path.parent_path();
+  if (path.parent_path().filename() != "snapshots") return path.filename();
+  const std::string repository = path.parent_path().parent_path().filename();
+  const std::size_t dashes = repository.rfind("--");
+  return dashes == std::string::npos ? repository : repository.substr(dashes + 2);
+}
+
+}  // namespace
+
+GgufMetadata view_metadata(const Checkpoint& model, const ViewSettings& settings,
+                           Reporter& reporter) {
+  GgufMetadata metadata;
+  if (const Gguf* file = model.gguf()) {
+    metadata = file->metadata();
+    std::erase_if(metadata, [](const auto& entry) {
+      return entry.first.starts_with("split.") || entry.first == "general.alignment";
+    });
+    if (!settings.type) return metadata;
+  } else {
+    metadata = write_gguf_config(model.architecture(), reporter).metadata;
+    metadata["general.type"] = GgufValue::text("model");
+    metadata["general.name"] = GgufValue::text(name_of(model.path()));
+    metadata["general.quantization_version"] = GgufValue::u32(2);
+    if (has_tokenizer(model.path())) {
+      add_gguf_vocabulary(model.path(), find_gguf_family(model.architecture()).vocabulary,
+                          model.spec().vocabulary, metadata, reporter);
+    } else {
+      reporter.warning(fmt::format("{} has no tokenizer, so llama.cpp can only be given token ids",
+                                   model.path().string()));
+      metadata["tokenizer.ggml.model"] = GgufValue::text("none");
+      metadata[gguf_architecture(model) + ".vocab_size"] = GgufValue::u32(model.spec().vocabulary);
+    }
+  }
+  metadata["general.file_type"] =
+      GgufValue::u32(file_type_number(settings.type.value_or(model.float_type())));
+  return metadata;
+}
+
+}  // namespace graft

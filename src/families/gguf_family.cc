@@ -1,0 +1,142 @@
+#include "families/gguf_family.h"
+
+#include <algorithm>
+
+#include "base/error.h"
+#include "families/family.h"
+
+namespace graft {
+
+extern const GgufFamily kGemmaGguf, kGemma2Gguf, kGemma3Gguf, kGemma4Gguf, kGlm4Gguf, kGpt2Gguf,
+    kLlamaGguf, kPhi3Gguf, kQwen2Gguf, kQwen3Gguf, kSmolLm3Gguf;
+
+namespace {
+
+const GgufFamily* const kAll[] = {&kGemmaGguf, &kGemma2Gguf, &kGemma3Gguf, &kGemma4Gguf,
+                                  &kGlm4Gguf,  &kGpt2Gguf,   &kLlamaGguf,  &kPhi3Gguf,
+                                  &kQwen2Gguf, &kQwen3Gguf,  &kSmolLm3Gguf};
+
+constexpr ModuleNames kNames("", "blk", false,
+                             {
+                                 {Role::Embedding, "token_embd"},
+                                 {Role::PositionEmbedding, "position_embd"},
+                                 {Role::PerLayerEmbedding, "per_layer_token_embd"},
+                                 {Role::PerLayerProjection, "per_layer_model_proj"},
+                                 {Role::PerLayerProjectionNorm, "per_layer_proj_norm"},
+                                 {Role::MixerNorm, "attn_norm"},
+                                 {Role::Query, "attn_q"},
+                                 {Role::Key, "attn_k"},
+                                 {Role::Value, "attn_v"},
+                                 {Role::QueryKeyValue, "attn_qkv"},
+                                 {Role::QueryNorm, "attn_q_norm"},
+                                 {Role::KeyNorm, "attn_k_norm"},
+                                 {Role::AttentionOutput, "attn_output"},
+                                 {Role::MixerOutputNorm, "post_attention_norm"},
+                                 {Role::FeedForwardNorm, "ffn_norm"},
+                                 {Role::Gate, "ffn_gate"},
+                                 {Role::Up, "ffn_up"},
+                                 {Role::GateUp, "ffn_up"},
+                                 {Role::Down, "ffn_down"},
+                                 {Role::FeedForwardOutputNorm, "post_ffw_norm"},
+                                 {Role::PerLayerGate, "inp_gate"},
+                                 {Role::PerLayerOutput, "proj"},
+                                 {Role::PerLayerOutputNorm, "post_norm"},
+                                 {Role::StreamScale, "layer_output_scale"},
+                                 {Role::FinalNorm, "output_norm"},
+                                 {Role::Head, "output"},
+                             });
+
+const GgufFamily& family_of(const Gguf& file, const std::string& architecture) {
+  if (file.text("general.type", "") == "adapter") {
+    fail_input("{} is an adapter, not a model; name its base model and pass it with --adapter",
+               file.source());
+  }
+  if (architecture == "clip") {
+    fail_input("{} is the vision part of a model; name the language model's file", file.source());
+  }
+  std::string known;
+  for (const GgufFamily* family : kAll) {
+    if (architecture == family->architecture) return *family;
+    if (!architecture.empty() && architecture == family->named_wrapper) return *family;
+    known += fmt::format("{}{}", known.empty() ? "" : ", ", family->architecture);
+  }
+  file.refuse("general.architecture", "so the architecture is unknown; Graft runs " + known);
+}
+
+// What a file of any architecture may say, and what its tensors and its tokenizer say.
+void read_common(GgufReading& in) {
+  const Gguf& file = in.file();
+  if (in.size("expert_count", 0) + in.size("expert_used_count", 0) > 0) {
+    in.refuse("expert_count", "but Graft does not run mixtures of experts");
+  }
+  if (in.size("attention.causal", 1) == 0) {
+    in.refuse("attention.causal", "but Graft's attention is causal");
+  }
+  if (file.has("prism.hadamard.version")) {
+    file.refuse("prism.hadamard.version", "but Graft does not run rotated weights");
+  }
+  for (const char* harmless : {"vocab_size", "pooling_type", "tensor_data_layout"})
+    in.has(harmless);
+
+  in.set_size("vocab_size", file.get("token_embd.weight").shape.front());
+  in.set_flag("tie_word_embeddings", !file.contains("output.weight"));
+  for (const auto& [key, config_key] : {std::pair{"tokenizer.ggml.bos_token_id", "bos_token_id"},
+                                        {"tokenizer.ggml.eos_token_id", "eos_token_id"},
+                                        {"tokenizer.ggml.padding_token_id", "pad_token_id"}}) {
+    // Left out, it would be the family's default.
+    in.set_null(config_key);
+    if (file.has(key)) in.set_size(config_key, file.integer(key));
+  }
+}
+
+}  // namespace
+
+const GgufFamily& find_gguf_family(const Architecture& model) {
+  for (const GgufFamily* family : kAll) {
+    if (std::ranges::count(family->model_types, model.family) > 0) return *family;
+  }
+  model.text_config.refuse("model_type", "for which Graft knows no GGUF architecture");
+}
+
+std::string gguf_architecture(const Architecture& model) {
+  const GgufFamily& family = find_gguf_family(model);
+  const bool named = !model.wrapper.empty() && model.wrapper == family.named_wrapper;
+  return std::string(named ? family.named_wrapper : family.architecture);
+}
+
+std::vector<GgufPlace> gguf_places(const Architecture& model) {
+  const GgufFamily& family = find_gguf_family(model);
+  std::vector<GgufPlace> places;
+  for (const ModuleSpec& module : model.modules) {
+    GgufPlace& place = places.emplace_back();
+    place.name = kNames.roles[static_cast<std::size_t>(module.role)];
+    if (module.block != kNoBlock) {
+      place.name = fmt::format("{}.{}.{}", kNames.blocks, module.block, place.name);
+    }
+    place.stays_f32 = module.kind == ModuleKind::Norm || module.role == Role::PositionEmbedding;
+    place.form.transposed = module.kind == ModuleKind::Linear && module.stored_transposed;
+    if (module.kind == ModuleKind::Norm && !module.is_buffer) {
+      place.form.offset = model.spec.norm.offset;
+    }
+    if (family.pairs_neighbours && (module.role == Role::Query || module.role == Role::Key)) {
+      place.form.paired_head =
+          std::get<AttentionSpec>(model.spec.blocks[module.block].mixer).head_size;
+    }
+  }
+  return places;
+}
+
+GgufConfig read_gguf_config(const Gguf& file) {
+  const std::string architecture = file.text("general.architecture");
+  const GgufFamily& family = family_of(file, architecture);
+  GgufReading in(file, architecture);
+  in.set_texts("architectures", {std::string(family.model_class)});
+  in.set_text("model_type", family.model_types.front());
+  read_common(in);
+  for (const GgufRule& rule : family.rules) {
+    if (rule.read != nullptr) rule.read(in);
+  }
+  return {in.finish(), in.tables_read()};
+}
+
+}  // namespace graft

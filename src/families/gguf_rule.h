@@ -1,0 +1,93 @@
+#pragma once
+
+// A rule ties some keys of a GGUF file to some keys of config.json, in both directions. GGUF keys
+// are given without the architecture that they begin with.
+
+#include <map>
+#include <memory>
+#include <optional>
+#include <set>
+#include <string>
+#include <string_view>
+#include <vector>
+
+#include "families/config.h"
+#include "families/model_spec.h"
+#include "formats/gguf.h"
+
+namespace graft {
+
+/// From a model to its GGUF metadata.
+struct GgufWriting {
+  const ModelSpec& spec;
+  /// The text model's.
+  const Config& config;
+  std::string architecture;
+
+  GgufMetadata metadata;
+  /// Tensors that the converter computes from the config.
+  std::map<std::string, std::vector<float>> tables;
+  /// Settings that the file holds and llama.cpp does not follow.
+  std::vector<std::string> ignored;
+
+  void set(std::string_view key, GgufValue value);
+  void set_size(std::string_view key, Index value) { set(key, GgufValue::u32(value)); }
+  void set_number(std::string_view key, double value) { set(key, GgufValue::f32(value)); }
+
+  const AttentionSpec& attention(std::size_t block = 0) const;
+  const DenseFeedForwardSpec& feed_forward(std::size_t block = 0) const;
+};
+
+/// From a GGUF file to a config.json. It notes what was read, since a key that no rule reads may
+/// change the mathematics.
+class GgufReading {
+ public:
+  GgufReading(const Gguf& file, std::string architecture);
+
+  bool has(std::string_view key);
+  /// A whole number from 0 to Config::kMaxSize. Without a fallback the key is required.
+  Index size(std::string_view key, std::optional<Index> fallback = {});
+  double number(std::string_view key, std::optional<double> fallback = {});
+  std::string text(std::string_view key, std::string_view fallback);
+  /// One value for each block, from a list or from one value for all.
+  std::vector<Index> per_block(std::string_view key, std::optional<Index> fallback = {});
+  bool is_list(std::string_view key);
+  Index blocks();
+  [[noreturn]] void refuse(std::string_view key, std::string_view reason) const;
+
+  const Gguf& file() const { return file_; }
+  /// A vector of `count` positive numbers, or none if the file lacks that tensor.
+  std::vector<double> table(const std::string& name, Index count);
+
+  /// `key` is a config key, or a path of them joined by dots.
+  void set_size(std::string_view key, Index value);
+  void set_number(std::string_view key, double value);
+  void set_flag(std::string_view key, bool value);
+  void set_text(std::string_view key, std::string_view value);
+  void set_null(std::string_view key);
+  void set_sizes(std::string_view key, const std::vector<Index>& values);
+  void set_numbers(std::string_view key, const std::vector<double>& values);
+  void set_texts(std::string_view key, const std::vector<std::string>& values);
+
+  /// Throws InputError for a key of this architecture that no rule has read.
+  Config finish() const;
+  const std::set<std::string>& tables_read() const { return tables_read_; }
+
+ private:
+  std::string note(std::string_view key);
+  Json& slot(std::string_view key);
+
+  const Gguf& file_;
+  std::string prefix_;
+  std::shared_ptr<Json> config_;
+  std::set<std::string, std::less<>> keys_read_;
+  std::set<std::string> tables_read_;
+};
+
+/// Either may be null.
+struct GgufRule {
+  void (*write)(GgufWriting& out);
+  void (*read)(GgufReading& in);
+};
+
+}  // namespace graft

@@ -1,0 +1,106 @@
+"""Tiny models that GGUF can describe, and GGUF files as the `gguf` package reads and writes them."""
+
+import json
+
+import numpy as np
+import tiny_models
+import torch
+from llama_cpp_converter import convert, load
+from tiny_tokenizers import add_tokenizer
+
+_SLIDING, _FULL = "sliding_attention", "full_attention"
+
+
+def rope(kind="default", base=700.0, **settings):
+    return {"rope_parameters": {"rope_type": kind, "rope_theta": base, **settings}}
+
+
+# What must change in tiny_models.CONFIGS for the converter to lose nothing.
+CHANGES = {
+    "llama": {"vocab_size": 331},
+    "smollm2": rope("linear", factor=2.5),
+    "mistral": {"sliding_window": None},
+    "qwen2": {"use_sliding_window": False}
+    | rope("yarn", factor=4.0, original_max_position_embeddings=128),
+    "qwen3": {"use_sliding_window": False, "layer_types": None},
+    "gpt2": {"n_ctx": 300, "n_inner": None, "scale_attn_by_inverse_layer_idx": False},
+    "smollm3": {"use_sliding_window": False},
+    "phi3": {},
+    "glm4": {},
+    "gemma": rope(base=10000.0),
+    "gemma2": {"vocab_size": 331, "query_pre_attn_scalar": 14} | rope(base=10000.0),
+    "gemma3": {"num_hidden_layers": 6, "sliding_window_pattern": 6, "query_pre_attn_scalar": 14},
+    "gemma4": {},
+}
+FAMILIES = tuple(CHANGES)
+
+
+class Convertible:
+    """A tiny model's folder, with a tokenizer, and the converter's files of it."""
+
+    def __init__(self, place, family, **options):
+        self.place = place
+        self.folder = tiny_models.make_model(place / "model", family, **CHANGES[family] | options)
+        self.pre = add_tokenizer(self.folder, family)
+
+    def converted(self, outtype="f32"):
+        path = self.place / f"{outtype}.gguf"
+        return path if path.exists() else convert(self.folder, path, outtype, self.pre)
+
+
+def metadata(path):
+    """Each key's types and value."""
+    fields = load("gguf").GGUFReader(path).fields
+    return {
+        key: (field.types, field.contents())
+        for key, field in fields.items()
+        if not key.startswith("GGUF.")
+    }
+
+
+def tensors(path):
+    return {tensor.name: tensor for tensor in load("gguf").GGUFReader(path).tensors}
+
+
+def rewrite(source, target, keys=None, changed=None):
+    """Copies a file. `keys` and `changed` give values and arrays to add, or None to leave out."""
+    gguf = load("gguf")
+    entries = metadata(source)
+    for key, value in (keys or {}).items():
+        items = value if isinstance(value, list) else [value]
+        kind = [] if value is None else [gguf.GGUFValueType.get_type(items[0])]
+        entries[key] = ([gguf.GGUFValueType.ARRAY] * isinstance(value, list) + kind, value)
+    writer = gguf.GGUFWriter(target, entries.pop("general.architecture")[1])
+    for key, (types, value) in entries.items():
+        if value is not None:
+            writer.add_key_value(key, value, types[0], types[1] if len(types) > 1 else None)
+    stored = {name: (t.data, t.tensor_type) for name, t in tensors(source).items()}
+    for name, value in (stored | (changed or {})).items():
+        if value is not None:
+            data, kind = value if isinstance(value, tuple) else (value, None)
+            writer.add_tensor(name, np.asarray(data), raw_dtype=kind)
+    writer.write_header_to_file()
+    writer.write_kv_data_to_file()
+    writer.write_tensors_to_file()
+    writer.close()
+    return target
+
+
+def dequantized_folder(path, original, target):
+    """Saves `original`, a Llama or a Qwen, with the values of its GGUF file."""
+    gguf = load("gguf")
+    config = json.loads((original / "config.json").read_text())
+    is_llama = config["model_type"] == "llama"
+    architecture = gguf.MODEL_ARCH.LLAMA if is_llama else gguf.MODEL_ARCH.QWEN3
+    names = gguf.get_tensor_name_map(architecture, config["num_hidden_layers"])
+    stored = tensors(path)
+    model = tiny_models.load(original)
+    for name, weight in model.named_parameters():
+        tensor = stored[names.get_name(name, (".weight", ".bias"))]
+        values = torch.tensor(gguf.quants.dequantize(tensor.data, tensor.tensor_type))
+        if is_llama and name.split(".")[-2] in ("q_proj", "k_proj"):
+            pairs = values.reshape(-1, config["head_dim"] // 2, 2, *values.shape[1:])
+            values = pairs.transpose(1, 2)
+        weight.data = values.reshape(weight.shape).contiguous()
+    model.save_pretrained(target)
+    return target

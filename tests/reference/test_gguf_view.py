@@ -1,0 +1,186 @@
+"""A folder seen and exported as GGUF, against llama.cpp's converter."""
+
+import json
+import subprocess
+
+import gguf_models
+import llama_cpp_programs
+import numpy as np
+import pytest
+import safetensors.torch
+import tiny_models
+import torch
+from gguf_models import FAMILIES, rope
+from training_runs import assert_log_probabilities_match
+
+TYPES = {"f32": torch.float32, "f16": torch.float16, "bf16": torch.bfloat16}
+# The other "general." keys are guessed from the model card and the folder's name.
+GENERAL = {"architecture", "type", "file_type", "quantization_version"}
+
+
+def described(path):
+    return {
+        key: value
+        for key, value in gguf_models.metadata(path).items()
+        if not key.startswith("general.") or key.removeprefix("general.") in GENERAL
+    }
+
+
+def stored(path):
+    return {
+        name: (tensor.tensor_type, tensor.shape.tolist(), tensor.data.tobytes())
+        for name, tensor in gguf_models.tensors(path).items()
+    }
+
+
+def assert_same_file(actual, expected):
+    assert described(actual) == described(expected)
+    ours, theirs = stored(actual), stored(expected)
+    assert ours.keys() == theirs.keys()
+    assert [name for name in theirs if ours[name] != theirs[name]] == []
+
+
+@pytest.fixture
+def to_gguf(graft, tmp_path):
+    def run(model, *flags, name="ours.gguf", **options):
+        process = graft("export", model, "-o", tmp_path / name, "--format", "gguf", *flags, **options)
+        process.output = tmp_path / name
+        return process
+
+    return run
+
+
+@pytest.fixture
+def view(build_dir):
+    """What graft::GgufView shows of a model."""
+
+    def run(model, *recompute):
+        command = [build_dir / "tests" / "view_tool", model, *recompute]
+        return json.loads(subprocess.run(command, capture_output=True, check=True).stdout)
+
+    return run
+
+
+@pytest.mark.parametrize("kind", TYPES)
+@pytest.mark.parametrize("family", FAMILIES)
+def test_export_is_the_converters_file(to_gguf, convertible, family, kind):
+    model = convertible(family, **({} if kind == "f32" else {"dtype": TYPES[kind]}))
+    assert_same_file(to_gguf(model.folder).output, model.converted(kind))
+
+
+@pytest.mark.parametrize("kind", ["f16", "bf16", "q8_0"])
+def test_other_types_are_the_converters(to_gguf, convertible, kind):
+    # Rows of 83 values are no whole blocks, and fall back to f16.
+    model = convertible("llama", hidden_size=96, head_dim=16)
+    assert_same_file(to_gguf(model.folder, "--type", kind).output, model.converted(kind))
+
+
+@pytest.mark.parametrize("family", ["llama", "gpt2", "phi3", "gemma3"])
+def test_a_gguf_file_goes_through_unchanged(to_gguf, convertible, family):
+    file = convertible(family).converted()
+    assert_same_file(to_gguf(file).output, file)
+
+
+def test_a_stored_copy_of_a_tied_head_is_kept(to_gguf, tmp_path):
+    model = gguf_models.Convertible(tmp_path, "qwen3")
+    loaded = tiny_models.load(model.folder)
+    state = {name: weight.clone() for name, weight in loaded.state_dict().items()}
+    safetensors.torch.save_file(state, model.folder / "model.safetensors")
+    assert "output.weight" in gguf_models.tensors(model.converted())
+    assert_same_file(to_gguf(model.folder).output, model.converted())
+
+
+def test_the_view_shows_the_converters_file_without_writing_it(view, convertible):
+    model = convertible("llama", dtype=torch.float16)
+    shown = view(model.folder)
+    expected = gguf_models.tensors(model.converted("f16"))
+    assert shown["tensors"].keys() == expected.keys()
+    for name, tensor in expected.items():
+        assert shown["tensors"][name] == {
+            "type": tensor.tensor_type.name,
+            "dimensions": tensor.shape.tolist(),
+            "values": tensor.data.flatten().tolist(),
+        }
+    assert set(shown["keys"]) >= described(model.converted("f16")).keys()
+
+
+def test_recompute_on_an_f16_gemma(view, to_gguf, convertible):
+    model = convertible("gemma2", dtype=torch.float16)
+    name = "blk.0.ffn_norm.weight"
+    as_converted = gguf_models.tensors(model.converted("f16"))[name].data.tolist()
+    weight = tiny_models.load(model.folder).model.layers[0].pre_feedforward_layernorm.weight
+    as_forward = (1 + weight).tolist()
+    assert as_converted != as_forward
+
+    assert view(model.folder)["tensors"][name]["values"] == as_converted
+    assert view(model.folder, "as-forward")["tensors"][name]["values"] == as_forward
+    exported = to_gguf(model.folder, "--recompute", "as-forward").output
+    assert gguf_models.tensors(exported)[name].data.tolist() == as_forward
+
+
+def test_eval_as_converted_scores_what_the_exported_file_will(job, convertible):
+    model = convertible("gemma2", dtype=torch.float16)
+    run = job(model.folder, tiny_models.random_rows(model.folder))
+    as_forward = run.log_probabilities()
+    as_converted = run.log_probabilities("--recompute", "as-converted")
+    assert (torch.cat(as_forward) - torch.cat(as_converted)).abs().max() > 2e-4
+
+    reference = tiny_models.load(model.folder)
+    assert_log_probabilities_match(as_forward, reference, run.rows)
+    for name, weight in reference.named_parameters():
+        if name.endswith("norm.weight"):
+            weight.data = (weight.data.half() + 1).float() - 1
+    assert_log_probabilities_match(as_converted, reference, run.rows)
+    run.model = model.converted("f16")
+    assert torch.equal(torch.cat(run.log_probabilities()), torch.cat(as_converted))
+
+
+@pytest.mark.parametrize(
+    ("family", "changes", "key"),
+    [
+        ("llama", {"hidden_act": "gelu_new"}, "hidden_act"),
+        ("qwen2", tiny_models.CONFIGS["llama"] | {"model_type": "qwen2"}, "rope_parameters"),
+        ("gpt2", {"scale_attn_by_inverse_layer_idx": True}, "scale_attn_by_inverse_layer_idx"),
+        ("gemma2", {"query_pre_attn_scalar": 9}, "query_pre_attn_scalar"),
+        ("gemma2", {"attn_logit_softcapping": None}, "attn_logit_softcapping"),
+        ("gemma4", {"num_kv_shared_layers": 2}, "num_kv_shared_layers"),
+    ],
+)
+def test_a_setting_that_gguf_would_lose_is_refused(to_gguf, convertible, family, changes, key):
+    process = to_gguf(convertible(family, **changes).folder, status=2)
+    assert f"'{key}' is" in process.stderr
+    assert not process.output.exists()
+
+
+def test_a_lost_window_gets_a_warning(to_gguf, convertible):
+    assert "beyond 21 tokens" in to_gguf(convertible("mistral", sliding_window=21).folder).stderr
+
+
+# llama.cpp reads these settings, though its converter leaves them out.
+@pytest.mark.parametrize(
+    ("family", "changes"),
+    [
+        ("gemma", rope()),
+        ("gemma2", rope() | {"layer_types": ["full_attention", "sliding_attention"]}),
+        ("gemma3", {"num_hidden_layers": 3, "sliding_window_pattern": 2}),
+    ],
+)
+def test_unusual_settings_survive_an_export(job, to_gguf, convertible, family, changes):
+    folder = convertible(family, **changes).folder
+    run = job(to_gguf(folder).output, tiny_models.random_rows(folder))
+    assert_log_probabilities_match(run.log_probabilities(), tiny_models.load(folder), run.rows)
+
+
+def test_llama_cpp_runs_a_base_that_its_converter_would_drop(to_gguf, convertible, tmp_path):
+    sizes = {"hidden_size": 64, "num_attention_heads": 4, "head_dim": 16, "attention_bias": False}
+    folder = convertible("gemma", **rope(base=50.0), **sizes).folder
+    prompt = list(range(40, 90))
+    with torch.no_grad():
+        expected = tiny_models.load(folder)(torch.tensor([prompt])).logits[0, -1].log_softmax(-1)
+    with llama_cpp_programs.llama_server(to_gguf(folder).output, tmp_path) as server:
+        request = {"prompt": prompt, "n_predict": 1, "n_probs": 20, "temperature": 0}
+        best = server.ask("/completion", request)["completion_probabilities"][0]["top_logprobs"]
+    # llama.cpp's cache and its GELU table are f16.
+    np.testing.assert_allclose(
+        [token["logprob"] for token in best], expected[[token["id"] for token in best]], atol=0.02
+    )
