@@ -122,12 +122,13 @@ class DecoderTest : public ::testing::TestWithParam<Kind> {
   }
 };
 
+std::string kind_name(const ::testing::TestParamInfo<Kind>& test) {
+  constexpr std::array kNames{"Modern", "Classic", "Sharing"};
+  return kNames.at(static_cast<std::size_t>(test.param));
+}
+
 INSTANTIATE_TEST_SUITE_P(, DecoderTest,
-                         ::testing::Values(Kind::Modern, Kind::Classic, Kind::Sharing),
-                         [](const auto& test) {
-                           const std::array<std::string, 3> names{"Modern", "Classic", "Sharing"};
-                           return names.at(static_cast<std::size_t>(test.param));
-                         });
+                         ::testing::Values(Kind::Modern, Kind::Classic, Kind::Sharing), kind_name);
 
 TEST_P(DecoderTest, GradientsOfAllWeights) {
   expect_true_gradients(spec(), nothing, everything, 0);
@@ -263,7 +264,10 @@ class Cache {
 };
 
 TEST_P(DecoderTest, CachedDecodingMatchesTheUncachedPass) {
-  TinyModel model(spec(), everything);
+  // A cache does not outlast a change of RoPE, so every sequence here is a long one.
+  ModelSpec always_long = spec();
+  always_long.long_rope.trained_length = std::min<Index>(always_long.long_rope.trained_length, 1);
+  TinyModel model(always_long, everything);
   const Index vocabulary = model.spec().vocabulary;
   const auto backend = cpu();
   Decoder decoder(model.spec(), model.weights(), *backend);
