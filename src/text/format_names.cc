@@ -117,7 +117,7 @@ TokenizerClass tokenizer_class(std::string_view model_type, std::string_view dec
     return {ByteLevel, {{"bos_token", end}, {"eos_token", end}, {"unk_token", end}}};
   }
   if (name == "Qwen2Tokenizer") {
-    return {ByteLevel, {{"eos_token", end}, {"unk_token", end}, {"pad_token", end}}};
+    return {ByteLevel, {{"eos_token", end}, {"unk_token", end}, {"pad_token", end}}, true};
   }
   if (name == "LlamaTokenizer") {
     return {PiecesWithPrefix,

@@ -54,6 +54,8 @@ struct TokenizerClass {
   Pipeline pipeline = Pipeline::FromFiles;
   /// "bos_token" and so on, where the folder does not name them.
   std::map<std::string, std::string> default_tokens;
+  /// A token that is listed as extra is special, however it is declared.
+  bool makes_extra_special = false;
 };
 
 /// From `model_type` in config.json and `tokenizer_class` in tokenizer_config.json.

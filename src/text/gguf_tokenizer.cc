@@ -57,6 +57,10 @@ std::vector<double> read_scores(const Gguf& file) {
   return {scores.begin(), scores.end()};
 }
 
+bool is_padding(std::string_view token, std::size_t id) {
+  return token.empty() || (token.starts_with("[PAD") && token == padding_text(id));
+}
+
 std::vector<Piece> read_pieces(const Gguf& file) {
   const std::span<const std::string> tokens = file.texts(keys::kTokens);
   if (tokens.empty() || tokens.size() > kMaxTokens) {
@@ -82,7 +86,7 @@ std::vector<Piece> read_pieces(const Gguf& file) {
     if (type < 0 || type > 6) refuse(fmt::format("has the unknown type {}", type));
     if (std::isnan(score)) refuse("has a score that is not a number");
     // Type 0 is "undefined". Older converters gave padding other types than Unused.
-    if (tokens[id].empty() || (tokens[id].starts_with("[PAD") && tokens[id] == padding_text(id))) {
+    if (is_padding(tokens[id], id)) {
       pieces[id] = {.text = padding_text(id), .type = PieceType::Unused};
     } else {
       pieces[id] = {tokens[id], static_cast<float>(std::clamp(score, -1e38, 1e38)),
@@ -179,7 +183,8 @@ std::optional<TokenId> role_id(const Gguf& file, VocabularyKind kind, std::strin
     if (role == "eos") fallback = 2;
   }
   const std::int64_t id = file.integer(keys::id_of(role), fallback);
-  if (id < 0 || id >= std::ssize(file.texts(keys::kTokens))) return std::nullopt;
+  const std::span<const std::string> tokens = file.texts(keys::kTokens);
+  if (id < 0 || id >= std::ssize(tokens) || is_padding(tokens[id], id)) return std::nullopt;
   return static_cast<TokenId>(id);
 }
 
@@ -354,14 +359,7 @@ TokenizerDescription describe_tokenizer(const Gguf& file) {
   read_roles(file, kind, pre.adds_begin, description);
 
   // Padding at the end only fills the embedding's rows.
-  const auto is_padding = [&](TokenId id) {
-    const auto is_among = [&](const std::vector<TokenId>& ids) {
-      return std::ranges::find(ids, id) != ids.end();
-    };
-    return pieces[id].text == padding_text(id) && !is_among(description.prefix) &&
-           !is_among(description.suffix);
-  };
-  while (!model.tokens.empty() && is_padding(static_cast<TokenId>(model.tokens.size() - 1))) {
+  while (!model.tokens.empty() && is_padding(model.tokens.back(), model.tokens.size() - 1)) {
     model.tokens.pop_back();
   }
   return description;

@@ -38,9 +38,7 @@ JsonVocabulary load_vocabulary(const Path& folder, TokenizerSpec spec) {
                             .model_size = model_size,
                             .named = settings.special_texts()};
   for (AddedToken token : added) {
-    // A family's class adds the named tokens again, as special ones.
-    token.special |= kind.pipeline != TokenizerClass::Pipeline::FromFiles &&
-                     vocabulary.named.contains(token.text);
+    token.special |= kind.makes_extra_special && vocabulary.named.contains(token.text);
     if (const auto id = vocabulary.tokenizer.find(token.text)) vocabulary.added[*id] = token;
   }
   return vocabulary;

@@ -121,6 +121,25 @@ TokenizerDescription with_own_pipeline(const SentencePieceModel& model, const Op
   return description;
 }
 
+// The configs' tokens, then the pieces that are cut out like them.
+std::vector<AddedToken> added_tokens(const SentencePieceModel& model, const TokenSettings& settings,
+                                     const Options& options, bool is_generic) {
+  std::vector<AddedToken> added;
+  settings.add_to(added);
+  std::unordered_set<std::string> known;
+  for (AddedToken& token : added) {
+    if (is_generic && model.adds_space_prefix) token.normalized = false;
+    known.insert(token.text);
+  }
+  if (options.lists_extra_tokens) return added;
+  for (const Piece& piece : model.pieces) {
+    const bool is_control = piece.type == PieceType::Control;
+    const bool is_cut = is_control || (piece.type == PieceType::UserDefined && !is_generic);
+    if (is_cut && !known.contains(piece.text)) added.push_back({piece.text, is_control});
+  }
+  return added;
+}
+
 // Those that are no piece take the next ids. Returns the id of every token.
 std::unordered_map<std::string, TokenId> number_tokens(const std::vector<AddedToken>& added,
                                                        TokenizerDescription& description) {
@@ -150,27 +169,12 @@ TokenizerDescription describe_sentencepiece_folder(const Path& folder) {
   const Options options(folder);
   TokenSettings settings(folder);
   settings.set_defaults(is_generic ? model.named_tokens : kind.default_tokens);
+  const std::vector<AddedToken> added = added_tokens(model, settings, options, is_generic);
   if (is_generic) rename_pieces(settings, model.pieces);
   TokenizerDescription description =
       is_generic ? with_own_pipeline(model, options, source)
                  : with_fixed_pipeline(model, kind.pipeline, options, source);
   description.named_tokens = settings.named_tokens();
-
-  std::vector<AddedToken> added;
-  for (const Piece& piece : model.pieces) {
-    const bool is_control = piece.type == PieceType::Control;
-    const bool is_cut = is_control || (piece.type == PieceType::UserDefined && !is_generic);
-    if (is_cut && !options.lists_extra_tokens) added.push_back({piece.text, is_control});
-  }
-  std::unordered_set<std::string> named_texts;
-  for (const auto& [name, text] : description.named_tokens) named_texts.insert(text);
-  std::vector<AddedToken> configured;
-  settings.add_to(configured);
-  for (AddedToken& token : configured) {
-    if (is_generic && model.adds_space_prefix) token.normalized = false;
-    token.special |= named_texts.contains(token.text);
-    added.push_back(std::move(token));
-  }
   const auto ids = number_tokens(added, description);
 
   const auto named = [&](const auto& names, const char* name) -> std::vector<TokenId> {

@@ -81,6 +81,9 @@ void TokenSettings::add_to(std::vector<AddedToken>& tokens) const {
   for (const AddedToken& token : special_tokens()) {
     if (known.insert(token.text).second) tokens.push_back(token);
   }
+  std::set<std::string_view> named;
+  for (const auto& [name, token] : named_) named.insert(token.text);
+  for (AddedToken& token : tokens) token.special |= named.contains(token.text);
 }
 
 void TokenSettings::read_special(const Json& file) {

@@ -29,7 +29,7 @@ class TokenSettings {
   /// By the id that the file gives, which only orders them.
   const std::map<double, AddedToken>& declared() const { return declared_; }
 
-  /// Extends the tokenizer's own added tokens.
+  /// Extends the tokenizer's own added tokens. Those that have a name become special.
   void add_to(std::vector<AddedToken>& tokens) const;
 
  private:

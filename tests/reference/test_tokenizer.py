@@ -252,6 +252,13 @@ def pipelines():
         "replace-regex",
         byte_fallback(strip=2, normalizer=normalizers.Replace(Regex(r"\s+$"), "_")),
     )
+    yield (
+        "start-removed",
+        byte_fallback(
+            normalizer=normalizers.Replace(Regex(r"\A +"), ""),
+            pre_tokenizer=pre.Metaspace(prepend_scheme="first", split=False),
+        ),
+    )
     tokens = [("<s>", 1), ("</s>", 2)]
     template = processors.TemplateProcessing("<s> <s> $A </s>", special_tokens=tokens)
     yield "template", byte_level(post_processor=template)

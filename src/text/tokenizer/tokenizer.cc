@@ -52,6 +52,10 @@ struct Tokenizer::Parts {
         suffix(std::move(spec.suffix)),
         decoder(std::move(spec.decoder)),
         size(model.vocabulary().size()) {
+    for (const PreTokenizerStep& step : pre_tokenizer) {
+      const auto* mark = std::get_if<EnsurePrefix>(&step);
+      marks_start |= mark != nullptr && mark->first_only;
+    }
     number_added_tokens(spec.added_tokens);
     build_finders();
     for (const auto* ids : {&prefix, &suffix}) {
@@ -109,14 +113,16 @@ struct Tokenizer::Parts {
     const auto accept_raw = [&](TextRange range) { return !accept || accept(range); };
     const auto on_raw_text = [&](std::string_view raw, std::size_t offset) {
       EditHistory history;
-      const bool tracks = accept && normalized_finder.has_special();
+      const bool tracks =
+          (accept && normalized_finder.has_special()) || (offset == 0 && marks_start);
       const std::string normal = normalize(normalizer, raw, scratch, tracks ? &history : nullptr);
       const auto accept_normal = [&](TextRange range) {
         range = original_range(history, range);
         return accept_raw({offset + range.begin, offset + range.end});
       };
       const auto on_normal_text = [&](std::string_view piece, std::size_t inner) {
-        on_text(piece, offset == 0 && inner == 0);
+        // Nothing is first in a text whose start the normalizer has removed.
+        on_text(piece, offset == 0 && inner == 0 && original_range(history, {0, 1}).begin == 0);
       };
       cut_out(normalized_finder, normal, std::cref(accept_normal), on_normal_text, on_token);
     };
@@ -145,6 +151,8 @@ struct Tokenizer::Parts {
   std::vector<TokenId> suffix;
   DecoderSpec decoder;
   TokenId size;
+  /// The pre-tokenizer puts something before the first piece only.
+  bool marks_start = false;
   std::map<TokenId, Added> added;
   std::map<std::string, TokenId, std::less<>> added_ids;
   AddedTokenFinder raw_finder;
