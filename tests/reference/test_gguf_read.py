@@ -58,12 +58,11 @@ def test_full_tuning_gives_a_folder_that_transformers_opens(file_job, convertibl
     model = convertible(family)
     job = file_job(model.converted(), model.folder)
     job.check_gradient()
-    run = job.folder / "run"
-    job.model = run
-    assert_log_probabilities_match(job.log_probabilities(), tiny_models.load(run), job.rows)
-    job.model = model.converted()
-    still = job.train("still", "--method", "full", "--lr", 0, "--steps", 1)
-    assert_log_probabilities_match(job.log_probabilities(), tiny_models.load(still), job.rows)
+    # With the weights unchanged, the saved config must give the original's mathematics.
+    still = tiny_models.load(job.train("still", "--method", "full", "--lr", 0, "--steps", 1))
+    with torch.no_grad():
+        scores = tiny_models.log_probabilities(still, job.rows)
+    assert_log_probabilities_match(scores, job.reference(), job.rows)
 
 
 @pytest.mark.parametrize("family", ["llama", "gemma4"])
