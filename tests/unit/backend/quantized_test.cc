@@ -230,9 +230,12 @@ TEST_P(CpuBackendTest, Int8DotsRoundOnlyTheActivations) {
     SCOPED_TRACE(dtype_name(type));
     QuantizedTrial trial(compute());
     const Index block = block_values(type);
-    for (const auto& [m, n, k] : {std::array<Index, 3>{1, 131, block}, {8, 5, 3 * block}}) {
+    for (const auto& [m, n, k] : {std::array<Index, 3>{1, 131, block},
+                                  {6, 3, 2 * block},
+                                  {7, 5, 512 + block},
+                                  {8, 1, block}}) {
       const Matrix x = trial.random(compute(), m, k);
-      if (m > 1) trial.randomize(x.block(1, 1, 32, 32), 0, 0);
+      if (m > 1) trial.randomize(x.block(1, 1, 0, 32), 0, 0);
       expect_int8_product(trial, x, trial.slice(type, n, k, block));
     }
   }

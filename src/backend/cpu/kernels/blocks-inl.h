@@ -23,6 +23,7 @@ using PairTag = hn::Repartition<std::uint16_t, ByteTag>;
 using NarrowTag = hn::Repartition<float, ByteTag>;
 using ByteVector = hn::Vec<ByteTag>;
 using Codes = hn::Vec<CodeTag>;
+using Ints = hn::Vec<IntTag>;
 using NarrowFloats = hn::Vec<NarrowTag>;
 
 inline constexpr int kByteLanes = hn::MaxLanes(ByteTag());
@@ -177,11 +178,11 @@ HWY_INLINE void spill(Values& values) {
   asm("" : "+m"(values));
 }
 
-template <class Block>
-HWY_INLINE void prefetch_block(const Block& block, Index bytes_ahead) {
+template <int Bytes>
+HWY_INLINE void prefetch_ahead(const void* here, Index bytes_ahead) {
   // An address beyond the tensor does no harm, but a pointer may not hold one.
-  const std::uintptr_t start = reinterpret_cast<std::uintptr_t>(&block) + bytes_ahead;
-  unrolled<sizeof(Block), 64>([&](int at) GRAFT_LAMBDA {
+  const std::uintptr_t start = reinterpret_cast<std::uintptr_t>(here) + bytes_ahead;
+  unrolled<Bytes, 64>([&](int at) GRAFT_LAMBDA {
     // NOLINTNEXTLINE(performance-no-int-to-ptr)
     __builtin_prefetch(reinterpret_cast<const void*>(start + at));
   });
