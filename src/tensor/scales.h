@@ -4,7 +4,7 @@
 #include <array>
 #include <cstring>
 
-#include "tensor/matrix.h"
+#include "tensor/stored_tensor.h"
 
 namespace graft {
 
@@ -44,6 +44,9 @@ struct Scales {
   Index codes_per_factor = 0;
   float shift = 0;
 };
+
+/// The size of a tensor with its scales.
+Index total_bytes(const StoredTensor& tensor);
 
 /// Walks consecutive values of a tensor, one stretch with a common scale at a time.
 class Stretches {
