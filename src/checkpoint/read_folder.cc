@@ -4,6 +4,7 @@
 
 #include "base/error.h"
 #include "checkpoint/checkpoint.h"
+#include "checkpoint/quantized_weights.h"
 
 namespace graft {
 namespace {
@@ -11,7 +12,8 @@ namespace {
 // Hands out each of a model's tensors once, under whatever prefix it was saved.
 class TensorFinder {
  public:
-  TensorFinder(const Safetensors& files, const Path& folder) : files_(files), folder_(folder) {
+  TensorFinder(const Safetensors& files, const QuantizedWeights& quantized, const Path& folder)
+      : files_(files), quantized_(quantized), folder_(folder) {
     for (const std::string& name : files.names()) {
       const auto [entry, fresh] = remaining_.emplace(bare_name(name), name);
       if (!fresh) {
@@ -23,23 +25,27 @@ class TensorFinder {
 
   bool has(const std::string& name) const { return remaining_.contains(bare_name(name)); }
 
-  StoredTensor take(const std::string& name, const Shape& shape) {
-    const auto found = remaining_.find(bare_name(name));
-    if (found == remaining_.end()) {
-      fail_input(
-          "{} has no tensor '{}', which its config.json calls for; check that the config and the "
-          "weights are of the same language model",
-          folder_.string(), name);
+  StoredTensor take_floats(const std::string& name, const Shape& shape) {
+    const RawTensor raw = take(name);
+    return checked(raw, raw.as_floats(), shape);
+  }
+
+  /// The weight of `module`, which may have been saved under another's `name`.
+  ModuleTensors take_weight(const std::string& name, const ModuleSpec& module) {
+    const RawTensor raw = take(name);
+    const std::optional<StoredTensor> quantized =
+        quantized_.read(raw, [&](std::string_view suffix) -> std::optional<RawTensor> {
+          const std::string companion = name + std::string(suffix);
+          if (!has(companion)) return std::nullopt;
+          return take(companion);
+        });
+    if (!quantized) return {checked(raw, raw.as_floats(), module.weight_shape())};
+    // bitsandbytes turns a Conv1D into a linear layer.
+    if (quantized->type == DType::NF4 && module.kind == ModuleKind::Linear) {
+      return {.weight = checked(raw, *quantized, {module.out, module.in}),
+              .form = {.transposed = module.stored_transposed}};
     }
-    StoredTensor tensor = files_.get(found->second);
-    if (tensor.shape != shape) {
-      fail_input(
-          "{}: tensor '{}' has shape {}, but config.json calls for {}; check that the config and "
-          "the weights are of the same model",
-          folder_.string(), found->second, format_shape(tensor.shape), format_shape(shape));
-    }
-    remaining_.erase(found);
-    return tensor;
+    return {checked(raw, *quantized, module.weight_shape())};
   }
 
   std::vector<std::string> remaining() const {
@@ -51,13 +57,34 @@ class TensorFinder {
   }
 
  private:
+  RawTensor take(const std::string& name) {
+    const auto found = remaining_.find(bare_name(name));
+    if (found == remaining_.end()) {
+      fail_input(
+          "{} has no tensor '{}', which its config.json calls for; check that the config and the "
+          "weights are of the same language model",
+          folder_.string(), name);
+    }
+    return files_.get_raw(remaining_.extract(found).mapped());
+  }
+
+  StoredTensor checked(const RawTensor& raw, const StoredTensor& tensor, const Shape& shape) const {
+    if (tensor.shape == shape) return tensor;
+    fail_input(
+        "{}: tensor '{}' has shape {}, but config.json calls for {}; check that the config and "
+        "the weights are of the same model",
+        folder_.string(), raw.name, format_shape(tensor.shape), format_shape(shape));
+  }
+
   const Safetensors& files_;
+  const QuantizedWeights& quantized_;
   const Path& folder_;
   std::map<std::string, std::string, std::less<>> remaining_;
 };
 
-void read_tensors(const Path& folder, CheckpointContents& model, Reporter& reporter) {
-  TensorFinder finder(*model.files, folder);
+void read_tensors(const Path& folder, const QuantizedWeights& quantized, CheckpointContents& model,
+                  Reporter& reporter) {
+  TensorFinder finder(*model.files, quantized, folder);
   const std::vector<ModuleSpec>& modules = model.architecture.modules;
   const ModuleSpec& embedding = modules.front();
   const ModuleSpec& head = modules.back();
@@ -72,9 +99,9 @@ void read_tensors(const Path& folder, CheckpointContents& model, Reporter& repor
       tensors.weight = model.tensors.front().weight;
     } else {
       const bool as_head = shared && &module == &embedding && finder.has(head.weight_name());
-      tensors.weight = finder.take((as_head ? head : module).weight_name(), module.weight_shape());
+      tensors = finder.take_weight((as_head ? head : module).weight_name(), module);
     }
-    if (module.has_bias) tensors.bias = finder.take(module.name + ".bias", {module.out});
+    if (module.has_bias) tensors.bias = finder.take_floats(module.name + ".bias", {module.out});
     model.tensors.push_back(std::move(tensors));
   }
   model.unread = finder.remaining();
@@ -92,7 +119,9 @@ void report_unread(const Path& folder, const CheckpointContents& model, Reporter
   for (const std::string& name : model.unread) {
     // A wrapper's vision tower is expected; a stray tensor in the text model's blocks is not.
     const bool is_vision = !wrapper.empty() && !bare_name(name).starts_with("layers.");
-    if (!is_vision && !is_derived_tensor(name) && !model.is_spare(name)) surprising.push_back(name);
+    // Activations are never rounded to FP8, so they need no scale.
+    const bool is_spare = model.is_spare(name) || name.ends_with(".activation_scale");
+    if (!is_vision && !is_derived_tensor(name) && !is_spare) surprising.push_back(name);
   }
   if (!wrapper.empty()) {
     reporter.notice(fmt::format("using the {} text model of this {} checkpoint, without images",
@@ -121,11 +150,9 @@ Config read_folder_config(const Path& folder) {
 CheckpointContents read_folder(const Path& folder, Reporter& reporter) {
   CheckpointContents model{.config = read_folder_config(folder)};
   model.architecture = read_architecture(model.config);
-  if (model.config.is_set("quantization_config")) {
-    model.config.refuse("quantization_config", "but Graft does not read quantised weights");
-  }
+  const QuantizedWeights quantized(model.config);
   model.files = std::make_shared<const Safetensors>(Safetensors::open_model(folder));
-  read_tensors(folder, model, reporter);
+  read_tensors(folder, quantized, model, reporter);
   report_unread(folder, model, reporter);
   if (model.config.is_set("auto_map")) {
     reporter.warning(

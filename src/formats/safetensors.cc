@@ -312,15 +312,19 @@ std::vector<std::string> Safetensors::names() const {
 
 bool Safetensors::contains(const std::string& name) const { return entries_.contains(name); }
 
-StoredTensor Safetensors::get(const std::string& name) const {
+RawTensor Safetensors::get_raw(const std::string& name) const {
   const auto found = entries_.find(name);
   if (found == entries_.end()) fail_input("{} has no tensor '{}'", name_, name);
   const Entry& entry = found->second;
-  for (const DType type : {DType::F32, DType::F16, DType::BF16}) {
-    if (entry.type == dtype_name(type)) return {type, entry.shape, entry.bytes};
+  return {name, sources_[entry.source], entry.type, entry.shape, entry.bytes};
+}
+
+StoredTensor RawTensor::as_floats() const {
+  for (const DType known : {DType::F32, DType::F16, DType::BF16}) {
+    if (type == dtype_name(known)) return {known, shape, bytes};
   }
   fail_input("{}: tensor '{:.200}' is {}, which is not supported; use an F32, F16 or BF16 release",
-             sources_[entry.source], name, entry.type);
+             source, name, type);
 }
 
 void write_safetensors(const Path& file, std::span<const TensorToWrite> tensors,

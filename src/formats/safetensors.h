@@ -14,6 +14,19 @@ namespace graft {
 inline constexpr std::size_t kMaxSafetensorsHeaderBytes = 100'000'000;
 inline constexpr std::size_t kMaxTensorRank = 16;
 
+/// A tensor of any type that the format has, with its name and its file for messages.
+struct RawTensor {
+  std::string name;
+  std::string source;
+  /// As the format spells it: "U8", "F8_E4M3".
+  std::string type;
+  Shape shape;
+  std::span<const std::byte> bytes;
+
+  /// Throws InputError unless it is F32, F16 or BF16.
+  StoredTensor as_floats() const;
+};
+
 /// The tensors of one or more safetensors files, mapped in place. Views live as long as this does.
 class Safetensors {
  public:
@@ -30,10 +43,11 @@ class Safetensors {
   std::vector<std::string> names() const;
   bool contains(const std::string& name) const;
 
-  /// Throws InputError if the tensor is missing or has a type that DType lacks. Such types are an
+  /// Throws InputError if the tensor is missing or is not F32, F16 or BF16. Such types are an
   /// error only here, since old checkpoints carry integer buffers that nothing reads. The bytes
   /// may have any alignment: older writers did not pad the header.
-  StoredTensor get(const std::string& name) const;
+  StoredTensor get(const std::string& name) const { return get_raw(name).as_floats(); }
+  RawTensor get_raw(const std::string& name) const;
 
   const std::map<std::string, std::string>& metadata() const { return metadata_; }
 

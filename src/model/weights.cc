@@ -33,6 +33,7 @@ Weights Weights::load(const Checkpoint& model, const AdapterData* adapter, Backe
   for (ModuleId id = 0; id < model.modules().size(); ++id) {
     const ModuleTensors& tensors = model.tensors(id);
     set_weight(id, tensors.weight);
+    if (tensors.form.transposed) weights[id].weight = weights[id].weight.transposed();
     if (tensors.bias) weights[id].bias = {weights.copy_as_f32(*tensors.bias, backend)};
   }
   if (adapter == nullptr) return weights;

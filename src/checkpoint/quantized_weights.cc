@@ -1,0 +1,168 @@
+#include "checkpoint/quantized_weights.h"
+
+#include <algorithm>
+
+#include "base/arithmetic.h"
+#include "base/error.h"
+#include "tensor/scales.h"
+
+namespace graft {
+namespace {
+
+constexpr std::string_view kKey = "quantization_config";
+constexpr std::string_view kFp8Scales = "_scale_inv";
+constexpr std::string_view kNf4State = ".quant_state.bitsandbytes__nf4";
+constexpr std::size_t kMaxStateBytes = 4096;
+
+[[noreturn]] void refuse_scheme(const Config& config, std::string_view scheme) {
+  fail_input(
+      "{}: the weights are quantised with {:.100}, which is not supported; use the model's "
+      "original, GGUF, FP8 or bitsandbytes NF4 release",
+      config.source(), scheme);
+}
+
+std::string scheme_name(const std::string& method) {
+  if (method == "gptq") return "GPTQ";
+  return method == "awq" ? "AWQ" : fmt::format("'{}'", method);
+}
+
+[[noreturn]] void fail_tensor(const RawTensor& tensor, std::string_view problem) {
+  fail_input("{}: tensor '{:.200}' {}; the files are damaged, or not as transformers writes them",
+             tensor.source, tensor.name, problem);
+}
+
+RawTensor take_required(const RawTensor& weight, TakeCompanion take, std::string_view suffix) {
+  std::optional<RawTensor> tensor = take(suffix);
+  if (!tensor)
+    fail_tensor(weight, fmt::format("has no '{:.200}{}' beside it", weight.name, suffix));
+  return *std::move(tensor);
+}
+
+void expect_values(const RawTensor& tensor, std::string_view type, Index count) {
+  if (tensor.type == type && element_count(tensor.shape) == count) return;
+  fail_tensor(tensor, fmt::format("is {} {}, where {} values of {} belong", tensor.type,
+                                  format_shape(tensor.shape), count, type));
+}
+
+void set_factors(Scales& scales, const RawTensor& factors, Index count) {
+  const StoredTensor floats = factors.as_floats();
+  expect_values(factors, factors.type, count);
+  scales.type = floats.type;
+  scales.factors = floats.bytes.data();
+}
+
+// bitsandbytes keeps a weight's shape and block sizes as JSON, in a tensor of bytes.
+Config read_nf4_state(const RawTensor& state) {
+  if (state.type != "U8" || state.bytes.size() > kMaxStateBytes) {
+    fail_tensor(state, fmt::format("is not a text of at most {} bytes", kMaxStateBytes));
+  }
+  return Config::parse({reinterpret_cast<const char*>(state.bytes.data()), state.bytes.size()},
+                       fmt::format("{}: tensor '{:.200}'", state.source, state.name));
+}
+
+Index required_size(const Config& state, std::string_view key) {
+  if (!state.has(key)) fail_input("{} has no '{}'; the file is damaged", state.source(), key);
+  return state.size(key, 1);
+}
+
+bool are_two_sizes(const std::vector<Index>& sizes) {
+  return sizes.size() == 2 && std::ranges::all_of(sizes, [](Index size) {
+           return size > 0 && size <= Config::kMaxSize;
+         });
+}
+
+StoredTensor read_nf4(const RawTensor& weight, const Config& state, TakeCompanion take) {
+  const Shape shape = state.integers("shape");
+  if (!are_two_sizes(shape)) state.refuse("shape", "but must be the two sizes of a matrix");
+  if (state.text("quant_type", "nf4") != "nf4") state.refuse("quant_type", "but must be nf4");
+  Scales scales = {.row_length = element_count(shape),
+                   .tile_cols = required_size(state, "blocksize")};
+  if (scales.tile_cols % 2 != 0) state.refuse("blocksize", "but must be even");
+  // Whatever type `quant_storage` gave the tensor, it is a string of bytes.
+  const Index bytes = storage_bytes(DType::NF4, scales.row_length);
+  if (std::ssize(weight.bytes) != bytes) {
+    fail_tensor(weight, fmt::format("has {} bytes, where its shape {} calls for {}",
+                                    weight.bytes.size(), format_shape(shape), bytes));
+  }
+  const RawTensor levels = take_required(weight, take, ".quant_map");
+  expect_values(levels, "F32", kNf4Levels.size());
+  if (!std::ranges::equal(levels.as_floats().to_f32(), kNf4Levels)) {
+    fail_tensor(levels, "does not hold the values of NF4");
+  }
+
+  const Index tiles = ceil_div(scales.row_length, scales.tile_cols);
+  const RawTensor largest = take_required(weight, take, ".absmax");
+  if (const std::optional<RawTensor> nested = take(".nested_absmax")) {
+    const RawTensor nested_levels = take_required(weight, take, ".nested_quant_map");
+    expect_values(largest, "U8", tiles);
+    expect_values(nested_levels, "F32", 256);
+    scales.codes = largest.bytes.data();
+    scales.levels = nested_levels.bytes.data();
+    scales.codes_per_factor = required_size(state, "nested_blocksize");
+    scales.shift = static_cast<float>(state.number("nested_offset"));
+    set_factors(scales, *nested, ceil_div(tiles, scales.codes_per_factor));
+  } else if (largest.type == "U8") {
+    take_required(weight, take, ".nested_absmax");
+  } else {
+    set_factors(scales, largest, tiles);
+  }
+  return {DType::NF4, shape, weight.bytes, std::make_shared<Scales>(scales)};
+}
+
+}  // namespace
+
+QuantizedWeights::QuantizedWeights(const Config& config) {
+  const Config owner = config.is_set(kKey) ? config : config.section("text_config");
+  const Config settings = owner.section(kKey);
+  const std::string method = settings.text("quant_method", "");
+  if (method.empty() && config.is_set("quantization")) refuse_scheme(config, "MLX");
+  if (!owner.is_set(kKey)) return;
+
+  if (settings.flag("load_in_4bit", false)) {
+    const std::string kind = settings.text("bnb_4bit_quant_type", "fp4");
+    if (kind != "nf4") refuse_scheme(config, "bitsandbytes " + kind);
+    type_ = DType::NF4;
+  } else if (settings.flag("load_in_8bit", false)) {
+    refuse_scheme(config, "bitsandbytes int8");
+  } else if (method == "fp8") {
+    type_ = DType::FP8;
+    constexpr std::string_view kTile = "weight_block_size";
+    if (settings.is_null(kTile)) return;
+    tile_ = settings.has(kTile) ? settings.integers(kTile) : std::vector<Index>{128, 128};
+    if (!are_two_sizes(tile_)) settings.refuse(kTile, "but must be two positive sizes");
+  } else {
+    refuse_scheme(config,
+                  method.empty() ? "a scheme that has no 'quant_method'" : scheme_name(method));
+  }
+}
+
+std::optional<StoredTensor> QuantizedWeights::read(const RawTensor& weight,
+                                                   TakeCompanion take) const {
+  if (type_ == DType::NF4) {
+    if (const auto state = take(kNf4State)) return read_nf4(weight, read_nf4_state(*state), take);
+    if (weight.type == "U8") take_required(weight, take, kNf4State);
+  } else if (type_ == DType::FP8) {
+    if (weight.type == "F8_E4M3") return read_fp8(weight, take);
+    if (take(kFp8Scales)) {
+      fail_tensor(weight, fmt::format("has scales, but is {} and not F8_E4M3", weight.type));
+    }
+  }
+  return std::nullopt;
+}
+
+StoredTensor QuantizedWeights::read_fp8(const RawTensor& weight, TakeCompanion take) const {
+  if (!are_two_sizes(weight.shape)) fail_tensor(weight, "is F8_E4M3, but not a matrix");
+  const std::vector<Index>& tile = tile_.empty() ? weight.shape : tile_;
+  const Shape grid = {ceil_div(weight.shape[0], tile[0]), ceil_div(weight.shape[1], tile[1])};
+  const RawTensor factors = take_required(weight, take, kFp8Scales);
+  if (element_count(grid) > 1 && factors.shape != grid) {
+    fail_tensor(factors,
+                fmt::format("has shape {}, where blocks of {} call for {}",
+                            format_shape(factors.shape), format_shape(tile), format_shape(grid)));
+  }
+  Scales scales = {.row_length = weight.shape[1], .tile_rows = tile[0], .tile_cols = tile[1]};
+  set_factors(scales, factors, element_count(grid));
+  return {DType::FP8, weight.shape, weight.bytes, std::make_shared<Scales>(scales)};
+}
+
+}  // namespace graft

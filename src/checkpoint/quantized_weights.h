@@ -1,0 +1,35 @@
+#pragma once
+
+#include <optional>
+#include <string_view>
+#include <vector>
+
+#include "base/function_ref.h"
+#include "families/config.h"
+#include "formats/safetensors.h"
+
+namespace graft {
+
+/// Takes the tensor whose name is a weight's followed by `suffix`, if there is one.
+using TakeCompanion = FunctionRef<std::optional<RawTensor>(std::string_view suffix)>;
+
+/// How a Hugging Face folder stores those of its weights that are quantised.
+class QuantizedWeights {
+ public:
+  /// Reads `quantization_config`. Throws InputError, with its name, for a scheme other than
+  /// block-scaled FP8 and bitsandbytes' NF4.
+  explicit QuantizedWeights(const Config& config);
+
+  /// Joins `weight` with the tensors that hold its scales, in place. Nothing if it is not
+  /// quantised. Throws InputError if they do not fit together.
+  std::optional<StoredTensor> read(const RawTensor& weight, TakeCompanion take) const;
+
+ private:
+  StoredTensor read_fp8(const RawTensor& weight, TakeCompanion take) const;
+
+  std::optional<DType> type_;
+  /// FP8's rows and columns for each scale. Empty if a tensor has one scale.
+  std::vector<Index> tile_;
+};
+
+}  // namespace graft
