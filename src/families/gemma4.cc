@@ -5,6 +5,7 @@
 
 #include <array>
 #include <charconv>
+#include <utility>
 
 #include "families/gemma_decoder.h"
 
@@ -32,7 +33,11 @@ int type_of(const AttentionSpec& attention) { return attention.window > 0 ? 0 : 
 // Newer configs list the blocks whose heads differ.
 void read_listed_heads(const Config& config, ModelSpec& spec) {
   const Config layers = config.section("per_layer_config");
-  for (const std::string& name : layers.keys()) {
+  const std::vector<std::string> names = layers.keys();
+  if (names.size() > spec.blocks.size()) {
+    config.refuse("per_layer_config", fmt::format("but there are {} layers", spec.blocks.size()));
+  }
+  for (const std::string& name : names) {
     std::size_t block = 0;
     const auto [end, error] = std::from_chars(name.data(), name.data() + name.size(), block);
     if (error != std::errc() || end != name.data() + name.size() || block >= spec.blocks.size()) {

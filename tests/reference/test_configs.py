@@ -323,8 +323,9 @@ def test_full_tuning_leaves_buffers_alone(check, tiny_model):
     )
 
 
-def test_a_wrapper_is_written_whole(check, tiny_model, tmp_path):
-    model = make_wrapper(tmp_path / "model", "llava", tiny_model("mistral"))
+@pytest.mark.parametrize(("kind", "family"), [("llava", "mistral"), ("gemma4", "gemma4")])
+def test_a_wrapper_is_written_whole(check, tiny_model, tmp_path, kind, family):
+    model = make_wrapper(tmp_path / "model", kind, tiny_model(family))
     trained = check.train(model, "--method", "full")
     before, after = load_wrapper(model), load_wrapper(trained)
     check.agrees(after, trained)

@@ -102,7 +102,8 @@ def test_a_chat_that_outgrows_the_trained_length_drops_its_cache(graft, tiny_mod
         answer = tokenizer.decode(greedy(reference, prompt, 9), skip_special_tokens=True)
         messages.append({"role": "assistant", "content": answer})
         lengths.append(len(prompt))
-        assert answer in output
+        # The output is read with universal newlines.
+        assert answer.replace("\r", "\n") in output
     assert lengths[0] + 9 < reference.config.original_max_position_embeddings < lengths[1]
 
 

@@ -226,6 +226,13 @@ def make_model(
         if name.endswith("wpe.weight"):
             # With smaller positions, greedy answers repeat one token and test little.
             weight.data = 0.5 * noise
+        elif name == "model.norm.weight" and family.startswith("gemma"):
+            # Factors of either sign, or the tied head would only repeat the scaled embedding's token.
+            weight.data += noise - 1
+        elif name.endswith("q_norm.weight") and family.startswith("gemma4"):
+            # Nothing else scales the scores. With sharper ones, ten steps in f32 and in f64 part
+            # ways in PyTorch itself.
+            weight.data = (1 + 0.2 * noise) * len(weight) ** -0.5
         elif weight.dim() == 2:
             # Large enough that attention is far from uniform and the activations bend.
             weight.data = noise * model.config.hidden_size**-0.5
