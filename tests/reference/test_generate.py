@@ -86,8 +86,9 @@ def test_sequences_that_outgrow_the_trained_length_change_their_rope(generate, t
 
 
 def test_a_chat_that_outgrows_the_trained_length_drops_its_cache(graft, tiny_model):
-    model = tiny_model("phi3", tokenizer=True, vocab_size=len(tiny_models.make_tokenizer()))
-    turns = ["a question", "x y z " * 9]
+    size = len(tiny_models.make_tokenizer())
+    model = tiny_model("phi3", tokenizer=True, vocab_size=size, sliding_window=None)
+    turns = ["QWERTYUIOPASDFGHJKLZXCVBNM0123456789", "why"]
     flags = ("--precision", "f32", "--temperature", 0, "--max-tokens", 9)
     output = graft("chat", model, *flags, input="\n".join(turns) + "\n").stdout
 

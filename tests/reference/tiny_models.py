@@ -227,7 +227,7 @@ def make_model(
             # With smaller positions, greedy answers repeat one token and test little.
             weight.data = 0.5 * noise
         elif name == "model.norm.weight" and family.startswith("gemma"):
-            # Factors of either sign, or the tied head would only repeat the scaled embedding's token.
+            # Factors of either sign, or the tied head would only repeat the last token.
             weight.data += noise - 1
         elif name.endswith("q_norm.weight") and family.startswith("gemma4"):
             # Nothing else scales the scores. With sharper ones, ten steps in f32 and in f64 part
