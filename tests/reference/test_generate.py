@@ -87,8 +87,14 @@ def test_sequences_that_outgrow_the_trained_length_change_their_rope(generate, t
 
 def test_a_chat_that_outgrows_the_trained_length_drops_its_cache(graft, tiny_model):
     size = len(tiny_models.make_tokenizer())
-    model = tiny_model("phi3", tokenizer=True, vocab_size=size, sliding_window=None)
-    turns = ["QWERTYUIOPASDFGHJKLZXCVBNM0123456789", "why"]
+    model = tiny_model(
+        "phi3",
+        tokenizer=True,
+        vocab_size=size,
+        sliding_window=None,
+        original_max_position_embeddings=90,
+    )
+    turns = ["QWERTYUIOPASDFGHJKLZXCVBNM" * 2, "WHY SO, AND HOW?"]
     flags = ("--precision", "f32", "--temperature", 0, "--max-tokens", 9)
     output = graft("chat", model, *flags, input="\n".join(turns) + "\n").stdout
 
@@ -105,7 +111,8 @@ def test_a_chat_that_outgrows_the_trained_length_drops_its_cache(graft, tiny_mod
         lengths.append(len(prompt))
         # The output is read with universal newlines.
         assert answer.replace("\r", "\n") in output
-    assert lengths[0] + 9 < reference.config.original_max_position_embeddings < lengths[1]
+    # Both turns take two pages, so the cache is not made anew for its size.
+    assert 64 < lengths[0] + 9 < 90 < lengths[1] <= 128 - 9
 
 
 def test_answer_ends_with_the_models_positions(generate, tiny_model):
