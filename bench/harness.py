@@ -3,6 +3,7 @@
 import json
 import os
 import random
+import re
 import subprocess
 import tempfile
 import time
@@ -26,6 +27,8 @@ class Finished:
     errors: str
     seconds: float
     peak_bytes: int
+    # The peak without mapped files, if it was sampled.
+    private_bytes: int
 
     def checked(self) -> "Finished":
         if self.status != 0:
@@ -36,7 +39,22 @@ class Finished:
         return json.loads(self.checked().output.splitlines()[-1])
 
 
-def measure(command: Sequence[object], environment: Environment | None = None) -> Finished:
+def sample_private_peak(pid: int) -> int:
+    """Looks every 5 ms until the process has ended, since Linux keeps no such peak."""
+    status = Path(f"/proc/{pid}/status")
+    peak = 0
+    while sizes := re.findall(r"(?:RssAnon|RssShmem|VmSwap):\s*(\d+)", status.read_text()):
+        peak = max(peak, 1024 * sum(map(int, sizes)))
+        time.sleep(0.005)
+    return peak
+
+
+def measure(
+    command: Sequence[object],
+    environment: Environment | None = None,
+    *,
+    sample_private: bool = False,
+) -> Finished:
     """Runs a program to its end.
 
     Linux starts a child's peak resident memory at its parent's, so no module that this process
@@ -51,13 +69,16 @@ def measure(command: Sequence[object], environment: Environment | None = None) -
             stdout=output,
             stderr=errors,
         ) as process:
+            private_bytes = sample_private_peak(process.pid) if sample_private else 0
             _, status, usage = os.wait4(process.pid, 0)
             process.returncode = os.waitstatus_to_exitcode(status)
         seconds = time.perf_counter() - started
         output.seek(0)
         errors.seek(0)
         peak_bytes = usage.ru_maxrss * 1024
-        return Finished(process.returncode, output.read(), errors.read(), seconds, peak_bytes)
+        return Finished(
+            process.returncode, output.read(), errors.read(), seconds, peak_bytes, private_bytes
+        )
 
 
 @dataclass(frozen=True)
@@ -70,8 +91,14 @@ class Setup:
     def config(self) -> Any:
         return json.loads((self.model / "config.json").read_text())
 
-    def graft(self, *arguments: object, environment: Environment | None = None) -> Finished:
-        return measure([self.build / "graft", *arguments], environment).checked()
+    def graft(
+        self,
+        *arguments: object,
+        environment: Environment | None = None,
+        sample_private: bool = False,
+    ) -> Finished:
+        command = [self.build / "graft", *arguments]
+        return measure(command, environment, sample_private=sample_private).checked()
 
     def train(
         self, name: str, data: Path, *flags: object, environment: Environment | None = None
@@ -91,10 +118,10 @@ class Setup:
         path.write_text("".join(json.dumps(row) + "\n" for row in rows))
         return path
 
-    def random_rows(self, rows: int, tokens: int) -> Path:
+    def random_rows(self, rows: int, tokens: int, vocabulary: int | None = None) -> Path:
         """Rows of random token ids, all trained."""
         generator = random.Random(0)
-        ids = range(self.config()["vocab_size"])
+        ids = range(vocabulary or self.config()["vocab_size"])
         drawn = [{"input_ids": generator.choices(ids, k=tokens)} for _ in range(rows)]
         return self.write_rows(f"random-{rows}x{tokens}", drawn)
 

@@ -1,10 +1,12 @@
 """Graft's benchmarks. Run them on an idle machine; `taskset` chooses the cores of both sides.
 
-speed       tokens/s and peak memory of a LoRA step, beside transformers + PEFT
-avx2        the same, with both sides held to AVX2
-memory      activation memory of a row of 5,120 tokens against one of 512
-large-data  peak memory when training from a text file of 1 GB
-banking77   wall time and exact match on BANKING77, beside PEFT; needs --csv
+speed        tokens/s and peak memory of a LoRA step, beside transformers + PEFT
+avx2         the same, with both sides held to AVX2
+memory       activation memory of a row of 5,120 tokens against one of 512
+large-data   peak memory when training from a text file of 1 GB
+quantized    training and decoding on BF16, Q8_0 and Q4_K weights of Qwen3-0.6B's shape
+large-model  memory of training and export on Llama-3-8B's shape in Q4_K_M; needs 11 GB of disk
+banking77    wall time and exact match on BANKING77, beside PEFT; needs --csv
 """
 
 import argparse
@@ -14,11 +16,14 @@ from pathlib import Path
 
 import banking77
 import memory
+import quantized
 import speed
 from harness import BENCH, Setup
 from huggingface_hub import snapshot_download
 
-PARTS = ("speed", "avx2", "memory", "large-data", "banking77")
+PARTS = ("speed", "avx2", "memory", "large-data", "quantized", "large-model", "banking77")
+# These write their own models, of random weights.
+SHAPES = {"quantized": "Qwen3-0.6B's shape", "large-model": "Llama-3-8B's shape"}
 MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 
 
@@ -78,6 +83,10 @@ def run_part(part: str, setup: Setup, args: argparse.Namespace) -> None:
             memory.activations(setup)
         case "large-data":
             memory.large_data(setup, args.megabytes * 10**6)
+        case "quantized":
+            quantized.speed(setup)
+        case "large-model":
+            quantized.large_model(setup)
         case "banking77":
             banking77.run(setup, args.csv, args.sides)
 
@@ -89,7 +98,7 @@ def main() -> None:
         setup = Setup(build, model_folder(args.model), args.keep or Path(temporary))
         setup.work.mkdir(parents=True, exist_ok=True)
         for part in args.parts:
-            print(f"{part}: {args.model}", flush=True)
+            print(f"{part}: {SHAPES.get(part, args.model)}", flush=True)
             run_part(part, setup, args)
 
 
