@@ -29,7 +29,7 @@ inline Four clamped(Four values, float least, float most) {
 /// Zero, too, for what is so small that its reciprocal would overflow.
 inline Four reciprocal_or_zero(Four values) {
   constexpr float kTiny = std::numeric_limits<float>::min();
-  return (values > kTiny) | (values < -kTiny) ? 1 / values : Four{};
+  return ((values > kTiny) | (values < -kTiny)) ? 1 / values : Four{};
 }
 
 /// Levels are whole numbers, so all of a cell that is one half wide has the same nearest one.
