@@ -62,6 +62,8 @@ std::vector<NamedPreTokenizer> make_pre_tokenizers() {
        .cuts = {R"([\r\n])", R"(\s?\p{L}+)", R"(\s?\p{P}+)",
                 "[\u4E00-\u9FA5\u0800-\u4E00\uAC00-\uD7FF]+", digit}},
       {.name = "gemma4", .adds_begin = true, .is_byte_level = false},
+      // The converter's name for Gemma's vocabulary in a folder without a tokenizer.model.
+      {.name = "granite-embed-multi-311m", .adds_begin = true, .is_byte_level = false},
   };
 }
 

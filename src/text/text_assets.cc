@@ -113,6 +113,12 @@ Files files_from_folder(const Path& model) {
   return files;
 }
 
+Files tokenizer_files(const Path& model) {
+  if (is_gguf_file(model)) return files_from_gguf(Gguf::open(model));
+  require_tokenizer(model);
+  return files_from_folder(model);
+}
+
 TextAssets load_tokenizer(const Path& folder) {
   if (!is_present(folder / kTokenizerFile)) {
     TokenizerDescription description = describe_sentencepiece_folder(folder);
@@ -186,14 +192,20 @@ TemplateSet load_templates(const Path& model) {
   return templates;
 }
 
-void save_text_assets(const Path& model, const TemplateSet& templates, const Path& output) {
-  const bool is_gguf = is_gguf_file(model);
-  if (!is_gguf) require_tokenizer(model);
-  Files files;
-  for (auto& [name, text] :
-       is_gguf ? files_from_gguf(Gguf::open(model)) : files_from_folder(model)) {
-    files[output / name] = std::move(text);
+bool can_save_text_assets(const Path& model, Reporter& reporter) {
+  if (!has_tokenizer(model)) return false;
+  try {
+    tokenizer_files(model);
+    return true;
+  } catch (const InputError& error) {
+    reporter.warning(fmt::format("the result will have no tokenizer: {}", error.what()));
+    return false;
   }
+}
+
+void save_text_assets(const Path& model, const TemplateSet& templates, const Path& output) {
+  Files files;
+  for (auto& [name, text] : tokenizer_files(model)) files[output / name] = std::move(text);
   for (const auto& [name, text] : templates) files[template_path(output, name)] = text;
   // What an earlier save left must not mix with this one.
   std::vector<Path> stale = additional_template_files(output);

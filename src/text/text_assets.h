@@ -6,6 +6,7 @@
 #include <vector>
 
 #include "base/file.h"
+#include "graft/reporter.h"
 #include "text/tokenizer.h"
 
 namespace graft {
@@ -36,6 +37,9 @@ TextAssets load_text_assets(const Path& model);
 
 /// The templates of a model or an adapter, wherever transformers or llama.cpp would find them.
 TemplateSet load_templates(const Path& model);
+
+/// For work on token ids, which needs no tokenizer. Warns of one that Graft cannot read.
+bool can_save_text_assets(const Path& model, Reporter& reporter);
 
 /// Writes `model`'s tokenizer into the folder `output` as files for transformers, each atomically,
 /// with `templates` as its own.

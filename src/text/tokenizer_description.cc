@@ -1,8 +1,10 @@
 #include "text/tokenizer_description.h"
 
+#include <bitset>
 #include <set>
 #include <utility>
 
+#include "base/error.h"
 #include "base/json.h"
 #include "text/pieces.h"
 #include "text/tokenizer/tokenizer_json.h"
@@ -131,12 +133,15 @@ std::size_t model_size(const TokenizerDescription& description) {
   const BpeSpec& model = description.model;
   std::size_t size = model.tokens.size();
   std::set<std::string_view> last;
+  std::bitset<256> first_bytes;
   while (size > 0 && description.added_tokens.contains(static_cast<TokenId>(size - 1))) {
     last.insert(model.tokens[--size]);
+    first_bytes.set(model.tokens[size][0] & 0xFF);
   }
   bool is_used = model.unknown && last.contains(*model.unknown);
   for (const auto& [left, right] : model.merges) {
-    if (is_used || last.empty()) break;
+    if (is_used) break;
+    if (!first_bytes[left[0] & 0xFF] && !first_bytes[right[0] & 0xFF]) continue;
     is_used = last.contains(left) || last.contains(right) || last.contains(left + right);
   }
   return is_used ? model.tokens.size() : size;
@@ -146,9 +151,16 @@ std::size_t model_size(const TokenizerDescription& description) {
 
 Tokenizer make_tokenizer(TokenizerDescription description, std::string_view source) {
   TokenizerSpec spec = read_tokenizer_json(pipeline(description), source);
+  description.model.tokens.resize(model_size(description));
   spec.model = std::move(description.model);
-  for (auto& [id, token] : description.added_tokens) spec.added_tokens.push_back(std::move(token));
-  return {std::move(spec), source};
+  for (const auto& [id, token] : description.added_tokens) spec.added_tokens.push_back(token);
+  Tokenizer tokenizer(std::move(spec), source);
+  for (const auto& [id, token] : description.added_tokens) {
+    if (const TokenId other = tokenizer.find(token.text).value_or(id); other != id) {
+      fail_input("{}: the token '{:.80}' has two ids, {} and {}", source, token.text, other, id);
+    }
+  }
+  return tokenizer;
 }
 
 std::string write_tokenizer_json(const TokenizerDescription& description, std::string_view source) {

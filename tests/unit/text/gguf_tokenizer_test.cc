@@ -103,6 +103,12 @@ TEST(GgufTokenizer, RefusesBrokenTokens) {
     EXPECT_THAT(loading("tokens", tokens_ending_in("a"), model),
                 refuses("m.gguf: the token 'a' has two ids, 3 and 6"));
   }
+  const auto added_twice = [] {
+    load({{"tokens", GgufValue::array(Texts{"a", "b", "ab", "ba", "<s>", "<s>", "</s>"})},
+          {"token_type", types({1, 1, 1, 1, 3, 3, 3})}},
+         "gpt2");
+  };
+  EXPECT_THAT(added_twice, refuses("m.gguf: the token '<s>' has two ids, 4 and 5"));
   EXPECT_THAT(loading("token_type", types({2, 3, 3, 1, 1, 1, 7})), refuses("the unknown type 7"));
   const std::vector<float> scores(7, std::numeric_limits<float>::quiet_NaN());
   EXPECT_THAT(loading("scores", GgufValue::array(scores)), refuses("not a number"));

@@ -75,6 +75,17 @@ TEST(TextAssets, RefusesATemplateNameThatIsAPathBeforeWriting) {
   EXPECT_TRUE(std::filesystem::is_empty(output.path()));
 }
 
+TEST(TextAssets, TellsBeforehandWhetherItCanSave) {
+  testing::RecordingReporter reporter;
+  const TempFolder folder;
+  EXPECT_TRUE(can_save_text_assets(ModelFolder().path(), reporter));
+  EXPECT_FALSE(can_save_text_assets(folder.path(), reporter));
+  EXPECT_THAT(reporter.warnings, IsEmpty());
+  folder.write("tokenizer.model", "broken");
+  EXPECT_FALSE(can_save_text_assets(folder.path(), reporter));
+  EXPECT_THAT(reporter.warnings, ElementsAre(::testing::HasSubstr("tokenizer.model: it is not")));
+}
+
 TEST(TextAssets, NamesTheFileThatIsMissingOrWrong) {
   const TempFolder empty;
   EXPECT_FALSE(has_tokenizer(empty.path()));
