@@ -143,10 +143,10 @@ def test_full_tuning_starts_from_the_dequantised_weights_and_ends_in_bf16(job, f
     model, plain = folders(case)
     work = job(model, tiny_models.random_rows(model, (7, 33)))
     run = work.train("full", "--method", "full", "--steps", 1, "--optimizer", "sgd", "--lr", 1e-30)
-    assert "quantization_config" not in json.loads((run / "config.json").read_text())
     expected = load_file(plain / "model.safetensors")
     expected = {name: tensor.bfloat16() for name, tensor in expected.items()}
     torch.testing.assert_close(load_file(run / "model.safetensors"), expected, rtol=0, atol=0)
+    assert "quantization_config" not in json.loads((run / "config.json").read_text())
 
 
 @pytest.mark.parametrize(
