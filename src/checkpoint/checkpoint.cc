@@ -8,7 +8,8 @@
 
 #include "base/error.h"
 #include "base/hash.h"
-#include "families/gguf_family.h"
+#include "families/gguf/family.h"
+#include "tensor/scales.h"
 
 namespace graft {
 
@@ -87,7 +88,7 @@ DType Checkpoint::float_type() const { return has_quantized_weights() ? DType::B
 
 Index Checkpoint::weight_bytes() const {
   Index bytes = 0;
-  for (const StoredTensor* tensor : distinct_tensors()) bytes += std::ssize(tensor->bytes);
+  for (const StoredTensor* tensor : distinct_tensors()) bytes += total_bytes(*tensor);
   return bytes;
 }
 

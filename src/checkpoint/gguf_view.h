@@ -6,7 +6,7 @@
 #include <vector>
 
 #include "checkpoint/lazy_module.h"
-#include "families/gguf_family.h"
+#include "families/gguf/family.h"
 #include "graft/gguf.h"
 #include "graft/options.h"
 

@@ -4,7 +4,7 @@
 
 #include "base/error.h"
 #include "checkpoint/contents.h"
-#include "families/gguf_family.h"
+#include "families/gguf/family.h"
 
 namespace graft {
 namespace {

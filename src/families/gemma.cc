@@ -1,5 +1,6 @@
 // Gemma 1: Llama with GELU, a scaled embedding, and norms whose weights are stored less 1.
 #include "families/gemma_decoder.h"
+#include "families/gguf/gemma_rules.h"
 
 namespace graft {
 namespace {
@@ -28,8 +29,19 @@ ModelSpec read_spec(const Config& config) {
   return spec;
 }
 
+const GgufFamily kGguf{
+    .architecture = "gemma",
+    .model_type = "gemma",
+    .model_class = "GemmaForCausalLM",
+    .rules = {kSizes, kHeadSize, kBiases, kUnusualRope},
+    .vocabulary = {.sources = {VocabularySource::Pieces},
+                   .space_prefix = VocabularyRecipe::SpacePrefix::Off,
+                   .overrides = {{.end_of_turn = 107}}},
+    .always_tied = true,
+};
+
 }  // namespace
 
-extern const Family kGemma{read_spec, kRotaryNames};
+extern const Family kGemma{read_spec, kRotaryNames, &kGguf};
 
 }  // namespace graft

@@ -1,6 +1,7 @@
 // Gemma 3: Gemma 2 with norms on queries and keys in place of the cap on their scores, and one RoPE
 // for the sliding blocks and another for the rest.
 #include "families/gemma_decoder.h"
+#include "families/gguf/gemma_rules.h"
 
 namespace graft {
 namespace {
@@ -41,8 +42,23 @@ ModelSpec read_spec(const Config& config) {
   return spec;
 }
 
+constexpr GgufRule kWindows = {[](GgufWriting& out) { write_windows(out, 6); },
+                               [](GgufReading& in) {
+                                 read_windows(in, 6, 0);
+                                 read_query_scale(in, 62);
+                               }};
+
+const GgufFamily kGguf{
+    .architecture = "gemma3",
+    .model_type = "gemma3_text",
+    .model_class = "Gemma3ForCausalLM",
+    .rules = {kSizes, kHeadSize, kBiases, kTwoRopesAndCap, kWindows},
+    .vocabulary = {.sources = {VocabularySource::Pieces, VocabularySource::Merges},
+                   .space_prefix = VocabularyRecipe::SpacePrefix::Off},
+};
+
 }  // namespace
 
-extern const Family kGemma3{read_spec, kGemma2Names};
+extern const Family kGemma3{read_spec, kGemma2Names, &kGguf};
 
 }  // namespace graft

@@ -147,7 +147,8 @@ ModelSpec read_spec(const Config& config) {
 
 }  // namespace
 
-extern const Family kGemma4{read_spec<false>, kNames};
-extern const Family kGemma4Unified{read_spec<true>, kNames};
+extern const GgufFamily kGemma4Gguf;
+extern const Family kGemma4{read_spec<false>, kNames, &kGemma4Gguf};
+extern const Family kGemma4Unified{read_spec<true>, kNames, &kGemma4Gguf};
 
 }  // namespace graft

@@ -1,5 +1,6 @@
 // GLM-4: RoPE on neighbouring columns in half of each head, and a fused feed-forward. The later
 // releases, `glm4`, also normalise each sublayer's output.
+#include "families/gguf/rules.h"
 #include "families/rotary_decoder.h"
 
 namespace graft {
@@ -29,9 +30,21 @@ ModelSpec read_spec(const Config& config) {
   return read_rotary_decoder(config, traits);
 }
 
+const GgufFamily kGguf{
+    .architecture = "glm4",
+    .model_type = "glm4",
+    .model_class = "Glm4ForCausalLM",
+    .rules = {kSizes, kHeadSize, kBiases, kRope<10000>, kRopeColumns},
+    .vocabulary = {.default_tokens = {{"eos", "<|endoftext|>"},
+                                      {"eot", "<|user|>"},
+                                      {"unk", "<|endoftext|>"},
+                                      {"bos", "<|endoftext|>"}},
+                   .preferred_pre_tokenizers = {"glm4", "chatglm-bpe"}},
+};
+
 }  // namespace
 
 extern const Family kGlm{read_spec<false>, kNames};
-extern const Family kGlm4{read_spec<true>, kNames};
+extern const Family kGlm4{read_spec<true>, kNames, &kGguf};
 
 }  // namespace graft

@@ -4,6 +4,7 @@
 #include <cmath>
 
 #include "families/family.h"
+#include "families/gguf/rules.h"
 
 namespace graft {
 namespace {
@@ -64,8 +65,34 @@ ModelSpec read_spec(const Config& config) {
   return spec;
 }
 
+void write_keys(GgufWriting& out) {
+  out.set_size("block_count", std::ssize(out.spec.blocks));
+  out.set_size("context_length", out.spec.max_positions);
+  out.set_size("embedding_length", out.spec.hidden);
+  out.set_size("feed_forward_length", out.feed_forward().width);
+  out.set_size("attention.head_count", out.attention().heads);
+  out.set_number("attention.layer_norm_epsilon", out.spec.norm.epsilon);
+}
+
+void read_keys(GgufReading& in) {
+  in.set_size("n_layer", in.blocks());
+  in.set_size("n_positions", in.size("context_length"));
+  in.set_size("n_ctx", in.size("context_length"));
+  in.set_size("n_embd", in.size("embedding_length"));
+  in.set_size("n_inner", in.size("feed_forward_length"));
+  in.set_size("n_head", in.size("attention.head_count"));
+  in.set_number("layer_norm_epsilon", in.number("attention.layer_norm_epsilon"));
+}
+
+const GgufFamily kGguf{
+    .architecture = "gpt2",
+    .model_type = "gpt2",
+    .model_class = "GPT2LMHeadModel",
+    .rules = {{write_keys, read_keys}},
+};
+
 }  // namespace
 
-extern const Family kGpt2{read_spec, kNames};
+extern const Family kGpt2{read_spec, kNames, &kGguf};
 
 }  // namespace graft

@@ -1,4 +1,5 @@
 // Llama 2 and 3, and the models that borrow their code, such as SmolLM2.
+#include "families/gguf/rules.h"
 #include "families/rotary_decoder.h"
 
 namespace graft {
@@ -19,6 +20,17 @@ ModelSpec read_spec(const Config& config) {
 
 }  // namespace
 
-extern const Family kLlama{read_spec, kRotaryNames};
+extern const GgufFamily kLlamaGguf{
+    .architecture = "llama",
+    .model_type = "llama",
+    .model_class = "LlamaForCausalLM",
+    .rules = {kSizes, kHeadSize, kVocabularySize, kBiases, kRope<10000>, kRopeColumns,
+              kRopeDivisors},
+    .vocabulary = llama_vocabulary(),
+    .pairs_neighbours = true,
+    .named_wrapper = "mistral3",
+};
+
+extern const Family kLlama{read_spec, kRotaryNames, &kLlamaGguf};
 
 }  // namespace graft

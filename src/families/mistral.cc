@@ -17,6 +17,7 @@ ModelSpec read_spec(const Config& config) {
 
 }  // namespace
 
-extern const Family kMistral{read_spec, kRotaryNames};
+extern const GgufFamily kLlamaGguf;
+extern const Family kMistral{read_spec, kRotaryNames, &kLlamaGguf};
 
 }  // namespace graft

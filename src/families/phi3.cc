@@ -1,4 +1,5 @@
 // Phi-3, Phi-3.5 and Phi-4: fused projections, and RoPE that may turn only part of a head.
+#include "families/gguf/rules.h"
 #include "families/rotary_decoder.h"
 
 namespace graft {
@@ -23,8 +24,35 @@ ModelSpec read_spec(const Config& config) {
   return read_rotary_decoder(config, traits);
 }
 
+void write_keys(GgufWriting& out) {
+  out.set_number("rope.freq_base", rope_base(out.config, 10000));
+  const Index window = out.attention().window;
+  out.set_size("attention.sliding_window", window);
+  if (window > 0 && window < out.spec.max_positions) {
+    out.ignored.push_back("'sliding_window', which tells beyond " + std::to_string(window) +
+                          " tokens");
+  }
+}
+
+void read_keys(GgufReading& in) {
+  in.set_text("rope_parameters.rope_type", "default");
+  in.set_number("rope_parameters.rope_theta", in.number("rope.freq_base", 10000));
+  if (const Index window = in.size("attention.sliding_window", 0); window > 0) {
+    in.set_size("sliding_window", window);
+  }
+}
+
+const GgufFamily kGguf{
+    .architecture = "phi3",
+    .model_type = "phi3",
+    .model_class = "Phi3ForCausalLM",
+    .rules = {kSizes, kStatedHeadSize, {write_keys, read_keys}, kRopeColumns, kLongRope},
+    .vocabulary = {.sources = {VocabularySource::MergesIfByteLevelClass,
+                               VocabularySource::PiecesAndJsonTokens}},
+};
+
 }  // namespace
 
-extern const Family kPhi3{read_spec, kRotaryNames};
+extern const Family kPhi3{read_spec, kRotaryNames, &kGguf};
 
 }  // namespace graft

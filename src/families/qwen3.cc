@@ -1,4 +1,5 @@
 // Qwen3: queries and keys are normalised head by head.
+#include "families/gguf/rules.h"
 #include "families/rotary_decoder.h"
 
 namespace graft {
@@ -20,8 +21,16 @@ ModelSpec read_spec(const Config& config) {
   return read_rotary_decoder(config, traits);
 }
 
+const GgufFamily kGguf{
+    .architecture = "qwen3",
+    .model_type = "qwen3",
+    .model_class = "Qwen3ForCausalLM",
+    .rules = {kSizes, kHeadSize, kBiases, kRope<10000>, kReadRopeColumns},
+    .vocabulary = {.sources = {VocabularySource::Pieces, VocabularySource::Merges}},
+};
+
 }  // namespace
 
-extern const Family kQwen3{read_spec, kRotaryNames};
+extern const Family kQwen3{read_spec, kRotaryNames, &kGguf};
 
 }  // namespace graft

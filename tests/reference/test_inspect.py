@@ -17,12 +17,13 @@ def inspect(graft):
 @pytest.mark.parametrize("family", tiny_models.FAMILIES)
 def test_a_model(inspect, tiny_model, family):
     reference = load(tiny_model(family))
+    buffers = sum("layer_scalar" in name for name in reference.state_dict())
     config = reference.config
     expected = {
         "kind": "model",
         "family": config.model_type,
         "parameters": reference.num_parameters(),
-        "weight_bytes": 4 * reference.num_parameters(),
+        "weight_bytes": 4 * (reference.num_parameters() + buffers),
         "dtype": "F32",
         "layers": config.num_hidden_layers,
         "hidden_size": config.hidden_size,

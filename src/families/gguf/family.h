@@ -8,18 +8,19 @@
 #include <vector>
 
 #include "families/architecture.h"
-#include "families/gguf_rule.h"
+#include "families/gguf/rule.h"
 #include "families/stored_form.h"
 #include "text/gguf_vocabulary.h"
 
 namespace graft {
 
+using VocabularySource = VocabularyRecipe::Source;
+
 struct GgufFamily {
   /// "general.architecture".
   std::string_view architecture;
-  /// The values of `model_type` that are written so. A file is read as the first.
-  std::vector<std::string_view> model_types;
-  /// transformers' class.
+  /// What a file of that architecture is to transformers.
+  std::string_view model_type;
   std::string_view model_class;
   /// In order: a later rule may overwrite what an earlier one set.
   std::vector<GgufRule> rules;

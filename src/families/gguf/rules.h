@@ -1,9 +1,9 @@
 #pragma once
 
-#include "families/gguf_family.h"
+#include "families/gguf/family.h"
 
 // The rules that several families share.
-namespace graft::gguf_rules {
+namespace graft {
 
 /// The sizes and the norm's epsilon of a model that follows Llama.
 extern const GgufRule kSizes;
@@ -47,4 +47,4 @@ Index read_head_size(GgufReading& in);
 /// The tokenizer of the converter's class for Llama, which others inherit.
 VocabularyRecipe llama_vocabulary();
 
-}  // namespace graft::gguf_rules
+}  // namespace graft

@@ -1,4 +1,4 @@
-#include "families/gguf_family.h"
+#include "families/gguf/family.h"
 
 #include <algorithm>
 
@@ -7,14 +7,7 @@
 
 namespace graft {
 
-extern const GgufFamily kGemmaGguf, kGemma2Gguf, kGemma3Gguf, kGemma4Gguf, kGlm4Gguf, kGpt2Gguf,
-    kLlamaGguf, kPhi3Gguf, kQwen2Gguf, kQwen3Gguf, kSmolLm3Gguf;
-
 namespace {
-
-const GgufFamily* const kAll[] = {&kGemmaGguf, &kGemma2Gguf, &kGemma3Gguf, &kGemma4Gguf,
-                                  &kGlm4Gguf,  &kGpt2Gguf,   &kLlamaGguf,  &kPhi3Gguf,
-                                  &kQwen2Gguf, &kQwen3Gguf,  &kSmolLm3Gguf};
 
 constexpr ModuleNames kNames("", "blk", false,
                              {
@@ -55,7 +48,9 @@ const GgufFamily& family_of(const Gguf& file, const std::string& architecture) {
     fail_input("{} is the vision part of a model; name the language model's file", file.source());
   }
   std::string known;
-  for (const GgufFamily* family : kAll) {
+  for (const auto& [type, definition] : all_families()) {
+    const GgufFamily* family = definition->gguf;
+    if (family == nullptr || family->model_type != type) continue;
     if (architecture == family->architecture) return *family;
     if (!architecture.empty() && architecture == family->named_wrapper) return *family;
     known += fmt::format("{}{}", known.empty() ? "" : ", ", family->architecture);
@@ -92,9 +87,7 @@ void read_common(GgufReading& in) {
 }  // namespace
 
 const GgufFamily& find_gguf_family(const Architecture& model) {
-  for (const GgufFamily* family : kAll) {
-    if (std::ranges::count(family->model_types, model.family) > 0) return *family;
-  }
+  if (model.definition->gguf != nullptr) return *model.definition->gguf;
   model.text_config.refuse("model_type", "for which Graft knows no GGUF architecture");
 }
 
@@ -131,7 +124,7 @@ GgufConfig read_gguf_config(const Gguf& file) {
   const GgufFamily& family = family_of(file, architecture);
   GgufReading in(file, architecture);
   in.set_texts("architectures", {std::string(family.model_class)});
-  in.set_text("model_type", family.model_types.front());
+  in.set_text("model_type", family.model_type);
   read_common(in);
   for (const GgufRule& rule : family.rules) {
     if (rule.read != nullptr) rule.read(in);

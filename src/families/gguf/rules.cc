@@ -1,8 +1,8 @@
-#include "families/gguf_rules.h"
+#include "families/gguf/rules.h"
 
 #include <algorithm>
 
-namespace graft::gguf_rules {
+namespace graft {
 namespace {
 
 // A size that GGUF may give for each block, where config.json has one for all.
@@ -86,4 +86,4 @@ const GgufRule kBiases = {nullptr, [](GgufReading& in) {
                               in.set_flag("mlp_bias", true);
                           }};
 
-}  // namespace graft::gguf_rules
+}  // namespace graft

@@ -5,7 +5,7 @@
 
 #include "base/error.h"
 #include "base/json.h"
-#include "families/gguf_family.h"
+#include "families/gguf/family.h"
 
 namespace graft {
 namespace {

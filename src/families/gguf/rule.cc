@@ -1,4 +1,4 @@
-#include "families/gguf_rule.h"
+#include "families/gguf/rule.h"
 
 #include <algorithm>
 #include <cmath>

@@ -2,10 +2,9 @@
 #include <cmath>
 #include <numbers>
 
-#include "base/json.h"
-#include "families/gguf_rules.h"
+#include "families/gguf/rules.h"
 
-namespace graft::gguf_rules {
+namespace graft {
 namespace {
 
 constexpr std::string_view kTrainedLength = "original_max_position_embeddings";
@@ -146,8 +145,8 @@ void write_long_rope(GgufWriting& out) {
   const double usual = factor > 1 ? std::sqrt(1 + std::log(factor) / std::log(trained)) : 1;
   out.set_number("rope.scaling.attn_factor", settings.positive("attention_factor", usual));
   for (const std::string length : {"long", "short"}) {
-    out.tables["rope_factors_" + length + ".weight"] =
-        settings.json().at(length + "_factor").get<std::vector<float>>();
+    const std::vector<double> divisors = settings.positives(length + "_factor");
+    out.tables["rope_factors_" + length + ".weight"] = {divisors.begin(), divisors.end()};
   }
 }
 
@@ -211,4 +210,4 @@ const GgufRule kReadRopeColumns = {nullptr, read_columns};
 const GgufRule kRopeDivisors = {write_divisors, read_divisors};
 const GgufRule kLongRope = {write_long_rope, read_long_rope};
 
-}  // namespace graft::gguf_rules
+}  // namespace graft
