@@ -164,7 +164,7 @@ class Trainer::State {
     if (data_->uses_template()) {
       templates_ = text.chat().templates();
       stop_tokens_.assign(text.chat().stop_tokens().begin(), text.chat().stop_tokens().end());
-    } else if (text.has_tokenizer()) {
+    } else if (can_save_text_assets(model_.path(), reporter_)) {
       if (!options_.init_adapter.empty()) templates_ = load_templates(options_.init_adapter);
       if (!templates_ || templates_->empty()) templates_ = load_templates(model_.path());
     }
