@@ -13,6 +13,21 @@
 #include "base/error.h"
 
 namespace graft {
+namespace {
+
+std::string name_of(const FileDescriptor& file) {
+  return fmt::format("/proc/self/fd/{}", file.get());
+}
+
+/// A file that goes with its process unless it is linked, or none if the system has no such files.
+FileDescriptor open_unnamed(const Path& folder) {
+  FileDescriptor file(::open(folder.c_str(), O_TMPFILE | O_WRONLY | O_CLOEXEC, 0666));
+  return file && ::access(name_of(file).c_str(), F_OK) == 0 ? std::move(file) : FileDescriptor();
+}
+
+}  // namespace
+
+Path folder_of(const Path& path) { return path.has_parent_path() ? path.parent_path() : "."; }
 
 FileDescriptor::FileDescriptor(FileDescriptor&& other) noexcept
     : descriptor_(std::exchange(other.descriptor_, -1)) {}
@@ -92,10 +107,14 @@ MappedFile::~MappedFile() {
   if (!bytes_.empty()) ::munmap(const_cast<std::byte*>(bytes_.data()), bytes_.size());
 }
 
-AtomicFile::AtomicFile(Path path)
+AtomicFile::AtomicFile(Path path, Draft draft)
     : path_(std::move(path)),
       temporary_(fmt::format("{}.{}{}", path_.string(), ::getpid(), kSuffix)),
-      file_(::open(temporary_.c_str(), O_WRONLY | O_CREAT | O_TRUNC | O_CLOEXEC, 0666)) {
+      file_(draft == Draft::Unnamed ? open_unnamed(folder_of(path_)) : FileDescriptor()),
+      is_unnamed_(file_) {
+  if (is_unnamed_) return;
+  file_ =
+      FileDescriptor(::open(temporary_.c_str(), O_WRONLY | O_CREAT | O_TRUNC | O_CLOEXEC, 0666));
   if (!file_) fail("cannot write {}: {}", path_.string(), errno_text());
 }
 
@@ -107,6 +126,14 @@ void AtomicFile::write(std::span<const std::byte> bytes) { write_all(file_, byte
 
 void AtomicFile::commit() {
   if (::fsync(file_.get()) != 0) fail("cannot write {}: {}", path_.string(), errno_text());
+  if (is_unnamed_) {
+    // A link cannot replace a file, as a rename can.
+    ::unlink(temporary_.c_str());
+    if (::linkat(AT_FDCWD, name_of(file_).c_str(), AT_FDCWD, temporary_.c_str(),
+                 AT_SYMLINK_FOLLOW) != 0) {
+      fail("cannot write {}: {}", path_.string(), errno_text());
+    }
+  }
   rename_durably(temporary_, path_);
   file_ = FileDescriptor();
 }
@@ -121,8 +148,7 @@ void rename_durably(const Path& from, const Path& to) {
   if (::rename(from.c_str(), to.c_str()) != 0) {
     fail("cannot write {}: {}", to.string(), errno_text());
   }
-  const Path parent = to.has_parent_path() ? to.parent_path() : ".";
-  const FileDescriptor folder(::open(parent.c_str(), O_RDONLY | O_DIRECTORY | O_CLOEXEC));
+  const FileDescriptor folder(::open(folder_of(to).c_str(), O_RDONLY | O_DIRECTORY | O_CLOEXEC));
   // Some network file systems cannot flush a folder. The rename itself has succeeded.
   if (folder) ::fsync(folder.get());
 }

@@ -10,6 +10,9 @@ namespace graft {
 
 using Path = std::filesystem::path;
 
+/// The folder that holds `path`, which is "." for a bare name.
+Path folder_of(const Path& path);
+
 /// Owns an open file descriptor.
 class FileDescriptor {
  public:
@@ -58,7 +61,11 @@ void release_pages(std::span<const std::byte> mapped);
 /// A file that appears under its name whole or not at all. Without `commit`, nothing is left.
 class AtomicFile {
  public:
-  explicit AtomicFile(Path path);
+  /// Until `commit`, a named draft shows in its folder. An unnamed one does not outlive even a
+  /// killed process, on file systems that have such files.
+  enum class Draft { Named, Unnamed };
+
+  explicit AtomicFile(Path path, Draft draft = Draft::Named);
   AtomicFile(const AtomicFile&) = delete;
   AtomicFile& operator=(const AtomicFile&) = delete;
   ~AtomicFile();
@@ -76,6 +83,7 @@ class AtomicFile {
   Path path_;
   Path temporary_;
   FileDescriptor file_;
+  bool is_unnamed_;
 };
 
 void write_file_atomically(const Path& path, std::string_view text);

@@ -24,7 +24,7 @@ struct LazyTensor {
 
   static LazyTensor of(StoredTensor tensor);
 
-  Index cols() const { return shape.back(); }
+  Index cols() const { return shape.empty() ? 1 : shape.back(); }
   Index rows() const { return element_count(shape) / cols(); }
 
   /// Writes `count` rows in `to_type`. Stored rows of that type keep their bytes.

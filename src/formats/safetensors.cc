@@ -3,11 +3,8 @@
 #include <algorithm>
 #include <array>
 #include <bit>
-#include <cmath>
 #include <cstring>
-#include <limits>
 #include <set>
-#include <tuple>
 #include <utility>
 
 #include "base/error.h"
@@ -181,52 +178,6 @@ std::map<std::string, std::string> read_metadata(const Json& metadata, const std
   return result;
 }
 
-std::string make_header(std::span<const TensorToWrite* const> tensors,
-                        const std::map<std::string, std::string>& metadata) {
-  Json header = Json::object();
-  // Appending to the underlying vector skips a linear search for each name.
-  Json::object_t::Container& members = header.get_ref<Json::object_t&>();
-  members.reserve(tensors.size() + 1);
-  if (!metadata.empty()) members.emplace_back(kMetadataKey, metadata);
-  std::int64_t end = 0;
-  for (const TensorToWrite* item : tensors) {
-    const std::int64_t begin = end;
-    end += storage_bytes(item->file_type, element_count(item->tensor.shape));
-    members.emplace_back(item->name, Json{{"dtype", dtype_name(item->file_type)},
-                                          {"shape", item->tensor.shape},
-                                          {"data_offsets", {begin, end}}});
-  }
-  std::string text = dump_json(header);
-  text.resize((text.size() + 7) / 8 * 8, ' ');
-  return text;
-}
-
-void write_converted(AtomicFile& out, const TensorToWrite& item, const Path& file) {
-  constexpr std::int64_t kPiece = 1 << 16;
-  // The least magnitudes that round to infinity.
-  const float limit = item.file_type == DType::F16    ? 65520.0F
-                      : item.file_type == DType::BF16 ? 0x1.ffp127F
-                                                      : std::numeric_limits<float>::infinity();
-  const StoredTensor& tensor = item.tensor;
-  const std::int64_t count = element_count(tensor.shape);
-  std::vector<float> values;
-  std::vector<std::byte> encoded;
-  for (std::int64_t first = 0; first < count; first += kPiece) {
-    const std::int64_t size = std::min(kPiece, count - first);
-    values.resize(size);
-    encoded.resize(storage_bytes(item.file_type, size));
-    decode_values(tensor.type, tensor.bytes.data() + storage_bytes(tensor.type, first), values);
-    for (const float value : values) {
-      if (std::fabs(value) >= limit && std::isfinite(value)) {
-        fail_input("{}: tensor '{}' holds {}, which is too large for {}; write a wider type",
-                   file.string(), item.name, value, dtype_name(item.file_type));
-      }
-    }
-    encode_values(item.file_type, values, encoded.data());
-    out.write(encoded);
-  }
-}
-
 }  // namespace
 
 Safetensors Safetensors::open_file(const Path& file) {
@@ -325,41 +276,6 @@ StoredTensor RawTensor::as_floats() const {
   }
   fail_input("{}: tensor '{:.200}' is {}, which is not supported; use an F32, F16 or BF16 release",
              source, name, type);
-}
-
-void write_safetensors(const Path& file, std::span<const TensorToWrite> tensors,
-                       const std::map<std::string, std::string>& metadata) {
-  std::vector<const TensorToWrite*> order;
-  std::set<std::string_view> names = {kMetadataKey};
-  for (const TensorToWrite& item : tensors) {
-    ensure(names.insert(item.name).second, "tensors to write to have distinct names");
-    ensure(std::ssize(item.tensor.bytes) ==
-               storage_bytes(item.tensor.type, element_count(item.tensor.shape)),
-           "a tensor to write to have the bytes of its shape");
-    order.push_back(&item);
-  }
-  // Wide types go first, which aligns every tensor to its element.
-  std::sort(order.begin(), order.end(), [](const TensorToWrite* a, const TensorToWrite* b) {
-    const auto key = [](const TensorToWrite* item) {
-      return std::tuple(-storage_bytes(item->file_type, 1), dtype_name(item->file_type),
-                        std::string_view(item->name));
-    };
-    return key(a) < key(b);
-  });
-
-  const std::string header = make_header(order, metadata);
-  const std::uint64_t length = header.size();
-  AtomicFile out(file);
-  out.write(std::as_bytes(std::span(&length, 1)));
-  out.write(header);
-  for (const TensorToWrite* item : order) {
-    if (item->file_type == item->tensor.type) {
-      out.write(item->tensor.bytes);
-    } else {
-      write_converted(out, *item, file);
-    }
-  }
-  out.commit();
 }
 
 }  // namespace graft

@@ -1,0 +1,24 @@
+#pragma once
+
+#include <cstdint>
+#include <optional>
+#include <span>
+#include <vector>
+
+#include "checkpoint/gguf_view.h"
+
+// The two halves of a Hugging Face folder that holds `like`'s model with other weights.
+namespace graft {
+
+/// In `type`. Without one, a folder's float tensors keep their own types, and all others take the
+/// model's float type. A `tied` head's entry is ignored. A vision model stays whole.
+std::vector<ViewTensor> checkpoint_tensors(const Checkpoint& like,
+                                           std::span<const LazyModule> modules, bool tied,
+                                           std::optional<DType> type);
+
+/// config.json, generation_config.json and a vision model's processor files, each atomically.
+/// `extra_end_tokens` are added to those that end a generation.
+void write_checkpoint_configs(const Checkpoint& like, bool tied, DType type,
+                              std::span<const std::int32_t> extra_end_tokens, const Path& folder);
+
+}  // namespace graft
