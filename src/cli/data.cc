@@ -10,7 +10,7 @@
 #include "cli/common_flags.h"
 #include "cli/json_text.h"
 #include "formats/hub.h"
-#include "lora/adapter.h"
+#include "lora/gguf_adapter.h"
 
 namespace graft::cli {
 namespace {
@@ -118,8 +118,9 @@ void run_data(Flags& flags, Console& console) {
   add_chat_flags(flags, chat);
   flags.add("--adapter DIR", adapter, "Use the template that was saved with this adapter");
   flags.parse();
-  if (!adapter.empty() && !is_adapter_folder(adapter)) {
-    fail_input("--adapter: {} is not a folder with an adapter_config.json", adapter.string());
+  if (!adapter.empty() && !is_adapter_folder(adapter) && !is_gguf_adapter(adapter)) {
+    fail_input("--adapter: {} is not a folder with an adapter_config.json, nor a GGUF adapter",
+               adapter.string());
   }
 
   const Path folder = locate_model(model, ModelFiles::WithoutWeights, console);

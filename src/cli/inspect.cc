@@ -7,6 +7,7 @@
 #include "cli/command.h"
 #include "formats/hub.h"
 #include "lora/adapter.h"
+#include "lora/gguf_adapter.h"
 #include "lora/peft_folder.h"
 #include "text/text_assets.h"
 
@@ -117,6 +118,42 @@ Json describe_adapter(const Path& folder, Reporter& reporter) {
           {"unread", unread}};
 }
 
+Json describe_gguf_adapter(const Path& path) {
+  const GgufAdapter adapter = GgufAdapter::open(path);
+  std::set<std::string> targets;
+  std::set<std::string> types;
+  std::set<Index> ranks;
+  std::set<double> alphas;
+  Index parameters = 0;
+  for (const auto& [module, pair] : adapter.pairs) {
+    targets.emplace(last_part(module));
+    ranks.insert(pair.rank());
+    alphas.insert(adapter.alpha(pair));
+    for (const StoredTensor* factor : {&pair.a, &pair.b}) {
+      parameters += element_count(factor->shape);
+      types.emplace(dtype_name(factor->type));
+    }
+  }
+  return {{"kind", "adapter"},
+          {"path", path.string()},
+          {"format", "gguf"},
+          {"architecture", adapter.file.text("general.architecture")},
+          {"parameters", parameters},
+          {"dtype", one_or_list(types)},
+          {"rank", one_or_list(ranks)},
+          {"alpha", one_or_list(alphas)},
+          {"targets", targets},
+          {"adapted_modules", adapter.pairs.size()},
+          {"chat_template", !load_templates(path).empty()},
+          {"unread", adapter.unread}};
+}
+
+Json describe(const std::string& name, Reporter& reporter) {
+  const Path path = locate_model(name, ModelFiles::All, reporter);
+  if (is_adapter_folder(path)) return describe_adapter(path, reporter);
+  return is_gguf_adapter(path) ? describe_gguf_adapter(path) : describe_model(path, reporter);
+}
+
 std::string as_words(const Json& value, std::string_view separator) {
   if (value.empty()) return "none";
   if (value.is_boolean()) return value.get<bool>() ? "yes" : "no";
@@ -154,9 +191,7 @@ void run_inspect(Flags& flags, Console& console) {
   flags.add("--json", json, "Print one JSON object");
   flags.parse();
 
-  const Json facts = is_adapter_folder(path)
-                         ? describe_adapter(path, console)
-                         : describe_model(locate_model(path, ModelFiles::All, console), console);
+  const Json facts = describe(path, console);
   if (json) {
     console.print(dump_json(facts) + "\n");
   } else {

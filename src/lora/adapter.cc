@@ -66,7 +66,29 @@ void draw(const ModuleSpec& module, std::uint64_t seed, std::span<float> a, std:
   }
 }
 
+bool is_transpose(const StoredTensor& left, const StoredTensor& right) {
+  const Index rows = left.shape[0];
+  const Index cols = left.shape[1];
+  if (right.shape != Shape{cols, rows}) return false;
+  const std::vector<float> across = left.to_f32();
+  const std::vector<float> down = right.to_f32();
+  for (Index i = 0; i < rows * cols; ++i) {
+    if (across[i] != down[i % cols * rows + i / cols]) return false;
+  }
+  return true;
+}
+
 }  // namespace
+
+bool mirror_each_other(const LoraPair& embedding, const LoraPair& head) {
+  return is_transpose(embedding.a, head.b) && is_transpose(embedding.b, head.a);
+}
+
+void check_finite(std::span<const float> values, const ModuleSpec& module) {
+  if (std::ranges::all_of(values, [](float value) { return std::isfinite(value); })) return;
+  fail_input("the adapter's values for '{}' are not all finite; use an earlier save of it",
+             module.name);
+}
 
 float AdapterData::scale(const LoraPair& pair) const {
   const auto rank = static_cast<double>(pair.rank());

@@ -2,6 +2,7 @@
 
 #include <memory>
 #include <optional>
+#include <span>
 #include <string>
 #include <vector>
 
@@ -21,7 +22,7 @@ struct LoraPair {
   Index rank() const { return a.shape[0]; }
 };
 
-/// Tensors that an adapter holds in place of the base's, in the base's stored shapes.
+/// Tensors that an adapter holds in place of the base's, in transformers' shapes.
 struct SavedModule {
   ModuleId module = 0;
   std::optional<StoredTensor> weight;
@@ -30,7 +31,8 @@ struct SavedModule {
   bool trained = false;
 };
 
-/// An adapter, resolved against one model. Both lists are in the order of its modules.
+/// An adapter, resolved against one model. Both lists are in the order of its modules. Tensors are
+/// of float types and in transformers' form, however the model is stored.
 struct AdapterData {
   std::vector<LoraPair> pairs;
   std::vector<SavedModule> saved;
@@ -41,6 +43,12 @@ struct AdapterData {
 
   float scale(const LoraPair& pair) const;
 };
+
+/// Whether the two pairs make the same product for a weight that their modules share.
+bool mirror_each_other(const LoraPair& embedding, const LoraPair& head);
+
+/// Throws InputError unless these values of an adapter, which are for `module`, are all finite.
+void check_finite(std::span<const float> values, const ModuleSpec& module);
 
 struct NewAdapter {
   /// transformers' module names, or "all-linear".
@@ -56,8 +64,9 @@ AdapterData make_adapter(const Checkpoint& model, const NewAdapter& settings);
 
 bool is_adapter_folder(const Path& folder);
 
-/// Reads a PEFT adapter. Throws InputError if any of it cannot be applied to `model`.
-AdapterData read_adapter(const Path& folder, const Checkpoint& model, Reporter& reporter);
+/// Reads a PEFT folder or a GGUF adapter. Throws InputError if any of it cannot be applied to
+/// `model`.
+AdapterData read_adapter(const Path& path, const Checkpoint& model, Reporter& reporter);
 
 /// Writes adapter_model.safetensors in f32 and adapter_config.json, each atomically.
 /// `base_name` is the model as the user named it.

@@ -94,8 +94,8 @@ bool is_adapter_folder(const Path& folder) { return is_file(folder / kAdapterCon
 
 PeftFolder PeftFolder::open(const Path& folder, Reporter& reporter) {
   if (!is_adapter_folder(folder)) {
-    fail_input("{} is not an adapter: expected a folder with {} and {}", folder.string(),
-               kAdapterConfigFile, kAdapterWeightsFile);
+    fail_input("{} is not an adapter: expected a folder with {} and {}, or a GGUF file",
+               folder.string(), kAdapterConfigFile, kAdapterWeightsFile);
   }
   const Path weights = folder / kAdapterWeightsFile;
   PeftFolder result{PeftConfig(Config::read(folder / kAdapterConfigFile), reporter),

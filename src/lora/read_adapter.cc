@@ -3,7 +3,9 @@
 #include <set>
 
 #include "base/error.h"
+#include "checkpoint/lazy_module.h"
 #include "lora/adapter.h"
+#include "lora/gguf_adapter.h"
 #include "lora/peft_folder.h"
 
 namespace graft {
@@ -11,14 +13,13 @@ namespace {
 
 constexpr std::string_view kCheckBase = "check that this is the model it was trained on";
 
-bool is_transpose(const StoredTensor& left, const StoredTensor& right) {
-  const Index rows = left.shape[0];
-  const Index cols = left.shape[1];
-  if (right.shape != Shape{cols, rows}) return false;
-  const std::vector<float> across = left.to_f32();
-  const std::vector<float> down = right.to_f32();
-  for (Index i = 0; i < rows * cols; ++i) {
-    if (across[i] != down[i % cols * rows + i / cols]) return false;
+bool same_values(const StoredTensor& copy, const LazyTensor& base) {
+  std::vector<float> ours(base.cols());
+  std::vector<float> theirs(base.cols());
+  for (Index row = 0; row < base.rows(); ++row) {
+    copy.decode_rows(row, ours);
+    base.decode(row, theirs);
+    if (ours != theirs) return false;
   }
   return true;
 }
@@ -28,7 +29,10 @@ bool is_transpose(const StoredTensor& left, const StoredTensor& right) {
 class Resolver {
  public:
   Resolver(const PeftFolder& peft, const Checkpoint& model, const Path& folder)
-      : peft_(peft), model_(model), file_((folder / kAdapterWeightsFile).string()) {
+      : peft_(peft),
+        model_(model),
+        base_(lazy_modules(model)),
+        file_((folder / kAdapterWeightsFile).string()) {
     for (const auto& [bare, module] : peft.modules) {
       if (bare == model.modules().back().name) continue;
       trained_prefix_ = module.name.substr(0, module.name.size() - bare.size());
@@ -75,7 +79,7 @@ class Resolver {
   // PEFT loads both pairs into the same memory, so one of two that differ would be lost there.
   void check_tie(const LoraPair& first, const LoraPair& last) const {
     if (first.module != 0 || !follows_embedding(last.module)) return;
-    if (is_transpose(first.a, last.b) && is_transpose(first.b, last.a)) return;
+    if (mirror_each_other(first, last)) return;
     fail_input(
         "{}: the head's factors differ from the embedding's, though the config has "
         "'ensure_weight_tying'; set that to false and list both in 'target_modules'",
@@ -116,6 +120,10 @@ class Resolver {
   }
 
   const StoredTensor& checked(const NamedTensor& found, const Shape& shape, ModuleId id) const {
+    if (is_quantized(found.tensor.type)) {
+      fail_input("{}: tensor '{}' is {}; save the adapter in F32, F16 or BF16", file_, found.name,
+                 dtype_name(found.tensor.type));
+    }
     if (found.tensor.shape == shape) return found.tensor;
     const bool has_vocabulary = spec(id).role == Role::Embedding || spec(id).role == Role::Head;
     fail_input("{}: tensor '{}' has shape {}, but the model needs {}; {}{}", file_, found.name,
@@ -166,7 +174,7 @@ class Resolver {
 
   // A copy that equals the base's tensor is dropped, so that it costs no memory.
   SavedModule read_base_copies(ModuleId id) const {
-    const ModuleTensors& base = model_.tensors(id);
+    const LazyModule& base = base_[id];
     SavedModule saved{.module = id, .bias = read_bias(id)};
     if (const std::optional<NamedTensor>& copy = base_weight(id)) {
       const StoredTensor& weight = checked(*copy, base.weight.shape, id);
@@ -179,6 +187,7 @@ class Resolver {
 
   const PeftFolder& peft_;
   const Checkpoint& model_;
+  const std::vector<LazyModule> base_;
   const std::string file_;
   const PeftModule nothing_{};
   /// What the body's modules began with in the model that the adapter was trained on.
@@ -187,16 +196,17 @@ class Resolver {
 
 }  // namespace
 
-AdapterData read_adapter(const Path& folder, const Checkpoint& model, Reporter& reporter) {
-  const auto peft = std::make_shared<const PeftFolder>(PeftFolder::open(folder, reporter));
-  const Resolver resolver(*peft, model, folder);
+AdapterData read_adapter(const Path& path, const Checkpoint& model, Reporter& reporter) {
+  if (is_gguf_file(path)) return read_gguf_adapter(path, model);
+  const auto peft = std::make_shared<const PeftFolder>(PeftFolder::open(path, reporter));
+  const Resolver resolver(*peft, model, path);
   AdapterData adapter = resolver.resolve();
   adapter.storage = peft;
   if (resolver.head_follows_embedding()) {
     reporter.warning(fmt::format(
         "{}: 'ensure_weight_tying' is applied as saved, but further training in Graft lets the "
         "head and the embedding differ",
-        folder.string()));
+        path.string()));
   }
   return adapter;
 }
