@@ -26,6 +26,8 @@ constexpr std::array kCommands = {
     Command{"chat", "Talk with a model", run_chat},
     Command{"data", "Show a data file as the model will see it", run_data},
     Command{"inspect", "Describe a model or an adapter", run_inspect},
+    Command{"export", "Write a model or an adapter for llama.cpp, Ollama or transformers",
+            run_export},
 };
 
 std::string overview() {

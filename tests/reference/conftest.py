@@ -88,3 +88,23 @@ def job(graft, tmp_path):
     import training_runs
 
     return functools.partial(training_runs.Job, graft, tmp_path)
+
+
+@pytest.fixture(scope="session")
+def source(tmp_path_factory):
+    """An exports.Source, built once for each set of arguments."""
+    import exports
+
+    @functools.cache
+    def build(family, **options):
+        return exports.Source(tmp_path_factory.mktemp(family), family, **options)
+
+    return build
+
+
+@pytest.fixture
+def export(graft, tmp_path):
+    """An exports.Exporter that writes in the test's folder."""
+    import exports
+
+    return exports.Exporter(graft, tmp_path)

@@ -1,0 +1,96 @@
+#include "export/export.h"
+
+#include <algorithm>
+
+#include "api/internals.h"
+#include "api/runtime.h"
+#include "base/error.h"
+#include "checkpoint/gguf_view.h"
+#include "graft/export.h"
+#include "train/run_record.h"
+
+namespace graft {
+namespace {
+
+/// From here on, a loss shows in a fine-tune's answers.
+constexpr double kMuchLost = 0.05;
+
+void check_options(const ExportOptions& options) {
+  const bool is_mix = options.type == ExportType::Q4_0 || options.type == ExportType::Q4_K_M;
+  if (options.format == ExportFormat::HuggingFace && (is_mix || options.type == ExportType::Q8_0)) {
+    fail_input("--format hf takes --type f32, f16 or bf16; for a quantised one use --format gguf");
+  }
+  if (options.format == ExportFormat::GgufAdapter) {
+    if (!options.adapter) fail_input("--format gguf-adapter needs --adapter");
+    if (is_mix) fail_input("--format gguf-adapter takes --type f32, f16, bf16 or q8_0");
+  }
+  if (options.format != ExportFormat::HuggingFace && options.shard_bytes) {
+    fail_input("--shard-size has no effect without --format hf");
+  }
+  if (options.shard_bytes == 0U) fail_input("--shard-size must be above 0");
+  if (options.format != ExportFormat::Gguf &&
+      (options.chat.system || !options.chat.template_kwargs.empty())) {
+    fail_input("{} has no effect without --format gguf, since only a Modelfile holds it",
+               options.chat.system ? "--system" : "--chat-template-kwargs");
+  }
+}
+
+bool rounds_a_computed_value(const Checkpoint& model) {
+  const std::vector<GgufPlace> places = gguf_places(model);
+  for (ModuleId id = 0; id < places.size(); ++id) {
+    if (places[id].form.offset != 0 && model.tensors(id).weight.type == DType::F16) return true;
+  }
+  return false;
+}
+
+void warn_of_flags(const ExportJob& job) {
+  const ExportOptions& options = job.options;
+  const bool is_gguf = options.format == ExportFormat::Gguf;
+  if (options.recompute && !is_gguf) {
+    job.reporter.warning("--recompute has no effect without --format gguf");
+  } else if (options.recompute && (job.model.gguf() || !rounds_a_computed_value(job.model))) {
+    job.reporter.warning("--recompute has no effect: no value of this model is computed from f16");
+  }
+  const Path& run = job.adapter != nullptr ? job.adapter_path : job.model.path();
+  for (const std::string& flag : chat_flags_left_out(run, options.chat)) {
+    job.reporter.warning(fmt::format(
+        "{} was trained with {}, which the export does not hold; {}", run.string(), flag,
+        is_gguf && flag != "--raw" ? "repeat it here to put it in the Modelfile"
+                                   : "prompt it in the same way"));
+  }
+}
+
+void report(const MergeRounding& rounding, const ExportOptions& options, Reporter& reporter) {
+  const std::string facts = fmt::format(
+      "rounding lost {:.1f}% of the adapter's change, and added noise {:.2g} times its size",
+      100 * std::max(0.0, rounding.lost), rounding.noise);
+  if (rounding.lost < kMuchLost) return reporter.notice(facts);
+  reporter.warning(fmt::format("{}; to keep it, export a wider --type{}", facts,
+                               options.format == ExportFormat::Gguf
+                                   ? " or --format gguf-adapter"
+                                   : ", and load it in that type"));
+}
+
+}  // namespace
+
+std::optional<ExportResult> export_model(const Model& model, const ExportOptions& options,
+                                         Reporter& reporter) {
+  check_options(options);
+  const Checkpoint& checkpoint = Internals::of(model).checkpoint;
+  const auto* adapter = options.adapter ? &Internals::of(*options.adapter) : nullptr;
+  if (adapter != nullptr && &Internals::of(adapter->model) != &Internals::of(model)) {
+    fail_input("the adapter {} was opened for another model", adapter->folder.string());
+  }
+  const ExportJob job{checkpoint,
+                      adapter != nullptr ? &adapter->data : nullptr,
+                      adapter != nullptr ? adapter->folder : Path(),
+                      options,
+                      thread_count({.threads = options.threads}),
+                      reporter};
+  warn_of_flags(job);
+  std::optional<ExportResult> result = run_export_job(job);
+  if (result && result->rounding) report(*result->rounding, options, reporter);
+  return result;
+}
+
+}  // namespace graft

@@ -1,0 +1,219 @@
+#include "export/export.h"
+
+#include <algorithm>
+#include <array>
+#include <limits>
+
+#include "base/error.h"
+#include "base/units.h"
+#include "checkpoint/write_checkpoint.h"
+#include "export/destination.h"
+#include "export/exported_text.h"
+#include "export/merge.h"
+#include "export/modelfile.h"
+#include "export/rounding_meter.h"
+#include "export/type_mix.h"
+#include "formats/write_gguf.h"
+#include "formats/write_safetensors.h"
+#include "lora/gguf_adapter.h"
+#include "text/gguf_vocabulary.h"
+
+namespace graft {
+namespace {
+
+constexpr std::uint64_t kDefaultShardBytes = 5'000'000'000;
+
+struct Interrupted {};
+
+/// The one type that the option asks for, if it is no mix.
+std::optional<DType> plain_type(std::optional<ExportType> type) {
+  if (type == ExportType::F32) return DType::F32;
+  if (type == ExportType::F16) return DType::F16;
+  if (type == ExportType::BF16) return DType::BF16;
+  return type == ExportType::Q8_0 ? std::optional(DType::Q8_0) : std::nullopt;
+}
+
+std::optional<std::int64_t> integer(const GgufMetadata& metadata, std::string_view key) {
+  const auto found = metadata.find(key);
+  if (found == metadata.end() || found->second.integers.size() != 1) return std::nullopt;
+  return found->second.integers[0];
+}
+
+/// llama.cpp stops at the tokens of these keys, and at a few that it knows by their text.
+void add_end_token(TokenId token, GgufMetadata& metadata, Reporter& reporter) {
+  constexpr std::array kKeys = {"tokenizer.ggml.eos_token_id", "tokenizer.ggml.eot_token_id",
+                                "tokenizer.ggml.eom_token_id"};
+  if (std::ranges::any_of(kKeys, [&](auto key) { return integer(metadata, key) == token; })) return;
+  for (const char* key : kKeys) {
+    if (metadata.try_emplace(key, GgufValue::u32(token)).second) return;
+  }
+  reporter.warning(fmt::format(
+      "GGUF has no room for a fourth end token, so llama.cpp may not stop at token {}", token));
+}
+
+class Exporter {
+ public:
+  explicit Exporter(const ExportJob& job)
+      : job_(job),
+        model_(job.model),
+        options_(job.options),
+        inputs_{model_.path(), job.adapter_path, options_.chat.template_file},
+        templates_(chosen_templates(options_.chat, job.adapter_path)) {}
+
+  ExportResult to_gguf() {
+    check_output_file(options_.output, inputs_, options_.overwrite);
+    const MergedModel merged(model_, job_.adapter);
+    const ViewSettings settings{plain_type(options_.type),
+                                options_.recompute.value_or(Recompute::AsConverted),
+                                model_.spec().tied_head && !merged.tied};
+    GgufMetadata metadata = view_metadata(model_, settings, job_.reporter);
+    std::vector<ViewTensor> before = view_tensors(model_, merged.base, settings);
+    if (options_.type && !settings.type) apply_type_mix(*options_.type, model_, before, metadata);
+    const std::vector<OutputTensor> tensors =
+        combine(merged, before, view_tensors(model_, merged.merged, settings));
+
+    Path modelfile;
+    std::string modelfile_text;
+    if (const std::optional<ExportedText> text = load_text()) {
+      if (!templates_.empty()) set_gguf_templates(templates_, metadata);
+      if ((job_.adapter != nullptr || !templates_.empty()) && text->end_of_turn()) {
+        add_end_token(*text->end_of_turn(), metadata, job_.reporter);
+      }
+      const ModelfileSettings wanted{options_.output, model_.spec().max_positions,
+                                     integer(metadata, "tokenizer.ggml.bos_token_id"),
+                                     integer(metadata, "tokenizer.ggml.add_bos_token"),
+                                     options_.chat.system};
+      modelfile_text = make_modelfile(*text, wanted, job_.reporter);
+      modelfile = modelfile_path(options_.output);
+      check_output_file(modelfile, inputs_, options_.overwrite || holds(modelfile, modelfile_text));
+    }
+    write_gguf_file(metadata, tensors, modelfile, modelfile_text);
+    return {total_bytes(tensors), modelfile, meter_.result()};
+  }
+
+  ExportResult to_folder() {
+    check_output_folder(options_.output, inputs_, options_.overwrite);
+    const MergedModel merged(model_, job_.adapter);
+    const std::optional<DType> type = plain_type(options_.type);
+    const std::vector<OutputTensor> tensors =
+        combine(merged, checkpoint_tensors(model_, merged.base, merged.tied, type),
+                checkpoint_tensors(model_, merged.merged, merged.tied, type));
+    const std::optional<ExportedText> text = load_text();
+
+    ask();
+    StagedFolder folder(options_.output);
+    if (text) save_text_assets(model_.path(), text->templates(), folder.path());
+    write_checkpoint_configs(model_, merged.tied, type.value_or(model_.float_type()),
+                             text ? text->stop_tokens() : std::span<const TokenId>(),
+                             folder.path());
+    check_free_space(folder.path(), total_bytes(tensors));
+    const std::uint64_t shard_bytes = std::min<std::uint64_t>(
+        options_.shard_bytes.value_or(kDefaultShardBytes), std::numeric_limits<Index>::max());
+    TensorWriter writer(job_.threads, progress(total_bytes(tensors)));
+    write_model_weights(folder.path(), tensors, static_cast<Index>(shard_bytes), writer);
+    ask();
+    folder.commit();
+    return {total_bytes(tensors), {}, meter_.result()};
+  }
+
+  ExportResult to_gguf_adapter() {
+    check_output_file(options_.output, inputs_, options_.overwrite);
+    auto [metadata, tensors] = gguf_adapter_contents(
+        *job_.adapter, model_, plain_type(options_.type).value_or(DType::F32));
+    if (!templates_.empty()) set_gguf_templates(templates_, metadata);
+    if (!templates_.empty() && templates_ != load_templates(model_.path())) {
+      job_.reporter.warning(
+          "the adapter's chat template is not the model's, and llama.cpp takes only the model's; "
+          "give it the adapter's with --chat-template-file");
+    }
+    write_gguf_file(metadata, tensors, {}, {});
+    return {total_bytes(tensors)};
+  }
+
+ private:
+  static bool holds(const Path& file, const std::string& text) {
+    std::error_code error;
+    return file_size(file, error) == text.size() && read_file(file, text.size()) == text;
+  }
+
+  void ask() const {
+    if (options_.go_on && !options_.go_on()) throw Interrupted();
+  }
+
+  std::function<void(Index)> progress(Index total) const {
+    return [this, total](Index done) {
+      job_.reporter.progress("Exporting", static_cast<double>(done), static_cast<double>(total),
+                             fmt::format("{} of {}", format_bytes(done), format_bytes(total)));
+      ask();
+    };
+  }
+
+  std::optional<ExportedText> load_text() const {
+    if (has_tokenizer(model_.path())) {
+      return ExportedText(model_.path(), templates_, options_.chat, job_.reporter);
+    }
+    const ChatOptions& chat = options_.chat;
+    if (!chat.template_file.empty() || chat.system || !chat.template_kwargs.empty()) {
+      fail_input("{} has no tokenizer, so the flags for conversations have no effect",
+                 model_.path().string());
+    }
+    job_.reporter.warning(fmt::format(
+        "{} has no tokenizer, so the export has none, nor a template{}", model_.path().string(),
+        options_.format == ExportFormat::Gguf ? " or a Modelfile" : ""));
+    return std::nullopt;
+  }
+
+  /// `before` gives the types, and `after` the values of what the adapter changes.
+  std::vector<OutputTensor> combine(const MergedModel& merged, std::span<const ViewTensor> before,
+                                    std::span<const ViewTensor> after) {
+    std::vector<OutputTensor> tensors;
+    for (std::size_t i = 0; i < before.size(); ++i) {
+      const auto& [name, values, type, module] = before[i];
+      const auto& changed =
+          name.ends_with(".bias") ? merged.changed_biases : merged.changed_weights;
+      const bool changes = module && changed.contains(*module);
+      tensors.push_back({name, changes ? after[i].values : values, type});
+      if (changes) meter_.watch(tensors.back(), values);
+    }
+    return tensors;
+  }
+
+  void write_gguf_file(const GgufMetadata& metadata, std::span<const OutputTensor> tensors,
+                       const Path& modelfile, std::string_view modelfile_text) const {
+    ask();
+    const Path folder = folder_of(options_.output);
+    const MadeFolders made(folder);
+    check_free_space(folder, gguf_file_bytes(metadata, tensors));
+    std::optional<AtomicFile> beside;
+    if (!modelfile.empty())
+      beside.emplace(modelfile, AtomicFile::Draft::Unnamed).write(modelfile_text);
+    AtomicFile file(options_.output, AtomicFile::Draft::Unnamed);
+    TensorWriter writer(job_.threads, progress(total_bytes(tensors)));
+    write_gguf(metadata, tensors, writer, file);
+    file.commit();
+    if (beside) beside->commit();
+  }
+
+  const ExportJob& job_;
+  const Checkpoint& model_;
+  const ExportOptions& options_;
+  const std::vector<Path> inputs_;
+  /// Empty if the model's own stay.
+  const TemplateSet templates_;
+  RoundingMeter meter_;
+};
+
+}  // namespace
+
+std::optional<ExportResult> run_export_job(const ExportJob& job) {
+  Exporter exporter(job);
+  try {
+    if (job.options.format == ExportFormat::Gguf) return exporter.to_gguf();
+    if (job.options.format == ExportFormat::HuggingFace) return exporter.to_folder();
+    return exporter.to_gguf_adapter();
+  } catch (const Interrupted&) {
+    return std::nullopt;
+  }
+}
+
+}  // namespace graft

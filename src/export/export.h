@@ -1,0 +1,22 @@
+#pragma once
+
+#include "graft/export.h"
+#include "lora/adapter.h"
+
+namespace graft {
+
+struct ExportJob {
+  const Checkpoint& model;
+  /// Null, with an empty path, if there is none.
+  const AdapterData* adapter;
+  Path adapter_path;
+  /// Already checked against each other.
+  const ExportOptions& options;
+  int threads;
+  Reporter& reporter;
+};
+
+/// As `export_model`.
+std::optional<ExportResult> run_export_job(const ExportJob& job);
+
+}  // namespace graft

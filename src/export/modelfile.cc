@@ -1,0 +1,124 @@
+#include "export/modelfile.h"
+
+#include <algorithm>
+
+#include "base/error.h"
+#include "base/json.h"
+#include "export/go_text.h"
+
+namespace graft {
+namespace {
+
+/// Ollama sets memory aside for the whole context. This is the longest row that trains by default.
+constexpr Index kMaxContext = 8192;
+
+std::string from_line(const Path& model) {
+  const std::string name = "./" + model.filename().string();
+  const std::optional<std::string> quoted = modelfile_value(name);
+  if (!quoted) {
+    fail_input("a Modelfile cannot name {}; choose a name of plain characters", model.string());
+  }
+  const bool is_plain = name.find_first_of(" \t\n\"") == std::string::npos;
+  return fmt::format("FROM {}\n", is_plain ? name : *quoted);
+}
+
+/// The text of the token that Ollama puts before every prompt, or nothing.
+std::string added_begin(const Tokenizer& tokenizer, const ModelfileSettings& settings) {
+  if (!settings.begin || settings.adds_begin == 0) return "";
+  const auto begin = static_cast<TokenId>(*settings.begin);
+  // Where the file is silent, llama.cpp's default for each kind of tokenizer is its usual habit.
+  const bool adds = settings.adds_begin.has_value() ||
+                    tokenizer.encode("", {.add_special_tokens = true}) == std::vector{begin};
+  return adds ? std::string(tokenizer.token(begin)) : "";
+}
+
+/// What the template takes besides the messages, and Ollama's does not.
+void add_unread_inputs(const ExportedText& text, std::vector<std::string>& differences) {
+  const std::vector<Turn> question = {{"user", "Hello"}};
+  const auto with = [&](const char* name, const Json& value) {
+    return text.render(question, Json{{name, value}});
+  };
+  if (with(ChatTemplate::kTimeVariable, "2001-02-03T04:05:06") !=
+      with(ChatTemplate::kTimeVariable, "2007-08-09T10:11:12")) {
+    differences.emplace_back("the date, which stays today's");
+  }
+  const Json tools = parse_json(R"([{"type": "function", "function": {"name": "f",
+      "description": "F.", "parameters": {"type": "object", "properties": {}}}}])",
+                                "tools");
+  if (text.templates().contains("tool_use") || with("tools", tools) != with("tools", nullptr)) {
+    differences.emplace_back("tools, which Ollama will refuse");
+  }
+}
+
+std::string template_line(const ExportedText& text, const ModelfileSettings& settings,
+                          Reporter& reporter) {
+  if (!text.templates().contains("default")) return "TEMPLATE \"\"\"{{ .Prompt }}\"\"\"\n";
+  const std::string begin = added_begin(text.tokenizer(), settings);
+  bool lacks_begin = false;
+  const PromptRenderer render = [&](std::span<const Turn> turns) {
+    std::optional<std::string> prompt = text.render(turns, Json::object());
+    if (prompt && prompt->starts_with(begin)) return std::optional(prompt->substr(begin.size()));
+    lacks_begin = lacks_begin || prompt;
+    return prompt;
+  };
+  const std::optional<TurnLayout> layout =
+      text.renders() ? TurnLayout::derive(render) : std::nullopt;
+  if (!layout) {
+    reporter.warning(
+        "the chat template cannot be put in Ollama's template language, so the Modelfile has no "
+        "TEMPLATE; write one before you use it");
+    return "";
+  }
+  std::vector<std::string> differences = layout->differences(render);
+  if (lacks_begin) differences.push_back(fmt::format("the {} that Ollama puts first", begin));
+  add_unread_inputs(text, differences);
+  if (!differences.empty()) {
+    std::string list;
+    for (const std::string& kind : differences) list += (list.empty() ? "" : "; ") + kind;
+    reporter.warning(fmt::format("the Modelfile differs from the chat template in: {}", list));
+  }
+  return fmt::format("TEMPLATE \"\"\"{}\"\"\"\n", layout->go_template());
+}
+
+}  // namespace
+
+std::string make_modelfile(const ExportedText& text, const ModelfileSettings& settings,
+                           Reporter& reporter) {
+  std::string lines = from_line(settings.model) + template_line(text, settings, reporter);
+  if (settings.system) {
+    const std::optional<std::string> value = modelfile_value(*settings.system);
+    if (!value) {
+      fail_input(
+          "--system has three quotation marks in a row or a character that does not print, which "
+          "a Modelfile cannot hold; leave it out, and send it with each request");
+    }
+    lines += fmt::format("SYSTEM {}\n", *value);
+  }
+  for (const TokenId id : text.stop_tokens()) {
+    const std::string token = text.tokenizer().decode(std::span(&id, 1), false);
+    const std::optional<std::string> value = modelfile_value(token);
+    if (value && !token.empty()) {
+      lines += fmt::format("PARAMETER stop {}\n", *value);
+    } else {
+      reporter.warning(fmt::format("a Modelfile cannot hold the text of the end token {}", id));
+    }
+  }
+  lines += fmt::format("PARAMETER num_ctx {}\n", std::min(settings.max_positions, kMaxContext));
+  return lines;
+}
+
+Path modelfile_path(const Path& model) {
+  constexpr std::size_t kMaxBytes = std::size_t{16} << 20;
+  const Path usual = Path(model).replace_filename("Modelfile");
+  const Path own = Path(model).replace_extension("Modelfile");
+  std::error_code ignored;
+  if (usual == model || exists(own, ignored)) {
+    return own == model ? Path(model.string() + ".Modelfile") : own;
+  }
+  const bool is_free = !exists(usual, ignored) ||
+                       (is_regular_file(usual, ignored) && file_size(usual, ignored) <= kMaxBytes &&
+                        read_file(usual, kMaxBytes).starts_with(from_line(model)));
+  return is_free ? usual : own;
+}
+
+}  // namespace graft

@@ -1,0 +1,199 @@
+#include "export/turn_layout.h"
+
+#include <fmt/core.h>
+
+#include <algorithm>
+#include <array>
+
+#include "export/go_text.h"
+
+namespace graft {
+namespace {
+
+constexpr const char* kSystem = "system";
+constexpr const char* kUser = "user";
+constexpr const char* kAssistant = "assistant";
+/// Between roles that the template never puts next to each other.
+constexpr const char* kUnknownGap = "\n\n";
+
+// Go's templates have no function that trims, nor a subtraction.
+constexpr std::string_view kGoTrim = R"({{- define "trimmed" }}
+  {{- if not . }}
+  {{- else if le (slice . 0 1) " " }}{{ template "trimmed" slice . 1 }}
+  {{- else if le (slice . (len (slice . 1))) " " }}{{ template "trimmed" slice . 0 (len (slice . 1)) }}
+  {{- else }}{{ . }}
+  {{- end }}
+{{- end }}
+)";
+
+/// A turn for each of the letters s, u and a. Its content is a number, which no filter changes.
+std::vector<Turn> marked(std::string_view roles) {
+  std::vector<Turn> turns;
+  for (const char letter : roles) {
+    const char* role = letter == 's' ? kSystem : letter == 'u' ? kUser : kAssistant;
+    turns.push_back({role, fmt::format("7190{}284613", turns.size())});
+  }
+  return turns;
+}
+
+/// The same with `pattern` around each content.
+std::vector<Turn> worded(std::string_view roles, std::string_view pattern) {
+  std::vector<Turn> turns = marked(roles);
+  for (Turn& turn : turns) turn.content = fmt::format(fmt::runtime(pattern), turn.content);
+  return turns;
+}
+
+std::vector<Turn> with_reasoning(std::vector<Turn> turns) {
+  for (Turn& turn : turns) {
+    if (turn.role == kAssistant) turn.content.insert(0, "<think>\nFirst this.\n</think>\n\n");
+  }
+  return turns;
+}
+
+std::string_view trim(std::string_view text) {
+  const auto is_blank = [](unsigned char letter) { return letter <= ' '; };
+  while (!text.empty() && is_blank(text.front())) text.remove_prefix(1);
+  while (!text.empty() && is_blank(text.back())) text.remove_suffix(1);
+  return text;
+}
+
+}  // namespace
+
+std::optional<TurnLayout> TurnLayout::derive(const PromptRenderer& render) {
+  TurnLayout layout;
+  if (!layout.learn(render, marked("u"))) return std::nullopt;
+  const std::vector<Turn> probe = marked("suau");
+  if (const std::optional<std::string> text = render(probe)) {
+    const std::size_t system = text->find(probe[0].content);
+    if (system == std::string::npos) {
+      layout.system_place_ = SystemPlace::Nowhere;
+    } else if (system > text->find(probe[2].content)) {
+      layout.system_place_ = SystemPlace::BeforeLastTurn;
+    }
+  }
+  // The usual conversations come first, since the first sight of a gap counts.
+  for (const char* roles : {"uau", "su", "suau", "au", "sau", "uasu", "usu", "usau", "s"}) {
+    layout.learn(render, marked(roles));
+  }
+  // Where the template refuses to begin so, Ollama still needs some text.
+  const std::string opening = layout.gaps_.at({"", kUser});
+  layout.gaps_.try_emplace({"", kSystem}, opening);
+  layout.gaps_.try_emplace({"", kAssistant}, opening + layout.gaps_.at({kUser, ""}));
+
+  for (const auto& [roles, place] : {std::pair("u", 0), {"su", 0}, {"uau", 1}}) {
+    std::vector<Turn> turns = marked(roles);
+    const std::optional<std::string> plain = render(turns);
+    turns[place].content = fmt::format(" \n{}\n ", turns[place].content);
+    if (plain && plain == render(turns)) layout.trimmed_.insert(turns[place].role);
+  }
+  return layout;
+}
+
+bool TurnLayout::learn(const PromptRenderer& render, std::span<const Turn> given) {
+  const std::optional<std::string> text = render(given);
+  if (!text) return false;
+  decltype(gaps_) seen;
+  std::string last;
+  std::size_t end = 0;
+  for (const Turn& turn : arranged(given)) {
+    const std::size_t start = text->find(turn.content);
+    if (start == std::string::npos || start < end || start != text->rfind(turn.content)) {
+      return false;
+    }
+    seen.try_emplace({last, turn.role}, text->substr(end, start - end));
+    last = turn.role;
+    end = start + turn.content.size();
+  }
+  seen.try_emplace({last, ""}, text->substr(end));
+  gaps_.merge(seen);
+  return true;
+}
+
+std::vector<Turn> TurnLayout::arranged(std::span<const Turn> turns) const {
+  std::vector<Turn> result;
+  std::string system;
+  for (const Turn& turn : turns) {
+    if (turn.role == kSystem && system_place_ != SystemPlace::AsGiven) {
+      system += (system.empty() ? "" : "\n\n") + turn.content;
+      continue;
+    }
+    if (&turn == &turns.back() && !system.empty() && system_place_ != SystemPlace::Nowhere) {
+      result.push_back({kSystem, system});
+    }
+    result.push_back(turn);
+  }
+  return result;
+}
+
+std::string TurnLayout::render(std::span<const Turn> turns) const {
+  std::string text;
+  std::string last;
+  for (const Turn& turn : arranged(turns)) {
+    const auto gap = gaps_.find({last, turn.role});
+    text += gap == gaps_.end() ? kUnknownGap : gap->second;
+    text += trimmed_.contains(turn.role) ? trim(turn.content) : turn.content;
+    last = turn.role;
+  }
+  const auto ending = gaps_.find({last, ""});
+  return ending == gaps_.end() ? text : text + ending->second;
+}
+
+std::vector<std::string> TurnLayout::differences(const PromptRenderer& render_original) const {
+  constexpr std::string_view kWords = "Say \"{}\" & <b>Größe</b>,\n\nTHEN {{{{ stop }}}}.";
+  const std::array<std::pair<const char*, std::vector<Turn>>, 7> probes = {{
+      {"a single question", worded("u", kWords)},
+      {"a system message", worded("su", kWords)},
+      {"several turns", worded("uauauau", kWords)},
+      {"several turns after a system message", worded("suauau", kWords)},
+      {"a system message after the first turn", worded("uasuau", kWords)},
+      {"white space around a message", worded("uau", "\n {}\t\n\n")},
+      {"reasoning in earlier answers", with_reasoning(marked("uau"))},
+  }};
+  std::vector<std::string> kinds;
+  for (const auto& [kind, turns] : probes) {
+    const std::optional<std::string> wanted = render_original(turns);
+    if (wanted && *wanted != render(turns)) kinds.emplace_back(kind);
+  }
+  return kinds;
+}
+
+std::string TurnLayout::go_template() const {
+  std::string text(trimmed_.empty() ? "" : kGoTrim);
+  text += "{{- define \"between\" }}\n";
+  const char* keyword = "if";
+  for (const auto& [roles, gap] : gaps_) {
+    text += fmt::format("  {{{{- {} eq . \"{}>{}\" }}}}{{{{ {} }}}}\n", keyword, roles.first,
+                        roles.second, go_literal(gap));
+    keyword = "else if";
+  }
+  // A conversation that ends with the assistant's words is continued.
+  text += fmt::format("  {{{{- else if ne . \"assistant>\" }}}}{{{{ {} }}}}\n",
+                      go_literal(kUnknownGap));
+  text += R"(  {{- end }}
+{{- end }}
+{{- $last := "" }}
+{{- range $i, $_ := .Messages }}
+)";
+  const bool moves_system = system_place_ != SystemPlace::AsGiven;
+  if (moves_system) text += "  {{- if ne .Role \"system\" }}\n";
+  if (system_place_ == SystemPlace::BeforeLastTurn) {
+    text += fmt::format(R"(  {{{{- if and $.System (eq (len (slice $.Messages $i)) 1) }}}}
+    {{{{- template "between" print $last ">system" }}}}{{{{ {}$.System }}}}{{{{ $last = "system" }}}}
+  {{{{- end }}}}
+)",
+                        trimmed_.contains(kSystem) ? "template \"trimmed\" " : "");
+  }
+  text += "  {{- template \"between\" print $last \">\" .Role }}\n";
+  if (trimmed_.empty()) {
+    text += "  {{- .Content }}\n";
+  } else {
+    text += "  {{- if eq .Role";
+    for (const std::string& role : trimmed_) text += " " + go_literal(role);
+    text += " }}{{ template \"trimmed\" .Content }}{{ else }}{{ .Content }}{{ end }}\n";
+  }
+  text += "  {{- $last = .Role }}\n";
+  if (moves_system) text += "  {{- end }}\n";
+  return text + "{{- end }}\n{{- template \"between\" print $last \">\" }}";
+}
+
+}  // namespace graft
