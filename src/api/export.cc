@@ -12,8 +12,7 @@
 namespace graft {
 namespace {
 
-/// From here on, a loss shows in a fine-tune's answers.
-constexpr double kMuchLost = 0.05;
+constexpr double kMuchLost = 0.1;
 
 void check_options(const ExportOptions& options) {
   const bool is_mix = options.type == ExportType::Q4_0 || options.type == ExportType::Q4_K_M;

@@ -13,6 +13,7 @@
 #include "export/modelfile.h"
 #include "export/rounding_meter.h"
 #include "export/type_mix.h"
+#include "export/unbiased_rounding.h"
 #include "formats/write_gguf.h"
 #include "formats/write_safetensors.h"
 #include "lora/gguf_adapter.h"
@@ -173,7 +174,9 @@ class Exporter {
           name.ends_with(".bias") ? merged.changed_biases : merged.changed_weights;
       const bool changes = module && changed.contains(*module);
       tensors.push_back({name, changes ? after[i].values : values, type});
-      if (changes) meter_.watch(tensors.back(), values);
+      if (!changes) continue;
+      round_without_bias(tensors.back(), values);
+      meter_.watch(tensors.back(), values);
     }
     return tensors;
   }

@@ -30,7 +30,7 @@ void refuse_overflow(std::span<const float> values, DType type) {
 void encode_block(const OutputTensor& tensor, Index first, Index count, std::vector<float>& values,
                   std::byte* to) {
   const LazyTensor& source = tensor.values;
-  if (source.stored_row && source.type == tensor.file_type && !tensor.observe) {
+  if (source.stored_row && source.type == tensor.file_type && !tensor.encode && !tensor.observe) {
     source.encode(first, count, tensor.file_type, to);
     return;
   }
@@ -38,7 +38,11 @@ void encode_block(const OutputTensor& tensor, Index first, Index count, std::vec
   source.decode(first, values);
   try {
     refuse_overflow(values, tensor.file_type);
-    encode_values(tensor.file_type, values, to);
+    if (tensor.encode) {
+      tensor.encode(first, values, to);
+    } else {
+      encode_values(tensor.file_type, values, to);
+    }
   } catch (const InputError& error) {
     fail_input("cannot write tensor '{:.200}': {}", tensor.name, error.what());
   }

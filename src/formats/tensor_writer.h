@@ -16,6 +16,8 @@ struct OutputTensor {
   std::string name;
   LazyTensor values;
   DType file_type = DType::F32;
+  /// If set, it encodes each block of rows in place of `encode_values`, on any thread.
+  std::function<void(Index first, std::span<const float> values, std::byte* to)> encode;
   /// If set, it is shown each block of rows beside its encoding, on any thread.
   std::function<void(Index first, std::span<const float> values, const std::byte* encoded)> observe;
 

@@ -8,7 +8,7 @@ import numpy as np
 import pytest
 import torch
 import transformers
-from edited_models import load
+from edited_models import edited, load
 from exports import WIDE, GgufFile, finish, folder_tensors, make_adapter, merged_by_peft
 from llama_cpp_converter import convert
 from test_configs import load_wrapper, make_wrapper
@@ -117,37 +117,60 @@ def rounding(before, merged, written):
     return 1 - share, np.linalg.norm(kept - share * change) / np.linalg.norm(change)
 
 
-@pytest.mark.parametrize(("alpha", "warns"), [(0.02, True), (20, False)])
-def test_a_quantised_source_keeps_its_types_and_reports_the_loss(
-    export, source, tmp_path, alpha, warns
-):
+@pytest.fixture(scope="module")
+def wide(source, tmp_path_factory):
+    """A model, an adapter, and the change that PEFT's merge makes to each tensor of its GGUF."""
     base = source("llama", **WIDE)
-    quantised = llama_cpp_programs.quantize(base.gguf, tmp_path / "base.gguf", "q3_k_m")
-    llama_cpp_programs.run("llama-gguf-split", "--split-max-tensors", 20, quantised, tmp_path / "s")
-    adapter = make_adapter(
-        tmp_path / "adapter", base.folder, target_modules=["k_proj", "up_proj"], lora_alpha=alpha
+    folder = tmp_path_factory.mktemp("wide")
+    adapter = make_adapter(folder / "adapter", base.folder, target_modules=["k_proj", "down_proj"])
+    merged = shutil.copytree(base.folder, folder / "merged")
+    merged_by_peft(base.folder, adapter).save_pretrained(merged)
+    tuned, plain = (
+        GgufFile(convert(merged, folder / "m.gguf", "f32", base.pre)),
+        GgufFile(base.gguf),
     )
-    process = export(min(tmp_path.glob("s-*")), "gguf", adapter=adapter)
+    changes = {name: tuned.values(name) - plain.values(name) for name in plain.tensors}
+    return base, adapter, {name: change for name, change in changes.items() if change.any()}
+
+
+# Between them these mixes have every block type that llama-quantize gives a dense model. The
+# shares make changes of about a tenth of a step, but for the last, which needs new scales.
+SHARES = [("q8_0", 0.004), ("q4_0", 0.06), ("q4_1", 0.06), ("q5_0", 0.03), ("q5_1", 0.03)]
+SHARES += [("q2_k", 0.15), ("q4_k_m", 0.03), ("iq4_nl", 0.06), ("iq4_xs", 0.06), ("q5_k_m", 3)]
+
+
+@pytest.mark.parametrize(("kind", "share"), SHARES)
+def test_a_quantised_source_keeps_its_types_and_the_change(export, wide, tmp_path, kind, share):
+    base, adapter, changes = wide
+    adapter = edited(adapter, tmp_path / "adapter", lora_alpha=7 * share)
+    quantised = llama_cpp_programs.quantize(base.gguf, tmp_path / "base.gguf", kind)
+    llama_cpp_programs.run("llama-gguf-split", "--split-max-tensors", 20, quantised, tmp_path / "s")
+    process = export(min(tmp_path.glob("s-*")), "gguf", "--threads", 3, adapter=adapter)
     before, ours = GgufFile(quantised), GgufFile(process.output)
     assert ours.layout() == before.layout()
     assert ours["general.file_type"] == before["general.file_type"]
     assert "split.count" not in ours
-    changed = [name for name in ours.tensors if "attn_k.w" in name or "ffn_up.w" in name]
-    assert {n for n, data in before.bytes().items() if data != ours.bytes()[n]} <= set(changed)
+    assert {name for name, _ in ours.bytes().items() - before.bytes().items()} == changes.keys()
+    again = export(quantised, "gguf", "--threads", 1, adapter=adapter).output
+    assert GgufFile(again).bytes() == ours.bytes()
 
-    merged = shutil.copytree(base.folder, tmp_path / "merged")
-    merged_by_peft(base.folder, adapter).save_pretrained(merged)
-    files = before, GgufFile(convert(merged, tmp_path / "m.gguf", "f32", base.pre)), ours
-    start, tuned, written, plain = (
-        np.concatenate([file.values(name).ravel() for name in changed])
-        for file in (*files, GgufFile(base.gguf))
+    start, written = (
+        np.concatenate([file.values(name).ravel() for name in changes]) for file in (before, ours)
     )
-    lost, noise = rounding(start, start + tuned - plain, written)
+    change = share * np.concatenate([values.ravel() for values in changes.values()])
+    lost, noise = rounding(start, start + change, written)
     assert process.facts["change_lost"] == pytest.approx(lost, abs=1e-3)
-    assert process.facts["noise"] == pytest.approx(noise, rel=1e-3, abs=1e-3)
-    assert (lost > 0.05) == warns
-    assert ("warning: rounding lost" in process.stderr) == warns
+    assert process.facts["noise"] == pytest.approx(noise, rel=1e-3)
+    # Only a weight at an end of its grid cannot follow, and with four levels many are.
+    assert abs(lost) < (0.25 if kind == "q2_k" else 0.1)
     assert "rounding lost" in process.stderr
+    assert ("warning: rounding lost" in process.stderr) == (lost >= 0.1)
+    # A draw between two levels has at most three times the variance of rounding to nearest.
+    plain = np.concatenate([GgufFile(base.gguf).values(name).ravel() for name in changes])
+    if share < 1:
+        assert np.square(written - start - change).sum() < 3 * np.square(start - plain).sum()
+    else:
+        assert noise < 0.1
 
 
 def test_bf16_loses_a_small_change_and_f32_keeps_it(export, source, tmp_path):
@@ -250,7 +273,10 @@ def test_a_vision_model_stays_whole(export, tiny_model, tmp_path, kind, family):
 
 @pytest.mark.parametrize("case", ["nf4", "nf4, transposed", "fp8"])
 def test_a_quantised_folder_merges_as_its_dequantised_copy(export, source, tmp_path, case):
-    base = source("gpt2" if "transposed" in case else "qwen2").folder
+    # On the CPU, bitsandbytes misreads a row of 96 values, which ends inside a block.
+    base = (
+        source("gpt2") if "transposed" in case else source("qwen2", intermediate_size=128)
+    ).folder
     with torch.compiler.set_stance("force_eager"):
         pair = make_fp8(tmp_path, base, [16, 32]) if case == "fp8" else make_nf4(tmp_path, base)
     quantised, plain = pair
