@@ -26,7 +26,6 @@ class Checkpoint {
 
   /// The folder, or the GGUF file's first shard.
   const Path& path() const { return path_; }
-  const Path& folder() const { return path_; }
   const Architecture& architecture() const { return contents_.architecture; }
   /// The text model's `model_type`.
   const std::string& family() const { return architecture().family; }

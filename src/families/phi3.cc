@@ -29,7 +29,7 @@ void write_keys(GgufWriting& out) {
   const Index window = out.attention().window;
   out.set_size("attention.sliding_window", window);
   if (window > 0 && window < out.spec.max_positions) {
-    out.ignored.push_back("'sliding_window', which tells beyond " + std::to_string(window) +
+    out.ignored.push_back("'sliding_window', which matters beyond " + std::to_string(window) +
                           " tokens");
   }
 }

@@ -22,7 +22,9 @@ def array(kind, count, payload=b""):
 
 
 def tensor(name, dimensions, offset, kind=F32):
-    return text(name) + struct.pack(f"<I{len(dimensions)}QIQ", len(dimensions), *dimensions, kind, offset)
+    return text(name) + struct.pack(
+        f"<I{len(dimensions)}QIQ", len(dimensions), *dimensions, kind, offset
+    )
 
 
 def file(keys=(), tensors=(), *, version=3, counts=None, data=256):

@@ -43,7 +43,9 @@ def assert_same_file(actual, expected):
 @pytest.fixture
 def to_gguf(graft, tmp_path):
     def run(model, *flags, name="ours.gguf", **options):
-        process = graft("export", model, "-o", tmp_path / name, "--format", "gguf", *flags, **options)
+        process = graft(
+            "export", model, "-o", tmp_path / name, "--format", "gguf", *flags, **options
+        )
         process.output = tmp_path / name
         return process
 
@@ -171,14 +173,27 @@ def test_unusual_settings_survive_an_export(job, to_gguf, convertible, family, c
     assert_log_probabilities_match(run.log_probabilities(), tiny_models.load(folder), run.rows)
 
 
-def test_llama_cpp_runs_a_base_that_its_converter_would_drop(to_gguf, convertible, tmp_path):
+@pytest.mark.parametrize(
+    ("family", "changes"),
+    [
+        ("gemma", rope(base=50.0)),
+        ("gemma3", {"query_pre_attn_scalar": 16}),
+        ("gemma4", {"global_head_dim": 32}),
+        ("glm4", {}),
+        ("qwen2", {}),
+    ],
+)
+def test_llama_cpp_scores_an_export_as_transformers_scores_the_folder(
+    to_gguf, convertible, tmp_path, family, changes
+):
     sizes = {"hidden_size": 64, "num_attention_heads": 4, "head_dim": 16, "attention_bias": False}
-    folder = convertible("gemma", **rope(base=50.0), **sizes).folder
+    folder = convertible(family, **sizes, **changes).folder
     prompt = list(range(40, 90))
     with torch.no_grad():
         expected = tiny_models.load(folder)(torch.tensor([prompt])).logits[0, -1].log_softmax(-1)
+    # The server gives no probabilities with a token that is half a character.
+    request = {"prompt": prompt, "n_predict": 1, "n_probs": 20, "grammar": 'root ::= "a"'}
     with llama_cpp_programs.llama_server(to_gguf(folder).output, tmp_path) as server:
-        request = {"prompt": prompt, "n_predict": 1, "n_probs": 20, "temperature": 0}
         best = server.ask("/completion", request)["completion_probabilities"][0]["top_logprobs"]
     # llama.cpp's cache and its GELU table are f16.
     np.testing.assert_allclose(

@@ -62,7 +62,7 @@ struct GgufConfig {
 GgufConfig read_gguf_config(const Gguf& file);
 
 /// The model's keys and computed tensors, as llama.cpp's converter writes them. They are read back,
-/// and a setting that was lost on the way is an InputError, or a warning if it only tells on long
+/// and a setting that was lost on the way is an InputError, or a warning if it only matters on long
 /// sequences.
 GgufWriting write_gguf_config(const Architecture& model, Reporter& reporter);
 
