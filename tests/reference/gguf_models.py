@@ -1,4 +1,4 @@
-"""Tiny models that GGUF can describe, and GGUF files as the `gguf` package reads and writes them."""
+"""Tiny models that GGUF can describe, and GGUF files through the `gguf` package."""
 
 import json
 
