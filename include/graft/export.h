@@ -18,6 +18,8 @@ enum class ExportFormat {
   HuggingFace,
   /// The adapter alone, for llama.cpp's --lora.
   GgufAdapter,
+  /// The adapter alone as a PEFT folder, under the names that PEFT gives on this model.
+  Peft,
 };
 
 /// The first four are the types of llama.cpp's converter, the last two its quantiser's mixes.

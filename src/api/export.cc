@@ -23,6 +23,13 @@ void check_options(const ExportOptions& options) {
     if (!options.adapter) fail_input("--format gguf-adapter needs --adapter");
     if (is_mix) fail_input("--format gguf-adapter takes --type f32, f16, bf16 or q8_0");
   }
+  if (options.format == ExportFormat::Peft) {
+    if (!options.adapter) fail_input("--format peft needs --adapter");
+    if (options.type.value_or(ExportType::F32) != ExportType::F32)
+      fail_input("--format peft takes only --type f32");
+    if (options.overwrite)
+      fail_input("--format peft writes only a new folder; leave out --overwrite");
+  }
   if (options.format != ExportFormat::HuggingFace && options.shard_bytes) {
     fail_input("--shard-size has no effect without --format hf");
   }
@@ -81,6 +88,7 @@ std::optional<ExportResult> export_model(const Model& model, const ExportOptions
     fail_input("the adapter {} was opened for another model", adapter->folder.string());
   }
   const ExportJob job{checkpoint,
+                      Internals::of(model).name,
                       adapter != nullptr ? &adapter->data : nullptr,
                       adapter != nullptr ? adapter->folder : Path(),
                       options,

@@ -8,6 +8,7 @@
 #include "api/runtime.h"
 #include "api/text_front_end.h"
 #include "base/units.h"
+#include "families/gguf/family.h"
 #include "model/adapter_order.h"
 #include "train/options.h"
 #include "train/run_folder.h"
@@ -192,6 +193,12 @@ class Trainer::State {
                     format_bytes_rounded_up(plan.total_bytes), plan.micro_tokens,
                     plan.recomputed_blocks, base().spec().blocks.size()));
     if (steps_done_ > 0) reporter_.notice(fmt::format("Resuming after step {}", steps_done_));
+    if (adapter_ && base().gguf() != nullptr && may_come_from_wrapper(*base().gguf())) {
+      reporter_.warning(fmt::format(
+          "if this file's original is a vision model, PEFT will pass over the adapter's names "
+          "there; rename them with `graft export ORIGINAL --adapter {} --format peft -o NEW`",
+          folder_.path().string()));
+    }
     constexpr std::int64_t kFewSteps = 10;
     constexpr std::string_view kMoreSteps = "raise --epochs, or lower --batch-size";
     if (peak_learning_rate(options_) == 0) {

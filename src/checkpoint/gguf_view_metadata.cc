@@ -23,6 +23,15 @@ std::string name_of(const Path& folder) {
   return dashes == std::string::npos ? repository : repository.substr(dashes + 2);
 }
 
+void add_suppressed_tokens(const Path& folder, GgufMetadata& metadata) {
+  const Path file = folder / "generation_config.json";
+  std::error_code ignored;
+  if (!exists(file, ignored)) return;
+  const std::vector<Index> ids = Config::read(file).integers("suppress_tokens");
+  if (!ids.empty())
+    metadata["tokenizer.ggml.suppress_tokens"] = GgufValue::array(GgufType::I32, ids);
+}
+
 }  // namespace
 
 GgufMetadata view_metadata(const Checkpoint& model, const ViewSettings& settings,
@@ -42,6 +51,7 @@ GgufMetadata view_metadata(const Checkpoint& model, const ViewSettings& settings
     if (has_tokenizer(model.path())) {
       add_gguf_vocabulary(model.path(), find_gguf_family(model.architecture()).vocabulary,
                           model.spec().vocabulary, metadata, reporter);
+      add_suppressed_tokens(model.path(), metadata);
     } else {
       reporter.warning(fmt::format("{} has no tokenizer, so llama.cpp can only be given token ids",
                                    model.path().string()));

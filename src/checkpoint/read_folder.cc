@@ -5,6 +5,7 @@
 #include "base/error.h"
 #include "checkpoint/checkpoint.h"
 #include "checkpoint/quantized_weights.h"
+#include "formats/model_files.h"
 
 namespace graft {
 namespace {
@@ -143,6 +144,11 @@ Config read_folder_config(const Path& folder) {
   if (!exists(file, ignored) && exists(folder / "adapter_config.json", ignored)) {
     fail_input("{} is an adapter, not a model; name its base model and pass it with --adapter",
                folder.string());
+  }
+  if (!exists(file, ignored) && is_directory(folder, ignored)) {
+    const std::vector<std::string> names = list_model_folder(folder);
+    const auto is_gguf = [](const std::string& name) { return name.ends_with(".gguf"); };
+    if (std::ranges::any_of(names, is_gguf)) refuse_missing_weights(folder.string(), names);
   }
   return Config::read(file);
 }

@@ -45,6 +45,15 @@ class GgufReader {
 
   ModuleTensors read_module(const ModuleSpec& module, const GgufPlace& place) {
     Shape shape = module.weight_shape();
+    if (!file_.contains(place.name + ".weight")) {
+      if (module.role == Role::StreamScale) return {model_.keep({1}, shape)};
+      if (module.role == Role::Query && file_.contains(place.name + "kv.weight")) {
+        fail_input(
+            "{} has its queries, keys and values fused, which Graft does not read in this "
+            "family; convert it without --fuse-qkv",
+            file_.source());
+      }
+    }
     if (place.form.transposed) std::ranges::reverse(shape);
     ModuleTensors tensors{.weight = take(place.name + ".weight", shape), .form = place.form};
     if (module.has_bias) tensors.bias = take(place.name + ".bias", {module.out});

@@ -11,14 +11,15 @@ namespace graft::cli {
 namespace {
 
 void add_output_flags(Flags& flags, ExportOptions& options) {
-  flags.add("--output OUT", options.output, "The file to write, or for hf the folder")
+  flags.add("--output OUT", options.output, "The file to write, or for hf and peft the folder")
       .also("-o")
       .required();
   flags
       .add_choice("--format", options.format,
                   {{"gguf", ExportFormat::Gguf},
                    {"hf", ExportFormat::HuggingFace},
-                   {"gguf-adapter", ExportFormat::GgufAdapter}},
+                   {"gguf-adapter", ExportFormat::GgufAdapter},
+                   {"peft", ExportFormat::Peft}},
                   "The first two merge the adapter")
       .required();
   flags.add_choice("--type", options.type,

@@ -17,6 +17,7 @@
 #include "formats/write_gguf.h"
 #include "formats/write_safetensors.h"
 #include "lora/gguf_adapter.h"
+#include "lora/peft_config.h"
 #include "text/gguf_vocabulary.h"
 
 namespace graft {
@@ -131,6 +132,22 @@ class Exporter {
     return {total_bytes(tensors)};
   }
 
+  ExportResult to_peft() {
+    std::error_code absent;
+    if (!std::filesystem::is_empty(options_.output, absent) && !absent) {
+      fail_input("{} exists; --format peft writes only a new folder", options_.output.string());
+    }
+    check_output_folder(options_.output, inputs_, false);
+    const std::optional<ExportedText> text = load_text();
+    ask();
+    StagedFolder folder(options_.output);
+    if (text) save_text_assets(model_.path(), text->templates(), folder.path());
+    write_adapter(*job_.adapter, model_, job_.model_name, folder.path());
+    const auto bytes = static_cast<Index>(file_size(folder.path() / kAdapterWeightsFile));
+    folder.commit();
+    return {bytes};
+  }
+
  private:
   static bool holds(const Path& file, const std::string& text) {
     std::error_code error;
@@ -213,6 +230,7 @@ std::optional<ExportResult> run_export_job(const ExportJob& job) {
   try {
     if (job.options.format == ExportFormat::Gguf) return exporter.to_gguf();
     if (job.options.format == ExportFormat::HuggingFace) return exporter.to_folder();
+    if (job.options.format == ExportFormat::Peft) return exporter.to_peft();
     return exporter.to_gguf_adapter();
   } catch (const Interrupted&) {
     return std::nullopt;

@@ -7,6 +7,8 @@ namespace graft {
 
 struct ExportJob {
   const Checkpoint& model;
+  /// As the user gave it.
+  std::string model_name;
   /// Null, with an empty path, if there is none.
   const AdapterData* adapter;
   Path adapter_path;

@@ -42,6 +42,20 @@ ModelSpec read_spec(const Config& config) {
   return spec;
 }
 
+// Ollama's converter spells some keys otherwise, leaves some out and gets one wrong. Its runtime
+// mends them by the number of blocks, and so do we.
+void mend_ollamas_keys(GgufReading& in) {
+  const double full_base = in.number("rope.global.freq_base", 1e6);
+  in.assume("rope.freq_base_swa", in.number("rope.local.freq_base", 1e4));
+  if (in.has("rope.freq_base")) return;
+  in.assume("rope.freq_base", full_base);
+  in.assume("attention.layer_norm_rms_epsilon", 1e-6);
+  if (in.size("attention.sliding_window", 0) >= in.size("context_length")) return;
+  const Index blocks = in.blocks();
+  if (blocks == 26) in.correct("final_logit_softcapping", 0);
+  if (blocks == 34 || blocks == 48 || blocks == 62) in.assume("rope.scaling.factor", 8);
+}
+
 constexpr GgufRule kWindows = {[](GgufWriting& out) { write_windows(out, 6); },
                                [](GgufReading& in) {
                                  read_windows(in, 6, 0);
@@ -52,9 +66,10 @@ const GgufFamily kGguf{
     .architecture = "gemma3",
     .model_type = "gemma3_text",
     .model_class = "Gemma3ForCausalLM",
-    .rules = {kSizes, kHeadSize, kBiases, kTwoRopesAndCap, kWindows},
+    .rules = {{nullptr, mend_ollamas_keys}, kSizes, kHeadSize, kBiases, kTwoRopesAndCap, kWindows},
     .vocabulary = {.sources = {VocabularySource::Pieces, VocabularySource::Merges},
                    .space_prefix = VocabularyRecipe::SpacePrefix::Off},
+    .often_wrapped = true,
 };
 
 }  // namespace

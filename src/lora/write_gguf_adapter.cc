@@ -9,8 +9,10 @@ namespace graft {
 namespace {
 
 [[noreturn]] void refuse(const ModuleSpec& module, std::string_view part) {
-  fail_input("a GGUF adapter cannot hold {} '{}'; merge it with --format gguf instead", part,
-             module.name);
+  fail_input(
+      "a GGUF adapter cannot hold {} '{}'; merge it with --format gguf, or train with --targets "
+      "that leave it out",
+      part, module.name);
 }
 
 void check_applies(const ModuleSpec& module, const Checkpoint& model) {

@@ -108,6 +108,8 @@ bool is_stripped_by_name(std::string_view model_name) {
   return lower.find("phi-3") != std::string::npos || lower.find("phi3") != std::string::npos;
 }
 
+bool lacks_space_prefix(std::string_view architecture) { return architecture.starts_with("gemma"); }
+
 TokenizerClass tokenizer_class(std::string_view model_type, std::string_view declared) {
   using enum TokenizerClass::Pipeline;
   if (declared.ends_with("Fast")) declared.remove_suffix(4);

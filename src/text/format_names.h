@@ -42,6 +42,9 @@ bool is_end_token_text(std::string_view text);
 /// Whether llama.cpp lets the added tokens of a model so named take the white space after them.
 bool is_stripped_by_name(std::string_view model_name);
 
+/// Whether no model of a GGUF architecture puts a space before its text. Ollama's files do not say.
+bool lacks_space_prefix(std::string_view architecture);
+
 /// The class that AutoTokenizer picks for a folder.
 struct TokenizerClass {
   enum class Pipeline : std::uint8_t {

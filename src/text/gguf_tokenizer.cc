@@ -23,6 +23,10 @@ constexpr std::string_view kWayOut = "use the model's Hugging Face folder instea
 
 VocabularyKind read_kind(const Gguf& file) {
   const std::string name = file.text(keys::kModel);
+  // Ollama's converter gives this kind's name as that of a pre-tokenizer.
+  if (name == name_of(Pieces) && file.text(keys::kPre, "") == name_of(PiecesWithMerges)) {
+    return PiecesWithMerges;
+  }
   for (const VocabularyKind kind : {Merges, Pieces, PiecesWithMerges}) {
     if (name == name_of(kind)) return kind;
   }
@@ -130,16 +134,19 @@ void score_by_place(std::vector<Piece>& pieces) {
   }
 }
 
-bool are_scores_equal(std::span<const Piece> pieces) {
-  const auto first = std::ranges::find(pieces, PieceType::Normal, &Piece::type);
-  return std::all_of(first, pieces.end(), [&](const Piece& piece) {
-    return piece.type != PieceType::Normal || piece.score == first->score;
-  });
+// Real scores fall as the ids rise. Converters that have none write one value, or the ids.
+bool has_real_scores(std::span<const Piece> pieces) {
+  float before = -std::numeric_limits<float>::infinity();
+  for (const Piece& piece : pieces) {
+    if (piece.type == PieceType::Normal && piece.score < std::exchange(before, piece.score))
+      return true;
+  }
+  return false;
 }
 
 // Among equal scores, longer parts go first: a run grows from its left, as in SentencePiece.
 auto merges_by_score(std::vector<Piece>& pieces, std::string_view source) {
-  if (are_scores_equal(pieces)) score_by_place(pieces);
+  if (!has_real_scores(pieces)) score_by_place(pieces);
   const auto usable = [](const Piece& piece) {
     return piece.type == PieceType::Normal ||
            (piece.type == PieceType::UserDefined && is_run_of(kSpaceMark, piece.text));
@@ -248,9 +255,10 @@ void add_tokens(std::span<const Piece> pieces, VocabularyKind kind,
 TokenizerDescription::SpacePrefix read_space_prefix(const Gguf& file, VocabularyKind kind) {
   using enum TokenizerDescription::SpacePrefix;
   const std::string scheme = file.text(keys::kPrependScheme, "");
-  if (scheme == "never" || !file.flag(keys::kSpacePrefix, kind == Pieces || !scheme.empty())) {
+  const bool is_usual =
+      kind == Pieces && !lacks_space_prefix(file.text("general.architecture", ""));
+  if (scheme == "never" || !file.flag(keys::kSpacePrefix, is_usual || !scheme.empty()))
     return Never;
-  }
   if (scheme.empty()) return Always;
   if (scheme == "always") return UnlessPresent;
   if (scheme == "first") return FirstUnlessPresent;
@@ -269,7 +277,9 @@ void read_roles(const Gguf& file, VocabularyKind kind, bool adds_begin,
     }
   }
   const auto added_for = [&](const char* role, bool by_default) -> std::vector<TokenId> {
-    if (!file.flag(keys::adds(role), by_default)) return {};
+    // As in llama.cpp, since some published files of this kind wrongly turn it off.
+    const bool always = by_default && kind == PiecesWithMerges;
+    if (!always && !file.flag(keys::adds(role), by_default)) return {};
     if (const std::optional<TokenId> id = role_id(file, kind, role)) return {*id};
     if (!file.has(keys::adds(role))) return {};
     file.refuse(keys::id_of(role),

@@ -8,7 +8,7 @@ from pathlib import Path
 
 import pytest
 from huggingface_hub import hf_hub_download
-from llama_cpp_source import llama_cpp_files
+from llama_cpp_source import template_files
 from tokenizers import Tokenizer, processors
 from transformers import AutoTokenizer
 
@@ -243,7 +243,7 @@ def test_spellings_of_content_and_arguments_give_the_plain_tokens(data, tokenize
 
 def test_system_message_and_tools_that_move_to_the_last_user_turn(data, tokenizer):
     """Mistral's template, whose finished turns do not begin with the prompt that asked for them."""
-    template = llama_cpp_files() / "mistralai-Mistral-Nemo-Instruct-2407.jinja"
+    template = template_files() / "mistralai-Mistral-Nemo-Instruct-2407.jinja"
     tools = [tool("weather", city={"type": "string"})]
     messages = [{"role": "system", "content": "Be brief."}, *DIALOGUE]
     sequences, _ = data([{"messages": messages, "tools": tools}], "--chat-template", template)

@@ -148,6 +148,20 @@ def test_version_2_and_a_name_without_an_ending(file_job, convertible, tmp_path)
     file_job(blob, model.folder).check_scores()
 
 
+def test_a_folder_of_gguf_files_lists_them(graft, shards):
+    assert shards[0].name in graft("inspect", shards[0].parent, status=2).stderr
+
+
+def test_gemma_4_without_its_optional_scales(file_job, convertible, tmp_path):
+    model = convertible("gemma4")
+    scales = {f"blk.{block}.layer_output_scale.weight": None for block in range(6)}
+    job = file_job(rewrite(model.converted(), tmp_path / "m.gguf", changed=scales), model.folder)
+    reference = job.reference()
+    for layer in reference.model.layers:
+        layer.layer_scalar.fill_(1)
+    assert_log_probabilities_match(job.log_probabilities(), reference, job.rows)
+
+
 def test_inspect_tells_types_and_unread_tensors(graft, convertible, tmp_path):
     source = convertible("qwen3", **WIDE).converted("q8_0")
     extra = {"v.patch_embd.weight": np.ones((2, 3, 4), np.float32), "stray": np.ones(3, np.int32)}
@@ -180,6 +194,12 @@ def test_inspect_tells_types_and_unread_tensors(graft, convertible, tmp_path):
         ({"llama.feed_forward_length": [83, 84]}, {}, "the same size in every block"),
         ({"llama.feed_forward_length": 84}, {}, "the metadata calls for [84, 54]"),
         ({}, {"blk.1.ffn_up.scale": np.ones(1, np.float32)}, "'blk.1.ffn_up.scale' would be left"),
+        ({"llama.attention.head_dim": 15}, {}, "must be the length of a key"),
+        (
+            {},
+            {"blk.0.attn_q.weight": None, "blk.0.attn_qkv.weight": np.ones(2, np.float32)},
+            "--fuse-qkv",
+        ),
         ({}, {"rope_freqs.weight": np.zeros(7, np.float32)}, "must be above zero"),
         ({}, {"blk.0.attn_q.weight": np.ones((84, 54), np.int8)}, "has type I8"),
     ],

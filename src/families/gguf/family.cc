@@ -88,13 +88,21 @@ void read_common(GgufReading& in) {
 
 const GgufFamily& find_gguf_family(const Architecture& model) {
   if (model.definition->gguf != nullptr) return *model.definition->gguf;
-  model.text_config.refuse("model_type", "for which Graft knows no GGUF architecture");
+  model.text_config.refuse(
+      "model_type",
+      "for which Graft knows no GGUF architecture; it can be exported with --format hf");
 }
 
 std::string gguf_architecture(const Architecture& model) {
   const GgufFamily& family = find_gguf_family(model);
   const bool named = !model.wrapper.empty() && model.wrapper == family.named_wrapper;
   return std::string(named ? family.named_wrapper : family.architecture);
+}
+
+bool may_come_from_wrapper(const Gguf& file) {
+  const std::string architecture = file.text("general.architecture");
+  const GgufFamily& family = family_of(file, architecture);
+  return family.often_wrapped || architecture == family.named_wrapper;
 }
 
 std::vector<GgufPlace> gguf_places(const Architecture& model) {

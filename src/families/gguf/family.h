@@ -29,6 +29,8 @@ struct GgufFamily {
   bool pairs_neighbours = false;
   /// llama.cpp always ties this architecture's head to its embedding.
   bool always_tied = false;
+  /// Most of its releases are inside a vision wrapper, of which the file says nothing.
+  bool often_wrapped = false;
   /// A vision wrapper whose `model_type` takes the place of `architecture`.
   std::string_view named_wrapper;
 };
@@ -38,6 +40,9 @@ const GgufFamily& find_gguf_family(const Architecture& model);
 
 /// "general.architecture".
 std::string gguf_architecture(const Architecture& model);
+
+/// Whether PEFT may well know the modules of the file's original by other names.
+bool may_come_from_wrapper(const Gguf& file);
 
 /// Where and how GGUF keeps a module.
 struct GgufPlace {

@@ -112,6 +112,7 @@ extern const GgufFamily kGemma4Gguf{
                    .overrides = {{.adds_begin = true}},
                    .visible_tokens = {"<|channel>", "<channel|>", "<|tool_call>", "<tool_call|>",
                                       "<|tool_response>", "<tool_response|>", "<|\"|>"}},
+    .often_wrapped = true,
 };
 
 }  // namespace graft

@@ -17,7 +17,9 @@ double shortest(double value) {
 }
 
 bool is_beside_the_text_model(std::string_view key) {
-  return key.starts_with("vision.") || key.starts_with("audio.") || key.starts_with("mm.");
+  return key.starts_with("vision.") || key.starts_with("audio.") || key.starts_with("mm.") ||
+         key == "image_token_index" || key == "spatial_merge_size" ||
+         key == "multimodal_projector_bias" || key == "projector_hidden_act";
 }
 
 }  // namespace
@@ -55,7 +57,10 @@ Index GgufReading::size(std::string_view key, std::optional<Index> fallback) {
 }
 
 double GgufReading::number(std::string_view key, std::optional<double> fallback) {
-  return shortest(file_.number(note(key), fallback));
+  if (const auto found = assumed_.find(key); found != assumed_.end()) fallback = found->second;
+  const double value = shortest(file_.number(note(key), fallback));
+  const auto corrected = corrected_.find(key);
+  return corrected != corrected_.end() ? corrected->second : value;
 }
 
 std::string GgufReading::text(std::string_view key, std::string_view fallback) {
@@ -135,7 +140,9 @@ Config GgufReading::finish() const {
     if (!entry.first.starts_with(prefix_)) continue;
     const std::string_view key = std::string_view(entry.first).substr(prefix_.size());
     if (keys_read_.contains(key) || is_beside_the_text_model(key)) continue;
-    refuse(key, "a setting that Graft does not implement and that may change the result");
+    refuse(key,
+           "a setting that Graft does not implement and that may change the result; try the "
+           "model's Hugging Face folder, or a file from llama.cpp's converter");
   }
   return Config::parse(dump_json(*config_), file_.source() + ", read as a config.json");
 }

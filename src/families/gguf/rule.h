@@ -49,6 +49,10 @@ class GgufReading {
   Index size(std::string_view key, std::optional<Index> fallback = {});
   double number(std::string_view key, std::optional<double> fallback = {});
   std::string text(std::string_view key, std::string_view fallback);
+  /// What `number` gives from now on if the file lacks the key.
+  void assume(std::string_view key, double value) { assumed_[std::string(key)] = value; }
+  /// From now on `number` gives this, whatever the file says.
+  void correct(std::string_view key, double value) { corrected_[std::string(key)] = value; }
   /// One value for each block, from a list or from one value for all.
   std::vector<Index> per_block(std::string_view key, std::optional<Index> fallback = {});
   bool is_list(std::string_view key);
@@ -82,6 +86,8 @@ class GgufReading {
   std::shared_ptr<Json> config_;
   std::set<std::string, std::less<>> keys_read_;
   std::set<std::string> tables_read_;
+  std::map<std::string, double, std::less<>> assumed_;
+  std::map<std::string, double, std::less<>> corrected_;
 };
 
 /// Either may be null.

@@ -50,6 +50,9 @@ Index read_head_size(GgufReading& in) {
   if (in.size("attention.value_length", size) != size) {
     in.refuse("attention.value_length", "but this family's values are as long as its keys");
   }
+  // Ollama's converter repeats it.
+  if (in.size("attention.head_dim", size) != size)
+    in.refuse("attention.head_dim", "but must be the length of a key");
   return size;
 }
 

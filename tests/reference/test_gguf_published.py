@@ -1,0 +1,99 @@
+"""Files as Ollama's converter and some publishers write them, against their original folders."""
+
+import json
+
+import peft
+import pytest
+import tiny_models
+import torch
+from gguf_models import metadata, rewrite
+from llama_cpp_converter import convert
+from test_configs import load_wrapper, make_wrapper
+from test_gguf_view import assert_same_file
+from tiny_tokenizers import CORPUS, add_tokenizer
+from training_runs import assert_log_probabilities_match
+from transformers import AutoTokenizer
+
+FLAT_KEYS = ["rope.freq_base", "rope.freq_base_swa", "rope.scaling.type", "rope.scaling.factor"]
+
+
+@pytest.mark.parametrize(
+    ("blocks", "full", "added"),
+    [
+        (34, {"rope_type": "linear", "factor": 8.0, "rope_theta": 1e6}, {"mm.tokens_per_image": 9}),
+        (
+            26,
+            {"rope_type": "default", "rope_theta": 5e5},
+            {
+                "rope.global.freq_base": 5e5,
+                "rope.local.freq_base": 1e4,
+                "final_logit_softcapping": 30.0,
+            },
+        ),
+    ],
+)
+def test_ollamas_gemma_3(job, convertible, tmp_path, blocks, full, added):
+    ropes = {
+        "full_attention": full,
+        "sliding_attention": {"rope_type": "default", "rope_theta": 1e4},
+    }
+    settings = {"rms_norm_eps": 1e-6, "final_logit_softcapping": None, "rope_parameters": ropes}
+    model = convertible("gemma3", num_hidden_layers=blocks, **settings)
+    keys = dict.fromkeys([*FLAT_KEYS, "attention.layer_norm_rms_epsilon"]) | added
+    file = rewrite(
+        model.converted(), tmp_path / "blob", {f"gemma3.{k}": v for k, v in keys.items()}
+    )
+    run = job(file, tiny_models.random_rows(model.folder, (40,)))
+    assert_log_probabilities_match(
+        run.log_probabilities(), tiny_models.load(model.folder), run.rows
+    )
+
+
+@pytest.mark.parametrize(
+    ("family", "keys"),
+    [
+        ("gemma2", {"add_space_prefix": None}),
+        ("gemma4", {"add_bos_token": False}),
+        ("gemma4", {"model": "llama", "pre": "gemma4", "add_space_prefix": None, "scores": "ids"}),
+        ("mistral", {"scores": "ids"}),
+    ],
+)
+def test_tokenizers_give_the_originals_ids(graft, convertible, tmp_path, family, keys):
+    model = convertible(family, vocab_size=420)
+    if "scores" in keys:
+        count = len(metadata(model.converted())["tokenizer.ggml.tokens"][1])
+        keys = keys | {"scores": [float(place) for place in range(count)]}
+    keys = {f"tokenizer.ggml.{key}": value for key, value in keys.items()}
+    file = rewrite(model.converted(), tmp_path / "blob", keys)
+    texts = [text for text in CORPUS if text.strip()][:20]
+    rows = tiny_models.write_jsonl(tmp_path / "rows.jsonl", [{"text": text} for text in texts])
+    lines = graft("data", file, rows, "--json").stdout.splitlines()
+    tokenizer = AutoTokenizer.from_pretrained(model.folder)
+    assert [json.loads(line)["input_ids"][:-1] for line in lines] == tokenizer(texts).input_ids
+
+
+def test_an_adapter_from_a_wrappers_file_is_renamed_for_peft(graft, job, convertible, tmp_path):
+    wrapper = make_wrapper(tmp_path / "wrapper", "gemma3", convertible("gemma3").folder)
+    file = convert(wrapper, tmp_path / "m.gguf", "f32", add_tokenizer(wrapper, "gemma3"))
+    run = job(file, tiny_models.random_rows(convertible("gemma3").folder))
+    assert "--format peft" in run.run("tuned", "--steps", 2, "--lr", 0.01, "--warmup", 0).stderr
+    untuned = run.log_probabilities()
+    run.adapter = tmp_path / "tuned"
+    tuned = run.log_probabilities()
+    assert not torch.allclose(torch.cat(tuned), torch.cat(untuned), atol=0.01)
+
+    export = ("export", wrapper, "--adapter", run.adapter, "--format", "peft", "-o")
+    graft(*export, tmp_path / "renamed")
+    reference = peft.PeftModel.from_pretrained(load_wrapper(wrapper), str(tmp_path / "renamed"))
+    assert_log_probabilities_match(tuned, reference, run.rows)
+    assert "only a new folder" in graft(*export, run.adapter, status=2).stderr
+
+
+def test_unified_gemma_4_keeps_its_suppressed_tokens(graft, tiny_model, tmp_path):
+    wrapper = make_wrapper(tmp_path / "wrapper", "gemma4_unified", tiny_model("gemma4_unified"))
+    pre = add_tokenizer(wrapper, "gemma4")
+    (wrapper / "generation_config.json").write_text('{"suppress_tokens": [7, 9]}')
+    theirs = convert(wrapper, tmp_path / "theirs.gguf", "f32", pre)
+    graft("export", wrapper, "--format", "gguf", "-o", tmp_path / "ours.gguf")
+    assert "tokenizer.ggml.suppress_tokens" in metadata(theirs)
+    assert_same_file(tmp_path / "ours.gguf", theirs)
