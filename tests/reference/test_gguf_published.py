@@ -59,7 +59,7 @@ def test_ollamas_gemma_3(job, convertible, tmp_path, blocks, full, added):
     ],
 )
 def test_tokenizers_give_the_originals_ids(graft, convertible, tmp_path, family, keys):
-    model = convertible(family, vocab_size=420)
+    model = convertible(family, vocab_size=420, vocab_size_per_layer_input=420)
     if "scores" in keys:
         count = len(metadata(model.converted())["tokenizer.ggml.tokens"][1])
         keys = keys | {"scores": [float(place) for place in range(count)]}
@@ -92,6 +92,9 @@ def test_an_adapter_from_a_wrappers_file_is_renamed_for_peft(graft, job, convert
 def test_unified_gemma_4_keeps_its_suppressed_tokens(graft, tiny_model, tmp_path):
     wrapper = make_wrapper(tmp_path / "wrapper", "gemma4_unified", tiny_model("gemma4_unified"))
     pre = add_tokenizer(wrapper, "gemma4")
+    config = json.loads((wrapper / "config.json").read_text())
+    del config["text_config"]["architectures"]
+    (wrapper / "config.json").write_text(json.dumps(config))
     (wrapper / "generation_config.json").write_text('{"suppress_tokens": [7, 9]}')
     theirs = convert(wrapper, tmp_path / "theirs.gguf", "f32", pre)
     graft("export", wrapper, "--format", "gguf", "-o", tmp_path / "ours.gguf")
