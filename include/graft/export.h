@@ -23,7 +23,6 @@ enum class ExportFormat {
 };
 
 /// The first four are the types of llama.cpp's converter, the last two its quantiser's mixes.
-// NOLINTNEXTLINE(readability-identifier-naming)
 enum class ExportType { F32, F16, BF16, Q8_0, Q4_0, Q4_K_M };
 
 struct ExportOptions {
