@@ -171,9 +171,9 @@ RopeSpec make_rope(const Config& parent, std::string_view key, const RopeRecipe&
                     "longrope and proportional");
   }
   const auto usable = [](float value) { return std::isfinite(value) && value > 0; };
+  const bool in_range = rope.magnitude >= 1e-6 && rope.magnitude <= 1e6;
   if (!std::ranges::all_of(rope.frequencies, usable) ||
-      !std::ranges::all_of(rope.long_rope.frequencies, usable) ||
-      !(rope.magnitude >= 1e-6 && rope.magnitude <= 1e6)) {
+      !std::ranges::all_of(rope.long_rope.frequencies, usable) || !in_range) {
     parent.refuse(key, "which gives rotations that are out of range");
   }
   if (type == "proportional") {

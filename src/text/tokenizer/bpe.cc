@@ -34,7 +34,8 @@ Bpe::Bpe(BpeSpec spec)
     };
     const auto& [left, right] = spec.merges[rank];
     const TokenId left_id = id_of(left);
-    merges_.insert(left_id, id_of(right)) = {rank, id_of(text.assign(left).append(right))};
+    const TokenId right_id = id_of(right);
+    merges_.insert(left_id, right_id) = {rank, id_of(text.assign(left).append(right))};
     joins_.set(byte_pair(left.back(), right.front()));
   }
   for (char32_t code = 0; code < characters_.size(); ++code) {
