@@ -18,16 +18,6 @@ constexpr float f32(double value) { return static_cast<float>(value); }
 // PyTorch divides a number by a tensor as a product with the reciprocal.
 float divide(double number, float tensor) { return (1 / tensor) * f32(number); }
 
-// For each pair of columns, the positions in which it turns by one radian.
-std::vector<float> periods(double theta, Index columns) {
-  std::vector<float> result;
-  for (Index column = 0; column < columns; column += 2) {
-    const float exponent = static_cast<float>(column) / static_cast<float>(columns);
-    result.push_back(f32(std::pow(double{f32(theta)}, double{exponent})));
-  }
-  return result;
-}
-
 // Long wavelengths are stretched by `factor`, short ones stay, and those between are blended.
 void scale_llama3(const Config& settings, double trained_length, RopeSpec& rope) {
   const float factor = f32(settings.positive("factor"));
@@ -74,7 +64,7 @@ void scale_yarn(const Config& settings, double theta, double trained_length, Rop
   last = std::min<double>(last, columns - 1);
   if (first == last) last += 0.001;
 
-  const std::vector<float> period = periods(theta, columns);
+  const std::vector<float> period = rope_periods(theta, columns);
   for (std::size_t pair = 0; pair < period.size(); ++pair) {
     const float ramp = (static_cast<float>(pair) - f32(first)) / f32(last - first);
     const float kept = 1 - std::clamp(ramp, 0.0F, 1.0F);
@@ -88,7 +78,7 @@ void scale_yarn(const Config& settings, double theta, double trained_length, Rop
 
 // Each pair has its own factor: one for sequences within the trained length, one for the others.
 void scale_longrope(const Config& settings, double theta, double trained_length, RopeSpec& rope) {
-  const std::vector<float> period = periods(theta, 2 * std::ssize(rope.frequencies));
+  const std::vector<float> period = rope_periods(theta, 2 * std::ssize(rope.frequencies));
   const auto stretched = [&](std::string_view key) {
     const std::vector<double> factors = settings.positives(key);
     if (factors.size() != period.size()) {
@@ -154,7 +144,7 @@ RopeSpec make_rope(const Config& parent, std::string_view key, const RopeRecipe&
                    Index columns, Index max_positions) {
   const auto& [type, theta, turned_share, trained_length, settings] = recipe;
   RopeSpec rope{.max_positions = max_positions};
-  for (const float period : periods(theta, columns)) rope.frequencies.push_back(1 / period);
+  for (const float period : rope_periods(theta, columns)) rope.frequencies.push_back(1 / period);
   if (type == "linear") {
     scale_linear(settings.positive("factor"), rope);
   } else if (type == "proportional") {
@@ -184,6 +174,15 @@ RopeSpec make_rope(const Config& parent, std::string_view key, const RopeRecipe&
 }
 
 }  // namespace
+
+std::vector<float> rope_periods(double theta, Index columns) {
+  std::vector<float> result;
+  for (Index column = 0; column < columns; column += 2) {
+    const float exponent = static_cast<float>(column) / static_cast<float>(columns);
+    result.push_back(f32(std::pow(double{f32(theta)}, double{exponent})));
+  }
+  return result;
+}
 
 RopeSpec read_rope(const Config& config, const RopeRules& rules, Index head_size,
                    Index max_positions) {

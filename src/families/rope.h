@@ -39,4 +39,8 @@ RopeSpec read_rope(const Config& config, const RopeRules& rules, Index head_size
 RopeSpec read_layer_rope(const Config& parent, std::string_view key, std::optional<double> theta,
                          Index head_size, Index max_positions);
 
+/// For each pair of columns, the positions in which it turns by one radian, with PyTorch's
+/// rounding.
+std::vector<float> rope_periods(double theta, Index columns);
+
 }  // namespace graft

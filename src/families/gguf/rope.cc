@@ -3,6 +3,7 @@
 #include <numbers>
 
 #include "families/gguf/rules.h"
+#include "families/rope.h"
 
 namespace graft {
 namespace {
@@ -74,9 +75,8 @@ struct BandScaling {
   std::vector<float> divisors(double base, Index columns) const {
     const auto f32 = [](double value) { return static_cast<float>(value); };
     std::vector<float> result;
-    for (Index column = 0; column < columns; column += 2) {
-      const float exponent = static_cast<float>(column) / static_cast<float>(columns);
-      const float frequency = 1 / f32(std::pow(double{f32(base)}, double{exponent}));
+    for (const float period : rope_periods(base, columns)) {
+      const float frequency = 1 / period;
       const float wavelength = 1 / frequency * f32(2 * std::numbers::pi);
       const float kept = (1 / wavelength * f32(trained_length) - f32(low)) / f32(high - low);
       if (wavelength < f32(trained_length / high)) {
