@@ -3,6 +3,7 @@
 import json
 import shutil
 
+import bitsandbytes.functional as bnb
 import gguf_models
 import llama_cpp_programs
 import numpy as np
@@ -242,3 +243,26 @@ def test_quantize_says_what_it_could_not_do(file_job, graft, convertible):
     assert "--method full" in job.run("b", "--quantize", "nf4", "--method", "full", status=2).stderr
     process = graft("eval", model.converted("q8_0"), job.data, "--quantize", "q4_k")
     assert "--quantize has no effect" in process.stderr
+
+
+def test_quantize_nf4_is_bitsandbytes(file_job, convertible, tmp_path):
+    original = convertible("qwen3", **WIDE).folder
+    rounded = tiny_models.load(original)
+    for name, weight in rounded.named_parameters():
+        if name.endswith("proj.weight"):
+            packed, state = bnb.quantize_4bit(weight.data, blocksize=64, quant_type="nf4")
+            weight.data = bnb.dequantize_4bit(packed, state)
+    rounded.save_pretrained(tmp_path / "rounded")
+    file_job(original, tmp_path / "rounded").check_scores("--quantize", "nf4")
+
+
+def test_int8_rounds_a_few_tokens_and_is_only_for_quantised_inference(job, graft, convertible):
+    model = convertible("qwen3", **WIDE)
+    run = job(model.converted("q8_0"), tiny_models.random_rows(model.folder, (6,)))
+    exact, int8, auto = (
+        run.log_probabilities("--precision", precision)[0] for precision in ("f32", "int8", "auto")
+    )
+    assert torch.equal(auto, int8)
+    assert 1e-4 < (int8 - exact).abs().max() < 0.1
+    assert "is for inference" in run.run("run", "--precision", "int8", status=2).stderr
+    assert "no effect" in graft("eval", model.folder, run.data, "--precision", "int8").stderr

@@ -10,7 +10,9 @@ import pytest
 import safetensors.torch
 import tiny_models
 import torch
+from edited_models import edited
 from gguf_models import FAMILIES, rope
+from test_configs import make_wrapper
 from training_runs import assert_log_probabilities_match
 
 TYPES = {"f32": torch.float32, "f16": torch.float16, "bf16": torch.bfloat16}
@@ -104,6 +106,24 @@ def test_the_view_shows_the_converters_file_without_writing_it(view, convertible
             "values": tensor.data.flatten().tolist(),
         }
     assert set(shown["keys"]) >= described(model.converted("f16")).keys()
+
+
+def test_the_view_lists_a_vision_tower_and_leaves_it_out(view, convertible, tmp_path):
+    text = convertible("gemma3")
+    wrapper = make_wrapper(tmp_path / "wrapper", "gemma3", text.folder)
+    shown = view(wrapper)
+    names = safetensors.torch.load_file(wrapper / "model.safetensors")
+    assert shown["unread"] == sorted(name for name in names if "language_model" not in name)
+    assert shown["unread"]
+    assert shown["tensors"].keys() == gguf_models.tensors(text.converted()).keys()
+
+
+def test_a_tensor_stored_twice_is_refused(to_gguf, convertible, tmp_path):
+    def twice(tensors):
+        return tensors | {"norm.weight": tensors["model.norm.weight"].clone()}
+
+    folder = edited(convertible("llama").folder, tmp_path / "twice", twice)
+    assert "are the same weight" in to_gguf(folder, status=2).stderr
 
 
 def test_recompute_on_an_f16_gemma(view, to_gguf, convertible):
