@@ -6,6 +6,7 @@
 #include <string>
 #include <vector>
 
+#include "graft/moe.h"
 #include "graft/options.h"
 
 namespace graft {
@@ -31,7 +32,7 @@ struct TrainOptions {
   std::optional<double> alpha;
   double dropout = 0;
   bool rslora = false;
-  /// transformers' module names. Empty for "all-linear".
+  /// transformers' module names, "all-linear", "experts" and "router". Empty for "all-linear".
   std::vector<std::string> targets;
   /// Start from this adapter, with its rank, scale and targets.
   std::filesystem::path init_adapter;
@@ -74,6 +75,11 @@ struct TrainOptions {
   bool resume = false;
   /// Replace a run that `output` holds.
   bool overwrite = false;
+
+  /// Serial by default.
+  std::optional<MoeCombineGradientStrategy> moe_combine_gradient;
+  /// The factor on the routers' load-balancing loss.
+  double router_aux_loss = 0;
 };
 
 /// One line of metrics.jsonl.
@@ -91,6 +97,8 @@ struct StepMetrics {
   std::int64_t target_tokens = 0;
   double seconds = 0;
   std::optional<double> eval_loss;
+  /// The load-balancing loss, before its factor. It is no part of `loss`.
+  std::optional<double> aux_loss;
 };
 
 }  // namespace graft

@@ -8,6 +8,11 @@
 
 namespace graft {
 
+class ExpertOperations;
+class RecurrentOperations;
+class SelectionOperations;
+class StreamOperations;
+
 /// A device, with its memory and its operations. Shapes are checked above this interface, and
 /// operations take effect in the order of their calls. One thread uses a backend at a time.
 class Backend {
@@ -53,6 +58,19 @@ class Backend {
   virtual void run(const LogitGradient& op) = 0;
   virtual void run(const SumSquares& op) = 0;
   virtual void run(const Update& op) = 0;
+
+  /// The operations that only some models need, each group with a header of its own.
+  virtual ExpertOperations& experts() = 0;
+  virtual RecurrentOperations& recurrence() = 0;
+  virtual SelectionOperations& selection() = 0;
+  virtual StreamOperations& streams() = 0;
+
+  /// Such an operation names its group: `static constexpr auto kGroup = &Backend::experts`.
+  template <class Op>
+    requires requires { Op::kGroup; }
+  void run(const Op& op) {
+    (this->*Op::kGroup)().run(op);
+  }
 };
 
 }  // namespace graft

@@ -3,37 +3,14 @@
 #include <algorithm>
 #include <bitset>
 
+#include "backend/shapes.h"
 #include "base/arithmetic.h"
 #include "base/error.h"
 
 namespace graft {
 namespace {
 
-/// Present and row-major, with rows that do not overlap.
-bool has_rows(const Matrix& m) {
-  return m && m.rows >= 0 && m.cols >= 0 && m.row_major() &&
-         (m.rows <= 1 || m.row_stride >= m.cols);
-}
-
-bool has_either_layout(const Matrix& m) { return has_rows(m) || has_rows(m.transposed()); }
-
-bool is(const Matrix& m, DType type) { return has_rows(m) && m.type == type; }
-
-bool is(const Matrix& m, DType type, Index rows, Index cols) {
-  return is(m, type) && m.rows == rows && m.cols == cols;
-}
-
-bool is_like(const Matrix& m, const Matrix& model) {
-  return is(m, model.type, model.rows, model.cols);
-}
-
-bool is_vector(const Matrix& m, Index size) { return is(m, DType::F32, 1, size); }
-
-bool holds_f32_or(const Matrix& m, DType compute) {
-  return m.type == DType::F32 || m.type == compute;
-}
-
-bool divides(Index part, Index whole) { return part > 0 && whole > 0 && whole % part == 0; }
+using namespace shapes;
 
 bool all_below(Indices indices, Index limit) {
   return std::ranges::all_of(indices, [=](Index index) { return index >= 0 && index < limit; });
@@ -130,6 +107,8 @@ void check(const Copy& op, DType compute) {
   ensure(holds_f32_or(op.to, compute), "a copy to write f32 or the compute type");
   ensure(names_rows(op.from_rows, op.from, op.count()), "a copy to read rows of its source");
   ensure(names_rows(op.to_rows, op.to, op.count()), "a copy to write rows of its target");
+  ensure(!op.row_scales || is(op.row_scales, DType::F32, op.count(), 1),
+         "a copy to have a scale for each row, or none");
   ensure(op.accumulate || all_distinct(op.to_rows), "a copy to write each row once");
 }
 

@@ -1,6 +1,6 @@
 #pragma once
 
-// The arguments of every operation that a Backend runs.
+// The arguments of the operations that every model needs. backend.h names the other groups.
 //
 // A matrix is f32, "compute" (the backend's compute type) or "any". It is row-major, with any row
 // stride, unless it says "either layout". Vectors are f32 matrices of one row. Spans are host
@@ -10,6 +10,7 @@
 #include <cstdint>
 #include <span>
 
+#include "backend/functions.h"
 #include "base/random.h"
 #include "tensor/matrix.h"
 
@@ -54,6 +55,7 @@ struct Copy {
   Indices to_rows;  // distinct, unless accumulating
   bool accumulate = false;
   float scale = 1;
+  Matrix row_scales;  // optional, [count, 1], f32: a further factor for each i
 
   Index count() const {
     if (!from_rows.empty()) return std::ssize(from_rows);
@@ -72,7 +74,7 @@ struct ColumnSums {
   Matrix sums;  // [1, cols]
 };
 
-/// Normalises each group of `weight.cols` columns: a whole row, or one head.
+/// Normalises each group of columns: a whole row, one head, or one of several residual streams.
 struct Norm {
   Matrix x;  // [tokens, groups * width], f32 or compute
   Matrix weight;
@@ -85,6 +87,9 @@ struct Norm {
   Matrix inverse_deviation;  // [tokens, groups], f32
   float offset = 0;          // added to each weight
   bool accumulate = false;   // add to y
+  Index group = 0;           // if not 0, the groups' width, and the weight is as wide as the row
+
+  Index width() const { return group > 0 ? group : weight.cols; }
 };
 
 struct NormBackward {
@@ -98,6 +103,9 @@ struct NormBackward {
   Matrix dweight;           // optional, added to
   Matrix dbias;             // optional, added to
   float offset = 0;
+  Index group = 0;
+
+  Index width() const { return group > 0 ? group : weight.cols; }
 };
 
 /// table[t] = the cosines, then the sines, of the f32 products positions[t] * frequencies.
@@ -116,6 +124,7 @@ struct Rope {
   bool inverse = false;
   bool neighbour_pairs = false;  // angle i turns columns 2 i and 2 i + 1 instead
   float magnitude = 1;           // multiplies the columns that turn, in either direction
+  Index first_col = 0;           // this many columns of each head come before those that turn
 };
 
 /// Tokens in one page of a cache.
@@ -131,6 +140,17 @@ struct Span {
   /// With a cache, position p is in its row pages[p / kPageTokens] * kPageTokens + p % kPageTokens.
   /// Without one this is empty, and position p is row begin + p.
   Indices pages;
+  /// With a cache, the sequence's row in each recurrent state. It counts as zero if `past` is 0.
+  Index state_row = 0;
+};
+
+/// The keys that each query may see, beside the other rules. Key position p is in group
+/// g = p / `group`, which is open if bit g % 32 of word g / 32 is set.
+struct KeySelection {
+  /// [tokens, words] in the backend's memory. Null for all keys.
+  const std::uint32_t* bits = nullptr;
+  Index words = 0;
+  Index group = 1;
 };
 
 /// A soft cap takes x to cap * tanh(x / cap), and 0 means none. This is its slope where it gave
@@ -143,17 +163,21 @@ inline double soft_cap_slope(double capped, double cap) {
 struct Attention {
   Matrix q;  // [tokens, heads * head_size], compute
   Matrix k;  // [tokens or cache rows, key_heads * head_size], compute
-  Matrix v;  // as k. Head h reads key head h / (heads / key_heads)
+  Matrix v;  // [as k, key_heads * value_size]. Head h reads key head h / (heads / key_heads)
   std::span<const Span> spans;
   Index head_size = 0;
   float scale = 1;     // positive
   Index window = 0;    // a token sees this many, itself included; 0 for all
-  Matrix out;          // as q
+  Matrix out;          // [tokens, heads * value_size], compute
   Matrix log_sum;      // optional, [tokens, heads], f32: log of the sum of exp(score)
   float soft_cap = 0;  // on each score, scale * q.k
+  Index chunk = 0;     // if not 0, a token sees only those whose position / chunk is its own
+  Matrix sinks;        // optional, [1, heads]: one more score in each softmax, of no value
+  KeySelection selection;
 
   Index heads() const { return q.cols / head_size; }
   Index key_heads() const { return k.cols / head_size; }
+  Index value_size() const { return v.cols / key_heads(); }
 };
 
 struct AttentionBackward {
@@ -162,9 +186,8 @@ struct AttentionBackward {
   Matrix dq;  // all three compute, and overwritten
   Matrix dk;
   Matrix dv;
+  Matrix dsinks;  // optional, added to
 };
-
-enum class Nonlinearity : std::uint8_t { Silu, GeluTanh, SoftCap };
 
 /// y = f(x), times `up` if given. All f32 or all compute, and y may be x.
 struct Activation {

@@ -24,7 +24,8 @@ bool CheckpointContents::is_spare(std::string_view name) const {
   const std::vector<BlockSpec>& blocks = architecture.spec.blocks;
   name = bare_name(name);
   for (std::size_t block = 0; block < blocks.size(); ++block) {
-    if (!std::get<AttentionSpec>(blocks[block].mixer).reuses_keys) continue;
+    const auto* attention = std::get_if<AttentionSpec>(&blocks[block].mixer);
+    if (attention == nullptr || !attention->reuses_keys) continue;
     for (const char part : {'k', 'v'}) {
       if (name.starts_with(fmt::format("layers.{}.self_attn.{}_", block, part)) ||
           name.starts_with(fmt::format("blk.{}.attn_{}", block, part))) {

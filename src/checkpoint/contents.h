@@ -19,6 +19,15 @@ struct ModuleTensors {
   StoredTensor weight;
   std::optional<StoredTensor> bias;
   StoredForm form;
+  /// The weight as matrices that each hold a run of its outputs: one or two for each expert,
+  /// however they are stored, or two for a linear layer that its file splits. `weight` then has its
+  /// whole shape and the first part's type, but no bytes.
+  std::vector<StoredTensor> parts;
+
+  /// What holds the weight's bytes.
+  std::span<const StoredTensor> weights() const {
+    return parts.empty() ? std::span(&weight, 1) : std::span(parts);
+  }
 };
 
 /// What reading a model's files gives, whatever their format.

@@ -15,13 +15,13 @@ LazyTensor reordered(const LazyTensor& tensor, const Source& source_of) {
 }  // namespace
 
 LazyTensor in_stored_order(const LazyTensor& tensor, const StoredForm& form) {
-  if (form.paired_head == 0) return tensor;
-  return reordered(tensor, [form](Index row) { return form.model_row(row); });
+  if (!form.outputs) return tensor;
+  return reordered(tensor, [form](Index row) { return form.outputs.model(row); });
 }
 
 LazyTensor in_model_order(const LazyTensor& tensor, const StoredForm& form) {
-  if (form.paired_head == 0) return tensor;
-  return reordered(tensor, [form](Index row) { return form.stored_row(row); });
+  if (!form.outputs) return tensor;
+  return reordered(tensor, [form](Index row) { return form.outputs.stored(row); });
 }
 
 LazyModule lazy_module(const ModuleTensors& stored) {

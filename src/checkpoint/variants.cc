@@ -70,7 +70,7 @@ Checkpoint Checkpoint::as_converted(Reporter& reporter) const {
 Checkpoint Checkpoint::in_model_form() const {
   Checkpoint result = *this;
   for (ModuleTensors& tensors : result.contents_.tensors) {
-    if (!tensors.form.transposed && tensors.form.paired_head == 0) continue;
+    if (!tensors.form.transposed && !tensors.form.outputs) continue;
     const LazyModule module = lazy_module(tensors);
     tensors = {result.contents_.keep(module.weight.to_f32(), module.weight.shape)};
     if (module.bias)

@@ -63,7 +63,7 @@ Json describe_model(const Path& folder, Reporter& reporter) {
   facts["tied_head"] = model.spec().tied_head;
   std::set<std::string> targets;
   for (const ModuleSpec& module : model.modules()) {
-    if (module.kind != ModuleKind::Norm) targets.emplace(last_part(module.name));
+    if (module.is_matrix()) targets.emplace(last_part(module.name));
   }
   facts["targets"] = targets;
   facts["tokenizer"] = has_tokenizer(folder);

@@ -17,7 +17,7 @@ bool gives_values(const ModuleSpec& module) {
 }
 
 bool is_quantised(const ModuleSpec& module) {
-  return module.kind != ModuleKind::Norm && module.role != Role::PositionEmbedding &&
+  return module.is_matrix() && module.role != Role::PositionEmbedding &&
          module.role != Role::PerLayerProjection;
 }
 

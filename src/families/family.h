@@ -14,6 +14,8 @@ namespace graft {
 
 inline constexpr Index kMaxBlocks = 4096;
 inline constexpr Index kMaxHeadSize = 4096;
+inline constexpr Index kMaxExperts = 4096;
+inline constexpr Index kMaxChosenExperts = 256;
 
 /// What transformers calls a family's modules. The head is always "lm_head", beside the body.
 struct ModuleNames {
@@ -26,6 +28,10 @@ struct ModuleNames {
   bool transposed = false;
   /// By role, within the block or the body.
   std::array<std::string_view, kRoleCount> roles;
+  /// Fused experts are stored [experts, in, out].
+  bool transposed_experts = false;
+  /// The router is a `Linear`.
+  bool linear_router = false;
 
   constexpr ModuleNames(std::string_view body_name, std::string_view blocks_name,
                         bool stored_transposed, RoleNames names)

@@ -21,7 +21,7 @@ PagedCache::PagedCache(const ModelSpec& spec, Backend& backend, Index pages)
       free_(pages) {
   std::iota(free_.begin(), free_.end(), 0);
   std::byte* next = memory_.get();
-  std::array<KeyValueCache, kSharedKeySlots> shared;
+  std::array<BlockCache, kSharedKeySlots> shared;
   for (const BlockSpec& block : spec.blocks) {
     const auto& mixer = std::get<AttentionSpec>(block.mixer);
     if (mixer.reuses_keys) {

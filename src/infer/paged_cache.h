@@ -16,7 +16,7 @@ class PagedCache {
   static Index page_bytes(const ModelSpec& spec, DType type);
 
   Index capacity() const { return capacity_; }
-  std::span<const KeyValueCache> blocks() const { return blocks_; }
+  std::span<const BlockCache> blocks() const { return blocks_; }
 
   /// The lowest free page, so that memory which is never needed is never touched.
   std::int32_t take();
@@ -25,7 +25,7 @@ class PagedCache {
  private:
   Index capacity_;
   Buffer memory_;
-  std::vector<KeyValueCache> blocks_;
+  std::vector<BlockCache> blocks_;
   /// A heap with the lowest on top.
   std::vector<std::int32_t> free_;
 };

@@ -18,14 +18,14 @@ namespace {
 
 bool is_target(const ModuleSpec& module, std::string_view target) {
   if (target == kAllLinear) return module.kind == ModuleKind::Linear && module.role != Role::Head;
-  return module.kind != ModuleKind::Norm && has_ending(module.name, target);
+  return module.is_matrix() && has_ending(module.name, target);
 }
 
 [[noreturn]] void refuse_target(const Checkpoint& model, std::string_view target) {
   std::set<std::string_view> seen;
   std::string choices(kAllLinear);
   for (const ModuleSpec& module : model.modules()) {
-    if (module.kind != ModuleKind::Norm && seen.insert(last_part(module.name)).second) {
+    if (module.is_matrix() && seen.insert(last_part(module.name)).second) {
       choices += fmt::format(", {}", last_part(module.name));
     }
   }

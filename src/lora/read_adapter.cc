@@ -93,7 +93,7 @@ class Resolver {
 
   bool is_targeted(ModuleId id) const {
     const ModuleSpec& module = spec(id);
-    if (module.kind == ModuleKind::Norm) return false;
+    if (!module.is_matrix()) return false;
     const bool in_all_linear = module.kind == ModuleKind::Linear && module.role != Role::Head;
     return peft_.config.targets(names(id), in_all_linear) ||
            (follows_embedding(id) && stored(id).a && is_targeted(0));

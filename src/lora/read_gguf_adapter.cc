@@ -76,8 +76,8 @@ struct Storage {
     check(pair.a, is_embedding ? Shape{module.in, rank} : Shape{rank, module.in}, place, kEndingA);
     check(pair.b, {module.out, rank}, place, kEndingB);
     return {id, is_embedding ? keep(LazyTensor::of(pair.a).transposed()) : in_floats(pair.a),
-            place.form.paired_head != 0 ? keep(in_model_order(LazyTensor::of(pair.b), place.form))
-                                        : in_floats(pair.b),
+            place.form.outputs ? keep(in_model_order(LazyTensor::of(pair.b), place.form))
+                               : in_floats(pair.b),
             adapter.alpha(pair)};
   }
 
@@ -135,7 +135,7 @@ AdapterData read_gguf_adapter(const Path& path, const Checkpoint& model) {
   for (ModuleId id = 0; id < places.size(); ++id) {
     const ModuleSpec& module = model.modules()[id];
     const auto pair = remaining.find(places[id].name);
-    if (pair == remaining.end() || module.kind == ModuleKind::Norm) continue;
+    if (pair == remaining.end() || !module.is_matrix()) continue;
     adapter.pairs.push_back(storage->resolve(pair->second, id, module, places[id]));
     remaining.erase(pair);
   }

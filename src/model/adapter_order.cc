@@ -16,7 +16,7 @@ AdapterData reordered(AdapterData adapter, const Checkpoint& model,
   const auto storage = std::make_shared<Storage>(Storage{adapter.storage});
   const auto apply = [&](ModuleId module, StoredTensor& tensor) {
     const StoredForm& form = model.tensors(module).form;
-    if (form.paired_head == 0) return;
+    if (!form.outputs) return;
     storage->changed.push_back(reorder(LazyTensor::of(tensor), form).to_f32());
     tensor = StoredTensor::of(storage->changed.back(), tensor.shape);
   };

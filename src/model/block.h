@@ -37,6 +37,8 @@ struct BlockState {
   void expect_gradient(const BlockSpec& block);
 };
 
+struct RouterTraining;
+
 /// What a block reads and does not change.
 struct BlockContext {
   const ModelSpec& spec;
@@ -45,8 +47,14 @@ struct BlockContext {
   std::span<const Matrix> rope_tables;
   /// kNoBlock for the modules outside the blocks.
   int index = 0;
+  /// Null unless the pass trains.
+  const RouterTraining* routers = nullptr;
 
   const Module& operator[](Role role) const { return weights.at(index, role); }
+  /// Null unless the pass generates.
+  const BlockCache* cache(const Pass& pass) const {
+    return pass.batch.cache.empty() ? nullptr : &pass.batch.cache[index];
+  }
   NormSettings norm_settings() const {
     return {spec.norm.epsilon, spec.norm.centered, spec.norm.offset};
   }
@@ -56,5 +64,8 @@ struct BlockContext {
 void embed_inputs(Pass& pass, const BlockContext& outer, BlockState& state);
 
 void run_block(Pass& pass, const BlockContext& block, BlockState& state);
+
+/// What the head reads of the last state: a row for each of the batch's outputs.
+Value head_input(Pass& pass, const BlockContext& outer, const BlockState& state);
 
 }  // namespace graft

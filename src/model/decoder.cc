@@ -1,6 +1,6 @@
 #include "model/decoder.h"
 
-#include "ops/ops.h"
+#include "ops/attention.h"
 
 namespace graft {
 
@@ -77,8 +77,7 @@ Matrix Decoder::run_pass(Pass& pass, Goal goal, const BackwardSettings& settings
   const std::size_t head_mark = tape_.mark();
   {
     const SublayerScope scope(pass);
-    const Value x = norm(pass, select_outputs(pass, state.hidden), outer[Role::FinalNorm],
-                         outer.norm_settings());
+    const Value x = head_input(pass, outer, state);
     const Head head{outer[Role::Head], spec_.logit_soft_cap};
     if (goal == Goal::Logits) {
       head_logits(pass, x, head, result);

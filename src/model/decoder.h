@@ -3,6 +3,7 @@
 #include <span>
 #include <vector>
 
+#include "graft/moe.h"
 #include "model/block.h"
 
 namespace graft {
@@ -12,6 +13,9 @@ struct BackwardSettings {
   float loss_scale = 1;
   /// The first this many blocks save only their input, and run again in the backward pass.
   int recomputed_blocks = 0;
+  MoeCombineGradientStrategy combine_gradient = MoeCombineGradientStrategy::Serial;
+  /// What a sequence's balancing loss counts in the loss, for each of its tokens.
+  float balance_scale = 0;
 };
 
 /// The memory that a pass takes.
@@ -34,6 +38,10 @@ class Decoder {
 
   /// The same, and adds the loss's gradient to those of the weights that train.
   std::span<const float> train(const Batch& batch, const BackwardSettings& settings);
+
+  /// After `train` with a `balance_scale`: the sum of each sequence's balancing loss times its
+  /// tokens.
+  double balance_loss() const { return balance_loss_; }
 
   /// [outputs, vocabulary], row after row.
   std::span<const float> logits(const Batch& batch);
@@ -60,7 +68,7 @@ class Decoder {
   Matrix run_pass(Pass& pass, Goal goal, const BackwardSettings& settings);
   void forward_blocks(Pass& pass, BlockState& state, int recomputed_blocks);
   void backward_blocks(Pass& pass, int recomputed_blocks);
-  BlockContext context(int block) const { return {spec_, weights_, rope_tables_, block}; }
+  BlockContext context(int block) const { return {spec_, weights_, rope_tables_, block, routers_}; }
 
   const ModelSpec& spec_;
   const Weights& weights_;
@@ -72,6 +80,8 @@ class Decoder {
   std::vector<Matrix> rope_tables_;
   std::vector<BlockRecord> blocks_;
   std::vector<float> result_;
+  const RouterTraining* routers_ = nullptr;
+  double balance_loss_ = 0;
 };
 
 }  // namespace graft

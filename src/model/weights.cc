@@ -26,9 +26,8 @@ Weights Weights::load(const Checkpoint& model, const AdapterData* adapter, Backe
   Weights weights(model.modules());
   const auto set_weight = [&](ModuleId id, const StoredTensor& tensor) {
     const ModuleSpec& spec = model.modules()[id];
-    weights[id].weight = spec.kind == ModuleKind::Norm
-                             ? Parameter{weights.copy_as_f32(tensor, backend)}
-                             : oriented({weights.share(tensor, backend)}, spec);
+    weights[id].weight = !spec.is_matrix() ? Parameter{weights.copy_as_f32(tensor, backend)}
+                                           : oriented({weights.share(tensor, backend)}, spec);
   };
   for (ModuleId id = 0; id < model.modules().size(); ++id) {
     const ModuleTensors& tensors = model.tensors(id);

@@ -1,4 +1,4 @@
-#include "ops/ops.h"
+#include "ops/attention.h"
 
 namespace graft {
 

@@ -7,6 +7,7 @@ void Batch::clear() {
   positions.clear();
   spans.clear();
   sequence_lengths.clear();
+  earlier_tokens.clear();
   output_rows.clear();
   labels.clear();
   cache_rows.clear();
@@ -20,11 +21,15 @@ void Batch::add_labelled(std::span<const TokenId> sequence,
   Index length = std::ssize(sequence) - 1;
   while (length > 0 && sequence_labels[length] == kNoLabel) --length;
   if (length <= 0) return;
+  const Index predicting = length;
+  if (whole_sequences) length = std::ssize(sequence);
   spans.push_back({.begin = size(), .length = length});
+  earlier_tokens.emplace_back();
   sequence_lengths.push_back(std::ssize(sequence));
   for (std::int32_t position = 0; position < length; ++position) {
     token_keys.push_back(derive_key(key, position));
-    if (const TokenId label = sequence_labels[position + 1]; label != kNoLabel) {
+    const TokenId label = position < predicting ? sequence_labels[position + 1] : kNoLabel;
+    if (label != kNoLabel) {
       output_rows.push_back(static_cast<std::int32_t>(size()));
       output_keys.push_back(token_keys.back());
       labels.push_back(label);
@@ -34,8 +39,11 @@ void Batch::add_labelled(std::span<const TokenId> sequence,
   }
 }
 
-void Batch::add_cached(std::span<const TokenId> sequence, Index past, Index count, Indices pages) {
-  spans.push_back({.begin = size(), .length = count, .past = past, .pages = pages});
+void Batch::add_cached(std::span<const TokenId> sequence, Index past, Index count, Indices pages,
+                       Index state_row) {
+  spans.push_back(
+      {.begin = size(), .length = count, .past = past, .pages = pages, .state_row = state_row});
+  earlier_tokens.push_back(sequence.first(past));
   sequence_lengths.push_back(std::ssize(sequence));
   for (Index position = past; position < past + count; ++position) {
     const Index row = pages[position / kPageTokens] * kPageTokens + position % kPageTokens;

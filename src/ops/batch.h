@@ -9,10 +9,16 @@
 
 namespace graft {
 
-/// One attention layer's pages of keys and values, each [rows, key_heads * head_size].
-struct KeyValueCache {
+/// What one block keeps of the tokens that it has seen. What it has no use for is absent.
+struct BlockCache {
+  /// In pages, with a row for each token, in the compute type.
   Matrix keys;
   Matrix values;
+  Matrix index_keys;
+  /// With a row for each sequence, in f32: the delta rule's memory, and convolutions' last inputs.
+  Matrix memory;
+  Matrix mixer_inputs;
+  Matrix ngram_inputs;
 };
 
 /// The tokens of one pass, flat and never padded, and which of them are asked about.
@@ -22,19 +28,24 @@ struct Batch {
   std::vector<Span> spans;
   /// For each span, the length of its whole sequence, of which the pass may hold only a part.
   std::vector<Index> sequence_lengths;
+  /// For each span, its sequence's tokens that are in the cache.
+  std::vector<std::span<const TokenId>> earlier_tokens;
 
   /// The rows that reach the head, ascending, and for a loss the token that follows each.
   std::vector<std::int32_t> output_rows;
   std::vector<TokenId> labels;
 
   /// When generating: each block's cache, and the row of it that each token fills.
-  std::span<const KeyValueCache> cache;
+  std::span<const BlockCache> cache;
   std::vector<std::int32_t> cache_rows;
 
   /// LoRA's dropout, with a key for each token and each output.
   float dropout = 0;
   std::vector<std::uint64_t> token_keys;
   std::vector<std::uint64_t> output_keys;
+
+  /// Keeps the tokens at a sequence's end that predict nothing, for a loss that counts them.
+  bool whole_sequences = false;
 
   Index size() const { return std::ssize(tokens); }
 
@@ -47,8 +58,9 @@ struct Batch {
                     std::uint64_t key = 0);
 
   /// Adds the `count` tokens of a sequence that follow its first `past`, which are in the cache.
-  /// The sequence's last token is an output. `pages` must outlive the pass.
-  void add_cached(std::span<const TokenId> sequence, Index past, Index count, Indices pages);
+  /// The sequence's last token is an output. `sequence` and `pages` must outlive the pass.
+  void add_cached(std::span<const TokenId> sequence, Index past, Index count, Indices pages,
+                  Index state_row = 0);
 };
 
 }  // namespace graft

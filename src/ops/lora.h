@@ -23,7 +23,7 @@ class Products {
   }
 
  private:
-  std::array<Product, 9> list_;
+  std::array<Product, 16> list_;
   std::size_t count_ = 0;
 };
 

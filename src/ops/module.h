@@ -1,44 +1,42 @@
 #pragma once
 
 #include <cstdint>
+#include <span>
 
 #include "tensor/matrix.h"
 
 namespace graft {
 
-struct Parameter {
-  Matrix value;
-  /// f32, in the layout of `value`, and added to. Absent if the parameter is frozen.
-  Matrix gradient;
-
-  bool trains() const { return static_cast<bool>(gradient); }
-  Parameter transposed() const { return {value.transposed(), gradient.transposed()}; }
-};
-
-/// The update scale * b a.
+/// The update scale * b a. Experts have theirs one below the other, in both factors.
 struct Lora {
   Parameter a;  // [rank, in]
   Parameter b;  // [out, rank]
   float scale = 1;
 
   explicit operator bool() const { return static_cast<bool>(a.value); }
-  Index rank() const { return a.value.rows; }
+  Index rank() const { return b.value.cols; }
   /// Its two factors train together or not at all.
   bool trains() const { return a.trains(); }
 };
 
 /// A module's parameters, in a backend's memory.
 struct Module {
-  /// [out, in] in either layout, also for an embedding, whose `in` is the ids. A norm's is
-  /// [1, width] in f32.
+  /// [out, in] in either layout, also for an embedding, whose `in` is the ids. A vector is
+  /// [1, width] in f32, and a convolution [channels, taps] in f32. Absent if there are `parts`.
   Parameter weight;
-  /// Optional, [1, out] in f32.
+  /// Optional, [1 or experts, out] in f32.
   Parameter bias;
   Lora lora;
   /// Tells its dropout from other modules'.
   std::uint64_t key = 0;
+  /// The weight in equal or unequal runs of its outputs: one or two for each expert, or two for a
+  /// linear layer that its file splits. They train together or not at all.
+  std::span<const Parameter> parts;
 
-  bool trains() const { return weight.trains() || bias.trains() || lora.trains(); }
+  std::span<const Parameter> weights() const {
+    return parts.empty() ? std::span(&weight, 1) : parts;
+  }
+  bool trains() const { return weights().front().trains() || bias.trains() || lora.trains(); }
 };
 
 }  // namespace graft

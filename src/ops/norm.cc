@@ -10,7 +10,8 @@ Norm norm_of(const Matrix& x, const Module& module, const NormSettings& settings
           .epsilon = settings.epsilon,
           .centered = settings.centered,
           .y = y,
-          .offset = settings.offset};
+          .offset = settings.offset,
+          .group = settings.group};
 }
 
 Norm norm_of(Pass& pass, const Matrix& x, const Module& module, const NormSettings& settings) {
@@ -24,7 +25,7 @@ Value normalize(Pass& pass, Norm op, const Module& module, bool input_trains, bo
   const Value y = pass.value(op.y, input_trains || module.trains());
   if (y.gradient != nullptr) {
     op.normalized = pass.saved.take(pass.compute, op.x.rows, op.x.cols);
-    op.inverse_deviation = pass.saved.take(DType::F32, op.x.rows, op.x.cols / op.weight.cols);
+    op.inverse_deviation = pass.saved.take(DType::F32, op.x.rows, op.x.cols / op.width());
     pass.tape.record([op, y, dweight = module.weight.gradient, dbias = module.bias.gradient,
                       adds_to_dx, dx_of](Pass& back) {
       const Matrix dx = dx_of(back);
@@ -37,7 +38,8 @@ Value normalize(Pass& pass, Norm op, const Module& module, bool input_trains, bo
                             .accumulate = adds_to_dx && dx,
                             .dweight = dweight,
                             .dbias = dbias,
-                            .offset = op.offset});
+                            .offset = op.offset,
+                            .group = op.group});
     });
   }
   pass.run(op);

@@ -6,7 +6,6 @@
 #include <array>
 #include <initializer_list>
 
-#include "base/function_ref.h"
 #include "ops/module.h"
 #include "ops/pass.h"
 
@@ -19,6 +18,8 @@ struct NormSettings {
   float epsilon = 0;
   bool centered = false;
   float offset = 0;
+  /// If not 0, the module is as wide as the input, and normalises groups of this many columns.
+  Index group = 0;
 };
 
 Value norm(Pass& pass, const Stream& stream, const Module& module, const NormSettings& settings);
@@ -46,12 +47,15 @@ void scale_stream(Pass& pass, const Stream& stream, float factor);
 /// The rows of the stream that the batch asks about.
 Value select_outputs(Pass& pass, const Stream& stream);
 
-inline constexpr std::size_t kMaxLinears = 3;
+inline constexpr std::size_t kMaxLinears = 4;
 
 /// Several linear layers of one input, each with its LoRA update. Their input's gradient is then
 /// one sum. Gives a value for each module.
 std::array<Value, kMaxLinears> linear(Pass& pass, const Value& x,
                                       std::initializer_list<const Module*> modules);
+
+/// One linear layer whose output is not rounded to the compute type.
+Value linear_f32(Pass& pass, const Value& x, const Module& module);
 
 /// Adds a linear layer's output to the stream.
 void add_linear(Pass& pass, const Value& x, const Module& module, Stream& stream);
@@ -62,34 +66,11 @@ Value columns(Pass& pass, const Value& x, Index first, Index count);
 /// `x` again, for a second reader. Call it before either of them runs.
 Value second_view(Pass& pass, const Value& x);
 
+/// Their sum, in the compute type.
+Value add(Pass& pass, const Value& left, const Value& right);
+
 /// f(x), times `up` if that has data.
 Value activate(Pass& pass, Nonlinearity function, const Value& x, const Value& up);
-
-/// The cosines and sines for the batch's positions, with the frequencies that each sequence has by
-/// its length. All sets are of one size.
-Matrix rope_table(Pass& pass, FunctionRef<std::span<const float>(Index length)> frequencies);
-
-struct RopeSettings {
-  Matrix table;
-  Index head_size = 0;
-  bool neighbour_pairs = false;
-  float magnitude = 1;
-};
-
-/// Turns `x` in place.
-void rope(Pass& pass, const Value& x, const RopeSettings& settings);
-
-struct AttentionSettings {
-  Index head_size = 0;
-  float scale = 1;
-  Index window = 0;
-  float soft_cap = 0;
-  /// If given, attention reads it, after storing `k` and `v` in it unless they are absent.
-  const KeyValueCache* cache = nullptr;
-};
-
-Value attend(Pass& pass, const Value& q, const Value& k, const Value& v,
-             const AttentionSettings& settings);
 
 /// The head's logits go through `soft_cap`, unless that is 0.
 struct Head {

@@ -10,9 +10,9 @@
 namespace graft {
 
 std::string_view dtype_name(DType type) {
-  static constexpr std::array<std::string_view, 18> kNames = {
-      "F32",  "F16",  "BF16", "Q8_0", "Q4_0",   "Q4_1",   "Q5_0",  "Q5_1", "Q2_K",
-      "Q3_K", "Q4_K", "Q5_K", "Q6_K", "IQ4_NL", "IQ4_XS", "MXFP4", "FP8",  "NF4"};
+  static constexpr std::array<std::string_view, 19> kNames = {
+      "F32",  "F16",  "BF16", "Q8_0",   "Q4_0",   "Q4_1",  "Q5_0", "Q5_1", "Q2_K", "Q3_K",
+      "Q4_K", "Q5_K", "Q6_K", "IQ4_NL", "IQ4_XS", "MXFP4", "FP8",  "NF4",  "FP4"};
   return kNames.at(static_cast<std::size_t>(type));
 }
 

@@ -27,9 +27,11 @@ enum class DType : std::uint8_t {
   IQ4_NL,
   IQ4_XS,
   MXFP4,
-  // Codes whose scales lie in other tensors: E4M3 bytes, and bitsandbytes' pairs of nibbles.
+  // Codes whose scales lie in other tensors: E4M3 bytes, bitsandbytes' pairs of nibbles, and
+  // MXFP4 as safetensors hold it, in E2M1 nibbles with the first of each pair low.
   FP8,
   NF4,
+  FP4,
 };
 
 /// As the enumerator is spelled.
@@ -81,6 +83,7 @@ constexpr BlockSize block_size(DType type) {
     case DType::FP8:
       return {1, 1};
     case DType::NF4:
+    case DType::FP4:
       break;
   }
   return {2, 1};

@@ -65,6 +65,19 @@ struct Matrix {
   Matrix col_range(Index first, Index count) const { return block(0, rows, first, count); }
 };
 
+/// A weight, or a factor of an adapter.
+struct Parameter {
+  Matrix value;
+  /// f32, in the layout of `value`, and added to. Absent if the parameter is frozen.
+  Matrix gradient;
+
+  bool trains() const { return static_cast<bool>(gradient); }
+  Parameter transposed() const { return {value.transposed(), gradient.transposed()}; }
+  Parameter row_range(Index first, Index count) const {
+    return {value.row_range(first, count), gradient.row_range(first, count)};
+  }
+};
+
 inline bool same_shape(const Matrix& left, const Matrix& right) {
   return left.rows == right.rows && left.cols == right.cols;
 }

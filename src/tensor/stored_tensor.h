@@ -35,6 +35,9 @@ struct StoredTensor {
   Index row_length() const { return shape.empty() ? 1 : shape.back(); }
   Index row_count() const;
 
+  /// Rows `first` to `first + count` as a matrix of their own, in the same memory.
+  StoredTensor row_range(Index first, Index count) const;
+
   /// A view for reading only. The tensor, or a copy of it, must outlive the view.
   Matrix matrix() const;
 

@@ -4,6 +4,7 @@
 #include <numeric>
 
 #include "backend/cpu/attention.h"
+#include "backend/cpu/groups.h"
 #include "backend/cpu/matmul.h"
 #include "backend/cpu/quantized_operands.h"
 #include "backend/host_backend.h"
@@ -20,11 +21,15 @@ constexpr Index kValuesPerTask = 16384;
 class CpuBackend final : public HostBackend {
  public:
   CpuBackend(DType compute, Isa isa, int threads, QuantizedDots dots)
-      : HostBackend(compute), isa_(isa), workers_(isa, compute, threads), matmul_(workers_, dots) {}
+      : HostBackend(compute),
+        workers_(isa, compute, threads),
+        device_{*this, workers_, isa, dots},
+        matmul_(workers_, dots) {}
 
   std::string description() const override {
     const int threads = workers_.pool.size();
-    return fmt::format("cpu ({}, {} thread{})", isa_name(isa_), threads, threads == 1 ? "" : "s");
+    return fmt::format("cpu ({}, {} thread{})", isa_name(device_.isa), threads,
+                       threads == 1 ? "" : "s");
   }
 
   void run(const Matmul& op) override { matmul_.run(op); }
@@ -108,6 +113,11 @@ class CpuBackend final : public HostBackend {
                         [&](Index first, Index count) { rows_.update(op, first, count); });
   }
 
+  ExpertOperations& experts() override { return *experts_; }
+  RecurrentOperations& recurrence() override { return *recurrence_; }
+  SelectionOperations& selection() override { return *selection_; }
+  StreamOperations& streams() override { return *streams_; }
+
  private:
   template <class Op>
   void each_row(const Op& op, const Matrix& extent, void (*kernel)(const Op&, Index)) {
@@ -118,8 +128,9 @@ class CpuBackend final : public HostBackend {
     const Index from = op.from_rows.empty() ? i : op.from_rows[i];
     const Index to = op.to_rows.empty() ? i : op.to_rows[i];
     const Index run = op.from.row_major() && op.to.row_major() ? cols : 1;
+    const float scale = op.row_scales ? op.scale * *op.row_scales.floats(i) : op.scale;
     for (Index at = col; at < col + cols; at += run) {
-      blend_any(workers_, op.from.block(from, 1, at, run), op.scale, row_of(op.to, to, at),
+      blend_any(workers_, op.from.block(from, 1, at, run), scale, row_of(op.to, to, at),
                 op.accumulate ? 1 : 0);
     }
   }
@@ -140,12 +151,16 @@ class CpuBackend final : public HostBackend {
     });
   }
 
-  Isa isa_;
   Workers workers_;
+  Device device_;
   const RowKernels& rows_ = workers_.kernels.row;
   const SoftmaxKernels& softmax_ = workers_.kernels.softmax;
   MatmulRunner matmul_;
   AttentionRunner attention_{workers_};
+  std::shared_ptr<ExpertOperations> experts_ = make_experts(device_);
+  std::shared_ptr<RecurrentOperations> recurrence_ = make_recurrence(device_);
+  std::shared_ptr<SelectionOperations> selection_ = make_selection(device_);
+  std::shared_ptr<StreamOperations> streams_ = make_streams(device_);
 };
 
 }  // namespace

@@ -45,8 +45,9 @@ void Loops::run(const Copy& op) {
   for (Index i = 0; i < op.count(); ++i) {
     const Index from = op.from_rows.empty() ? i : op.from_rows[i];
     const Index to = op.to_rows.empty() ? i : op.to_rows[i];
+    const double scale = op.scale * (op.row_scales ? get(op.row_scales, i, 0) : 1);
     for (Index col = 0; col < op.to.cols; ++col) {
-      set(op.to, to, col, op.scale * get(op.from, from, col), op.accumulate);
+      set(op.to, to, col, scale * get(op.from, from, col), op.accumulate);
     }
   }
 }

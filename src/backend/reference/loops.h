@@ -1,5 +1,6 @@
 #pragma once
 
+#include <memory>
 #include <span>
 #include <string>
 
@@ -19,6 +20,11 @@ inline void set(const Matrix& m, Index row, Index col, double value, bool accumu
   const auto single = static_cast<float>(accumulate ? get(m, row, col) + value : value);
   encode_values(m.type, std::span(&single, 1), m.at(row, col));
 }
+
+std::shared_ptr<ExpertOperations> make_experts(DType compute);
+std::shared_ptr<RecurrentOperations> make_recurrence(DType compute);
+std::shared_ptr<SelectionOperations> make_selection(DType compute);
+std::shared_ptr<StreamOperations> make_streams(DType compute);
 
 class Loops final : public HostBackend {
  public:
@@ -50,6 +56,17 @@ class Loops final : public HostBackend {
   // update.cc
   void run(const SumSquares& op) override;
   void run(const Update& op) override;
+
+  ExpertOperations& experts() override { return *experts_; }
+  RecurrentOperations& recurrence() override { return *recurrence_; }
+  SelectionOperations& selection() override { return *selection_; }
+  StreamOperations& streams() override { return *streams_; }
+
+ private:
+  std::shared_ptr<ExpertOperations> experts_ = make_experts(compute_type());
+  std::shared_ptr<RecurrentOperations> recurrence_ = make_recurrence(compute_type());
+  std::shared_ptr<SelectionOperations> selection_ = make_selection(compute_type());
+  std::shared_ptr<StreamOperations> streams_ = make_streams(compute_type());
 };
 
 }  // namespace graft::reference

@@ -114,14 +114,14 @@ std::vector<GgufPlace> gguf_places(const Architecture& model) {
     if (module.block != kNoBlock) {
       place.name = fmt::format("{}.{}.{}", kNames.blocks, module.block, place.name);
     }
-    place.stays_f32 = module.kind == ModuleKind::Norm || module.role == Role::PositionEmbedding;
+    place.stays_f32 = !module.is_matrix() || module.role == Role::PositionEmbedding;
     place.form.transposed = module.kind == ModuleKind::Linear && module.stored_transposed;
-    if (module.kind == ModuleKind::Norm && !module.is_buffer) {
+    if (module.kind == ModuleKind::Norm) {
       place.form.offset = model.spec.norm.offset;
     }
     if (family.pairs_neighbours && (module.role == Role::Query || module.role == Role::Key)) {
-      place.form.paired_head =
-          std::get<AttentionSpec>(model.spec.blocks[module.block].mixer).head_size;
+      place.form.outputs =
+          paired_order(std::get<AttentionSpec>(model.spec.blocks[module.block].mixer).head_size);
     }
   }
   return places;

@@ -241,7 +241,7 @@ class Cache {
  public:
   explicit Cache(const ModelSpec& spec) {
     constexpr Index kRows = 6 * kPageTokens;
-    std::array<KeyValueCache, kSharedKeySlots> shared;
+    std::array<BlockCache, kSharedKeySlots> shared;
     for (const BlockSpec& block : spec.blocks) {
       const auto& mixer = std::get<AttentionSpec>(block.mixer);
       if (mixer.reuses_keys) {
@@ -260,7 +260,7 @@ class Cache {
 
  private:
   std::vector<Floats> memory_;
-  std::vector<KeyValueCache> blocks_;
+  std::vector<BlockCache> blocks_;
 };
 
 TEST_P(DecoderTest, CachedDecodingMatchesTheUncachedPass) {

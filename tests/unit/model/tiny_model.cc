@@ -116,7 +116,7 @@ TinyModel::TinyModel(ModelSpec spec, const Selection& has_lora, Index rank, Aren
       add({"weight", id, own}, own.weight_shape(), module.weight);
     }
     if (own.has_bias) add({"bias", id, own}, {own.out}, module.bias);
-    if (own.kind == ModuleKind::Norm || !has_lora({"", id, own, true})) continue;
+    if (!own.is_matrix() || !has_lora({"", id, own, true})) continue;
     add({"A", id, own, true}, {rank, own.in}, module.lora.a);
     add({"B", id, own, true}, {own.out, rank}, module.lora.b);
     module.lora.scale = 0.6F;
@@ -132,7 +132,7 @@ TinyModel::TinyModel(ModelSpec spec, const Selection& has_lora)
       *weights_[id].weight.value.floats() = 0.7F + 0.1F * modules_[id].block;
   }
   for (const Tensor& tensor : tensors_) {
-    const double center = tensor.spec.kind == ModuleKind::Norm ? 0.6 : 0;
+    const double center = !tensor.spec.is_matrix() ? 0.6 : 0;
     for (float& value : tensor.values())
       value = static_cast<float>(center + random.uniform() - 0.5);
   }

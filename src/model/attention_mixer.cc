@@ -1,0 +1,66 @@
+#include <tuple>
+
+#include "model/sublayer.h"
+#include "ops/attention.h"
+
+namespace graft {
+namespace {
+
+// Queries, keys and values. A block that reuses another's has only the first.
+std::array<Value, kMaxLinears> project(Pass& pass, const BlockContext& block,
+                                       const AttentionSpec& spec, const Value& x) {
+  if (spec.reuses_keys) return linear(pass, x, {&block[Role::Query]});
+  if (spec.keys_as_values) {
+    const auto both = linear(pass, x, {&block[Role::Query], &block[Role::Key]});
+    return {both[0], both[1], second_view(pass, both[1])};
+  }
+  if (!spec.fused_projection) {
+    return linear(pass, x, {&block[Role::Query], &block[Role::Key], &block[Role::Value]});
+  }
+  const Value all = linear(pass, x, {&block[Role::QueryKeyValue]})[0];
+  const Index queries = spec.heads * spec.head_size;
+  const Index keys = spec.key_heads * spec.head_size;
+  return {columns(pass, all, 0, queries), columns(pass, all, queries, keys),
+          columns(pass, all, queries + keys, keys)};
+}
+
+// Queries or keys, made ready for their product.
+Value normalize_and_turn(Pass& pass, const BlockContext& block, const AttentionSpec& spec,
+                         Value heads, Role head_norm) {
+  if (spec.head_norms) heads = norm(pass, heads, block[head_norm], block.norm_settings());
+  if (spec.rope >= 0) {
+    rope(pass, heads,
+         {block.rope_tables[spec.rope], spec.head_size, spec.neighbour_pairs, spec.rope_magnitude});
+  }
+  return heads;
+}
+
+// The block that made them reads them back like any other, so that all gradients meet in one sum.
+Value share(Pass& pass, const Value& own, Stream& shared) {
+  if (own.data) write_stream(pass, own, shared);
+  return view_stream(pass, shared, 0, shared.data.cols);
+}
+
+}  // namespace
+
+void run_sublayer(Pass& pass, const BlockContext& block, const AttentionSpec& spec,
+                  const Sublayer& place) {
+  ensure(!spec.keys_as_values || spec.value_norm, "values that RoPE on the keys leaves alone");
+  const auto projected = project(pass, block, spec, place.x);
+  auto [q, k, v] = std::tuple(projected[0], projected[1], projected[2]);
+  q = normalize_and_turn(pass, block, spec, q, Role::QueryNorm);
+  if (!spec.reuses_keys) {
+    if (spec.value_norm) v = weightless_norm(pass, v, spec.head_size, block.spec.norm.epsilon);
+    k = normalize_and_turn(pass, block, spec, k, Role::KeyNorm);
+  }
+  const BlockCache* cache = block.cache(pass);
+  if (spec.shared_slot >= 0 && cache == nullptr) {
+    k = share(pass, k, place.state.shared.at(spec.shared_slot).keys);
+    v = share(pass, v, place.state.shared.at(spec.shared_slot).values);
+  }
+  const Value mixed =
+      attend(pass, q, k, v, {spec.head_size, spec.scale, spec.window, spec.soft_cap, cache});
+  add_output(pass, block, mixed, Role::AttentionOutput, place);
+}
+
+}  // namespace graft
