@@ -12,14 +12,14 @@ namespace graft {
 
 inline constexpr Index kMaxLoraRank = 16384;
 
-/// A low-rank update of a linear layer or an embedding: W + scale * B A.
+/// A low-rank update of a linear layer, an embedding or each expert: W + scale * B A.
 struct LoraPair {
   ModuleId module = 0;
-  StoredTensor a;  // [rank, in]
-  StoredTensor b;  // [out, rank]
+  StoredTensor a;  // [rank, in], or [experts, rank, in]
+  StoredTensor b;  // [out, rank], or [experts, out, rank]
   double alpha = 0;
 
-  Index rank() const { return a.shape[0]; }
+  Index rank() const { return b.shape.back(); }
 };
 
 /// Tensors that an adapter holds in place of the base's, in transformers' shapes.
@@ -51,13 +51,16 @@ bool mirror_each_other(const LoraPair& embedding, const LoraPair& head);
 void check_finite(std::span<const float> values, const ModuleSpec& module);
 
 struct NewAdapter {
-  /// transformers' module names, or "all-linear".
+  /// transformers' module names, "all-linear", "experts" or "router".
   std::vector<std::string> targets;
   Index rank = 0;
   double alpha = 0;
   bool rslora = false;
   std::uint64_t seed = 0;
 };
+
+/// Throws InputError if the adapter has LoRA on a module that cannot take this dropout.
+void check_dropout(const AdapterData& adapter, const Checkpoint& model, double dropout);
 
 /// An adapter that changes nothing yet, drawn from PEFT's initial distributions.
 AdapterData make_adapter(const Checkpoint& model, const NewAdapter& settings);
