@@ -58,7 +58,7 @@ std::string gguf_architecture(const Checkpoint& model) {
 }
 
 std::vector<GgufPlace> gguf_places(const Checkpoint& model) {
-  return gguf_places(model.architecture());
+  return gguf_places(model.architecture(), model.gguf());
 }
 
 LazyTensor with_offset(const LazyTensor& tensor, float offset, Recompute recompute) {
@@ -72,6 +72,16 @@ LazyTensor with_offset(const LazyTensor& tensor, float offset, Recompute recompu
   });
 }
 
+std::optional<std::vector<float>> rounded_by_converter(const StoredTensor& weight,
+                                                       const GgufPlace& place) {
+  if (!place.is_computed() || weight.type != DType::F16) return std::nullopt;
+  std::vector<float> values = weight.to_f32();
+  for (float& value : values) {
+    value = place.model_value(f16_to_f32(f32_to_f16(place.stored_value(value))));
+  }
+  return values;
+}
+
 std::vector<ViewTensor> view_tensors(const Checkpoint& model, std::span<const LazyModule> modules,
                                      const ViewSettings& settings) {
   std::vector<ViewTensor> tensors = computed_tables(model);
@@ -79,7 +89,9 @@ std::vector<ViewTensor> view_tensors(const Checkpoint& model, std::span<const La
   ensure(modules.size() == places.size(), "tensors to view for every module");
   for (ModuleId id = 0; id < places.size(); ++id) {
     if (model.modules()[id].role == Role::Head && !writes_head(model, settings)) continue;
-    const auto& [name, form, stays_f32] = places[id];
+    const std::string& name = places[id].name;
+    const StoredForm& form = places[id].form;
+    const bool stays_f32 = places[id].stays_f32;
     LazyTensor weight = form.transposed ? modules[id].weight.transposed() : modules[id].weight;
     weight = with_offset(in_stored_order(weight, form), form.offset, settings.recompute);
     const DType type = stays_f32 ? DType::F32 : weight_type(model, id, weight, settings);
@@ -90,5 +102,16 @@ std::vector<ViewTensor> view_tensors(const Checkpoint& model, std::span<const La
   }
   return tensors;
 }
+
+std::vector<ViewTensor> view_tensors(const Checkpoint& model, const ViewSettings& settings) {
+  return view_tensors(model, lazy_modules(model), settings);
+}
+
+bool ViewTensor::holds_any(const std::set<ModuleId>& weights,
+                           const std::set<ModuleId>& biases) const {
+  return module && (name.ends_with(".bias") ? biases : weights).contains(*module);
+}
+
+OutputTensor ViewTensor::output() const { return {name, values, file_type}; }
 
 }  // namespace graft

@@ -1,12 +1,14 @@
 #pragma once
 
 #include <optional>
+#include <set>
 #include <span>
 #include <string>
 #include <vector>
 
 #include "checkpoint/lazy_module.h"
 #include "families/gguf/family.h"
+#include "formats/tensor_writer.h"
 #include "graft/gguf.h"
 #include "graft/options.h"
 
@@ -19,6 +21,11 @@ std::vector<GgufPlace> gguf_places(const Checkpoint& model);
 /// `tensor` plus `offset`, in the precision that `recompute` asks for.
 LazyTensor with_offset(const LazyTensor& tensor, float offset, Recompute recompute);
 
+/// What a model's weight becomes by way of the converter's file, or nothing if that leaves it as it
+/// is.
+std::optional<std::vector<float>> rounded_by_converter(const StoredTensor& weight,
+                                                       const GgufPlace& place);
+
 struct ViewTensor {
   std::string name;
   LazyTensor values;
@@ -26,6 +33,11 @@ struct ViewTensor {
   DType file_type = DType::F32;
   /// Empty for a table that is computed from the config.
   std::optional<ModuleId> module;
+
+  /// Whether it holds one of these modules' weights, or one of those modules' biases.
+  bool holds_any(const std::set<ModuleId>& weights, const std::set<ModuleId>& biases) const;
+  /// Ready to be written as it is.
+  OutputTensor output() const;
 };
 
 struct ViewSettings {
@@ -40,6 +52,9 @@ struct ViewSettings {
 /// The tensors of the GGUF file of `model`, with the values of `modules`.
 std::vector<ViewTensor> view_tensors(const Checkpoint& model, std::span<const LazyModule> modules,
                                      const ViewSettings& settings);
+
+/// The same list with the model's own values, whose bytes are kept wherever the type is.
+std::vector<ViewTensor> view_tensors(const Checkpoint& model, const ViewSettings& settings);
 
 /// Its metadata, with the tokenizer's if the model has one. Throws InputError if GGUF cannot
 /// describe the model's mathematics.

@@ -9,36 +9,6 @@ namespace graft {
 
 namespace {
 
-constexpr ModuleNames kNames("", "blk", false,
-                             {
-                                 {Role::Embedding, "token_embd"},
-                                 {Role::PositionEmbedding, "position_embd"},
-                                 {Role::PerLayerEmbedding, "per_layer_token_embd"},
-                                 {Role::PerLayerProjection, "per_layer_model_proj"},
-                                 {Role::PerLayerProjectionNorm, "per_layer_proj_norm"},
-                                 {Role::MixerNorm, "attn_norm"},
-                                 {Role::Query, "attn_q"},
-                                 {Role::Key, "attn_k"},
-                                 {Role::Value, "attn_v"},
-                                 {Role::QueryKeyValue, "attn_qkv"},
-                                 {Role::QueryNorm, "attn_q_norm"},
-                                 {Role::KeyNorm, "attn_k_norm"},
-                                 {Role::AttentionOutput, "attn_output"},
-                                 {Role::MixerOutputNorm, "post_attention_norm"},
-                                 {Role::FeedForwardNorm, "ffn_norm"},
-                                 {Role::Gate, "ffn_gate"},
-                                 {Role::Up, "ffn_up"},
-                                 {Role::GateUp, "ffn_up"},
-                                 {Role::Down, "ffn_down"},
-                                 {Role::FeedForwardOutputNorm, "post_ffw_norm"},
-                                 {Role::PerLayerGate, "inp_gate"},
-                                 {Role::PerLayerOutput, "proj"},
-                                 {Role::PerLayerOutputNorm, "post_norm"},
-                                 {Role::StreamScale, "layer_output_scale"},
-                                 {Role::FinalNorm, "output_norm"},
-                                 {Role::Head, "output"},
-                             });
-
 const GgufFamily& family_of(const Gguf& file, const std::string& architecture) {
   if (file.text("general.type", "") == "adapter") {
     fail_input("{} is an adapter, not a model; name its base model and pass it with --adapter",
@@ -48,13 +18,20 @@ const GgufFamily& family_of(const Gguf& file, const std::string& architecture) {
     fail_input("{} is the vision part of a model; name the language model's file", file.source());
   }
   std::string known;
+  const GgufFamily* found = nullptr;
   for (const auto& [type, definition] : all_families()) {
     const GgufFamily* family = definition->gguf;
     if (family == nullptr || family->model_type != type) continue;
-    if (architecture == family->architecture) return *family;
-    if (!architecture.empty() && architecture == family->named_wrapper) return *family;
+    const bool fits = architecture == family->architecture ||
+                      (!architecture.empty() && architecture == family->named_wrapper);
+    if (family->claims != nullptr) {
+      if (fits && family->claims(file)) return *family;
+      continue;
+    }
+    if (fits) found = family;
     known += fmt::format("{}{}", known.empty() ? "" : ", ", family->architecture);
   }
+  if (found != nullptr) return *found;
   file.refuse("general.architecture", "so the architecture is unknown; Graft runs " + known);
 }
 
@@ -103,28 +80,6 @@ bool may_come_from_wrapper(const Gguf& file) {
   const std::string architecture = file.text("general.architecture");
   const GgufFamily& family = family_of(file, architecture);
   return family.often_wrapped || architecture == family.named_wrapper;
-}
-
-std::vector<GgufPlace> gguf_places(const Architecture& model) {
-  const GgufFamily& family = find_gguf_family(model);
-  std::vector<GgufPlace> places;
-  for (const ModuleSpec& module : model.modules) {
-    GgufPlace& place = places.emplace_back();
-    place.name = kNames.roles[static_cast<std::size_t>(module.role)];
-    if (module.block != kNoBlock) {
-      place.name = fmt::format("{}.{}.{}", kNames.blocks, module.block, place.name);
-    }
-    place.stays_f32 = !module.is_matrix() || module.role == Role::PositionEmbedding;
-    place.form.transposed = module.kind == ModuleKind::Linear && module.stored_transposed;
-    if (module.kind == ModuleKind::Norm) {
-      place.form.offset = model.spec.norm.offset;
-    }
-    if (family.pairs_neighbours && (module.role == Role::Query || module.role == Role::Key)) {
-      place.form.outputs =
-          paired_order(std::get<AttentionSpec>(model.spec.blocks[module.block].mixer).head_size);
-    }
-  }
-  return places;
 }
 
 GgufConfig read_gguf_config(const Gguf& file) {

@@ -8,13 +8,27 @@
 #include <vector>
 
 #include "families/architecture.h"
+#include "families/gguf/place.h"
 #include "families/gguf/rule.h"
-#include "families/stored_form.h"
 #include "text/gguf_vocabulary.h"
 
 namespace graft {
 
 using VocabularySource = VocabularyRecipe::Source;
+
+/// What a module is called within its block, or within the file.
+struct GgufName {
+  Role role;
+  std::string_view name;
+};
+
+/// Two linear layers of a block that read the same input, and that the converter stacks into one
+/// tensor. `head` comes first, in that tensor and among the modules.
+struct GgufJoin {
+  std::string_view name;
+  Role head;
+  Role tail;
+};
 
 struct GgufFamily {
   /// "general.architecture".
@@ -33,6 +47,18 @@ struct GgufFamily {
   bool often_wrapped = false;
   /// A vision wrapper whose `model_type` takes the place of `architecture`.
   std::string_view named_wrapper;
+  /// Where they differ from the usual ones.
+  std::vector<GgufName> names;
+  std::vector<GgufJoin> joins;
+  /// The delta rule's value heads are reordered, so that they take turns among the key heads.
+  bool tiles_heads = false;
+  /// The converter leaves the experts' gate and up in one tensor.
+  bool fuses_experts = false;
+  /// Has the last word on each module's place.
+  void (*adjust)(const ModelSpec& spec, const ModuleSpec& module, GgufPlace& place) = nullptr;
+  /// Where families share an architecture, whether a file is this one's. The one without it takes
+  /// the rest.
+  bool (*claims)(const Gguf& file) = nullptr;
 };
 
 /// Throws InputError if llama.cpp has no architecture for the model.
@@ -43,18 +69,6 @@ std::string gguf_architecture(const Architecture& model);
 
 /// Whether PEFT may well know the modules of the file's original by other names.
 bool may_come_from_wrapper(const Gguf& file);
-
-/// Where and how GGUF keeps a module.
-struct GgufPlace {
-  /// "blk.0.attn_q", without ".weight".
-  std::string name;
-  StoredForm form;
-  /// The converter keeps the weight in F32, whatever type is asked for.
-  bool stays_f32 = false;
-};
-
-/// One for each module.
-std::vector<GgufPlace> gguf_places(const Architecture& model);
 
 struct GgufConfig {
   /// A config.json for the same model.
