@@ -19,6 +19,7 @@ struct Wrapper {
   bool tied_head = false;
   // In transformers its head leaves out the soft cap that the text model's own has.
   bool drops_logit_cap = false;
+  std::string_view head = "lm_head";
 };
 
 constexpr std::array kWrappers = {
@@ -26,8 +27,12 @@ constexpr std::array kWrappers = {
     Wrapper{"gemma4", "model.language_model", "gemma4_text", true},
     Wrapper{"gemma4_unified", "model.language_model", "gemma4_unified_text", true},
     Wrapper{"idefics3", "model.text_model", "llama", false},
+    Wrapper{"llama4", "language_model.model", "llama4_text", false, false,
+            "language_model.lm_head"},
     Wrapper{"llava", "model.language_model", "llama", false},
     Wrapper{"mistral3", "model.language_model", "mistral", true},
+    Wrapper{"qwen3_5", "model.language_model", "qwen3_5_text", false},
+    Wrapper{"qwen3_5_moe", "model.language_model", "qwen3_5_moe_text", false},
     Wrapper{"smolvlm", "model.text_model", "llama", false},
 };
 
@@ -66,6 +71,7 @@ Architecture read_architecture(const Config& config) {
     names.body = wrapper->body;
   }
   result.modules = list_modules(result.spec, names);
+  if (wrapped) result.modules.back().name = wrapper->head;
   return result;
 }
 

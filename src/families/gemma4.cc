@@ -1,6 +1,6 @@
-// Gemma 4's dense models. Beyond Gemma 3: larger heads in the full blocks, which may use their keys
+// Gemma 4. Beyond Gemma 3: larger heads in the full blocks, which may use their keys
 // as values; last blocks that attend to earlier ones' keys; and, but for the unified kind, an input
-// for each layer. Norm weights are stored as they are used.
+// for each layer, or experts beside each feed-forward. Norm weights are stored as they are used.
 #include <fmt/core.h>
 
 #include <array>
@@ -8,19 +8,32 @@
 #include <utility>
 
 #include "families/gemma_decoder.h"
+#include "families/routing.h"
 
 namespace graft {
 namespace {
 
-constexpr ModuleNames kNames = kGemma2Names.with({
-    {Role::PerLayerEmbedding, "embed_tokens_per_layer"},
-    {Role::PerLayerProjection, "per_layer_model_projection"},
-    {Role::PerLayerProjectionNorm, "per_layer_projection_norm"},
-    {Role::PerLayerGate, "per_layer_input_gate"},
-    {Role::PerLayerOutput, "per_layer_projection"},
-    {Role::PerLayerOutputNorm, "post_per_layer_input_norm"},
-    {Role::StreamScale, "layer_scalar"},
-});
+constexpr ModuleNames kNames = [] {
+  ModuleNames names = kGemma2Names.with({
+      {Role::PerLayerEmbedding, "embed_tokens_per_layer"},
+      {Role::PerLayerProjection, "per_layer_model_projection"},
+      {Role::PerLayerProjectionNorm, "per_layer_projection_norm"},
+      {Role::PerLayerGate, "per_layer_input_gate"},
+      {Role::PerLayerOutput, "per_layer_projection"},
+      {Role::PerLayerOutputNorm, "post_per_layer_input_norm"},
+      {Role::StreamScale, "layer_scalar"},
+      {Role::Router, "router.proj"},
+      {Role::RouterNorm, "router.scale"},
+      {Role::ExpertScales, "router.per_expert_scale"},
+      {Role::ExpertsNorm, "pre_feedforward_layernorm_2"},
+      {Role::ExpertGateUp, "experts.gate_up_proj"},
+      {Role::ExpertDown, "experts.down_proj"},
+      {Role::DenseOutputNorm, "post_feedforward_layernorm_1"},
+      {Role::ExpertsOutputNorm, "post_feedforward_layernorm_2"},
+  });
+  names.linear_router = true;
+  return names;
+}();
 
 constexpr std::string_view kDefaultRopes = R"({
   "sliding_attention": {"rope_type": "default", "rope_theta": 1e4},
@@ -114,11 +127,20 @@ PerLayerInputSpec read_per_layer_input(const Config& config, const ModelSpec& sp
           std::get<DenseFeedForwardSpec>(spec.blocks.front().feed_forward).function};
 }
 
+void read_experts(const Config& config, ModelSpec& spec) {
+  ExpertsSpec layer{.routing = read_routing(config, {"num_experts"}, {"top_k_experts"}),
+                    .width = config.size("moe_intermediate_size", 0)};
+  layer.routing.renormalize = true;
+  for (BlockSpec& block : spec.blocks) {
+    layer.dense = std::get<DenseFeedForwardSpec>(block.feed_forward);
+    layer.gate.function = layer.dense->function;
+    block.feed_forward = layer;
+  }
+}
+
 template <bool kUnified>
 ModelSpec read_spec(const Config& config) {
-  if (config.flag("enable_moe_block", false)) {
-    config.refuse("enable_moe_block", "but Graft runs only the dense models of this family");
-  }
+  if (kUnified) require_setting(config, "enable_moe_block", "false");
   if (config.is_set("rope_scaling")) {
     config.refuse("rope_scaling", "but this family's RoPE settings belong in 'rope_parameters'");
   }
@@ -140,6 +162,7 @@ ModelSpec read_spec(const Config& config) {
                            : Config::parse(kDefaultRopes, config.source());
   add_layer_ropes(config, traits, {ropes, "sliding_attention"}, {ropes, "full_attention"}, spec);
   if (!kUnified) spec.per_layer_input = read_per_layer_input(config, spec);
+  if (config.flag("enable_moe_block", false)) read_experts(config, spec);
   spec.logit_soft_cap = read_soft_cap(config, "final_logit_softcapping", 0);
   finish_gemma(config, spec);
   return spec;

@@ -4,12 +4,15 @@
 
 namespace graft {
 
-extern const Family kGemma, kGemma2, kGemma3, kGemma4, kGemma4Unified, kGlm, kGlm4, kGpt2, kLlama,
-    kMistral, kPhi3, kQwen2, kQwen3, kSmolLm3;
+extern const Family kDeepSeekV2, kDeepSeekV3, kGemma, kGemma2, kGemma3, kGemma4, kGemma4Unified,
+    kGlm, kGlm4, kGlm4Moe, kGpt2, kGptOss, kLlama, kLlama4, kMiniMaxM2, kMistral, kMixtral, kPhi3,
+    kQwen2, kQwen2Moe, kQwen3, kQwen35, kQwen35Moe, kQwen3Moe, kQwen3Next, kSmolLm3;
 
 namespace {
 
 constexpr std::pair<std::string_view, const Family*> kFamilies[] = {
+    {"deepseek_v2", &kDeepSeekV2},
+    {"deepseek_v3", &kDeepSeekV3},
     {"gemma", &kGemma},
     {"gemma2", &kGemma2},
     {"gemma3_text", &kGemma3},
@@ -17,13 +20,23 @@ constexpr std::pair<std::string_view, const Family*> kFamilies[] = {
     {"gemma4_unified_text", &kGemma4Unified},
     {"glm", &kGlm},
     {"glm4", &kGlm4},
+    {"glm4_moe", &kGlm4Moe},
     {"gpt2", &kGpt2},
+    {"gpt_oss", &kGptOss},
     {"llama", &kLlama},
+    {"llama4_text", &kLlama4},
+    {"minimax_m2", &kMiniMaxM2},
     {"ministral", &kMistral},
     {"mistral", &kMistral},
+    {"mixtral", &kMixtral},
     {"phi3", &kPhi3},
     {"qwen2", &kQwen2},
+    {"qwen2_moe", &kQwen2Moe},
     {"qwen3", &kQwen3},
+    {"qwen3_5_moe_text", &kQwen35Moe},
+    {"qwen3_5_text", &kQwen35},
+    {"qwen3_moe", &kQwen3Moe},
+    {"qwen3_next", &kQwen3Next},
     {"smollm3", &kSmolLm3},
 };
 

@@ -35,15 +35,17 @@ void scale_llama3(const Config& settings, double trained_length, RopeSpec& rope)
   }
 }
 
+double yarn_growth(double factor, double rate) {
+  return factor > 1 ? 0.1 * rate * std::log(factor) + 1 : 1;
+}
+
 double yarn_magnitude(const Config& settings, double factor) {
-  const auto grown = [&](double rate) {
-    return factor > 1 ? 0.1 * rate * std::log(factor) + 1 : 1;
-  };
   if (settings.has("attention_factor")) return settings.positive("attention_factor");
   if (settings.is_set("mscale") && settings.is_set("mscale_all_dim")) {
-    return grown(settings.positive("mscale")) / grown(settings.positive("mscale_all_dim"));
+    return yarn_growth(factor, settings.positive("mscale")) /
+           yarn_growth(factor, settings.positive("mscale_all_dim"));
   }
-  return grown(1);
+  return yarn_growth(factor, 1);
 }
 
 // The same idea, with the blend linear in the column and the attention sharpened.
@@ -122,6 +124,10 @@ const char* type_key(const Config& settings) {
   return settings.has("rope_type") ? "rope_type" : "type";
 }
 
+const char* settings_key(const Config& config) {
+  return config.is_set("rope_scaling") ? "rope_scaling" : "rope_parameters";
+}
+
 constexpr std::string_view kShare = "partial_rotary_factor";
 constexpr std::string_view kTrainedLength = "original_max_position_embeddings";
 
@@ -186,8 +192,10 @@ std::vector<float> rope_periods(double theta, Index columns) {
 
 RopeSpec read_rope(const Config& config, const RopeRules& rules, Index head_size,
                    Index max_positions) {
-  const char* key = config.is_set("rope_scaling") ? "rope_scaling" : "rope_parameters";
-  const Config settings = config.section(key);
+  const char* key = settings_key(config);
+  const Config settings = config.has(key) || rules.default_settings.empty()
+                              ? config.section(key)
+                              : Config::parse(rules.default_settings, config.source());
   for (const char* layer_type : {"full_attention", "sliding_attention"}) {
     if (settings.has(layer_type)) {
       settings.refuse(layer_type, "but this family has one RoPE for all its layers");
@@ -207,6 +215,16 @@ RopeSpec read_rope(const Config& config, const RopeRules& rules, Index head_size
   const Index columns =
       rope_columns(share_place, recipe, rules.turned_share.has_value(), head_size);
   return make_rope(config, key, recipe, columns, max_positions);
+}
+
+double read_whole_head_magnitude(const Config& config) {
+  constexpr std::string_view kRate = "mscale_all_dim";
+  const Config settings = config.section(settings_key(config));
+  if (settings.text(type_key(settings), "default") == "default" || !settings.is_set(kRate))
+    return 1;
+  const double magnitude = yarn_growth(settings.positive("factor"), settings.positive(kRate));
+  if (magnitude > 1e6) settings.refuse(kRate, "which gives scores that are out of range");
+  return magnitude;
 }
 
 RopeSpec read_layer_rope(const Config& parent, std::string_view key, std::optional<double> theta,

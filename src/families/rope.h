@@ -28,11 +28,17 @@ struct RopeRules {
   std::optional<Index> trained_length;
   /// LongRoPE was once called "su" and "yarn".
   bool has_old_longrope_names = false;
+  /// As JSON, for a config that has none.
+  std::string_view default_settings;
 };
 
 /// Reads `rope_parameters`, or the older `rope_theta` and `rope_scaling`.
 RopeSpec read_rope(const Config& config, const RopeRules& rules, Index head_size,
                    Index max_positions);
+
+/// What latent attention multiplies all columns of its queries and keys by: YaRN's
+/// `mscale_all_dim`.
+double read_whole_head_magnitude(const Config& config);
 
 /// The RoPE of one layer type, whose settings are `parent`'s section `key`. `theta` is the default,
 /// if there is one.

@@ -5,6 +5,8 @@
 #include <algorithm>
 #include <cmath>
 
+#include "base/json.h"
+
 namespace graft {
 namespace {
 
@@ -14,7 +16,65 @@ float score_scale(const RotaryTraits& traits, Index head_size, double magnitude)
                             traits.score_divisor.value_or(std::sqrt(head_size)));
 }
 
-AttentionSpec read_attention(const Config& config, const RotaryTraits& traits, Index hidden) {
+void read_windows(const Config& config, const SlidingWindow& window, ModelSpec& spec) {
+  constexpr std::string_view kSliding = "sliding_attention";
+  const Index blocks = std::ssize(spec.blocks);
+  const std::vector<std::string> types =
+      read_layer_types(config, blocks, {kFullAttention, kSliding});
+  for (Index block = 0; block < blocks; ++block) {
+    const bool usually_slides = window.size > 0 && window.applies_to(block);
+    const bool slides = types.empty() ? usually_slides : types[block] == kSliding;
+    if (slides && window.size == 0) config.refuse("layer_types", "but no sliding window is in use");
+    if (window.is_fixed && slides != usually_slides) {
+      config.refuse("layer_types", "but this family has its sliding window in every layer");
+    }
+    attention_of(spec.blocks[block]).window = slides ? window.size : 0;
+  }
+}
+
+}  // namespace
+
+std::vector<std::string> read_layer_types(const Config& config, Index blocks,
+                                          const std::vector<std::string_view>& known) {
+  if (!config.has("layer_types")) return {};
+  std::vector<std::string> types = config.texts("layer_types");
+  for (std::string& type : types) {
+    // Older spellings.
+    if (type == "attention") type = kFullAttention;
+    if (type == "mamba") type = "linear_attention";
+    if (std::ranges::find(known, type) == known.end()) {
+      config.refuse("layer_types",
+                    fmt::format("and Graft does not implement '{:.100}' for this family", type));
+    }
+  }
+  if (std::ssize(types) != blocks) {
+    config.refuse("layer_types", fmt::format("but 'num_hidden_layers' is {}", blocks));
+  }
+  return types;
+}
+
+BlockFilter read_turning_blocks(const Config& config, Index blocks) {
+  if (!config.is_set("no_rope_layers")) {
+    const Index interval = config.size("no_rope_layer_interval", 4);
+    return [interval](Index block) { return (block + 1) % interval != 0; };
+  }
+  // Despite its name, it has 1 for the blocks with RoPE.
+  const std::vector<Index> has_rope = config.integers("no_rope_layers");
+  if (std::ssize(has_rope) < blocks) {
+    config.refuse("no_rope_layers", fmt::format("but 'num_hidden_layers' is {}", blocks));
+  }
+  return [has_rope](Index block) { return has_rope[block] != 0; };
+}
+
+void require_setting(const Config& config, std::string_view key, std::string_view json) {
+  if (config.has(key) && config.json().at(key) != parse_json(json, key)) {
+    config.refuse(key,
+                  fmt::format("but transformers and Graft run this family only with {}", json));
+  }
+}
+
+AttentionSpec read_attention(const Config& config, const RotaryTraits& traits) {
+  const Index hidden = config.size("hidden_size", traits.hidden);
   const Index heads = config.size("num_attention_heads", traits.heads);
   constexpr std::string_view kKeyHeads = "num_key_value_heads";
   AttentionSpec attention{
@@ -31,31 +91,6 @@ AttentionSpec read_attention(const Config& config, const RotaryTraits& traits, I
   return attention;
 }
 
-// One for each block.
-std::vector<Index> read_windows(const Config& config, const SlidingWindow& window, Index blocks) {
-  std::vector<Index> windows;
-  if (!config.has("layer_types")) {
-    for (Index block = 0; block < blocks; ++block) {
-      windows.push_back(window.applies_to(block) ? window.size : 0);
-    }
-    return windows;
-  }
-  for (const std::string& type : config.texts("layer_types")) {
-    const bool slides = type == "sliding_attention";
-    if (!slides && type != "full_attention" && type != "attention") {
-      config.refuse("layer_types", fmt::format("and Graft does not implement '{:.100}'", type));
-    }
-    if (slides && window.size == 0) config.refuse("layer_types", "but no sliding window is in use");
-    windows.push_back(slides ? window.size : 0);
-  }
-  if (std::ssize(windows) != blocks) {
-    config.refuse("layer_types", fmt::format("but 'num_hidden_layers' is {}", blocks));
-  }
-  return windows;
-}
-
-}  // namespace
-
 void read_head_shape(const Config& config, std::string_view key_heads_key,
                      std::string_view head_size_key, AttentionSpec& attention) {
   attention.key_heads = config.size(key_heads_key, attention.key_heads);
@@ -70,9 +105,8 @@ void read_head_shape(const Config& config, std::string_view key_heads_key,
   }
 }
 
-ModelSpec read_decoder_without_rope(const Config& config, const RotaryTraits& traits) {
-  const Index hidden = config.size("hidden_size", traits.hidden);
-  AttentionSpec attention = read_attention(config, traits, hidden);
+ModelSpec read_decoder(const Config& config, const RotaryTraits& traits,
+                       const decltype(BlockSpec::mixer)& mixer) {
   const DenseFeedForwardSpec feed_forward{
       .width = config.size("intermediate_size", traits.width),
       .function =
@@ -82,15 +116,18 @@ ModelSpec read_decoder_without_rope(const Config& config, const RotaryTraits& tr
 
   ModelSpec spec{
       .vocabulary = config.size("vocab_size", traits.vocabulary),
-      .hidden = hidden,
+      .hidden = config.size("hidden_size", traits.hidden),
       .max_positions = config.size("max_position_embeddings", traits.max_positions),
       .tied_head = config.flag("tie_word_embeddings", traits.tied_head),
       .norm = {.epsilon = static_cast<float>(config.positive("rms_norm_eps", traits.epsilon))}};
   const Index blocks = config.size("num_hidden_layers", traits.blocks, kMaxBlocks);
-  for (const Index window : read_windows(config, traits.window, blocks)) {
-    attention.window = window;
-    spec.blocks.push_back({attention, feed_forward, traits.output_norms});
-  }
+  spec.blocks.assign(blocks, {mixer, feed_forward, traits.output_norms});
+  return spec;
+}
+
+ModelSpec read_decoder_without_rope(const Config& config, const RotaryTraits& traits) {
+  ModelSpec spec = read_decoder(config, traits, read_attention(config, traits));
+  read_windows(config, traits.window, spec);
   return spec;
 }
 
@@ -100,12 +137,17 @@ void add_rope(ModelSpec& spec, const RopeSpec& rope, const RotaryTraits& traits,
     if (!turns(block)) continue;
     AttentionSpec& attention = attention_of(spec.blocks[block]);
     attention.rope = static_cast<int>(spec.rope_frequencies.size());
-    if (2 * std::ssize(rope.frequencies) == attention.head_size) {
+    // A norm after RoPE would undo a factor that is moved to the scores.
+    if (2 * std::ssize(rope.frequencies) == attention.head_size && !attention.unit_heads) {
       attention.scale = score_scale(traits, attention.head_size, rope.magnitude);
     } else {
       attention.rope_magnitude = static_cast<float>(rope.magnitude);
     }
   }
+  add_frequencies(spec, rope);
+}
+
+void add_frequencies(ModelSpec& spec, const RopeSpec& rope) {
   spec.rope_frequencies.push_back(rope.frequencies);
   spec.long_rope = rope.long_rope;
   spec.max_positions = std::max(spec.max_positions, rope.max_positions);

@@ -29,6 +29,8 @@ inline constexpr ModuleNames kRotaryNames("model", "layers", false,
                                               {Role::FinalNorm, "norm"},
                                           });
 
+inline constexpr std::string_view kFullAttention = "full_attention";
+
 using BlockFilter = std::function<bool(Index block)>;
 
 inline bool all_blocks(Index /*block*/) { return true; }
@@ -38,6 +40,8 @@ struct SlidingWindow {
   Index size = 0;
   /// The blocks that have it, unless `layer_types` says which do.
   BlockFilter applies_to = all_blocks;
+  /// transformers does not read `layer_types`, which therefore must not say otherwise.
+  bool is_fixed = false;
 };
 
 /// How one family differs from the others.
@@ -84,6 +88,24 @@ ModelSpec read_rotary_decoder(const Config& config, const RotaryTraits& traits,
 ModelSpec read_decoder_without_rope(const Config& config, const RotaryTraits& traits);
 void add_rope(ModelSpec& spec, const RopeSpec& rope, const RotaryTraits& traits,
               const BlockFilter& turns);
+
+/// The smaller steps, for a family with other kinds of blocks. `read_decoder` gives each block
+/// `mixer` and a dense feed-forward.
+AttentionSpec read_attention(const Config& config, const RotaryTraits& traits);
+ModelSpec read_decoder(const Config& config, const RotaryTraits& traits,
+                       const decltype(BlockSpec::mixer)& mixer);
+void add_frequencies(ModelSpec& spec, const RopeSpec& rope);
+
+/// `layer_types`, each one of `known`. Empty if the config has none.
+std::vector<std::string> read_layer_types(const Config& config, Index blocks,
+                                          const std::vector<std::string_view>& known);
+
+/// The blocks with RoPE, by `no_rope_layers` or `no_rope_layer_interval`.
+BlockFilter read_turning_blocks(const Config& config, Index blocks);
+
+/// Refuses `key` unless it is left out or is `json`: for what a model's own code lets vary, and
+/// transformers builds in.
+void require_setting(const Config& config, std::string_view key, std::string_view json);
 
 /// Sets the key heads and the head size from the keys that `config` has, and checks them.
 void read_head_shape(const Config& config, std::string_view key_heads_key,

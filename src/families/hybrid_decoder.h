@@ -1,0 +1,37 @@
+#pragma once
+
+#include "families/routing.h"
+
+// What Qwen3-Next shares with its successors: most blocks mix by the gated delta rule and the
+// others by gated attention, and norm weights are stored less 1.
+namespace graft {
+
+inline constexpr Index kMaxDeltaHeadSize = 1024;
+inline constexpr Index kMaxTaps = 64;
+
+/// With a projection for each of the delta rule's inputs.
+inline constexpr ModuleNames kHybridNames = kExpertNames.with({
+    {Role::DeltaInput, "linear_attn.in_proj_qkv"},
+    {Role::DeltaGate, "linear_attn.in_proj_z"},
+    {Role::DeltaStrength, "linear_attn.in_proj_b"},
+    {Role::DeltaDecay, "linear_attn.in_proj_a"},
+    {Role::DeltaConvolution, "linear_attn.conv1d"},
+    {Role::DeltaDecayBias, "linear_attn.dt_bias"},
+    {Role::DeltaDecayLog, "linear_attn.A_log"},
+    {Role::DeltaNorm, "linear_attn.norm"},
+    {Role::DeltaOutput, "linear_attn.out_proj"},
+});
+
+/// Qwen3-Next's defaults and attention.
+RotaryTraits read_hybrid_traits(const Config& config);
+
+/// The `linear_*` keys, `hidden_act` for the convolution, and SiLU for the gate.
+DeltaRuleSpec read_delta_rule(const Config& config);
+
+/// With a dense feed-forward in every block. `layer_types` calls the blocks without the delta rule
+/// by one of `attention_types`.
+ModelSpec read_hybrid_decoder(const Config& config, const RotaryTraits& traits,
+                              const DeltaRuleSpec& delta,
+                              std::vector<std::string_view> attention_types = {kFullAttention});
+
+}  // namespace graft

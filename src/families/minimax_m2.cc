@@ -1,0 +1,65 @@
+// MiniMax-M2: one norm over all heads' queries and one over their keys; sigmoid routing with a
+// selection bias.
+#include "families/routing.h"
+
+namespace graft {
+namespace {
+
+constexpr ModuleNames kNames =
+    kExpertNames.with({{Role::SelectionBias, "mlp.e_score_correction_bias"}});
+
+constexpr Index kHeadSize = 128;
+
+// The published configs spell out what transformers builds in.
+void refuse_other_designs(const Config& config) {
+  require_setting(config, "scoring_func", R"("sigmoid")");
+  require_setting(config, "use_routing_bias", "true");
+  require_setting(config, "shared_intermediate_size", "0");
+  require_setting(config, "use_qk_norm", "true");
+  require_setting(config, "qk_norm_type", R"("per_layer")");
+  require_setting(config, "sliding_window", "null");
+  for (const Index type : config.integers("attn_type_list")) {
+    if (type != 1) config.refuse("attn_type_list", "but this family has full attention (1) only");
+  }
+}
+
+double read_turned_share(const Config& config) {
+  const Index head_size = config.size("head_dim", kHeadSize, kMaxHeadSize);
+  const Index columns = config.size("rotary_dim", head_size, head_size);
+  if (config.has("rotary_dim") && columns % 2 != 0)
+    config.refuse("rotary_dim", "but RoPE needs pairs");
+  return static_cast<double>(columns) / static_cast<double>(head_size);
+}
+
+ModelSpec read_spec(const Config& config) {
+  refuse_other_designs(config);
+  const RotaryTraits traits{
+      .vocabulary = 200064,
+      .hidden = 3072,
+      .width = 1536,
+      .blocks = 62,
+      .max_positions = 196608,
+      .heads = 48,
+      .key_heads = 8,
+      .head_size = kHeadSize,
+      .head_norms = true,
+      .rope = {.theta = 5e6, .turned_share = read_turned_share(config)},
+  };
+  ModelSpec spec = read_rotary_decoder(config, traits);
+  for (BlockSpec& block : spec.blocks) attention_of(block).norms_span_heads = true;
+
+  RoutingRule routing =
+      read_routing(config, {"num_local_experts", 256, "num_experts"}, {"num_experts_per_tok", 8});
+  routing.scores = RoutingRule::Scores::Sigmoid;
+  routing.renormalize = true;
+  add_experts(spec, {.routing = routing,
+                     .width = config.size("intermediate_size", traits.width),
+                     .selection_bias = true});
+  return spec;
+}
+
+}  // namespace
+
+extern const Family kMiniMaxM2{read_spec, kNames};
+
+}  // namespace graft
