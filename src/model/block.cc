@@ -1,12 +1,61 @@
 #include "model/block.h"
 
+#include <algorithm>
 #include <cmath>
 #include <numbers>
 
 #include "model/sublayer.h"
+#include "ops/hyper_connections.h"
 
 namespace graft {
 namespace {
+
+// The modules around a sublayer. The last three are for several streams.
+struct Surroundings {
+  Role input_norm;
+  Role output_norm;
+  Role gates_down;
+  Role gates_up;
+  Role write;
+};
+
+constexpr Surroundings kAroundMixer{Role::MixerNorm, Role::MixerOutputNorm, Role::MixerStreamsDown,
+                                    Role::MixerStreamsUp, Role::MixerStreamsWrite};
+constexpr Surroundings kAroundFeedForward{Role::FeedForwardNorm, Role::FeedForwardOutputNorm,
+                                          Role::FeedForwardStreamsDown, Role::FeedForwardStreamsUp,
+                                          Role::FeedForwardStreamsWrite};
+
+// The mean of the normalised streams, under the gates that `up` makes of their narrow projection.
+Value gated_mean(Pass& pass, const Value& streams, const Value& narrow, const Module& up,
+                 Index count) {
+  scale(pass, narrow, 1 / static_cast<float>(count));
+  const Value gates = linear(pass, activate(pass, Nonlinearity::Silu, narrow, {}), {&up})[0];
+  return mix_streams(pass, streams, gates, count);
+}
+
+// `choice` is a block's mixer or its feed-forward.
+template <class Choice>
+void add_sublayer(Pass& pass, const BlockContext& block, const Choice& choice,
+                  const Surroundings& roles, BlockState& state) {
+  const SublayerScope scope(pass);
+  const auto run = [&](const Value& x, Stream& sum) {
+    const Sublayer place{x, sum, roles.output_norm, state};
+    std::visit([&](const auto& sublayer) { run_sublayer(pass, block, sublayer, place); }, choice);
+  };
+  const Module& input_norm = block[roles.input_norm];
+  const Index count = block.spec.streams.count;
+  if (count == 0) {
+    run(norm(pass, state.hidden, input_norm, block.norm_settings()), state.hidden);
+    return;
+  }
+  const Value streams = norm(pass, state.hidden, input_norm, block.streams_norm_settings());
+  const Value to_mix = second_view(pass, streams);
+  const auto projected = linear(pass, streams, {&block[roles.gates_down], &block[roles.write]});
+  Stream sum{pass.take(DType::F32, pass.batch.size(), block.spec.hidden), state.output_gradient};
+  pass.run(Fill{sum.data, 0});
+  run(gated_mean(pass, to_mix, projected[0], block[roles.gates_up], count), sum);
+  write_streams(pass, sum, projected[1], state.hidden);
+}
 
 void add_per_layer_input(Pass& pass, const BlockContext& block, BlockState& state) {
   const SublayerScope scope(pass);
@@ -44,7 +93,11 @@ const AttentionSpec* sharing_attention(const BlockSpec& block) {
 }  // namespace
 
 BlockState BlockState::make(Pass& pass, const ModelSpec& spec) {
-  BlockState state{.hidden = make_stream(pass, DType::F32, spec.hidden)};
+  BlockState state{.hidden = make_stream(pass, DType::F32,
+                                         std::max<Index>(spec.streams.count, 1) * spec.hidden)};
+  if (spec.streams.count > 0 && pass.recording) {
+    state.output_gradient = pass.scratch.take(DType::F32, pass.batch.size(), spec.hidden);
+  }
   if (const Index width = spec.per_layer_input.width; width > 0) {
     state.per_layer_inputs = make_stream(pass, DType::F32, width * std::ssize(spec.blocks));
   }
@@ -77,10 +130,14 @@ void BlockState::expect_gradient(const BlockSpec& block) {
 
 void embed_inputs(Pass& pass, const BlockContext& outer, BlockState& state) {
   const ModelSpec& spec = outer.spec;
-  embed(pass, outer[Role::Embedding], pass.batch.tokens, spec.embedding_scale, state.hidden, false);
+  Stream first{state.hidden.data.col_range(0, spec.hidden),
+               state.hidden.gradient.col_range(0, spec.hidden)};
+  embed(pass, outer[Role::Embedding], pass.batch.tokens, spec.embedding_scale, first, false);
   if (spec.learned_positions) {
-    embed(pass, outer[Role::PositionEmbedding], pass.batch.positions, 1, state.hidden, true);
+    embed(pass, outer[Role::PositionEmbedding], pass.batch.positions, 1, first, true);
   }
+  state.hidden.needs_gradient = first.needs_gradient;
+  if (spec.streams.count > 0) repeat_stream(pass, state.hidden, spec.hidden);
   if (spec.per_layer_input.width > 0) embed_per_layer_inputs(pass, outer, state);
 }
 
@@ -95,20 +152,19 @@ void add_output(Pass& pass, const BlockContext& block, const Value& x, Role outp
 }
 
 Value head_input(Pass& pass, const BlockContext& outer, const BlockState& state) {
-  return norm(pass, select_outputs(pass, state.hidden), outer[Role::FinalNorm],
-              outer.norm_settings());
+  const Value rows = select_outputs(pass, state.hidden);
+  const Index count = outer.spec.streams.count;
+  if (count == 0) return norm(pass, rows, outer[Role::FinalNorm], outer.norm_settings());
+  const Value streams = norm(pass, rows, outer[Role::FinalNorm], outer.streams_norm_settings());
+  const Value to_mix = second_view(pass, streams);
+  const Value narrow = linear(pass, streams, {&outer[Role::FinalStreamsDown]})[0];
+  return gated_mean(pass, to_mix, narrow, outer[Role::FinalStreamsUp], count);
 }
 
 void run_block(Pass& pass, const BlockContext& block, BlockState& state) {
   const BlockSpec& spec = block.spec.blocks[block.index];
-  const auto run = [&](const auto& choice, Role input_norm, Role output_norm) {
-    const SublayerScope scope(pass);
-    const Sublayer place{norm(pass, state.hidden, block[input_norm], block.norm_settings()),
-                         state.hidden, output_norm, state};
-    std::visit([&](const auto& sublayer) { run_sublayer(pass, block, sublayer, place); }, choice);
-  };
-  run(spec.mixer, Role::MixerNorm, Role::MixerOutputNorm);
-  run(spec.feed_forward, Role::FeedForwardNorm, Role::FeedForwardOutputNorm);
+  add_sublayer(pass, block, spec.mixer, kAroundMixer, state);
+  add_sublayer(pass, block, spec.feed_forward, kAroundFeedForward, state);
   if (block.spec.per_layer_input.width > 0) add_per_layer_input(pass, block, state);
   if (spec.scales_stream) {
     scale_stream(pass, state.hidden, pass.read_factor(block[Role::StreamScale].weight.value));

@@ -17,11 +17,14 @@ struct SharedKeys {
 
 /// All that one block hands to the next, with its gradient. A part that the model lacks is absent.
 struct BlockState {
+  /// The residual streams, side by side.
   Stream hidden;
   /// Each block's columns, side by side. Set before the first block.
   Stream per_layer_inputs;
   /// Each is set once, by one block. With a cache they are absent, since the blocks share that.
   std::array<SharedKeys, kSharedKeySlots> shared;
+  /// With several streams: the gradient of a sublayer's output, while its backward steps run.
+  Matrix output_gradient;
 
   /// Takes scratch memory for all of it.
   static BlockState make(Pass& pass, const ModelSpec& spec);
@@ -57,6 +60,10 @@ struct BlockContext {
   }
   NormSettings norm_settings() const {
     return {spec.norm.epsilon, spec.norm.centered, spec.norm.offset};
+  }
+  /// For a norm of several streams, each by itself.
+  NormSettings streams_norm_settings() const {
+    return {spec.norm.epsilon, spec.norm.centered, spec.norm.offset, spec.hidden};
   }
 };
 
