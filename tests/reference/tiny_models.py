@@ -47,6 +47,52 @@ _GEMMA4 = _GEMMA2 | {
 }
 _GLM = _ROTARY | {"head_dim": 20, "pad_token_id": None}
 
+_YARN = {
+    "rope_type": "yarn",
+    "rope_theta": 700.0,
+    "factor": 4.0,
+    "original_max_position_embeddings": 128,
+}
+_QWEN_EXPERTS = {"num_experts": 7, "num_experts_per_tok": 3, "moe_intermediate_size": 37}
+_DEEPSEEK_EXPERTS = {
+    "num_hidden_layers": 3,
+    "first_k_dense_replace": 1,
+    "moe_intermediate_size": 19,
+    "n_routed_experts": 12,
+    "n_shared_experts": 2,
+    "n_group": 4,
+    "topk_group": 2,
+    "num_experts_per_tok": 3,
+    "routed_scaling_factor": 1.7,
+}
+# YaRN's two rates differ, so that both the turned columns and the whole scores are scaled.
+_LATENT = {key: value for key, value in _ROTARY.items() if key != "head_dim"} | {
+    "num_attention_heads": 3,
+    "num_key_value_heads": 3,
+    "kv_lora_rank": 22,
+    "qk_nope_head_dim": 14,
+    "qk_rope_head_dim": 10,
+    "v_head_dim": 17,
+    "attention_bias": True,
+    "rope_parameters": _YARN | {"mscale": 1.5, "mscale_all_dim": 0.7},
+}
+_LINEAR = "linear_attention"
+_HYBRID = _ROTARY | {
+    "num_hidden_layers": 3,
+    "layer_types": [_LINEAR, _FULL, _LINEAR],
+    "head_dim": 24,
+    "attention_bias": True,
+    "linear_num_key_heads": 2,
+    "linear_num_value_heads": 6,
+    "linear_key_head_dim": 19,
+    "linear_value_head_dim": 11,
+    "rope_parameters": _ROTARY["rope_parameters"] | {"partial_rotary_factor": 0.5},
+}
+_QWEN3_5 = _HYBRID | {
+    "rope_parameters": _HYBRID["rope_parameters"]
+    | {"mrope_section": [2, 2, 2], "mrope_interleaved": True},
+}
+
 CONFIGS = {
     # The head works in slices of the vocabulary. The wavelengths (6 to 1,700 positions) fall in
     # all three bands of the RoPE scaling.
@@ -116,12 +162,7 @@ CONFIGS = {
         "use_sliding_window": True,
         "sliding_window": 21,
         "pad_token_id": None,
-        "rope_parameters": {
-            "rope_type": "yarn",
-            "rope_theta": 700.0,
-            "factor": 4.0,
-            "original_max_position_embeddings": 128,
-        },
+        "rope_parameters": _YARN,
     },
     # RoPE turns 12 of 18 columns. Rows fall on both sides of the trained length.
     "phi3": {key: value for key, value in _ROTARY.items() if key != "head_dim"}
@@ -175,8 +216,111 @@ CONFIGS = {
     },
     "gemma4_unified": _GEMMA4
     | {"model_type": "gemma4_unified_text", "layer_types": [_SLIDING, _FULL]},
+    "mixtral": _ROTARY
+    | {
+        "model_type": "mixtral",
+        "intermediate_size": 37,
+        "num_local_experts": 5,
+        "sliding_window": 21,
+        # Like dropout, this must stay off.
+        "router_jitter_noise": 0.1,
+    },
+    # Block 1 alone has experts, and block 0 alone the window.
+    "qwen2_moe": _ROTARY
+    | _QWEN_EXPERTS
+    | {
+        "model_type": "qwen2_moe",
+        "num_hidden_layers": 4,
+        "decoder_sparse_step": 2,
+        "mlp_only_layers": [3],
+        "shared_expert_intermediate_size": 45,
+        "use_sliding_window": True,
+        "sliding_window": 21,
+        "max_window_layers": 2,
+    },
+    "qwen3_moe": _ROTARY
+    | _QWEN_EXPERTS
+    | {
+        "model_type": "qwen3_moe",
+        "num_hidden_layers": 3,
+        "mlp_only_layers": [1],
+        "norm_topk_prob": True,
+        "attention_bias": True,
+        "use_sliding_window": True,
+        "sliding_window": 45,
+    },
+    # The limit clamps about a third of the values.
+    "gpt_oss": _ROTARY
+    | {
+        "model_type": "gpt_oss",
+        "intermediate_size": 37,
+        "num_local_experts": 7,
+        "num_experts_per_tok": 3,
+        "sliding_window": 21,
+        "swiglu_limit": 1.1,
+        "swiglu_alpha": 1.5,
+        "rope_parameters": _YARN | {"truncate": False},
+    },
+    "deepseek_v2": _LATENT
+    | _DEEPSEEK_EXPERTS
+    | {"model_type": "deepseek_v2", "q_lora_rank": None, "topk_method": "group_limited_greedy"},
+    "deepseek_v3": _LATENT | _DEEPSEEK_EXPERTS | {"model_type": "deepseek_v3", "q_lora_rank": 29},
+    "glm4_moe": _GLM
+    | _DEEPSEEK_EXPERTS
+    | {"model_type": "glm4_moe", "attention_bias": True, "use_qk_norm": True},
+    "minimax_m2": _GLM
+    | {
+        "model_type": "minimax_m2",
+        "intermediate_size": 37,
+        "num_local_experts": 7,
+        "num_experts_per_tok": 3,
+        "rope_parameters": _ROTARY["rope_parameters"] | {"partial_rotary_factor": 0.6},
+    },
+    # Block 1 has no RoPE and no chunks. The others' norms nearly undo YaRN's factor.
+    "llama4": _ROTARY
+    | {
+        "model_type": "llama4_text",
+        "num_hidden_layers": 3,
+        "intermediate_size": 37,
+        "intermediate_size_mlp": 83,
+        "num_local_experts": 5,
+        "num_experts_per_tok": 2,
+        "moe_layers": [1, 2],
+        "no_rope_layer_interval": 2,
+        "attention_chunk_size": 23,
+        "floor_scale": 17,
+        "attn_scale": 0.4,
+        "attention_bias": True,
+        "rope_parameters": _YARN,
+    },
+    "gemma4_moe": _GEMMA4
+    | {
+        "model_type": "gemma4_text",
+        "layer_types": [_SLIDING, _FULL],
+        "attention_k_eq_v": True,
+        "num_global_key_value_heads": 1,
+        "hidden_size_per_layer_input": 0,
+        "enable_moe_block": True,
+        "num_experts": 7,
+        "top_k_experts": 3,
+        "moe_intermediate_size": 37,
+    },
+    "qwen3_next": _HYBRID
+    | _QWEN_EXPERTS
+    | {"model_type": "qwen3_next", "mlp_only_layers": [1], "shared_expert_intermediate_size": 45},
+    "qwen3_5": _QWEN3_5 | {"model_type": "qwen3_5_text", "tie_word_embeddings": True},
+    "qwen3_5_moe": _QWEN3_5
+    | _QWEN_EXPERTS
+    | {
+        "model_type": "qwen3_5_moe_text",
+        "linear_conv_kernel_dim": 3,
+        "shared_expert_intermediate_size": 45,
+    },
 }
 FAMILIES = tuple(CONFIGS)
+EXPERT_FAMILIES = tuple(
+    name for name, config in CONFIGS.items() if any("experts" in key for key in config)
+)
 
 SPECIAL_TOKENS = ["<|endoftext|>", "<|im_start|>", "<|im_end|>"]
 CHAT_TEMPLATE = (
@@ -214,6 +358,8 @@ def make_model(
 ):
     """Saves a random model in `folder` and returns it. Other keywords change the config."""
     settings = copy.deepcopy(CONFIGS[family]) | {"bos_token_id": 1, "eos_token_id": 2} | config
+    # A few initial values that are kept below are random.
+    torch.manual_seed(seed)
     model = transformers.AutoModelForCausalLM.from_config(
         transformers.AutoConfig.for_model(**settings)
     )
@@ -221,6 +367,8 @@ def make_model(
     for name, buffer in model.named_buffers():
         if name.endswith("layer_scalar"):
             buffer.uniform_(0.6, 1.3, generator=generator)
+        elif name.endswith("e_score_correction_bias"):
+            buffer.normal_(std=0.1, generator=generator)
     for name, weight in model.named_parameters():
         noise = torch.randn(weight.shape, generator=generator)
         if name.endswith("wpe.weight"):
@@ -233,7 +381,14 @@ def make_model(
             # Nothing else scales the scores. With sharper ones, ten steps in f32 and in f64 part
             # ways in PyTorch itself.
             weight.data = (1 + 0.2 * noise) * len(weight) ** -0.5
-        elif weight.dim() == 2:
+        elif name.endswith("conv1d.weight"):
+            weight.data = 0.5 * noise
+        elif name.endswith("A_log"):
+            # From heads that remember the whole row to heads that forget within a token or two.
+            weight.data = torch.linspace(-6, 0.5, len(weight))[noise.argsort()]
+        elif name.endswith("sinks"):
+            weight.data = 1 + noise
+        elif weight.dim() >= 2:
             # Large enough that attention is far from uniform and the activations bend.
             weight.data = noise * model.config.hidden_size**-0.5
         else:
@@ -248,22 +403,47 @@ def make_model(
 def load(model, adapter=None, *, dtype=torch.float32):
     """The reference: eager attention and no dropout. An adapter's weights require gradients."""
     loaded = transformers.AutoModelForCausalLM.from_pretrained(
-        model, dtype=dtype, attn_implementation="eager"
+        model, dtype=dtype, attn_implementation="eager", experts_implementation="eager"
     )
     if adapter is not None:
         loaded = peft.PeftModel.from_pretrained(loaded, str(adapter), is_trainable=True)
     return loaded.eval()
 
 
-def make_adapter(folder, model, *, seed=0, **config):
-    """Saves a random PEFT adapter, B not zero, in `folder`. Keywords go to LoraConfig."""
+def lora_targets(base, experts):
+    """What Graft calls all-linear, and with `experts` also its experts and router, in full names.
+
+    PEFT's own all-linear and its short names reach the experts in some families.
+    """
+    names = [name for name, _ in base.named_parameters()]
+    routers = [
+        n for n in names if n.endswith((".gate.weight", ".router.weight", ".router.proj.weight"))
+    ]
+    fused = [n for n in names if n.endswith((".experts.gate_up_proj", ".experts.down_proj"))]
+    if not fused:
+        return {"target_modules": "all-linear"}
+    modules = [
+        name
+        for name, module in base.named_modules()
+        if type(module) is torch.nn.Linear
+        and module is not base.get_output_embeddings()
+        and (experts or f"{name}.weight" not in routers)
+    ]
+    parameters = [name for name in routers if name.removesuffix(".weight") not in modules] + fused
+    return {"target_modules": modules, "target_parameters": parameters if experts else None}
+
+
+def make_adapter(folder, model, *, seed=0, experts=False, **config):
+    """Saves a random PEFT adapter, B not zero, in `folder`. Other keywords go to LoraConfig."""
     base = load(model)
+    chosen = {"target_modules", "target_parameters"} & config.keys()
+    targets = {} if chosen else lora_targets(base, experts)
     settings = {
         "task_type": "CAUSAL_LM",
         "r": 5,
         "lora_alpha": 7,
-        "target_modules": "all-linear",
         "fan_in_fan_out": base.config.model_type == "gpt2",
+        **targets,
     } | config
     adapted = peft.get_peft_model(base, peft.LoraConfig(**settings))
     generator = torch.Generator().manual_seed(seed + 1)
@@ -274,6 +454,10 @@ def make_adapter(folder, model, *, seed=0, **config):
             weight.data.copy_(noise if "lora_" in name else weight.data + noise)
     with warnings.catch_warnings(action="ignore"):
         adapted.save_pretrained(str(folder))
+    if isinstance(targets.get("target_modules"), list):
+        # PEFT shortens long lists, to names that would mean more when it reads them back.
+        file = folder / "adapter_config.json"
+        file.write_text(json.dumps(json.loads(file.read_text()) | targets))
     return folder
 
 
