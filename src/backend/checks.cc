@@ -67,8 +67,22 @@ bool depends_on(const Product& product, const Product& writer) {
   });
 }
 
+void check_norm_weight(const Matrix& weight, Index group, Index cols) {
+  if (group == 0) {
+    ensure(is_vector(weight, weight.cols) && divides(weight.cols, cols),
+           "a norm's weight to be a vector whose size divides the row");
+  } else {
+    ensure(is_vector(weight, cols) && divides(group, cols),
+           "a norm with a group to have whole groups, and a weight for each column");
+  }
+}
+
 void check_span(const Span& span, const Attention& op) {
   ensure(span.length >= 0 && span.past >= 0, "a span's length and past not to be negative");
+  if (const auto& [bits, words, group] = op.selection; bits != nullptr) {
+    ensure(group > 0 && ceil_div(span.past + span.length, group) <= 32 * words,
+           "a selection to have a bit for each group of keys");
+  }
   if (span.pages.empty()) {
     ensure(span.past == 0, "a span with a past to have a cache");
     ensure(op.k.rows == op.q.rows, "a key for each query where there is no cache");
@@ -122,10 +136,9 @@ void check(const ColumnSums& op, DType compute) {
 }
 
 void check(const Norm& op, DType compute) {
-  const Index width = op.weight.cols;
+  const Index width = op.width();
   ensure(has_rows(op.x) && holds_f32_or(op.x, compute), "a norm to read f32 or the compute type");
-  ensure(is_vector(op.weight, width) && divides(width, op.x.cols),
-         "a norm's weight to be a vector whose size divides the row");
+  check_norm_weight(op.weight, op.group, op.x.cols);
   ensure(!op.bias || is_like(op.bias, op.weight), "a norm's bias to be like its weight");
   ensure(op.epsilon >= 0, "a norm's epsilon not to be negative");
   ensure(has_rows(op.y) && holds_f32_or(op.y, compute) && same_shape(op.y, op.x),
@@ -137,13 +150,12 @@ void check(const Norm& op, DType compute) {
 }
 
 void check(const NormBackward& op, DType compute) {
-  const Index width = op.weight.cols;
+  const Index width = op.width();
   ensure(has_rows(op.dy) && holds_f32_or(op.dy, compute),
          "a norm's dy to be f32 or the compute type");
   ensure(is(op.normalized, compute, op.dy.rows, op.dy.cols),
          "a norm's normalized values to have dy's shape, in the compute type");
-  ensure(is_vector(op.weight, width) && divides(width, op.dy.cols),
-         "a norm's weight to be a vector whose size divides the row");
+  check_norm_weight(op.weight, op.group, op.dy.cols);
   ensure(is(op.inverse_deviation, DType::F32, op.dy.rows, op.dy.cols / width),
          "an inverse deviation for each group of a norm");
   ensure(!op.dx || (has_rows(op.dx) && holds_f32_or(op.dx, compute) && same_shape(op.dx, op.dy)),
@@ -163,18 +175,23 @@ void check(const Rope& op, DType compute) {
          "RoPE to turn whole heads in the compute type");
   ensure(is(op.table, DType::F32) && op.table.rows == op.x.rows,
          "a row of the RoPE table for each token");
-  ensure(op.table.cols % 2 == 0 && op.table.cols <= op.head_size,
-         "a RoPE table's pairs to fit in a head");
+  ensure(
+      op.table.cols % 2 == 0 && op.first_col >= 0 && op.first_col + op.table.cols <= op.head_size,
+      "a RoPE table's pairs to fit in a head");
 }
 
 void check(const Attention& op, DType compute) {
-  ensure(is(op.q, compute) && is_like(op.out, op.q),
-         "attention's queries and output to be alike, in the compute type");
-  ensure(is(op.k, compute) && is_like(op.v, op.k),
-         "attention's keys and values to be alike, in the compute type");
+  ensure(is(op.q, compute) && is(op.k, compute),
+         "attention's queries and keys to be in the compute type");
   ensure(divides(op.head_size, op.k.cols) && divides(op.k.cols, op.q.cols),
          "whole heads, and as many query heads for each key head");
-  ensure(op.scale > 0 && op.window >= 0, "attention to have a positive scale and a window from 0");
+  ensure(is(op.v, compute) && op.v.rows == op.k.rows && divides(op.key_heads(), op.v.cols),
+         "a value in the compute type for each key");
+  ensure(is(op.out, compute, op.q.rows, op.heads() * op.value_size()),
+         "attention to write a value in the compute type for each query");
+  ensure(op.scale > 0 && op.window >= 0 && op.chunk >= 0,
+         "attention to have a positive scale, and a window and a chunk from 0");
+  ensure(!op.sinks || is_vector(op.sinks, op.heads()), "a sink for each head");
   ensure(op.soft_cap >= 0, "attention's soft cap not to be negative");
   ensure(!op.log_sum || is(op.log_sum, DType::F32, op.q.rows, op.heads()),
          "a log-sum for each token and head");
@@ -196,6 +213,8 @@ void check(const AttentionBackward& op, DType compute) {
   ensure(is_like(op.dout, forward.out) && is_like(op.dq, forward.q) && is_like(op.dk, forward.k) &&
              is_like(op.dv, forward.v),
          "attention's gradients to be like their values");
+  ensure(!op.dsinks || (forward.sinks && is_like(op.dsinks, forward.sinks)),
+         "the sinks' gradient to be like the sinks");
 }
 
 void check(const Activation& op, DType compute) {

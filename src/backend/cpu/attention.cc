@@ -4,6 +4,8 @@
 #include <cstring>
 #include <limits>
 
+#include "backend/cpu/attention_keys.h"
+
 namespace graft::cpu {
 namespace {
 
@@ -17,11 +19,65 @@ Index block_count(const Attention& op, const Span& span) {
 
 // The backward pass deals a long span's blocks out to several tasks, each with its own sums for
 // the keys. Their number must not follow the threads, or the result's bits would.
-Index part_count(const Attention& op, const Span& span) {
+Index backward_parts(const Attention& op, const Span& span) {
   constexpr Index kTokensPerPart = 256;
   constexpr Index kTasksPerSpan = 16;
   return std::clamp<Index>(span.length / kTokensPerPart, 1,
                            ceil_div(kTasksPerSpan, op.key_heads()));
+}
+
+// The same for the pages of a long past that few blocks read, as when all heads share one key head.
+Index forward_parts(const Attention& op, const Span& span) {
+  constexpr Index kProductsPerPart = Index{1} << 23;
+  constexpr Index kTasksPerSpan = 64;
+  if (span.length == 0) return 1;
+  const Index keys = span.past - first_key(op, span.past);
+  const Index queries = std::min(round_up(span.length * group_size(op), 16), kQueryBlock);
+  const Index worthwhile = keys * queries * (op.head_size + op.value_size()) / kProductsPerPart;
+  const Index wanted = kTasksPerSpan / (op.key_heads() * block_count(op, span));
+  return std::max<Index>(std::min({worthwhile, wanted, keys / kPageTokens}), 1);
+}
+
+// What a query has made of some keys. In a row of partial sums these follow the values.
+struct Softmax {
+  float max = 0;
+  float total = 0;
+};
+constexpr Index kSoftmaxCols = 2;
+
+// A query that saw nothing gives zeros.
+void write_output(const Kernels& kernels, const Attention& op, Index row, Index head, Row sums,
+                  Softmax softmax) {
+  float top = softmax.max * op.scale;
+  float kept = 1;
+  if (op.sinks) {
+    const float sink = op.sinks.floats()[head];
+    if (sink > top) kept = std::exp(std::exchange(top, sink) - sink);
+    softmax.total = kept * softmax.total + std::exp(sink - top);
+  }
+  const Index size = op.value_size();
+  kernels.row.blend(sums, softmax.total == 0 ? 0 : kept / softmax.total,
+                    row_of(op.out, row, head * size), 0, size);
+  if (op.log_sum) op.log_sum.floats(row)[head] = top + std::log(softmax.total);
+}
+
+// Adds a query's parts to the first, in their order.
+void join_parts(const Kernels& kernels, const Attention& op, Index row, Index head,
+                const Matrix& parts) {
+  const Index size = op.value_size();
+  const auto softmax_of = [&](Index i) {
+    return Softmax{parts.floats(i)[size], parts.floats(i)[size + 1]};
+  };
+  Softmax all = softmax_of(0);
+  for (Index i = 1; i < parts.rows; ++i) {
+    const Softmax own = softmax_of(i);
+    const float max = std::max(all.max, own.max);
+    const float before = std::exp((all.max - max) * op.scale);
+    const float added = std::exp((own.max - max) * op.scale);
+    kernels.row.blend(row_of(parts, i), added, row_of(parts, 0), before, size);
+    all = {max, before * all.total + added * own.total};
+  }
+  write_output(kernels, op, row, head, row_of(parts, 0), all);
 }
 
 // Up to kQueryBlock queries that read one key head. Taking all heads of a token before the next
@@ -30,7 +86,8 @@ class QueryBlock {
  public:
   static constexpr Index kSlots = 16;
   static Index slot_bytes(const Attention& op) {
-    return round_up(op.head_size, kQueryBlock) * kQueryBlock * kWordBytes;
+    return round_up(std::max(op.head_size, op.value_size()), kQueryBlock) * kQueryBlock *
+           kWordBytes;
   }
 
   QueryBlock(const Kernels& kernels, const Attention& op, const Span& span, Index key_head,
@@ -42,17 +99,24 @@ class QueryBlock {
         group_(group_size(op)),
         first_(block * kQueryBlock),
         count_(std::min(kQueryBlock, span.length * group_ - first_)),
-        memory_(memory) {
-    for (Index i = 0; i < kQueryBlock; ++i) {
-      positions_[i] = static_cast<std::int32_t>(span.past + token(std::min(i, count_ - 1)));
+        value_size_(op.value_size()),
+        slot_bytes_(slot_bytes(op)),
+        memory_(memory),
+        keys_(op, span, group_, first_, count_) {
+    Place place = {span.begin + first_ / group_, key_head * group_ + first_ % group_};
+    for (Index i = 0; i < count_; ++i) {
+      places_[i] = place;
+      if (++place.head == (key_head + 1) * group_) place = {place.row + 1, key_head * group_};
     }
   }
 
-  void forward() {
-    const Panels queries = pack(gather(op_.q).transposed(), take_slot());
+  // With several parts it writes `partial`, which has a row for each of the span's tokens, heads
+  // and parts.
+  void forward(Index part, Index parts, const Matrix& partial) {
+    const Panels queries = pack(gather(op_.q, op_.head_size).transposed(), take_slot());
     const Matrix scores = take_tile(DType::F32);
     const Matrix weights = take_tile(kernels_.compute);
-    const Matrix sums = take_zeros();
+    const Matrix sums = take_zeros(value_size_);
     std::byte* packed_weights = take_slot();
     std::byte* packed_values = take_slot();
     PerQuery maxima;
@@ -60,24 +124,33 @@ class QueryBlock {
     PerQuery totals{};
     PerQuery corrections{};
 
-    for_key_tiles([&](Index key, Index keys) {
-      const ScoreTile tile = score_tile(key, keys, queries, scores, weights);
+    keys_.for_tiles(part, parts, [&](const KeyTile& keys) {
+      const ScoreTile tile = score_tile(keys, queries, scores, weights);
       kernels_.softmax.fold_scores(tile, maxima.data(), totals.data(), corrections.data());
       multiply(by_query(tile.weights, packed_weights),
-               pack(head_rows(op_.v, key, keys), packed_values),
+               pack(head_rows(op_.v, value_size_, keys), packed_values),
                {.out = sums, .addend = sums, .addend_scales = corrections.data()});
     });
 
     for (Index i = 0; i < count_; ++i) {
-      kernels_.row.blend(row_of(sums, i), 1 / totals[i], query_row(op_.out, i), 0, op_.head_size);
-      if (op_.log_sum) log_sum(i) = maxima[i] * op_.scale + std::log(totals[i]);
+      const auto [row, head] = places_[i];
+      if (parts == 1) {
+        write_output(kernels_, op_, row, head, row_of(sums, i), {maxima[i], totals[i]});
+        continue;
+      }
+      float* own = partial.floats(((row - span_.begin) * op_.heads() + head) * parts + part);
+      std::copy_n(sums.floats(i), value_size_, own);
+      own[value_size_] = maxima[i];
+      own[value_size_ + 1] = totals[i];
     }
   }
 
-  // Writes the queries' gradient, and adds to dk and dv, which are f32 and [span, head_size].
-  void backward(const AttentionBackward& op, const Matrix& dk, const Matrix& dv) {
-    const Matrix q = gather(op_.q);
-    const Matrix dout = gather(op.dout);
+  // Writes the queries' gradient, and adds to dk and dv, which are f32 and one head of the span.
+  // `sink_terms`, if given, gets each token's and head's term of the sinks' gradient.
+  void backward(const AttentionBackward& op, const Matrix& dk, const Matrix& dv,
+                const Matrix& sink_terms) {
+    const Matrix q = gather(op_.q, op_.head_size);
+    const Matrix dout = gather(op.dout, value_size_);
     const Panels q_across = pack(q.transposed(), take_slot());
     const Panels q_down = pack(q, take_slot());
     const Panels dout_across = pack(dout.transposed(), take_slot());
@@ -86,75 +159,72 @@ class QueryBlock {
     const Matrix weights = take_tile(kernels_.compute);
     const Matrix all_dweights = take_tile(DType::F32);
     const Matrix all_dscores = take_tile(kernels_.compute);
-    const Matrix dq = take_zeros();
+    const Matrix dq = take_zeros(op_.head_size);
     std::byte* packed_dscores = take_slot();
     std::byte* packed_keys = take_slot();
     PerQuery log_sums{};
     PerQuery deltas{};
     for (Index i = 0; i < count_; ++i) {
-      log_sums[i] = log_sum(i);
-      deltas[i] = kernels_.row.dot(row_of(dout, i), query_row(op_.out, i), op_.head_size);
+      const auto [row, head] = places_[i];
+      // That of a query that saw nothing is minus infinity, like all its scores.
+      log_sums[i] = std::max(op_.log_sum.floats(row)[head], std::numeric_limits<float>::lowest());
+      deltas[i] =
+          kernels_.row.dot(row_of(dout, i), query_row(op_.out, value_size_, i), value_size_);
+      if (!sink_terms) continue;
+      sink_terms.floats(row)[head] = -std::exp(op_.sinks.floats()[head] - log_sums[i]) * deltas[i];
     }
 
-    for_key_tiles([&](Index key, Index keys) {
-      const ScoreTile tile = score_tile(key, keys, q_across, scores, weights);
-      const Matrix dweights = all_dweights.row_range(0, keys);
-      const Matrix dscores = all_dscores.row_range(0, keys);
-      multiply(by_key(head_rows(op_.v, key, keys)), dout_across, {.out = dweights});
+    keys_.for_tiles(0, 1, [&](const KeyTile& keys) {
+      const ScoreTile tile = score_tile(keys, q_across, scores, weights);
+      const Matrix dweights = all_dweights.row_range(0, keys.count);
+      const Matrix dscores = all_dscores.row_range(0, keys.count);
+      multiply(by_key(head_rows(op_.v, value_size_, keys)), dout_across, {.out = dweights});
       kernels_.softmax.score_gradient(tile, log_sums.data(), deltas.data(), dweights, dscores);
-      add_product(Words::rows_of(tile.weights), dout_down, dv.row_range(key, keys));
-      add_product(Words::rows_of(dscores), q_down, dk.row_range(key, keys));
-      add_product(by_query(dscores, packed_dscores), pack(head_rows(op_.k, key, keys), packed_keys),
-                  dq);
+      add_product(Words::rows_of(tile.weights), dout_down, dv.row_range(keys.first, keys.count));
+      add_product(Words::rows_of(dscores), q_down, dk.row_range(keys.first, keys.count));
+      add_product(by_query(dscores, packed_dscores),
+                  pack(head_rows(op_.k, op_.head_size, keys), packed_keys), dq);
     });
 
     for (Index i = 0; i < count_; ++i) {
-      kernels_.row.blend(row_of(dq, i), 1, query_row(op.dq, i), 0, op_.head_size);
+      kernels_.row.blend(row_of(dq, i), 1, query_row(op.dq, op_.head_size, i), 0, op_.head_size);
     }
   }
 
  private:
-  Index token(Index i) const { return (first_ + i) / group_; }
-  Index head(Index i) const { return key_head_ * group_ + (first_ + i) % group_; }
-  float& log_sum(Index i) const { return op_.log_sum.floats(span_.begin + token(i))[head(i)]; }
-  Row query_row(const Matrix& matrix, Index i) const {
-    return row_of(matrix, span_.begin + token(i), head(i) * op_.head_size);
+  struct Place {
+    Index row = 0;
+    Index head = 0;
+  };
+
+  Row query_row(const Matrix& matrix, Index size, Index i) const {
+    return row_of(matrix, places_[i].row, places_[i].head * size);
   }
 
-  Matrix head_rows(const Matrix& matrix, Index key, Index keys) const {
+  Matrix head_rows(const Matrix& matrix, Index size, const KeyTile& keys) const {
+    const Index key = keys.first;
     const Index row = span_.pages.empty()
                           ? span_.begin + key
                           : span_.pages[key / kPageTokens] * kPageTokens + key % kPageTokens;
-    return matrix.block(row, keys, key_head_ * op_.head_size, op_.head_size);
+    return matrix.block(row, keys.count, key_head_ * size, size);
   }
 
-  template <class Body>
-  void for_key_tiles(const Body& body) const {
-    const Index end = positions_.back() + Index{1};
-    Index key = op_.window > 0 ? std::max<Index>(positions_.front() + 1 - op_.window, 0) : 0;
-    while (key < end) {
-      const Index keys = std::min(kPageTokens - key % kPageTokens, end - key);
-      body(key, keys);
-      key += keys;
-    }
-  }
-
-  std::byte* take_slot() { return std::exchange(memory_, memory_ + slot_bytes(op_)); }
+  std::byte* take_slot() { return std::exchange(memory_, memory_ + slot_bytes_); }
 
   Matrix take_tile(DType type) {
     return Matrix::dense(take_slot(), type, kPageTokens, round_up(count_, kernels_.product.lanes));
   }
 
-  Matrix take_zeros() {
-    const Matrix zeros = Matrix::dense(take_slot(), DType::F32, count_, op_.head_size);
+  Matrix take_zeros(Index size) {
+    const Matrix zeros = Matrix::dense(take_slot(), DType::F32, count_, size);
     std::memset(zeros.data, 0, zeros.size() * sizeof(float));
     return zeros;
   }
 
-  Matrix gather(const Matrix& from) {
-    const Matrix rows = Matrix::dense(take_slot(), from.type, count_, op_.head_size);
+  Matrix gather(const Matrix& from, Index size) {
+    const Matrix rows = Matrix::dense(take_slot(), from.type, count_, size);
     for (Index i = 0; i < count_; ++i) {
-      std::memcpy(rows.at(i), query_row(from, i).data, storage_bytes(from.type, op_.head_size));
+      std::memcpy(rows.at(i), query_row(from, size, i).data, float_bytes(from.type, size));
     }
     return rows;
   }
@@ -191,18 +261,14 @@ class QueryBlock {
     multiply(a, b, {.out = sums, .addend = sums});
   }
 
-  ScoreTile score_tile(Index key, Index keys, const Panels& queries, const Matrix& scores,
+  ScoreTile score_tile(const KeyTile& keys, const Panels& queries, const Matrix& scores,
                        const Matrix& weights) const {
-    const bool all_seen = key + keys <= positions_.front() + 1 &&
-                          (op_.window == 0 || positions_.back() - key < op_.window);
-    const ScoreTile tile = {.scores = scores.row_range(0, keys),
+    const ScoreTile tile = {.scores = scores.row_range(0, keys.count),
                             .scale = op_.scale,
-                            .first_key = key,
-                            .positions = all_seen ? nullptr : positions_.data(),
-                            .window = op_.window,
-                            .weights = weights.row_range(0, keys),
+                            .seen = keys.seen,
+                            .weights = weights.row_range(0, keys.count),
                             .soft_cap = op_.soft_cap / op_.scale};
-    multiply(by_key(head_rows(op_.k, key, keys)), queries, {.out = tile.scores});
+    multiply(by_key(head_rows(op_.k, op_.head_size, keys)), queries, {.out = tile.scores});
     if (tile.soft_cap != 0) {
       const Matrix all = Matrix::dense(tile.scores.data, DType::F32, 1, tile.scores.size());
       kernels_.row.activation({Nonlinearity::SoftCap, all, {}, all, tile.soft_cap}, 0);
@@ -217,9 +283,12 @@ class QueryBlock {
   Index group_;
   Index first_;
   Index count_;
+  Index value_size_;
+  Index slot_bytes_;
   std::byte* memory_;
   std::byte* spare_ = take_slot();
-  std::array<std::int32_t, kQueryBlock> positions_{};
+  VisibleKeys keys_;
+  std::array<Place, kQueryBlock> places_;
 };
 
 }  // namespace
@@ -229,71 +298,113 @@ std::size_t AttentionRunner::span_of_task(Index task) const {
 }
 
 void AttentionRunner::run(const Attention& op) {
+  workers_.reserve_own(QueryBlock::kSlots * QueryBlock::slot_bytes(op));
+  for (std::span<const Span> left = op.spans; !left.empty();) {
+    left = left.subspan(run_some(op, left));
+  }
+}
+
+std::size_t AttentionRunner::run_some(const Attention& op, std::span<const Span> spans) {
+  constexpr Index kPartialBytes = Index{8} << 20;
+  const Index width = op.value_size() + kSoftmaxCols;
   starts_.clear();
   Start next;
-  for (const Span& span : op.spans) {
+  for (const Span& span : spans) {
+    if (storage_bytes(DType::F32, next.row * width) >= kPartialBytes) break;
     starts_.push_back(next);
-    next.task += op.key_heads() * block_count(op, span);
+    const Index parts = forward_parts(op, span);
+    next.task += op.key_heads() * block_count(op, span) * parts;
+    if (parts > 1) next.row += span.length * op.heads() * parts;
   }
-  workers_.reserve_own(QueryBlock::kSlots * QueryBlock::slot_bytes(op));
+  const Matrix partial =
+      Matrix::dense(workers_.shared.reserve(storage_bytes(DType::F32, next.row * width)),
+                    DType::F32, next.row, width);
+
   workers_.pool.run(next.task, [&](Index task, int worker) {
     const std::size_t index = span_of_task(task);
-    const Span& span = op.spans[index];
+    const Span& span = spans[index];
     const Index blocks = block_count(op, span);
+    const Index parts = forward_parts(op, span);
     const Index within = task - starts_[index].task;
-    QueryBlock(workers_.kernels, op, span, within / blocks, within % blocks, workers_.own(worker))
-        .forward();
+    QueryBlock(workers_.kernels, op, span, within / blocks / parts, within % blocks,
+               workers_.own(worker))
+        .forward(within / blocks % parts, parts,
+                 partial.row_range(starts_[index].row, next.row - starts_[index].row));
   });
+
+  for (std::size_t index = 0; index < starts_.size(); ++index) {
+    const Span& span = spans[index];
+    const Index parts = forward_parts(op, span);
+    if (parts == 1) continue;
+    workers_.for_rows(span.length * op.heads(), parts * width, [&](Index query) {
+      join_parts(workers_.kernels, op, span.begin + query / op.heads(), query % op.heads(),
+                 partial.row_range(starts_[index].row + query * parts, parts));
+    });
+  }
+  return starts_.size();
 }
 
 void AttentionRunner::run(const AttentionBackward& op) {
   const Attention& forward = op.forward;
   const Index size = forward.head_size;
+  const Index value_size = forward.value_size();
+  const Index width = size + value_size;
   starts_.clear();
   Start next;
   for (const Span& span : forward.spans) {
     starts_.push_back(next);
-    const Index tasks = forward.key_heads() * part_count(forward, span);
+    const Index tasks = forward.key_heads() * backward_parts(forward, span);
     next.task += tasks;
     next.row += tasks * span.length;
   }
   workers_.reserve_own(QueryBlock::kSlots * QueryBlock::slot_bytes(forward));
-  std::byte* memory = workers_.shared.reserve(storage_bytes(DType::F32, next.row * 2 * size));
+  const Index partial_bytes = storage_bytes(DType::F32, next.row * width);
+  const Index sink_bytes = op.dsinks ? storage_bytes(DType::F32, forward.log_sum.size()) : 0;
+  std::byte* memory = workers_.shared.reserve(partial_bytes + sink_bytes);
+  const Matrix sink_terms =
+      op.dsinks ? Matrix::dense(memory + partial_bytes, DType::F32, forward.q.rows, forward.heads())
+                : Matrix{};
   // A task's sums for dk, and beside them for dv.
   const auto partial_sums = [&](std::size_t index, Index within) {
     const Index length = forward.spans[index].length;
-    return Matrix::dense(memory, DType::F32, next.row, 2 * size)
+    return Matrix::dense(memory, DType::F32, next.row, width)
         .row_range(starts_[index].row + within * length, length);
   };
 
   workers_.pool.run(next.task, [&](Index task, int worker) {
     const std::size_t index = span_of_task(task);
     const Span& span = forward.spans[index];
-    const Index parts = part_count(forward, span);
+    const Index parts = backward_parts(forward, span);
     const Index within = task - starts_[index].task;
     const Matrix sums = partial_sums(index, within);
     std::fill_n(sums.floats(), sums.size(), 0.0F);
     for (Index block = within % parts; block < block_count(forward, span); block += parts) {
       QueryBlock(workers_.kernels, forward, span, within / parts, block, workers_.own(worker))
-          .backward(op, sums.col_range(0, size), sums.col_range(size, size));
+          .backward(op, sums.col_range(0, size), sums.col_range(size, value_size), sink_terms);
     }
   });
 
   const auto blend = workers_.kernels.row.blend;
-  workers_.for_rows(op.dk.rows, 2 * op.dk.cols, [&](Index row) {
+  workers_.for_rows(op.dk.rows, op.dk.cols + op.dv.cols, [&](Index row) {
     const auto after = std::ranges::upper_bound(forward.spans, row, {}, &Span::begin);
     const std::size_t index = after - forward.spans.begin() - 1;
     const Index token = row - forward.spans[index].begin;
-    const Index parts = part_count(forward, forward.spans[index]);
+    const Index parts = backward_parts(forward, forward.spans[index]);
     for (Index head = 0; head < forward.key_heads(); ++head) {
       const Matrix total = partial_sums(index, head * parts);
       for (Index part = 1; part < parts; ++part) {
         const Matrix sums = partial_sums(index, head * parts + part);
-        blend(row_of(sums, token), 1, row_of(total, token), 1, 2 * size);
+        blend(row_of(sums, token), 1, row_of(total, token), 1, width);
       }
       blend(row_of(total, token), 1, row_of(op.dk, row, head * size), 0, size);
-      blend(row_of(total, token, size), 1, row_of(op.dv, row, head * size), 0, size);
+      blend(row_of(total, token, size), 1, row_of(op.dv, row, head * value_size), 0, value_size);
     }
+  });
+
+  workers_.for_rows(op.dsinks.cols, sink_terms.rows, [&](Index head) {
+    double sum = 0;
+    for (Index row = 0; row < sink_terms.rows; ++row) sum += sink_terms.floats(row)[head];
+    op.dsinks.floats()[head] += static_cast<float>(sum);
   });
 }
 

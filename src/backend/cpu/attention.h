@@ -23,6 +23,8 @@ class AttentionRunner {
   };
 
   std::size_t span_of_task(Index task) const;
+  /// Runs as many of `spans` as have room for their partial sums, and says how many.
+  std::size_t run_some(const Attention& op, std::span<const Span> spans);
 
   Workers& workers_;
   std::vector<Start> starts_;

@@ -45,12 +45,20 @@ void add_scaled(std::span<double> sum, double factor, std::span<const double> va
   for (std::size_t i = 0; i < sum.size(); ++i) sum[i] += factor * values[i];
 }
 
+bool sees(const Attention& op, Index token, Index own_position, Index position) {
+  if (op.window > 0 && own_position - position >= op.window) return false;
+  if (op.chunk > 0 && own_position / op.chunk != position / op.chunk) return false;
+  if (op.selection.bits == nullptr) return true;
+  const Index group = position / op.selection.group;
+  return (op.selection.bits[token * op.selection.words + group / 32] >> (group % 32)) % 2 == 1;
+}
+
 /// The rows of k and v that the token `offset` rows into a span sees.
-std::vector<Index> visible_rows(const Span& span, Index offset, Index window) {
+std::vector<Index> visible_rows(const Attention& op, const Span& span, Index offset) {
   const Index last = span.past + offset;
-  const Index first = window > 0 ? std::max<Index>(0, last + 1 - window) : 0;
   std::vector<Index> rows;
-  for (Index p = first; p <= last; ++p) {
+  for (Index p = 0; p <= last; ++p) {
+    if (!sees(op, span.begin + offset, last, p)) continue;
     rows.push_back(span.pages.empty()
                        ? span.begin + p
                        : span.pages[p / kPageTokens] * kPageTokens + p % kPageTokens);
@@ -66,6 +74,7 @@ struct Query {
   std::vector<Index> keys;
   std::vector<double> scores;
   std::vector<double> shares;
+  double sink_share = 0;
   double log_sum = 0;
 };
 
@@ -73,11 +82,13 @@ template <class Visit>
 void for_each_query(const Attention& op, Heads& q, Heads& k, const Visit& visit) {
   for (const Span& span : op.spans) {
     for (Index offset = 0; offset < span.length; ++offset) {
-      Query query{.token = span.begin + offset, .keys = visible_rows(span, offset, op.window)};
+      Query query{.token = span.begin + offset, .keys = visible_rows(op, span, offset)};
       for (; query.head < op.heads(); ++query.head) {
         query.key_head = query.head / (op.heads() / op.key_heads());
         query.scores.clear();
-        double largest = -std::numeric_limits<double>::infinity();
+        const double sink =
+            op.sinks ? get(op.sinks, 0, query.head) : -std::numeric_limits<double>::infinity();
+        double largest = sink;
         for (const Index key : query.keys) {
           double score = op.scale * dot(q.at(query.token, query.head), k.at(key, query.key_head));
           if (op.soft_cap != 0) score = op.soft_cap * std::tanh(score / op.soft_cap);
@@ -85,13 +96,14 @@ void for_each_query(const Attention& op, Heads& q, Heads& k, const Visit& visit)
           largest = std::max(largest, score);
         }
         query.shares = query.scores;
-        double sum = 0;
+        double sum = std::exp(sink - largest);
         for (double& share : query.shares) {
           share = std::exp(share - largest);
           sum += share;
         }
         for (double& share : query.shares) share /= sum;
         query.log_sum = largest + std::log(sum);
+        query.sink_share = std::exp(sink - query.log_sum);
         visit(query);
       }
     }
@@ -115,7 +127,7 @@ void Loops::run(const RopeTable& op) {
 void Loops::run(const Rope& op) {
   const Index pairs = op.table.cols / 2;
   for (Index token = 0; token < op.x.rows; ++token) {
-    for (Index first = 0; first < op.x.cols; first += op.head_size) {
+    for (Index first = op.first_col; first < op.x.cols; first += op.head_size) {
       for (Index i = 0; i < pairs; ++i) {
         const double cos = op.magnitude * get(op.table, token, i);
         const double sin = op.magnitude * get(op.table, token, pairs + i) * (op.inverse ? -1 : 1);
@@ -133,8 +145,8 @@ void Loops::run(const Rope& op) {
 void Loops::run(const Attention& op) {
   Heads q = Heads::read(op.q, op.head_size);
   Heads k = Heads::read(op.k, op.head_size);
-  Heads v = Heads::read(op.v, op.head_size);
-  Heads out = Heads::zeros_like(op.out, op.head_size);
+  Heads v = Heads::read(op.v, op.value_size());
+  Heads out = Heads::zeros_like(op.out, op.value_size());
   for_each_query(op, q, k, [&](const Query& query) {
     for (std::size_t j = 0; j < query.keys.size(); ++j) {
       add_scaled(out.at(query.token, query.head), query.shares[j],
@@ -150,17 +162,19 @@ void Loops::run(const AttentionBackward& op) {
   const Attention& forward = op.forward;
   Heads q = Heads::read(forward.q, forward.head_size);
   Heads k = Heads::read(forward.k, forward.head_size);
-  Heads v = Heads::read(forward.v, forward.head_size);
-  Heads dout = Heads::read(op.dout, forward.head_size);
+  Heads v = Heads::read(forward.v, forward.value_size());
+  Heads dout = Heads::read(op.dout, forward.value_size());
   Heads dq = Heads::zeros_like(op.dq, forward.head_size);
   Heads dk = Heads::zeros_like(op.dk, forward.head_size);
-  Heads dv = Heads::zeros_like(op.dv, forward.head_size);
+  Heads dv = Heads::zeros_like(op.dv, forward.value_size());
+  std::vector<double> dsinks(forward.heads());
   for_each_query(forward, q, k, [&](const Query& query) {
-    const auto& [token, head, key_head, keys, scores, shares, log_sum] = query;
+    const auto& [token, head, key_head, keys, scores, shares, sink_share, log_sum] = query;
     std::vector<double> dshares;
     dshares.reserve(keys.size());
     for (const Index key : keys) dshares.push_back(dot(dout.at(token, head), v.at(key, key_head)));
     const double mean = dot(shares, dshares);
+    dsinks[head] -= sink_share * mean;
     for (std::size_t j = 0; j < keys.size(); ++j) {
       const double slope = forward.scale * soft_cap_slope(scores[j], forward.soft_cap);
       const double dscore = slope * shares[j] * (dshares[j] - mean);
@@ -172,6 +186,9 @@ void Loops::run(const AttentionBackward& op) {
   dq.write(op.dq);
   dk.write(op.dk);
   dv.write(op.dv);
+  for (Index head = 0; op.dsinks && head < forward.heads(); ++head) {
+    set(op.dsinks, 0, head, dsinks[head], true);
+  }
 }
 
 }  // namespace graft::reference

@@ -12,10 +12,9 @@ struct ValueAndSlope {
 };
 
 ValueAndSlope evaluate(Nonlinearity function, double x) {
-  if (function == Nonlinearity::Silu) {
-    const double sigmoid = 1 / (1 + std::exp(-x));
-    return {x * sigmoid, sigmoid * (1 + x * (1 - sigmoid))};
-  }
+  const double sigmoid = 1 / (1 + std::exp(-x));
+  if (function == Nonlinearity::Sigmoid) return {sigmoid, sigmoid * (1 - sigmoid)};
+  if (function == Nonlinearity::Silu) return {x * sigmoid, sigmoid * (1 + x * (1 - sigmoid))};
   constexpr double kCubic = 0.044715;
   const double factor = std::sqrt(2 / std::numbers::pi);
   const double tanh = std::tanh(factor * (x + kCubic * x * x * x));

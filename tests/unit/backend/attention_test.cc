@@ -12,6 +12,7 @@ struct Heads {
   Index count = 0;
   Index key_count = 0;
   Index size = 0;
+  Index value_size = size;
 };
 
 struct AttentionCase {
@@ -21,12 +22,16 @@ struct AttentionCase {
   /// The scores' standard deviation is a third of this.
   double sharpness = 4;
   float soft_cap = 0;
+  Index chunk = 0;
+  bool sinks = false;
 };
 
 std::string describe(const AttentionCase& c) {
   std::string text = fmt::format(
-      "{} heads on {} of size {}, window {}, sharpness {}, cap {}, lengths", c.heads.count,
-      c.heads.key_count, c.heads.size, c.window, c.sharpness, c.soft_cap);
+      "{} heads on {} of size {} and {}, window {}, sharpness {}, cap {}, chunk {}, sinks {}, "
+      "lengths",
+      c.heads.count, c.heads.key_count, c.heads.size, c.heads.value_size, c.window, c.sharpness,
+      c.soft_cap, c.chunk, c.sinks);
   for (const Index length : c.lengths) text += fmt::format(" {}", length);
   return text;
 }
@@ -43,28 +48,35 @@ class AttentionTrial {
     }
     const Index width = c.heads.count * c.heads.size;
     const Index key_width = c.heads.key_count * c.heads.size;
-    const Matrix fused = trial_.random(compute, tokens, width + 2 * key_width);
+    const Index value_width = c.heads.key_count * c.heads.value_size;
+    const Matrix fused = trial_.random(compute, tokens, width + key_width + value_width);
     op_ = {.q = fused.col_range(0, width),
            .k = fused.col_range(width, key_width),
-           .v = fused.col_range(width + key_width, key_width),
+           .v = fused.col_range(width + key_width, value_width),
            .spans = spans_,
            .head_size = c.heads.size,
            .scale = static_cast<float>(c.sharpness / std::sqrt(c.heads.size)),
            .window = c.window,
-           .out = trial_.blank(compute, tokens, width),
+           .out = trial_.blank(compute, tokens, c.heads.count * c.heads.value_size),
            .log_sum = trial_.blank(DType::F32, tokens, c.heads.count),
-           .soft_cap = c.soft_cap};
+           .soft_cap = c.soft_cap,
+           .chunk = c.chunk,
+           .sinks = c.sinks ? trial_.random_vector(c.heads.count) : Matrix{}};
+    trial_.randomize(op_.sinks, -4, 4);
   }
 
   const Attention& op() const { return op_; }
 
   /// Moves keys and values to scattered pages, with NaN wherever no position is.
   void use_cache(const std::vector<Index>& pasts) {
-    constexpr Index kPages = 24;
-    pages_ = trial_.distinct(kPages, kPages);
-    op_.k = trial_.blank(op_.k.type, kPages * kPageTokens, op_.k.cols);
-    op_.v = trial_.blank(op_.k.type, kPages * kPageTokens, op_.k.cols, {.gap = 0});
-    op_.log_sum = {};
+    Index pages = 3;
+    for (std::size_t i = 0; i < spans_.size(); ++i) {
+      pages += ceil_div(pasts[i] + spans_[i].length, kPageTokens);
+    }
+    pages_ = trial_.distinct(pages, pages);
+    op_.k = trial_.blank(op_.k.type, pages * kPageTokens, op_.k.cols);
+    op_.v = trial_.blank(op_.k.type, pages * kPageTokens, op_.v.cols, {.gap = 0});
+    if (!op_.sinks) op_.log_sum = {};
     Index used = 0;
     for (std::size_t i = 0; i < spans_.size(); ++i) {
       Span& span = spans_[i];
@@ -80,6 +92,25 @@ class AttentionTrial {
     }
   }
 
+  /// For one key head.
+  void read_values_from_keys() { op_.v = op_.k.col_range(0, op_.v.cols); }
+
+  /// Opens each group of keys to each token by chance, unless it holds a position in [from, to).
+  void select(Index group, double share, Index from = 0, Index to = 0) {
+    Index longest = 0;
+    for (const Span& span : spans_) longest = std::max(longest, span.past + span.length);
+    const Index words = ceil_div(longest, 32 * group);
+    const Matrix memory = trial_.blank(DType::F32, op_.q.rows, words, {.gap = 0});
+    auto* bits = reinterpret_cast<std::uint32_t*>(memory.data);
+    Random random(group);
+    for (Index i = 0; i < 32 * memory.size(); ++i) {
+      const Index first = i % (32 * words) * group;
+      const bool barred = first < to && first + group > from;
+      if (barred || random.uniform() >= share) bits[i / 32] &= ~(1U << (i % 32));
+    }
+    op_.selection = {bits, words, group};
+  }
+
   void forward() {
     trial_.compare(op_,
                    {{"out", op_.out, {share_error()}}, {"log_sum", op_.log_sum, {f32_error()}}});
@@ -88,14 +119,19 @@ class AttentionTrial {
   void forward_and_backward() {
     forward();
     const auto like = [&](const Matrix& m) { return trial_.blank(m.type, m.rows, m.cols); };
-    const AttentionBackward back{op_, like(op_.out), like(op_.q), like(op_.k), like(op_.v)};
+    const AttentionBackward back{
+        op_,         like(op_.out), like(op_.q),
+        like(op_.k), like(op_.v),   op_.sinks ? trial_.random_vector(op_.heads()) : Matrix{}};
     trial_.randomize(back.dout);
     // A score's gradient is its share times at most `sharpness`. A key gathers those of each head
     // in its group, whose errors are independent.
     const double gathered = 2 * std::sqrt(op_.q.cols / op_.k.cols) * share_error();
+    // A sink gathers a product with each token's stored output.
+    const double over_tokens = std::sqrt(op_.q.rows * op_.value_size()) * share_error() / 4;
     trial_.compare(back, {{"dq", back.dq, {sharpness_ * share_error()}},
                           {"dk", back.dk, {sharpness_ * gathered / 2}},
-                          {"dv", back.dv, {gathered}}});
+                          {"dv", back.dv, {gathered}},
+                          {"dsinks", back.dsinks, {over_tokens}}});
   }
 
  private:
@@ -160,6 +196,95 @@ TEST_P(CpuBackendTest, AttentionWithASoftCap) {
   }
 }
 
+TEST_P(CpuBackendTest, AttentionWithValuesOfAnotherSize) {
+  for (const Heads heads :
+       {Heads{2, 2, 6, 1}, {4, 2, 10, 7}, {3, 1, 7, 18}, {2, 2, 192, 128}, {2, 1, 48, 70}}) {
+    AttentionTrial(compute(), {heads, {3, 70}}).forward_and_backward();
+    AttentionTrial cached(compute(), {heads, {1, 5}});
+    cached.use_cache({64, 61});
+    cached.forward();
+  }
+  AttentionTrial(compute(), {{2, 2, 10, 6}, {520}}).forward_and_backward();
+}
+
+TEST_P(CpuBackendTest, AttentionWithinChunks) {
+  for (const Index chunk : {1, 2, 7, 63, 64, 65, 130, 1000}) {
+    for (const Index window : {0, 20}) {
+      const AttentionCase c{
+          .heads = {4, 2, 10}, .lengths = {9, 1, 150}, .window = window, .chunk = chunk};
+      AttentionTrial(compute(), c).forward_and_backward();
+      AttentionTrial cached(compute(), c);
+      cached.use_cache({60, 130, 5});
+      cached.forward();
+    }
+  }
+}
+
+TEST_P(CpuBackendTest, AttentionWithSinks) {
+  for (const Index window : {0, 7}) {
+    const AttentionCase c{
+        .heads = {6, 2, 10, 12}, .lengths = {1, 9, 140}, .window = window, .sinks = true};
+    AttentionTrial(compute(), c).forward_and_backward();
+    AttentionTrial cached(compute(), c);
+    cached.use_cache({70, 60, 0});
+    cached.forward();
+  }
+  AttentionTrial(compute(), {.heads = {2, 1, 8}, .lengths = {520}, .sinks = true})
+      .forward_and_backward();
+}
+
+TEST_P(CpuBackendTest, AttentionWithExtremeSinks) {
+  for (const float sink : {-kInfinity, -200.0F, 200.0F, kNan}) {
+    AttentionTrial trial(compute(), {.heads = {2, 1, 8}, .lengths = {70}, .sinks = true});
+    set(trial.op().sinks, 0, 1, sink);
+    trial.forward_and_backward();
+  }
+}
+
+// With few groups open, some queries see nothing at all.
+TEST_P(CpuBackendTest, AttentionToSelectedKeys) {
+  for (const Index group : {1, 3, 4, 64, 100}) {
+    for (const double share : {0.03, 0.6}) {
+      SCOPED_TRACE(fmt::format("group {}, share {}", group, share));
+      const AttentionCase c{.heads = {6, 2, 10},
+                            .lengths = {9, 1, 140},
+                            .window = group == 3 ? 70 : 0,
+                            .sinks = group == 4};
+      AttentionTrial whole(compute(), c);
+      whole.select(group, share);
+      whole.forward_and_backward();
+      AttentionTrial cached(compute(), c);
+      cached.use_cache({60, 300, 5});
+      cached.select(group, share);
+      cached.forward();
+    }
+  }
+}
+
+// A value that was read would leave its NaN in the output, even with a weight of zero.
+TEST_P(CpuBackendTest, AttentionSkipsPagesThatNoQuerySees) {
+  for (const bool by_chunk : {false, true}) {
+    AttentionTrial trial(compute(),
+                         {.heads = {4, 2, 10}, .lengths = {40}, .chunk = by_chunk ? 140 : 0});
+    trial.use_cache({150});
+    if (!by_chunk) trial.select(4, 0.5, 64, 128);
+    set(trial.op().v, trial.op().spans[0].pages[1] * kPageTokens + 30, 0, kNan);
+    trial.forward();
+  }
+}
+
+// Enough work for the pages of one token's past to be shared among the threads.
+TEST_P(CpuBackendTest, AttentionOfManyHeadsToOneLongPast) {
+  for (const bool sparse : {false, true}) {
+    AttentionTrial trial(compute(),
+                         {.heads = {70, 1, 200, 168}, .lengths = {1, 1, 2, 0}, .sinks = sparse});
+    trial.use_cache({1100, 30, 767, 0});
+    trial.read_values_from_keys();
+    if (sparse) trial.select(4, 0.2, 0, 400);
+    trial.forward();
+  }
+}
+
 TEST_P(CpuBackendTest, AttentionWithEmptySpans) {
   AttentionTrial(compute(), {{2, 1, 8}, {}}).forward_and_backward();
   AttentionTrial(compute(), {{2, 1, 8}, {0, 5, 0, 3}}).forward_and_backward();
@@ -221,6 +346,7 @@ TEST_P(CpuBackendTest, RopeOnWholeAndPartHeads) {
         for (const bool inverse : {false, true}) {
           op.neighbour_pairs = neighbours;
           op.inverse = inverse;
+          op.first_col = inverse == neighbours ? 0 : head_size - turned;
           op.magnitude = tokens == 1 ? 1 : 0.8F;
           trial.randomize(op.x);
           trial.compare(op, {{neighbours ? "neighbours" : "halves", op.x, sum_of(2)}});

@@ -89,6 +89,7 @@ TEST_F(Checks, CopyRows) {
   const Matrix table = f32(100000, 4);
   const Matrix rows = bf16(3, 4);
   expect_exact(Copy{f32(3, 4), rows}, {&Copy::to});
+  expect_exact(Copy{.from = f32(3, 4), .to = rows, .row_scales = f32(3, 1)}, {&Copy::row_scales});
   EXPECT_TRUE(passes(Copy{table, rows, Rows{99999, 0, 0}}));
   EXPECT_FALSE(passes(Copy{table, rows, Rows{100000, 0, 0}}));
   EXPECT_FALSE(passes(Copy{table, rows, Rows{0, -1, 0}}));
@@ -106,6 +107,9 @@ TEST_F(Checks, Norm) {
                     &Norm::inverse_deviation});
   expect_refused(op, {[](Norm& n) { n.normalized = {}; }, [](Norm& n) { n.epsilon = -1; },
                       [](Norm& n) { n.weight.cols = n.bias.cols = 0; }});
+  expect_refused(Norm{.x = op.x, .weight = f32(1, 12), .y = op.y, .group = 4},
+                 {[](Norm& n) { n.group = 5; }, [](Norm& n) { n.group = -4; },
+                  [](Norm& n) { n.weight.cols = 4; }});
   using Back = NormBackward;
   expect_exact(Back{bf16(3, 12), op.normalized, op.inverse_deviation, op.weight, true, f32(3, 12),
                     false, f32(1, 4), f32(1, 4)},
@@ -119,7 +123,8 @@ TEST_F(Checks, Rope) {
   expect_exact(RopeTable{positions, frequencies, f32(3, 4)}, {&RopeTable::table});
   const Rope op{bf16(3, 12), f32(3, 4), 6};
   expect_exact(op, {&Rope::x, &Rope::table});
-  expect_refused(op, {[](Rope& r) { r.head_size = 2; }, [](Rope& r) { r.head_size = 0; }});
+  expect_refused(op, {[](Rope& r) { r.head_size = 2; }, [](Rope& r) { r.head_size = 0; },
+                      [](Rope& r) { r.first_col = 3; }, [](Rope& r) { r.first_col = -1; }});
 }
 
 TEST_F(Checks, Attention) {
@@ -136,6 +141,21 @@ TEST_F(Checks, Attention) {
   const Back back{op, bf16(5, 24), bf16(5, 24), bf16(5, 12), bf16(5, 12)};
   expect_exact(back, {&Back::dout, &Back::dq, &Back::dk, &Back::dv});
   expect_refused(back, {[](Back& b) { b.forward.log_sum = {}; }});
+}
+
+TEST_F(Checks, AttentionWithEverything) {
+  const std::vector<Span> spans{{0, 1}, {1, 64}};
+  Attention op{bf16(65, 24), bf16(65, 12), bf16(65, 10), spans, 6, 1, 0, bf16(65, 20), f32(65, 4)};
+  op.sinks = f32(1, 4);
+  op.selection = {reinterpret_cast<const std::uint32_t*>(f32(65, 1).data), 1, 2};
+  expect_exact(op, {&Attention::v, &Attention::out, &Attention::sinks});
+  expect_refused(op,
+                 {[](Attention& a) { a.chunk = -1; }, [](Attention& a) { a.selection.group = 1; },
+                  [](Attention& a) { a.selection.group = 0; }});
+  using Back = AttentionBackward;
+  const Back back{op, bf16(65, 20), bf16(65, 24), bf16(65, 12), bf16(65, 10), f32(1, 4)};
+  expect_exact(back, {&Back::dout, &Back::dv, &Back::dsinks});
+  expect_refused(back, {[](Back& b) { b.forward.sinks = {}; }});
 }
 
 TEST_F(Checks, PagesOfACache) {

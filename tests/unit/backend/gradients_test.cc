@@ -79,18 +79,23 @@ TEST_F(Gradient, OfALookUpIsAnAccumulatingCopy) {
 
 TEST_F(Gradient, OfANorm) {
   for (const bool centered : {false, true}) {
-    const float offset = centered ? 0 : 1;
-    const Norm op{random(3, 14), random(1, 7),  random(1, 7), 0.05F, centered,
-                  random(3, 14), random(3, 14), random(3, 2), offset};
-    const NormBackward back{
-        random(3, 14), op.normalized, op.inverse_deviation, op.weight,   centered,
-        random(3, 14), false,         zeros(1, 7),          zeros(1, 7), offset};
-    const auto forward = [&] { trial.run(op); };
-    forward();
-    trial.run(back);
-    expect_gradient(forward, op.y, back.dy, op.x, back.dx);
-    expect_gradient(forward, op.y, back.dy, op.weight, back.dweight);
-    expect_gradient(forward, op.y, back.dy, op.bias, back.dbias);
+    for (const Index group : {0, 7}) {
+      const float offset = centered ? 0 : 1;
+      const Index weights = group == 0 ? 7 : 14;
+      const Norm op{random(3, 14), random(1, weights), random(1, weights), 0.05F,  centered,
+                    random(3, 14), random(3, 14),      random(3, 2),       offset, false,
+                    group};
+      const NormBackward back{
+          random(3, 14), op.normalized, op.inverse_deviation, op.weight,         centered,
+          random(3, 14), false,         zeros(1, weights),    zeros(1, weights), offset,
+          group};
+      const auto forward = [&] { trial.run(op); };
+      forward();
+      trial.run(back);
+      expect_gradient(forward, op.y, back.dy, op.x, back.dx);
+      expect_gradient(forward, op.y, back.dy, op.weight, back.dweight);
+      expect_gradient(forward, op.y, back.dy, op.bias, back.dbias);
+    }
   }
 }
 
@@ -103,7 +108,7 @@ TEST_F(Gradient, OfRopeIsItsInverse) {
   for (const bool neighbours : {false, true}) {
     const auto turn = [&](const Matrix& from, const Matrix& to, bool inverse) {
       trial.run(Copy{from, to});
-      trial.run(Rope{to, table, 6, inverse, neighbours, 1.2F});
+      trial.run(Rope{to, table, 6, inverse, neighbours, 1.2F, 1});
     };
     turn(dy, dx, true);
     expect_gradient([&] { turn(x, y, false); }, y, dy, x, dx);
@@ -126,8 +131,29 @@ TEST_F(Gradient, OfAttention) {
   }
 }
 
+TEST_F(Gradient, OfAttentionWithSinksChunksASelectionAndNarrowValues) {
+  const std::vector<Span> spans{{0, 7}, {7, 2}};
+  const std::vector<std::uint32_t> bits{1, 1, 2, 3, 7, 6, 12, 0, 1};
+  Attention op{random(9, 16), random(9, 8), random(9, 6), spans, 4, 1.3F, 0,
+               random(9, 12), random(9, 4)};
+  op.chunk = 5;
+  op.sinks = random(1, 4);
+  op.selection = {bits.data(), 1, 2};
+  const AttentionBackward back{
+      op,         random_like(op.out), random_like(op.q), random_like(op.k), random_like(op.v),
+      zeros(1, 4)};
+  const auto forward = [&] { trial.run(op); };
+  forward();
+  trial.run(back);
+  expect_gradient(forward, op.out, back.dout, op.q, back.dq);
+  expect_gradient(forward, op.out, back.dout, op.k, back.dk);
+  expect_gradient(forward, op.out, back.dout, op.v, back.dv);
+  expect_gradient(forward, op.out, back.dout, op.sinks, back.dsinks);
+}
+
 TEST_F(Gradient, OfAnActivation) {
-  for (const Nonlinearity function : {Nonlinearity::Silu, Nonlinearity::GeluTanh}) {
+  for (const Nonlinearity function :
+       {Nonlinearity::Silu, Nonlinearity::GeluTanh, Nonlinearity::Sigmoid}) {
     for (const bool gated : {false, true}) {
       const auto gate = [&] { return gated ? random(3, 9) : Matrix{}; };
       const Activation op{function, random(3, 9), gate(), random(3, 9)};

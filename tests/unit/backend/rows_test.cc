@@ -58,6 +58,18 @@ TEST_P(CpuBackendTest, CopyScales) {
   });
 }
 
+TEST_P(CpuBackendTest, CopyScalesEachRow) {
+  for_each_size(compute(), [&](Trial& trial, Index rows, Index cols) {
+    const std::vector<std::int32_t> places = trial.distinct(rows, rows + 4);
+    const Matrix few = trial.random(compute(), rows, cols);
+    const Matrix many = trial.random(DType::F32, rows + 4, cols);
+    const Matrix scales = trial.random(DType::F32, rows, 1);
+    trial.compare(Copy{many, few, places, {}, false, 0.7F, scales}, {{"gathered", few, sum_of(1)}});
+    trial.compare(Copy{few, many, {}, places, true, -0.7F, scales},
+                  {{"added to", many, sum_of(2)}});
+  });
+}
+
 TEST_P(CpuBackendTest, CopyReadsEveryHalfPrecisionValue) {
   for (const DType type : {DType::F16, DType::BF16}) {
     std::vector<std::uint16_t> bits(1 << 16);
@@ -128,7 +140,7 @@ void compare_norm(Trial& trial, const Norm& op, Tolerance tolerance) {
 
 void compare_norm(Trial& trial, const NormBackward& op) {
   const Tolerance over_rows = sum_of(2 * op.dy.size() / op.weight.cols);
-  trial.compare(op, {{"dx", op.dx, norm_tolerance(op.weight.cols)},
+  trial.compare(op, {{"dx", op.dx, norm_tolerance(op.width())},
                      {"dweight", op.dweight, over_rows},
                      {"dbias", op.dbias, over_rows}});
 }
@@ -183,6 +195,27 @@ TEST_P(CpuBackendTest, NormWithAnOffsetAddedToAStream) {
   });
 }
 
+TEST_P(CpuBackendTest, NormOfGroupsWithWeightsOfTheirOwn) {
+  for (const bool centered : {false, true}) {
+    for_each_size(compute(), [&](Trial& trial, Index rows, Index width) {
+      const Matrix x = trial.random(DType::F32, rows, 3 * width);
+      Norm op = make_norm(trial, compute(), x, x.cols, centered);
+      op.group = width;
+      op.inverse_deviation = trial.blank(DType::F32, rows, 3);
+      compare_norm(trial, op, norm_tolerance(width));
+      compare_norm(trial, NormBackward{.dy = trial.random(compute(), rows, x.cols),
+                                       .normalized = op.normalized,
+                                       .inverse_deviation = op.inverse_deviation,
+                                       .weight = op.weight,
+                                       .centered = centered,
+                                       .dx = trial.blank(DType::F32, rows, x.cols),
+                                       .dweight = trial.random_vector(x.cols),
+                                       .dbias = trial.random_vector(x.cols),
+                                       .group = width});
+    });
+  }
+}
+
 TEST_P(CpuBackendTest, NormOfExtremeRows) {
   for (const bool centered : {false, true}) {
     Trial trial(compute());
@@ -213,7 +246,8 @@ void compare_activation(Trial& trial, Nonlinearity function, const Matrix& x, bo
 }
 
 TEST_P(CpuBackendTest, ActivationWithAndWithoutAGate) {
-  for (const Nonlinearity function : {Nonlinearity::Silu, Nonlinearity::GeluTanh}) {
+  for (const Nonlinearity function :
+       {Nonlinearity::Silu, Nonlinearity::GeluTanh, Nonlinearity::Sigmoid}) {
     for (const bool gated : {false, true}) {
       SCOPED_TRACE(fmt::format("function {}, gated {}", static_cast<int>(function), gated));
       for_each_size(compute(), [&](Trial& trial, Index rows, Index cols) {
@@ -227,7 +261,8 @@ TEST_P(CpuBackendTest, ActivationWithAndWithoutAGate) {
 
 TEST_P(CpuBackendTest, ActivationOfExtremeValues) {
   constexpr std::array kValues{0.0F, 1e-30F, 12.0F, 87.0F, 89.0F, 105.0F, 1e4F, 1e10F, kNan};
-  for (const Nonlinearity function : {Nonlinearity::Silu, Nonlinearity::GeluTanh}) {
+  for (const Nonlinearity function :
+       {Nonlinearity::Silu, Nonlinearity::GeluTanh, Nonlinearity::Sigmoid}) {
     Trial trial(compute());
     const Matrix x = trial.blank(compute(), 2, kValues.size());
     for (Index i = 0; i < x.cols; ++i) {

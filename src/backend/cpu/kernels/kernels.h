@@ -18,10 +18,9 @@ inline constexpr Index kQueryBlock = 64;
 struct ScoreTile {
   Matrix scores;  // [keys, whole vectors of queries], f32: q.k
   float scale = 1;
-  Index first_key = 0;
-  /// Each query's position, or null if every query sees every key.
-  const std::int32_t* positions = nullptr;
-  Index window = 0;
+  /// [2, kQueryBlock]: a query sees key k if bit k % 32 of its word in row k / 32 is set. Null if
+  /// every query sees every key.
+  const std::uint32_t* seen = nullptr;
   Matrix weights;  // compute, as scores
   /// The cap that the scores went through, in their own unit, before `scale`. 0 for none.
   float soft_cap = 0;

@@ -35,12 +35,13 @@ float dot(Row left, Row right, Index count) {
 }
 
 void norm(const Norm& op, Index row) {
-  const Index width = op.weight.cols;
-  const Row weight = f32_row(op.weight.data);
-  const Row bias = f32_row(op.bias.data);
+  const Index width = op.width();
   const Floats offset = splat(op.offset);
   const bool accumulate = op.accumulate;
   for (Index col = 0; col < op.x.cols; col += width) {
+    const Index own = op.group > 0 ? col : 0;
+    const Row weight = f32_row(op.weight.at(0, own));
+    const Row bias = f32_row(row_of(op.bias, 0, own).data);
     const Row x = row_of(op.x, row, col);
     const Row y = row_of(op.y, row, col);
     const Row normalized = row_of(op.normalized, row, col);
@@ -67,11 +68,11 @@ void norm(const Norm& op, Index row) {
 }
 
 void norm_backward(const NormBackward& op, Index row) {
-  const Index width = op.weight.cols;
-  const Row weight = f32_row(op.weight.data);
+  const Index width = op.width();
   const Floats offset = splat(op.offset);
   const bool accumulate = op.accumulate;
   for (Index col = 0; col < op.dy.cols; col += width) {
+    const Row weight = f32_row(op.weight.at(0, op.group > 0 ? col : 0));
     const Row dy = row_of(op.dy, row, col);
     const Row unit = row_of(op.normalized, row, col);
     const Row dx = row_of(op.dx, row, col);
@@ -111,7 +112,7 @@ void rope_neighbours(const Rope& op, Index row) {
       sines[2 * i + 1] = direction * table[pairs + first / 2 + i];
       sines[2 * i] = -sines[2 * i + 1];
     }
-    for (Index col = first; col < op.x.cols; col += op.head_size) {
+    for (Index col = op.first_col + first; col < op.x.cols; col += op.head_size) {
       const Row head = row_of(op.x, row, col);
       for_vectors(count, [&](Index at, auto extent) GRAFT_LAMBDA {
         const Floats own = load(head, at, extent);
@@ -128,7 +129,7 @@ void rope_halves(const Rope& op, Index row) {
   const Row table = f32_row(op.table.at(row));
   const Floats magnitude = splat(op.magnitude);
   const Floats direction = splat(op.inverse ? -op.magnitude : op.magnitude);
-  for (Index col = 0; col < op.x.cols; col += op.head_size) {
+  for (Index col = op.first_col; col < op.x.cols; col += op.head_size) {
     const Row head = row_of(op.x, row, col);
     for_vectors(pairs, [&](Index at, auto extent) GRAFT_LAMBDA {
       const Floats cosine = magnitude * load(table, at, extent);
@@ -158,14 +159,21 @@ HWY_INLINE Floats tanh(Floats x) {
   return hn::IfThenElse(hn::Abs(x) < splat(0.4F), hn::MulAdd(series * square, x, x), far);
 }
 
+struct Point {
+  Floats value;
+  Floats slope;
+};
+
+HWY_INLINE Point sigmoid(Floats x) {
+  const Floats small = exp2(hn::Abs(x) * splat(-kLog2E));
+  const Floats larger = splat(1) / (splat(1) + small);
+  const Floats smaller = small * larger;
+  return {hn::IfThenElse(x < splat(0), smaller, larger), smaller * larger};
+}
+
 // SiLU and GELU are both x * sigmoid(z), with z = x * (linear + cubic * x^2).
 class SigmoidGate {
  public:
-  struct Point {
-    Floats value;
-    Floats slope;
-  };
-
   explicit HWY_INLINE SigmoidGate(Nonlinearity function)
       : linear_(function == Nonlinearity::Silu ? 1 : kGeluLinear),
         cubic_(function == Nonlinearity::Silu ? 0 : kGeluLinear * 0.044715F) {}
@@ -204,6 +212,8 @@ void activation(const Activation& op, Index row) {
     const Floats cap = splat(op.soft_cap);
     const Floats inverse = splat(1 / op.soft_cap);
     apply([&](Floats values) GRAFT_LAMBDA { return cap * tanh(values * inverse); });
+  } else if (op.function == Nonlinearity::Sigmoid) {
+    apply([](Floats values) GRAFT_LAMBDA { return sigmoid(values).value; });
   } else {
     const SigmoidGate gate(op.function);
     apply([&](Floats values) GRAFT_LAMBDA { return gate.at(values).value; });
@@ -211,22 +221,29 @@ void activation(const Activation& op, Index row) {
 }
 
 void activation_backward(const ActivationBackward& op, Index row) {
-  const SigmoidGate function(op.function);
   const Row x = row_of(op.x, row);
   const Row up = row_of(op.up, row);
   const Row dy = row_of(op.dy, row);
   const Row dx = row_of(op.dx, row);
   const Row dup = row_of(op.dup, row);
-  for_vectors(op.x.cols, [&](Index at, auto extent) GRAFT_LAMBDA {
-    const SigmoidGate::Point point = function.at(load(x, at, extent));
-    Floats gradient = load(dy, at, extent);
-    if (up) {
-      const Floats factor = load(up, at, extent);
-      store(gradient * point.value, dup, at, extent);
-      gradient *= factor;
-    }
-    store(gradient * point.slope, dx, at, extent);
-  });
+  const auto apply = [&](const auto& function) GRAFT_LAMBDA {
+    for_vectors(op.x.cols, [&](Index at, auto extent) GRAFT_LAMBDA {
+      const Point point = function(load(x, at, extent));
+      Floats gradient = load(dy, at, extent);
+      if (up) {
+        const Floats factor = load(up, at, extent);
+        store(gradient * point.value, dup, at, extent);
+        gradient *= factor;
+      }
+      store(gradient * point.slope, dx, at, extent);
+    });
+  };
+  if (op.function == Nonlinearity::Sigmoid) {
+    apply([](Floats values) GRAFT_LAMBDA { return sigmoid(values); });
+  } else {
+    const SigmoidGate gate(op.function);
+    apply([&](Floats values) GRAFT_LAMBDA { return gate.at(values); });
+  }
 }
 
 void dropout(const Dropout& op, Index row) {

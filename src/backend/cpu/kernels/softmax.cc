@@ -34,32 +34,27 @@ class CapSlope {
 class ScoreColumn {
  public:
   HWY_INLINE ScoreColumn(const ScoreTile& tile, Index query)
-      : last_(hn::Zero(IntTag())),
-        before_first_(hn::Set(IntTag(), -1)),
+      : first_keys_(hn::Zero(BitsTag())),
+        last_keys_(hn::Zero(BitsTag())),
         scores_(f32_row(tile.scores.at(0, query))),
         stride_(tile.scores.row_stride),
-        masked_(tile.positions != nullptr) {
+        masked_(tile.seen != nullptr) {
     if (!masked_) return;
-    last_ = hn::LoadU(IntTag(), tile.positions + query) -
-            hn::Set(IntTag(), static_cast<std::int32_t>(tile.first_key));
-    if (tile.window > 0) {
-      const Index window =
-          std::min<Index>(tile.window, std::numeric_limits<std::int32_t>::max() / 2);
-      before_first_ = last_ - hn::Set(IntTag(), static_cast<std::int32_t>(window));
-    }
+    first_keys_ = hn::LoadU(BitsTag(), tile.seen + query);
+    last_keys_ = hn::LoadU(BitsTag(), tile.seen + kQueryBlock + query);
   }
 
   HWY_INLINE Floats at(Index key) const {
     const Floats scores = load(scores_, key * stride_);
     if (!masked_) return scores;
-    const auto index = hn::Set(IntTag(), static_cast<std::int32_t>(key));
-    const auto seen = hn::AndNot(index > last_, index > before_first_);
+    const auto seen =
+        hn::TestBit(key < 32 ? first_keys_ : last_keys_, hn::Set(BitsTag(), 1U << (key & 31)));
     return hn::IfThenElse(hn::RebindMask(FloatTag(), seen), scores, splat(-kInfinity));
   }
 
  private:
-  hn::Vec<IntTag> last_;
-  hn::Vec<IntTag> before_first_;
+  Bits first_keys_;
+  Bits last_keys_;
   Row scores_;
   Index stride_;
   bool masked_;
