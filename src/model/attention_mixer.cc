@@ -24,7 +24,7 @@ std::array<Value, kMaxLinears> project(Pass& pass, const BlockContext& block,
           columns(pass, all, queries + keys, keys)};
 }
 
-// Queries or keys, made ready for their product.
+// Queries or keys, made ready for their product. A norm is as wide as one head, or as all of them.
 Value normalize_and_turn(Pass& pass, const BlockContext& block, const AttentionSpec& spec,
                          Value heads, Role head_norm) {
   if (spec.head_norms) heads = norm(pass, heads, block[head_norm], block.norm_settings());
@@ -32,6 +32,8 @@ Value normalize_and_turn(Pass& pass, const BlockContext& block, const AttentionS
     rope(pass, heads,
          {block.rope_tables[spec.rope], spec.head_size, spec.neighbour_pairs, spec.rope_magnitude});
   }
+  if (spec.unit_heads)
+    heads = weightless_norm(pass, heads, spec.head_size, block.spec.norm.epsilon);
   return heads;
 }
 
@@ -48,7 +50,16 @@ void run_sublayer(Pass& pass, const BlockContext& block, const AttentionSpec& sp
   ensure(!spec.keys_as_values || spec.value_norm, "values that RoPE on the keys leaves alone");
   const auto projected = project(pass, block, spec, place.x);
   auto [q, k, v] = std::tuple(projected[0], projected[1], projected[2]);
+  Value gate;
+  if (spec.output_gate) {
+    const auto parts = split_heads(pass, q, spec.heads, spec.head_size);
+    q = parts[0];
+    gate = parts[1];
+  }
   q = normalize_and_turn(pass, block, spec, q, Role::QueryNorm);
+  if (const auto& [scale, period] = spec.temperature; scale != 0) {
+    scale_by_position(pass, q, scale, period);
+  }
   if (!spec.reuses_keys) {
     if (spec.value_norm) v = weightless_norm(pass, v, spec.head_size, block.spec.norm.epsilon);
     k = normalize_and_turn(pass, block, spec, k, Role::KeyNorm);
@@ -58,8 +69,12 @@ void run_sublayer(Pass& pass, const BlockContext& block, const AttentionSpec& sp
     k = share(pass, k, place.state.shared.at(spec.shared_slot).keys);
     v = share(pass, v, place.state.shared.at(spec.shared_slot).values);
   }
-  const Value mixed =
-      attend(pass, q, k, v, {spec.head_size, spec.scale, spec.window, spec.soft_cap, cache});
+  AttentionSettings settings{spec.head_size, spec.scale, spec.window,
+                             spec.soft_cap,  cache,      spec.chunk};
+  if (spec.sinks) settings.sinks = block[Role::AttentionSinks].weight;
+  ensure(spec.indexer.heads == 0, "no family to ask for an indexer");
+  Value mixed = attend(pass, q, k, v, settings);
+  if (spec.output_gate) mixed = activate(pass, Nonlinearity::Sigmoid, gate, mixed);
   add_output(pass, block, mixed, Role::AttentionOutput, place);
 }
 

@@ -1,6 +1,23 @@
 #include "ops/attention.h"
 
+#include <cmath>
+
 namespace graft {
+namespace {
+
+// Neighbouring rows with the same factor make one operation.
+void scale_rows(Pass& pass, const Matrix& x, float scale, Index period) {
+  const auto periods = [&](Index row) { return (pass.batch.positions[row] + Index{1}) / period; };
+  for (Index first = 0, end = 0; first < x.rows; first = end) {
+    while (end < x.rows && periods(end) == periods(first)) ++end;
+    if (periods(first) == 0) continue;
+    const Matrix rows = x.row_range(first, end - first);
+    const float factor = 1 + scale * std::log1p(static_cast<float>(periods(first)));
+    pass.run(Copy{.from = rows, .to = rows, .scale = factor});
+  }
+}
+
+}  // namespace
 
 Matrix rope_table(Pass& pass, FunctionRef<std::span<const float>(Index length)> frequencies) {
   const Batch& batch = pass.batch;
@@ -21,12 +38,73 @@ Matrix rope_table(Pass& pass, FunctionRef<std::span<const float>(Index length)> 
 
 void rope(Pass& pass, const Value& x, const RopeSettings& settings) {
   const auto turn = [settings](const Matrix& values, bool inverse) {
-    return Rope{values,  settings.table,           settings.head_size,
-                inverse, settings.neighbour_pairs, settings.magnitude};
+    return Rope{values,
+                settings.table,
+                settings.head_size,
+                inverse,
+                settings.neighbour_pairs,
+                settings.magnitude,
+                settings.first_col};
   };
   pass.run(turn(x.data, false));
   if (x.gradient == nullptr) return;
   pass.tape.record([x, turn](Pass& back) { back.run(turn(x.gradient->matrix, true)); });
+}
+
+void scale_by_position(Pass& pass, const Value& x, float scale, Index period) {
+  scale_rows(pass, x.data, scale, period);
+  if (x.gradient == nullptr) return;
+  pass.tape.record(
+      [x, scale, period](Pass& back) { scale_rows(back, x.gradient->matrix, scale, period); });
+}
+
+Matrix by_head(const Matrix& x, Index heads) {
+  ensure(x.row_major() && x.row_stride == x.cols && x.cols % heads == 0,
+         "whole heads with nothing between their rows");
+  return Matrix::dense(x.data, x.type, x.rows * heads, x.cols / heads);
+}
+
+std::array<Value, 2> split_heads(Pass& pass, const Value& x, Index heads, Index first_size) {
+  const auto part = [&](Index first, Index size) {
+    const Value y =
+        pass.value(pass.take(pass.compute, x.data.rows, heads * size), x.gradient != nullptr);
+    pass.run(Copy{by_head(x.data, heads).col_range(first, size), by_head(y.data, heads)});
+    if (y.gradient == nullptr) return y;
+    pass.tape.record([x, y, heads, first, size](Pass& back) {
+      back.run(Copy{by_head(y.gradient->matrix, heads),
+                    by_head(back.gradient_for(x), heads).col_range(first, size)});
+    });
+    return y;
+  };
+  return {part(0, first_size), part(first_size, x.data.cols / heads - first_size)};
+}
+
+Value extend_heads(Pass& pass, const Value& own, Index heads, const Value& shared) {
+  const Index own_size = own.data.cols / heads;
+  const Index size = own_size + shared.data.cols;
+  const Value y = pass.value(pass.take(pass.compute, own.data.rows, heads * size),
+                             own.gradient != nullptr || shared.gradient != nullptr);
+  pass.run(Copy{by_head(own.data, heads), by_head(y.data, heads).col_range(0, own_size)});
+  for (Index col = own_size; col < y.data.cols; col += size) {
+    pass.run(Copy{shared.data, y.data.col_range(col, shared.data.cols)});
+  }
+  if (y.gradient == nullptr) return y;
+  pass.tape.record([own, shared, y, heads, own_size, size](Pass& back) {
+    const Matrix dy = y.gradient->matrix;
+    if (const Matrix down = back.gradient_for(own)) {
+      back.run(Copy{by_head(dy, heads).col_range(0, own_size), by_head(down, heads)});
+    }
+    const Matrix dshared = back.gradient_for(shared);
+    if (!dshared) return;
+    const ArenaScope temporaries(back.scratch);
+    const Matrix sums = back.scratch.take(DType::F32, dshared.rows, dshared.cols);
+    for (Index col = own_size; col < dy.cols; col += size) {
+      back.run(
+          Copy{.from = dy.col_range(col, sums.cols), .to = sums, .accumulate = col > own_size});
+    }
+    back.run(Copy{sums, dshared});
+  });
+  return y;
 }
 
 Value attend(Pass& pass, const Value& q, const Value& k, const Value& v,
@@ -38,8 +116,10 @@ Value attend(Pass& pass, const Value& q, const Value& k, const Value& v,
                .head_size = settings.head_size,
                .scale = settings.scale,
                .window = settings.window,
-               .out = pass.take(pass.compute, q.data.rows, q.data.cols),
-               .soft_cap = settings.soft_cap};
+               .soft_cap = settings.soft_cap,
+               .chunk = settings.chunk,
+               .sinks = settings.sinks.value,
+               .selection = settings.selection};
   if (settings.cache != nullptr) {
     op.k = settings.cache->keys;
     op.v = settings.cache->values;
@@ -48,12 +128,14 @@ Value attend(Pass& pass, const Value& q, const Value& k, const Value& v,
     pass.run(Copy{.from = k.data, .to = op.k, .to_rows = pass.batch.cache_rows});
     pass.run(Copy{.from = v.data, .to = op.v, .to_rows = pass.batch.cache_rows});
   }
-  const Value out = pass.value(op.out, q.gradient || k.gradient || v.gradient);
+  op.out = pass.take(pass.compute, q.data.rows, op.heads() * op.value_size());
+  const Value out =
+      pass.value(op.out, q.gradient || k.gradient || v.gradient || settings.sinks.trains());
   if (out.gradient != nullptr) {
     op.log_sum = pass.saved.take(DType::F32, q.data.rows, op.heads());
-    pass.tape.record([op, q, k, v, out](Pass& back) {
+    pass.tape.record([op, q, k, v, out, dsinks = settings.sinks.gradient](Pass& back) {
       back.run(AttentionBackward{op, out.gradient->matrix, back.gradient_or_spare(q),
-                                 back.gradient_or_spare(k), back.gradient_or_spare(v)});
+                                 back.gradient_or_spare(k), back.gradient_or_spare(v), dsinks});
     });
   }
   pass.run(op);

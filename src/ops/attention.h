@@ -14,10 +14,25 @@ struct RopeSettings {
   Index head_size = 0;
   bool neighbour_pairs = false;
   float magnitude = 1;
+  /// This many columns of each head come before those that turn.
+  Index first_col = 0;
 };
 
 /// Turns `x` in place.
 void rope(Pass& pass, const Value& x, const RopeSettings& settings);
+
+/// Multiplies each row of `x`, in place, by 1 + scale * log(1 + floor((position + 1) / period)).
+void scale_by_position(Pass& pass, const Value& x, float scale, Index period);
+
+/// Each of the `heads` of a dense `x` has two parts. Gives all first parts, of `first_size` columns
+/// each, and all second parts.
+std::array<Value, 2> split_heads(Pass& pass, const Value& x, Index heads, Index first_size);
+
+/// Each of the `heads` of a dense `own`, followed by all of `shared`.
+Value extend_heads(Pass& pass, const Value& own, Index heads, const Value& shared);
+
+/// A dense matrix with a row for each head of each of its rows.
+Matrix by_head(const Matrix& x, Index heads);
 
 struct AttentionSettings {
   Index head_size = 0;
@@ -26,6 +41,11 @@ struct AttentionSettings {
   float soft_cap = 0;
   /// If given, attention reads it, after storing `k` and `v` in it unless they are absent.
   const BlockCache* cache = nullptr;
+  Index chunk = 0;
+  /// Optional, [1, heads].
+  Parameter sinks;
+  /// Its bits must last until the backward pass.
+  KeySelection selection;
 };
 
 Value attend(Pass& pass, const Value& q, const Value& k, const Value& v,
