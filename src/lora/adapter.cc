@@ -10,44 +10,12 @@
 #include "base/machine.h"
 #include "base/random.h"
 #include "base/units.h"
-#include "lora/peft_config.h"
+#include "lora/factors.h"
+#include "lora/targets.h"
 #include "tensor/buffer.h"
 
 namespace graft {
 namespace {
-
-bool is_target(const ModuleSpec& module, std::string_view target) {
-  if (target == kAllLinear) return module.kind == ModuleKind::Linear && module.role != Role::Head;
-  return module.is_matrix() && has_ending(module.name, target);
-}
-
-[[noreturn]] void refuse_target(const Checkpoint& model, std::string_view target) {
-  std::set<std::string_view> seen;
-  std::string choices(kAllLinear);
-  for (const ModuleSpec& module : model.modules()) {
-    if (module.is_matrix() && seen.insert(last_part(module.name)).second) {
-      choices += fmt::format(", {}", last_part(module.name));
-    }
-  }
-  fail_input(
-      "the target '{:.200}' names no linear layer or embedding of this model; choose from {}",
-      target, choices);
-}
-
-std::set<ModuleId> find_targets(const Checkpoint& model, std::span<const std::string> targets) {
-  if (targets.empty()) refuse_target(model, "");
-  std::set<ModuleId> chosen;
-  for (const std::string& target : targets) {
-    bool found = false;
-    for (ModuleId id = 0; id < model.modules().size(); ++id) {
-      if (!is_target(model.modules()[id], target)) continue;
-      chosen.insert(id);
-      found = true;
-    }
-    if (!found) refuse_target(model, target);
-  }
-  return chosen;
-}
 
 // Box and Muller's method.
 double standard_normal(Random& random) {
@@ -95,15 +63,27 @@ float AdapterData::scale(const LoraPair& pair) const {
   return static_cast<float>(pair.alpha / (rslora ? std::sqrt(rank) : rank));
 }
 
+void check_dropout(const AdapterData& adapter, const Checkpoint& model, double dropout) {
+  for (const LoraPair& pair : adapter.pairs) {
+    const ModuleSpec& module = model.modules()[pair.module];
+    if (dropout == 0 || !is_parameter(module)) continue;
+    fail_input(
+        "--dropout does not go with LoRA on '{}': PEFT adapts it through 'target_parameters', "
+        "which has no dropout; leave out one of the two",
+        module.name);
+  }
+}
+
 AdapterData make_adapter(const Checkpoint& model, const NewAdapter& settings) {
   const Index rank = settings.rank;
   if (rank < 1 || rank > kMaxLoraRank) {
     fail_input("the rank is {}, but must be from 1 to {}", rank, kMaxLoraRank);
   }
-  const std::set<ModuleId> targets = find_targets(model, settings.targets);
+  const std::set<ModuleId> targets = find_targets(model.modules(), settings.targets);
   Index values = 0;
   for (const ModuleId id : targets) {
-    values += rank * (model.modules()[id].in + model.modules()[id].out);
+    const ModuleSpec& module = model.modules()[id];
+    values += element_count(shape_of_a(module, rank)) + element_count(shape_of_b(module, rank));
   }
   const Index bytes = storage_bytes(DType::F32, values);
   if (const Index available = available_memory(); bytes > available) {
@@ -116,12 +96,12 @@ AdapterData make_adapter(const Checkpoint& model, const NewAdapter& settings) {
   AdapterData adapter{.rslora = settings.rslora, .storage = buffer};
   for (const ModuleId id : targets) {
     const ModuleSpec& module = model.modules()[id];
-    const std::span<float> a = rest.first(rank * module.in);
-    const std::span<float> b = rest.subspan(a.size(), module.out * rank);
+    const std::span<float> a = rest.first(element_count(shape_of_a(module, rank)));
+    const std::span<float> b = rest.subspan(a.size(), element_count(shape_of_b(module, rank)));
     rest = rest.subspan(a.size() + b.size());
     draw(module, settings.seed, a, b);
-    adapter.pairs.push_back({id, StoredTensor::of(a, {rank, module.in}),
-                             StoredTensor::of(b, {module.out, rank}), settings.alpha});
+    adapter.pairs.push_back({id, StoredTensor::of(a, shape_of_a(module, rank)),
+                             StoredTensor::of(b, shape_of_b(module, rank)), settings.alpha});
   }
   return adapter;
 }

@@ -17,7 +17,6 @@ constexpr std::array kUnimplementedKeys = {"alora_invocation_tokens",
                                            "lora_bias",
                                            "megatron_config",
                                            "monteclora_config",
-                                           "target_parameters",
                                            "trainable_token_indices",
                                            "use_bdlora",
                                            "use_dora",
@@ -53,6 +52,7 @@ constexpr std::array kKnownKeys = {"alpha_pattern",
                                    "revision",
                                    "runtime_config",
                                    "target_modules",
+                                   "target_parameters",
                                    "task_type",
                                    "use_rslora"};
 
@@ -148,13 +148,18 @@ Value PeftConfig::PerModule<Value>::of(Names module) const {
 PeftConfig::PeftConfig(const Config& config, Reporter& reporter) {
   refuse_unimplemented(config, reporter);
   base_model = config.text("base_model_name_or_path", "");
+  version = config.text("peft_version", "");
   rslora = config.flag("use_rslora", false);
   dropout = config.number("lora_dropout", 0);
   if (dropout < 0 || dropout >= 1) config.refuse("lora_dropout", "but must be from 0 to below 1");
   trains_biases = config.text("bias", "none") != "none";
   keeps_tie = config.flag("ensure_weight_tying", false);
 
-  if (!config.is_set("target_modules")) config.refuse("target_modules", "so nothing is adapted");
+  if (config.is_text("target_parameters")) config.refuse("target_parameters", "but must be a list");
+  parameters_.endings = read_list(config, "target_parameters");
+  if (!config.is_set("target_modules") && parameters_.endings.empty()) {
+    config.refuse("target_modules", "so nothing is adapted");
+  }
   all_linear_ = config.is_text("target_modules") && config.text("target_modules", "") == kAllLinear;
   targets_ = Selection::read(config, "target_modules");
   excluded_ = Selection::read(config, "exclude_modules");
@@ -200,6 +205,11 @@ bool PeftConfig::targets(Names module, bool in_all_linear) const {
     return targets_.has(name) && (layers_.empty() || targets_.pattern ||
                                   is_in(targets_.endings, name) || in_chosen_layer(name));
   });
+}
+
+bool PeftConfig::targets_parameter(Names tensor) const {
+  return std::ranges::any_of(tensor,
+                             [&](const std::string& name) { return parameters_.has(name); });
 }
 
 bool PeftConfig::saves(Names module) const {

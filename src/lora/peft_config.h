@@ -25,6 +25,10 @@ inline std::string_view last_part(std::string_view name) {
   return name.substr(name.rfind('.') + 1);
 }
 
+inline std::string_view last_two_parts(std::string_view name) {
+  return name.substr(name.substr(0, name.rfind('.')).rfind('.') + 1);
+}
+
 /// adapter_config.json, with PEFT's rules for which module gets what.
 class PeftConfig {
  public:
@@ -39,12 +43,16 @@ class PeftConfig {
 
   /// Whether the module has a LoRA pair. `in_all_linear` says if "all-linear" would take it.
   bool targets(Names module, bool in_all_linear) const;
+  /// Whether `target_parameters` gives a pair to the tensor of these names.
+  bool targets_parameter(Names tensor) const;
   /// Whether the module, or one that holds it, is in `modules_to_save`.
   bool saves(Names module) const;
   Index rank(Names module) const;
   double alpha(Names module) const;
 
   std::string base_model;
+  /// Empty for releases before 0.18.
+  std::string version;
   bool rslora = false;
   double dropout = 0;
   bool trains_biases = false;
@@ -74,6 +82,7 @@ class PeftConfig {
 
   bool all_linear_ = false;
   Selection targets_;
+  Selection parameters_;
   Selection excluded_;
   std::vector<std::string> saved_;
   std::vector<Index> layers_;

@@ -1,5 +1,6 @@
 #include "lora/peft_folder.h"
 
+#include <algorithm>
 #include <array>
 
 #include "base/error.h"
@@ -21,6 +22,21 @@ constexpr std::array kEndings = {
     Ending{".weight", &PeftModule::weight},      Ending{".bias", &PeftModule::bias},
 };
 
+// In the order in which PEFT wraps them, so the first is the innermost `base_layer`.
+constexpr std::array kExpertParameters = {".gate_up_proj", ".down_proj"};
+
+// Where transformers 4 had one module for each expert's w1, w2 and w3.
+constexpr std::string_view kOldBlock = ".block_sparse_moe.";
+constexpr std::string_view kNewBlock = ".mlp.";
+constexpr std::array<std::pair<std::string_view, std::string_view>, 3> kOldLayers = {
+    {{".w1", ".gate_proj"}, {".w2", ".down_proj"}, {".w3", ".up_proj"}}};
+
+bool replace(std::string& name, std::string_view from, std::string_view to) {
+  const std::size_t place = name.find(from);
+  if (place != std::string::npos) name.replace(place, from.size(), to);
+  return place != std::string::npos;
+}
+
 // Takes one part out of a dotted name, if it is there.
 bool remove_part(std::string& name, std::string_view part) {
   const std::size_t place = (name + ".").find(fmt::format(".{}.", part));
@@ -33,21 +49,41 @@ struct Place {
   Slot slot;
 };
 
-std::optional<Place> place_of(std::string name) {
+// The wrappers of one module's parameters are nested, and their names do not say which is which.
+std::optional<std::string> wrapped(const std::string& module, std::size_t depth,
+                                   const PeftConfig& config) {
+  std::vector<std::string> parameters;
+  for (const char* ending : kExpertParameters) {
+    const std::string name = module + ending;
+    if (last_part(module) == "experts" && config.targets_parameter({&name, 1})) {
+      parameters.push_back(name);
+    }
+  }
+  if (parameters.empty()) parameters.push_back(module);
+  if (depth >= parameters.size()) return {};
+  return parameters[parameters.size() - 1 - depth];
+}
+
+std::optional<Place> place_of(std::string name, const PeftConfig& config) {
   constexpr std::string_view kPeftPrefix = "base_model.model.";
   if (name.starts_with(kPeftPrefix)) name.erase(0, kPeftPrefix.size());
   // PEFT's wrappers, and the adapter's own name, which a raw state dict keeps.
-  for (const char* part : {"base_layer", "modules_to_save", "default"}) remove_part(name, part);
+  std::size_t depth = 0;
+  while (depth <= kExpertParameters.size() && remove_part(name, "base_layer")) ++depth;
+  for (const char* part : {"modules_to_save", "default"}) remove_part(name, part);
   const bool original = remove_part(name, "original_module");
-  for (auto [text, slot] : kEndings) {
-    if (!name.ends_with(text)) continue;
-    name.resize(name.size() - text.size());
-    if (name.find(".lora_") != std::string::npos) break;
-    if (original && slot == &PeftModule::weight) slot = &PeftModule::original_weight;
-    if (original && slot == &PeftModule::bias) slot = &PeftModule::original_bias;
-    return Place{name, slot};
+  const auto ending =
+      std::ranges::find_if(kEndings, [&](const Ending& e) { return name.ends_with(e.text); });
+  const Slot slot = ending == kEndings.end() ? &PeftModule::weight : ending->slot;
+  if (ending != kEndings.end()) name.resize(name.size() - ending->text.size());
+  if (name.find(".lora_") != std::string::npos) return {};
+  if (slot == &PeftModule::weight) {
+    return Place{name, original ? &PeftModule::original_weight : slot};
   }
-  return {};
+  if (slot == &PeftModule::bias) return Place{name, original ? &PeftModule::original_bias : slot};
+  const std::optional<std::string> module = wrapped(name, depth, config);
+  if (!module) return {};
+  return Place{*module, slot};
 }
 
 bool is_file(const Path& path) {
@@ -90,6 +126,39 @@ const std::string& PeftModule::example() const {
   return name;
 }
 
+std::string module_key(std::string_view name) {
+  std::string key(bare_name(name));
+  if (!replace(key, kOldBlock, kNewBlock)) return key;
+  for (const auto& [old_name, new_name] : kOldLayers) {
+    if (key.ends_with(old_name)) replace(key, old_name, new_name);
+  }
+  return key;
+}
+
+std::string PeftFolder::trained_name(std::string_view key) const {
+  if (const auto found = modules.find(key); found != modules.end()) return found->second.name;
+  std::string name = prefix + std::string(key);
+  if (!has_old_names || !replace(name, kNewBlock, kOldBlock)) return name;
+  for (const auto& [old_name, new_name] : kOldLayers) {
+    if (name.ends_with(new_name)) replace(name, new_name, old_name);
+  }
+  return name;
+}
+
+std::optional<PeftFolder::Settings> PeftFolder::settings(const PeftModule& module) const {
+  const std::string target(last_part(module.name));
+  for (const std::string& name : {module.name, module.name + ".weight"}) {
+    const PeftConfig::Names names(&name, 1);
+    if (!config.targets_parameter(names)) continue;
+    return Settings{name == module.name ? std::string(last_two_parts(name)) : target,
+                    config.rank(names), config.alpha(names)};
+  }
+  const PeftConfig::Names names(&module.name, 1);
+  // PEFT lists an embedding's tied head by the embedding's name alone.
+  if (!config.targets(names, true) && !config.keeps_tie) return {};
+  return Settings{target, module.a->tensor.shape[0], config.alpha(names)};
+}
+
 bool is_adapter_folder(const Path& folder) { return is_file(folder / kAdapterConfigFile); }
 
 PeftFolder PeftFolder::open(const Path& folder, Reporter& reporter) {
@@ -101,12 +170,17 @@ PeftFolder PeftFolder::open(const Path& folder, Reporter& reporter) {
   PeftFolder result{PeftConfig(Config::read(folder / kAdapterConfigFile), reporter),
                     open_weights(folder)};
   for (const std::string& name : result.file.names()) {
-    const std::optional<Place> place = place_of(name);
+    const std::optional<Place> place = place_of(name, result.config);
     if (!place) {
       result.unread.push_back(name);
       continue;
     }
-    PeftModule& module = result.modules[std::string(bare_name(place->module))];
+    const std::string key = module_key(place->module);
+    const std::string_view bare = bare_name(place->module);
+    if (key != bare) result.has_old_names = true;
+    if (key != "lm_head")
+      result.prefix = place->module.substr(0, place->module.size() - bare.size());
+    PeftModule& module = result.modules[key];
     module.name = place->module;
     std::optional<NamedTensor>& slot = module.*place->slot;
     const StoredTensor tensor = result.file.get(name);

@@ -18,7 +18,8 @@ struct NamedTensor {
 
 /// What an adapter's file holds for one module.
 struct PeftModule {
-  /// The module's name in the model that the adapter was trained on.
+  /// The module's name in the model that the adapter was trained on. A tensor that is no module's
+  /// `weight` or `bias`, such as fused experts, is a module of its own.
   std::string name;
   /// Both or neither.
   std::optional<NamedTensor> a, b;
@@ -30,17 +31,37 @@ struct PeftModule {
   const std::string& example() const;
 };
 
+/// A module's bare_name, as transformers 5 spells what transformers 4 spelled otherwise.
+std::string module_key(std::string_view name);
+
 /// A PEFT adapter as it lies on the disk, apart from any model.
 struct PeftFolder {
   /// Throws InputError for files that are missing, malformed or use what is not implemented.
   static PeftFolder open(const Path& folder, Reporter& reporter);
 
+  struct Settings {
+    /// The module's short name.
+    std::string target;
+    Index rank = 0;
+    double alpha = 0;
+  };
+
+  /// For a module that has a pair. Nothing if the config does not target it.
+  std::optional<Settings> settings(const PeftModule& module) const;
+
+  /// The name in the model that the adapter was trained on of a module in its body, by module_key.
+  std::string trained_name(std::string_view key) const;
+
   PeftConfig config;
   Safetensors file;
-  /// By bare_name.
+  /// By module_key.
   std::map<std::string, PeftModule, std::less<>> modules;
   /// Tensors that are none of the above.
   std::vector<std::string> unread;
+  /// What the body's modules began with.
+  std::string prefix;
+  /// It has names that module_key changes.
+  bool has_old_names = false;
 };
 
 }  // namespace graft

@@ -1,10 +1,12 @@
 #include <algorithm>
 #include <array>
+#include <cmath>
 #include <set>
 
 #include "base/error.h"
 #include "checkpoint/lazy_module.h"
 #include "lora/adapter.h"
+#include "lora/expert_layout.h"
 #include "lora/gguf_adapter.h"
 #include "lora/peft_folder.h"
 
@@ -14,28 +16,62 @@ namespace {
 constexpr std::string_view kCheckBase = "check that this is the model it was trained on";
 
 bool same_values(const StoredTensor& copy, const LazyTensor& base) {
+  const StoredTensor rows = reshaped(copy, base.shape);
   std::vector<float> ours(base.cols());
   std::vector<float> theirs(base.cols());
   for (Index row = 0; row < base.rows(); ++row) {
-    copy.decode_rows(row, ours);
+    rows.decode_rows(row, ours);
     base.decode(row, theirs);
     if (ours != theirs) return false;
   }
   return true;
 }
 
+using Names = std::array<std::string, 2>;
+
+Names with_ending(const Names& names, std::string_view ending) {
+  return {names[0] + std::string(ending), names[1] + std::string(ending)};
+}
+
+// One expert's linear layer, which transformers 4 had as a module.
+struct ExpertLayer {
+  std::string key;
+  Index expert = 0;
+  std::size_t slot = 0;
+  Index out = 0;
+};
+
+std::vector<ExpertLayer> expert_layers(const ModuleSpec& module) {
+  std::vector<ExpertLayer> layers;
+  if (module.kind != ModuleKind::Experts || module.stored_transposed) return layers;
+  const std::string_view bare = bare_name(module.name);
+  for (Index expert = 0; expert < module.experts; ++expert) {
+    const std::string holder = fmt::format("{}.{}.", bare.substr(0, bare.rfind('.')), expert);
+    if (module.role == Role::ExpertDown) {
+      layers.push_back({holder + "down_proj", expert, 0, module.out});
+    } else {
+      layers.push_back({holder + "gate_proj", expert, 0, module.out / 2});
+      layers.push_back({holder + "up_proj", expert, 1, module.out / 2});
+    }
+  }
+  return layers;
+}
+
 // Fits an adapter's tensors to a model's modules. The config and the tensors must agree both ways:
 // where they do not, PEFT runs with part of the adapter missing.
 class Resolver {
  public:
-  Resolver(const PeftFolder& peft, const Checkpoint& model, const Path& folder)
+  Resolver(const PeftFolder& peft, const Checkpoint& model, const Path& folder, FactorStore& store)
       : peft_(peft),
         model_(model),
+        store_(store),
         base_(lazy_modules(model)),
         file_((folder / kAdapterWeightsFile).string()) {
-    for (const auto& [bare, module] : peft.modules) {
-      if (bare == model.modules().back().name) continue;
-      trained_prefix_ = module.name.substr(0, module.name.size() - bare.size());
+    for (ModuleId id = 0; id < model.modules().size(); ++id) {
+      for (const ExpertLayer& layer : expert_layers(spec(id))) {
+        if (stored(layer.key).a) has_expert_layers_ = true;
+      }
+      if (!layout_) layout_ = layout_by_shape(id);
     }
   }
 
@@ -60,15 +96,25 @@ class Resolver {
  private:
   const ModuleSpec& spec(ModuleId id) const { return model_.modules()[id]; }
 
-  const PeftModule& stored(ModuleId id) const {
-    const auto found = peft_.modules.find(bare_name(spec(id).name));
+  const PeftModule& stored(std::string_view key) const {
+    const auto found = peft_.modules.find(key);
     return found == peft_.modules.end() ? nothing_ : found->second;
   }
 
-  std::array<std::string, 2> names(ModuleId id) const {
+  const PeftModule& stored(ModuleId id) const { return stored(bare_name(spec(id).name)); }
+
+  Names names(ModuleId id) const {
     const std::string& own = spec(id).name;
-    if (!stored(id).name.empty()) return {own, stored(id).name};
-    return {own, spec(id).role == Role::Head ? own : trained_prefix_ + std::string(bare_name(own))};
+    if (spec(id).role == Role::Head && stored(id).name.empty()) return {own, own};
+    return {own, peft_.trained_name(bare_name(own))};
+  }
+
+  Names weight_names(ModuleId id) const {
+    return with_ending(names(id), spec(id).is_bare ? "" : ".weight");
+  }
+
+  const std::optional<NamedTensor>& stored_bias(ModuleId id) const {
+    return spec(id).is_bare ? stored(bare_name(spec(id).bias_name())).weight : stored(id).bias;
   }
 
   // With `ensure_weight_tying`, PEFT saves the head's tensors but lists only the embedding.
@@ -86,17 +132,44 @@ class Resolver {
         file_);
   }
 
+  // A buffer never trains, and a tensor's own name selects nothing.
   bool is_saved(ModuleId id) const {
+    if (spec(id).is_buffer) return false;
+    if (spec(id).is_bare) {
+      Names holders = names(id);
+      for (std::string& name : holders) name.resize(name.rfind('.'));
+      return peft_.config.saves(holders);
+    }
     return peft_.config.saves(names(id)) ||
            (follows_embedding(id) && stored(id).weight && is_saved(0));
   }
 
   bool is_targeted(ModuleId id) const {
     const ModuleSpec& module = spec(id);
-    if (!module.is_matrix()) return false;
-    const bool in_all_linear = module.kind == ModuleKind::Linear && module.role != Role::Head;
+    if (!module.is_matrix() || module.kind == ModuleKind::Experts) return false;
+    // In transformers 4, some of the routers that are now custom were a `Linear`.
+    const bool in_all_linear = module.kind == ModuleKind::Linear && module.role != Role::Head &&
+                               (!module.is_custom || stored(id).a);
     return peft_.config.targets(names(id), in_all_linear) ||
            (follows_embedding(id) && stored(id).a && is_targeted(0));
+  }
+
+  bool is_targeted_parameter(ModuleId id) const {
+    const ModuleSpec& module = spec(id);
+    const auto refuse = [&](const std::string& tensor) {
+      fail_input(
+          "{}: the config's 'target_parameters' names '{}', but Graft adapts only experts, routers "
+          "and linear layers that way; run this adapter in PEFT",
+          file_, tensor);
+    };
+    if (module.has_bias && peft_.config.targets_parameter(
+                               with_ending(names(id), module.is_bare ? "_bias" : ".bias"))) {
+      refuse(module.bias_name());
+    }
+    if (!peft_.config.targets_parameter(weight_names(id))) return false;
+    const bool is_plain = module.kind == ModuleKind::Linear && !module.stored_transposed;
+    if (!is_plain && module.kind != ModuleKind::Experts) refuse(module.weight_name());
+    return true;
   }
 
   [[noreturn]] void refuse_unused(const std::string& tensor, std::string_view cause) const {
@@ -104,19 +177,40 @@ class Resolver {
   }
 
   void refuse_unused() const {
+    std::set<std::string, std::less<>> known;
+    for (ModuleId id = 0; id < model_.modules().size(); ++id) {
+      const ModuleSpec& module = spec(id);
+      is_targeted_parameter(id);
+      known.emplace(bare_name(module.name));
+      if (module.is_bare && stored_bias(id)) known.emplace(bare_name(module.bias_name()));
+      if (!has_expert_layers_) continue;
+      for (ExpertLayer& layer : expert_layers(module)) {
+        const PeftModule& found = stored(layer.key);
+        if (found.weight || found.bias) refuse_saved(found.name);
+        if (found.a) known.insert(std::move(layer.key));
+      }
+    }
     if (!peft_.unread.empty()) refuse_unused(peft_.unread.front(), "it is not part of plain LoRA");
-    std::set<std::string_view> known;
-    for (const ModuleSpec& module : model_.modules()) known.insert(bare_name(module.name));
-    for (const auto& [bare, module] : peft_.modules) {
-      if (known.contains(bare)) continue;
+    for (const auto& [key, module] : peft_.modules) {
+      if (known.contains(key)) continue;
+      if (module.a && last_part(key) == "experts") {
+        refuse_unused(module.example(), "the config's 'target_parameters' does not name it");
+      }
       refuse_unused(module.example(),
                     fmt::format("the text model has no such module; {}", kCheckBase));
     }
   }
 
-  [[noreturn]] void refuse_missing(ModuleId id, std::string_view key) const {
-    fail_input("{} lacks tensors for '{}', which is among the config's {}; {}", file_,
-               spec(id).name, key, kCheckBase);
+  [[noreturn]] void refuse_missing(std::string_view module, std::string_view key) const {
+    fail_input("{} lacks tensors for '{}', which is among the config's {}; {}", file_, module, key,
+               kCheckBase);
+  }
+
+  [[noreturn]] void refuse_saved(std::string_view tensor) const {
+    fail_input(
+        "{} holds '{:.200}' whole, but Graft applies 'modules_to_save' only to linear layers, "
+        "routers, embeddings, norms and convolutions; merge this adapter in PEFT",
+        file_, tensor);
   }
 
   const StoredTensor& checked(const NamedTensor& found, const Shape& shape, ModuleId id) const {
@@ -131,32 +225,105 @@ class Resolver {
                has_vocabulary ? ", resized for any added tokens" : "");
   }
 
+  // The rank of a pair that holds so many experts' factors.
+  Index checked_rank(const PeftModule& found, const Names& names, Index experts = 1) const {
+    const Index rank = peft_.config.rank(names);
+    if (const Index rows = found.a->tensor.shape[0]; rows != rank * experts) {
+      fail_input("{}: tensor '{}' has rank {}, but the config's 'r' and 'rank_pattern' give it {}",
+                 file_, found.a->name, static_cast<double>(rows) / static_cast<double>(experts),
+                 rank);
+    }
+    return rank;
+  }
+
   std::optional<LoraPair> read_pair(ModuleId id) const {
     const PeftModule& found = stored(id);
-    if (!is_targeted(id)) {
+    const ModuleSpec& module = spec(id);
+    if (std::optional<LoraPair> joined = read_expert_layers(id)) {
+      if (found.a) refuse_unused(found.a->name, "each of its experts has a pair of its own too");
+      return joined;
+    }
+    const bool as_parameter = is_targeted_parameter(id);
+    if (!as_parameter && !is_targeted(id)) {
       if (found.a) refuse_unused(found.a->name, "the config does not target its module");
       return {};
     }
-    if (!found.a) refuse_missing(id, "target_modules");
-    const Index rank = peft_.config.rank(names(id));
-    if (found.a->tensor.shape[0] != rank) {
-      fail_input("{}: tensor '{}' has rank {}, but the config's 'r' and 'rank_pattern' give it {}",
-                 file_, found.a->name, found.a->tensor.shape[0], rank);
+    if (!found.a)
+      refuse_missing(module.name, as_parameter ? "target_parameters" : "target_modules");
+    const Names own = as_parameter ? weight_names(id) : names(id);
+    const double alpha = peft_.config.alpha(own);
+    if (module.kind != ModuleKind::Experts) {
+      const Index rank = checked_rank(found, own);
+      return LoraPair{id, checked(*found.a, {rank, module.in}, id),
+                      checked(*found.b, {module.out, rank}, id), alpha};
     }
-    return LoraPair{id, checked(*found.a, {rank, spec(id).in}, id),
-                    checked(*found.b, {spec(id).out, rank}, id), peft_.config.alpha(names(id))};
+    const ExpertLayout layout = layout_ ? *layout_ : layout_by_version(id);
+    const auto shapes = peft_shapes(module, checked_rank(found, own, module.experts), layout);
+    const auto [a, b] =
+        from_peft_layout(checked(*found.a, shapes.first, id), checked(*found.b, shapes.second, id),
+                         module.experts, layout, store_);
+    return LoraPair{id, a, b, alpha};
+  }
+
+  // One release wrote the whole file, so any layer that is not square shows the layout of all.
+  std::optional<ExpertLayout> layout_by_shape(ModuleId id) const {
+    const ModuleSpec& module = spec(id);
+    if (module.kind != ModuleKind::Experts || module.in == module.out || !stored(id).a) return {};
+    return stored(id).a->tensor.shape[1] == module.out ? ExpertLayout::Crossed
+                                                       : ExpertLayout::Straight;
+  }
+
+  ExpertLayout layout_by_version(ModuleId id) const {
+    const std::string& version = peft_.config.version;
+    if (const auto layout = layout_of_version(version, spec(id), model_.architecture())) {
+      return *layout;
+    }
+    fail_input(
+        "{}: the factors of '{}' fit both of PEFT's layouts, and the config's 'peft_version', "
+        "'{:.100}', does not tell which; set it to the release that works like the one used",
+        file_, spec(id).name, version);
+  }
+
+  std::optional<LoraPair> read_expert_layers(ModuleId id) const {
+    if (!has_expert_layers_) return {};
+    const auto divisor = [&](Index rank) {
+      return peft_.config.rslora ? std::sqrt(rank) : static_cast<double>(rank);
+    };
+    std::vector<PairPart> parts;
+    const std::string& own = spec(id).name;
+    for (const ExpertLayer& layer : expert_layers(spec(id))) {
+      const PeftModule& found = stored(layer.key);
+      const Names names = {own.substr(0, own.size() - bare_name(own).size()) + layer.key,
+                           peft_.trained_name(layer.key)};
+      if (!peft_.config.targets(names, true)) {
+        if (found.a) refuse_unused(found.a->name, "the config does not target its module");
+        continue;
+      }
+      if (!found.a) refuse_missing(names[1], "target_modules");
+      const Index rank = checked_rank(found, names);
+      parts.push_back({layer.expert, layer.slot, static_cast<Index>(layer.slot) * layer.out,
+                       checked(*found.a, {rank, spec(id).in}, id),
+                       checked(*found.b, {layer.out, rank}, id),
+                       peft_.config.alpha(names) / divisor(rank)});
+    }
+    if (parts.empty()) return {};
+    const JoinedPair joined = join_parts(parts, spec(id), store_);
+    return LoraPair{id, joined.a, joined.b, joined.scale * divisor(joined.b.shape.back())};
   }
 
   std::optional<StoredTensor> read_bias(ModuleId id) const {
-    const std::optional<NamedTensor>& bias = stored(id).bias;
+    const std::optional<NamedTensor>& bias = stored_bias(id);
     if (!bias) return {};
     if (!spec(id).has_bias) refuse_unused(bias->name, "its module has no bias in this model");
-    return checked(*bias, {spec(id).out}, id);
+    return checked(*bias, spec(id).bias_shape(), id);
   }
 
   SavedModule read_trained_module(ModuleId id) const {
     const PeftModule& found = stored(id);
-    if (!found.weight || (spec(id).has_bias && !found.bias)) refuse_missing(id, "modules_to_save");
+    if (spec(id).is_bare) refuse_saved(spec(id).name);
+    if (!found.weight || (spec(id).has_bias && !found.bias)) {
+      refuse_missing(spec(id).name, "modules_to_save");
+    }
     return {id, checked(*found.weight, spec(id).weight_shape(), id), read_bias(id), true};
   }
 
@@ -177,7 +344,8 @@ class Resolver {
     const LazyModule& base = base_[id];
     SavedModule saved{.module = id, .bias = read_bias(id)};
     if (const std::optional<NamedTensor>& copy = base_weight(id)) {
-      const StoredTensor& weight = checked(*copy, base.weight.shape, id);
+      if (spec(id).kind == ModuleKind::Experts) refuse_saved(spec(id).name);
+      const StoredTensor& weight = checked(*copy, spec(id).weight_shape(), id);
       if (!same_values(weight, base.weight)) saved.weight = weight;
     }
     saved.trained = peft_.config.trains_biases && saved.bias && !saved.weight;
@@ -187,11 +355,13 @@ class Resolver {
 
   const PeftFolder& peft_;
   const Checkpoint& model_;
+  FactorStore& store_;
   const std::vector<LazyModule> base_;
   const std::string file_;
   const PeftModule nothing_{};
-  /// What the body's modules began with in the model that the adapter was trained on.
-  std::string trained_prefix_;
+  /// It was trained where each expert's layers were modules.
+  bool has_expert_layers_ = false;
+  std::optional<ExpertLayout> layout_;
 };
 
 }  // namespace
@@ -199,9 +369,10 @@ class Resolver {
 AdapterData read_adapter(const Path& path, const Checkpoint& model, Reporter& reporter) {
   if (is_gguf_file(path)) return read_gguf_adapter(path, model);
   const auto peft = std::make_shared<const PeftFolder>(PeftFolder::open(path, reporter));
-  const Resolver resolver(*peft, model, path);
+  const auto store = std::make_shared<FactorStore>(peft);
+  const Resolver resolver(*peft, model, path, *store);
   AdapterData adapter = resolver.resolve();
-  adapter.storage = peft;
+  adapter.storage = store;
   if (resolver.head_follows_embedding()) {
     reporter.warning(fmt::format(
         "{}: 'ensure_weight_tying' is applied as saved, but further training in Graft lets the "

@@ -1,10 +1,14 @@
 #include <algorithm>
+#include <array>
 #include <cmath>
 #include <map>
 #include <set>
 
 #include "base/json.h"
+#include "checkpoint/lazy_module.h"
+#include "formats/tensor_writer.h"
 #include "lora/adapter.h"
+#include "lora/expert_layout.h"
 #include "lora/peft_config.h"
 
 namespace graft {
@@ -15,19 +19,32 @@ using ModuleSet = std::set<ModuleId>;
 // What is listed in `modules_to_save`; the rest of AdapterData::saved is loaded into the base.
 bool is_whole_module(const SavedModule& saved) { return saved.trained && saved.weight; }
 
+// Whether PEFT would take the last part of its name to mean the experts' layer too.
+bool is_named_like_experts(const ModuleSpec& module) {
+  constexpr std::array kRoles = {Role::Gate,       Role::Up,       Role::GateUp,    Role::Down,
+                                 Role::SharedGate, Role::SharedUp, Role::SharedDown};
+  return is_parameter(module) || std::ranges::find(kRoles, module.role) != kRoles.end();
+}
+
 // Names that select exactly `chosen`: "q_proj" where every q_proj is meant, else each in full. A
 // vision tower has modules of the same short names.
-std::vector<std::string> name_exactly(const ModuleSet& chosen, const Checkpoint& model) {
+std::vector<std::string> name_exactly(const ModuleSet& chosen, const Checkpoint& model,
+                                      bool as_tensors = false) {
   std::set<std::string_view> ambiguous;
   for (ModuleId id = 0; id < model.modules().size(); ++id) {
-    if (!chosen.contains(id) || !model.wrapper().empty()) {
-      ambiguous.insert(last_part(model.modules()[id].name));
-    }
+    if (chosen.contains(id) && model.wrapper().empty()) continue;
+    const std::string& full = model.modules()[id].name;
+    ambiguous.insert({last_part(full), last_two_parts(full)});
   }
+  const bool beside_experts = has_experts(model.spec());
   std::vector<std::string> names;
   for (const ModuleId id : chosen) {
-    const std::string& full = model.modules()[id].name;
-    const std::string name(ambiguous.contains(last_part(full)) ? full : last_part(full));
+    const ModuleSpec& module = model.modules()[id];
+    const std::string_view brief = beside_experts && is_named_like_experts(module)
+                                       ? last_two_parts(module.name)
+                                       : last_part(module.name);
+    std::string name(ambiguous.contains(brief) ? module.name : brief);
+    if (as_tensors && !module.is_bare) name += ".weight";
     if (std::ranges::find(names, name) == names.end()) names.push_back(name);
   }
   return names;
@@ -53,19 +70,21 @@ void describe_values(const AdapterData& adapter, const Checkpoint& model, const 
   }
   Json exceptions = Json::object();
   for (const LoraPair& pair : adapter.pairs) {
-    if (value_of(pair) != usual) {
-      exceptions[model.modules()[pair.module].name] = as_number(value_of(pair));
-    }
+    if (value_of(pair) == usual) continue;
+    const ModuleSpec& module = model.modules()[pair.module];
+    exceptions[is_parameter(module) ? module.weight_name() : module.name] =
+        as_number(value_of(pair));
   }
   config[key] = as_number(usual);
   config[pattern_key] = std::move(exceptions);
 }
 
-const char* bias_mode(const AdapterData& adapter, const ModuleSet& adapted) {
+const char* bias_mode(const AdapterData& adapter, const Checkpoint& model,
+                      const ModuleSet& adapted) {
   const char* mode = "none";
   for (const SavedModule& saved : adapter.saved) {
     if (!saved.trained || is_whole_module(saved)) continue;
-    if (!adapted.contains(saved.module)) return "all";
+    if (!adapted.contains(saved.module) || model.modules()[saved.module].is_bare) return "all";
     mode = "lora_only";
   }
   return mode;
@@ -77,7 +96,16 @@ Json make_config(const AdapterData& adapter, const Checkpoint& model, const Modu
   config["peft_type"] = "LORA";
   config["task_type"] = "CAUSAL_LM";
   config["base_model_name_or_path"] = base_name;
-  config["target_modules"] = name_exactly(adapted, model);
+  ModuleSet modules;
+  ModuleSet parameters;
+  for (const ModuleId id : adapted) {
+    (is_parameter(model.modules()[id]) ? parameters : modules).insert(id);
+  }
+  config["target_modules"] = name_exactly(modules, model);
+  if (!parameters.empty()) {
+    config["target_parameters"] = name_exactly(parameters, model, true);
+    config["peft_version"] = kWrittenPeftVersion;
+  }
   describe_values(
       adapter, model, "r", "rank_pattern",
       [](const LoraPair& pair) { return static_cast<double>(pair.rank()); }, config);
@@ -85,8 +113,9 @@ Json make_config(const AdapterData& adapter, const Checkpoint& model, const Modu
       adapter, model, "lora_alpha", "alpha_pattern",
       [](const LoraPair& pair) { return pair.alpha; }, config);
   config["use_rslora"] = adapter.rslora;
-  config["lora_dropout"] = adapter.dropout;
-  config["bias"] = bias_mode(adapter, adapted);
+  // PEFT refuses dropout beside parameters. Only a converted adapter has both.
+  config["lora_dropout"] = parameters.empty() ? adapter.dropout : 0.0;
+  config["bias"] = bias_mode(adapter, model, adapted);
 
   ModuleSet whole;
   for (const SavedModule& saved : adapter.saved) {
@@ -100,27 +129,76 @@ Json make_config(const AdapterData& adapter, const Checkpoint& model, const Modu
   return config;
 }
 
+std::string_view holder_of(const ModuleSpec& module) {
+  const std::string_view name = module.name;
+  return module.is_bare ? name.substr(0, name.rfind('.')) : name;
+}
+
+// Gives tensors the names that they have once PEFT has wrapped the adapted modules.
+class TensorList {
+ public:
+  TensorList(const AdapterData& adapter, const Checkpoint& model) : model_(model) {
+    // Of a module's nested wrappers the last is the outermost.
+    for (auto pair = adapter.pairs.rbegin(); pair != adapter.pairs.rend(); ++pair) add(*pair);
+    ModuleSet whole;
+    ModuleSet replaced;
+    for (const SavedModule& saved : adapter.saved) {
+      const ModuleSpec& module = model.modules()[saved.module];
+      if (saved.weight) add(module, module.weight_name(), LazyTensor::of(*saved.weight));
+      if (saved.bias) add(module, module.bias_name(), LazyTensor::of(*saved.bias));
+      (is_whole_module(saved) ? whole : replaced).insert(saved.module);
+    }
+    // PEFT insists on a saved module's buffers.
+    for (ModuleId id = 0; id < model.modules().size(); ++id) {
+      const ModuleSpec& module = model.modules()[id];
+      if (!module.is_buffer || replaced.contains(id)) continue;
+      const auto holds = [&](ModuleId other) {
+        return model.modules()[other].name == holder_of(module);
+      };
+      if (std::ranges::any_of(whole, holds)) {
+        add(module, module.name, lazy_module(model.tensors(id)).weight);
+      }
+    }
+  }
+
+  std::vector<OutputTensor> tensors;
+
+ private:
+  void add(const LoraPair& pair) {
+    const ModuleSpec& module = model_.modules()[pair.module];
+    std::pair factors(LazyTensor::of(pair.a), LazyTensor::of(pair.b));
+    if (module.kind == ModuleKind::Experts) {
+      const auto layout = layout_of_version(kWrittenPeftVersion, module, model_.architecture());
+      factors = in_peft_layout(pair.a, pair.b, layout.value());
+    }
+    const bool embedding = module.kind == ModuleKind::Embedding;
+    const std::string holder(holder_of(module));
+    add(module, holder + (embedding ? ".lora_embedding_A" : ".lora_A.weight"), factors.first);
+    add(module, holder + (embedding ? ".lora_embedding_B" : ".lora_B.weight"), factors.second);
+    wrappers_[holder_of(module)] += ".base_layer";
+  }
+
+  void add(const ModuleSpec& module, std::string name, const LazyTensor& values) {
+    name.insert(holder_of(module).size(), wrappers_[holder_of(module)]);
+    tensors.push_back({"base_model.model." + name, values});
+  }
+
+  const Checkpoint& model_;
+  std::map<std::string_view, std::string> wrappers_;
+};
+
 }  // namespace
 
 void write_adapter(const AdapterData& adapter, const Checkpoint& model,
                    const std::string& base_name, const Path& folder) {
-  std::vector<TensorToWrite> tensors;
-  const auto add = [&](ModuleId id, const std::string& ending, const StoredTensor& tensor) {
-    tensors.push_back({"base_model.model." + model.modules()[id].name + ending, tensor});
-  };
   ModuleSet adapted;
-  for (const LoraPair& pair : adapter.pairs) {
-    const bool embedding = model.modules()[pair.module].kind == ModuleKind::Embedding;
-    add(pair.module, embedding ? ".lora_embedding_A" : ".lora_A.weight", pair.a);
-    add(pair.module, embedding ? ".lora_embedding_B" : ".lora_B.weight", pair.b);
-    adapted.insert(pair.module);
-  }
-  for (const SavedModule& saved : adapter.saved) {
-    const std::string layer = adapted.contains(saved.module) ? ".base_layer" : "";
-    if (saved.weight) add(saved.module, layer + ".weight", *saved.weight);
-    if (saved.bias) add(saved.module, layer + ".bias", *saved.bias);
-  }
+  for (const LoraPair& pair : adapter.pairs) adapted.insert(pair.module);
   make_folder(folder);
+  FactorStore copies;
+  std::vector<TensorToWrite> tensors;
+  for (const OutputTensor& tensor : TensorList(adapter, model).tensors) {
+    tensors.push_back({tensor.name, copies.keep(tensor.values)});
+  }
   write_safetensors(folder / kAdapterWeightsFile, tensors);
   write_file_atomically(folder / kAdapterConfigFile,
                         dump_json(make_config(adapter, model, adapted, base_name), 2) + "\n");
