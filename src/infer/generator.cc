@@ -11,6 +11,8 @@ namespace {
 
 constexpr Index kMaxSequences = 96;
 constexpr Index kPassTokens = 512;
+// A cache's rows have 32-bit numbers.
+constexpr Index kMaxPages = (Index{1} << 31) / kPageTokens;
 
 Index pages_for(Index tokens) { return ceil_div(tokens, kPageTokens); }
 
@@ -20,7 +22,8 @@ Generator::Generator(const ModelSpec& spec, Decoder& decoder, Backend& backend, 
     : spec_(spec),
       decoder_(decoder),
       backend_(backend),
-      max_pages_(cache_bytes / PagedCache::page_bytes(spec, backend.compute_type())) {}
+      cache_bytes_(cache_bytes),
+      costs_(PagedCache::costs(spec, backend.compute_type())) {}
 
 Index Generator::max_length(PromptTokens prompt, const SamplingOptions& sampling) const {
   // The last token is only predicted, and so needs no position.
@@ -44,29 +47,55 @@ void Generator::check(PromptTokens prompt, std::size_t index) const {
 
 void Generator::size_cache(std::span<const PromptTokens> prompts, const SamplingOptions& sampling) {
   Index most = 0;
+  Index total = 0;
   for (const PromptTokens prompt : prompts) {
-    most = std::max(most, pages_for(max_length(prompt, sampling)));
+    const Index pages = pages_for(max_length(prompt, sampling));
+    most = std::max(most, pages);
+    total += pages;
   }
-  if (most > max_pages_) {
+  if (costs_.state > cache_bytes_) {
+    fail_input(
+        "a sequence's recurrent state needs {}, but only {} of memory is free for it; close other "
+        "programs or use a smaller model",
+        format_bytes(costs_.state), format_bytes(cache_bytes_));
+  }
+  if (most > pages_beside(1)) {
     fail_input(
         "{} tokens need a cache of {}, and memory is free for {} tokens; shorten the prompt "
         "or lower --max-tokens",
-        most * kPageTokens,
-        format_bytes(most * PagedCache::page_bytes(spec_, backend_.compute_type())),
-        max_pages_ * kPageTokens);
+        most * kPageTokens, format_bytes(most * costs_.page + costs_.state),
+        pages_beside(1) * kPageTokens);
+  }
+  // States must leave pages for the longest sequence, and for as many of the mean length.
+  const Index mean = total / std::ssize(prompts);
+  Index sequences = std::min(kMaxSequences, std::ssize(prompts));
+  while (costs_.state > 0 && pages_beside(sequences) < std::max(most, sequences * mean)) {
+    --sequences;
   }
   // A power of two, so that a growing chat seldom loses its cache.
-  const std::uint64_t wanted = most * std::min(kMaxSequences, std::ssize(prompts));
-  const Index pages = std::min(static_cast<Index>(std::bit_ceil(wanted)), max_pages_);
-  if (cache_ && cache_->capacity() >= pages) return;
+  const std::uint64_t wanted = most * sequences;
+  const Index pages = std::min(static_cast<Index>(std::bit_ceil(wanted)), pages_beside(sequences));
+  if (cache_ && cache_->pages().capacity() >= pages &&
+      cache_->state_rows().capacity() >= sequences) {
+    return;
+  }
   previous_ = {};
-  cache_.emplace(spec_, backend_, pages);
+  cache_.emplace(spec_, backend_, pages, costs_.state > 0 ? sequences : kMaxSequences);
+}
+
+Index Generator::pages_beside(Index sequences) const {
+  const Index left = cache_bytes_ - sequences * costs_.state;
+  if (left < 0) return 0;
+  return costs_.page == 0 ? kMaxPages : std::min(left / costs_.page, kMaxPages);
 }
 
 void Generator::release(Sequence& sequence, Index keep_pages) {
   for (; std::ssize(sequence.pages) > keep_pages; sequence.pages.pop_back()) {
-    cache_->give_back(sequence.pages.back());
+    cache_->pages().give_back(sequence.pages.back());
   }
+  if (keep_pages > 0 || !sequence.state_row) return;
+  cache_->state_rows().give_back(*sequence.state_row);
+  sequence.state_row.reset();
 }
 
 bool Generator::same_rope(Index length, Index other) const {
@@ -78,7 +107,10 @@ void Generator::inherit_prefix(Sequence& sequence) {
       std::ranges::mismatch(sequence.tokens, previous_.tokens).in1 - sequence.tokens.begin();
   sequence.cached = std::min({common, previous_.cached, std::ssize(sequence.tokens) - 1});
   if (!same_rope(previous_.cached, std::ssize(sequence.tokens))) sequence.cached = 0;
+  // A recurrent state cannot forget its last tokens.
+  if (costs_.state > 0 && sequence.cached < previous_.cached) sequence.cached = 0;
   release(previous_, pages_for(sequence.cached));
+  sequence.state_row = previous_.state_row;
   sequence.pages = std::exchange(previous_, {}).pages;
 }
 
@@ -92,9 +124,10 @@ void Generator::fill_batch(std::span<Sequence> running) {
     const Index count = std::min(left, kPassTokens - batch_.size());
     if (count == 0) break;
     while (std::ssize(sequence.pages) < pages_for(sequence.cached + count)) {
-      sequence.pages.push_back(cache_->take());
+      sequence.pages.push_back(cache_->pages().take());
     }
-    batch_.add_cached(sequence.tokens, sequence.cached, count, sequence.pages);
+    if (!sequence.state_row) sequence.state_row = cache_->state_rows().take();
+    batch_.add_cached(sequence.tokens, sequence.cached, count, sequence.pages, *sequence.state_row);
     sequence.cached += count;
   }
 }
@@ -109,9 +142,10 @@ void Generator::generate(std::span<const PromptTokens> prompts, const SamplingOp
   std::vector<Sequence> running;
   std::size_t next = 0;
   // A sequence is admitted only with room for its greatest length, so none is ever evicted.
-  Index unpromised = cache_->capacity();
+  Index unpromised = cache_->pages().capacity();
+  const Index most_running = cache_->state_rows().capacity();
   while (next < prompts.size() || !running.empty()) {
-    for (; next < prompts.size() && std::ssize(running) < kMaxSequences; ++next) {
+    for (; next < prompts.size() && std::ssize(running) < most_running; ++next) {
       const Index length = max_length(prompts[next], sampling);
       if (pages_for(length) > unpromised) break;
       unpromised -= pages_for(length);

@@ -34,22 +34,27 @@ class Generator {
     Index max_length = 0;
     Index cached = 0;
     std::vector<std::int32_t> pages;
+    std::optional<std::int32_t> state_row;
     bool ended = false;
   };
 
   Index max_length(PromptTokens prompt, const SamplingOptions& sampling) const;
   void check(PromptTokens prompt, std::size_t index) const;
   void size_cache(std::span<const PromptTokens> prompts, const SamplingOptions& sampling);
+  /// How many pages fit beside the states of this many sequences.
+  Index pages_beside(Index sequences) const;
   /// Whether sequences of these two lengths have the same RoPE frequencies.
   bool same_rope(Index length, Index other) const;
   void inherit_prefix(Sequence& sequence);
+  /// With the last page, it gives back the state.
   void release(Sequence& sequence, Index keep_pages);
   void fill_batch(std::span<Sequence> running);
 
   const ModelSpec& spec_;
   Decoder& decoder_;
   Backend& backend_;
-  Index max_pages_;
+  Index cache_bytes_;
+  PagedCache::Costs costs_;
   std::optional<PagedCache> cache_;
   /// The sequence that ended last. In a chat, the next prompt begins with it.
   Sequence previous_;

@@ -5,56 +5,92 @@
 #include <numeric>
 
 #include "base/error.h"
+#include "tensor/arena.h"
 
 namespace graft {
 namespace {
 
-Index cached_width(const AttentionSpec& mixer) {
-  return mixer.reuses_keys ? 0 : mixer.key_heads * mixer.head_size;
+// Takes each block's matrices from an arena, which may be one that only counts.
+class Layout {
+ public:
+  Layout(Arena& arena, DType compute, Index pages, Index sequences)
+      : arena_(arena), compute_(compute), pages_(pages), sequences_(sequences) {}
+
+  std::vector<BlockCache> blocks(const ModelSpec& spec) {
+    std::vector<BlockCache> all;
+    for (const BlockSpec& block : spec.blocks) {
+      all.push_back(std::visit([this](const auto& own) { return this->mixer(own); }, block.mixer));
+      if (!block.ngrams) continue;
+      const Index channels = std::max<Index>(spec.streams.count, 1) * spec.hidden;
+      all.back().ngram_inputs = state((block.ngrams->taps - 1) * block.ngrams->length * channels);
+    }
+    return all;
+  }
+
+ private:
+  BlockCache mixer(const AttentionSpec& spec) {
+    if (spec.reuses_keys) return shared_.at(spec.shared_slot);
+    const Index width = spec.key_heads * spec.head_size;
+    BlockCache cache{.keys = paged(width), .values = paged(width)};
+    if (spec.indexer.heads > 0) cache.index_keys = paged(spec.indexer.head_size);
+    if (spec.shared_slot >= 0) shared_.at(spec.shared_slot) = cache;
+    return cache;
+  }
+
+  BlockCache mixer(const LatentAttentionSpec& spec) {
+    return {.keys = paged(spec.latent_rank + spec.turned_size)};
+  }
+
+  BlockCache mixer(const DeltaRuleSpec& spec) {
+    return {.memory = state(spec.key_size * spec.values()),
+            .mixer_inputs = state((spec.taps - 1) * spec.channels())};
+  }
+
+  Matrix paged(Index width) { return arena_.take(compute_, pages_ * kPageTokens, width); }
+  Matrix state(Index width) { return arena_.take(DType::F32, sequences_, width); }
+
+  Arena& arena_;
+  DType compute_;
+  Index pages_;
+  Index sequences_;
+  std::array<BlockCache, kSharedKeySlots> shared_;
+};
+
+Index bytes_for(const ModelSpec& spec, DType compute, Index pages, Index sequences) {
+  Arena counter;
+  Layout(counter, compute, pages, sequences).blocks(spec);
+  return counter.peak();
 }
 
 }  // namespace
 
-PagedCache::PagedCache(const ModelSpec& spec, Backend& backend, Index pages)
-    : capacity_(pages),
-      memory_(backend.allocate(pages * page_bytes(spec, backend.compute_type()))),
-      free_(pages) {
+FreeList::FreeList(Index capacity) : capacity_(capacity), free_(capacity) {
   std::iota(free_.begin(), free_.end(), 0);
-  std::byte* next = memory_.get();
-  std::array<BlockCache, kSharedKeySlots> shared;
-  for (const BlockSpec& block : spec.blocks) {
-    const auto& mixer = std::get<AttentionSpec>(block.mixer);
-    if (mixer.reuses_keys) {
-      blocks_.push_back(shared.at(mixer.shared_slot));
-      continue;
-    }
-    const Index rows = pages * kPageTokens;
-    const Matrix both = Matrix::dense(next, backend.compute_type(), 2 * rows, cached_width(mixer));
-    blocks_.push_back({both.row_range(0, rows), both.row_range(rows, rows)});
-    if (mixer.shared_slot >= 0) shared.at(mixer.shared_slot) = blocks_.back();
-    next = both.at(both.rows);
-  }
 }
 
-Index PagedCache::page_bytes(const ModelSpec& spec, DType type) {
-  Index values = 0;
-  for (const BlockSpec& block : spec.blocks) {
-    values += 2 * kPageTokens * cached_width(std::get<AttentionSpec>(block.mixer));
-  }
-  return storage_bytes(type, values);
-}
-
-std::int32_t PagedCache::take() {
-  ensure(!free_.empty(), "a free page for an admitted sequence");
+std::int32_t FreeList::take() {
+  ensure(!free_.empty(), "room in the cache for an admitted sequence");
   std::ranges::pop_heap(free_, std::greater());
-  const std::int32_t page = free_.back();
+  const std::int32_t number = free_.back();
   free_.pop_back();
-  return page;
+  return number;
 }
 
-void PagedCache::give_back(std::int32_t page) {
-  free_.push_back(page);
+void FreeList::give_back(std::int32_t number) {
+  free_.push_back(number);
   std::ranges::push_heap(free_, std::greater());
+}
+
+PagedCache::PagedCache(const ModelSpec& spec, Backend& backend, Index pages, Index sequences)
+    : pages_(pages), state_rows_(sequences) {
+  const Index bytes = bytes_for(spec, backend.compute_type(), pages, sequences);
+  memory_ = backend.allocate(bytes);
+  Arena arena(memory_, bytes);
+  blocks_ = Layout(arena, backend.compute_type(), pages, sequences).blocks(spec);
+}
+
+PagedCache::Costs PagedCache::costs(const ModelSpec& spec, DType compute) {
+  return {bytes_for(spec, compute, 1, 0), bytes_for(spec, compute, 0, 1)};
 }
 
 }  // namespace graft

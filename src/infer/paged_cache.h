@@ -8,26 +8,45 @@
 
 namespace graft {
 
-/// Keys and values for many sequences, in pages of kPageTokens that every block shares.
-class PagedCache {
+/// Hands out the numbers below a limit, the lowest first, so that memory which is never needed is
+/// never touched.
+class FreeList {
  public:
-  PagedCache(const ModelSpec& spec, Backend& backend, Index pages);
-
-  static Index page_bytes(const ModelSpec& spec, DType type);
+  explicit FreeList(Index capacity);
 
   Index capacity() const { return capacity_; }
-  std::span<const BlockCache> blocks() const { return blocks_; }
-
-  /// The lowest free page, so that memory which is never needed is never touched.
   std::int32_t take();
-  void give_back(std::int32_t page);
+  void give_back(std::int32_t number);
 
  private:
   Index capacity_;
-  Buffer memory_;
-  std::vector<BlockCache> blocks_;
   /// A heap with the lowest on top.
   std::vector<std::int32_t> free_;
+};
+
+/// What all blocks keep of many sequences: keys and values in pages of kPageTokens, and recurrent
+/// states in a row for each sequence. Every block uses the same numbers of pages and rows.
+class PagedCache {
+ public:
+  /// The bytes of one page and of one sequence's states. Either may be 0.
+  struct Costs {
+    Index page = 0;
+    Index state = 0;
+  };
+
+  PagedCache(const ModelSpec& spec, Backend& backend, Index pages, Index sequences);
+
+  static Costs costs(const ModelSpec& spec, DType compute);
+
+  std::span<const BlockCache> blocks() const { return blocks_; }
+  FreeList& pages() { return pages_; }
+  FreeList& state_rows() { return state_rows_; }
+
+ private:
+  Buffer memory_;
+  std::vector<BlockCache> blocks_;
+  FreeList pages_;
+  FreeList state_rows_;
 };
 
 }  // namespace graft
