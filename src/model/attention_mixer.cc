@@ -1,5 +1,6 @@
 #include <tuple>
 
+#include "model/indexer.h"
 #include "model/sublayer.h"
 #include "ops/attention.h"
 
@@ -72,7 +73,7 @@ void run_sublayer(Pass& pass, const BlockContext& block, const AttentionSpec& sp
   AttentionSettings settings{spec.head_size, spec.scale, spec.window,
                              spec.soft_cap,  cache,      spec.chunk};
   if (spec.sinks) settings.sinks = block[Role::AttentionSinks].weight;
-  ensure(spec.indexer.heads == 0, "no family to ask for an indexer");
+  if (spec.indexer.heads > 0) settings.selection = select_keys(pass, block, spec, place.x.data);
   Value mixed = attend(pass, q, k, v, settings);
   if (spec.output_gate) mixed = activate(pass, Nonlinearity::Sigmoid, gate, mixed);
   add_output(pass, block, mixed, Role::AttentionOutput, place);

@@ -88,7 +88,7 @@ void for_each_query(const Attention& op, Heads& q, Heads& k, const Visit& visit)
         query.scores.clear();
         const double sink =
             op.sinks ? get(op.sinks, 0, query.head) : -std::numeric_limits<double>::infinity();
-        double largest = sink;
+        double largest = std::max(sink, std::numeric_limits<double>::lowest());
         for (const Index key : query.keys) {
           double score = op.scale * dot(q.at(query.token, query.head), k.at(key, query.key_head));
           if (op.soft_cap != 0) score = op.soft_cap * std::tanh(score / op.soft_cap);

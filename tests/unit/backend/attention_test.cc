@@ -278,7 +278,7 @@ TEST_P(CpuBackendTest, AttentionOfManyHeadsToOneLongPast) {
   for (const bool sparse : {false, true}) {
     AttentionTrial trial(compute(),
                          {.heads = {70, 1, 200, 168}, .lengths = {1, 1, 2, 0}, .sinks = sparse});
-    trial.use_cache({1100, 30, 767, 0});
+    trial.use_cache({1100, 30, 767, 9});
     trial.read_values_from_keys();
     if (sparse) trial.select(4, 0.2, 0, 400);
     trial.forward();

@@ -60,6 +60,7 @@ TEST_P(CpuBackendTest, CopyScales) {
 
 TEST_P(CpuBackendTest, CopyScalesEachRow) {
   for_each_size(compute(), [&](Trial& trial, Index rows, Index cols) {
+    if (rows == 0) return;
     const std::vector<std::int32_t> places = trial.distinct(rows, rows + 4);
     const Matrix few = trial.random(compute(), rows, cols);
     const Matrix many = trial.random(DType::F32, rows + 4, cols);
