@@ -44,7 +44,7 @@ void check_options(const ExportOptions& options) {
 bool rounds_a_computed_value(const Checkpoint& model) {
   const std::vector<GgufPlace> places = gguf_places(model);
   for (ModuleId id = 0; id < places.size(); ++id) {
-    if (places[id].form.offset != 0 && model.tensors(id).weight.type == DType::F16) return true;
+    if (places[id].is_computed() && model.tensors(id).weight.type == DType::F16) return true;
   }
   return false;
 }

@@ -69,7 +69,7 @@ class Exporter {
                                 options_.recompute.value_or(Recompute::AsConverted),
                                 model_.spec().tied_head && !merged.tied};
     GgufMetadata metadata = view_metadata(model_, settings, job_.reporter);
-    std::vector<ViewTensor> before = view_tensors(model_, merged.base, settings);
+    std::vector<ViewTensor> before = view_tensors(model_, settings);
     if (options_.type && !settings.type) apply_type_mix(*options_.type, model_, before, metadata);
     const std::vector<OutputTensor> tensors =
         combine(merged, before, view_tensors(model_, merged.merged, settings));
@@ -120,7 +120,7 @@ class Exporter {
 
   ExportResult to_gguf_adapter() {
     check_output_file(options_.output, inputs_, options_.overwrite);
-    auto [metadata, tensors] = gguf_adapter_contents(
+    auto [metadata, tensors, storage] = gguf_adapter_contents(
         *job_.adapter, model_, plain_type(options_.type).value_or(DType::F32));
     if (!templates_.empty()) set_gguf_templates(templates_, metadata);
     if (!templates_.empty() && templates_ != load_templates(model_.path())) {
@@ -186,14 +186,18 @@ class Exporter {
                                     std::span<const ViewTensor> after) {
     std::vector<OutputTensor> tensors;
     for (std::size_t i = 0; i < before.size(); ++i) {
-      const auto& [name, values, type, module] = before[i];
-      const auto& changed =
-          name.ends_with(".bias") ? merged.changed_biases : merged.changed_weights;
-      const bool changes = module && changed.contains(*module);
-      tensors.push_back({name, changes ? after[i].values : values, type});
-      if (!changes) continue;
-      round_without_bias(tensors.back(), values);
-      meter_.watch(tensors.back(), values);
+      const OutputTensor base = before[i].output();
+      if (!before[i].holds_any(merged.changed_weights, merged.changed_biases)) {
+        tensors.push_back(base);
+        continue;
+      }
+      tensors.push_back({base.name, after[i].values, base.file_type});
+      // The converter keeps MXFP4 whatever type is asked for, but only since it changes nothing.
+      if (base.file_type == DType::MXFP4) {
+        tensors.back().file_type = plain_type(options_.type).value_or(DType::MXFP4);
+      }
+      round_without_bias(tensors.back(), base);
+      meter_.watch(tensors.back(), base.values);
     }
     return tensors;
   }

@@ -1,6 +1,7 @@
 #include "export/merge.h"
 
 #include <algorithm>
+#include <deque>
 #include <memory>
 #include <mutex>
 
@@ -9,48 +10,80 @@
 namespace graft {
 namespace {
 
-// Adds a pair to rows of its weight. A weight that is stored [in, out] takes the product's
-// transpose, so the two factors change places.
+// A pair, for a weight that is [out, in] or, if `transposed`, [in, out].
+struct Update {
+  const LoraPair* pair = nullptr;
+  const ModuleSpec* module = nullptr;
+  float scale = 0;
+  bool transposed = false;
+};
+
+// Adds a pair to rows of its weight. A transposed weight takes the product's transpose, so the two
+// factors change places.
 class Merger {
  public:
-  void add(const LoraPair& pair, float scale, const ModuleSpec& module, Index first,
-           std::span<float> values) {
-    const Index rank = pair.rank();
-    const Index rows = std::ssize(values) / (module.stored_transposed ? module.out : module.in);
-    std::vector<float> left(rows * rank);
-    if (module.stored_transposed) {
-      std::vector<float> part(rows);
-      for (Index k = 0; k < rank; ++k) {
-        decode_values(pair.a.type, pair.a.matrix().at(k, first), part);
-        for (Index row = 0; row < rows; ++row) left[row * rank + k] = part[row];
-      }
-    } else {
-      pair.b.decode_rows(first, left);
+  void add(const Update& update, Index first, std::span<float> values) {
+    const Index rows = update.transposed ? update.module->in : update.module->out;
+    const Index cols = update.transposed ? update.module->out : update.module->in;
+    while (!values.empty()) {
+      const Index count = std::min(rows - first % rows, std::ssize(values) / cols);
+      add(update, first / rows, first % rows, count, values.first(count * cols));
+      first += count;
+      values = values.subspan(count * cols);
     }
-    for (float& value : left) value *= scale;
-    check_finite(left, module);
-    add_rank_update(left, *right_factor(pair, module), rank, values, isa_);
   }
 
  private:
-  // Tensors are written one after another, so one factor in f32 at a time is enough.
-  std::shared_ptr<const std::vector<float>> right_factor(const LoraPair& pair,
-                                                         const ModuleSpec& module) {
-    const std::scoped_lock lock(mutex_);
-    if (&pair != held_pair_) {
-      std::vector<float> factor =
-          module.stored_transposed ? LazyTensor::of(pair.b).transposed().to_f32() : pair.a.to_f32();
-      check_finite(factor, module);
-      held_factor_ = std::make_shared<const std::vector<float>>(std::move(factor));
-      held_pair_ = &pair;
+  using Factor = std::shared_ptr<const std::vector<float>>;
+
+  struct Held {
+    const LoraPair* pair = nullptr;
+    Index expert = 0;
+    Factor factor;
+  };
+
+  // Tensors are written one after another, but threads may be at several experts of one.
+  static constexpr std::size_t kMaxHeld = 32;
+
+  void add(const Update& update, Index expert, Index first, Index rows, std::span<float> values) {
+    const LoraPair& pair = *update.pair;
+    const Index rank = pair.rank();
+    std::vector<float> left(rows * rank);
+    if (update.transposed) {
+      std::vector<float> part(rows);
+      const StoredTensor a = pair.a.row_range(expert * rank, rank);
+      for (Index k = 0; k < rank; ++k) {
+        decode_values(a.type, a.matrix().at(k, first), part);
+        for (Index row = 0; row < rows; ++row) left[row * rank + k] = part[row];
+      }
+    } else {
+      pair.b.decode_rows(expert * update.module->out + first, left);
     }
-    return held_factor_;
+    for (float& value : left) value *= update.scale;
+    check_finite(left, *update.module);
+    add_rank_update(left, *right_factor(update, expert), rank, values, isa_);
+  }
+
+  Factor right_factor(const Update& update, Index expert) {
+    const LoraPair& pair = *update.pair;
+    const std::scoped_lock lock(mutex_);
+    if (!held_.empty() && held_.front().pair != &pair) held_.clear();
+    const auto found = std::ranges::find(held_, expert, &Held::expert);
+    if (found != held_.end()) return found->factor;
+    const Index out = update.module->out;
+    std::vector<float> factor =
+        update.transposed
+            ? LazyTensor::of(pair.b.row_range(expert * out, out)).transposed().to_f32()
+            : pair.a.row_range(expert * pair.rank(), pair.rank()).to_f32();
+    check_finite(factor, *update.module);
+    if (held_.size() == kMaxHeld) held_.pop_front();
+    held_.push_back({&pair, expert, std::make_shared<const std::vector<float>>(std::move(factor))});
+    return held_.back().factor;
   }
 
   const Isa isa_ = best_isa();
   std::mutex mutex_;
-  const LoraPair* held_pair_ = nullptr;
-  std::shared_ptr<const std::vector<float>> held_factor_;
+  std::deque<Held> held_;
 };
 
 template <class Entry>
@@ -93,12 +126,16 @@ MergedModel::MergedModel(const Checkpoint& model, const AdapterData* adapter)
   }
   const auto merger = std::make_shared<Merger>();
   for (const LoraPair& pair : adapter->pairs) {
+    const ModuleSpec& module = model.modules()[pair.module];
     LazyTensor& weight = merged[pair.module].weight;
-    weight = weight.changed(
-        [merger, &pair, scale = adapter->scale(pair), &module = model.modules()[pair.module]](
-            Index first, std::span<float> values) {
-          merger->add(pair, scale, module, first, values);
-        });
+    // Changed in the form that it is stored in, a weight that goes back to it is never transposed.
+    const bool turned = weight.transpose != nullptr;
+    const Update update{&pair, &module, adapter->scale(pair), module.stored_transposed != turned};
+    const LazyTensor changed = (turned ? *weight.transpose : weight)
+                                   .changed([merger, update](Index first, std::span<float> values) {
+                                     merger->add(update, first, values);
+                                   });
+    weight = turned ? changed.transposed() : changed;
     changed_weights.insert(pair.module);
   }
 }

@@ -84,16 +84,16 @@ bool move_on_grid(const float* values, Random& random, Block& block) {
   return true;
 }
 
-void encode_row(DType type, std::span<const std::byte> before, const float* values, Random random,
-                std::byte* to) {
+// `row` holds the blocks as they were.
+void encode_row(DType type, const float* values, Random random, std::span<std::byte> row) {
   blocks::with_layout(type, [&]<class Block>(blocks::Tag<Block> /*tag*/) {
-    for (std::size_t at = 0; at < before.size(); at += sizeof(Block), values += Block::kValues) {
+    for (std::size_t at = 0; at < row.size(); at += sizeof(Block), values += Block::kValues) {
       Block block;
-      std::memcpy(&block, &before[at], sizeof block);
+      std::memcpy(&block, &row[at], sizeof block);
       if (move_on_grid(values, random, block)) {
-        std::memcpy(to + at, &block, sizeof block);
+        std::memcpy(&row[at], &block, sizeof block);
       } else {
-        encode_values(type, std::span(values, Block::kValues), to + at);
+        encode_values(type, std::span(values, Block::kValues), &row[at]);
       }
     }
   });
@@ -101,17 +101,25 @@ void encode_row(DType type, std::span<const std::byte> before, const float* valu
 
 }  // namespace
 
-void round_without_bias(OutputTensor& tensor, const LazyTensor& before) {
-  if (!is_quantized(tensor.file_type) || before.type != tensor.file_type || !before.stored_row) {
-    return;
-  }
-  tensor.encode = [before, key = hash_text(tensor.name)](Index first, std::span<const float> values,
-                                                         std::byte* to) {
-    const Index cols = before.cols();
-    for (Index row = 0; row * cols < std::ssize(values); ++row) {
-      const std::span<const std::byte> stored = before.stored_row(first + row);
-      encode_row(before.type, stored, &values[row * cols], Random(derive_key(key, first + row)),
-                 to + row * stored.size());
+void round_without_bias(OutputTensor& tensor, const OutputTensor& before) {
+  const DType type = tensor.file_type;
+  const bool is_stored = before.values.type == type && before.values.stored_row;
+  if (!is_quantized(type) || before.file_type != type || (!is_stored && !before.encode)) return;
+  tensor.encode = [before, type, key = hash_text(tensor.name)](
+                      Index first, std::span<const float> values, std::byte* to) {
+    const Index cols = before.values.cols();
+    const Index rows = std::ssize(values) / cols;
+    if (before.encode) {
+      std::vector<float> old_values(values.size());
+      before.values.decode(first, old_values);
+      before.encode(first, old_values, to);
+    } else {
+      before.values.encode(first, rows, type, to);
+    }
+    const auto bytes = static_cast<std::size_t>(storage_bytes(type, cols));
+    for (Index row = 0; row < rows; ++row) {
+      encode_row(type, &values[row * cols], Random(derive_key(key, first + row)),
+                 {to + row * bytes, bytes});
     }
   };
 }

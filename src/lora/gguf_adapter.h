@@ -20,7 +20,7 @@ struct GgufAdapter {
     StoredTensor a;
     StoredTensor b;
 
-    Index rank() const { return b.shape[1]; }
+    Index rank() const { return b.shape.back(); }
   };
 
   /// Throws InputError for a file that is malformed, no adapter, or uses what is not implemented.
@@ -30,7 +30,7 @@ struct GgufAdapter {
   double alpha(const Pair& pair) const;
 
   Gguf file;
-  /// By their module's name in GGUF: "blk.0.attn_q".
+  /// By their tensor's name in GGUF, without its ending: "blk.0.attn_q".
   std::map<std::string, Pair> pairs;
   /// Tensors that are part of no pair.
   std::vector<std::string> unread;
@@ -42,6 +42,8 @@ AdapterData read_gguf_adapter(const Path& path, const Checkpoint& model);
 struct GgufAdapterContents {
   GgufMetadata metadata;
   std::vector<OutputTensor> tensors;
+  /// Keeps alive the factors that are not the adapter's own.
+  std::shared_ptr<const void> storage;
 };
 
 /// The file that has this adapter's effect in llama.cpp, with tensors in `type` where their rows
