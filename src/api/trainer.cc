@@ -46,6 +46,7 @@ class Trainer::State {
     backend_ = make_backend(runtime, Purpose::Training);
     const std::int64_t unix_time = earlier ? earlier->unix_time : std::time(nullptr);
     open_starting_weights();
+    check_options_fit(options_, base(), adapter_ ? &*adapter_ : nullptr, reporter_);
     read_data(unix_time);
     if (!running_) running_ = prepare_model(base(), options_.runtime, reporter_);
     // A save is in transformers' form, so full tuning has that form from the start.

@@ -18,7 +18,8 @@ void add_method_flags(Flags& flags, TrainOptions& options) {
   flags.add("--alpha A", options.alpha, "Its scale is alpha / rank (twice the rank)");
   flags.add("--rslora", options.rslora, "Scale by alpha / sqrt(rank) instead");
   flags.add("--dropout P", options.dropout, "Dropout on the adapter's input (0)");
-  flags.add("--targets NAME,...", options.targets, "The modules to adapt (all-linear)");
+  flags.add("--targets NAME,...", options.targets,
+            "Modules to adapt, experts, router or all-linear (all-linear)");
   flags.add("--init-adapter DIR", options.init_adapter,
             "Start from this adapter, with its rank, scale and targets");
 }
@@ -61,6 +62,16 @@ void add_optimizer_flags(Flags& flags, TrainOptions& options) {
   flags.add("--warmup W", options.warmup, "Steps or, below 1, a share of them (0.03)");
   flags.add("--weight-decay D", options.weight_decay, "Decay of all but biases and norms (0)");
   flags.add("--clip NORM", options.clip, "The largest gradient norm; 0 for no limit (1)");
+}
+
+void add_expert_flags(Flags& flags, TrainOptions& options) {
+  flags.section("Mixtures of experts");
+  flags.add("--router-aux-loss C", options.router_aux_loss,
+            "The factor on the load-balancing loss (0)");
+  flags.add_choice("--moe-combine-gradient", options.moe_combine_gradient,
+                   {{"serial", MoeCombineGradientStrategy::Serial},
+                    {"plane", MoeCombineGradientStrategy::Plane}},
+                   "The order of the sums in the routing weights' gradient (serial)");
 }
 
 void add_memory_flags(Flags& flags, TrainOptions& options) {
@@ -174,6 +185,7 @@ void run_train(Flags& flags, Console& console) {
   add_method_flags(flags, options);
   add_length_flags(flags, options);
   add_optimizer_flags(flags, options);
+  add_expert_flags(flags, options);
   add_memory_flags(flags, options);
   add_saving_flags(flags, options);
   add_row_flags(flags, options.data);

@@ -1,5 +1,6 @@
 #include "model/decoder.h"
 
+#include "model/balance.h"
 #include "ops/attention.h"
 
 namespace graft {
@@ -41,6 +42,7 @@ void Decoder::reserve(const PassMemory& memory) {
 
 std::span<const float> Decoder::run(const Batch& batch, Goal goal,
                                     const BackwardSettings& settings) {
+  balance_loss_ = 0;
   if (batch.size() == 0) return {};
   reserve(measure(batch, goal, settings));
   saved_.rewind(0);
@@ -49,13 +51,15 @@ std::span<const float> Decoder::run(const Batch& batch, Goal goal,
   const Matrix result = run_pass(pass, goal, settings);
   result_.resize(result.size());
   if (result) backend_.download(result, result_);
+  if (routers_ != nullptr && routers_->counts) {
+    balance_loss_ = read_balance_loss(*routers_, spec_, batch, backend_, tallies_);
+  }
   return result_;
 }
 
 Matrix Decoder::run_pass(Pass& pass, Goal goal, const BackwardSettings& settings) {
   const Batch& batch = pass.batch;
   const Index outputs = std::ssize(batch.output_rows);
-  const BlockContext outer = context(kNoBlock);
   tape_.clear();
   pass.recording = goal == Goal::Train;
 
@@ -63,6 +67,12 @@ Matrix Decoder::run_pass(Pass& pass, Goal goal, const BackwardSettings& settings
   const Matrix result =
       pass.scratch.take(DType::F32, outputs, goal == Goal::Logits ? spec_.vocabulary : 1);
   BlockState state = BlockState::make(pass, spec_);
+  RouterTraining* routers = nullptr;
+  if (pass.recording) {
+    routers =
+        tape_.keep(start_routers(pass, spec_, settings.combine_gradient, settings.balance_scale));
+  }
+  routers_ = routers;
   rope_tables_.clear();
   for (const std::vector<float>& frequencies : spec_.rope_frequencies) {
     rope_tables_.push_back(rope_table(pass, [&](Index length) -> std::span<const float> {
@@ -70,6 +80,7 @@ Matrix Decoder::run_pass(Pass& pass, Goal goal, const BackwardSettings& settings
     }));
   }
 
+  const BlockContext outer = context(kNoBlock);
   embed_inputs(pass, outer, state);
   forward_blocks(pass, state, settings.recomputed_blocks);
   if (outputs == 0) return {};
@@ -85,8 +96,9 @@ Matrix Decoder::run_pass(Pass& pass, Goal goal, const BackwardSettings& settings
       head_loss(pass, x, head, settings.loss_scale, result);
     }
   }
-  if (!pass.recording) return result;
+  if (routers == nullptr) return result;
 
+  routers->tallies = false;
   tape_.unwind(head_mark, pass);
   backward_blocks(pass, settings.recomputed_blocks);
   tape_.unwind(0, pass);

@@ -81,6 +81,7 @@ class Decoder {
   std::vector<BlockRecord> blocks_;
   std::vector<float> result_;
   const RouterTraining* routers_ = nullptr;
+  std::vector<float> tallies_;
   double balance_loss_ = 0;
 };
 

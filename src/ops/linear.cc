@@ -22,15 +22,44 @@ struct Group {
   std::span<const Layer> layers() const { return std::span(all).first(count); }
 };
 
+// A layer reads every token, or those that reach the head.
+TokenKeys keys_of(const Batch& batch, const Value& x) {
+  return x.data.rows == batch.size() ? batch.token_keys : batch.output_keys;
+}
+
+// Calls `body(part, its first output)`.
+template <class Body>
+void for_each_part(const Module& module, const Body& body) {
+  Index first = 0;
+  for (const Parameter& part : module.weights()) {
+    body(part, first);
+    first += part.value.rows;
+  }
+}
+
+Index output_count(const Module& module) {
+  Index count = 0;
+  for (const Parameter& part : module.weights()) count += part.value.rows;
+  return count;
+}
+
 void forward(Pass& pass, Group& group, bool accumulate) {
   Products products;
   for (Layer& layer : group.layers()) {
-    layer.u = lora_down(pass, group.x.data, *layer.module, pass.batch.token_keys, products);
+    layer.u = lora_down(pass, group.x.data, *layer.module, keys_of(pass.batch, group.x), products);
   }
   products.run(pass);
   for (const Layer& layer : group.layers()) {
-    products.add(linear_product(group.x.data, layer.u, *layer.module, layer.y.data)).accumulate =
-        accumulate;
+    const Module& module = *layer.module;
+    for_each_part(module, [&](const Parameter& part, Index first) {
+      const Index count = part.value.rows;
+      Product& product = products.add({.out = layer.y.data.col_range(first, count),
+                                       .bias = module.bias.value.col_range(first, count),
+                                       .accumulate = accumulate});
+      product.add(group.x.data, part.value.transposed());
+      if (module.lora)
+        product.add(layer.u, module.lora.b.value.row_range(first, count).transposed());
+    });
   }
   products.run(pass);
 }
@@ -39,10 +68,10 @@ void backward(Pass& pass, const Group& group) {
   const Matrix dx = pass.gradient_for(group.x);
   const ArenaScope temporaries(pass.scratch);
   const bool reads_x = std::ranges::any_of(group.layers(), [](const Layer& layer) {
-    return layer.module->weight.trains() || layer.module->lora.trains();
+    return layer.module->weights().front().trains() || layer.module->lora.trains();
   });
   const Matrix x = reads_x ? pass.recall(group.x) : Matrix{};
-  const TokenKeys keys = pass.batch.token_keys;
+  const TokenKeys keys = keys_of(pass.batch, group.x);
 
   Products before_du;
   Products after_du;
@@ -53,8 +82,11 @@ void backward(Pass& pass, const Group& group) {
     if (y.gradient == nullptr) continue;
     const Matrix dy = pass.in_compute_type(y.gradient->matrix);
     const Lora& lora = module->lora;
-    dx_sum.add(dy, module->weight.value);
-    if (module->weight.trains()) before_du.add(weight_gradient(module->weight.gradient, dy, x));
+    for_each_part(*module, [&](const Parameter& part, Index first) {
+      const Matrix dpart = dy.col_range(first, part.value.rows);
+      dx_sum.add(dpart, part.value);
+      if (part.trains()) before_du.add(weight_gradient(part.gradient, dpart, x));
+    });
     if (module->bias.trains()) pass.run(ColumnSums{dy, module->bias.gradient});
     if (!lora) continue;
     du[i] = pass.scratch.take(pass.compute, u.rows, u.cols);
@@ -79,14 +111,12 @@ void record(Pass& pass, const Group& group) {
   pass.tape.record([group](Pass& back) { backward(back, group); });
 }
 
-}  // namespace
-
-std::array<Value, kMaxLinears> linear(Pass& pass, const Value& x,
-                                      std::initializer_list<const Module*> modules) {
+std::array<Value, kMaxLinears> linear_as(DType type, Pass& pass, const Value& x,
+                                         std::initializer_list<const Module*> modules) {
   Group group{.x = x};
   std::array<Value, kMaxLinears> outputs;
   for (const Module* module : modules) {
-    const Matrix y = pass.take(pass.compute, x.data.rows, module->weight.value.rows);
+    const Matrix y = pass.take(type, x.data.rows, output_count(*module));
     outputs.at(group.count) = pass.value(y, x.gradient != nullptr || module->trains());
     group.all[group.count] = {.module = module, .y = outputs[group.count]};
     ++group.count;
@@ -94,6 +124,17 @@ std::array<Value, kMaxLinears> linear(Pass& pass, const Value& x,
   forward(pass, group, false);
   record(pass, group);
   return outputs;
+}
+
+}  // namespace
+
+std::array<Value, kMaxLinears> linear(Pass& pass, const Value& x,
+                                      std::initializer_list<const Module*> modules) {
+  return linear_as(pass.compute, pass, x, modules);
+}
+
+Value linear_f32(Pass& pass, const Value& x, const Module& module) {
+  return linear_as(DType::F32, pass, x, {&module})[0];
 }
 
 void add_linear(Pass& pass, const Value& x, const Module& module, Stream& stream) {

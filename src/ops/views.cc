@@ -32,4 +32,19 @@ Value second_view(Pass& pass, const Value& x) {
   return view;
 }
 
+Value add(Pass& pass, const Value& left, const Value& right) {
+  const Matrix sum = pass.take(pass.compute, left.data.rows, left.data.cols);
+  pass.run(Copy{.from = left.data, .to = sum});
+  pass.run(Copy{.from = right.data, .to = sum, .accumulate = true});
+  const Value y = pass.value(sum, left.gradient != nullptr || right.gradient != nullptr);
+  if (y.gradient == nullptr) return y;
+  pass.tape.record([left, right, y](Pass& back) {
+    for (const Value& term : {left, right}) {
+      if (const Matrix to = back.gradient_for(term))
+        back.run(Copy{.from = y.gradient->matrix, .to = to});
+    }
+  });
+  return y;
+}
+
 }  // namespace graft

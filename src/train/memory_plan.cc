@@ -12,10 +12,24 @@ constexpr Index kSmallestEfficientTokens = 128;
 // The program, the tokenizer and the threads' own buffers.
 constexpr Index kProgramBytes = 64'000'000;
 
+// Upper bounds on the backend's own buffers, in f32 values for each token: a transposed gradient,
+// attention's partial sums, or what lies between an expert's layers.
+Index workspace_width(const AttentionSpec& mixer) {
+  return 2 * (16 + mixer.key_heads) * mixer.head_size;
+}
+Index workspace_width(const LatentAttentionSpec& mixer) {
+  return (16 + mixer.heads) * (mixer.plain_size + mixer.turned_size + mixer.value_size);
+}
+Index workspace_width(const DeltaRuleSpec& mixer) { return mixer.channels() + mixer.values(); }
+Index workspace_width(const DenseFeedForwardSpec& layer) { return 2 * layer.width; }
+Index workspace_width(const ExpertsSpec& layer) {
+  return 6 * layer.width + 2 * std::max(layer.shared_width, layer.dense ? layer.dense->width : 0);
+}
+
 class Planner {
  public:
-  Planner(const ModelSpec& spec, Decoder& decoder, float dropout)
-      : spec_(spec), decoder_(decoder), dropout_(dropout) {}
+  Planner(const ModelSpec& spec, Decoder& decoder, const Batch& settings)
+      : spec_(spec), decoder_(decoder), settings_(settings) {}
 
   // The fastest plan that fits or, if none does, the smallest.
   MemoryPlan best(const MemoryNeeds& needs) const {
@@ -31,7 +45,7 @@ class Planner {
                        plan.recomputed_blocks);
       }
     };
-    shrink_passes_to(kSmallestEfficientTokens);
+    shrink_passes_to(kSmallestEfficientTokens * pass_size_factor(spec_));
     while (plan.total_bytes > needs.limit && needs.checkpointing == Checkpointing::Auto &&
            plan.recomputed_blocks < blocks) {
       plan = measure(needs, plan.micro_tokens, plan.recomputed_blocks + 1);
@@ -69,21 +83,20 @@ class Planner {
   }
 
  private:
-  Batch batch_of(Index tokens, float dropout) const {
-    const std::vector<TokenId> sequence(tokens + 1);
-    Batch batch;
-    batch.dropout = dropout;
+  static Batch batch_of(Index tokens, Batch batch) {
+    const std::vector<TokenId> sequence(batch.whole_sequences ? tokens : tokens + 1);
     batch.add_labelled(sequence, sequence);
     return batch;
   }
 
-  // An upper bound on the backend's buffers: a transposed gradient, or attention's partial sums.
   Index workspace_bytes(Index tokens) const {
     Index width = 0;
     for (const BlockSpec& block : spec_.blocks) {
-      const auto& mixer = std::get<AttentionSpec>(block.mixer);
-      width = std::max({width, 2 * (16 + mixer.key_heads) * mixer.head_size,
-                        2 * std::get<DenseFeedForwardSpec>(block.feed_forward).width});
+      const auto widen = [&](const auto& layer) {
+        width = std::max(width, workspace_width(layer));
+      };
+      std::visit(widen, block.mixer);
+      std::visit(widen, block.feed_forward);
     }
     return storage_bytes(DType::F32, tokens * width);
   }
@@ -91,9 +104,11 @@ class Planner {
   MemoryPlan measure(const MemoryNeeds& needs, Index micro_tokens, int recomputed) const {
     const Index tokens =
         std::max(std::min(micro_tokens, needs.step_tokens), needs.longest_sequence);
-    PassMemory pass = decoder_.measure(batch_of(tokens, dropout_), {1, recomputed});
+    PassMemory pass = decoder_.measure(
+        batch_of(tokens, settings_),
+        {.recomputed_blocks = recomputed, .balance_scale = settings_.whole_sequences ? 1.0F : 0});
     if (needs.longest_eval_sequence > tokens) {
-      const PassMemory eval = decoder_.measure_score(batch_of(needs.longest_eval_sequence, 0));
+      const PassMemory eval = decoder_.measure_score(batch_of(needs.longest_eval_sequence, {}));
       pass.scratch = std::max(pass.scratch, eval.scratch);
     }
     return {micro_tokens, recomputed, pass,
@@ -102,14 +117,25 @@ class Planner {
 
   const ModelSpec& spec_;
   Decoder& decoder_;
-  float dropout_;
+  const Batch& settings_;
 };
 
 }  // namespace
 
-MemoryPlan plan_memory(const ModelSpec& spec, Decoder& decoder, float dropout,
+Index pass_size_factor(const ModelSpec& spec) {
+  constexpr Index kMost = 8;
+  Index factor = 1;
+  for (const BlockSpec& block : spec.blocks) {
+    if (const auto* layer = std::get_if<ExpertsSpec>(&block.feed_forward)) {
+      factor = std::max(factor, layer->routing.experts / layer->routing.chosen / 2);
+    }
+  }
+  return std::min(factor, kMost);
+}
+
+MemoryPlan plan_memory(const ModelSpec& spec, Decoder& decoder, const Batch& settings,
                        const MemoryNeeds& needs) {
-  const Planner planner(spec, decoder, dropout);
+  const Planner planner(spec, decoder, settings);
   const MemoryPlan plan = planner.best(needs);
   if (plan.total_bytes <= needs.limit) return plan;
 

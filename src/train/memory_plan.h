@@ -32,9 +32,14 @@ struct MemoryPlan {
   Index total_bytes = 0;
 };
 
+/// An expert sees only its share of a pass, so passes must be this many times as large to run as
+/// well.
+Index pass_size_factor(const ModelSpec& spec);
+
 /// The fastest plan that fits: smaller passes first, then recomputing as few blocks as will do.
-/// Throws InputError, saying what would fit, if none does.
-MemoryPlan plan_memory(const ModelSpec& spec, Decoder& decoder, float dropout,
+/// Throws InputError, saying what would fit, if none does. `settings` is an empty batch, as the run
+/// will fill it.
+MemoryPlan plan_memory(const ModelSpec& spec, Decoder& decoder, const Batch& settings,
                        const MemoryNeeds& needs);
 
 }  // namespace graft

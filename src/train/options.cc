@@ -51,6 +51,7 @@ void check_ranges(const TrainOptions& options) {
           "--warmup", "a whole number of steps, or a share below 1");
   require_not_negative(options.weight_decay, "--weight-decay");
   require_not_negative(options.clip, "--clip");
+  require_not_negative(static_cast<float>(options.router_aux_loss), "--router-aux-loss");
   require(options.memory_limit.value_or(1) > 0, "--memory-limit", "above 0");
   require_share(options.eval_fraction, "--eval-fraction");
   require_count(options.eval_every, "--eval-every");
@@ -96,6 +97,35 @@ void check_combinations(const TrainOptions& options) {
 void check_options(const TrainOptions& options) {
   check_ranges(options);
   check_combinations(options);
+}
+
+void check_options_fit(const TrainOptions& options, const Checkpoint& model,
+                       const AdapterData* adapter, Reporter& reporter) {
+  const auto refuse = [&](bool given, std::string_view flag) {
+    if (!given || has_experts(model.spec())) return;
+    fail_input("{} has no effect, since {} has no experts; leave it out", flag,
+               model.path().string());
+  };
+  refuse(options.moe_combine_gradient.has_value(), "--moe-combine-gradient");
+  refuse(options.router_aux_loss > 0, "--router-aux-loss");
+  const auto weights_input = [](const BlockSpec& block) {
+    const auto* layer = std::get_if<ExpertsSpec>(&block.feed_forward);
+    return layer != nullptr && layer->weights_input;
+  };
+  if (options.moe_combine_gradient && std::ranges::any_of(model.spec().blocks, weights_input)) {
+    reporter.warning(
+        "--moe-combine-gradient has no effect: this model weights its experts' input, not their "
+        "output");
+  }
+  if (adapter == nullptr || options.dropout == 0) return;
+  for (const LoraPair& pair : adapter->pairs) {
+    const ModuleSpec& module = model.modules()[pair.module];
+    if (module.kind != ModuleKind::Experts && !module.is_custom) continue;
+    fail_input(
+        "--dropout cannot go with LoRA on {}, which PEFT would refuse to load; leave out "
+        "--dropout, or the experts and the router",
+        module.name);
+  }
 }
 
 double peak_learning_rate(const TrainOptions& options) {
@@ -148,6 +178,10 @@ Json fixed_settings(const TrainOptions& options) {
   settings["weight-decay"] = options.weight_decay;
   settings["clip"] = options.clip;
   settings["eval-fraction"] = options.eval_fraction;
+  settings["router-aux-loss"] =
+      options.router_aux_loss > 0 ? Json(options.router_aux_loss) : Json();
+  settings["moe-combine-gradient"] =
+      options.moe_combine_gradient == MoeCombineGradientStrategy::Plane ? Json("plane") : Json();
   return settings;
 }
 

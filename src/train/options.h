@@ -8,6 +8,9 @@ namespace graft {
 
 /// Throws InputError for a value that is out of range, or that could have no effect.
 void check_options(const TrainOptions& options);
+/// The same for what depends on the model, and on the adapter if there is one.
+void check_options_fit(const TrainOptions& options, const Checkpoint& model,
+                       const AdapterData* adapter, Reporter& reporter);
 
 /// These fill in the defaults.
 double peak_learning_rate(const TrainOptions& options);

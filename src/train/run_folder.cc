@@ -219,13 +219,16 @@ void RunFolder::open_metrics() {
 
 void RunFolder::log(const StepMetrics& metrics) {
   if (!metrics_) open_metrics();
+  const auto if_any = [&](const char* key, std::optional<double> value) {
+    return value ? fmt::format(R"(, "{}": {})", key, number(*value)) : "";
+  };
   const std::string line = fmt::format(
       R"({{"step": {}, "loss": {}, "grad_norm": {}, "lr": {}, "samples": {}, "tokens": {}, )"
       R"("target_tokens": {}, "seconds": {}{}}})"
       "\n",
       metrics.step, number(metrics.loss), number(metrics.grad_norm), number(metrics.learning_rate),
       metrics.samples, metrics.tokens, metrics.target_tokens, number(metrics.seconds),
-      metrics.eval_loss ? R"(, "eval_loss": )" + number(*metrics.eval_loss) : "");
+      if_any("aux_loss", metrics.aux_loss) + if_any("eval_loss", metrics.eval_loss));
   write_all(metrics_, std::as_bytes(std::span(line)), path_ / kMetrics);
 }
 

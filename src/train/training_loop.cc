@@ -59,6 +59,7 @@ TrainingLoop::TrainingLoop(const TrainOptions& options, const Checkpoint& model,
       parameters_(model, adapter, options.optimizer, weights_, backend),
       decoder_(model.spec(), weights_, backend) {
   batch_.dropout = static_cast<float>(options.dropout);
+  batch_.whole_sequences = options.router_aux_loss > 0;
 }
 
 MemoryPlan TrainingLoop::plan(const std::optional<MemoryPlan>& earlier) {
@@ -80,12 +81,13 @@ MemoryPlan TrainingLoop::plan(const std::optional<MemoryPlan>& earlier) {
       .longest_eval_sequence = total_size(eval_data_, eval_rows_).longest_sequence,
       .step_tokens = std::min(all.tokens, largest_row * options_.batch_size),
       .micro_tokens = options_.micro_tokens,
-      .preferred_tokens = earlier ? earlier->micro_tokens : fastest_pass_tokens(compute_),
+      .preferred_tokens = earlier ? earlier->micro_tokens
+                                  : fastest_pass_tokens(compute_) * pass_size_factor(model_.spec()),
       .checkpointing = options_.checkpointing,
       .least_recomputed = earlier ? earlier->recomputed_blocks : 0,
       .full_tuning = full};
   pass_tokens_ = needs.step_tokens;
-  return plan_memory(model_.spec(), decoder_, batch_.dropout, needs);
+  return plan_memory(model_.spec(), decoder_, batch_, needs);
 }
 
 void TrainingLoop::start(const MemoryPlan& plan) {
@@ -99,9 +101,16 @@ std::optional<StepMetrics> TrainingLoop::step(std::int64_t number,
                                               FunctionRef<bool(double)> go_on) {
   const std::span<const std::int64_t> rows = order_.rows_of_step(number - 1);
   const RowSize size = total_size(data_, rows);
-  const BackwardSettings backward = {1 / static_cast<float>(size.targets), plan_.recomputed_blocks};
+  const BackwardSettings backward = {
+      .loss_scale = 1 / static_cast<float>(size.targets),
+      .recomputed_blocks = plan_.recomputed_blocks,
+      .combine_gradient =
+          options_.moe_combine_gradient.value_or(MoeCombineGradientStrategy::Serial),
+      .balance_scale =
+          static_cast<float>(options_.router_aux_loss / static_cast<double>(size.tokens))};
   const std::uint64_t dropout_key = derive_key(hash_text("dropout", options_.seed), number);
   double loss_sum = 0;
+  double balance_sum = 0;
   double tokens_done = 0;
   bool abandoned = false;
   try {
@@ -111,6 +120,7 @@ std::optional<StepMetrics> TrainingLoop::step(std::int64_t number,
       }
       if (abandoned) return;
       for (const float logprob : decoder_.train(batch_, backward)) loss_sum -= logprob;
+      balance_sum += decoder_.balance_loss();
       tokens_done += static_cast<double>(batch_.size());
     });
   } catch (...) {
@@ -122,13 +132,15 @@ std::optional<StepMetrics> TrainingLoop::step(std::int64_t number,
     return std::nullopt;
   }
 
-  const StepMetrics metrics = {.step = number,
-                               .loss = loss_sum / static_cast<double>(size.targets),
-                               .grad_norm = parameters_.gradient_norm(),
-                               .learning_rate = rate_.after(number - 1),
-                               .samples = std::ssize(rows),
-                               .tokens = size.tokens,
-                               .target_tokens = size.targets};
+  StepMetrics metrics = {.step = number,
+                         .loss = loss_sum / static_cast<double>(size.targets),
+                         .grad_norm = parameters_.gradient_norm(),
+                         .learning_rate = rate_.after(number - 1),
+                         .samples = std::ssize(rows),
+                         .tokens = size.tokens,
+                         .target_tokens = size.targets};
+  if (options_.router_aux_loss > 0)
+    metrics.aux_loss = balance_sum / static_cast<double>(size.tokens);
   if (!std::isfinite(metrics.loss + metrics.grad_norm)) {
     parameters_.clear_gradient();
     return metrics;

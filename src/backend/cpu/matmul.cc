@@ -69,7 +69,10 @@ MatmulRunner::MatmulRunner(Workers& workers, QuantizedDots dots)
     : workers_(workers),
       dots_(dots),
       block_bytes_(second_cache_bytes() / 2),
-      held_(workers.pool.size()) {}
+      held_(workers.pool.size()) {
+  constexpr std::size_t kUsualProducts = 16;
+  plans_.reserve(kUsualProducts);
+}
 
 bool MatmulRunner::takes_int8(const Term& term) const {
   return dots_ == QuantizedDots::Int8 && suits_int8(term);

@@ -10,15 +10,20 @@
 
 namespace graft::cpu {
 
-/// Scratch memory that grows to its largest use, and so allocates nothing once warm.
+/// Scratch memory that grows to its largest use, and so allocates nothing once warm. Pages cost
+/// nothing until they are touched, so it leaves room for sizes that follow the data, as experts'
+/// do.
 class Workspace {
  public:
+  Workspace() { reserve(8 << 20); }
+
   /// What was in it is lost if it has to grow.
   std::byte* reserve(Index bytes) {
     if (bytes > capacity_) {
       buffer_.reset();
-      buffer_ = allocate_host(bytes);
-      capacity_ = bytes;
+      capacity_ = 0;
+      buffer_ = allocate_host(bytes + bytes / 2);
+      capacity_ = bytes + bytes / 2;
     }
     return buffer_.get();
   }

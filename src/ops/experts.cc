@@ -1,0 +1,178 @@
+#include "ops/experts.h"
+
+#include "backend/experts.h"
+
+namespace graft {
+namespace {
+
+Integers take_integers(Pass& pass, Index count) {
+  return {reinterpret_cast<std::int32_t*>(pass.take(DType::F32, 1, count).data),
+          static_cast<std::size_t>(count)};
+}
+
+MoeCombineGradientStrategy strategy_of(const RouterTraining* training) {
+  return training != nullptr ? training->strategy : MoeCombineGradientStrategy::Serial;
+}
+
+struct Routing {
+  Integers choices;
+  Value weights;
+};
+
+Routing route(Pass& pass, const Value& logits, const Mixture& mixture) {
+  const Index tokens = logits.data.rows;
+  const Route op{.rule = mixture.rule,
+                 .logits = logits.data,
+                 .selection_bias = mixture.selection_bias,
+                 .expert_scales = mixture.expert_scales.value,
+                 .choices = take_integers(pass, tokens * mixture.rule.chosen),
+                 .weights = pass.take(DType::F32, tokens, mixture.rule.chosen)};
+  pass.run(op);
+  const Value weights =
+      pass.value(op.weights, logits.gradient != nullptr || mixture.expert_scales.trains());
+  if (weights.gradient != nullptr) {
+    pass.tape.record([op, logits, weights, dscales = mixture.expert_scales.gradient](Pass& back) {
+      back.run(
+          RouteBackward{op, weights.gradient->matrix, back.gradient_or_spare(logits), dscales});
+    });
+  }
+  return {op.choices, weights};
+}
+
+// Goes before `route`, so that its gradient is added after that one is written.
+void balance(Pass& pass, const Value& logits, const Mixture& mixture) {
+  const RouterTraining* training = mixture.training;
+  if (training == nullptr || !training->counts) return;
+  if (training->tallies) {
+    pass.run(TallyBalance{logits.data, mixture.rule.chosen, pass.batch.spans, training->counts,
+                          training->probabilities});
+  }
+  if (logits.gradient == nullptr) return;
+  pass.tape.record([logits, training](Pass& back) {
+    back.run(BalanceGradient{logits.data, back.batch.spans, training->counts,
+                             training->balance_scale, logits.gradient->matrix});
+  });
+}
+
+ExpertRows dispatch(Pass& pass, const Routing& routing, Index experts) {
+  const Index count = std::ssize(routing.choices);
+  const ExpertRows rows{.starts = take_integers(pass, experts + 1),
+                        .tokens = take_integers(pass, count),
+                        .weights = pass.take(DType::F32, count, 1),
+                        .places = take_integers(pass, count)};
+  pass.run(Dispatch{routing.choices, routing.weights.data, rows});
+  return rows;
+}
+
+// `kept_rows` is 0 without a backward pass.
+ExpertLayer layer_of(Pass& pass, const Module& module, Index kept_rows) {
+  const Lora& lora = module.lora;
+  const bool keeps_u = lora && kept_rows > 0;
+  return {module.parts, module.bias,
+          lora.a,       lora.b,
+          lora.scale,   keeps_u ? pass.saved.take(pass.compute, kept_rows, lora.rank()) : Matrix{}};
+}
+
+struct MixedExperts {
+  Experts op;
+  Value x;
+  Value weights;
+  Value y;
+  MoeCombineGradientStrategy strategy;
+};
+
+void backward(Pass& pass, const MixedExperts& mixed) {
+  const auto& [op, x, weights, y, strategy] = mixed;
+  const Matrix dy = y.gradient->matrix;
+  const Matrix dx = pass.gradient_for(x);
+  const Matrix dweights = pass.gradient_for(weights);
+  if (dweights && !op.weights_input) {
+    pass.run(CombineGradient{strategy, dy, op.out, op.rows.places, dweights});
+  }
+  if (!op.wide) return;
+  // The outputs have served, and their memory is as large as the inputs' gradients.
+  const Matrix drows = dx || (dweights && op.weights_input) ? op.out : Matrix{};
+  pass.run(ExpertsBackward{op, dy, drows});
+  if (dweights && op.weights_input) {
+    pass.run(
+        CombineGradient{MoeCombineGradientStrategy::Serial, op.x, drows, op.rows.places, dweights});
+  }
+  if (dx) pass.run(Combine{drows, op.rows.places, op.weights_input ? weights.data : Matrix{}, dx});
+}
+
+Value mix(Pass& pass, const Value& x, const Value& logits, const Mixture& mixture,
+          const Matrix& out, bool accumulate) {
+  ensure(pass.batch.dropout == 0 || !(mixture.gate_up->lora || mixture.down->lora),
+         "no dropout on the experts' LoRA");
+  balance(pass, logits, mixture);
+  const Routing routing = route(pass, logits, mixture);
+  const bool weights_train = routing.weights.gradient != nullptr;
+  const bool runs_backward =
+      pass.recording && (x.gradient != nullptr || mixture.gate_up->trains() ||
+                         mixture.down->trains() || (weights_train && mixture.weights_input));
+  const Index rows = std::ssize(routing.choices);
+  Experts op{.x = x.data,
+             .rows = dispatch(pass, routing, mixture.rule.experts),
+             .gate_up = layer_of(pass, *mixture.gate_up, runs_backward ? rows : 0),
+             .down = layer_of(pass, *mixture.down, runs_backward ? rows : 0),
+             .gate = mixture.gate,
+             .weights_input = mixture.weights_input};
+  if (runs_backward) op.wide = pass.saved.take(pass.compute, rows, 2 * op.down.inputs());
+  const ArenaScope temporaries(pass.scratch);
+  op.out = (runs_backward || weights_train ? pass.saved : pass.scratch)
+               .take(pass.compute, rows, x.data.cols);
+  pass.run(op);
+  pass.run(Combine{op.out, op.rows.places, op.weights_input ? Matrix{} : routing.weights.data, out,
+                   accumulate});
+
+  const Value y = pass.value(out, runs_backward || weights_train);
+  if (y.gradient == nullptr) return y;
+  const MixedExperts mixed{op, x, routing.weights, y, strategy_of(mixture.training)};
+  pass.tape.record([mixed](Pass& back) { backward(back, mixed); });
+  return y;
+}
+
+void join_stream(const Value& y, Stream& stream) {
+  if (y.gradient == nullptr) return;
+  y.gradient->matrix = stream.gradient;
+  stream.needs_gradient = true;
+}
+
+}  // namespace
+
+Value mix_experts(Pass& pass, const Value& x, const Value& logits, const Mixture& mixture) {
+  return mix(pass, x, logits, mixture, pass.take(pass.compute, x.data.rows, x.data.cols), false);
+}
+
+void add_experts(Pass& pass, const Value& x, const Value& logits, const Mixture& mixture,
+                 Stream& stream) {
+  join_stream(mix(pass, x, logits, mixture, stream.data, true), stream);
+}
+
+void add_weighted(Pass& pass, const Value& x, const Value& logit, const RouterTraining* training,
+                  Stream& stream) {
+  constexpr RoutingRule kAlways{.experts = 1, .chosen = 1, .scores = RoutingRule::Scores::Sigmoid};
+  const Value weight = route(pass, logit, {kAlways}).weights;
+  pass.run(Combine{x.data, {}, weight.data, stream.data, true});
+  const Value y = pass.value(stream.data, x.gradient != nullptr || weight.gradient != nullptr);
+  join_stream(y, stream);
+  if (y.gradient == nullptr) return;
+  pass.tape.record([x, weight, dy = stream.gradient, strategy = strategy_of(training)](Pass& back) {
+    if (const Matrix dweight = back.gradient_for(weight)) {
+      back.run(CombineGradient{strategy, dy, x.data, {}, dweight});
+    }
+    if (const Matrix dx = back.gradient_for(x)) {
+      back.run(Copy{.from = dy, .to = dx, .row_scales = weight.data});
+    }
+  });
+}
+
+void scale_value(Pass& pass, const Value& x, float factor) {
+  pass.run(Copy{.from = x.data, .to = x.data, .scale = factor});
+  if (x.gradient == nullptr) return;
+  pass.tape.record([x, factor](Pass& back) {
+    back.run(Copy{.from = x.gradient->matrix, .to = x.gradient->matrix, .scale = factor});
+  });
+}
+
+}  // namespace graft

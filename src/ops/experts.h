@@ -1,0 +1,48 @@
+#pragma once
+
+#include "graft/moe.h"
+#include "ops/ops.h"
+
+namespace graft {
+
+/// What a pass that trains asks of its routers.
+struct RouterTraining {
+  MoeCombineGradientStrategy strategy = MoeCombineGradientStrategy::Serial;
+  /// The load-balancing loss's sums over all layers, each [spans, experts]. Absent for no such
+  /// loss.
+  Matrix counts;
+  Matrix probabilities;
+  /// As in BalanceGradient.
+  float balance_scale = 0;
+  /// False while blocks run again, since they are counted already.
+  bool tallies = true;
+};
+
+/// A layer of routed experts.
+struct Mixture {
+  RoutingRule rule;
+  ExpertGate gate;
+  bool weights_input = false;
+  const Module* gate_up = nullptr;
+  const Module* down = nullptr;
+  /// Optional.
+  Matrix selection_bias;
+  Parameter expert_scales;
+  /// Null unless the pass trains.
+  const RouterTraining* training = nullptr;
+};
+
+/// The weighted sum of the experts that each token's f32 `logits` choose.
+Value mix_experts(Pass& pass, const Value& x, const Value& logits, const Mixture& mixture);
+/// Adds that to the stream.
+void add_experts(Pass& pass, const Value& x, const Value& logits, const Mixture& mixture,
+                 Stream& stream);
+
+/// Adds each row of `x`, times the sigmoid of its one f32 logit, to the stream.
+void add_weighted(Pass& pass, const Value& x, const Value& logit, const RouterTraining* training,
+                  Stream& stream);
+
+/// Multiplies `x` in place.
+void scale_value(Pass& pass, const Value& x, float factor);
+
+}  // namespace graft
