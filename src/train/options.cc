@@ -117,15 +117,7 @@ void check_options_fit(const TrainOptions& options, const Checkpoint& model,
         "--moe-combine-gradient has no effect: this model weights its experts' input, not their "
         "output");
   }
-  if (adapter == nullptr || options.dropout == 0) return;
-  for (const LoraPair& pair : adapter->pairs) {
-    const ModuleSpec& module = model.modules()[pair.module];
-    if (module.kind != ModuleKind::Experts && !module.is_custom) continue;
-    fail_input(
-        "--dropout cannot go with LoRA on {}, which PEFT would refuse to load; leave out "
-        "--dropout, or the experts and the router",
-        module.name);
-  }
+  if (adapter != nullptr) check_dropout(*adapter, model, options.dropout);
 }
 
 double peak_learning_rate(const TrainOptions& options) {
