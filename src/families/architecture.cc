@@ -33,6 +33,9 @@ constexpr std::array kWrappers = {
     Wrapper{"mistral3", "model.language_model", "mistral", true},
     Wrapper{"qwen3_5", "model.language_model", "qwen3_5_text", false},
     Wrapper{"qwen3_5_moe", "model.language_model", "qwen3_5_moe_text", false},
+    Wrapper{"qwen4", "model.language_model", "qwen4_text", false},
+    Wrapper{"qwen4_exp", "model.language_model", "qwen4_exp_text", false},
+    Wrapper{"qwen4_moe", "model.language_model", "qwen4_moe_text", false},
     Wrapper{"smolvlm", "model.text_model", "llama", false},
 };
 

@@ -6,7 +6,8 @@ namespace graft {
 
 extern const Family kDeepSeekV2, kDeepSeekV3, kGemma, kGemma2, kGemma3, kGemma4, kGemma4Unified,
     kGlm, kGlm4, kGlm4Moe, kGpt2, kGptOss, kLlama, kLlama4, kMiniMaxM2, kMistral, kMixtral, kPhi3,
-    kQwen2, kQwen2Moe, kQwen3, kQwen35, kQwen35Moe, kQwen3Moe, kQwen3Next, kSmolLm3;
+    kQwen2, kQwen2Moe, kQwen3, kQwen35, kQwen35Moe, kQwen3Moe, kQwen3Next, kQwen4, kQwen4Exp,
+    kQwen4Moe, kSmolLm3;
 
 namespace {
 
@@ -37,6 +38,9 @@ constexpr std::pair<std::string_view, const Family*> kFamilies[] = {
     {"qwen3_5_text", &kQwen35},
     {"qwen3_moe", &kQwen3Moe},
     {"qwen3_next", &kQwen3Next},
+    {"qwen4_exp_text", &kQwen4Exp},
+    {"qwen4_moe_text", &kQwen4Moe},
+    {"qwen4_text", &kQwen4},
     {"smollm3", &kSmolLm3},
 };
 
