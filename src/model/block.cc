@@ -4,6 +4,7 @@
 #include <cmath>
 #include <numbers>
 
+#include "model/ngrams.h"
 #include "model/sublayer.h"
 #include "ops/hyper_connections.h"
 
@@ -163,6 +164,7 @@ Value head_input(Pass& pass, const BlockContext& outer, const BlockState& state)
 
 void run_block(Pass& pass, const BlockContext& block, BlockState& state) {
   const BlockSpec& spec = block.spec.blocks[block.index];
+  if (spec.ngrams) add_ngram_embeddings(pass, block, *spec.ngrams, state.hidden);
   add_sublayer(pass, block, spec.mixer, kAroundMixer, state);
   add_sublayer(pass, block, spec.feed_forward, kAroundFeedForward, state);
   if (block.spec.per_layer_input.width > 0) add_per_layer_input(pass, block, state);

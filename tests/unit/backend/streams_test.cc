@@ -2,6 +2,7 @@
 
 #include "backend/streams.h"
 
+#include "backend/finite_differences.h"
 #include "backend/trial.h"
 #include "base/error.h"
 
