@@ -2,6 +2,7 @@
 
 #include <fmt/core.h>
 
+#include <algorithm>
 #include <limits>
 #include <set>
 
@@ -13,24 +14,9 @@ namespace graft {
 namespace {
 
 constexpr std::size_t kMaxNgramBlocks = 16;
-constexpr Index kMaxNgramLength = 8;
-constexpr Index kMaxNgramHeads = 64;
 constexpr Index kMaxTableRows = std::numeric_limits<std::int32_t>::max();
 
-Index next_prime(Index after) {
-  const auto is_prime = [](Index number) {
-    for (Index divisor = 2; divisor * divisor <= number; ++divisor) {
-      if (number % divisor == 0) return false;
-    }
-    return number > 1;
-  };
-  Index number = after + 1;
-  while (!is_prime(number)) ++number;
-  return number;
-}
-
-// Odd numbers from SplitMix64, small enough that a token's product fits 63 bits. `ordinal` counts
-// the earlier blocks with n-grams.
+// `ordinal` counts the earlier blocks with n-grams.
 std::vector<std::int64_t> read_multipliers(const Config& config, Index length, Index vocabulary,
                                            Index ordinal) {
   if (config.has(kNgramMultipliersKey)) {
@@ -42,15 +28,9 @@ std::vector<std::int64_t> read_multipliers(const Config& config, Index length, I
     return stated;
   }
   constexpr std::uint64_t kSeedStep = 10007;
-  const std::uint64_t seed = static_cast<std::uint64_t>(config.integer("seed", 1234)) +
+  const std::uint64_t seed = static_cast<std::uint64_t>(config.integer("seed", kUsualNgramSeed)) +
                              kSeedStep * static_cast<std::uint64_t>(ordinal);
-  const std::uint64_t bound = std::numeric_limits<std::int64_t>::max() / vocabulary / 2;
-  std::vector<std::int64_t> multipliers(length);
-  for (std::size_t i = 0; i < multipliers.size(); ++i) {
-    const std::uint64_t drawn = scramble(seed + (i + 2) * kGoldenGamma);
-    multipliers[i] = static_cast<std::int64_t>(2 * (drawn % bound) + 1);
-  }
-  return multipliers;
+  return seeded_multipliers(seed, length, vocabulary);
 }
 
 // What all blocks' n-grams share.
@@ -77,6 +57,29 @@ NgramSpec read_sizes(const Config& config, const ModelSpec& spec) {
 
 }  // namespace
 
+Index next_prime(Index after) {
+  const auto is_prime = [](Index number) {
+    for (Index divisor = 2; divisor * divisor <= number; ++divisor) {
+      if (number % divisor == 0) return false;
+    }
+    return number > 1;
+  };
+  Index number = after + 1;
+  while (!is_prime(number)) ++number;
+  return number;
+}
+
+std::vector<std::int64_t> seeded_multipliers(std::uint64_t seed, Index length, Index vocabulary) {
+  const std::uint64_t bound =
+      std::numeric_limits<std::int64_t>::max() / std::max<Index>(vocabulary, 1) / 2;
+  std::vector<std::int64_t> multipliers(length);
+  for (std::size_t i = 0; i < multipliers.size(); ++i) {
+    const std::uint64_t drawn = scramble(seed + (i + 2) * kGoldenGamma);
+    multipliers[i] = static_cast<std::int64_t>(2 * (drawn % bound) + 1);
+  }
+  return multipliers;
+}
+
 void add_ngrams(const Config& config, ModelSpec& spec) {
   constexpr std::string_view kBlocks = "ple_layer_ids";
   constexpr std::string_view kBase = "ngram_vocab_size_base";
@@ -87,7 +90,6 @@ void add_ngrams(const Config& config, ModelSpec& spec) {
     config.refuse(kBlocks, fmt::format("but at most {} blocks may have n-grams", kMaxNgramBlocks));
   }
   const NgramSpec common = read_sizes(config, spec);
-  // Each hash of each block has the next prime as its number of rows.
   Index prime = config.size(kBase, 20'000'000) - 1;
   Index ordinal = 0;
   for (const Index number : numbers) {
@@ -99,7 +101,7 @@ void add_ngrams(const Config& config, ModelSpec& spec) {
     }
     NgramSpec& ngrams = spec.blocks[number - 1].ngrams.emplace(common);
     ngrams.multipliers = read_multipliers(config, ngrams.length, spec.vocabulary, ordinal++);
-    const Index multiple = config.size("make_ngram_vocab_size_divisible_by", 128);
+    const Index multiple = config.size("make_ngram_vocab_size_divisible_by", kUsualTableMultiple);
     Index rows = 0;
     for (Index hash = 0; hash < (ngrams.length - 1) * ngrams.heads; ++hash) {
       prime = next_prime(prime);

@@ -92,6 +92,16 @@ _QWEN3_5 = _HYBRID | {
     "rope_parameters": _HYBRID["rope_parameters"]
     | {"mrope_section": [2, 2, 2], "mrope_interleaved": True},
 }
+# With few indexer heads many scores are 0, and PyTorch breaks ties in no stated order.
+_QWEN4 = _QWEN3_5 | {
+    "hc_count": 3,
+    "hc_lowrank": 13,
+    "indexer_n_heads": 9,
+    "indexer_kv_heads": 1,
+    "indexer_head_dim": 26,
+    "indexer_budget": 15,
+    "indexer_compress_ratio": 3,
+}
 
 CONFIGS = {
     # The head works in slices of the vocabulary. The wavelengths (6 to 1,700 positions) fall in
@@ -316,6 +326,24 @@ CONFIGS = {
         "linear_conv_kernel_dim": 3,
         "shared_expert_intermediate_size": 45,
     },
+    # RoPE turns all of attention's columns but not all of the indexer's.
+    "qwen4": _QWEN4 | {"model_type": "qwen4_text", "rope_parameters": _YARN},
+    # N-grams restart after the first end token, which is frequent in the rows.
+    "qwen4_exp": _QWEN4
+    | _QWEN_EXPERTS
+    | {
+        "model_type": "qwen4_exp_text",
+        "shared_expert_intermediate_size": 45,
+        "output_gate_type": "sigmoid",
+        "eos_token_id": [330, 2],
+        "ple_layer_ids": [3],
+        "ple_embed_dim": 42,
+        "ple_conv_kernel_size": 3,
+        "heads_per_ngram": 3,
+        "ngram_vocab_size_base": 30,
+        "split_ngram_parts": 5,
+        "seed": 77,
+    },
 }
 FAMILIES = tuple(CONFIGS)
 EXPERT_FAMILIES = tuple(
@@ -357,7 +385,7 @@ def make_model(
     folder, family, *, dtype=torch.float32, tokenizer=False, shard_size="1GB", seed=0, **config
 ):
     """Saves a random model in `folder` and returns it. Other keywords change the config."""
-    settings = copy.deepcopy(CONFIGS[family]) | {"bos_token_id": 1, "eos_token_id": 2} | config
+    settings = {"bos_token_id": 1, "eos_token_id": 2} | copy.deepcopy(CONFIGS[family]) | config
     # A few initial values that are kept below are random.
     torch.manual_seed(seed)
     model = transformers.AutoModelForCausalLM.from_config(

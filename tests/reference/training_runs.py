@@ -128,7 +128,11 @@ def reference_gradient(model, rows, *, autocast=False):
     with torch.autocast("cpu", torch.bfloat16) if autocast else contextlib.nullcontext():
         loss = tiny_models.mean_loss(model, rows)
     loss.backward()
-    return {name: weight.grad.double() for name, weight in trained(model).items()}
+    # An indexer only makes choices, and so gets no gradient.
+    return {
+        name: (torch.zeros_like(weight) if ".indexer." in name else weight.grad).double()
+        for name, weight in trained(model).items()
+    }
 
 
 def relative_errors(actual, expected):
