@@ -35,6 +35,7 @@ ModelSpec read_spec(const Config& config) {
 
 }  // namespace
 
-extern const Family kDeepSeekV2{read_spec, kDeepSeekNames};
+extern const GgufFamily kDeepSeekV2Gguf;
+extern const Family kDeepSeekV2{read_spec, kDeepSeekNames, &kDeepSeekV2Gguf};
 
 }  // namespace graft

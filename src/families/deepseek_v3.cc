@@ -22,6 +22,7 @@ ModelSpec read_spec(const Config& config) {
 
 }  // namespace
 
-extern const Family kDeepSeekV3{read_spec, kDeepSeekNames};
+extern const GgufFamily kDeepSeekV3Gguf;
+extern const Family kDeepSeekV3{read_spec, kDeepSeekNames, &kDeepSeekV3Gguf};
 
 }  // namespace graft

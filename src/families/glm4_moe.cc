@@ -25,6 +25,7 @@ ModelSpec read_spec(const Config& config) {
 
 }  // namespace
 
-extern const Family kGlm4Moe{read_spec, kDeepSeekNames};
+extern const GgufFamily kGlm4MoeGguf;
+extern const Family kGlm4Moe{read_spec, kDeepSeekNames, &kGlm4MoeGguf};
 
 }  // namespace graft

@@ -58,6 +58,7 @@ ModelSpec read_spec(const Config& config) {
 
 }  // namespace
 
-extern const Family kGptOss{read_spec, kNames};
+extern const GgufFamily kGptOssGguf;
+extern const Family kGptOss{read_spec, kNames, &kGptOssGguf};
 
 }  // namespace graft

@@ -98,6 +98,7 @@ ModelSpec read_spec(const Config& config) {
 
 }  // namespace
 
-extern const Family kLlama4{read_spec, kNames};
+extern const GgufFamily kLlama4Gguf;
+extern const Family kLlama4{read_spec, kNames, &kLlama4Gguf};
 
 }  // namespace graft

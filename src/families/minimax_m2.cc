@@ -60,6 +60,7 @@ ModelSpec read_spec(const Config& config) {
 
 }  // namespace
 
-extern const Family kMiniMaxM2{read_spec, kNames};
+extern const GgufFamily kMiniMaxM2Gguf;
+extern const Family kMiniMaxM2{read_spec, kNames, &kMiniMaxM2Gguf};
 
 }  // namespace graft

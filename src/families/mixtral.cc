@@ -25,6 +25,7 @@ ModelSpec read_spec(const Config& config) {
 
 }  // namespace
 
-extern const Family kMixtral{read_spec, kExpertNames};
+extern const GgufFamily kMixtralGguf;
+extern const Family kMixtral{read_spec, kExpertNames, &kMixtralGguf};
 
 }  // namespace graft

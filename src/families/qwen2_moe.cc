@@ -33,6 +33,7 @@ ModelSpec read_spec(const Config& config) {
 
 }  // namespace
 
-extern const Family kQwen2Moe{read_spec, kExpertNames};
+extern const GgufFamily kQwen2MoeGguf;
+extern const Family kQwen2Moe{read_spec, kExpertNames, &kQwen2MoeGguf};
 
 }  // namespace graft

@@ -37,7 +37,9 @@ ModelSpec read_experts_spec(const Config& config) {
 
 }  // namespace
 
-extern const Family kQwen35{read_dense_spec, kHybridNames};
-extern const Family kQwen35Moe{read_experts_spec, kHybridNames};
+extern const GgufFamily kQwen35Gguf;
+extern const Family kQwen35{read_dense_spec, kHybridNames, &kQwen35Gguf};
+extern const GgufFamily kQwen35MoeGguf;
+extern const Family kQwen35Moe{read_experts_spec, kHybridNames, &kQwen35MoeGguf};
 
 }  // namespace graft

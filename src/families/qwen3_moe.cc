@@ -28,6 +28,7 @@ ModelSpec read_spec(const Config& config) {
 
 }  // namespace
 
-extern const Family kQwen3Moe{read_spec, kExpertNames};
+extern const GgufFamily kQwen3MoeGguf;
+extern const Family kQwen3Moe{read_spec, kExpertNames, &kQwen3MoeGguf};
 
 }  // namespace graft

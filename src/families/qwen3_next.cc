@@ -21,6 +21,7 @@ ModelSpec read_spec(const Config& config) {
 
 }  // namespace
 
-extern const Family kQwen3Next{read_spec, kNames};
+extern const GgufFamily kQwen3NextGguf;
+extern const Family kQwen3Next{read_spec, kNames, &kQwen3NextGguf};
 
 }  // namespace graft

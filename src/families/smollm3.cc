@@ -30,42 +30,12 @@ ModelSpec read_spec(const Config& config) {
   return read_rotary_decoder(config, traits, turns);
 }
 
-constexpr std::string_view kRopePattern = "attention.rope_pattern";
-
-// What llama.cpp runs, whatever the file says.
-std::vector<Index> usual_rope_pattern(Index blocks) {
-  std::vector<Index> turns;
-  for (Index block = 1; block <= blocks; ++block) turns.push_back(block % 4 != 0 ? 1 : 0);
-  return turns;
-}
-
-void write_rope_pattern(GgufWriting& out) {
-  std::vector<Index> turns;
-  for (std::size_t block = 0; block < out.spec.blocks.size(); ++block) {
-    turns.push_back(out.attention(block).rope >= 0 ? 1 : 0);
-  }
-  if (turns != usual_rope_pattern(std::ssize(turns))) {
-    out.ignored.emplace_back("'no_rope_layers', and leaves RoPE out of every fourth block");
-  }
-  out.set(kRopePattern, GgufValue::array(GgufType::Bool, turns));
-}
-
-void read_rope_pattern(GgufReading& in) {
-  in.set_sizes("no_rope_layers",
-               in.has(kRopePattern) ? in.per_block(kRopePattern) : usual_rope_pattern(in.blocks()));
-}
-
 const GgufFamily kGguf{
     .architecture = "smollm3",
     .model_type = "smollm3",
     .model_class = "SmolLM3ForCausalLM",
-    .rules = {kSizes,
-              kStatedHeadSize,
-              kVocabularySize,
-              kBiases,
-              kRope<2000000>,
-              kRopeColumns,
-              {write_rope_pattern, read_rope_pattern}},
+    .rules = {kSizes, kStatedHeadSize, kVocabularySize, kBiases, kRope<2000000>, kRopeColumns,
+              kRopeBlocks},
     .vocabulary = llama_vocabulary(),
     .pairs_neighbours = true,
 };

@@ -36,10 +36,11 @@ const GgufFamily& family_of(const Gguf& file, const std::string& architecture) {
 }
 
 // What a file of any architecture may say, and what its tensors and its tokenizer say.
-void read_common(GgufReading& in) {
+void read_common(GgufReading& in, const std::string& architecture) {
   const Gguf& file = in.file();
-  if (in.size("expert_count", 0) + in.size("expert_used_count", 0) > 0) {
-    in.refuse("expert_count", "but Graft does not run mixtures of experts");
+  // Some converters say of a dense model that it has 0 experts.
+  for (const std::string key : {"expert_count", "expert_used_count"}) {
+    if (file.integer(architecture + "." + key, 0) == 0) in.has(key);
   }
   if (in.size("attention.causal", 1) == 0) {
     in.refuse("attention.causal", "but Graft's attention is causal");
@@ -59,6 +60,18 @@ void read_common(GgufReading& in) {
     in.set_null(config_key);
     if (file.has(key)) in.set_size(config_key, file.integer(key));
   }
+}
+
+std::set<std::string> draft_tensors(GgufReading& in) {
+  std::set<std::string> blocks;
+  for (Index block = in.blocks(); block < in.stored_blocks(); ++block) {
+    blocks.insert(fmt::format("blk.{}.", block));
+  }
+  std::set<std::string> tensors;
+  for (const std::string& name : in.file().names()) {
+    if (blocks.contains(name.substr(0, name.find('.', 4) + 1))) tensors.insert(name);
+  }
+  return tensors;
 }
 
 }  // namespace
@@ -88,11 +101,11 @@ GgufConfig read_gguf_config(const Gguf& file) {
   GgufReading in(file, architecture);
   in.set_texts("architectures", {std::string(family.model_class)});
   in.set_text("model_type", family.model_type);
-  read_common(in);
+  read_common(in, architecture);
   for (const GgufRule& rule : family.rules) {
     if (rule.read != nullptr) rule.read(in);
   }
-  return {in.finish(), in.tables_read()};
+  return {in.finish(), in.tables_read(), draft_tensors(in)};
 }
 
 }  // namespace graft

@@ -75,6 +75,8 @@ struct GgufConfig {
   Config config;
   /// The tensors that went into it.
   std::set<std::string> tables;
+  /// The tensors of the blocks that draft further tokens, which are no part of the model.
+  std::set<std::string> drafts;
 };
 
 /// Throws InputError for an unknown architecture, or a key that Graft cannot honour.

@@ -1,6 +1,7 @@
 // How GGUF holds Gemma 4, whose sizes differ from block to block.
 #include <algorithm>
 
+#include "families/gguf/expert_rules.h"
 #include "families/gguf/gemma_rules.h"
 
 namespace graft {
@@ -100,19 +101,38 @@ void read_keys(GgufReading& in) {
   read_partial_rope(in, full);
 }
 
+void write_experts(GgufWriting& out) {
+  if (!has_experts(out.spec)) return;
+  write_expert_counts(out);
+  write_expert_width(out);
+}
+
+// As in llama.cpp, the keys mean nothing without a router.
+void read_experts(GgufReading& in) {
+  const Index count = in.size("expert_count", 0);
+  const Index chosen = in.uniform("expert_used_count", 0);
+  const Index width = in.uniform("expert_feed_forward_length", 0);
+  if (!in.any_block_has("ffn_gate_inp.weight")) return;
+  in.set_flag("enable_moe_block", true);
+  in.set_size("num_experts", count);
+  in.set_size("top_k_experts", chosen);
+  in.set_size("moe_intermediate_size", width);
+}
+
 }  // namespace
 
 extern const GgufFamily kGemma4Gguf{
     .architecture = "gemma4",
     .model_type = "gemma4_text",
     .model_class = "Gemma4ForCausalLM",
-    .rules = {kBiases, kTwoRopesAndCap, {write_keys, read_keys}},
+    .rules = {kBiases, kTwoRopesAndCap, {write_keys, read_keys}, {write_experts, read_experts}},
     .vocabulary = {.sources = {VocabularySource::JsonAsPiecesWithMerges},
                    .space_prefix = VocabularyRecipe::SpacePrefix::Off,
                    .overrides = {{.adds_begin = true}},
                    .visible_tokens = {"<|channel>", "<channel|>", "<|tool_call>", "<tool_call|>",
                                       "<|tool_response>", "<tool_response|>", "<|\"|>"}},
     .often_wrapped = true,
+    .fuses_experts = true,
 };
 
 }  // namespace graft

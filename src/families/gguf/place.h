@@ -61,6 +61,10 @@ struct GgufPlace {
   /// begins at output `at`.
   void split(std::string_view head, Index at, std::string_view tail);
 
+  /// The tensor that holds a piece's weight, alone or not.
+  std::string weight_name(const GgufPiece& piece) const {
+    return (joint ? joint->name : piece.name) + std::string(ending);
+  }
   /// The shape of a piece's weight, and of its bias.
   Shape weight_shape(const ModuleSpec& module, const GgufPiece& piece) const;
   Shape bias_shape(const GgufPiece& piece) const;

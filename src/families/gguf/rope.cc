@@ -10,6 +10,7 @@ namespace {
 
 constexpr std::string_view kTrainedLength = "original_max_position_embeddings";
 constexpr std::string_view kTrainedLengthKey = "rope.scaling.original_context_length";
+constexpr std::string_view kPatternKey = "attention.rope_pattern";
 
 // YaRN's optional numbers: in GGUF, and in config.json.
 constexpr std::pair<std::string_view, std::string_view> kYarnNumbers[] = {
@@ -121,12 +122,15 @@ void read_divisors(GgufReading& in) {
   if (const double factor = in.number("rope.scaling.factor", 1); factor != 0 && factor != 1) {
     in.refuse("rope.scaling.factor", "but Graft cannot apply it on top of rope_freqs.weight");
   }
-  const BandScaling usual = {.factor = divisors.back()};
-  const auto close = [](double left, double right) { return std::abs(left / right - 1) < 1e-5; };
-  if (!std::ranges::equal(usual.divisors(in.number("rope.freq_base", 10000), rope_columns(in)),
-                          divisors, close)) {
-    return set_long_rope(in, divisors, divisors, in.size("context_length"), 1);
-  }
+  const auto fits = [&](const BandScaling& scaling) {
+    const auto close = [](double left, double right) { return std::abs(left / right - 1) < 1e-5; };
+    return std::ranges::equal(
+        scaling.divisors(in.number("rope.freq_base", 10000), rope_columns(in)), divisors, close);
+  };
+  BandScaling usual = {.factor = divisors.back()};
+  // Llama 4's has no band between the two.
+  if (!fits(usual)) usual.high = usual.low;
+  if (!fits(usual)) return set_long_rope(in, divisors, divisors, in.size("context_length"), 1);
   in.set_text("rope_parameters.rope_type", "llama3");
   in.set_number("rope_parameters.factor", usual.factor);
   in.set_number("rope_parameters.low_freq_factor", usual.low);
@@ -159,6 +163,29 @@ void read_long_rope(GgufReading& in) {
   if (long_divisors.empty() && short_divisors.empty()) return;
   set_long_rope(in, short_divisors, long_divisors, trained,
                 in.number("rope.scaling.attn_factor", 1));
+}
+
+// What llama.cpp runs, whatever the file says.
+std::vector<Index> usual_rope_pattern(Index blocks) {
+  std::vector<Index> turns;
+  for (Index block = 1; block <= blocks; ++block) turns.push_back(block % 4 != 0 ? 1 : 0);
+  return turns;
+}
+
+void write_rope_pattern(GgufWriting& out) {
+  std::vector<Index> turns;
+  for (std::size_t block = 0; block < out.spec.blocks.size(); ++block) {
+    turns.push_back(out.attention(block).rope >= 0 ? 1 : 0);
+  }
+  if (turns != usual_rope_pattern(std::ssize(turns))) {
+    out.ignored.emplace_back("'no_rope_layers', and leaves RoPE out of every fourth block");
+  }
+  out.set(kPatternKey, GgufValue::array(GgufType::Bool, turns));
+}
+
+void read_rope_pattern(GgufReading& in) {
+  in.set_sizes("no_rope_layers",
+               in.has(kPatternKey) ? in.per_block(kPatternKey) : usual_rope_pattern(in.blocks()));
 }
 
 }  // namespace
@@ -209,5 +236,6 @@ const GgufRule kRopeColumns = {write_columns, read_columns};
 const GgufRule kReadRopeColumns = {nullptr, read_columns};
 const GgufRule kRopeDivisors = {write_divisors, read_divisors};
 const GgufRule kLongRope = {write_long_rope, read_long_rope};
+const GgufRule kRopeBlocks = {write_rope_pattern, read_rope_pattern};
 
 }  // namespace graft

@@ -33,7 +33,30 @@ const AttentionSpec& GgufWriting::attention(std::size_t block) const {
 }
 
 const DenseFeedForwardSpec& GgufWriting::feed_forward(std::size_t block) const {
-  return std::get<DenseFeedForwardSpec>(spec.blocks.at(block).feed_forward);
+  const auto& layer = spec.blocks.at(block).feed_forward;
+  const auto* sparse = std::get_if<ExpertsSpec>(&layer);
+  return sparse != nullptr && sparse->dense ? *sparse->dense
+                                            : std::get<DenseFeedForwardSpec>(layer);
+}
+
+const AttentionSpec& GgufWriting::attention() const {
+  for (const BlockSpec& block : spec.blocks) {
+    if (const auto* found = std::get_if<AttentionSpec>(&block.mixer)) return *found;
+  }
+  refuse_layers("has attention");
+}
+
+const ExpertsSpec& GgufWriting::experts() const {
+  for (const BlockSpec& block : spec.blocks) {
+    if (const auto* found = std::get_if<ExpertsSpec>(&block.feed_forward)) return *found;
+  }
+  refuse_layers("has experts");
+}
+
+void GgufWriting::refuse_layers(std::string_view lack) const {
+  fail_input(
+      "{}: no layer {}, which a GGUF file of architecture '{}' needs; export it with --format hf",
+      config.source(), lack, architecture);
 }
 
 GgufReading::GgufReading(const Gguf& file, std::string architecture)
@@ -71,22 +94,52 @@ bool GgufReading::is_list(std::string_view key) {
   return has(key) && file_.metadata().at(note(key)).is_array;
 }
 
-std::vector<Index> GgufReading::per_block(std::string_view key, std::optional<Index> fallback) {
-  if (!is_list(key)) return std::vector<Index>(blocks(), size(key, fallback));
+std::vector<Index> GgufReading::sizes(std::string_view key) {
   const std::span<const Index> values = file_.integers(note(key));
   const auto in_range = [](Index value) { return value >= 0 && value <= Config::kMaxSize; };
-  if (std::ssize(values) != blocks() || !std::ranges::all_of(values, in_range)) {
-    refuse(key, fmt::format("but must have a size for each of the {} blocks", blocks()));
+  if (!std::ranges::all_of(values, in_range)) {
+    refuse(key, fmt::format("but must have sizes from 0 to {}", Config::kMaxSize));
   }
   return {values.begin(), values.end()};
 }
 
-Index GgufReading::blocks() {
+std::vector<Index> GgufReading::per_block(std::string_view key, std::optional<Index> fallback) {
+  if (!is_list(key)) return std::vector<Index>(blocks(), size(key, fallback));
+  std::vector<Index> values = sizes(key);
+  if (std::ssize(values) != stored_blocks()) {
+    refuse(key, fmt::format("but must have a size for each of the {} blocks", stored_blocks()));
+  }
+  values.resize(blocks());
+  return values;
+}
+
+Index GgufReading::uniform(std::string_view key, std::optional<Index> fallback) {
+  const std::vector<Index> values = per_block(key, fallback);
+  if (std::ranges::count(values, values[0]) != std::ssize(values)) {
+    refuse(key, "but this family has the same size in every block");
+  }
+  return values[0];
+}
+
+Index GgufReading::stored_blocks() {
   const Index count = size("block_count");
   if (count < 1 || count > kMaxBlocks) {
     refuse("block_count", fmt::format("but must be from 1 to {}", kMaxBlocks));
   }
   return count;
+}
+
+Index GgufReading::blocks() {
+  const Index count = stored_blocks() - size("nextn_predict_layers", 0);
+  if (count < 1) refuse("nextn_predict_layers", "which leaves no block for the model itself");
+  return count;
+}
+
+bool GgufReading::any_block_has(std::string_view name) {
+  for (Index block = blocks(); block-- > 0;) {
+    if (file_.contains(fmt::format("blk.{}.{}", block, name))) return true;
+  }
+  return false;
 }
 
 void GgufReading::refuse(std::string_view key, std::string_view reason) const {

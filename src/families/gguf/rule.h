@@ -29,13 +29,21 @@ struct GgufWriting {
   std::map<std::string, std::vector<float>> tables;
   /// Settings that the file holds and llama.cpp does not follow.
   std::vector<std::string> ignored;
+  /// Whatever else llama.cpp will make of the file, in whole sentences.
+  std::vector<std::string> warnings;
 
   void set(std::string_view key, GgufValue value);
   void set_size(std::string_view key, Index value) { set(key, GgufValue::u32(value)); }
   void set_number(std::string_view key, double value) { set(key, GgufValue::f32(value)); }
 
-  const AttentionSpec& attention(std::size_t block = 0) const;
+  const AttentionSpec& attention(std::size_t block) const;
+  /// It may run beside experts.
   const DenseFeedForwardSpec& feed_forward(std::size_t block = 0) const;
+  /// The first block's that has them. Both throw InputError if none does.
+  const AttentionSpec& attention() const;
+  const ExpertsSpec& experts() const;
+  /// Throws InputError, since no block `lack`, such as "has experts".
+  [[noreturn]] void refuse_layers(std::string_view lack) const;
 };
 
 /// From a GGUF file to a config.json. It notes what was read, since a key that no rule reads may
@@ -55,8 +63,16 @@ class GgufReading {
   void correct(std::string_view key, double value) { corrected_[std::string(key)] = value; }
   /// One value for each block, from a list or from one value for all.
   std::vector<Index> per_block(std::string_view key, std::optional<Index> fallback = {});
+  /// The same, where config.json has one size for all.
+  Index uniform(std::string_view key, std::optional<Index> fallback = {});
   bool is_list(std::string_view key);
+  /// Empty if the file lacks the key.
+  std::vector<Index> sizes(std::string_view key);
+  /// Without those after them that predict further tokens, and with them.
   Index blocks();
+  Index stored_blocks();
+  /// Whether the file has "blk.N.`name`" for any of the model's blocks.
+  bool any_block_has(std::string_view name);
   [[noreturn]] void refuse(std::string_view key, std::string_view reason) const;
 
   const Gguf& file() const { return file_; }

@@ -5,16 +5,6 @@
 namespace graft {
 namespace {
 
-// A size that GGUF may give for each block, where config.json has one for all.
-void read_uniform(GgufReading& in, std::string_view key, std::string_view config_key,
-                  std::optional<Index> fallback = {}) {
-  const std::vector<Index> values = in.per_block(key, fallback);
-  if (std::ranges::count(values, values[0]) != std::ssize(values)) {
-    in.refuse(key, "but this family has the same size in every block");
-  }
-  in.set_size(config_key, values[0]);
-}
-
 void write_head_size(GgufWriting& out) {
   out.set_size("attention.key_length", out.attention().head_size);
   out.set_size("attention.value_length", out.attention().head_size);
@@ -24,23 +14,36 @@ void set_head_size(GgufReading& in) { in.set_size("head_dim", read_head_size(in)
 
 }  // namespace
 
-void write_sizes(GgufWriting& out) {
+void write_shared_sizes(GgufWriting& out) {
   out.set_size("block_count", std::ssize(out.spec.blocks));
   // Not the spec's, which YaRN extends.
   out.set_size("context_length",
                out.config.size("max_position_embeddings", out.spec.max_positions));
   out.set_size("embedding_length", out.spec.hidden);
-  out.set_size("feed_forward_length", out.feed_forward().width);
+  out.set_number("attention.layer_norm_rms_epsilon", out.spec.norm.epsilon);
+}
+
+void write_head_counts(GgufWriting& out) {
   out.set_size("attention.head_count", out.attention().heads);
   out.set_size("attention.head_count_kv", out.attention().key_heads);
-  out.set_number("attention.layer_norm_rms_epsilon", out.spec.norm.epsilon);
+}
+
+void write_sizes(GgufWriting& out) {
+  write_shared_sizes(out);
+  write_head_counts(out);
+  out.set_size("feed_forward_length", out.feed_forward().width);
+}
+
+void read_key_heads(GgufReading& in) {
+  in.set_size("num_key_value_heads",
+              in.uniform("attention.head_count_kv", in.uniform("attention.head_count")));
 }
 
 void read_shared_sizes(GgufReading& in) {
   in.set_size("num_hidden_layers", in.blocks());
   in.set_size("max_position_embeddings", in.size("context_length"));
   in.set_size("hidden_size", in.size("embedding_length"));
-  read_uniform(in, "attention.head_count", "num_attention_heads");
+  in.set_size("num_attention_heads", in.uniform("attention.head_count"));
   in.set_number("rms_norm_eps", in.number("attention.layer_norm_rms_epsilon"));
 }
 
@@ -67,9 +70,8 @@ VocabularyRecipe llama_vocabulary() {
 
 const GgufRule kSizes = {write_sizes, [](GgufReading& in) {
                            read_shared_sizes(in);
-                           read_uniform(in, "feed_forward_length", "intermediate_size");
-                           read_uniform(in, "attention.head_count_kv", "num_key_value_heads",
-                                        in.per_block("attention.head_count")[0]);
+                           in.set_size("intermediate_size", in.uniform("feed_forward_length"));
+                           read_key_heads(in);
                          }};
 
 const GgufRule kHeadSize = {write_head_size, set_head_size};
@@ -84,7 +86,7 @@ const GgufRule kVocabularySize = {
     [](GgufWriting& out) { out.set_size("vocab_size", out.spec.vocabulary); }, nullptr};
 
 const GgufRule kBiases = {nullptr, [](GgufReading& in) {
-                            in.set_flag("attention_bias", in.file().contains("blk.0.attn_q.bias"));
+                            in.set_flag("attention_bias", in.any_block_has("attn_q.bias"));
                             if (in.file().contains("blk.0.ffn_up.bias"))
                               in.set_flag("mlp_bias", true);
                           }};

@@ -9,7 +9,10 @@ namespace graft {
 extern const GgufRule kSizes;
 /// Its parts, for a family whose feed-forwards and key heads differ from block to block.
 void write_sizes(GgufWriting& out);
+void write_shared_sizes(GgufWriting& out);
+void write_head_counts(GgufWriting& out);
 void read_shared_sizes(GgufReading& in);
+void read_key_heads(GgufReading& in);
 
 /// The size of a head: always, or only if config.json states it.
 extern const GgufRule kHeadSize;
@@ -18,7 +21,7 @@ extern const GgufRule kVocabularySize;
 /// `attention_bias` and `mlp_bias`, which show only in the tensors.
 extern const GgufRule kBiases;
 
-// RoPE (gguf_rope.cc).
+// RoPE (rope.cc).
 
 /// The base, with linear or YaRN scaling, for a family whose configs may leave it at `Base`.
 void write_rope(GgufWriting& out, double default_base);
@@ -34,6 +37,8 @@ extern const GgufRule kReadRopeColumns;
 extern const GgufRule kRopeDivisors;
 /// LongRoPE's two tensors of divisors.
 extern const GgufRule kLongRope;
+/// Which blocks have RoPE: `no_rope_layers`.
+extern const GgufRule kRopeBlocks;
 
 /// The section of a config that holds the RoPE of its blocks without a window.
 Config rope_settings(const Config& config);

@@ -18,8 +18,11 @@ Config read_back(const Architecture& model, const GgufWriting& written) {
   const std::vector<GgufPlace> places = gguf_places(model);
   for (ModuleId id = 0; id < places.size(); ++id) {
     const ModuleSpec& module = model.modules[id];
-    tensors[places[id].name + ".weight"].shape = module.weight_shape();
-    if (module.has_bias) tensors[places[id].name + ".bias"].shape = {module.out};
+    const GgufPlace& place = places[id];
+    for (const GgufPiece& piece : place.pieces) {
+      tensors[place.weight_name(piece)].shape = place.weight_shape(module, piece);
+      if (module.has_bias) tensors[piece.name + ".bias"].shape = place.bias_shape(piece);
+    }
   }
   return read_gguf_config(Gguf::of("its GGUF form", written.metadata, tensors)).config;
 }
@@ -35,15 +38,26 @@ void forgive_rounding(std::vector<float>& values, const std::vector<float>& orig
   }
 }
 
+template <class Mixer>
+void forgive_scales(BlockSpec& block, const BlockSpec& original) {
+  auto* mixer = std::get_if<Mixer>(&block.mixer);
+  const auto* before = std::get_if<Mixer>(&original.mixer);
+  if (mixer == nullptr || before == nullptr) return;
+  forgive_rounding(mixer->scale, before->scale);
+  forgive_rounding(mixer->rope_magnitude, before->rope_magnitude);
+}
+
 // The shortest window that `read` has lost, or 0.
 Index restore_windows(ModelSpec& read, const ModelSpec& original) {
   Index shortest = 0;
   for (std::size_t block = 0; block < std::min(read.blocks.size(), original.blocks.size());
        ++block) {
-    Index& window = std::get<AttentionSpec>(read.blocks[block].mixer).window;
-    const Index lost = std::get<AttentionSpec>(original.blocks[block].mixer).window;
-    if (window != 0 || lost == 0) continue;
-    window = lost;
+    auto* attention = std::get_if<AttentionSpec>(&read.blocks[block].mixer);
+    const auto* before = std::get_if<AttentionSpec>(&original.blocks[block].mixer);
+    if (attention == nullptr || before == nullptr) continue;
+    const Index lost = before->window;
+    if (attention->window != 0 || lost == 0) continue;
+    attention->window = lost;
     shortest = shortest == 0 ? lost : std::min(shortest, lost);
   }
   return shortest;
@@ -72,10 +86,8 @@ bool same_mathematics(Architecture read, const Architecture& original) {
     forgive_rounding(spec.rope_frequencies[set], wanted.rope_frequencies[set]);
   }
   for (std::size_t block = 0; block < spec.blocks.size(); ++block) {
-    auto& attention = std::get<AttentionSpec>(spec.blocks[block].mixer);
-    const auto& before = std::get<AttentionSpec>(wanted.blocks[block].mixer);
-    forgive_rounding(attention.scale, before.scale);
-    forgive_rounding(attention.rope_magnitude, before.rope_magnitude);
+    forgive_scales<AttentionSpec>(spec.blocks[block], wanted.blocks[block]);
+    forgive_scales<LatentAttentionSpec>(spec.blocks[block], wanted.blocks[block]);
   }
   return spec_fingerprint(spec) == spec_fingerprint(wanted);
 }
@@ -128,6 +140,7 @@ GgufWriting write_gguf_config(const Architecture& model, Reporter& reporter) {
                     window));
   }
   for (const std::string& setting : out.ignored) reporter.warning("llama.cpp ignores " + setting);
+  for (const std::string& warning : out.warnings) reporter.warning(warning);
   return out;
 }
 

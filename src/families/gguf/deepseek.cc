@@ -1,0 +1,172 @@
+// How GGUF holds DeepSeek V2 and V3, and GLM-4-MoE, which routes as V3 does.
+#include <cmath>
+
+#include "families/gguf/expert_rules.h"
+
+namespace graft {
+namespace {
+
+constexpr std::string_view kScaleKey = "rope.scaling.yarn_log_multiplier";
+
+// To llama.cpp the narrow vector is the one head of keys and values.
+void write_latent_attention(GgufWriting& out) {
+  const auto& latent = std::get<LatentAttentionSpec>(out.spec.blocks.front().mixer);
+  out.set_size("attention.head_count", latent.heads);
+  out.set_size("attention.head_count_kv", 1);
+  if (latent.query_rank > 0) out.set_size("attention.q_lora_rank", latent.query_rank);
+  out.set_size("attention.kv_lora_rank", latent.latent_rank);
+  out.set_size("attention.key_length", latent.latent_rank + latent.turned_size);
+  out.set_size("attention.value_length", latent.latent_rank);
+  out.set_size("attention.key_length_mla", latent.plain_size + latent.turned_size);
+  out.set_size("attention.value_length_mla", latent.value_size);
+  out.set_size("rope.dimension_count", latent.turned_size);
+  if (latent.epsilon != out.spec.norm.epsilon) {
+    out.ignored.emplace_back("that latent attention's norms do not take 'rms_norm_eps'");
+  }
+}
+
+// The files from before attn_k_b have the heads' own sizes in place of the narrow vector's.
+void read_latent_attention(GgufReading& in) {
+  const Index heads = in.uniform("attention.head_count");
+  if (const Index key_heads = in.uniform("attention.head_count_kv", heads);
+      key_heads != 1 && key_heads != heads) {
+    in.refuse("attention.head_count_kv", "but must be 1, or the number of heads");
+  }
+  in.set_size("num_key_value_heads", heads);
+  in.set_null("q_lora_rank");
+  if (const Index rank = in.size("attention.q_lora_rank", 0); rank > 0) {
+    in.set_size("q_lora_rank", rank);
+  }
+  in.set_size("kv_lora_rank", in.size("attention.kv_lora_rank"));
+  const Index key = in.size("attention.key_length_mla", in.size("attention.key_length"));
+  const Index turned = in.size("rope.dimension_count");
+  if (turned >= key) in.refuse("rope.dimension_count", "but must be less than a key's length");
+  in.set_size("qk_nope_head_dim", key - turned);
+  in.set_size("qk_rope_head_dim", turned);
+  in.set_size("v_head_dim",
+              in.size("attention.value_length_mla", in.size("attention.value_length")));
+}
+
+void write_score_scale(GgufWriting& out) {
+  const Config settings = rope_settings(out.config);
+  if (settings.has("mscale_all_dim")) {
+    out.set_number(kScaleKey, 0.1 * settings.number("mscale_all_dim"));
+  }
+  if (!settings.is_set("mscale_all_dim") &&
+      out.metadata.contains(out.architecture + ".rope.scaling.original_context_length")) {
+    out.warnings.emplace_back(
+        "llama.cpp scales the scores of a YaRN without 'mscale_all_dim' "
+        "otherwise than transformers does");
+  }
+}
+
+// The file has one number for both, as they are equal in every release.
+void read_score_scale(GgufReading& in) {
+  const double scale = std::round(in.number(kScaleKey, 0) * 1e8) / 1e7;
+  if (scale == 0) return;
+  if (in.text("rope.scaling.type", "") != "yarn") in.refuse(kScaleKey, "but there is no YaRN");
+  in.set_number("rope_parameters.mscale", scale);
+  in.set_number("rope_parameters.mscale_all_dim", scale);
+}
+
+template <int DefaultWidth>
+void write_sizes_and_experts(GgufWriting& out) {
+  write_shared_sizes(out);
+  out.set_size("feed_forward_length", out.config.size("intermediate_size", DefaultWidth));
+  write_grouped_experts(out);
+  if (out.experts().routing.renormalize) out.set("expert_weights_norm", GgufValue::flag(true));
+}
+
+void read_sizes_and_experts(GgufReading& in) {
+  read_shared_sizes(in);
+  in.set_size("intermediate_size", in.uniform("feed_forward_length"));
+  read_grouped_experts(in);
+}
+
+void write_softmax_routing(GgufWriting& out) {
+  if (out.config.has("scoring_func")) out.set_size("expert_gating_func", kSoftmaxScores);
+  const RoutingRule& routing = out.experts().routing;
+  if (routing.chosen_groups < routing.groups) {
+    out.warnings.emplace_back(
+        "llama.cpp scores a group of experts by its best two, where this model takes its best");
+  }
+}
+
+void read_softmax_routing(GgufReading& in) {
+  if (in.size("expert_gating_func", kSoftmaxScores) > kSoftmaxScores) {
+    in.refuse("expert_gating_func", "but Graft scores experts by softmax, 1, or sigmoid, 2");
+  }
+  if (in.size("expert_weights_norm", 0) != 0) {
+    in.refuse("expert_weights_norm", "but DeepSeek V2 does not renormalise its experts' weights");
+  }
+  if (in.any_block_has("exp_probs_b.bias")) {
+    in.refuse("expert_gating_func", "but only a router of sigmoids, 2, has an exp_probs_b");
+  }
+  in.set_text("topk_method",
+              in.size("expert_group_count", 1) > 1 ? "group_limited_greedy" : "greedy");
+}
+
+bool scores_by_sigmoid(const Gguf& file) {
+  return file.integer("deepseek2.expert_gating_func", 0) == kSigmoidScores;
+}
+
+void write_glm_keys(GgufWriting& out) {
+  write_grouped_experts(out);
+  out.set("expert_weights_norm", GgufValue::flag(out.experts().routing.renormalize));
+}
+
+void read_glm_keys(GgufReading& in) {
+  read_grouped_experts(in);
+  in.set_flag("use_qk_norm", in.any_block_has("attn_q_norm.weight"));
+}
+
+constexpr GgufRule kLatentAttention = {write_latent_attention, read_latent_attention};
+constexpr GgufRule kScoreScale = {write_score_scale, read_score_scale};
+
+}  // namespace
+
+extern const GgufFamily kDeepSeekV2Gguf{
+    .architecture = "deepseek2",
+    .model_type = "deepseek_v2",
+    .model_class = "DeepseekV2ForCausalLM",
+    .rules = {{write_sizes_and_experts<11008>, read_sizes_and_experts},
+              kVocabularySize,
+              kLatentAttention,
+              kRope<10000>,
+              kScoreScale,
+              {write_softmax_routing, read_softmax_routing}},
+};
+
+extern const GgufFamily kDeepSeekV3Gguf{
+    .architecture = "deepseek2",
+    .model_type = "deepseek_v3",
+    .model_class = "DeepseekV3ForCausalLM",
+    .rules = {{write_sizes_and_experts<18432>, read_sizes_and_experts},
+              kVocabularySize,
+              kLatentAttention,
+              kRope<10000>,
+              kScoreScale,
+              kSigmoidRouting},
+    .claims = scores_by_sigmoid,
+};
+
+extern const GgufFamily kGlm4MoeGguf{
+    .architecture = "glm4moe",
+    .model_type = "glm4_moe",
+    .model_class = "Glm4MoeForCausalLM",
+    .rules = {kSparseSizes<10944>,
+              kStatedHeadSize,
+              kBiases,
+              kRope<10000>,
+              kRopeColumns,
+              kSigmoidRouting,
+              {write_glm_keys, read_glm_keys}},
+    .vocabulary = {.default_tokens = {{"bos", "[gMASK]"},
+                                      {"eot", "<|user|>"},
+                                      {"unk", "<|endoftext|>"},
+                                      {"eom", "<|observation|>"}},
+                   .preferred_pre_tokenizers = {"glm4"}},
+    .names = {kNormAfterAttention},
+};
+
+}  // namespace graft
