@@ -2,6 +2,7 @@
 
 #include <algorithm>
 #include <array>
+#include <charconv>
 #include <cstring>
 #include <map>
 #include <utility>
@@ -12,6 +13,24 @@
 #include "tensor/scales.h"
 
 namespace graft {
+namespace {
+
+// Layers that guess further tokens lie in a module of their own, or follow the last block.
+bool predicts_further_tokens(std::string_view name, const Architecture& architecture) {
+  if (name.starts_with("mtp.")) return true;
+  if (!name.starts_with("layers.") && !name.starts_with("blk.")) return false;
+  name.remove_prefix(name.find('.') + 1);
+  Index block = 0;
+  std::from_chars(name.data(), name.data() + name.size(), block);
+  const Index beyond = std::max<Index>(block, 0) - std::ssize(architecture.spec.blocks);
+  constexpr std::array kCounts = {"num_nextn_predict_layers", "num_mtp_layers", "num_mtp_modules"};
+  return beyond >= 0 && std::ranges::any_of(kCounts, [&](const char* key) {
+           return architecture.text_config.has(key) &&
+                  architecture.text_config.number(key) > static_cast<double>(beyond);
+         });
+}
+
+}  // namespace
 
 StoredTensor CheckpointContents::keep(std::vector<float> values, Shape shape) {
   const auto kept = std::make_shared<const std::vector<float>>(std::move(values));
@@ -23,6 +42,7 @@ StoredTensor CheckpointContents::keep(std::vector<float> values, Shape shape) {
 bool CheckpointContents::is_spare(std::string_view name) const {
   const std::vector<BlockSpec>& blocks = architecture.spec.blocks;
   name = bare_name(name);
+  if (predicts_further_tokens(name, architecture)) return true;
   for (std::size_t block = 0; block < blocks.size(); ++block) {
     const auto* attention = std::get_if<AttentionSpec>(&blocks[block].mixer);
     if (attention == nullptr || !attention->reuses_keys) continue;
@@ -60,7 +80,7 @@ std::vector<const StoredTensor*> Checkpoint::distinct_tensors() const {
   std::vector<const StoredTensor*> result;
   for (const ModuleTensors& module : contents_.tensors) {
     if (spec().tied_head && &module == &contents_.tensors.back()) continue;
-    result.push_back(&module.weight);
+    for (const StoredTensor& part : module.weights()) result.push_back(&part);
     if (module.bias) result.push_back(&*module.bias);
   }
   return result;
@@ -103,12 +123,19 @@ Index Checkpoint::parameter_count() const {
 std::uint64_t Checkpoint::fingerprint() const {
   constexpr std::size_t kSampleBytes = 1024;
   std::uint64_t hash = spec_fingerprint(spec());
-  for (const StoredTensor* tensor : distinct_tensors()) {
-    const std::array facts = {static_cast<double>(tensor->type),
-                              static_cast<double>(tensor->shape.front()),
-                              static_cast<double>(tensor->shape.back())};
+  const auto add = [&](const StoredTensor& tensor) {
+    const std::array facts = {static_cast<double>(tensor.type),
+                              static_cast<double>(tensor.shape.front()),
+                              static_cast<double>(tensor.shape.back())};
     hash = hash_bytes(std::as_bytes(std::span(facts)), hash);
-    hash = hash_bytes(tensor->bytes.first(std::min(kSampleBytes, tensor->bytes.size())), hash);
+    hash = hash_bytes(tensor.bytes.first(std::min(kSampleBytes, tensor.bytes.size())), hash);
+  };
+  for (const ModuleTensors& module : contents_.tensors) {
+    if (spec().tied_head && &module == &contents_.tensors.back()) continue;
+    // A sample of every expert would be tens of thousands of reads from the disk.
+    add(module.weights().front());
+    if (module.parts.size() > 1) add(module.parts.back());
+    if (module.bias) add(*module.bias);
   }
   return hash;
 }

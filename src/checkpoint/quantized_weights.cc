@@ -4,6 +4,8 @@
 
 #include "base/arithmetic.h"
 #include "base/error.h"
+#include "checkpoint/lazy_module.h"
+#include "families/family.h"
 #include "tensor/scales.h"
 
 namespace graft {
@@ -44,6 +46,12 @@ void expect_values(const RawTensor& tensor, std::string_view type, Index count) 
                                   format_shape(tensor.shape), count, type));
 }
 
+void check_expert_count(const RawTensor& fused) {
+  if (fused.shape.front() <= kMaxExperts) return;
+  fail_tensor(fused, fmt::format("has {} experts, beyond the limit of {}", fused.shape.front(),
+                                 kMaxExperts));
+}
+
 void set_factors(Scales& scales, const RawTensor& factors, Index count) {
   const StoredTensor floats = factors.as_floats();
   expect_values(factors, factors.type, count);
@@ -65,15 +73,15 @@ Index required_size(const Config& state, std::string_view key) {
   return state.size(key, 1);
 }
 
-bool are_two_sizes(const std::vector<Index>& sizes) {
-  return sizes.size() == 2 && std::ranges::all_of(sizes, [](Index size) {
+bool are_sizes(const std::vector<Index>& sizes, std::size_t count) {
+  return sizes.size() == count && std::ranges::all_of(sizes, [](Index size) {
            return size > 0 && size <= Config::kMaxSize;
          });
 }
 
 StoredTensor read_nf4(const RawTensor& weight, const Config& state, TakeCompanion take) {
   const Shape shape = state.integers("shape");
-  if (!are_two_sizes(shape)) state.refuse("shape", "but must be the two sizes of a matrix");
+  if (!are_sizes(shape, 2)) state.refuse("shape", "but must be the two sizes of a matrix");
   if (state.text("quant_type", "nf4") != "nf4") state.refuse("quant_type", "but must be nf4");
   Scales scales = {.row_length = element_count(shape),
                    .tile_cols = required_size(state, "blocksize")};
@@ -124,12 +132,14 @@ QuantizedWeights::QuantizedWeights(const Config& config) {
     type_ = DType::NF4;
   } else if (settings.flag("load_in_8bit", false)) {
     refuse_scheme(config, "bitsandbytes int8");
+  } else if (method == "mxfp4") {
+    type_ = DType::FP4;
   } else if (method == "fp8") {
     type_ = DType::FP8;
     constexpr std::string_view kTile = "weight_block_size";
     if (settings.is_null(kTile)) return;
     tile_ = settings.has(kTile) ? settings.integers(kTile) : std::vector<Index>{128, 128};
-    if (!are_two_sizes(tile_)) settings.refuse(kTile, "but must be two positive sizes");
+    if (!are_sizes(tile_, 2)) settings.refuse(kTile, "but must be two positive sizes");
   } else {
     refuse_scheme(config,
                   method.empty() ? "a scheme that has no 'quant_method'" : scheme_name(method));
@@ -142,7 +152,7 @@ std::optional<StoredTensor> QuantizedWeights::read(const RawTensor& weight,
     if (const auto state = take(kNf4State)) return read_nf4(weight, read_nf4_state(*state), take);
     if (weight.type == "U8") take_required(weight, take, kNf4State);
   } else if (type_ == DType::FP8) {
-    if (weight.type == "F8_E4M3") return read_fp8(weight, take);
+    if (weight.type == "F8_E4M3") return read_fp8(weight, 2, take).front();
     if (take(kFp8Scales)) {
       fail_tensor(weight, fmt::format("has scales, but is {} and not F8_E4M3", weight.type));
     }
@@ -150,19 +160,76 @@ std::optional<StoredTensor> QuantizedWeights::read(const RawTensor& weight,
   return std::nullopt;
 }
 
-StoredTensor QuantizedWeights::read_fp8(const RawTensor& weight, TakeCompanion take) const {
-  if (!are_two_sizes(weight.shape)) fail_tensor(weight, "is F8_E4M3, but not a matrix");
-  const std::vector<Index>& tile = tile_.empty() ? weight.shape : tile_;
-  const Shape grid = {ceil_div(weight.shape[0], tile[0]), ceil_div(weight.shape[1], tile[1])};
+std::vector<StoredTensor> QuantizedWeights::read_experts(const RawTensor& weight,
+                                                         TakeCompanion take) const {
+  if (type_ == DType::FP8 && weight.type == "F8_E4M3") return read_fp8(weight, 3, take);
+  if (type_ == DType::NF4 && take(kNf4State)) {
+    fail_input(
+        "{}: tensor '{:.200}' holds all experts in NF4, which is not supported; use the model's "
+        "original release with --quantize nf4",
+        weight.source, weight.name);
+  }
+  // It refuses scales that lie beside floats.
+  read(weight, take);
+  return {};
+}
+
+std::vector<StoredTensor> QuantizedWeights::read_packed_experts(TakeCompanion take) const {
+  const std::optional<RawTensor> codes = type_ == DType::FP4 ? take("_blocks") : std::nullopt;
+  if (!codes) return {};
+  if (codes->type != "U8" || !are_sizes(codes->shape, 4) || codes->shape.back() != kFp4Tile / 2) {
+    fail_tensor(*codes, fmt::format("is {} {}, where U8 [experts, rows, blocks, {}] belongs",
+                                    codes->type, format_shape(codes->shape), kFp4Tile / 2));
+  }
+  const std::optional<RawTensor> exponents = take("_scales");
+  if (!exponents) fail_tensor(*codes, "has no '_scales' beside it");
+  const Shape grid(codes->shape.begin(), codes->shape.end() - 1);
+  if ((exponents->type != "U8" && exponents->type != "F8_E8M0") || exponents->shape != grid) {
+    fail_tensor(*exponents, fmt::format("is {} {}, where U8 {} belongs", exponents->type,
+                                        format_shape(exponents->shape), format_shape(grid)));
+  }
+  const Scales scales = {.row_length = grid[2] * kFp4Tile,
+                         .tile_cols = kFp4Tile,
+                         .exponents = exponents->bytes.data()};
+  check_expert_count(*codes);
+  return split_experts({DType::FP4,
+                        {grid[0], grid[1], scales.row_length},
+                        codes->bytes,
+                        std::make_shared<Scales>(scales)})
+      .parts;
+}
+
+std::vector<StoredTensor> QuantizedWeights::read_fp8(const RawTensor& weight, std::size_t axes,
+                                                     TakeCompanion take) const {
+  if (!are_sizes(weight.shape, axes)) {
+    fail_tensor(weight, axes == 2 ? "is F8_E4M3, but not a matrix"
+                                  : "is F8_E4M3, but not a matrix for each expert");
+  }
+  const Shape shape(weight.shape.end() - 2, weight.shape.end());
+  const std::vector<Index>& tile = tile_.empty() ? shape : tile_;
+  Shape grid = {ceil_div(shape[0], tile[0]), ceil_div(shape[1], tile[1])};
+  const Index tiles = element_count(grid);
+  if (axes == 3) {
+    check_expert_count(weight);
+    grid.insert(grid.begin(), weight.shape[0]);
+  }
   const RawTensor factors = take_required(weight, take, kFp8Scales);
-  if (element_count(grid) > 1 && factors.shape != grid) {
+  if (tiles > 1 && factors.shape != grid) {
     fail_tensor(factors,
                 fmt::format("has shape {}, where blocks of {} call for {}",
                             format_shape(factors.shape), format_shape(tile), format_shape(grid)));
   }
-  Scales scales = {.row_length = weight.shape[1], .tile_rows = tile[0], .tile_cols = tile[1]};
+  Scales scales = {.row_length = shape[1], .tile_rows = tile[0], .tile_cols = tile[1]};
   set_factors(scales, factors, element_count(grid));
-  return {DType::FP8, weight.shape, weight.bytes, std::make_shared<Scales>(scales)};
+  // Each expert's tiles start at its first row.
+  std::vector<StoredTensor> matrices;
+  const Index size = element_count(shape);
+  for (Index start = 0; start < std::ssize(weight.bytes); start += size) {
+    matrices.push_back(
+        {DType::FP8, shape, weight.bytes.subspan(start, size), std::make_shared<Scales>(scales)});
+    scales.factors += float_bytes(scales.type, tiles);
+  }
+  return matrices;
 }
 
 }  // namespace graft

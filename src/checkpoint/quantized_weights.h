@@ -17,15 +17,24 @@ using TakeCompanion = FunctionRef<std::optional<RawTensor>(std::string_view suff
 class QuantizedWeights {
  public:
   /// Reads `quantization_config`. Throws InputError, with its name, for a scheme other than
-  /// block-scaled FP8 and bitsandbytes' NF4.
+  /// block-scaled FP8, MXFP4 and bitsandbytes' NF4.
   explicit QuantizedWeights(const Config& config);
 
   /// Joins `weight` with the tensors that hold its scales, in place. Nothing if it is not
   /// quantised. Throws InputError if they do not fit together.
   std::optional<StoredTensor> read(const RawTensor& weight, TakeCompanion take) const;
 
+  /// The same for a tensor that holds a matrix for each expert: those matrices, or none.
+  std::vector<StoredTensor> read_experts(const RawTensor& weight, TakeCompanion take) const;
+
+  /// Experts in MXFP4 have no tensor of their own name, but two with suffixes. Their matrices are
+  /// [out, in] in every family. None if `take` finds no such tensor.
+  std::vector<StoredTensor> read_packed_experts(TakeCompanion take) const;
+
  private:
-  StoredTensor read_fp8(const RawTensor& weight, TakeCompanion take) const;
+  /// A matrix, or one for each expert.
+  std::vector<StoredTensor> read_fp8(const RawTensor& weight, std::size_t axes,
+                                     TakeCompanion take) const;
 
   std::optional<DType> type_;
   /// FP8's rows and columns for each scale. Empty if a tensor has one scale.

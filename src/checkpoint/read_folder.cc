@@ -1,87 +1,17 @@
 #include <algorithm>
-#include <map>
 #include <utility>
 
 #include "base/error.h"
 #include "checkpoint/checkpoint.h"
-#include "checkpoint/quantized_weights.h"
+#include "checkpoint/tensor_finder.h"
 #include "formats/model_files.h"
 
 namespace graft {
 namespace {
 
-// Hands out each of a model's tensors once, under whatever prefix it was saved.
-class TensorFinder {
- public:
-  TensorFinder(const Safetensors& files, const QuantizedWeights& quantized, const Path& folder)
-      : files_(files), quantized_(quantized), folder_(folder) {
-    for (const std::string& name : files.names()) {
-      const auto [entry, fresh] = remaining_.emplace(bare_name(name), name);
-      if (!fresh) {
-        fail_input("{}: tensors '{:.200}' and '{:.200}' are the same weight; keep one of them",
-                   folder_.string(), entry->second, name);
-      }
-    }
-  }
-
-  bool has(const std::string& name) const { return remaining_.contains(bare_name(name)); }
-
-  StoredTensor take_floats(const std::string& name, const Shape& shape) {
-    const RawTensor raw = take(name);
-    return checked(raw, raw.as_floats(), shape);
-  }
-
-  /// The weight of `module`, which may have been saved under another's `name`.
-  ModuleTensors take_weight(const std::string& name, const ModuleSpec& module) {
-    const RawTensor raw = take(name);
-    const std::optional<StoredTensor> quantized =
-        quantized_.read(raw, [&](std::string_view suffix) -> std::optional<RawTensor> {
-          const std::string companion = name + std::string(suffix);
-          if (!has(companion)) return std::nullopt;
-          return take(companion);
-        });
-    if (!quantized) return {checked(raw, raw.as_floats(), module.weight_shape())};
-    // bitsandbytes turns a Conv1D into a linear layer.
-    if (quantized->type == DType::NF4 && module.kind == ModuleKind::Linear) {
-      return {.weight = checked(raw, *quantized, {module.out, module.in}),
-              .form = {.transposed = module.stored_transposed}};
-    }
-    return {checked(raw, *quantized, module.weight_shape())};
-  }
-
-  std::vector<std::string> remaining() const {
-    std::vector<std::string> names;
-    names.reserve(remaining_.size());
-    for (const auto& entry : remaining_) names.push_back(entry.second);
-    std::ranges::sort(names);
-    return names;
-  }
-
- private:
-  RawTensor take(const std::string& name) {
-    const auto found = remaining_.find(bare_name(name));
-    if (found == remaining_.end()) {
-      fail_input(
-          "{} has no tensor '{}', which its config.json calls for; check that the config and the "
-          "weights are of the same language model",
-          folder_.string(), name);
-    }
-    return files_.get_raw(remaining_.extract(found).mapped());
-  }
-
-  StoredTensor checked(const RawTensor& raw, const StoredTensor& tensor, const Shape& shape) const {
-    if (tensor.shape == shape) return tensor;
-    fail_input(
-        "{}: tensor '{}' has shape {}, but config.json calls for {}; check that the config and "
-        "the weights are of the same model",
-        folder_.string(), raw.name, format_shape(tensor.shape), format_shape(shape));
-  }
-
-  const Safetensors& files_;
-  const QuantizedWeights& quantized_;
-  const Path& folder_;
-  std::map<std::string, std::string, std::less<>> remaining_;
-};
+bool interleaves_gates(const ModelSpec& spec, const ModuleSpec& module) {
+  return std::get<ExpertsSpec>(spec.blocks[module.block].feed_forward).gate.interleaved;
+}
 
 void read_tensors(const Path& folder, const QuantizedWeights& quantized, CheckpointContents& model,
                   Reporter& reporter) {
@@ -98,11 +28,13 @@ void read_tensors(const Path& folder, const QuantizedWeights& quantized, Checkpo
     const bool shared = tied && !finder.has(module.weight_name());
     if (shared && &module == &head) {
       tensors.weight = model.tensors.front().weight;
+    } else if (module.kind == ModuleKind::Experts) {
+      tensors = finder.take_experts(module, interleaves_gates(model.architecture.spec, module));
     } else {
       const bool as_head = shared && &module == &embedding && finder.has(head.weight_name());
       tensors = finder.take_weight((as_head ? head : module).weight_name(), module);
     }
-    if (module.has_bias) tensors.bias = finder.take_floats(module.name + ".bias", {module.out});
+    if (module.has_bias) tensors.bias = finder.take_floats(module.bias_name(), module.bias_shape());
     model.tensors.push_back(std::move(tensors));
   }
   model.unread = finder.remaining();
@@ -121,7 +53,7 @@ void report_unread(const Path& folder, const CheckpointContents& model, Reporter
     // A wrapper's vision tower is expected; a stray tensor in the text model's blocks is not.
     const bool is_vision = !wrapper.empty() && !bare_name(name).starts_with("layers.");
     // Activations are never rounded to FP8, so they need no scale.
-    const bool is_spare = model.is_spare(name) || name.ends_with(".activation_scale");
+    const bool is_spare = model.is_spare(name) || name.ends_with("activation_scale");
     if (!is_vision && !is_derived_tensor(name) && !is_spare) surprising.push_back(name);
   }
   if (!wrapper.empty()) {

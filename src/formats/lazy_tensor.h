@@ -3,14 +3,15 @@
 #include <functional>
 #include <memory>
 #include <span>
+#include <vector>
 
 #include "tensor/matrix.h"
 #include "tensor/stored_tensor.h"
 
 namespace graft {
 
-/// A vector or row-major matrix whose rows are made when they are read, by any number of threads.
-/// A vector is one row. What it was made from must outlive it.
+/// A row-major tensor whose rows are made when they are read, by any number of threads. Rows run
+/// over all axes but the last, so a vector is one row. What it was made from must outlive it.
 struct LazyTensor {
   /// The type that its values come from.
   DType type = DType::F32;
@@ -23,6 +24,8 @@ struct LazyTensor {
   std::shared_ptr<const LazyTensor> transpose;
 
   static LazyTensor of(StoredTensor tensor);
+  /// The rows of all `parts`, one part after the other, in `shape`.
+  static LazyTensor joined(std::vector<LazyTensor> parts, Shape shape);
 
   Index cols() const { return shape.empty() ? 1 : shape.back(); }
   Index rows() const { return element_count(shape) / cols(); }
@@ -33,6 +36,13 @@ struct LazyTensor {
 
   /// Its row i is this one's row `source_row(i)`.
   LazyTensor with_rows(std::function<Index(Index)> source_row) const;
+  /// The same in another shape, which may have fewer rows.
+  LazyTensor with_rows(Shape new_shape, std::function<Index(Index)> source_row) const;
+  /// Rows `first` to `first + count` as a matrix.
+  LazyTensor row_range(Index first, Index count) const;
+  /// Its column i is this one's column `source_column(i)`. Quantised rows do not keep their bytes.
+  LazyTensor with_columns(const std::function<Index(Index)>& source_column) const;
+  /// Swaps the last two axes. While it is read, up to two of its matrices are held in f32.
   LazyTensor transposed() const;
   /// Applies `change(first row, values)` to what is decoded.
   LazyTensor changed(std::function<void(Index first, std::span<float> values)> change) const;

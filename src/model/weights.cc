@@ -8,10 +8,10 @@
 namespace graft {
 
 Matrix as_matrix(std::byte* data, DType type, const Shape& shape) {
-  return Matrix::dense(data, type, shape.size() == 1 ? 1 : shape.front(), shape.back());
+  return Matrix::dense(data, type, element_count(shape) / shape.back(), shape.back());
 }
 
-Weights::Weights(std::span<const ModuleSpec> specs) : modules_(specs.size()) {
+Weights::Weights(std::span<const ModuleSpec> specs) : modules_(specs.size()), parts_(specs.size()) {
   std::array<int, kRoleCount> none{};
   none.fill(kAbsent);
   for (ModuleId id = 0; id < specs.size(); ++id) {
@@ -24,20 +24,15 @@ Weights::Weights(std::span<const ModuleSpec> specs) : modules_(specs.size()) {
 
 Weights Weights::load(const Checkpoint& model, const AdapterData* adapter, Backend& backend) {
   Weights weights(model.modules());
-  const auto set_weight = [&](ModuleId id, const StoredTensor& tensor) {
-    const ModuleSpec& spec = model.modules()[id];
-    weights[id].weight = !spec.is_matrix() ? Parameter{weights.copy_as_f32(tensor, backend)}
-                                           : oriented({weights.share(tensor, backend)}, spec);
-  };
   for (ModuleId id = 0; id < model.modules().size(); ++id) {
     const ModuleTensors& tensors = model.tensors(id);
-    set_weight(id, tensors.weight);
-    if (tensors.form.transposed) weights[id].weight = weights[id].weight.transposed();
+    weights.load_weight(id, model.modules()[id], tensors, backend);
     if (tensors.bias) weights[id].bias = {weights.copy_as_f32(*tensors.bias, backend)};
   }
   if (adapter == nullptr) return weights;
   for (const SavedModule& saved : adapter->saved) {
-    if (saved.weight) set_weight(saved.module, *saved.weight);
+    if (saved.weight)
+      weights.load_weight(saved.module, model.modules()[saved.module], {*saved.weight}, backend);
     if (saved.bias) weights[saved.module].bias = {weights.copy_as_f32(*saved.bias, backend)};
   }
   for (const LoraPair& pair : adapter->pairs) {
@@ -46,6 +41,29 @@ Weights Weights::load(const Checkpoint& model, const AdapterData* adapter, Backe
                                  .scale = adapter->scale(pair)};
   }
   return weights;
+}
+
+void Weights::load_weight(ModuleId id, const ModuleSpec& spec, const ModuleTensors& tensors,
+                          Backend& backend) {
+  if (!spec.is_matrix()) return set_weight(id, spec, {copy_as_f32(tensors.weight, backend)});
+  ModuleSpec layout = spec;
+  layout.stored_transposed = spec.stored_transposed != tensors.form.transposed;
+  if (tensors.parts.empty()) return set_weight(id, layout, {share(tensors.weight, backend)});
+  parts_[id].clear();
+  for (const StoredTensor& part : tensors.parts) {
+    parts_[id].push_back(oriented({share(part, backend)}, layout));
+  }
+  modules_[id].parts = parts_[id];
+}
+
+void Weights::set_weight(ModuleId id, const ModuleSpec& spec, const Parameter& stored) {
+  parts_.at(id).clear();
+  for (Index expert = 0; expert < spec.experts; ++expert) {
+    const Index rows = stored.value.rows / spec.experts;
+    parts_[id].push_back(oriented(stored.row_range(expert * rows, rows), spec));
+  }
+  modules_[id].parts = parts_[id];
+  modules_[id].weight = parts_[id].empty() ? oriented(stored, spec) : Parameter{};
 }
 
 const Module& Weights::at(int block, Role role) const {

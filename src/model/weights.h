@@ -12,8 +12,9 @@ namespace graft {
 
 class Checkpoint;
 struct AdapterData;
+struct ModuleTensors;
 
-/// A tensor in its stored shape, at `data`, as a matrix. A vector is one row.
+/// A tensor in its stored shape, at `data`, as a matrix whose rows run along its last axis.
 Matrix as_matrix(std::byte* data, DType type, const Shape& shape);
 
 /// A weight in its stored shape, turned to the [out, in] of Module::weight.
@@ -27,11 +28,21 @@ class Weights {
   /// Modules without parameters, for the caller to fill.
   explicit Weights(std::span<const ModuleSpec> specs);
 
+  // A copy's modules would point to the original's parts.
+  Weights(const Weights&) = delete;
+  Weights& operator=(const Weights&) = delete;
+  Weights(Weights&&) = default;
+  Weights& operator=(Weights&&) = default;
+  ~Weights() = default;
+
   /// Uses the tensors in place, so both sources must outlive the result. `adapter` may be null.
   static Weights load(const Checkpoint& model, const AdapterData* adapter, Backend& backend);
 
   Module& operator[](ModuleId id) { return modules_.at(id); }
   const Module& at(int block, Role role) const;
+
+  /// Gives a module its whole weight, as `as_matrix` has transformers' shape of it.
+  void set_weight(ModuleId id, const ModuleSpec& spec, const Parameter& stored);
 
   /// Whether any module of the block has a parameter that trains.
   bool trains(int block) const;
@@ -39,10 +50,14 @@ class Weights {
  private:
   static constexpr int kAbsent = -1;
 
+  void load_weight(ModuleId id, const ModuleSpec& spec, const ModuleTensors& tensors,
+                   Backend& backend);
   Matrix share(const StoredTensor& tensor, Backend& backend);
   Matrix copy_as_f32(const StoredTensor& tensor, Backend& backend);
 
   std::vector<Module> modules_;
+  /// What each module's `parts` points to.
+  std::vector<std::vector<Parameter>> parts_;
   /// Each role's module: first for those outside the blocks, then for each block.
   std::vector<std::array<int, kRoleCount>> roles_;
   std::vector<Buffer> buffers_;

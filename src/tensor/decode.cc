@@ -44,6 +44,7 @@ float unscaled(const Matrix& matrix, Index position) {
   if (matrix.type == DType::FP8)
     return fp8_to_f32(std::to_integer<unsigned>(matrix.data[position]));
   const auto pair = std::to_integer<unsigned>(matrix.data[position / 2]);
+  if (matrix.type == DType::FP4) return kFp4Levels[position % 2 == 0 ? pair & 15 : pair >> 4];
   return kNf4Levels[position % 2 == 0 ? pair >> 4 : pair & 15];
 }
 
@@ -60,7 +61,7 @@ void decode_run(const Matrix& matrix, Index position, std::span<float> values) {
   } else if (is_self_contained(matrix.type)) {
     decode_from(matrix.type, matrix.data, position, values);
   } else {
-    ensure(matrix.scales != nullptr, "FP8 and NF4 weights to come with their scales");
+    ensure(matrix.scales != nullptr, "weights to come with their scales");
     for (Stretches stretch(*matrix.scales, position, std::ssize(values)); stretch.next();) {
       const float scale = stretch.scale();
       for (Index i = stretch.first(); i < stretch.end(); ++i) {

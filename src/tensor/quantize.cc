@@ -63,7 +63,8 @@ DType with_short_blocks(DType type) {
 }  // namespace
 
 QuantizedTensor quantize(const StoredTensor& matrix, DType type, ThreadPool& pool) {
-  ensure(type != DType::FP8 && fitting_type(type, matrix.row_length()) == type,
+  ensure((is_self_contained(type) || type == DType::NF4) &&
+             fitting_type(type, matrix.row_length()) == type,
          "to quantise to a type that fits the rows");
   const Matrix from = matrix.matrix();
   const Index bytes = storage_bytes(type, from.size());
@@ -77,7 +78,7 @@ QuantizedTensor quantize(const StoredTensor& matrix, DType type, ThreadPool& poo
     const Index first = task * kValuesPerTask;
     std::array<float, kValuesPerTask> buffer;
     const auto values = std::span(buffer).first(std::min(kValuesPerTask, from.size() - first));
-    decode_run(from, first, values);
+    decode_run(from, from.offset + first, values);
     if (type == DType::NF4) {
       encode_nf4(values, codes + storage_bytes(type, first), factors + first / kNf4Tile);
     } else {

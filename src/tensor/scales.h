@@ -26,8 +26,20 @@ inline constexpr std::array<float, 16> kNf4Levels = {-1.0F,
                                                      0.7229568362236023F,
                                                      1.0F};
 
-/// The factors of an FP8 or NF4 tensor, in host memory that something else owns. The tensor is cut
-/// into tiles, the last of which may be cut short, and each has one factor.
+/// The values of FP4's codes: a sign, two bits of exponent and one of mantissa.
+inline constexpr std::array<float, 16> kFp4Levels = {0.0F,  0.5F,  1.0F,  1.5F,  2.0F,  3.0F,
+                                                     4.0F,  6.0F,  -0.0F, -0.5F, -1.0F, -1.5F,
+                                                     -2.0F, -3.0F, -4.0F, -6.0F};
+inline constexpr Index kFp4Tile = 32;
+
+/// 2^(exponent - 127). E8M0 has no zero, and its largest byte is NaN.
+inline float e8m0_to_f32(std::byte exponent) {
+  const auto bits = std::to_integer<std::uint32_t>(exponent);
+  return std::bit_cast<float>(bits << 23 | (bits == 0 || bits == 255 ? 1U << 22 : 0U));
+}
+
+/// The factors of an FP8, NF4 or FP4 tensor, in host memory that something else owns. The tensor is
+/// cut into tiles, the last of which may be cut short, and each has one factor.
 struct Scales {
   /// NF4 ignores rows: it takes the whole tensor for one. Its tiles hold whole bytes.
   Index row_length = 0;
@@ -43,16 +55,27 @@ struct Scales {
   const std::byte* levels = nullptr;
   Index codes_per_factor = 0;
   float shift = 0;
+
+  /// FP4 has an E8M0 byte for each tile in place of `factors`. Its rows are whole tiles.
+  const std::byte* exponents = nullptr;
+
+  /// For some rows of a tensor: how many of its values lie before their first byte, and how many
+  /// more in that byte.
+  Index origin = 0;
+  Index lead = 0;
 };
 
 /// The size of a tensor with its scales.
 Index total_bytes(const StoredTensor& tensor);
 
+/// Writes rows of an FP4 tensor as GGUF's MXFP4 blocks, which hold the same bits in another order.
+void repack_as_mxfp4(const StoredTensor& tensor, Index first_row, Index rows, std::byte* to);
+
 /// Walks consecutive values of a tensor, one stretch with a common scale at a time.
 class Stretches {
  public:
   Stretches(const Scales& scales, Index position, Index count)
-      : scales_(scales), position_(position), count_(count) {}
+      : scales_(scales), position_(scales.origin + position), count_(count) {}
 
   /// Moves to the first stretch, or the next. False if there is none.
   bool next() {
@@ -79,6 +102,7 @@ class Stretches {
   Index end() const { return end_; }
 
   float scale() const {
+    if (scales_.exponents != nullptr) return e8m0_to_f32(scales_.exponents[tile_]);
     if (scales_.codes == nullptr) return float_at(scales_.type, scales_.factors, tile_);
     const auto code = std::to_integer<Index>(scales_.codes[tile_]);
     const float factor =

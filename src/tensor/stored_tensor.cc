@@ -6,6 +6,7 @@
 
 #include "base/error.h"
 #include "tensor/decode.h"
+#include "tensor/scales.h"
 
 namespace graft {
 
@@ -31,10 +32,29 @@ Index StoredTensor::row_count() const {
   return std::accumulate(shape.begin(), shape.end() - 1, Index{1}, std::multiplies<>());
 }
 
+StoredTensor StoredTensor::row_range(Index first, Index count) const {
+  ensure(first >= 0 && count >= 0 && first + count <= row_count() && !bytes.empty(),
+         "to take rows that the tensor has");
+  const Index start = matrix().position(first);
+  const Index lead = start % block_values(type);
+  ensure(lead == 0 || scales != nullptr, "rows to be whole blocks");
+  StoredTensor rows{type,
+                    {count, row_length()},
+                    bytes.subspan(storage_bytes(type, start - lead),
+                                  storage_bytes(type, lead + count * row_length()))};
+  if (scales == nullptr) return rows;
+  Scales moved = *scales;
+  moved.origin += start - lead;
+  moved.lead = lead;
+  rows.scales = std::make_shared<Scales>(moved);
+  return rows;
+}
+
 Matrix StoredTensor::matrix() const {
   Matrix view =
       Matrix::dense(const_cast<std::byte*>(bytes.data()), type, row_count(), row_length());
   view.scales = scales.get();
+  if (scales != nullptr) view.offset = scales->lead;
   return view;
 }
 
@@ -42,9 +62,8 @@ void StoredTensor::decode_rows(Index first_row, std::span<float> whole_rows) con
   if (whole_rows.empty()) return;
   const Matrix view = matrix();
   const Index count = std::ssize(whole_rows);
-  ensure(
-      first_row >= 0 && view.position(first_row) + count <= view.size() && count % view.cols == 0,
-      "to decode whole rows that the tensor has");
+  ensure(first_row >= 0 && first_row * view.cols + count <= view.size() && count % view.cols == 0,
+         "to decode whole rows that the tensor has");
   decode_run(view, view.position(first_row), whole_rows);
 }
 

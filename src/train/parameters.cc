@@ -35,7 +35,7 @@ void Parameters::list_entries() {
     for (ModuleId id = 0; id < model_.modules().size(); ++id) {
       if (model_.modules()[id].is_buffer) continue;
       const ModuleTensors& tensors = model_.tensors(id);
-      entries_.push_back({id, Part::Weight, tensors.weight});
+      entries_.push_back({id, Part::Weight, tensors.weight, tensors.parts});
       if (tensors.bias) entries_.push_back({id, Part::Bias, *tensors.bias});
     }
     return;
@@ -60,7 +60,7 @@ void Parameters::lay_out() {
       entry.offset = length_;
       if (entry.part == Part::Weight) {
         entry.offset =
-            weight_offsets.try_emplace(entry.initial.bytes.data(), length_).first->second;
+            weight_offsets.try_emplace(entry.pieces().front().bytes.data(), length_).first->second;
       }
       entry.tied = entry.offset != length_;
       if (entry.tied) continue;
@@ -71,7 +71,10 @@ void Parameters::lay_out() {
 }
 
 bool Parameters::decays(const Entry& entry) const {
-  return entry.part != Part::Bias && model_.modules()[entry.module].kind != ModuleKind::Norm;
+  const ModuleSpec& module = model_.modules()[entry.module];
+  const bool is_bias = entry.part == Part::Bias || module.role == Role::DeltaDecayBias;
+  // An indexer only picks keys. PyTorch's optimizers pass over a parameter that has no gradient.
+  return !is_bias && module.kind != ModuleKind::Norm && module.role != Role::IndexProjection;
 }
 
 std::string Parameters::name_of(const Entry& entry) const {
@@ -88,7 +91,7 @@ void Parameters::bind(std::byte* values, std::byte* gradients) {
     Module& module = weights_[entry.module];
     switch (entry.part) {
       case Part::Weight:
-        module.weight = oriented(stored, model_.modules()[entry.module]);
+        weights_.set_weight(entry.module, model_.modules()[entry.module], stored);
         break;
       case Part::Bias:
         module.bias = stored;
@@ -116,18 +119,23 @@ void Parameters::allocate() {
   }
   sum_ = vector(1);
   for (const Entry& entry : entries_) {
-    if (!entry.tied) load(entry.initial, entry, values_);
+    if (!entry.tied) load(entry.pieces(), entry, values_);
   }
   bind(values_.data, gradient_.data);
 }
 
-void Parameters::load(const StoredTensor& tensor, const Entry& entry, const Matrix& vector) {
-  const Buffer shared = backend_.share(tensor.bytes);
-  Matrix from = tensor.matrix();
-  from.data = shared.get();
-  backend_.run(
-      Copy{.from = from, .to = as_matrix(vector.at(0, entry.offset), DType::F32, tensor.shape)});
-  if (adapter_ == nullptr) release_pages(tensor.bytes);
+void Parameters::load(std::span<const StoredTensor> pieces, const Entry& entry,
+                      const Matrix& vector) {
+  Index offset = entry.offset;
+  for (const StoredTensor& piece : pieces) {
+    const Buffer shared = backend_.share(piece.bytes);
+    Matrix from = piece.matrix();
+    from.data = shared.get();
+    backend_.run(
+        Copy{.from = from, .to = as_matrix(vector.at(0, offset), DType::F32, piece.shape)});
+    if (adapter_ == nullptr) release_pages(piece.bytes);
+    offset += from.size();
+  }
 }
 
 double Parameters::norm_of(const Matrix& vector) {
@@ -164,15 +172,13 @@ StoredTensor Parameters::tensor_of(const Entry& entry, const Buffer& host) const
           {host.get() + storage_bytes(DType::F32, entry.offset), bytes}};
 }
 
-StoredTensor Parameters::present(ModuleId module, Part part) const {
-  const auto entry = std::ranges::find_if(
-      entries_, [&](const Entry& e) { return e.module == module && e.part == part; });
-  ensure(entry != entries_.end(), "a trained tensor to be listed");
-  return tensor_of(*entry, host_values_);
-}
-
 AdapterData Parameters::as_adapter() {
   host_values_ = backend_.view(values_);
+  std::map<std::pair<ModuleId, Part>, const Entry*> entries;
+  for (const Entry& entry : entries_) entries[{entry.module, entry.part}] = &entry;
+  const auto present = [&](ModuleId module, Part part) {
+    return tensor_of(*entries.at({module, part}), host_values_);
+  };
   AdapterData adapter = *adapter_;
   for (LoraPair& pair : adapter.pairs) {
     pair.a = present(pair.module, Part::LoraA);
@@ -190,8 +196,13 @@ std::vector<ModuleTensors> Parameters::as_model() {
   std::vector<ModuleTensors> modules;
   for (ModuleId id = 0; id < model_.modules().size(); ++id) modules.push_back(model_.tensors(id));
   for (const Entry& entry : entries_) {
-    if (entry.part == Part::Weight) modules[entry.module].weight = tensor_of(entry, host_values_);
-    if (entry.part == Part::Bias) modules[entry.module].bias = tensor_of(entry, host_values_);
+    ModuleTensors& module = modules[entry.module];
+    if (entry.part == Part::Bias) {
+      module.bias = tensor_of(entry, host_values_);
+    } else {
+      module.weight = tensor_of(entry, host_values_);
+      module.parts.clear();
+    }
   }
   return modules;
 }
@@ -218,7 +229,7 @@ void Parameters::read_moments(const Path& file) {
       fail_input("{}: {}{} has the shape {}, not {}", file.string(), name_of(entry), suffix,
                  format_shape(tensor.shape), format_shape(entry.initial.shape));
     }
-    load(tensor, entry, vector);
+    load({&tensor, 1}, entry, vector);
   };
   for (const Entry& entry : entries_) {
     if (entry.tied) continue;

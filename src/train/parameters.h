@@ -29,7 +29,8 @@ class Parameters {
   bool values_are_finite();
   void clear_gradient();
 
-  /// `rule` has the numbers of the step. Its weight decay skips biases and norms.
+  /// `rule` has the numbers of the step. Its weight decay skips biases, norms, and what
+  /// never gets a gradient.
   void update(Update rule);
 
   /// The present values, which last until the next update.
@@ -47,9 +48,15 @@ class Parameters {
     ModuleId module = 0;
     Part part = Part::Weight;
     StoredTensor initial;
+    /// If not empty, they hold the rows of `initial`.
+    std::span<const StoredTensor> parts;
     Index offset = 0;
     /// It is tied to an earlier entry, whose memory it shares.
     bool tied = false;
+
+    std::span<const StoredTensor> pieces() const {
+      return parts.empty() ? std::span(&initial, 1) : parts;
+    }
   };
 
   void list_entries();
@@ -59,9 +66,8 @@ class Parameters {
   std::string name_of(const Entry& entry) const;
   Index bytes_per_vector() const { return storage_bytes(DType::F32, length_); }
   double norm_of(const Matrix& vector);
-  void load(const StoredTensor& tensor, const Entry& entry, const Matrix& vector);
+  void load(std::span<const StoredTensor> pieces, const Entry& entry, const Matrix& vector);
   StoredTensor tensor_of(const Entry& entry, const Buffer& host) const;
-  StoredTensor present(ModuleId module, Part part) const;
 
   const Checkpoint& model_;
   const AdapterData* adapter_;

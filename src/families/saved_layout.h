@@ -1,0 +1,36 @@
+#pragma once
+
+#include <cstdint>
+#include <span>
+#include <string>
+#include <string_view>
+
+#include "families/module.h"
+
+// transformers holds a block's experts in two tensors, and saves most families' in other ways.
+namespace graft {
+
+enum class ExpertLayout : std::uint8_t {
+  Fused,
+  /// "mlp.experts.7.gate_proj.weight", with "up_proj" and "down_proj".
+  Separate,
+  /// "block_sparse_moe.experts.7.w1.weight", with "w3" and "w2". The router moves with them.
+  Numbered,
+};
+
+/// How `save_pretrained` writes a text model of this `model_type`.
+ExpertLayout saved_expert_layout(std::string_view family);
+
+/// What each expert's runs of a module's outputs are called, in a layout that is not fused.
+std::span<const std::string_view> expert_part_names(const ModuleSpec& module, ExpertLayout layout);
+
+/// The name of one such tensor, before `saved_name`.
+std::string expert_tensor_name(const ModuleSpec& module, Index expert, std::string_view part);
+
+/// A tensor's name in memory as `layout` saves it.
+std::string saved_name(std::string name, ExpertLayout layout);
+
+/// What a tensor's names have in common in all containers and layouts.
+std::string tensor_key(std::string_view name);
+
+}  // namespace graft
