@@ -113,7 +113,7 @@ class Engine::State {
 
     std::vector<Completion> completions(prompts.size());
     std::vector<bool> finished(prompts.size());
-    std::map<std::size_t, StreamDecoder> streams;
+    std::map<std::size_t, AnswerStream> streams;
     std::size_t reported = 0;
     generator_.generate(tokens, sampling, [&](std::size_t index, TokenId token, bool last) {
       const Prompt& prompt = prompts[index];
@@ -122,7 +122,7 @@ class Engine::State {
       completion.reached_end = std::ranges::count(prompt.raw ? raw_ends : chat_ends, token) > 0;
       bool goes_on = !last && !completion.reached_end;
       if (has_text) {
-        StreamDecoder& stream = stream_of(streams, index, prompt);
+        AnswerStream& stream = stream_of(streams, index, prompt);
         std::string piece = completion.reached_end ? "" : stream.push(token);
         if (!goes_on) piece += stream.finish();
         completion.text += piece;
@@ -177,19 +177,20 @@ class Engine::State {
     return {text_.chat().stop_tokens().begin(), text_.chat().stop_tokens().end()};
   }
 
-  StreamDecoder& stream_of(std::map<std::size_t, StreamDecoder>& streams, std::size_t index,
-                           const Prompt& prompt) {
+  AnswerStream& stream_of(std::map<std::size_t, AnswerStream>& streams, std::size_t index,
+                          const Prompt& prompt) {
     constexpr std::size_t kContextTokens = 8;
     const std::size_t context = prompt.raw ? std::min(kContextTokens, prompt.token_ids.size()) : 0;
     return streams
-        .try_emplace(index, text_.chat().assets().tokenizer, true,
+        .try_emplace(index, text_.chat().assets().tokenizer,
+                     prompt.raw ? std::nullopt : text_.chat().channels(),
                      std::span(prompt.token_ids).last(context))
         .first->second;
   }
 
   // Whether the model may end reasoning that its prompt began, so that any text may be reasoning.
   bool may_reason() {
-    return text_.chat().assets().tokenizer.find("</think>") ||
+    return text_.chat().channels() || text_.chat().assets().tokenizer.find("</think>") ||
            std::ranges::any_of(text_.chat().templates(), [](const auto& named) {
              return named.second.find("think>") != std::string::npos;
            });

@@ -48,6 +48,20 @@ std::string_view reasoning_of(const Json& turn) {
   return split_reasoning(turn["content"].get_ref<const std::string&>()).reasoning;
 }
 
+// A template with channels reads reasoning only from `thinking`.
+void move_reasoning_to_thinking(Json& turn) {
+  const std::string reasoning(reasoning_of(turn));
+  const Reasoned parts = split_reasoning(turn["content"].get_ref<const std::string&>());
+  const bool has_tags = contains(turn["content"].get_ref<const std::string&>(), kEndReasoning);
+  if (has_tags || !parts.reasoning.empty()) turn["content"] = std::string(parts.answer);
+  if (!reasoning.empty() && !turn.contains("thinking")) turn["thinking"] = reasoning;
+}
+
+std::optional<TokenId> first_end_token(std::span<const TokenId> tokens, const TextAssets& assets) {
+  const auto found = std::ranges::find_first_of(tokens, assets.end_tokens);
+  return found == tokens.end() ? std::nullopt : std::optional(*found);
+}
+
 // Spaced as Python's json.dumps spaces it, which is what models were trained on.
 std::string arguments_as_text(const Json& arguments) {
   return ChatTemplate("{{ arguments | tojson }}", "tool call").render({{"arguments", arguments}});
@@ -60,10 +74,11 @@ ChatDialect::ChatDialect(std::string_view source, std::string name, const TextAs
     : template_(source, name),
       name_(std::move(name)),
       tokenizer_(assets.tokenizer),
+      channels_(ChannelTokens::find(source, tokenizer_)),
       end_of_turn_(assets.eos),
       knows_developer_role_(contains(source, "developer")) {
   learn_end_of_turn(variables, assets);
-  learn_omissions(variables);
+  learn_omissions(variables, assets);
 }
 
 std::string ChatDialect::render(Json& variables, bool generation_prompt) const {
@@ -115,11 +130,11 @@ void ChatDialect::learn_end_of_turn(const Json& variables, const TextAssets& ass
   }
   // Some models end a turn by opening the next one.
   omits_end_of_turn_ = true;
-  const auto opener = std::find_if(between.begin(), between.end(), stops);
-  if (opener != between.end()) end_of_turn_ = *opener;
+  user_opener_ = first_end_token(between, assets);
+  if (user_opener_) end_of_turn_ = user_opener_;
 }
 
-void ChatDialect::learn_omissions(const Json& variables) {
+void ChatDialect::learn_omissions(const Json& variables, const TextAssets& assets) {
   const auto omits = [&](const Json& messages, std::string_view part) {
     const std::optional<std::string> text = trial(variables, messages, true);
     return text && !contains(*text, part);
@@ -149,6 +164,10 @@ void ChatDialect::learn_omissions(const Json& variables) {
   messages.push_back({{"role", "tool"}, {"tool_call_id", "call12345"}, {"content", kOther}});
   const auto result = trial(with_tools, messages, true);
   omits_tool_results_ = result && !contains(*result, kOther);
+  if (user_opener_ && result && !omits_tool_results_) {
+    const std::string_view between = after(before(*result, kOther), "trial_call");
+    tool_opener_ = first_end_token(tokenizer_.encode(between), assets);
+  }
 }
 
 void ChatDialect::adapt(Json& messages, bool has_tools, Caveats& caveats) const {
@@ -160,6 +179,7 @@ void ChatDialect::adapt(Json& messages, bool has_tools, Caveats& caveats) const 
     if (turn["role"] == "system" && omits_system_) {
       caveats.emplace_back("the chat template does not print system messages");
     }
+    if (channels_ && turn["role"] == "assistant") move_reasoning_to_thinking(turn);
     const bool calls = turn.contains("tool_calls");
     if ((calls && omits_tool_calls_) || (turn["role"] == "tool" && omits_tool_results_)) {
       fail_input("{} does not print tool {}; pass one that does with --chat-template", name_,
@@ -241,7 +261,12 @@ std::string ChatDialect::detached_answer(const Json& variables, std::string_view
       name_);
 }
 
-void ChatDialect::end_turn(std::vector<TokenId>& answer, Caveats& caveats) const {
+void ChatDialect::end_turn(std::vector<TokenId>& answer, bool calls_tools, Caveats& caveats) const {
+  if (user_opener_) {
+    const TokenId opener = calls_tools ? tool_opener_.value_or(*user_opener_) : *user_opener_;
+    if (answer.empty() || answer.back() != opener) answer.push_back(opener);
+    return;
+  }
   if (!omits_end_of_turn_) {
     auto last = std::find(answer.rbegin(), answer.rend(), end_of_turn_);
     // A tool call may end with a token of its own.

@@ -6,6 +6,7 @@
 #include <vector>
 
 #include "base/json_fwd.h"
+#include "text/answer_stream.h"
 #include "text/chat_template.h"
 #include "text/text_assets.h"
 
@@ -24,6 +25,8 @@ class ChatDialect {
   /// The token with which an assistant's turn ends: the template's own, or else the model's.
   std::optional<TokenId> end_of_turn() const { return end_of_turn_; }
 
+  const std::optional<ChannelTokens>& channels() const { return channels_; }
+
   bool reads_date() const { return template_.reads_date(); }
 
   /// Rewrites plain messages as this template wants them. Refuses what it would lose unnoticed.
@@ -36,19 +39,23 @@ class ChatDialect {
   std::string answer(Json& variables, std::string_view prompt, Caveats& caveats) const;
 
   /// Makes an answer's tokens end with the token that ends the turn.
-  void end_turn(std::vector<TokenId>& answer, Caveats& caveats) const;
+  void end_turn(std::vector<TokenId>& answer, bool calls_tools, Caveats& caveats) const;
 
  private:
   std::optional<std::string> trial(Json variables, const Json& messages, bool prompt = false) const;
   void learn_end_of_turn(const Json& variables, const TextAssets& assets);
-  void learn_omissions(const Json& variables);
+  void learn_omissions(const Json& variables, const TextAssets& assets);
   std::string detached_answer(const Json& variables, std::string_view prompt,
                               Caveats& caveats) const;
 
   ChatTemplate template_;
   std::string name_;
   Tokenizer tokenizer_;
+  std::optional<ChannelTokens> channels_;
   std::optional<TokenId> end_of_turn_;
+  /// Where a turn ends by opening the next one: the end tokens that open a user's and a tool's.
+  std::optional<TokenId> user_opener_;
+  std::optional<TokenId> tool_opener_;
   bool knows_developer_role_ = false;
   bool wants_arguments_as_text_ = false;
   bool omits_end_of_turn_ = false;

@@ -188,16 +188,20 @@ class ChatFormat::Conversation {
     pass(variables_["messages"].size() + 1);
     const std::string text = dialect_->answer(variables_, prompt_text_, caveats_);
     std::vector<TokenId> tokens = encoder_.encode_answer(prompt_text_, prompt_tokens, text);
-    dialect_->end_turn(tokens, caveats_);
+    dialect_->end_turn(tokens, variables_["messages"].back().contains("tool_calls"), caveats_);
     return tokens;
   }
 
   /// Tool calls have no text but what the template makes of them.
   std::string comparable(std::size_t index, std::span<const TokenId> tokens) const {
     const Json& message = messages_[index];
-    return std::string(final_answer(message.contains("tool_calls")
-                                        ? parts_.assets.tokenizer.decode(tokens, true)
-                                        : message["content"].get<std::string>()));
+    if (!message.contains("tool_calls")) {
+      return std::string(final_answer(message["content"].get_ref<const std::string&>()));
+    }
+    AnswerStream stream(parts_.assets.tokenizer, dialect_->channels());
+    std::string text;
+    for (const TokenId token : tokens) text += stream.push(token);
+    return std::string(final_answer(text += stream.finish()));
   }
 
  private:
@@ -245,6 +249,11 @@ const TextAssets& ChatFormat::assets() const { return parts_->assets; }
 const TemplateSet& ChatFormat::templates() const { return parts_->templates; }
 
 std::span<const TokenId> ChatFormat::stop_tokens() const { return parts_->stop_tokens; }
+
+std::optional<ChannelTokens> ChatFormat::channels() const {
+  const auto usual = parts_->dialects.find("default");
+  return usual == parts_->dialects.end() ? std::nullopt : usual->second.channels();
+}
 
 std::vector<TokenId> ChatFormat::encode_prompt(const Json& conversation) const {
   Caveats ignored;

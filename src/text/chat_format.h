@@ -11,6 +11,7 @@
 #include "base/file.h"
 #include "base/json_fwd.h"
 #include "graft/reporter.h"
+#include "text/answer_stream.h"
 #include "text/text_assets.h"
 
 namespace graft {
@@ -62,6 +63,9 @@ class ChatFormat {
 
   /// The model's end tokens, and the one with which the template ends an assistant's turn.
   std::span<const TokenId> stop_tokens() const;
+
+  /// Set if the model answers in channels.
+  std::optional<ChannelTokens> channels() const;
 
   /// The conversation followed by the generation prompt.
   std::vector<TokenId> encode_prompt(const Json& conversation) const;

@@ -1,0 +1,59 @@
+#include "text/answer_stream.h"
+
+#include <utility>
+
+#include "text/chat_messages.h"
+
+namespace graft {
+namespace {
+
+// Anything longer is a model that does not keep to the format, and is shown as it is.
+constexpr std::size_t kMaxHeaderBytes = 256;
+
+}  // namespace
+
+std::optional<ChannelTokens> ChannelTokens::find(std::string_view chat_template,
+                                                 const Tokenizer& tokenizer) {
+  const std::optional<TokenId> message = tokenizer.find("<|message|>");
+  const std::optional<TokenId> end = tokenizer.find("<|end|>");
+  const bool used = chat_template.find("<|channel|>analysis") != std::string_view::npos;
+  if (!used || !message || !end) return std::nullopt;
+  return ChannelTokens{*message, *end};
+}
+
+AnswerStream::AnswerStream(const Tokenizer& tokenizer, std::optional<ChannelTokens> channels,
+                           std::span<const TokenId> context)
+    : decoder_(tokenizer, true, context), channels_(channels) {
+  // The generation prompt ends inside the first header.
+  if (channels_) header_.emplace();
+}
+
+std::string AnswerStream::push(TokenId id) {
+  if (!channels_) return decoder_.push(id);
+  if (id == channels_->message && header_) return end_header();
+  if (id == channels_->end) {
+    std::string text = std::exchange(header_, "").value_or("");
+    if (std::exchange(reasons_, false)) text += kEndReasoning;
+    return text;
+  }
+  if (!header_) return decoder_.push(id);
+  // The space keeps apart the words on the two sides of a special token.
+  const std::string piece = decoder_.push(id);
+  *header_ += piece.empty() && !header_->empty() ? " " : piece;
+  return header_->size() > kMaxHeaderBytes ? *std::exchange(header_, std::nullopt) : "";
+}
+
+std::string AnswerStream::end_header() {
+  const std::string header = *std::exchange(header_, std::nullopt);
+  if (const std::size_t recipient = header.find("to="); recipient != std::string::npos) {
+    return header.substr(recipient, header.find(' ', recipient) - recipient) + " ";
+  }
+  reasons_ = header.find("analysis") != std::string::npos;
+  return std::string(reasons_ ? kBeginReasoning : "");
+}
+
+std::string AnswerStream::finish() {
+  return std::exchange(header_, std::nullopt).value_or("") + decoder_.finish();
+}
+
+}  // namespace graft

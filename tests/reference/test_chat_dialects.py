@@ -1,0 +1,142 @@
+"""What is trained and shown under templates with channels, open reasoning or no end of turn."""
+
+import json
+import shutil
+
+import pytest
+import tiny_models
+import transformers
+from llama_cpp_source import template_files
+from test_data import NO_LABEL, TEMPLATES, assistant, parse, tool, user
+
+HARMONY = ["<|start|>", "<|channel|>", "<|message|>", "<|end|>"]
+SENTENCE = "<｜end▁of▁sentence｜>"
+# For each template: its end tokens, and its other special ones.
+TOKENS = {
+    "gptoss": (["<|return|>", "<|call|>"], HARMONY),
+    "glm4moe": (["<|endoftext|>", "<|user|>", "<|observation|>"], ["<|assistant|>", "<|system|>"]),
+    "deepseek-ai-DeepSeek-V3.1": ([SENTENCE], []),
+    "MiniMax-M2": (["[e~["], ["]~!b[", "]~b]"]),
+    "Qwen3.5-4B": (["<|im_end|>"], []),
+}
+CALL = {"type": "function", "function": {"name": "weather", "arguments": {"city": "Oslo"}}}
+CONVERSATION = {
+    "messages": [
+        user("Cold?"),
+        assistant("", tool_calls=[CALL], reasoning_content="Look."),
+        {"role": "tool", "content": "-3"},
+        assistant("Yes.", reasoning_content="Below zero."),
+        user("Sure?"),
+        assistant("<think>Again.</think>Quite."),
+    ],
+    "tools": [tool("weather", city={"type": "string", "description": "Where"})],
+}
+CONVERSATION["tools"][0]["function"]["description"] = "The temperature"
+
+
+def template(name):
+    in_trl = TEMPLATES / f"{name}.jinja"
+    return in_trl if in_trl.exists() else template_files() / f"{name}.jinja"
+
+
+@pytest.fixture
+def model_with(tiny_model, tmp_path):
+    def build(name):
+        folder = shutil.copytree(tiny_model("smollm2", max_position_embeddings=4096), tmp_path / "model")
+        ends, others = TOKENS[name]
+        tokenizer = tiny_models.make_tokenizer()
+        tokenizer.add_special_tokens(
+            {"bos_token": "<s>", "eos_token": ends[0], "extra_special_tokens": ends[1:] + others}
+        )
+        tokenizer.chat_template = template(name).read_text()
+        tokenizer.save_pretrained(folder)
+        settings = {"eos_token_id": tokenizer.convert_tokens_to_ids(ends)}
+        (folder / "generation_config.json").write_text(json.dumps(settings))
+        return folder
+
+    return build
+
+
+def trained_turns(tokenizer, sequences):
+    """Each run of trained tokens as text, after the text before it."""
+    for tokens, labels in sequences:
+        trained = [label != NO_LABEL for label in labels] + [False]
+        for begin in range(1, len(tokens)):
+            if trained[begin] and not trained[begin - 1]:
+                end = trained.index(False, begin)
+                yield tokenizer.decode(tokens[:begin]), tokenizer.decode(tokens[begin:end])
+
+
+ANALYSIS = "<|channel|>analysis<|message|>{}<|end|><|start|>assistant"
+ANSWERS = {
+    "gptoss": [
+        ANALYSIS.format("Look.")
+        + ' to=functions.weather<|channel|>commentary json<|message|>{"city": "Oslo"}<|call|>',
+        ANALYSIS.format("Below zero.") + "<|channel|>final<|message|>Yes.<|return|>",
+        ANALYSIS.format("Again.") + "<|channel|>final<|message|>Quite.<|return|>",
+    ],
+    "glm4moe": [
+        "\n<think>Look.</think>\n<tool_call>weather\n<arg_key>city</arg_key>\n"
+        "<arg_value>Oslo</arg_value>\n</tool_call><|observation|>",
+        "\n<think>Below zero.</think>\nYes.<|user|>",
+        "\n<think>Again.</think>\nQuite.<|user|>",
+    ],
+    "deepseek-ai-DeepSeek-V3.1": [
+        '<｜tool▁calls▁begin｜><｜tool▁call▁begin｜>weather<｜tool▁sep｜>{"city": "Oslo"}'
+        f"<｜tool▁call▁end｜><｜tool▁calls▁end｜>{SENTENCE}",
+        f"Yes.{SENTENCE}",
+        f"Quite.{SENTENCE}",
+    ],
+    "MiniMax-M2": [
+        'Look.\n</think>\n\n\n<minimax:tool_call>\n<invoke name="weather">\n'
+        '<parameter name="city">Oslo</parameter>\n</invoke>\n</minimax:tool_call>[e~[',
+        "Below zero.\n</think>\n\nYes.[e~[",
+        "Again.\n</think>\n\nQuite.[e~[",
+    ],
+    "Qwen3.5-4B": [
+        "Look.\n</think>\n\n<tool_call>\n<function=weather>\n<parameter=city>\nOslo\n"
+        "</parameter>\n</function>\n</tool_call><|im_end|>",
+        "Below zero.\n</think>\n\nYes.<|im_end|>",
+        "Again.\n</think>\n\nQuite.<|im_end|>",
+    ],
+}
+
+
+@pytest.mark.parametrize("name", ANSWERS)
+def test_each_turn_is_trained_through_the_token_that_ends_it(graft, model_with, tmp_path, name):
+    model = model_with(name)
+    data = tiny_models.write_jsonl(tmp_path / "rows.jsonl", [CONVERSATION])
+    process = graft("data", model, data, "--json")
+    tokenizer = transformers.AutoTokenizer.from_pretrained(model)
+    prompts, answers = zip(*trained_turns(tokenizer, parse(process.stdout)), strict=True)
+    assert "no special token" not in process.stderr
+    assert list(answers) == ANSWERS[name]
+    for prompt, count in zip(prompts, (1, 3, 5), strict=True):
+        messages = CONVERSATION["messages"][:count]
+        if name == "gptoss":
+            messages = [m | {"thinking": m.get("reasoning_content", "")} for m in messages]
+        assert prompt == tokenizer.apply_chat_template(
+            messages, tools=CONVERSATION["tools"], add_generation_prompt=True, tokenize=False
+        )
+
+
+def test_a_model_that_answers_in_channels(graft, model_with, tmp_path):
+    """It learns two answers by heart, under a template that keeps only the format's frame."""
+    model = model_with("gptoss")
+    source = template("gptoss").read_text().replace("{{- build_system_message() }}", "")
+    (model / "chat_template.jinja").write_text(source)
+    rows = [
+        {"messages": [user("A"), assistant("Yes.", thinking="Hm.")]},
+        {"messages": [user("B"), assistant("", tool_calls=[CALL])]},
+    ]
+    data = tiny_models.write_jsonl(tmp_path / "rows.jsonl", rows)
+    tuned = tmp_path / "tuned"
+    graft("train", model, data, "-o", tuned, "--method", "full", "--lr", 1e-2, "--steps", 80)
+
+    lines = graft("generate", tuned, "--input", data, "--json").stdout.splitlines()
+    assert [json.loads(line)["text"] for line in lines] == [
+        "<think>Hm.</think>Yes.",
+        'to=functions.weather {"city": "Oslo"}',
+    ]
+    report = json.loads(graft("eval", tuned, data, "--exact-match", "--json").stdout)
+    assert report["exact_match"] == 1
