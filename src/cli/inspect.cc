@@ -1,4 +1,5 @@
 #include <algorithm>
+#include <map>
 #include <set>
 
 #include "base/error.h"
@@ -20,32 +21,90 @@ Json one_or_list(const std::set<Value>& values) {
   return values.size() == 1 ? Json(*values.begin()) : Json(values);
 }
 
-void describe_blocks(const ModelSpec& spec, Json& facts) {
-  std::set<Index> heads;
-  std::set<Index> key_heads;
-  std::set<Index> head_sizes;
-  std::set<Index> windows;
-  std::set<Index> widths;
-  Index sliding = 0;
-  for (const BlockSpec& block : spec.blocks) {
-    const auto& attention = std::get<AttentionSpec>(block.mixer);
-    heads.insert(attention.heads);
-    key_heads.insert(attention.key_heads);
-    head_sizes.insert(attention.head_size);
-    widths.insert(std::get<DenseFeedForwardSpec>(block.feed_forward).width);
-    if (attention.window != 0) {
-      windows.insert(attention.window);
-      ++sliding;
+/// What the blocks have, each size with all the values that it takes.
+class BlockFacts {
+ public:
+  explicit BlockFacts(const ModelSpec& spec) {
+    for (const BlockSpec& block : spec.blocks) {
+      std::visit([this](const auto& mixer) { this->add(mixer); }, block.mixer);
+      std::visit([this](const auto& layer) { this->add(layer); }, block.feed_forward);
     }
   }
-  facts["layers"] = spec.blocks.size();
-  facts["hidden_size"] = spec.hidden;
-  facts["feed_forward_size"] = one_or_list(widths);
-  facts["heads"] = one_or_list(heads);
-  facts["key_heads"] = one_or_list(key_heads);
-  facts["head_size"] = one_or_list(head_sizes);
-  facts["sliding_window"] = windows.empty() ? Json() : one_or_list(windows);
-  facts["sliding_layers"] = sliding;
+
+  void write(Json& facts) const {
+    facts["mixers"] = mixers_;
+    for (const char* key :
+         {"feed_forward_size", "heads", "key_heads", "head_size", "sliding_window"}) {
+      facts[key] = sizes_.contains(key) ? one_or_list(sizes_.at(key)) : Json();
+    }
+    facts["sliding_layers"] = sliding_layers_;
+    for (const auto& [key, values] : sizes_) facts[key] = one_or_list(values);
+    if (expert_layers_ > 0) facts["expert_layers"] = expert_layers_;
+  }
+
+ private:
+  void note(const char* key, Index size) {
+    if (size > 0) sizes_[key].insert(size);
+  }
+
+  void note_heads(Index heads, Index key_heads, Index size) {
+    note("heads", heads);
+    note("key_heads", key_heads);
+    note("head_size", size);
+  }
+
+  void add(const AttentionSpec& spec) {
+    ++mixers_["attention"];
+    note_heads(spec.heads, spec.key_heads, spec.head_size);
+    note("sliding_window", spec.window);
+    note("attention_chunk", spec.chunk);
+    sliding_layers_ += spec.window > 0 ? 1 : 0;
+  }
+
+  void add(const LatentAttentionSpec& spec) {
+    ++mixers_["latent_attention"];
+    note_heads(spec.heads, spec.heads, spec.plain_size + spec.turned_size);
+    note("latent_size", spec.latent_rank);
+  }
+
+  void add(const DeltaRuleSpec& spec) {
+    ++mixers_["delta_rule"];
+    note("delta_key_heads", spec.key_heads);
+    note("delta_value_heads", spec.value_heads);
+  }
+
+  void add(const DenseFeedForwardSpec& spec) { note("feed_forward_size", spec.width); }
+
+  void add(const ExpertsSpec& spec) {
+    ++expert_layers_;
+    note("experts", spec.routing.experts);
+    note("experts_per_token", spec.routing.chosen);
+    note("expert_size", spec.width);
+    note("shared_expert_size", spec.shared_width);
+    if (spec.dense) add(*spec.dense);
+  }
+
+  std::map<std::string, Index> mixers_;
+  std::map<std::string, std::set<Index>> sizes_;
+  Index sliding_layers_ = 0;
+  Index expert_layers_ = 0;
+};
+
+/// All but those of the experts that a token does not take.
+Index active_parameters(const Checkpoint& model) {
+  Index count = model.parameter_count();
+  for (const ModuleSpec& module : model.modules()) {
+    if (module.kind != ModuleKind::Experts) continue;
+    const auto& layer = std::get<ExpertsSpec>(model.spec().blocks[module.block].feed_forward);
+    const Index each = (module.in + (module.has_bias ? 1 : 0)) * module.out;
+    count -= (module.experts - layer.routing.chosen) * each;
+  }
+  return count;
+}
+
+std::string_view target_name(const ModuleSpec& module) {
+  if (module.kind == ModuleKind::Experts) return "experts";
+  return module.role == Role::Router ? "router" : last_part(module.name);
 }
 
 Json describe_model(const Path& folder, Reporter& reporter) {
@@ -53,17 +112,23 @@ Json describe_model(const Path& folder, Reporter& reporter) {
   Json facts = {{"kind", "model"}, {"path", folder.string()}, {"family", model.family()}};
   facts["wrapper"] = model.wrapper().empty() ? Json() : Json(model.wrapper());
   facts["parameters"] = model.parameter_count();
+  if (has_experts(model.spec())) facts["active_parameters"] = active_parameters(model);
   facts["format"] = model.gguf() != nullptr ? "gguf" : "safetensors";
   facts["dtype"] = dtype_name(model.main_type());
   for (const auto& [type, count] : model.type_counts()) facts["dtypes"][dtype_name(type)] = count;
   facts["weight_bytes"] = model.weight_bytes();
-  describe_blocks(model.spec(), facts);
+  facts["layers"] = model.spec().blocks.size();
+  facts["hidden_size"] = model.spec().hidden;
+  BlockFacts(model.spec()).write(facts);
   facts["vocabulary"] = model.spec().vocabulary;
   facts["max_positions"] = model.spec().max_positions;
   facts["tied_head"] = model.spec().tied_head;
   std::set<std::string> targets;
   for (const ModuleSpec& module : model.modules()) {
-    if (module.is_matrix()) targets.emplace(last_part(module.name));
+    // An indexer gets no gradient.
+    if (module.is_matrix() && module.role != Role::IndexProjection) {
+      targets.emplace(target_name(module));
+    }
   }
   facts["targets"] = targets;
   facts["tokenizer"] = has_tokenizer(folder);
@@ -84,7 +149,6 @@ Json describe_adapter(const Path& folder, Reporter& reporter) {
   Index parameters = 0;
   for (const auto& entry : peft.modules) {
     const PeftModule& module = entry.second;
-    const PeftConfig::Names names(&module.name, 1);
     for (const auto* slot : {&module.a, &module.b, &module.weight, &module.bias}) {
       if (!*slot) continue;
       parameters += element_count((*slot)->tensor.shape);
@@ -92,15 +156,15 @@ Json describe_adapter(const Path& folder, Reporter& reporter) {
     }
     if (module.weight || module.bias) saved.insert(module.name);
     if (!module.a) continue;
-    // PEFT lists an embedding's tied head by the embedding's name alone.
-    if (!peft.config.targets(names, true) && !peft.config.keeps_tie) {
+    const std::optional<PeftFolder::Settings> settings = peft.settings(module);
+    if (!settings) {
       unread.insert({module.a->name, module.b->name});
       continue;
     }
     ++pairs;
-    targets.emplace(last_part(module.name));
-    ranks.insert(module.a->tensor.shape[0]);
-    alphas.insert(peft.config.alpha(names));
+    targets.insert(settings->target);
+    ranks.insert(settings->rank);
+    alphas.insert(settings->alpha);
   }
   return {{"kind", "adapter"},
           {"path", folder.string()},

@@ -19,7 +19,7 @@ constexpr ModuleNames kNames = [] {
       {Role::SharedUp, "feed_forward.shared_expert.up_proj"},
       {Role::SharedDown, "feed_forward.shared_expert.down_proj"},
   });
-  names.transposed_experts = names.linear_router = true;
+  names.transposed_experts = true;
   return names;
 }();
 

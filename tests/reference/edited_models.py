@@ -11,6 +11,14 @@ import torch
 ABSENT = object()
 
 
+def absent(*keys):
+    return dict.fromkeys(keys, ABSENT)
+
+
+def old_rope(scaling):
+    return {"rope_parameters": ABSENT, "rope_theta": 900.0, "rope_scaling": scaling}
+
+
 def edit_json(path, changes):
     merged = json.loads(path.read_text()) | changes
     path.write_text(

@@ -1,13 +1,15 @@
 """Configs and checkpoints as they are really saved give transformers' model, or a refusal."""
 
+import copy
 import json
+import re
 
 import peft
 import pytest
 import safetensors.torch
 import torch
 import transformers
-from edited_models import ABSENT, Checker, edited, load, renamed, without
+from edited_models import ABSENT, Checker, absent, edited, load, old_rope, renamed, without
 from tiny_models import CONFIGS
 
 LLAMA3 = {
@@ -26,14 +28,6 @@ SLIDING, FULL = "sliding_attention", "full_attention"
 @pytest.fixture
 def check(graft, tmp_path):
     return Checker(graft, tmp_path)
-
-
-def old_rope(scaling):
-    return {"rope_parameters": ABSENT, "rope_theta": 900.0, "rope_scaling": scaling}
-
-
-def absent(*keys):
-    return dict.fromkeys(keys, ABSENT)
 
 
 SETTINGS = {
@@ -165,7 +159,7 @@ REFUSED = {
     "final_logit_softcapping": ("gemma2", {"final_logit_softcapping": 0.0}),
     "rope_parameters.rope_theta": ("gemma3", {"rope_parameters": {"rope_theta": 5.0}}),
     "rope_type": ("gemma3", old_rope({"type": "linear", "factor": 8.0})),
-    "enable_moe_block": ("gemma4", {"enable_moe_block": True}),
+    "enable_moe_block": ("gemma4_unified", {"enable_moe_block": True}),
     "num_kv_shared_layers": ("gemma4", {"num_kv_shared_layers": 4}),
     "vocab_size_per_layer_input": ("gemma4", {"vocab_size_per_layer_input": 300}),
     "per_layer_config.2.skip": ("gemma4", {"per_layer_config": {"2": {"skip": ["mlp"]}}}),
@@ -253,12 +247,29 @@ WRAPPERS = {
     "gemma3": "gemma3",
     "gemma4": "gemma4",
     "gemma4_unified": "gemma4_unified",
+    "llama4": "llama4",
+    "qwen3_5": "qwen3_5",
+    "qwen3_5_moe": "qwen3_5_moe",
+}
+QWEN_VISION = {
+    "depth": 1,
+    "hidden_size": 8,
+    "intermediate_size": 8,
+    "num_heads": 2,
+    "out_hidden_size": 8,
+}
+OWN_VISION = {
+    "gemma4_unified": None,
+    "llama4": VISION
+    | dict.fromkeys(["vision_output_dim", "projector_input_dim", "projector_output_dim"], 8),
+    "qwen3_5": QWEN_VISION,
+    "qwen3_5_moe": QWEN_VISION,
 }
 
 
 def load_wrapper(folder):
     return transformers.AutoModelForImageTextToText.from_pretrained(
-        folder, attn_implementation="eager"
+        folder, attn_implementation="eager", experts_implementation="eager"
     ).eval()
 
 
@@ -271,14 +282,15 @@ def make_wrapper(folder, kind, text_model):
     config = transformers.AutoConfig.for_model(
         kind,
         text_config=text.config.to_dict(),
-        vision_config=None if kind == "gemma4_unified" else dict(VISION),
+        vision_config=copy.copy(OWN_VISION.get(kind, VISION)),
         tie_word_embeddings=text.config.tie_word_embeddings,
         pad_token_id=0,
         image_token_id=1,
     )
     model = transformers.AutoModelForImageTextToText.from_config(config)
-    model.get_decoder().load_state_dict(text.model.state_dict())
-    model.lm_head.load_state_dict(text.lm_head.state_dict())
+    body = model.language_model.model if kind == "llama4" else model.get_decoder()
+    body.load_state_dict(text.model.state_dict())
+    model.get_output_embeddings().load_state_dict(text.lm_head.state_dict())
     model.save_pretrained(folder)
     return folder
 
@@ -314,8 +326,9 @@ def test_spare_keys_of_layers_that_share_get_no_warning(check, tiny_model, tmp_p
     assert "warning" not in check.agrees(load(model), model)
 
 
-def test_full_tuning_leaves_buffers_alone(check, tiny_model):
-    model = tiny_model("gemma4")
+@pytest.mark.parametrize("family", ["gemma4", "deepseek_v3", "minimax_m2"])
+def test_full_tuning_leaves_buffers_alone(check, tiny_model, family):
+    model = tiny_model(family)
     trained = check.train(model, "--method", "full", "--weight-decay", 0.5)
     check.agrees(load(trained), trained)
     torch.testing.assert_close(
@@ -323,28 +336,35 @@ def test_full_tuning_leaves_buffers_alone(check, tiny_model):
     )
 
 
-@pytest.mark.parametrize(("kind", "family"), [("llava", "mistral"), ("gemma4", "gemma4")])
-def test_a_wrapper_is_written_whole(check, tiny_model, tmp_path, kind, family):
-    model = make_wrapper(tmp_path / "model", kind, tiny_model(family))
+@pytest.mark.parametrize("kind", ["llava", "gemma4", "llama4", "qwen3_5_moe"])
+def test_a_wrapper_is_written_whole(check, tiny_model, tmp_path, kind):
+    model = make_wrapper(tmp_path / "model", kind, tiny_model(WRAPPERS[kind]))
     trained = check.train(model, "--method", "full")
     before, after = load_wrapper(model), load_wrapper(trained)
     check.agrees(after, trained)
-    assert not torch.equal(after.lm_head.weight, before.lm_head.weight)
-    torch.testing.assert_close(
-        after.model.vision_tower.state_dict(), before.model.vision_tower.state_dict()
-    )
+    assert not torch.equal(*(m.get_output_embeddings().weight for m in (before, after)))
+    towers = [
+        {name: value for name, value in m.state_dict().items() if re.search("vision|visual", name)}
+        for m in (before, after)
+    ]
+    assert towers[0]
+    torch.testing.assert_close(*towers)
+
+
+WITHOUT_DEFAULTS = {"deepseek_v2": {"num_experts_per_tok": 6}}
 
 
 @pytest.mark.parametrize("family", sorted({config["model_type"] for config in CONFIGS.values()}))
 def test_absent_sizes_have_transformers_defaults(graft, tmp_path, family):
     """The files are sparse: they have the full default shapes and take no room."""
-    settings = {"model_type": family}
+    settings = {"model_type": family} | WITHOUT_DEFAULTS.get(family, {})
     (tmp_path / "config.json").write_text(json.dumps(settings))
     config = transformers.AutoConfig.from_pretrained(tmp_path)
     with torch.device("meta"):
         reference = transformers.AutoModelForCausalLM.from_config(config)
     header, end = {}, 0
-    buffers = [(name, value) for name, value in reference.named_buffers() if "scalar" in name]
+    saved = reference.state_dict()
+    buffers = [(name, value) for name, value in reference.named_buffers() if name in saved]
     for name, weight in [*reference.named_parameters(), *buffers]:
         offsets = [end, end := end + 2 * weight.numel()]
         header[name] = {"dtype": "BF16", "shape": list(weight.shape), "data_offsets": offsets}
@@ -357,6 +377,7 @@ def test_absent_sizes_have_transformers_defaults(graft, tmp_path, family):
     assert facts["parameters"] == reference.num_parameters()
     assert facts["heads"] == config.num_attention_heads
     assert facts["max_positions"] == config.max_position_embeddings
-    assert facts["sliding_window"] == getattr(config, "sliding_window", None)
+    assert facts["sliding_window"] == (getattr(config, "sliding_window", None) or None)
+    assert facts.get("experts_per_token") == getattr(config, "num_experts_per_tok", None)
     assert facts["tied_head"] == config.tie_word_embeddings
     assert facts["unread"] == []

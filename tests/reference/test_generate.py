@@ -32,7 +32,7 @@ def random_prompts(model, lengths):
 @pytest.mark.parametrize("family", FAMILIES)
 def test_greedy_tokens_equal_transformers(generate, tiny_model, tiny_adapter, family, adapted):
     model = tiny_model(family)
-    adapter = tiny_adapter(model) if adapted else None
+    adapter = tiny_adapter(model, experts=True) if adapted else None
     # These start before, cross and start beyond each window and the 64th position.
     prompts = random_prompts(model, (1, 58, 150, 15))
     reference = tiny_models.load(model, adapter)

@@ -17,7 +17,8 @@ def inspect(graft):
 @pytest.mark.parametrize("family", tiny_models.FAMILIES)
 def test_a_model(inspect, tiny_model, family):
     reference = load(tiny_model(family))
-    buffers = sum("layer_scalar" in name for name in reference.state_dict())
+    saved = reference.state_dict()
+    buffers = sum(value.numel() for name, value in reference.named_buffers() if name in saved)
     config = reference.config
     expected = {
         "kind": "model",
@@ -35,6 +36,52 @@ def test_a_model(inspect, tiny_model, family):
     }
     facts = inspect(tiny_model(family))
     assert {key: facts[key] for key in expected} == expected
+
+
+BLOCKS = {
+    "gpt_oss": {
+        "mixers": {"attention": 2},
+        "feed_forward_size": None,
+        "experts": 7,
+        "experts_per_token": 3,
+        "expert_size": 37,
+        "targets": [
+            "embed_tokens",
+            "experts",
+            "k_proj",
+            "lm_head",
+            "o_proj",
+            "q_proj",
+            "router",
+            "v_proj",
+        ],
+    },
+    "deepseek_v3": {
+        "mixers": {"latent_attention": 3},
+        "head_size": 24,
+        "latent_size": 22,
+        "experts_per_token": 3,
+        "expert_layers": 2,
+        "shared_expert_size": 38,
+    },
+    "llama4": {"attention_chunk": 23, "feed_forward_size": 83, "experts_per_token": 2},
+    "qwen3_next": {
+        "mixers": {"attention": 1, "delta_rule": 2},
+        "delta_key_heads": 2,
+        "delta_value_heads": 6,
+        "experts_per_token": 3,
+    },
+}
+
+
+@pytest.mark.parametrize("family", BLOCKS)
+def test_experts_and_mixers(inspect, tiny_model, family):
+    facts, expected = inspect(tiny_model(family)), BLOCKS[family]
+    assert {key: facts[key] for key in expected} == expected
+    assert facts["active_parameters"] == sum(
+        weight[: expected["experts_per_token"] if ".experts." in name else None].numel()
+        for name, weight in load(tiny_model(family)).named_parameters()
+    )
 
 
 def test_a_sharded_model_as_a_table(graft, tiny_model):

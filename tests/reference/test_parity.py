@@ -8,10 +8,20 @@ import pytest
 import tiny_models
 import torch
 import training_runs as runs
-from tiny_models import FAMILIES, random_rows
+from edited_models import edited
+from tiny_models import EXPERT_FAMILIES, FAMILIES, random_rows
 
 each_family = pytest.mark.parametrize("family", FAMILIES)
 each_method = pytest.mark.parametrize("method", ["lora", "full"])
+# "experts" is LoRA on all linear layers, the experts and the routers.
+each_family_and_its_widest_methods = pytest.mark.parametrize(
+    ("family", "method"),
+    [
+        (family, method)
+        for family in FAMILIES
+        for method in ("experts" if family in EXPERT_FAMILIES else "lora", "full")
+    ],
+)
 
 
 def instruction_sets():
@@ -27,7 +37,7 @@ def instruction_sets():
 def tiny_job(job, tiny_model, tiny_adapter):
     def build(family, method, lengths=(7, 131, 2, 70, 33), **options):
         model = tiny_model(family, **options)
-        adapter = tiny_adapter(model) if method == "lora" else None
+        adapter = None if method == "full" else tiny_adapter(model, experts=method == "experts")
         return job(model, random_rows(model, lengths), adapter)
 
     return build
@@ -69,12 +79,16 @@ def test_log_probabilities_and_gradients(tiny_job, family, method):
     check_forward_and_backward(tiny_job(family, method))
 
 
-@each_family
-@each_method
+@pytest.mark.parametrize("family", EXPERT_FAMILIES)
+def test_lora_on_experts_and_routers(tiny_job, family):
+    check_forward_and_backward(tiny_job(family, "experts"))
+
+
+@each_family_and_its_widest_methods
 def test_ten_adamw_steps(tiny_job, family, method):
     job = tiny_job(family, method, lengths=(9, 75, 2, 30))
-    flags = ("--method", method, "--lr", 2e-3, "--steps", 10, "--batch-size", 2, "--no-shuffle")
-    run = job.train("run", *flags)
+    flags = ("--lr", 2e-3, "--steps", 10, "--batch-size", 2, "--no-shuffle")
+    run = job.train("run", "--method", "lora" if job.adapter else "full", *flags)
 
     reference = job.reference()
     expected = runs.reference_training(reference, runs.batches(job.rows, 2, 10), lr=2e-3, warmup=1)
@@ -84,8 +98,7 @@ def test_ten_adamw_steps(tiny_job, family, method):
     assert result == pytest.approx(wanted, abs=1e-3)
 
 
-@each_family
-@each_method
+@each_family_and_its_widest_methods
 def test_bf16_is_as_accurate_as_autocast(tiny_job, family, method):
     check_bf16_against_autocast(tiny_job(family, method))
 
@@ -101,9 +114,65 @@ def test_gradients_however_the_work_is_cut(tiny_job, family, method):
         runs.assert_tensors_match(job.gradient(name, *flags), expected)
 
 
+@pytest.mark.parametrize(
+    ("family", "method"),
+    [
+        ("gpt_oss", "experts"),
+        ("deepseek_v3", "experts"),
+        ("llama4", "full"),
+        ("gemma4_moe", "full"),
+        ("qwen3_next", "full"),
+        ("qwen3_5_moe", "experts"),
+    ],
+)
+def test_experts_and_memories_however_the_work_is_cut(tiny_job, family, method):
+    """Rows end just before, on and after the edges of the delta rule's chunks."""
+    job = tiny_job(family, method, lengths=(64, 2, 65, 3, 63, 129))
+    expected = runs.reference_gradient(job.reference(), job.rows)
+    for checkpointing, tokens in (("on", 512), ("off", 70)):
+        flags = ("--checkpointing", checkpointing, "--micro-tokens", tokens)
+        runs.assert_tensors_match(job.gradient(checkpointing, *flags), expected)
+
+
+EDGES_OF_ROUTING = {
+    "every expert": ("qwen3_moe", {"num_experts_per_tok": 7}),
+    "every expert of the open groups": ("deepseek_v3", {"num_experts_per_tok": 6}),
+    "one expert": ("qwen2_moe", {"num_experts": 1, "num_experts_per_tok": 1}),
+    "one for each token": ("llama4", {"num_experts_per_tok": 1}),
+    "more experts than tokens": ("mixtral", {"num_local_experts": 67}),
+}
+
+
+@pytest.mark.parametrize("method", ["experts", "full"])
+@pytest.mark.parametrize(("family", "options"), EDGES_OF_ROUTING.values(), ids=EDGES_OF_ROUTING)
+def test_edges_of_routing(tiny_job, family, options, method):
+    check_forward_and_backward(tiny_job(family, method, lengths=(7, 2, 19), **options))
+
+
+@pytest.mark.parametrize("method", ["experts", "full"])
+def test_all_tokens_on_one_expert(job, tiny_model, tiny_adapter, tmp_path, method):
+    def favour_one(tensors):
+        bias = 2.0 * (torch.arange(12) == 4)
+        return tensors | {name: bias.clone() for name in tensors if "correction_bias" in name}
+
+    changes = {"num_experts_per_tok": 1, "norm_topk_prob": False}
+    model = edited(tiny_model("glm4_moe"), tmp_path / "model", favour_one, **changes)
+    adapter = tiny_adapter(model, experts=True) if method == "experts" else None
+    crowded = job(model, random_rows(model), adapter)
+    check_forward_and_backward(crowded)
+    if method == "full":
+        before, after = (
+            runs.weights(m)["model.layers.1.mlp.experts.down_proj"]
+            for m in (crowded.reference(), crowded.open(tmp_path / "run"))
+        )
+        assert (before != after).flatten(1).any(1).nonzero().tolist() == [[4]]
+
+
 @pytest.mark.parametrize("isa", instruction_sets())
 @pytest.mark.parametrize("check", [check_forward_and_backward, check_bf16_against_autocast])
-@pytest.mark.parametrize(("family", "method"), [("qwen3", "lora"), ("gpt2", "full")])
+@pytest.mark.parametrize(
+    ("family", "method"), [("qwen3", "lora"), ("gpt2", "full"), ("qwen3_5_moe", "experts")]
+)
 def test_each_instruction_set(tiny_job, family, method, check, isa):
     check(tiny_job(family, method), env={"GRAFT_ISA": isa})
 
@@ -123,7 +192,7 @@ def test_sharded_half_precision_weights_lose_nothing_in_f32(tiny_job, family, dt
     check_forward_and_backward(job)
 
 
-@pytest.mark.parametrize("family", ["mistral", "gpt2"])
+@pytest.mark.parametrize("family", ["mistral", "gpt2", "llama4", "qwen3_next"])
 @each_method
 def test_rows_that_begin_alike(job, tiny_model, tiny_adapter, family, method):
     model = tiny_model(family)

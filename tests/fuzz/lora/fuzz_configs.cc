@@ -11,14 +11,33 @@
 namespace graft {
 namespace {
 
+void insist(bool holds) {
+  if (!holds) std::abort();
+}
+
+void check(const AttentionSpec& spec) { insist(std::isfinite(spec.scale) && spec.scale > 0); }
+
+void check(const LatentAttentionSpec& spec) {
+  insist(std::isfinite(spec.scale) && spec.scale > 0 && spec.turned_size % 2 == 0);
+}
+
+void check(const DeltaRuleSpec& spec) { insist(spec.value_heads % spec.key_heads == 0); }
+
+void check(const RoutingRule& rule) {
+  insist(rule.experts % rule.groups == 0 && rule.chosen_groups <= rule.groups);
+  insist(rule.chosen >= 1 && rule.chosen <= rule.experts / rule.groups * rule.chosen_groups);
+  insist(std::isfinite(rule.scale) && rule.scale > 0);
+}
+
 void as_model(const Config& config) {
   const Architecture architecture = read_architecture(config);
   for (const ModuleSpec& module : architecture.modules) {
     if (module.in < 1 || module.out < 1) std::abort();
   }
   for (const BlockSpec& block : architecture.spec.blocks) {
-    const float scale = std::get<AttentionSpec>(block.mixer).scale;
-    if (!std::isfinite(scale) || scale <= 0) std::abort();
+    std::visit([](const auto& mixer) { check(mixer); }, block.mixer);
+    if (const auto* experts = std::get_if<ExpertsSpec>(&block.feed_forward))
+      check(experts->routing);
   }
 }
 
