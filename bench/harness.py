@@ -139,4 +139,4 @@ def megabytes(size: float) -> str:
 
 
 def report(label: str, text: str) -> None:
-    print(f"  {label:<30}{text}", flush=True)
+    print(f"  {label:<40}{text}", flush=True)

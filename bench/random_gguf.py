@@ -27,9 +27,13 @@ class Shape:
     head_size: int
     vocabulary: int
     tied: bool
+    # With experts, `feed_forward` is the width of each.
+    experts: int = 0
+    chosen_experts: int = 0
 
 
 QWEN3_0_6B = Shape("qwen3", "qwen2", 28, 1024, 3072, 16, 8, 128, 151_936, tied=True)
+QWEN3_30B_A3B = Shape("qwen3moe", "qwen2", 48, 2048, 768, 32, 4, 128, 151_936, False, 128, 8)
 LLAMA_3_8B = Shape("llama", "llama-bpe", 32, 4096, 14_336, 32, 8, 128, 128_256, tied=False)
 
 
@@ -47,6 +51,8 @@ class Type:
 
 
 F32 = Type(0, 1, 4)
+# Random where F32 is ones, so that tokens spread over the experts.
+ROUTER = Type(0, 1, 4, ((0, 1),))
 BF16 = Type(30, 1, 2)
 Q8_0 = Type(8, 32, 34, ((0, 1 / 74),))
 Q4_K = Type(12, 256, 144, ((0, 1 / 260), (2, 7.5 / 260)))
@@ -62,17 +68,22 @@ def q4_k_m(shape: Shape) -> Recipe:
 
     def choose(name: str, block: int) -> Type:
         favoured = block < edge or block >= 7 * shape.blocks // 8 or (block - edge) % 3 == 2
-        return Q6_K if name == "output" or (favoured and name in ("attn_v", "ffn_down")) else Q4_K
+        if name == "ffn_gate_inp":
+            return ROUTER
+        finer = favoured and name in ("attn_v", "ffn_down", "ffn_down_exps")
+        return Q6_K if name == "output" or finer else Q4_K
 
     return choose
 
 
 def random_pool(kind: Type) -> bytes:
-    """Whole blocks, which a tensor repeats. Norms, the only f32 tensors, are ones."""
+    """Whole blocks, which a tensor repeats. Norms are ones."""
     generator = np.random.default_rng(0)
     count = POOL_BYTES // kind.size
     if kind == F32:
         return np.ones(count, np.float32).tobytes()
+    if kind == ROUTER:
+        return (DEVIATION * generator.standard_normal(count, np.float32)).tobytes()
     if kind == BF16:
         values = DEVIATION * generator.standard_normal(count, np.float32)
         return values.view(np.uint16)[1::2].tobytes()
@@ -89,7 +100,7 @@ def tensors(shape: Shape, recipe: Recipe) -> Iterator[tuple[str, tuple[int, ...]
     outer = {"token_embd": (hidden, shape.vocabulary), "output_norm": (hidden,)}
     if not shape.tied:
         outer["output"] = (hidden, shape.vocabulary)
-    inner = {
+    inner: dict[str, tuple[int, ...]] = {
         "attn_norm": (hidden,),
         "attn_q": (hidden, queries),
         "attn_k": (hidden, keys),
@@ -100,7 +111,11 @@ def tensors(shape: Shape, recipe: Recipe) -> Iterator[tuple[str, tuple[int, ...]
         "ffn_up": (hidden, width),
         "ffn_down": (width, hidden),
     }
-    if shape.architecture == "qwen3":
+    if shape.experts:
+        for name in ("ffn_gate", "ffn_up", "ffn_down"):
+            inner[f"{name}_exps"] = (*inner.pop(name), shape.experts)
+        inner["ffn_gate_inp"] = (hidden, shape.experts)
+    if shape.architecture.startswith("qwen3"):
         inner |= {"attn_q_norm": (shape.head_size,), "attn_k_norm": (shape.head_size,)}
     for block in range(-1, shape.blocks):
         for name, sizes in (outer if block < 0 else inner).items():
@@ -142,6 +157,10 @@ def metadata(shape: Shape) -> dict[str, Value]:
         "attention.layer_norm_rms_epsilon": 1e-5,
         "rope.freq_base": 500_000.0,
     }
+    if shape.experts:
+        own["expert_count"] = shape.experts
+        own["expert_used_count"] = shape.chosen_experts
+        own["expert_feed_forward_length"] = shape.feed_forward
     model = {f"{shape.architecture}.{key}": value for key, value in own.items()}
     return {"general.architecture": shape.architecture, **model, **tokenizer(shape)}
 

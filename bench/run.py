@@ -6,6 +6,9 @@ memory       activation memory of a row of 5,120 tokens against one of 512
 large-data   peak memory when training from a text file of 1 GB
 quantized    training and decoding on BF16, Q8_0 and Q4_K weights of Qwen3-0.6B's shape
 large-model  memory of training and export on Llama-3-8B's shape in Q4_K_M; needs 11 GB of disk
+experts      as `speed`, on a small Qwen3-MoE, with LoRA on attention and then on the experts too
+hybrid       as `speed`, on a small Qwen3.5
+large-moe    private memory of LoRA on Qwen3-30B-A3B's shape in Q4_K_M; needs 19 GB of disk
 banking77    wall time and exact match on BANKING77, beside PEFT; needs --csv
 """
 
@@ -16,14 +19,32 @@ from pathlib import Path
 
 import banking77
 import memory
+import mixtures
 import quantized
 import speed
 from harness import BENCH, Setup
 from huggingface_hub import snapshot_download
 
-PARTS = ("speed", "avx2", "memory", "large-data", "quantized", "large-model", "banking77")
+PARTS = (
+    "speed",
+    "avx2",
+    "memory",
+    "large-data",
+    "quantized",
+    "large-model",
+    "experts",
+    "hybrid",
+    "large-moe",
+    "banking77",
+)
 # These write their own models, of random weights.
-SHAPES = {"quantized": "Qwen3-0.6B's shape", "large-model": "Llama-3-8B's shape"}
+SHAPES = {
+    "quantized": "Qwen3-0.6B's shape",
+    "large-model": "Llama-3-8B's shape",
+    "experts": "a Qwen3-MoE shape",
+    "hybrid": "a Qwen3.5 shape",
+    "large-moe": "Qwen3-30B-A3B's shape",
+}
 MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 
 
@@ -41,7 +62,7 @@ def parse_arguments() -> argparse.Namespace:
     add("--model", default=MODEL, help="a Llama's folder or hub name (%(default)s)")
     add("--keep", type=Path, metavar="DIR", help="keep the data and the results here")
 
-    add = parser.add_argument_group("speed and avx2").add_argument
+    add = parser.add_argument_group("speed, avx2, experts and hybrid").add_argument
     add("--steps", type=positive, default=8, help="timed steps, after two that warm up (8)")
     add("--variants", nargs="*", choices=speed.VARIANTS, default=speed.VARIANTS, help="of the peer")
     add("--step-limit", type=positive, default=60, help="seconds that a peer's step may take (60)")
@@ -87,6 +108,12 @@ def run_part(part: str, setup: Setup, args: argparse.Namespace) -> None:
             quantized.speed(setup)
         case "large-model":
             quantized.large_model(setup)
+        case "experts":
+            mixtures.experts(setup, options)
+        case "hybrid":
+            mixtures.hybrid(setup, options)
+        case "large-moe":
+            mixtures.large_model(setup)
         case "banking77":
             banking77.run(setup, args.csv, args.sides)
 

@@ -4,7 +4,7 @@ import math
 import signal
 import statistics
 import sys
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -41,6 +41,20 @@ class Options:
     variants: Sequence[str]
     step_limit: int
     compile_limit: int
+
+
+@dataclass(frozen=True)
+class Way:
+    """How the peer computes."""
+
+    precision: str
+    experts: str | None = None
+
+    def __str__(self) -> str:
+        return f"{self.precision}, {self.experts}" if self.experts else self.precision
+
+    def arguments(self) -> list[str]:
+        return [self.precision, *(["--experts", self.experts] if self.experts else [])]
 
 
 @dataclass(frozen=True)
@@ -81,9 +95,22 @@ def flops_per_token(config: Any) -> float:
     return float(2 * (config["num_hidden_layers"] * (frozen + lora + attention) + head))
 
 
+@dataclass(frozen=True)
+class Workload:
+    # Of a model's config.
+    flops_per_token: Callable[[Any], float] = flops_per_token
+    # As Graft names them.
+    targets: str = "all-linear"
+    # The ways in which transformers can run the experts, if there are any.
+    experts: Sequence[str] = ()
+
+
 class Comparison:
-    def __init__(self, setup: Setup, options: Options, cap: Environment) -> None:
+    def __init__(
+        self, setup: Setup, options: Options, cap: Environment, workload: Workload | None = None
+    ) -> None:
         self.setup = setup
+        self.workload = workload or Workload()
         self.options = options
         self.cap = cap
         self.steps = WARM_STEPS + options.steps
@@ -94,27 +121,28 @@ class Comparison:
             self.peak = setup.peak("bf16", cap)
 
     def run(self) -> None:
-        flops = flops_per_token(self.setup.config())
+        flops = self.workload.flops_per_token(self.setup.config())
         report("step", f"{ROWS} x {TOKENS} tokens, {flops / 1e9:.3f} GFLOP a token")
         cores = f"{self.peak['threads']} threads, {self.peak['isa']}, {self.precision}"
         report("multiply-add peak", f"{self.peak['gflops']:,.0f} GFLOP/s ({cores})")
 
         flags = ("--batch-size", ROWS, "--rank", RANK, "--no-shuffle", "--warmup", 0)
-        threads = ("--threads", self.peak["threads"])
-        finished = self.setup.train("speed", self.data, *flags, *threads, environment=self.cap)
+        own = ("--threads", self.peak["threads"], "--targets", self.workload.targets)
+        finished = self.setup.train("speed", self.data, *flags, *own, environment=self.cap)
         ours = Result.of(self.setup.metrics("speed"), finished.peak_bytes)
         report("Graft", str(ours))
         report("share of the peak", f"{ours.speed() * flops / 1e9 / self.peak['gflops']:.1%}")
         self.compare_with_peers(ours)
 
     def compare_with_peers(self, ours: Result) -> None:
-        eager = {
-            precision: result
+        ways = [
+            Way(precision, experts)
             for precision in ("f32", "bf16")
             if precision in self.options.variants
-            and (result := self.peer(precision, precision, NO_TRIMMING))
-        }
-        best = max(eager, key=lambda precision: eager[precision].speed(), default=self.precision)
+            for experts in self.workload.experts or [None]
+        ]
+        eager = {way: result for way in ways if (result := self.peer(str(way), way, NO_TRIMMING))}
+        best = max(eager, key=lambda way: eager[way].speed(), default=Way(self.precision))
         peers = list(eager.values())
         if "compile" in self.options.variants:
             limit = ("--compile", self.options.compile_limit)
@@ -132,17 +160,19 @@ class Comparison:
             ratio = ours.speed() / max(peer.speed() for peer in peers)
             report("speed / fastest peer's", f"{ratio:.2f}")
 
-    def peer(
-        self, label: str, precision: str, malloc: Environment, *flags: object
-    ) -> Result | None:
-        command = [sys.executable, BENCH / "speed_peer.py", self.setup.model, self.data, precision]
+    def peer(self, label: str, way: Way, malloc: Environment, *flags: object) -> Result | None:
+        command = [sys.executable, BENCH / "speed_peer.py", self.setup.model, self.data]
         settings = ["--rows", ROWS, "--rank", RANK, "--step-limit", self.options.step_limit]
+        settings += ["--targets", self.workload.targets, *way.arguments()]
         environment = {**self.cap, **malloc, **peer_threads(self.peak["threads"])}
         finished = measure([*command, *settings, *flags], environment)
         log = parse_lines(finished.output)
         if finished.status == -signal.SIGALRM:
             limit = self.options.compile_limit if flags and not log else self.options.step_limit
             report(f"peer, {label}", f"cut short: step {len(log) + 1} took over {limit} s")
+            return None
+        if flags and finished.status != 0:
+            report(f"peer, {label}", f"failed: {finished.errors.strip().splitlines()[-1]:.200}")
             return None
         result = Result.of(log, finished.checked().peak_bytes)
         report(f"peer, {label}", str(result))

@@ -10,6 +10,8 @@ import torch
 from peft import LoraConfig, get_peft_model
 from transformers import AutoModelForCausalLM
 
+EXPERTS = ["mlp.experts.gate_up_proj", "mlp.experts.down_proj"]
+
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
@@ -20,13 +22,24 @@ def main() -> None:
     parser.add_argument("--rank", type=int, required=True)
     parser.add_argument("--step-limit", type=int, default=0, help="seconds, then SIGALRM")
     parser.add_argument("--compile", type=int, metavar="LIMIT", help="the first step's own limit")
+    parser.add_argument("--targets", default="all-linear", help="as Graft names them")
+    parser.add_argument("--experts", help="transformers' experts_implementation")
     args = parser.parse_args()
 
     torch.manual_seed(0)
     bf16 = args.precision == "bf16"
     dtype = torch.bfloat16 if bf16 else torch.float32
-    base = AutoModelForCausalLM.from_pretrained(args.model, dtype=dtype)
-    lora = LoraConfig(r=args.rank, lora_alpha=2 * args.rank, target_modules="all-linear")
+    base = AutoModelForCausalLM.from_pretrained(
+        args.model, dtype=dtype, experts_implementation=args.experts
+    )
+    names = args.targets.split(",")
+    modules = [name for name in names if name != "experts"]
+    lora = LoraConfig(
+        r=args.rank,
+        lora_alpha=2 * args.rank,
+        target_modules="all-linear" if modules == ["all-linear"] else modules,
+        target_parameters=EXPERTS if "experts" in names else None,
+    )
     model = get_peft_model(base, lora)
     trained = [parameter for parameter in model.parameters() if parameter.requires_grad]
     optimizer = torch.optim.AdamW(trained, lr=2e-4, weight_decay=0.0, fused=True)
