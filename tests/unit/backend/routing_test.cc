@@ -111,9 +111,9 @@ TEST(Routing, AnImpossibleRuleIsRefused) {
 TEST(Routing, HasTheGradientOfFiniteDifferences) {
   for (const RoutingRule& rule : std::span(kRules).first(8)) {
     Trial trial(kF32);
-    const Route op = with_extras(trial, make_route(trial, rule, 2));
-    const RouteBackward back{op, trial.random(kF32, 2, rule.chosen),
-                             trial.blank(kF32, 2, rule.experts), trial.random_vector(rule.experts)};
+    const Route op = with_extras(trial, make_route(trial, rule, 4));
+    const RouteBackward back{op, trial.random(kF32, 4, rule.chosen),
+                             trial.blank(kF32, 4, rule.experts), trial.random_vector(rule.experts)};
     trial.run(Fill{back.dexpert_scales});
     trial.run(op);
     trial.run(back);
