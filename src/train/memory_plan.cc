@@ -15,12 +15,14 @@ constexpr Index kProgramBytes = 64'000'000;
 // Upper bounds on the backend's own buffers, in f32 values for each token: a transposed gradient,
 // attention's partial sums, or what lies between an expert's layers.
 Index workspace_width(const AttentionSpec& mixer) {
-  return 2 * (16 + mixer.key_heads) * mixer.head_size;
+  return 2 * (16 + mixer.key_heads) * mixer.head_size + (mixer.sinks ? mixer.heads : 0);
 }
 Index workspace_width(const LatentAttentionSpec& mixer) {
   return (16 + mixer.heads) * (mixer.plain_size + mixer.turned_size + mixer.value_size);
 }
-Index workspace_width(const DeltaRuleSpec& mixer) { return mixer.channels() + mixer.values(); }
+Index workspace_width(const DeltaRuleSpec& mixer) {
+  return std::max(2 * mixer.value_heads * (mixer.key_size + 2), mixer.channels());
+}
 Index workspace_width(const DenseFeedForwardSpec& layer) { return 2 * layer.width; }
 Index workspace_width(const ExpertsSpec& layer) {
   return 6 * layer.width + 2 * std::max(layer.shared_width, layer.dense ? layer.dense->width : 0);
@@ -90,7 +92,7 @@ class Planner {
   }
 
   Index workspace_bytes(Index tokens) const {
-    Index width = 0;
+    Index width = spec_.streams.count * spec_.hidden;
     for (const BlockSpec& block : spec_.blocks) {
       const auto widen = [&](const auto& layer) {
         width = std::max(width, workspace_width(layer));
