@@ -2,7 +2,6 @@
 
 #include <algorithm>
 #include <array>
-#include <charconv>
 #include <cstring>
 #include <map>
 #include <utility>
@@ -10,27 +9,10 @@
 #include "base/error.h"
 #include "base/hash.h"
 #include "families/gguf/family.h"
+#include "families/saved_layout.h"
 #include "tensor/scales.h"
 
 namespace graft {
-namespace {
-
-// Layers that guess further tokens lie in a module of their own, or follow the last block.
-bool predicts_further_tokens(std::string_view name, const Architecture& architecture) {
-  if (name.starts_with("mtp.")) return true;
-  if (!name.starts_with("layers.") && !name.starts_with("blk.")) return false;
-  name.remove_prefix(name.find('.') + 1);
-  Index block = 0;
-  std::from_chars(name.data(), name.data() + name.size(), block);
-  const Index beyond = std::max<Index>(block, 0) - std::ssize(architecture.spec.blocks);
-  constexpr std::array kCounts = {"num_nextn_predict_layers", "num_mtp_layers", "num_mtp_modules"};
-  return beyond >= 0 && std::ranges::any_of(kCounts, [&](const char* key) {
-           return architecture.text_config.has(key) &&
-                  architecture.text_config.number(key) > static_cast<double>(beyond);
-         });
-}
-
-}  // namespace
 
 StoredTensor CheckpointContents::keep(std::vector<float> values, Shape shape) {
   const auto kept = std::make_shared<const std::vector<float>>(std::move(values));

@@ -119,6 +119,16 @@ StoredTensor read_nf4(const RawTensor& weight, const Config& state, TakeCompanio
 
 }  // namespace
 
+StoredTensor fp8_with_one_scale(const RawTensor& matrix, const RawTensor& scale) {
+  if (matrix.type != "F8_E4M3") {
+    fail_tensor(matrix, fmt::format("has a scale, but is {} and not F8_E4M3", matrix.type));
+  }
+  Scales scales = {
+      .row_length = matrix.shape.at(1), .tile_rows = matrix.shape[0], .tile_cols = matrix.shape[1]};
+  set_factors(scales, scale, 1);
+  return {DType::FP8, matrix.shape, matrix.bytes, std::make_shared<Scales>(scales)};
+}
+
 QuantizedWeights::QuantizedWeights(const Config& config) {
   const Config owner = config.is_set(kKey) ? config : config.section("text_config");
   const Config settings = owner.section(kKey);
@@ -206,14 +216,18 @@ std::vector<StoredTensor> QuantizedWeights::read_fp8(const RawTensor& weight, st
                                   : "is F8_E4M3, but not a matrix for each expert");
   }
   const Shape shape(weight.shape.end() - 2, weight.shape.end());
-  const std::vector<Index>& tile = tile_.empty() ? shape : tile_;
+  const RawTensor factors = take_required(weight, take, kFp8Scales);
+  std::vector<Index> tile = tile_.empty() ? shape : tile_;
+  // Without blocks, a fused gate and up keep the one scale that each had.
+  if (tile_.empty() && factors.shape == Shape{weight.shape[0], 2, 1} && axes == 3 &&
+      tile[0] % 2 == 0)
+    tile[0] /= 2;
   Shape grid = {ceil_div(shape[0], tile[0]), ceil_div(shape[1], tile[1])};
   const Index tiles = element_count(grid);
   if (axes == 3) {
     check_expert_count(weight);
     grid.insert(grid.begin(), weight.shape[0]);
   }
-  const RawTensor factors = take_required(weight, take, kFp8Scales);
   if (tiles > 1 && factors.shape != grid) {
     fail_tensor(factors,
                 fmt::format("has shape {}, where blocks of {} call for {}",

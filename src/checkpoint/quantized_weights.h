@@ -13,6 +13,9 @@ namespace graft {
 /// Takes the tensor whose name is a weight's followed by `suffix`, if there is one.
 using TakeCompanion = FunctionRef<std::optional<RawTensor>(std::string_view suffix)>;
 
+/// An E4M3 matrix, all of whose values are multiplied by the one in `scale`.
+StoredTensor fp8_with_one_scale(const RawTensor& matrix, const RawTensor& scale);
+
 /// How a Hugging Face folder stores those of its weights that are quantised.
 class QuantizedWeights {
  public:

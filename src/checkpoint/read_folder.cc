@@ -3,15 +3,11 @@
 
 #include "base/error.h"
 #include "checkpoint/checkpoint.h"
-#include "checkpoint/tensor_finder.h"
+#include "checkpoint/ngram_tensors.h"
 #include "formats/model_files.h"
 
 namespace graft {
 namespace {
-
-bool interleaves_gates(const ModelSpec& spec, const ModuleSpec& module) {
-  return std::get<ExpertsSpec>(spec.blocks[module.block].feed_forward).gate.interleaved;
-}
 
 void read_tensors(const Path& folder, const QuantizedWeights& quantized, CheckpointContents& model,
                   Reporter& reporter) {
@@ -30,6 +26,8 @@ void read_tensors(const Path& folder, const QuantizedWeights& quantized, Checkpo
       tensors.weight = model.tensors.front().weight;
     } else if (module.kind == ModuleKind::Experts) {
       tensors = finder.take_experts(module, interleaves_gates(model.architecture.spec, module));
+    } else if (module.role == Role::NgramEmbedding) {
+      tensors = take_ngram_table(finder, module, model.architecture.spec);
     } else {
       const bool as_head = shared && &module == &embedding && finder.has(head.weight_name());
       tensors = finder.take_weight((as_head ? head : module).weight_name(), module);

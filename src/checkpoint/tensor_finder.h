@@ -30,6 +30,8 @@ class TensorFinder {
   /// columns have no tensors of their own.
   ModuleTensors take_experts(const ModuleSpec& module, bool interleaved);
 
+  void check_shape(const std::string& name, const Shape& actual, const Shape& expected) const;
+
   /// Sorted.
   std::vector<std::string> remaining() const;
 
@@ -37,7 +39,6 @@ class TensorFinder {
   std::optional<RawTensor> take_if_present(const std::string& name);
   ModuleTensors take_fused(const std::string& name, const ModuleSpec& module);
   std::vector<StoredTensor> take_one_by_one(const ModuleSpec& module, ExpertLayout layout);
-  void check_shape(const std::string& name, const Shape& actual, const Shape& expected) const;
 
   const Safetensors& files_;
   const QuantizedWeights& quantized_;

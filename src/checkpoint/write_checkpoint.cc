@@ -7,8 +7,7 @@
 
 #include "base/error.h"
 #include "base/json.h"
-#include "checkpoint/quantized_weights.h"
-#include "formats/write_safetensors.h"
+#include "checkpoint/ngram_tensors.h"
 
 namespace graft {
 namespace {
@@ -26,30 +25,85 @@ ViewTensor typed(std::string name, const LazyTensor& values, const Checkpoint& l
   return {std::move(name), values, *type, module};
 }
 
-// A vision model stays whole, and keeps one style of names throughout: the one that it came in.
-void add_wrapper(const Checkpoint& like, std::optional<DType> type,
-                 std::vector<ViewTensor>& tensors) {
-  std::map<std::string, std::string, std::less<>> stored_names;
-  for (const std::string& name : like.files().names()) stored_names.emplace(bare_name(name), name);
-  for (ViewTensor& tensor : tensors) {
-    const auto stored = stored_names.find(bare_name(tensor.name));
-    if (stored != stored_names.end()) tensor.name = stored->second;
+// A vision model keeps one style of names throughout: the one that it came in.
+class SavedNames {
+ public:
+  explicit SavedNames(const Checkpoint& like) : layout_(saved_expert_layout(like.family())) {
+    if (like.wrapper().empty()) return;
+    for (const std::string& name : like.files().names()) {
+      stored_.emplace(tensor_key(name), name);
+      const std::string_view bare = bare_name(name);
+      if (bare.starts_with("layers.")) container_ = name.substr(0, name.size() - bare.size());
+    }
   }
+
+  std::string operator()(const std::string& name) const {
+    const auto stored = stored_.find(tensor_key(name));
+    if (stored != stored_.end()) return stored->second;
+    const std::string_view bare = bare_name(name);
+    const bool moves = container_ && bare.starts_with("layers.");
+    return saved_name(moves ? *container_ + std::string(bare) : name, layout_);
+  }
+
+ private:
+  ExpertLayout layout_;
+  std::map<std::string, std::string> stored_;
+  /// What the names in the blocks start with.
+  std::optional<std::string> container_;
+};
+
+// Calls `add(name, values)` for each tensor that transformers saves a module's weight as.
+template <class Add>
+void split_as_saved(const Checkpoint& like, const ModuleSpec& module, const LazyTensor& weight,
+                    const Add& add) {
+  const ExpertLayout layout = saved_expert_layout(like.family());
+  if (module.role == Role::NgramEmbedding) {
+    const Index rows = ngram_shard_rows(module, like.architecture());
+    for (Index first = 0; first < module.in; first += rows) {
+      add(ngram_shard_name(module, first / rows),
+          weight.row_range(first, std::min(rows, module.in - first)));
+    }
+  } else if (module.kind == ModuleKind::Experts && layout != ExpertLayout::Fused) {
+    ensure(!module.stored_transposed, "experts that are saved one by one to be linear layers");
+    const std::span<const std::string_view> parts = expert_part_names(module, layout);
+    const Index rows = module.out / std::ssize(parts);
+    for (Index i = 0; i < module.experts * std::ssize(parts); ++i) {
+      add(expert_tensor_name(module, i / std::ssize(parts), parts[i % parts.size()]),
+          weight.row_range(i * rows, rows));
+    }
+  } else {
+    add(module.weight_name(), weight);
+  }
+}
+
+LazyTensor unread_values(const RawTensor& raw, const QuantizedWeights& quantized,
+                         TakeCompanion take) {
+  if (raw.shape.size() != 3) {
+    const std::optional<StoredTensor> decoded = quantized.read(raw, take);
+    return LazyTensor::of(decoded ? *decoded : raw.as_floats());
+  }
+  std::vector<StoredTensor> experts = quantized.read_experts(raw, take);
+  if (experts.empty()) return LazyTensor::of(raw.as_floats());
+  return lazy_module({.weight = {.shape = raw.shape}, .parts = std::move(experts)}).weight;
+}
+
+// What the config describes and the text model does not use.
+void add_unread(const Checkpoint& like, std::optional<DType> type,
+                std::vector<ViewTensor>& tensors) {
   const QuantizedWeights quantized(like.config());
   // A weight's name sorts before those of its scales, which leave with it.
   std::set<std::string> remaining(like.unread().begin(), like.unread().end());
   while (!remaining.empty()) {
     const std::string name = remaining.extract(remaining.begin()).value();
-    if (is_derived_tensor(name) || name.ends_with(".activation_scale")) continue;
-    const RawTensor raw = like.files().get_raw(name);
-    const std::optional<StoredTensor> decoded =
-        quantized.read(raw, [&](std::string_view suffix) -> std::optional<RawTensor> {
-          const std::string companion = name + std::string(suffix);
-          if (remaining.erase(companion) == 0) return std::nullopt;
-          return like.files().get_raw(companion);
-        });
+    if (is_derived_tensor(name) || name.ends_with("activation_scale")) continue;
+    if (like.wrapper().empty() && !predicts_further_tokens(name, like.architecture())) continue;
+    const auto take = [&](std::string_view suffix) -> std::optional<RawTensor> {
+      const std::string companion = name + std::string(suffix);
+      if (remaining.erase(companion) == 0) return std::nullopt;
+      return like.files().get_raw(companion);
+    };
     tensors.push_back(
-        typed(name, LazyTensor::of(decoded ? *decoded : raw.as_floats()), like, type));
+        typed(name, unread_values(like.files().get_raw(name), quantized, take), like, type));
   }
 }
 
@@ -100,6 +154,7 @@ std::vector<ViewTensor> checkpoint_tensors(const Checkpoint& like,
                                            std::span<const LazyModule> modules, bool tied,
                                            std::optional<DType> type) {
   ensure(modules.size() == like.modules().size(), "tensors to write for every module");
+  const SavedNames saved(like);
   std::vector<ViewTensor> tensors;
   for (ModuleId id = 0; id < modules.size(); ++id) {
     const ModuleSpec& module = like.modules()[id];
@@ -107,11 +162,27 @@ std::vector<ViewTensor> checkpoint_tensors(const Checkpoint& like,
     const auto& [weight, bias] = modules[id];
     ensure(weight.shape == module.weight_shape() && bias.has_value() == module.has_bias,
            "tensors to write to fit their module");
-    tensors.push_back(typed(module.weight_name(), weight, like, type, id));
-    if (bias) tensors.push_back(typed(module.name + ".bias", *bias, like, type, id));
+    // Its values differ by less than BF16 can tell, so transformers never narrows it.
+    const bool stays_f32 = module.role == Role::SelectionBias && weight.type == DType::F32;
+    split_as_saved(like, module, weight, [&](const std::string& name, const LazyTensor& values) {
+      tensors.push_back(typed(saved(name), values, like, stays_f32 ? DType::F32 : type, id));
+    });
+    if (bias) tensors.push_back(typed(saved(module.bias_name()), *bias, like, type, id));
   }
-  if (!like.wrapper().empty()) add_wrapper(like, type, tensors);
+  if (like.gguf() == nullptr) add_unread(like, type, tensors);
   return tensors;
+}
+
+std::vector<IntegerVector> checkpoint_integers(const Checkpoint& like) {
+  const SavedNames saved(like);
+  std::vector<IntegerVector> integers;
+  for (const ModuleSpec& module : like.modules()) {
+    if (module.role != Role::NgramEmbedding) continue;
+    for (const auto& [name, values] : ngram_constants(module, like.spec())) {
+      integers.push_back({saved(name), values});
+    }
+  }
+  return integers;
 }
 
 void write_checkpoint_configs(const Checkpoint& like, bool tied, DType type,
@@ -142,7 +213,8 @@ void write_checkpoint(const Checkpoint& like, std::span<const ModuleTensors> mod
   }
   make_folder(folder);
   TensorWriter writer;
-  write_model_weights(folder, tensors, std::numeric_limits<Index>::max(), writer);
+  write_model_weights(folder, tensors, std::numeric_limits<Index>::max(), writer,
+                      checkpoint_integers(like));
   write_checkpoint_configs(like, tied, type, extra_end_tokens, folder);
 }
 

@@ -6,15 +6,20 @@
 #include <vector>
 
 #include "checkpoint/gguf_view.h"
+#include "formats/write_safetensors.h"
 
 // The two halves of a Hugging Face folder that holds `like`'s model with other weights.
 namespace graft {
 
 /// In `type`. Without one, a folder's float tensors keep their own types, and all others take the
-/// model's float type. A `tied` head's entry is ignored. A vision model stays whole.
+/// model's float type. A `tied` head's entry is ignored. A vision model stays whole, and so
+/// do layers that guess further tokens. Experts are laid out as transformers saves the family's.
 std::vector<ViewTensor> checkpoint_tensors(const Checkpoint& like,
                                            std::span<const LazyModule> modules, bool tied,
                                            std::optional<DType> type);
+
+/// The constants that transformers saves beside those tensors.
+std::vector<IntegerVector> checkpoint_integers(const Checkpoint& like);
 
 /// config.json, generation_config.json and a vision model's processor files, each atomically.
 /// `extra_end_tokens` are added to those that end a generation.

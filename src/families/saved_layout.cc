@@ -2,9 +2,9 @@
 
 #include <fmt/core.h>
 
+#include <algorithm>
 #include <array>
-
-#include "families/architecture.h"
+#include <charconv>
 
 namespace graft {
 namespace {
@@ -19,6 +19,25 @@ std::string replaced(std::string name, std::string_view from, std::string_view t
 }
 
 }  // namespace
+
+bool interleaves_gates(const ModelSpec& spec, const ModuleSpec& module) {
+  return std::get<ExpertsSpec>(spec.blocks.at(module.block).feed_forward).gate.interleaved;
+}
+
+bool predicts_further_tokens(std::string_view name, const Architecture& architecture) {
+  name = bare_name(name);
+  if (name.starts_with("mtp.")) return true;
+  // Or they follow the last block, as many as the config says.
+  if (!name.starts_with("layers.") && !name.starts_with("blk.")) return false;
+  name.remove_prefix(name.find('.') + 1);
+  int block = 0;
+  std::from_chars(name.data(), name.data() + name.size(), block);
+  const Index beyond = block - std::ssize(architecture.spec.blocks);
+  constexpr std::array kCounts = {"num_nextn_predict_layers", "num_mtp_layers", "num_mtp_modules"};
+  return beyond >= 0 && std::ranges::any_of(kCounts, [&](const char* key) {
+           return beyond < architecture.text_config.integer(key, 0);
+         });
+}
 
 ExpertLayout saved_expert_layout(std::string_view family) {
   if (family == "mixtral" || family == "minimax_m2") return ExpertLayout::Numbered;

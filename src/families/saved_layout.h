@@ -5,7 +5,7 @@
 #include <string>
 #include <string_view>
 
-#include "families/module.h"
+#include "families/architecture.h"
 
 // transformers holds a block's experts in two tensors, and saves most families' in other ways.
 namespace graft {
@@ -17,6 +17,12 @@ enum class ExpertLayout : std::uint8_t {
   /// "block_sparse_moe.experts.7.w1.weight", with "w3" and "w2". The router moves with them.
   Numbered,
 };
+
+/// Whether this module of experts belongs to a layer whose gate and up columns take turns.
+bool interleaves_gates(const ModelSpec& spec, const ModuleSpec& module);
+
+/// Whether a tensor belongs to the layers that guess further tokens, which only speed up sampling.
+bool predicts_further_tokens(std::string_view name, const Architecture& architecture);
 
 /// How `save_pretrained` writes a text model of this `model_type`.
 ExpertLayout saved_expert_layout(std::string_view family);

@@ -33,8 +33,18 @@ class QuantizedTrial : public Trial {
   /// Any bytes at all. Rows are at least `cols` long.
   Matrix noise(DType type, Index rows, Index cols) {
     if (is_self_contained(type)) cols = round_up(cols, block_values(type));
+    if (type == DType::FP4) cols = round_up(cols, kFp4Tile);
     Matrix matrix = Matrix::dense(random_bytes(storage_bytes(type, rows * cols)), type, rows, cols);
     if (is_self_contained(type)) return matrix;
+    if (type == DType::FP4) {
+      // Like the second matrix of a tensor.
+      matrix.scales =
+          &scales_.emplace_back(Scales{.row_length = cols,
+                                       .tile_cols = kFp4Tile,
+                                       .exponents = random_bytes(2 * matrix.size() / kFp4Tile),
+                                       .origin = matrix.size()});
+      return matrix;
+    }
     Scales scales = {.row_length = cols, .tile_rows = 5, .tile_cols = 45};
     if (type == DType::NF4) scales = {.row_length = matrix.size(), .tile_cols = 64};
     const Index tiles = ceil_div(matrix.size() / scales.row_length, scales.tile_rows) *
@@ -60,6 +70,12 @@ class QuantizedTrial : public Trial {
       for (Index i = 0; i < matrix.size() / size; ++i) {
         std::memcpy(matrix.data + i * bytes, &few[dice_.below(13) * bytes], bytes);
       }
+    } else if (type == DType::FP4) {
+      std::byte* exponents = random_bytes(2 * matrix.size() / kFp4Tile);
+      for (std::byte& exponent : std::span(exponents, 2 * matrix.size() / kFp4Tile)) {
+        exponent = static_cast<std::byte>(122 + dice_.below(3));
+      }
+      scales_.back().exponents = exponents;
     } else if (type == DType::FP8) {
       for (std::byte& code : std::span(matrix.data, matrix.size())) {
         if ((code & std::byte{0x7f}) == std::byte{0x7f}) code = {};
@@ -104,7 +120,7 @@ void expect_decoded_as_by_plain_loops(const Matrix& from, Isa isa) {
 }
 
 TEST(QuantizedKernels, DecodeAnyBytesToTheBitsOfThePlainLoops) {
-  for (const DType type : types_up_to(DType::NF4)) {
+  for (const DType type : types_up_to(DType::FP4)) {
     QuantizedTrial trial(DType::F32);
     const Matrix whole = trial.noise(type, 200, 511);
     for (const Isa isa : supported_isas()) {
@@ -119,7 +135,7 @@ TEST(QuantizedKernels, DecodeAnyBytesToTheBitsOfThePlainLoops) {
 }
 
 TEST_P(CpuBackendTest, MatmulTakesSlicesOfEveryQuantizedTypeInBothLayouts) {
-  for (const DType type : types_up_to(DType::NF4)) {
+  for (const DType type : types_up_to(DType::FP4)) {
     for (const auto& [m, n, k, first] :
          {std::array<Index, 4>{1, 1, 1, 5}, {3, 37, 301, 0}, {7, 70, 271, 37}, {50, 19, 35, 250}}) {
       SCOPED_TRACE(fmt::format("{}: m {} n {} k {}", dtype_name(type), m, n, k));
@@ -156,7 +172,7 @@ TEST_P(CpuBackendTest, MatmulOfQuantizedWeightsAcrossSlabsAndBlocksOfColumns) {
 
 TEST_P(CpuBackendTest, CopyDecodesEveryQuantizedType) {
   const std::vector<std::int32_t> ids = {2, 0, 2};
-  for (const DType type : types_up_to(DType::NF4)) {
+  for (const DType type : types_up_to(DType::FP4)) {
     SCOPED_TRACE(dtype_name(type));
     QuantizedTrial trial(compute());
     const Matrix table = trial.slice(type, 3, type == DType::Q6_K ? 4200 : 300, 7);

@@ -78,9 +78,9 @@ HWY_INLINE void decode_fp8_piece(const std::byte* from, float scale, float* to) 
   });
 }
 
-HWY_INLINE Floats nf4_levels(Ints ranks) {
+HWY_INLINE Floats levels_of(const std::array<float, 16>& levels, Ints ranks) {
   const auto look_up = [&](Index first, Ints indices) GRAFT_LAMBDA {
-    return hn::TableLookupLanes(load(f32_row(kNf4Levels.data()), first),
+    return hn::TableLookupLanes(load(f32_row(levels.data()), first),
                                 hn::IndicesFromVec(FloatTag(), indices));
   };
   if constexpr (kLanes == 16) {
@@ -90,22 +90,46 @@ HWY_INLINE Floats nf4_levels(Ints ranks) {
     return hn::IfThenElse(hn::RebindMask(FloatTag(), ranks > seven), look_up(8, ranks & seven),
                           look_up(0, ranks & seven));
   } else {
-    return hn::GatherIndex(FloatTag(), kNf4Levels.data(), ranks);
+    return hn::GatherIndex(FloatTag(), levels.data(), ranks);
   }
 }
 
-HWY_INLINE void decode_nf4_piece(const std::byte* from, float scale, float* to) {
+template <DType Type>
+HWY_INLINE void decode_nibbles_piece(const std::byte* from, float scale, float* to) {
   const hn::Full128<std::int8_t> tag;
   const auto pairs = load_bytes(tag, from);
-  const auto firsts = moved_up<-4>(tag, pairs) & hn::Set(tag, 15);
-  const auto seconds = pairs & hn::Set(tag, 15);
+  const auto high = moved_up<-4>(tag, pairs) & hn::Set(tag, 15);
+  const auto low = pairs & hn::Set(tag, 15);
+  constexpr bool kIsNf4 = Type == DType::NF4;
+  const auto firsts = kIsNf4 ? high : low;
+  const auto seconds = kIsNf4 ? low : high;
   HWY_ALIGN std::int8_t ranks[kPiece];
   hn::Store(hn::InterleaveLower(tag, firsts, seconds), tag, ranks);
   hn::Store(hn::InterleaveUpper(tag, firsts, seconds), tag, ranks + kPiece / 2);
   spill(ranks);
   unrolled<kPiece, kLanes>([&](int at) GRAFT_LAMBDA {
-    store(splat(scale) * nf4_levels(widen(ranks + at)), f32_row(to), at);
+    store(splat(scale) * levels_of(kIsNf4 ? kNf4Levels : kFp4Levels, widen(ranks + at)),
+          f32_row(to), at);
   });
+}
+
+// Its rows are whole tiles, so it is read like blocks, without the search for stretches.
+HWY_NOINLINE void decode_fp4(const Matrix from, const Matrix to) {
+  static_assert(kFp4Tile == kPiece);
+  ensure(from.scales != nullptr, "weights to come with their scales");
+  const std::byte* exponents = from.scales->exponents + from.scales->origin / kPiece;
+  const Index ahead = 16 * storage_bytes(DType::FP4, from.row_stride);
+  for (Index row = 0; row < from.rows; ++row) {
+    const Index position = from.position(row);
+    float* out = to.floats(row);
+    Index tile = position / kPiece;
+    prefetch_ahead<1>(exponents + tile, ahead / (kPiece / 2));
+    for (Index col = -(position % kPiece); col < from.cols; col += kPiece, ++tile) {
+      const std::byte* codes = from.data + tile * (kPiece / 2);
+      prefetch_ahead<1>(codes, ahead);
+      decode_nibbles_piece<DType::FP4>(codes, e8m0_to_f32(exponents[tile]), out + col);
+    }
+  }
 }
 
 // What a stretch writes beyond its end, the next one replaces.
@@ -113,7 +137,7 @@ template <DType Type>
 HWY_NOINLINE void decode_stretches(const Matrix from, const Matrix to) {
   constexpr Index kPerByte = block_values(Type);
   const Index ahead = 16 * storage_bytes(Type, from.row_stride);
-  ensure(from.scales != nullptr, "FP8 and NF4 weights to come with their scales");
+  ensure(from.scales != nullptr, "weights to come with their scales");
   for (Index row = 0; row < from.rows; ++row) {
     // Tiles hold whole bytes, so only a row can start in the middle of one.
     const Index early = from.position(row) % kPerByte;
@@ -133,7 +157,7 @@ HWY_NOINLINE void decode_stretches(const Matrix from, const Matrix to) {
         if constexpr (Type == DType::FP8) {
           decode_fp8_piece(codes, scale, out + at);
         } else {
-          decode_nf4_piece(codes, scale, out + at);
+          decode_nibbles_piece<Type>(codes, scale, out + at);
         }
       }
     }
@@ -144,6 +168,7 @@ void decode(const Matrix& from, const Matrix& to) {
   if (from.size() == 0) return;
   if (from.type == DType::FP8) return decode_stretches<DType::FP8>(from, to);
   if (from.type == DType::NF4) return decode_stretches<DType::NF4>(from, to);
+  if (from.type == DType::FP4) return decode_fp4(from, to);
   blocks::with_layout(
       from.type, [&]<class Block>(blocks::Tag<Block> /*tag*/) { decode_blocks<Block>(from, to); });
 }

@@ -1,0 +1,23 @@
+#pragma once
+
+#include <vector>
+
+#include "checkpoint/tensor_finder.h"
+#include "formats/write_safetensors.h"
+
+// A folder holds a table of n-grams in shards, beside the constants of its hashes.
+namespace graft {
+
+std::string ngram_shard_name(const ModuleSpec& table, Index shard);
+
+/// How many rows transformers saves in each shard but the last.
+Index ngram_shard_rows(const ModuleSpec& table, const Architecture& architecture);
+
+std::vector<IntegerVector> ngram_constants(const ModuleSpec& table, const ModelSpec& spec);
+
+/// The table, whole or with a part for each shard. Throws InputError if the folder holds constants
+/// that are not the spec's.
+ModuleTensors take_ngram_table(TensorFinder& finder, const ModuleSpec& table,
+                               const ModelSpec& spec);
+
+}  // namespace graft
