@@ -31,8 +31,15 @@ struct ViewTensor {
   LazyTensor values;
   /// The type that the converter would store it in.
   DType file_type = DType::F32;
-  /// Empty for a table that is computed from the config.
+  /// Empty for a table that is computed from the config, and for what a GGUF holds beside its
+  /// model.
   std::optional<ModuleId> module;
+  /// The module whose rows follow the first one's.
+  std::optional<ModuleId> second_module;
+  /// It is its module's weight, though its name may end in "bias".
+  bool is_bare = false;
+  /// If set, it writes rows as MXFP4 with the very bits that the model has.
+  decltype(OutputTensor::encode) repack;
 
   /// Whether it holds one of these modules' weights, or one of those modules' biases.
   bool holds_any(const std::set<ModuleId>& weights, const std::set<ModuleId>& biases) const;

@@ -5,8 +5,9 @@
 namespace graft {
 namespace {
 
-// "general.file_type" for a file that is mostly of `type`.
-std::int64_t file_type_number(DType type) {
+// "general.file_type" for a file that is mostly of `type`, but for experts that stay in MXFP4.
+std::int64_t file_type_number(DType type, const Checkpoint& model) {
+  if (!is_quantized(type) && model.type_counts().contains(DType::FP4)) return 38;
   if (type == DType::F32) return 0;
   if (type == DType::F16) return 1;
   ensure(type == DType::BF16 || type == DType::Q8_0, "one of the converter's types");
@@ -60,7 +61,7 @@ GgufMetadata view_metadata(const Checkpoint& model, const ViewSettings& settings
     }
   }
   metadata["general.file_type"] =
-      GgufValue::u32(file_type_number(settings.type.value_or(model.float_type())));
+      GgufValue::u32(file_type_number(settings.type.value_or(model.float_type()), model));
   return metadata;
 }
 

@@ -9,6 +9,23 @@
 namespace graft {
 namespace {
 
+// The letters that have a case, as DeepSeek V2's tokenizer lists them, and its punctuation.
+constexpr const char* kCasedWord =
+    "\\s?[A-Za-z\u00B5\u00C0-\u00D6\u00D8-\u00F6\u00F8-\u01BA\u01BC-\u01BF\u01C4-\u0293\u0295-"
+    "\u02AF\u0370-\u0373\u0376\u0377\u037B-\u037D\u037F\u0386\u0388-\u038A\u038C\u038E-\u03A1"
+    "\u03A3-\u03F5\u03F7-\u0481\u048A-\u052F\u0531-\u0556\u10A0-\u10C5\u13A0-\u13F5\u13F8-"
+    "\u13FD\u1C90-\u1CBA\u1CBD-\u1CBF\u1D00-\u1D2B\u1D6B-\u1D77\u1D79-\u1D9A\u1E00-\u1F15\u1F18"
+    "-\u1F1D\u1F20-\u1F45\u1F48-\u1F4D\u1F50-\u1F57\u1F59\u1F5B\u1F5D\u1F5F-\u1F7D\u1F80-\u1FB4"
+    "\u1FB6-\u1FBC\u1FBE\u1FC2-\u1FC4\u1FC6-\u1FCC\u1FD0-\u1FD3\u1FD6-\u1FDB\u1FE0-\u1FEC\u1FF2"
+    "-\u1FF4\u1FF6-\u1FFC\u2102\u2107\u210A-\u2113\u2115\u2119-\u211D\u2124\u2126\u2128\u212A-"
+    "\u212D\u212F-\u2134\u2139\u213C-\u213F\u2145-\u2149\u214E\u2183\u2184\u2C00-\u2C7B\u2C7E-"
+    "\u2CE4\u2CEB-\u2CEE\u2CF2\u2CF3\uA640-\uA66D\uA680-\uA69B\uA722-\uA76F\uA771-\uA787\uA78B-"
+    "\uA78E\uAB70-\uABBF\uFB00-\uFB06\uFB13-\uFB17\uFF21-\uFF3A\uFF41-\uFF5A\U00010400-"
+    "\U0001044F\U000104B0-\U000104D3\U000104D8-\U000104FB\U00010C80-\U00010CB2\U00010CC0-"
+    "\U00010CF2\U000118A0-\U000118DF\U0001E900-\U0001E943]+";
+constexpr const char* kListedPunctuation =
+    "\\s?[!-/:-~\uFF01-\uFF0F\uFF1A-\uFF5E\u2018-\u201F\u3000-\u3002]+";
+
 std::vector<NamedPreTokenizer> make_pre_tokenizers() {
   const std::string words(kByteLevelWords);
   const std::string endings = "(?i:'s|'t|'re|'ve|'m|'ll|'d)";
@@ -31,6 +48,7 @@ std::vector<NamedPreTokenizer> make_pre_tokenizers() {
       R"re([!"#$%&'()*+,\-./:;<=>?@\[\\\]^_`{|}~][A-Za-z]+|)re"
       R"([^\r\n\p{L}\p{P}\p{S}]?[\p{L}\p{M}]+| ?[\p{P}\p{S}]+[\r\n]*)" +
       spaces;
+  const std::string east_asian = "[\u4E00-\u9FA5\u0800-\u4E00\uAC00-\uD7FF]+";
   const std::string digit = R"(\p{N})";
   return {
       {.name = "gpt-2", .cuts = {words}},
@@ -56,11 +74,14 @@ std::vector<NamedPreTokenizer> make_pre_tokenizers() {
       {.name = "tekken", .cuts = {cased_one_digit}, .ignores_merges = true, .adds_begin = true},
       {.name = "pixtral", .cuts = {cased_one_digit}, .ignores_merges = true, .adds_begin = true},
       {.name = "gpt-4o", .cuts = {cased_three_digits}},
+      {.name = "llama4", .cuts = {cased_three_digits}},
+      {.name = "minimax-m2", .cuts = {cased_three_digits}, .composes = true},
       {.name = "deepseek-v3",
        .cuts = {R"(\p{N}{1,3})", "[\u4E00-\u9FA5\u3040-\u309F\u30A0-\u30FF]+", with_punctuation}},
       {.name = "deepseek-coder",
-       .cuts = {R"([\r\n])", R"(\s?\p{L}+)", R"(\s?\p{P}+)",
-                "[\u4E00-\u9FA5\u0800-\u4E00\uAC00-\uD7FF]+", digit}},
+       .cuts = {R"([\r\n])", R"(\s?\p{L}+)", R"(\s?\p{P}+)", east_asian, digit}},
+      {.name = "deepseek-llm",
+       .cuts = {"[\r\n]", kCasedWord, kListedPunctuation, R"(\s+$)", east_asian, digit}},
       {.name = "gemma4", .adds_begin = true, .is_byte_level = false},
       // The converter's name for Gemma's vocabulary in a folder without a tokenizer.model.
       {.name = "granite-embed-multi-311m", .adds_begin = true, .is_byte_level = false},
@@ -69,11 +90,15 @@ std::vector<NamedPreTokenizer> make_pre_tokenizers() {
 
 // Empty where transformers goes by the folder's own word.
 std::string_view class_of_model(std::string_view model_type) {
-  if (model_type == "qwen2" || model_type == "qwen3") return "Qwen2Tokenizer";
+  if (model_type.starts_with("qwen3_5") || model_type.starts_with("qwen4"))
+    return "Qwen3_5Tokenizer";
+  if (model_type.starts_with("qwen")) return "Qwen2Tokenizer";
   if (model_type == "gpt2") return "GPT2Tokenizer";
   if (model_type.starts_with("gemma") && !model_type.starts_with("gemma4")) return "GemmaTokenizer";
-  const bool is_generic = model_type == "mistral" || model_type == "phi3" || model_type == "glm4";
-  return is_generic ? "TokenizersBackend" : "";
+  constexpr auto kGeneric =
+      std::to_array<std::string_view>({"mistral", "mixtral", "phi3", "glm4", "glm4_moe",
+                                       "minimax_m2", "deepseek_v2", "deepseek_v3"});
+  return std::ranges::find(kGeneric, model_type) != kGeneric.end() ? "TokenizersBackend" : "";
 }
 
 }  // namespace
@@ -114,13 +139,14 @@ TokenizerClass tokenizer_class(std::string_view model_type, std::string_view dec
   using enum TokenizerClass::Pipeline;
   if (declared.ends_with("Fast")) declared.remove_suffix(4);
   const std::string_view usual = class_of_model(model_type);
-  const bool overrules = usual == "TokenizersBackend" || model_type == "qwen2";
+  const bool overrules = usual == "TokenizersBackend" || model_type == "qwen2" ||
+                         model_type.starts_with("qwen3_5") || model_type == "qwen4_exp";
   const std::string_view name = overrules || declared.empty() ? usual : declared;
   const std::string end = "<|endoftext|>";
   if (name == "GPT2Tokenizer") {
     return {ByteLevel, {{"bos_token", end}, {"eos_token", end}, {"unk_token", end}}};
   }
-  if (name == "Qwen2Tokenizer") {
+  if (name == "Qwen2Tokenizer" || name == "Qwen3_5Tokenizer") {
     return {ByteLevel, {{"eos_token", end}, {"unk_token", end}, {"pad_token", end}}, true};
   }
   if (name == "LlamaTokenizer") {
