@@ -1,9 +1,10 @@
 #include <algorithm>
 #include <cmath>
-#include <deque>
+#include <set>
 
 #include "base/error.h"
 #include "checkpoint/gguf_view.h"
+#include "lora/factors.h"
 #include "lora/gguf_adapter.h"
 
 namespace graft {
@@ -46,7 +47,8 @@ GgufAdapter::Pair read_pair(const Gguf& file, const std::string& module) {
   for (Shape* shape : {&pair.a.shape, &pair.b.shape}) {
     if (shape->size() == 1) shape->insert(shape->begin(), 1);
   }
-  if (pair.a.shape.size() != 2 || pair.b.shape.size() != 2 || pair.rank() < 1 ||
+  const std::size_t axes = pair.a.shape.size();
+  if ((axes != 2 && axes != 3) || pair.b.shape.size() != axes || pair.rank() < 1 ||
       pair.rank() > kMaxLoraRank) {
     fail_input(
         "{}: tensor '{:.200}' has shape {} and its partner {}, which make no LoRA pair of a "
@@ -56,37 +58,119 @@ GgufAdapter::Pair read_pair(const Gguf& file, const std::string& module) {
   return pair;
 }
 
-// The file, and the factors that cannot be used in place.
-struct Storage {
-  GgufAdapter adapter;
-  std::deque<std::vector<float>> copies;
+// Takes each module's pairs out of a file, whichever way that cuts or joins the module.
+class Resolver {
+ public:
+  Resolver(const GgufAdapter& adapter, FactorStore& store) : adapter_(adapter), store_(store) {
+    for (const auto& entry : adapter.pairs) unused_.insert(entry.first);
+  }
 
-  StoredTensor keep(const LazyTensor& tensor) {
-    return StoredTensor::of(copies.emplace_back(tensor.to_f32()), tensor.shape);
+  std::optional<LoraPair> resolve(ModuleId id, const ModuleSpec& module, const GgufPlace& place) {
+    std::vector<PairPart> parts;
+    // A linear layer that is cut head by head has no pairs for its pieces.
+    if (place.groups == module.experts) {
+      for (const GgufPiece& piece : place.pieces) add_piece(module, piece, parts);
+    }
+    if (place.groups > 0 && place.pieces.size() > 1) {
+      add_piece(module, {place.name, 0, module.out}, parts);
+    }
+    if (place.joint) add_joint(module, *place.joint, parts);
+    if (parts.empty()) return {};
+    const bool is_whole =
+        parts.size() == 1 && parts[0].b.shape == shape_of_b(module, parts[0].b.shape.back());
+    const JoinedPair pair = is_whole ? JoinedPair{parts[0].a, parts[0].b, parts[0].scale}
+                                     : join_parts(parts, module, store_);
+    return LoraPair{id, ordered(pair.a, lora_a_form(place.form)),
+                    ordered(pair.b, lora_b_form(place.form)),
+                    static_cast<float>(pair.scale * static_cast<double>(pair.b.shape.back()))};
+  }
+
+  const std::set<std::string>& unused() const { return unused_; }
+
+ private:
+  // In floats, with A as [rank, in].
+  std::optional<GgufAdapter::Pair> take(const std::string& name, ModuleSpec module, Index out) {
+    const auto found = adapter_.pairs.find(name);
+    if (found == adapter_.pairs.end()) return {};
+    unused_.erase(name);
+    const auto& [a, b] = found->second;
+    const Index rank = found->second.rank();
+    const bool is_embedding = module.kind == ModuleKind::Embedding;
+    module.out = out;
+    check(a, is_embedding ? Shape{module.in, rank} : shape_of_a(module, rank), name, kEndingA);
+    check(b, shape_of_b(module, rank), name, kEndingB);
+    return GgufAdapter::Pair{
+        is_embedding ? store_.keep(LazyTensor::of(a).transposed()) : in_floats(a), in_floats(b)};
+  }
+
+  void add_piece(const ModuleSpec& module, const GgufPiece& piece, std::vector<PairPart>& parts) {
+    const std::optional<GgufAdapter::Pair> pair = take(piece.name, module, piece.count);
+    if (!pair) return;
+    const Index rank = pair->rank();
+    const Index experts = std::max<Index>(module.experts, 1);
+    // The pieces of one pair have the same A, and need no more rank than it had.
+    const bool continues =
+        !parts.empty() && piece.first > parts.back().first && same_values(pair->a, last_a_);
+    const std::size_t slot = parts.empty() ? 0 : parts.back().slot + (continues ? 0 : 1);
+    for (Index expert = 0; expert < experts; ++expert) {
+      parts.push_back({expert, slot, piece.first, pair->a.row_range(expert * rank, rank),
+                       pair->b.row_range(expert * piece.count, piece.count), scale(*pair)});
+    }
+    last_a_ = pair->a;
+  }
+
+  // Leaves out the ranks that serve only the other module.
+  void add_joint(const ModuleSpec& module, const GgufJoint& joint, std::vector<PairPart>& parts) {
+    const std::optional<GgufAdapter::Pair> pair = take(joint.name, module, joint.rows);
+    if (!pair) return;
+    const Index rank = pair->rank();
+    const std::vector<float> b = pair->b.to_f32();
+    const auto serves = [&](Index column, Index first, Index rows) {
+      for (Index row = first; row < first + rows; ++row) {
+        if (b[row * rank + column] != 0) return true;
+      }
+      return false;
+    };
+    std::vector<Index> kept;
+    for (Index k = 0; k < rank; ++k) {
+      if (serves(k, joint.first, module.out) || !serves(k, 0, joint.rows)) kept.push_back(k);
+    }
+    if (kept.empty()) return;
+    const Index count = std::ssize(kept);
+    const std::span<float> own_b = store_.zeros(module.out * count);
+    for (Index i = 0; i < std::ssize(own_b); ++i) {
+      own_b[i] = b[(joint.first + i / count) * rank + kept[i % count]];
+    }
+    const StoredTensor own_a = store_.keep(
+        LazyTensor::of(pair->a).with_rows({count, module.in}, [&](Index k) { return kept[k]; }));
+    parts.push_back({0, parts.empty() ? 0 : parts.back().slot + 1, 0, own_a,
+                     StoredTensor::of(own_b, {module.out, count}), scale(*pair)});
+  }
+
+  double scale(const GgufAdapter::Pair& pair) const {
+    return adapter_.alpha(pair) / static_cast<double>(pair.rank());
   }
 
   StoredTensor in_floats(const StoredTensor& tensor) {
-    return is_quantized(tensor.type) ? keep(LazyTensor::of(tensor)) : tensor;
+    return is_quantized(tensor.type) ? store_.keep(LazyTensor::of(tensor)) : tensor;
   }
 
-  LoraPair resolve(const GgufAdapter::Pair& pair, ModuleId id, const ModuleSpec& module,
-                   const GgufPlace& place) {
-    const bool is_embedding = module.kind == ModuleKind::Embedding;
-    const Index rank = pair.rank();
-    check(pair.a, is_embedding ? Shape{module.in, rank} : Shape{rank, module.in}, place, kEndingA);
-    check(pair.b, {module.out, rank}, place, kEndingB);
-    return {id, is_embedding ? keep(LazyTensor::of(pair.a).transposed()) : in_floats(pair.a),
-            place.form.outputs ? keep(in_model_order(LazyTensor::of(pair.b), place.form))
-                               : in_floats(pair.b),
-            adapter.alpha(pair)};
+  StoredTensor ordered(const StoredTensor& factor, const StoredForm& form) {
+    if (!form.outputs && !form.inputs) return factor;
+    return store_.keep(in_model_order(LazyTensor::of(factor), form));
   }
 
-  void check(const StoredTensor& tensor, const Shape& shape, const GgufPlace& place,
+  void check(const StoredTensor& tensor, const Shape& shape, const std::string& name,
              std::string_view ending) const {
     if (tensor.shape == shape) return;
-    fail_input("{}: tensor '{}{}' has shape {}, but the model needs {}; {}", adapter.file.source(),
-               place.name, ending, format_shape(tensor.shape), format_shape(shape), kCheckBase);
+    fail_input("{}: tensor '{}{}' has shape {}, but the model needs {}; {}", adapter_.file.source(),
+               name, ending, format_shape(tensor.shape), format_shape(shape), kCheckBase);
   }
+
+  const GgufAdapter& adapter_;
+  FactorStore& store_;
+  std::set<std::string> unused_;
+  StoredTensor last_a_;
 };
 
 }  // namespace
@@ -117,8 +201,8 @@ double GgufAdapter::alpha(const Pair& pair) const {
 }
 
 AdapterData read_gguf_adapter(const Path& path, const Checkpoint& model) {
-  const auto storage = std::make_shared<Storage>(Storage{GgufAdapter::open(path)});
-  const GgufAdapter& stored = storage->adapter;
+  const auto opened = std::make_shared<const GgufAdapter>(GgufAdapter::open(path));
+  const GgufAdapter& stored = *opened;
   const Gguf& file = stored.file;
   if (const std::string own = gguf_architecture(model); file.text("general.architecture") != own) {
     file.refuse("general.architecture", fmt::format("but the model's is {}; {}", own, kCheckBase));
@@ -129,19 +213,22 @@ AdapterData read_gguf_adapter(const Path& path, const Checkpoint& model) {
   }
   if (stored.pairs.empty()) fail_input("{} holds no LoRA weights; convert it again", file.source());
 
-  AdapterData adapter{.storage = storage};
-  std::map<std::string, GgufAdapter::Pair> remaining = stored.pairs;
-  const std::vector<GgufPlace> places = gguf_places(model);
-  for (ModuleId id = 0; id < places.size(); ++id) {
+  const auto store = std::make_shared<FactorStore>(opened);
+  AdapterData adapter{.storage = store};
+  Resolver resolver(stored, *store);
+  const std::vector<GgufPlace> own = gguf_places(model);
+  // The adapter may have been made for another file of this model.
+  const std::vector<GgufPlace> usual = gguf_places(model.architecture());
+  for (ModuleId id = 0; id < own.size(); ++id) {
     const ModuleSpec& module = model.modules()[id];
-    const auto pair = remaining.find(places[id].name);
-    if (pair == remaining.end() || !module.is_matrix()) continue;
-    adapter.pairs.push_back(storage->resolve(pair->second, id, module, places[id]));
-    remaining.erase(pair);
+    if (!module.is_matrix()) continue;
+    std::optional<LoraPair> pair = resolver.resolve(id, module, own[id]);
+    if (!pair) pair = resolver.resolve(id, module, usual[id]);
+    if (pair) adapter.pairs.push_back(*pair);
   }
-  if (!remaining.empty()) {
+  if (!resolver.unused().empty()) {
     fail_input("{}: tensor '{:.200}{}' would be left unused: the model has no such layer; {}",
-               file.source(), remaining.begin()->first, kEndingA, kCheckBase);
+               file.source(), *resolver.unused().begin(), kEndingA, kCheckBase);
   }
   return adapter;
 }

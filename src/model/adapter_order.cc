@@ -14,16 +14,20 @@ AdapterData reordered(AdapterData adapter, const Checkpoint& model,
     std::deque<std::vector<float>> changed;
   };
   const auto storage = std::make_shared<Storage>(Storage{adapter.storage});
-  const auto apply = [&](ModuleId module, StoredTensor& tensor) {
-    const StoredForm& form = model.tensors(module).form;
-    if (!form.outputs) return;
+  const auto apply = [&](StoredTensor& tensor, const StoredForm& form) {
+    if (!form.outputs && !form.inputs) return;
     storage->changed.push_back(reorder(LazyTensor::of(tensor), form).to_f32());
     tensor = StoredTensor::of(storage->changed.back(), tensor.shape);
   };
-  for (LoraPair& pair : adapter.pairs) apply(pair.module, pair.b);
+  for (LoraPair& pair : adapter.pairs) {
+    const StoredForm& form = model.tensors(pair.module).form;
+    apply(pair.a, lora_a_form(form));
+    apply(pair.b, lora_b_form(form));
+  }
   for (SavedModule& saved : adapter.saved) {
-    if (saved.weight) apply(saved.module, *saved.weight);
-    if (saved.bias) apply(saved.module, *saved.bias);
+    const StoredForm& form = model.tensors(saved.module).form;
+    if (saved.weight) apply(*saved.weight, form);
+    if (saved.bias) apply(*saved.bias, bias_form(form));
   }
   adapter.storage = storage;
   return adapter;

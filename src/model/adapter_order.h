@@ -2,8 +2,8 @@
 
 #include "lora/adapter.h"
 
-// Adapters are read and written with transformers' order of outputs. Where a model's file has its
-// rows in another order, B's rows must follow them for as long as the adapter runs.
+// Adapters are read and written in transformers' order. Where a model's file has its outputs or
+// inputs in another, B's rows or A's columns must follow them for as long as the adapter runs.
 namespace graft {
 
 /// Both share what they do not reorder with `adapter`.

@@ -12,6 +12,7 @@ import torch
 from edited_models import load
 from llama_cpp_converter import convert
 from llama_cpp_converter import load as load_from_llama_cpp
+from llama_cpp_programs import llama_server
 from tiny_tokenizers import add_tokenizer
 
 # llama.cpp runs only heads that fill the width, and blocks need rows of 32 or 256 values.
@@ -78,6 +79,27 @@ def merged_by_peft(model, adapter):
     if merged.config.tie_word_embeddings:
         merged.get_output_embeddings().weight = ends[0]
     return merged
+
+
+def rounding(before, merged, written):
+    """The share of the change that is lost, and the noise beside it, by least squares."""
+    change, kept = (merged - before).ravel(), (written - before).ravel()
+    share = change @ kept / (change @ change)
+    return 1 - share, np.linalg.norm(kept - share * change) / np.linalg.norm(change)
+
+
+def scores_in_llama_cpp(model, adapter, reference, folder):
+    """The log-probabilities of its likeliest next tokens, and the reference's for the same."""
+    prompt = list(range(5, 300, 17))
+    exact = ("--flash-attn", "off", "--cache-type-k", "f32", "--cache-type-v", "f32")
+    with llama_server(model, folder, "--lora", adapter, *exact) as server:
+        # The server fails on an answer that is not UTF-8. The grammar leaves the scores.
+        request = {"prompt": prompt, "n_predict": 1, "n_probs": 50, "grammar": "root ::= [a-z]+"}
+        answer = server.ask("/completion", request)
+    top = answer["completion_probabilities"][0]["top_logprobs"]
+    with torch.no_grad():
+        expected = reference(torch.tensor([prompt])).logits[0, -1].log_softmax(-1)
+    return torch.tensor([entry["logprob"] for entry in top]), expected[[e["id"] for e in top]]
 
 
 def folder_tensors(folder):

@@ -9,7 +9,7 @@ import pytest
 import torch
 import transformers
 from edited_models import edited, load
-from exports import WIDE, GgufFile, finish, folder_tensors, make_adapter, merged_by_peft
+from exports import WIDE, GgufFile, finish, folder_tensors, make_adapter, merged_by_peft, rounding
 from llama_cpp_converter import convert
 from test_configs import load_wrapper, make_wrapper
 from test_quantized_folders import make_fp8, make_nf4
@@ -108,13 +108,6 @@ def test_mixes_are_llama_quantizes(export, source, tmp_path, family, config):
             for file in (ours, theirs)
         ]
         assert errors[0] <= errors[1]
-
-
-def rounding(before, merged, written):
-    """The share of the change that is lost, and the noise beside it, by least squares."""
-    change, kept = (merged - before).ravel(), (written - before).ravel()
-    share = change @ kept / (change @ change)
-    return 1 - share, np.linalg.norm(kept - share * change) / np.linalg.norm(change)
 
 
 @pytest.fixture(scope="module")

@@ -9,9 +9,8 @@ import numpy as np
 import pytest
 import torch
 from edited_models import Checker, load
-from exports import GgufFile, make_adapter, write_gguf
+from exports import GgufFile, make_adapter, scores_in_llama_cpp, write_gguf
 from llama_cpp_converter import load as load_from_llama_cpp
-from llama_cpp_programs import llama_server
 from llama_cpp_source import llama_cpp_source
 
 ENDS = ["embed_tokens", "lm_head", "q_proj", "k_proj"]
@@ -65,19 +64,9 @@ def test_llama_cpp_applies_it_as_peft_does(export, source, check, tmp_path, fami
     base = source(family)
     adapter = make_adapter(tmp_path / "adapter", base.folder, **config)
     file = export(base.folder, "gguf-adapter", adapter=adapter).output
-    prompt = list(range(5, 300, 17))
-    exact = ("--flash-attn", "off", "--cache-type-k", "f32", "--cache-type-v", "f32")
-    with llama_server(base.gguf, tmp_path, "--lora", file, *exact) as server:
-        # The server fails on an answer that is not UTF-8. The grammar leaves the scores.
-        request = {"prompt": prompt, "n_predict": 1, "n_probs": 50, "grammar": "root ::= [a-z]+"}
-        answer = server.ask("/completion", request)
-    top = answer["completion_probabilities"][0]["top_logprobs"]
-    reference = load(base.folder, adapter)
-    with torch.no_grad():
-        expected = reference(torch.tensor([prompt])).logits[0, -1].log_softmax(-1)
-    actual = torch.tensor([entry["logprob"] for entry in top])
+    actual, expected = scores_in_llama_cpp(base.gguf, file, load(base.folder, adapter), tmp_path)
     # llama.cpp looks GELU up in a table of f16.
-    torch.testing.assert_close(actual, expected[[entry["id"] for entry in top]], rtol=0, atol=5e-3)
+    torch.testing.assert_close(actual, expected, rtol=0, atol=5e-3)
 
     trained = check.train(base.gguf, "--init-adapter", file, lr=1e-12)
     check.agrees(load(base.folder, trained), base.folder, adapter)
