@@ -285,6 +285,12 @@ TEST_P(CpuBackendTest, AttentionOfManyHeadsToOneLongPast) {
   }
 }
 
+TEST_P(CpuBackendTest, AttentionWithMorePartialSumsThanFitAtOnce) {
+  AttentionTrial trial(compute(), {{64, 1, 2, 2050}, std::vector<Index>(10, 1)});
+  trial.use_cache({128, 129, 130, 131, 132, 133, 134, 135, 3, 140});
+  trial.forward();
+}
+
 TEST_P(CpuBackendTest, AttentionWithEmptySpans) {
   AttentionTrial(compute(), {{2, 1, 8}, {}}).forward_and_backward();
   AttentionTrial(compute(), {{2, 1, 8}, {0, 5, 0, 3}}).forward_and_backward();
