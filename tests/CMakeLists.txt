@@ -38,3 +38,6 @@ foreach(layer IN LISTS GRAFT_LAYERS)
     graft_programs(fuzz ${layer} -fsanitize=fuzzer)
   endif()
 endforeach()
+
+# The decoder's tests generate with the real cache.
+target_link_libraries(model_test PRIVATE graft_infer)

@@ -32,6 +32,17 @@ void clear(const Matrix& m) {
   for (Index row = 0; row < m.rows; ++row) std::fill_n(m.floats(row), m.cols, 0.0F);
 }
 
+// A right factor without rows adds nothing, at no cost.
+Matrix unless(bool zero, const Matrix& factor) { return zero ? factor.row_range(0, 0) : factor; }
+
+// One head's rows lie too far apart for the hardware to prefetch.
+void prefetch(const Matrix& m, Index row, Index col, Index count) {
+  if (row >= m.rows) return;
+  const std::byte* start = m.at(row, col);
+  for (Index at = 0; at < float_bytes(m.type, count); at += 64)
+    __builtin_prefetch(start + at, 0, 2);
+}
+
 }  // namespace
 
 Index DeltaHead::bytes(const DeltaRule& op) {
@@ -62,6 +73,8 @@ DeltaHead::Chunk DeltaHead::take_chunk(Index row, const Matrix& memory) {
   const Index count = std::min(kChunkTokens, end_ - row);
   return {.row = row,
           .count = count,
+          .first = row == span_.begin && span_.past == 0,
+          .last = row + count == end_ && !op_.memory,
           .memory = memory,
           .units = take(2 * count, key_size_),
           .faded_keys = take(count, key_size_),
@@ -91,6 +104,12 @@ Matrix DeltaHead::transpose(const Matrix& from) {
   const Matrix to = take(from.cols, from.rows);
   kernels_.product.pack(from.transposed(), {to.data, to.rows, to.row_stride});
   return to;
+}
+
+Matrix DeltaHead::zeros(Index rows, Index cols) {
+  const Matrix matrix = take(rows, cols);
+  clear(matrix);
+  return matrix;
 }
 
 void DeltaHead::copy(const Matrix& from, const Matrix& to) const {
@@ -125,6 +144,8 @@ DeltaHead::PerToken DeltaHead::read_tokens(Chunk& chunk) const {
   PerToken kept{};
   double log_left = 0;
   for (Index i = 0; i < chunk.count; ++i) {
+    prefetch(op_.k, chunk.row + i + 3, col, key_size_);
+    prefetch(op_.q, chunk.row + i + 3, col, key_size_);
     normalize(op_.k, i, 1, i);
     normalize(op_.q, i, query_scale, chunk.count + i);
     chunk.strength[i] = sigmoid(value_at(rows, op_.strength, chunk.row + i, head_));
@@ -149,8 +170,9 @@ void DeltaHead::correct(Chunk& chunk, const Matrix& out) {
   kernels_.fade_scores(kept.data(), chunk.shares, chunk.scores);
 
   const Matrix recalled = take(out ? 2 * count : count, value_size_);
-  multiply({{chunk.units, chunk.memory}}, {.out = recalled});
+  multiply({{chunk.units, unless(chunk.first, chunk.memory)}}, {.out = recalled});
   for (Index i = 0; i < count; ++i) {
+    prefetch(op_.v, chunk.row + i + 3, head_ * value_size_, value_size_);
     const Row excess = row_of(recalled, i);
     rows.blend(row_of(op_.v, chunk.row + i, head_ * value_size_), -1, excess, chunk.left[i],
                value_size_);
@@ -180,8 +202,7 @@ void DeltaHead::step() {
   Chunk token = take_chunk(span_.begin, memory);
   const float kept = read_tokens(token)[0];
   const float* key = token.units.floats(0);
-  const Matrix sums = take(2, value_size_);
-  clear(sums);
+  const Matrix sums = zeros(2, value_size_);
   kernels_.add_rows(key, 1, memory, sums.floats(0));
   const Row correction = row_of(sums, 0);
   rows.blend(row_of(op_.v, token.row, head_ * value_size_), token.strength[0], correction,
@@ -209,7 +230,7 @@ void DeltaHead::forward() {
     }
     Chunk chunk = take_chunk(row, memory);
     correct(chunk, op_.out);
-    if (op_.memory || row + chunk.count < end_) advance(chunk, memory);
+    if (!chunk.last) advance(chunk, memory);
   }
   if (op_.memory) copy(memory, op_.memory_of(span_, head_));
 }
@@ -226,7 +247,8 @@ Matrix DeltaHead::correct_backward(const DeltaRuleBackward& op, const Chunk& chu
 
   const ArenaScope scope(arena_);
   const Matrix dcorrections = take(count, value_size_);
-  multiply({{chunk.scores.row_range(count, count).transposed(), dout}, {chunk.faded_keys, dmemory}},
+  multiply({{chunk.scores.row_range(count, count).transposed(), dout},
+            {chunk.faded_keys, unless(chunk.last, dmemory)}},
            {.out = dcorrections});
   for (Index i = count - 1; i >= 0; --i) {
     kernels_.add_rows(chunk.scores.floats(i + 1) + i, chunk.scores.row_stride,
@@ -256,13 +278,15 @@ DeltaHead::PerToken DeltaHead::chunk_backward(const DeltaRuleBackward& op, const
   };
   const Matrix drecalled = correct_backward(op, chunk, dmemory);
   const Matrix dscores = times_transposed(drecalled, chunk.corrections);
-  const Matrix dfaded_keys = times_transposed(chunk.corrections, dmemory);
+  const Matrix dfaded_keys =
+      chunk.last ? zeros(count, key_size_) : times_transposed(chunk.corrections, dmemory);
   // From here on it is the gradient of K S and Q S.
   for (Index i = 0; i < 2 * count; ++i) {
     const Row row = row_of(drecalled, i);
     rows.blend(row, chunk.left[i % count], row, 0, value_size_);
   }
-  const Matrix dunits = times_transposed(drecalled, chunk.memory);
+  const Matrix dunits =
+      chunk.first ? zeros(2 * count, key_size_) : times_transposed(drecalled, chunk.memory);
 
   // A token's decay fades each earlier correction, and S for itself and all that follow.
   PerToken carried{};
@@ -287,7 +311,7 @@ DeltaHead::PerToken DeltaHead::chunk_backward(const DeltaRuleBackward& op, const
            {.out = dq.row_range(chunk.row, count), .addend = dunits.row_range(count, count)});
   multiply({{dscores.row_range(0, count), keys}, {dscores.transposed(), chunk.units}},
            {.out = dk.row_range(chunk.row, count), .addend = dunits.row_range(0, count)});
-  if (chunk.row > span_.begin) {
+  if (!chunk.first) {
     fade_and_add(dmemory, left, {chunk.units.transposed(), drecalled}, dmemory);
   }
   return dlog_kept;
@@ -296,8 +320,7 @@ DeltaHead::PerToken DeltaHead::chunk_backward(const DeltaRuleBackward& op, const
 DeltaHead::DecayGradients DeltaHead::backward(const DeltaRuleBackward& op, const Matrix& dq,
                                               const Matrix& dk) {
   DecayGradients sums;
-  const Matrix dmemory = take(key_size_, value_size_);
-  clear(dmemory);
+  const Matrix dmemory = zeros(key_size_, value_size_);
   for (Index snapshot = DeltaRule::snapshot_count(span_.length); snapshot >= 0; --snapshot) {
     const ArenaScope scope(arena_);
     const Index first = span_.begin + snapshot * DeltaRule::kSnapshotTokens;

@@ -41,6 +41,9 @@ class DeltaHead {
   struct Chunk {
     Index row = 0;
     Index count = 0;
+    /// Whether S is zero, and whether nothing follows. Each spares some products.
+    bool first = false;
+    bool last = false;
     /// S.
     Matrix memory;
     /// K above Q.
@@ -67,6 +70,7 @@ class DeltaHead {
   Chunk take_chunk(Index row, const Matrix& memory);
   void multiply(std::initializer_list<Factors> terms, const Epilogue& epilogue) const;
   Matrix transpose(const Matrix& from);
+  Matrix zeros(Index rows, Index cols);
   void copy(const Matrix& from, const Matrix& to) const;
   void fade_and_add(const Matrix& from, float share, const Factors& term, const Matrix& to);
   float dot(const Matrix& left, const Matrix& right, Index row) const;

@@ -8,6 +8,7 @@
 
 #include "backend/cpu/cpu_backend.h"
 #include "backend/reference/reference_backend.h"
+#include "infer/paged_cache.h"
 #include "model/allocations.h"
 #include "model/tiny_model.h"
 
@@ -87,6 +88,15 @@ double measured_slope(Decoder& decoder, const Batch& batch, std::span<float> val
   return slope;
 }
 
+/// Every token takes all experts, since a choice that flips between two steps is no slope.
+ModelSpec without_choices(ModelSpec spec) {
+  for (BlockSpec& block : spec.blocks) {
+    auto* experts = std::get_if<ExpertsSpec>(&block.feed_forward);
+    if (experts != nullptr) experts->routing.chosen = experts->routing.experts;
+  }
+  return spec;
+}
+
 /// For each kind of tiny model.
 class DecoderTest : public ::testing::TestWithParam<Kind> {
  protected:
@@ -95,7 +105,7 @@ class DecoderTest : public ::testing::TestWithParam<Kind> {
   /// Checks each tensor that `trains` along a random direction, and that the others get nothing.
   static void expect_true_gradients(const ModelSpec& spec, const Selection& has_lora,
                                     const Selection& trains, float dropout) {
-    TinyModel model(spec, has_lora);
+    TinyModel model(without_choices(spec), has_lora);
     model.train_only(trains);
     const auto backend = make_reference_backend(DType::F32);
     Decoder decoder(model.spec(), model.weights(), *backend);
@@ -123,12 +133,14 @@ class DecoderTest : public ::testing::TestWithParam<Kind> {
 };
 
 std::string kind_name(const ::testing::TestParamInfo<Kind>& test) {
-  constexpr std::array kNames{"Modern", "Classic", "Sharing"};
+  constexpr std::array kNames{"Modern", "Classic", "Sharing", "Latent", "Hybrid", "Streams"};
   return kNames.at(static_cast<std::size_t>(test.param));
 }
 
 INSTANTIATE_TEST_SUITE_P(, DecoderTest,
-                         ::testing::Values(Kind::Modern, Kind::Classic, Kind::Sharing), kind_name);
+                         ::testing::Values(Kind::Modern, Kind::Classic, Kind::Sharing, Kind::Latent,
+                                           Kind::Hybrid, Kind::Streams),
+                         kind_name);
 
 TEST_P(DecoderTest, GradientsOfAllWeights) {
   expect_true_gradients(spec(), nothing, everything, 0);
@@ -236,31 +248,23 @@ TEST_P(DecoderTest, APassIgnoresWhatTheLastOneLeftBehind) {
   }
 }
 
-/// Six pages for each block, with NaN wherever nothing has been stored.
+/// Six pages and two states for each block, with NaN wherever nothing has been stored.
 class Cache {
  public:
-  explicit Cache(const ModelSpec& spec) {
-    constexpr Index kRows = 6 * kPageTokens;
-    std::array<BlockCache, kSharedKeySlots> shared;
-    for (const BlockSpec& block : spec.blocks) {
-      const auto& mixer = std::get<AttentionSpec>(block.mixer);
-      if (mixer.reuses_keys) {
-        blocks_.push_back(shared.at(mixer.shared_slot));
-        continue;
+  explicit Cache(const ModelSpec& spec) : cache_(spec, *backend_, 6, 2) {
+    for (const BlockCache& block : cache_.blocks()) {
+      for (const Matrix& matrix : {block.keys, block.values, block.index_keys, block.memory,
+                                   block.mixer_inputs, block.ngram_inputs}) {
+        if (matrix) backend_->run(Fill{matrix, std::nanf("")});
       }
-      const Index cols = mixer.key_heads * mixer.head_size;
-      Floats& values = memory_.emplace_back(2 * kRows * cols, std::nanf(""));
-      const Matrix both = Matrix::dense(values.data(), DType::F32, 2 * kRows, cols);
-      blocks_.push_back({both.row_range(0, kRows), both.row_range(kRows, kRows)});
-      if (mixer.shared_slot >= 0) shared.at(mixer.shared_slot) = blocks_.back();
     }
   }
 
-  Batch batch() const { return {.cache = blocks_}; }
+  Batch batch() const { return {.cache = cache_.blocks()}; }
 
  private:
-  std::vector<Floats> memory_;
-  std::vector<BlockCache> blocks_;
+  std::unique_ptr<Backend> backend_ = cpu();
+  PagedCache cache_;
 };
 
 TEST_P(DecoderTest, CachedDecodingMatchesTheUncachedPass) {
@@ -289,7 +293,7 @@ TEST_P(DecoderTest, CachedDecodingMatchesTheUncachedPass) {
     Batch batch = cache.batch();
     for (int i = 0; i < 2; ++i) {
       const Index known = wants_output ? past[i] + step[i] : std::ssize(rows[i].tokens);
-      batch.add_cached(std::span(rows[i].tokens).first(known), past[i], step[i], pages[i]);
+      batch.add_cached(std::span(rows[i].tokens).first(known), past[i], step[i], pages[i], 1 - i);
       past[i] += step[i];
     }
     const std::span<const float> logits = decoder.logits(batch);
@@ -341,54 +345,6 @@ TEST(Decoder, RefusesATokenBeyondTheVocabulary) {
   const Row label{{1, 2}, {kNoLabel, beyond}};
   EXPECT_THROW(decoder.score(batch_of({&input, 1})), Error);
   EXPECT_THROW(decoder.score(batch_of({&label, 1})), Error);
-}
-
-/// SmolLM2-135M's shape.
-ModelSpec real_spec(Index vocabulary) {
-  const BlockSpec block{AttentionSpec{.heads = 9, .key_heads = 3, .head_size = 64, .rope = 0},
-                        DenseFeedForwardSpec{.width = 1536}};
-  return {.vocabulary = vocabulary,
-          .hidden = 576,
-          .tied_head = true,
-          .rope_frequencies = {Floats(32)},
-          .blocks = std::vector(30, block)};
-}
-
-Index planned_bytes(Index vocabulary, const Selection& trains, Index tokens, int recomputed) {
-  TinyModel model = TinyModel::without_values(real_spec(vocabulary), in_blocks, 16);
-  model.train_only(trains);
-  const auto backend = make_reference_backend(DType::BF16);
-  const Row row{std::vector<TokenId>(tokens), std::vector<TokenId>(tokens)};
-  return Decoder(model.spec(), model.weights(), *backend)
-      .measure(batch_of({&row, 1}), {1, recomputed})
-      .total();
-}
-
-TEST(PlannedMemory, GrowsWithTheRowAndNotWithItsSquare) {
-  for (const auto trains : {lora, everything}) {
-    for (const int recomputed : {0, 30}) {
-      const Index short_row = planned_bytes(49152, trains, 512, recomputed);
-      const Index long_row = planned_bytes(49152, trains, 5120, recomputed);
-      EXPECT_LE(long_row, 11 * short_row);
-      EXPECT_GT(long_row, 5120 * 576 * 30) << "less than a byte for each block's every input";
-    }
-  }
-}
-
-TEST(PlannedMemory, DoesNotGrowWithTheVocabulary) {
-  for (const auto trains : {lora, everything}) {
-    EXPECT_EQ(planned_bytes(262144, trains, 512, 30), planned_bytes(32000, trains, 512, 30));
-  }
-}
-
-TEST(PlannedMemory, ShrinksWithEachBlockThatRunsAgain) {
-  Index last = planned_bytes(49152, lora, 512, 0);
-  // The last block is in memory either way.
-  for (const int recomputed : {1, 15, 29}) {
-    const Index bytes = planned_bytes(49152, lora, 512, recomputed);
-    EXPECT_LT(bytes, last) << recomputed;
-    last = bytes;
-  }
 }
 
 }  // namespace

@@ -62,9 +62,114 @@ ModelSpec sharing_spec(Index vocabulary) {
           .long_rope = {5, {0.4F, 0.03F}}};
 }
 
+ModelSpec latent_spec(Index vocabulary) {
+  const LatentAttentionSpec narrow{.heads = 3,
+                                   .query_rank = 5,
+                                   .latent_rank = 7,
+                                   .plain_size = 3,
+                                   .turned_size = 4,
+                                   .value_size = 5,
+                                   .scale = 0.5F,
+                                   .rope = 0,
+                                   .neighbour_pairs = true,
+                                   .rope_magnitude = 1.1F,
+                                   .bias = true,
+                                   .epsilon = 0.2F};
+  LatentAttentionSpec direct = narrow;
+  direct.query_rank = 0;
+  direct.neighbour_pairs = direct.bias = false;
+  const AttentionSpec gated{.heads = 4,
+                            .key_heads = 2,
+                            .head_size = 6,
+                            .scale = 0.4F,
+                            .rope = 0,
+                            .head_norms = true,
+                            .norms_span_heads = true,
+                            .unit_heads = true,
+                            .output_gate = true,
+                            .sinks = true,
+                            .chunk = 5,
+                            .temperature = {0.3F, 3}};
+  const DenseFeedForwardSpec dense{.width = 7};
+  return {.vocabulary = vocabulary,
+          .hidden = 11,
+          .max_positions = 160,
+          .norm = {.epsilon = 0.3F},
+          .rope_frequencies = {{0.7F, 0.1F}},
+          .blocks = {{narrow, dense}, {gated, dense}, {direct, dense}}};
+}
+
+constexpr DeltaRuleSpec kDeltaRule{
+    .key_heads = 2, .value_heads = 4, .key_size = 5, .value_size = 3, .taps = 4};
+
+ModelSpec hybrid_spec(Index vocabulary) {
+  DeltaRuleSpec tiled = kDeltaRule;
+  tiled.tiled_heads = true;
+  DeltaRuleSpec grouped = kDeltaRule;
+  grouped.fused_projections = grouped.grouped_input = true;
+  const LatentAttentionSpec latent{.heads = 2,
+                                   .query_rank = 6,
+                                   .latent_rank = 7,
+                                   .plain_size = 3,
+                                   .turned_size = 4,
+                                   .value_size = 5,
+                                   .scale = 0.4F,
+                                   .rope = 0,
+                                   .neighbour_pairs = true,
+                                   .epsilon = 0.1F};
+  const ExpertsSpec shared{.routing = {.experts = 4, .chosen = 2, .renormalize = true},
+                           .width = 5,
+                           .shared_width = 7,
+                           .shared_weight = true};
+  const ExpertsSpec biased{
+      .routing = {.experts = 3, .chosen = 1, .scores = RoutingRule::Scores::Sigmoid},
+      .width = 6,
+      .bias = true,
+      .selection_bias = true};
+  const DenseFeedForwardSpec dense{.width = 7};
+  return {.vocabulary = vocabulary,
+          .hidden = 11,
+          .max_positions = 160,
+          .norm = {.epsilon = 0.1F, .offset = -0.2F},
+          .rope_frequencies = {{0.7F, 0.1F}},
+          .blocks = {{tiled, shared}, {latent, biased}, {grouped, dense}}};
+}
+
+ModelSpec streams_spec(Index vocabulary) {
+  DeltaRuleSpec fused = kDeltaRule;
+  fused.fused_projections = true;
+  fused.gate_function = Nonlinearity::Sigmoid;
+  const AttentionSpec indexed{.heads = 2,
+                              .key_heads = 1,
+                              .head_size = 6,
+                              .scale = 0.5F,
+                              .rope = 0,
+                              .indexer = {.heads = 3, .head_size = 6, .budget = 16, .group = 2}};
+  const NgramSpec ngrams{.length = 3,
+                         .heads = 1,
+                         .width = 4,
+                         .table_rows = 18,
+                         .taps = 3,
+                         .end_token = 2,
+                         .multipliers = {1000003, 77773, 5557},
+                         .sizes = {7, 11},
+                         .offsets = {0, 7}};
+  const DenseFeedForwardSpec dense{.width = 7};
+  return {.vocabulary = vocabulary,
+          .hidden = 11,
+          .max_positions = 160,
+          .norm = {.epsilon = 0.1F},
+          .rope_frequencies = {{0.7F, 0.1F}},
+          .blocks = {{.mixer = fused, .feed_forward = dense, .ngrams = ngrams}, {indexed, dense}},
+          .streams = {.count = 2, .rank = 5}};
+}
+
 }  // namespace
 
 ModelSpec tiny_spec(Kind kind, Index vocabulary) {
+  if (kind == Kind::Latent) return latent_spec(vocabulary);
+  if (kind == Kind::Hybrid) return hybrid_spec(vocabulary);
+  if (kind == Kind::Streams) return streams_spec(vocabulary);
   if (kind == Kind::Sharing) return sharing_spec(vocabulary);
   const bool classic = kind == Kind::Classic;
   const AttentionSpec grouped{.heads = 4,
@@ -111,14 +216,15 @@ TinyModel::TinyModel(ModelSpec spec, const Selection& has_lora, Index rank, Aren
     const ModuleSpec& own = modules_[id];
     Module& module = weights_[id];
     if (own.is_buffer) {
-      module.weight = {as_matrix(arena_.take(DType::F32, 1, 1).data, DType::F32, {1})};
+      module.weight = {arena_.take(DType::F32, 1, own.out)};
     } else if (own.role != Role::Head || !spec_.tied_head) {
       add({"weight", id, own}, own.weight_shape(), module.weight);
     }
-    if (own.has_bias) add({"bias", id, own}, {own.out}, module.bias);
+    if (own.has_bias) add({"bias", id, own}, own.bias_shape(), module.bias);
     if (!own.is_matrix() || !has_lora({"", id, own, true})) continue;
-    add({"A", id, own, true}, {rank, own.in}, module.lora.a);
-    add({"B", id, own, true}, {own.out, rank}, module.lora.b);
+    const Index copies = std::max<Index>(own.experts, 1);
+    add({"A", id, own, true}, {copies * rank, own.in}, module.lora.a);
+    add({"B", id, own, true}, {copies * own.out, rank}, module.lora.b);
     module.lora.scale = 0.6F;
   }
   train_only([](const Tensor&) { return false; });
@@ -128,8 +234,9 @@ TinyModel::TinyModel(ModelSpec spec, const Selection& has_lora)
     : TinyModel(std::move(spec), has_lora, 3, Arena(allocate_host(kArenaBytes), kArenaBytes)) {
   Random random(3);
   for (ModuleId id = 0; id < modules_.size(); ++id) {
-    if (modules_[id].is_buffer)
-      *weights_[id].weight.value.floats() = 0.7F + 0.1F * modules_[id].block;
+    for (Index i = 0; modules_[id].is_buffer && i < modules_[id].out; ++i) {
+      weights_[id].weight.value.floats()[i] = 0.7F + 0.1F * (modules_[id].block + i);
+    }
   }
   for (const Tensor& tensor : tensors_) {
     const double center = !tensor.spec.is_matrix() ? 0.6 : 0;
@@ -156,8 +263,11 @@ void TinyModel::train_only(const Selection& trains) {
   for (std::size_t i = 0; i < tensors_.size(); ++i) {
     const Tensor& tensor = tensors_[i];
     const Parameter stored = trains(tensor) ? tensor.parameter : Parameter{tensor.parameter.value};
-    const bool is_weight = slots_[i] == &weights_[tensor.module].weight;
-    *slots_[i] = is_weight ? oriented(stored, tensor.spec) : stored;
+    if (slots_[i] == &weights_[tensor.module].weight) {
+      weights_.set_weight(tensor.module, tensor.spec, stored);
+    } else {
+      *slots_[i] = stored;
+    }
   }
   if (spec_.tied_head) weights_[modules_.size() - 1].weight = weights_[0].weight.transposed();
 }

@@ -19,6 +19,12 @@ enum class Kind : std::uint8_t {
   Classic,
   /// Shared keys, per-layer inputs, output norms, soft caps, and LongRoPE beyond five tokens.
   Sharing,
+  /// Latent attention with and without a narrow query, and attention with gates and sinks.
+  Latent,
+  /// The delta rule, latent attention and experts.
+  Hybrid,
+  /// Several residual streams, n-grams and an indexer.
+  Streams,
 };
 
 /// Unlike blocks, in sizes that fit no vector. Between them the kinds use every mechanism.
