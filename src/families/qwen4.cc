@@ -128,6 +128,7 @@ ModelSpec read_experimental_spec(const Config& config) {
 
 extern const Family kQwen4{read_dense_spec, kNames};
 extern const Family kQwen4Moe{read_experts_spec, kNames};
-extern const Family kQwen4Exp{read_experimental_spec, kNames};
+extern const GgufFamily kQwen4ExpGguf;
+extern const Family kQwen4Exp{read_experimental_spec, kNames, &kQwen4ExpGguf};
 
 }  // namespace graft
