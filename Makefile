@@ -25,8 +25,8 @@ test:
 	@scripts/setup build test reference
 	@cmake --preset release $(CMAKE_ARGS) >/dev/null
 	cmake --build build
-	$(CTEST) --test-dir build
-	$(REFERENCE)/python -m pytest tests/reference
+	$(CTEST) --test-dir build --parallel $$(nproc)
+	$(REFERENCE)/python -m pytest tests/reference --numprocesses auto --maxprocesses 8 --dist loadfile
 
 bench: build
 	@scripts/setup test reference

@@ -1,5 +1,8 @@
+#include <algorithm>
+
 #include "base/error.h"
 #include "checkpoint/gguf_view.h"
+#include "families/saved_layout.h"
 #include "text/gguf_vocabulary.h"
 
 namespace graft {
@@ -33,6 +36,17 @@ void add_suppressed_tokens(const Path& folder, GgufMetadata& metadata) {
     metadata["tokenizer.ggml.suppress_tokens"] = GgufValue::array(GgufType::I32, ids);
 }
 
+void tell_of_lost_drafts(const Checkpoint& model, Reporter& reporter) {
+  const auto drafts = [&](const std::string& name) {
+    return predicts_further_tokens(name, model.architecture());
+  };
+  if (std::ranges::any_of(model.unread(), drafts)) {
+    reporter.notice(
+        "leaving out the layers for multi-token prediction, as llama.cpp's converter does with "
+        "--no-mtp");
+  }
+}
+
 }  // namespace
 
 GgufMetadata view_metadata(const Checkpoint& model, const ViewSettings& settings,
@@ -46,6 +60,7 @@ GgufMetadata view_metadata(const Checkpoint& model, const ViewSettings& settings
     if (!settings.type) return metadata;
   } else {
     metadata = write_gguf_config(model.architecture(), reporter).metadata;
+    tell_of_lost_drafts(model, reporter);
     metadata["general.type"] = GgufValue::text("model");
     metadata["general.name"] = GgufValue::text(name_of(model.path()));
     metadata["general.quantization_version"] = GgufValue::u32(2);

@@ -112,7 +112,8 @@ class Exporter {
     const std::uint64_t shard_bytes = std::min<std::uint64_t>(
         options_.shard_bytes.value_or(kDefaultShardBytes), std::numeric_limits<Index>::max());
     TensorWriter writer(job_.threads, progress(total_bytes(tensors)));
-    write_model_weights(folder.path(), tensors, static_cast<Index>(shard_bytes), writer);
+    write_model_weights(folder.path(), tensors, static_cast<Index>(shard_bytes), writer,
+                        checkpoint_integers(model_));
     ask();
     folder.commit();
     return {total_bytes(tensors), {}, meter_.result()};

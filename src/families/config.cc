@@ -21,6 +21,10 @@ bool is_truthy(const Json& value) {
 // Some writers spell 4096 as 4096.0.
 std::optional<Index> as_integer(const Json& value) {
   if (!value.is_number()) return {};
+  if (value.is_number_integer()) {
+    const auto exact = value.get<Index>();
+    return value.is_number_unsigned() && exact < 0 ? std::nullopt : std::optional(exact);
+  }
   const auto number = value.get<double>();
   if (number != std::floor(number) || std::abs(number) > 0x1p53) return {};
   return static_cast<Index>(number);

@@ -30,7 +30,8 @@ struct Module {
   /// Tells its dropout from other modules'.
   std::uint64_t key = 0;
   /// The weight in equal or unequal runs of its outputs: one or two for each expert, or two for a
-  /// linear layer that its file splits. They train together or not at all.
+  /// linear layer that its file splits. A sharded embedding's are runs of its ids instead. They
+  /// train together or not at all.
   std::span<const Parameter> parts;
 
   std::span<const Parameter> weights() const {

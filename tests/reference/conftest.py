@@ -1,4 +1,5 @@
 import functools
+import json
 import os
 import subprocess
 from pathlib import Path
@@ -108,3 +109,36 @@ def export(graft, tmp_path):
     import exports
 
     return exports.Exporter(graft, tmp_path)
+
+
+@pytest.fixture
+def file_job(graft, tmp_path):
+    """Makes a training_runs.FileJob in the test's folder."""
+    import training_runs
+
+    return functools.partial(training_runs.FileJob, graft, tmp_path)
+
+
+@pytest.fixture
+def to_gguf(graft, tmp_path):
+    """Exports a model, and returns the completed process with the file as its `output`."""
+
+    def run(model, *flags, name="ours.gguf", **options):
+        process = graft(
+            "export", model, "-o", tmp_path / name, "--format", "gguf", *flags, **options
+        )
+        process.output = tmp_path / name
+        return process
+
+    return run
+
+
+@pytest.fixture
+def view(build_dir):
+    """What graft::GgufView shows of a model."""
+
+    def run(model, *recompute):
+        command = [build_dir / "tests" / "view_tool", model, *recompute]
+        return json.loads(subprocess.run(command, capture_output=True, check=True).stdout)
+
+    return run

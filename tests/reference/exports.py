@@ -92,7 +92,7 @@ def scores_in_llama_cpp(model, adapter, reference, folder):
     """The log-probabilities of its likeliest next tokens, and the reference's for the same."""
     prompt = list(range(5, 300, 17))
     exact = ("--flash-attn", "off", "--cache-type-k", "f32", "--cache-type-v", "f32")
-    with llama_server(model, folder, "--lora", adapter, *exact) as server:
+    with llama_server(model, folder, *exact, *(("--lora", adapter) if adapter else ())) as server:
         # The server fails on an answer that is not UTF-8. The grammar leaves the scores.
         request = {"prompt": prompt, "n_predict": 1, "n_probs": 50, "grammar": "root ::= [a-z]+"}
         answer = server.ask("/completion", request)
@@ -126,7 +126,11 @@ class GgufFile:
         return {k: (f.types, f.contents()) for k, f in fields if not k.startswith("GGUF.")}
 
     def layout(self):
-        return {n: (t.tensor_type.name, t.shape.tolist()) for n, t in self.tensors.items()}
+        """Each tensor's type and its four sizes, of which a file need not state the last ones."""
+        return {
+            name: (tensor.tensor_type.name, [*tensor.shape.tolist(), 1, 1, 1][:4])
+            for name, tensor in self.tensors.items()
+        }
 
     def bytes(self):
         return {name: tensor.data.tobytes() for name, tensor in self.tensors.items()}

@@ -15,13 +15,19 @@ def rope(kind="default", base=700.0, **settings):
     return {"rope_parameters": {"rope_type": kind, "rope_theta": base, **settings}}
 
 
+_PLAIN_YARN = rope("yarn", factor=4.0, original_max_position_embeddings=128)
+_LATENT = {
+    "rms_norm_eps": 1e-6,
+    "attention_bias": False,
+    "rope_parameters": _PLAIN_YARN["rope_parameters"] | {"mscale": 0.7, "mscale_all_dim": 0.7},
+}
+
 # What must change in tiny_models.CONFIGS for the converter to lose nothing.
 CHANGES = {
     "llama": {"vocab_size": 331},
     "smollm2": rope("linear", factor=2.5),
     "mistral": {"sliding_window": None},
-    "qwen2": {"use_sliding_window": False}
-    | rope("yarn", factor=4.0, original_max_position_embeddings=128),
+    "qwen2": {"use_sliding_window": False} | _PLAIN_YARN,
     "qwen3": {"use_sliding_window": False, "layer_types": None},
     "gpt2": {"n_ctx": 300, "n_inner": None, "scale_attn_by_inverse_layer_idx": False},
     "smollm3": {"use_sliding_window": False},
@@ -31,8 +37,55 @@ CHANGES = {
     "gemma2": {"vocab_size": 331, "query_pre_attn_scalar": 14} | rope(base=10000.0),
     "gemma3": {"num_hidden_layers": 6, "sliding_window_pattern": 6, "query_pre_attn_scalar": 14},
     "gemma4": {},
+    "mixtral": {"sliding_window": None},
+    "qwen2_moe": {"use_sliding_window": False, "decoder_sparse_step": 1, "mlp_only_layers": []}
+    | {"num_hidden_layers": 2},
+    "qwen3_moe": {"use_sliding_window": False, "mlp_only_layers": []},
+    "gpt_oss": {"swiglu_limit": 7.0, "swiglu_alpha": 1.702},
+    # The published configs name their scores, which the converter goes by.
+    "deepseek_v2": _LATENT | {"scoring_func": "softmax"},
+    "deepseek_v3": _LATENT | {"scoring_func": "sigmoid"},
+    "glm4_moe": {},
+    "minimax_m2": {"scoring_func": "sigmoid", "rotary_dim": 12},
+    "llama4": {
+        "num_hidden_layers": 4,
+        "moe_layers": None,
+        "interleave_moe_layer_step": 2,
+        "no_rope_layer_interval": 4,
+        "attention_chunk_size": 8192,
+        "floor_scale": 8192,
+        "attn_scale": 0.1,
+    },
+    "gemma4_moe": {},
+    "qwen3_next": {"mlp_only_layers": []},
+    "qwen3_5": {},
+    "qwen3_5_moe": {},
+    "qwen4_exp": {},
 }
 FAMILIES = tuple(CHANGES)
+
+# What llama.cpp's programs need beyond that. They are older than the converter, and know neither a
+# YaRN that does not truncate nor the delta rule in any but the usual layers.
+RUNNABLE = {"hidden_size": 64, "num_attention_heads": 4, "head_dim": 16}
+RUNNABLE_GPT_OSS = RUNNABLE | _PLAIN_YARN
+RUNNABLE_HYBRID = RUNNABLE | {
+    "num_hidden_layers": 4,
+    "layer_types": None,
+    "attention_bias": False,
+    "linear_key_head_dim": 16,
+    "linear_value_head_dim": 16,
+}
+# llama-quantize needs rows of whole blocks.
+BLOCKS_OF_EXPERTS = {"moe_intermediate_size": 32, "shared_expert_intermediate_size": 64}
+BLOCKS_OF_LATENTS = {
+    "hidden_size": 96,
+    "intermediate_size": 64,
+    "moe_intermediate_size": 32,
+    "q_lora_rank": 32,
+    "kv_lora_rank": 32,
+    "qk_nope_head_dim": 32,
+    "v_head_dim": 32,
+}
 
 
 class Convertible:

@@ -16,11 +16,32 @@ def load(module):
     return importlib.import_module(module)
 
 
-def convert(folder, output, outtype="auto", pre=None, flags=()):
-    """convert_hf_to_gguf.py. It knows BPE vocabularies by a hash, so a tiny one needs `pre`."""
+def _with_published_layer_types(load_settings):
+    """transformers renames Qwen4's attention layers, and the converter then takes them for none."""
+
+    def load_as_published(*arguments, **options):
+        settings = load_settings(*arguments, **options)
+        if "indexed_attention" in (kinds := settings.get("layer_types") or []):
+            settings["layer_types"] = [kind.replace("indexed_", "full_") for kind in kinds]
+        return settings
+
+    return staticmethod(load_as_published)
+
+
+def convert(folder, output, outtype="auto", pre=None, flags=(), *, drafts=False):
+    """convert_hf_to_gguf.py. It knows BPE vocabularies by a hash, so a tiny one needs `pre`.
+
+    Without `drafts` it is as with --no-mtp, a flag that would outlast the call.
+    """
     argv = ["convert", str(folder), "--outfile", str(output), "--outtype", outtype, *flags]
     text_model = load("conversion.base").TextModel
     named = mock.patch.object(text_model, "get_vocab_base_pre", return_value=pre)
-    with mock.patch.object(sys, "argv", argv), named if pre else contextlib.nullcontext():
+    base = load("conversion.base").ModelBase
+    with (
+        mock.patch.object(sys, "argv", argv),
+        mock.patch.object(base, "no_mtp", not drafts),
+        mock.patch.object(base, "load_hparams", _with_published_layer_types(base.load_hparams)),
+        named if pre else contextlib.nullcontext(),
+    ):
         load("convert_hf_to_gguf").main()
     return output

@@ -42,7 +42,9 @@ def template(name):
 @pytest.fixture
 def model_with(tiny_model, tmp_path):
     def build(name):
-        folder = shutil.copytree(tiny_model("smollm2", max_position_embeddings=4096), tmp_path / "model")
+        folder = shutil.copytree(
+            tiny_model("smollm2", max_position_embeddings=4096), tmp_path / "model"
+        )
         ends, others = TOKENS[name]
         tokenizer = tiny_models.make_tokenizer()
         tokenizer.add_special_tokens(

@@ -351,7 +351,13 @@ def test_a_wrapper_is_written_whole(check, tiny_model, tmp_path, kind):
     torch.testing.assert_close(*towers)
 
 
-WITHOUT_DEFAULTS = {"deepseek_v2": {"num_experts_per_tok": 6}}
+# With these left out, transformers cannot build or run the model.
+WITHOUT_DEFAULTS = {
+    "deepseek_v2": {"num_experts_per_tok": 6},
+    "glm4_moe": {"head_dim": 128},
+    "qwen4_exp_text": {key: value for key, value in CONFIGS["qwen4"].items() if "indexer" in key}
+    | {"indexer_head_dim": 256},
+}
 
 
 @pytest.mark.parametrize("family", sorted({config["model_type"] for config in CONFIGS.values()}))

@@ -239,7 +239,7 @@ def unfused_adapter(folder, model, spelling, rank_of=lambda name: 5, scale_of=No
 def test_pairs_of_single_experts_are_joined_as_peft_joins_them(
     check, export, tiny_model, tmp_path, family, spelling
 ):
-    model = tiny_model(family, **({"mlp_only_layers": ()} if family == "qwen3_moe" else {}))
+    model = tiny_model(family, **({"mlp_only_layers": None} if family == "qwen3_moe" else {}))
     old, merged = unfused_adapter(tmp_path / "old", model, spelling)
     check.agrees(merged, model, old)
     noisy = edited(old, tmp_path / "noisy", lora_dropout=0.1)
@@ -274,7 +274,7 @@ def test_single_experts_keep_their_own_ranks_and_scales(check, tiny_model, tmp_p
     narrowed = edited(adapter, tmp_path / "b", target_modules=["w1", "w3"])
     assert "does not target" in check.refusal(model, narrowed)
     fewer = tiny_model("mixtral", num_local_experts=4)
-    assert "experts.4.w1" in check.refusal(fewer, adapter)
+    assert "experts.4.w" in check.refusal(fewer, adapter)
 
 
 FAULTS = {

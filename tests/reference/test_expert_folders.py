@@ -82,7 +82,8 @@ def test_one_by_one_and_fused_are_the_same_model(
 
 
 def through_nf4(weight):
-    return dequantize_4bit(*quantize_4bit(weight.contiguous(), blocksize=64, quant_type="nf4"))
+    """Flat, since bitsandbytes' AVX-512 decoder misreads some rows that are no whole blocks."""
+    return dequantize_4bit(*quantize_4bit(weight.flatten(), blocksize=64, quant_type="nf4"))
 
 
 @pytest.mark.parametrize("family", ["qwen3_5_moe", "gpt_oss"])

@@ -19,6 +19,13 @@ from exports import (
     scores_in_llama_cpp,
     write_gguf,
 )
+from gguf_models import (
+    BLOCKS_OF_EXPERTS,
+    BLOCKS_OF_LATENTS,
+    RUNNABLE,
+    RUNNABLE_GPT_OSS,
+    RUNNABLE_HYBRID,
+)
 from llama_cpp_converter import convert
 from transformers.integrations.mxfp4 import convert_moe_packed_tensors
 
@@ -57,10 +64,10 @@ class Tuned:
 @pytest.fixture(scope="module")
 def tuned(convertible, tmp_path_factory):
     @functools.cache
-    def build(family, left_out=(), **options):
-        return Tuned(tmp_path_factory.mktemp(family), convertible(family, **options), left_out)
+    def build(base, left_out):
+        return Tuned(tmp_path_factory.mktemp("tuned"), base, left_out)
 
-    return build
+    return lambda family, left_out=(), **options: build(convertible(family, **options), left_out)
 
 
 @pytest.mark.parametrize("family", FAMILIES)
@@ -131,17 +138,13 @@ def test_a_gguf_adapter_holds_the_change_of_each_tensor(check, export, tuned, fa
     assert shapes[0] == shapes[1]
 
 
-RUNNABLE = {"hidden_size": 64, "num_attention_heads": 4, "head_dim": 16}
-SQUARE_STATE = {"linear_key_head_dim": 16, "linear_value_head_dim": 16}
-
-
 @pytest.mark.parametrize(
     ("family", "options"),
     [
         ("mixtral", RUNNABLE),
-        ("gpt_oss", RUNNABLE),
-        ("qwen3_5_moe", RUNNABLE | SQUARE_STATE),
-        ("qwen3_next", RUNNABLE | SQUARE_STATE),
+        ("gpt_oss", RUNNABLE_GPT_OSS),
+        ("qwen3_5_moe", RUNNABLE_HYBRID),
+        ("qwen3_next", RUNNABLE_HYBRID),
     ],
 )
 def test_llama_cpp_applies_it_as_peft_does(export, tuned, tmp_path, family, options):
@@ -189,15 +192,14 @@ def test_what_llama_cpp_would_not_apply_is_refused(check, export, convertible, f
 
 
 LONG = {"hidden_size": 256, "num_attention_heads": 2, "head_dim": 32, "intermediate_size": 256}
-HYBRID = LONG | SQUARE_STATE | {"moe_intermediate_size": 32, "shared_expert_intermediate_size": 64}
 
 
 @pytest.mark.parametrize(
     ("family", "options"),
     [
         ("mixtral", LONG | {"num_local_experts": 8, "head_dim": 128, "num_hidden_layers": 1}),
-        ("deepseek_v3", {"hidden_size": 96, "moe_intermediate_size": 32, "kv_lora_rank": 32}),
-        ("qwen3_next", HYBRID),
+        ("deepseek_v3", BLOCKS_OF_LATENTS),
+        ("qwen3_next", RUNNABLE_HYBRID | LONG | BLOCKS_OF_EXPERTS),
     ],
 )
 def test_mixes_are_llama_quantizes(export, convertible, tmp_path, family, options):
@@ -212,7 +214,7 @@ def test_mixes_are_llama_quantizes(export, convertible, tmp_path, family, option
 def mxfp4(convertible, tmp_path_factory):
     """A model with experts in MXFP4, its decoded copy, an adapter and the converter's file."""
     place = tmp_path_factory.mktemp("mxfp4")
-    base = convertible("gpt_oss", **RUNNABLE, intermediate_size=96)
+    base = convertible("gpt_oss", **RUNNABLE, intermediate_size=96, dtype=torch.bfloat16)
     generator = torch.Generator().manual_seed(0)
     packed, decoded = folder_tensors(base.folder), folder_tensors(base.folder)
     for name in [name for name in packed if name.endswith("_proj")]:
@@ -227,7 +229,7 @@ def mxfp4(convertible, tmp_path_factory):
     plain = edited(base.folder, place / "plain", lambda _: decoded)
     targets = {"target_modules": [], "target_parameters": ["experts.gate_up_proj"]}
     adapter = make_adapter(place / "adapter", plain, lora_alpha=1, **targets)
-    return model, plain, adapter, convert(model, place / "model.gguf", "f32", base.pre)
+    return model, plain, adapter, convert(model, place / "model.gguf", "bf16", base.pre)
 
 
 def test_a_merge_into_mxfp4_keeps_its_type_and_the_change(export, mxfp4):

@@ -13,35 +13,9 @@ import torch
 import training_runs
 from gguf_models import FAMILIES, rewrite, rope
 from llama_cpp_converter import load
-from training_runs import assert_log_probabilities_match, assert_tensors_match, reference_gradient
+from training_runs import assert_log_probabilities_match
 
 WIDE = {"hidden_size": 256, "num_attention_heads": 4, "head_dim": 64, "intermediate_size": 512}
-
-
-class FileJob(training_runs.Job):
-    """Graft gets a GGUF file, and the references get the folder that it stands for."""
-
-    def __init__(self, graft, place, file, folder, adapter=None):
-        super().__init__(graft, place, file, tiny_models.random_rows(folder), adapter)
-        self.original = folder
-
-    def reference(self):
-        return tiny_models.load(self.original, self.adapter)
-
-    def open(self, run):
-        return tiny_models.load(self.original, run) if self.adapter else tiny_models.load(run)
-
-    def check_scores(self, *flags):
-        assert_log_probabilities_match(self.log_probabilities(*flags), self.reference(), self.rows)
-
-    def check_gradient(self, *flags):
-        expected = reference_gradient(self.reference(), self.rows)
-        assert_tensors_match(self.gradient("run", *flags), expected)
-
-
-@pytest.fixture
-def file_job(graft, tmp_path):
-    return lambda *arguments: FileJob(graft, tmp_path, *arguments)
 
 
 @pytest.mark.parametrize("family", FAMILIES)
@@ -49,7 +23,7 @@ def test_an_adapter_scores_and_trains_as_in_peft_on_the_original(
     file_job, convertible, tiny_adapter, family
 ):
     model = convertible(family)
-    job = file_job(model.converted(), model.folder, tiny_adapter(model.folder))
+    job = file_job(model.converted(), model.folder, tiny_adapter(model.folder, experts=True))
     job.check_scores()
     job.check_gradient()
 
@@ -66,7 +40,7 @@ def test_full_tuning_gives_a_folder_that_transformers_opens(file_job, convertibl
     assert_log_probabilities_match(scores, job.reference(), job.rows)
 
 
-@pytest.mark.parametrize("family", ["llama", "gemma4"])
+@pytest.mark.parametrize("family", ["llama", "gemma4", "deepseek_v3", "qwen3_5_moe", "qwen4_exp"])
 def test_greedy_answers_are_transformers(graft, convertible, tmp_path, family):
     model = convertible(family)
     prompt = list(range(40, 70))
@@ -185,7 +159,7 @@ def test_inspect_tells_types_and_unread_tensors(graft, convertible, tmp_path):
         ({"general.architecture": "mamba"}, {}, "'general.architecture' is \"mamba\", so the"),
         ({"llama.attention.clamp_kqv": 8.0}, {}, "'llama.attention.clamp_kqv' is 8, a setting"),
         ({"llama.attention.causal": False}, {}, "attention is causal"),
-        ({"llama.expert_count": 8}, {}, "'llama.expert_count' is 8"),
+        ({"llama.expert_count": 8}, {}, "lacks the key 'llama.expert_used_count'"),
         ({"llama.rope.scaling.type": "longrope"}, {}, "'llama.rope.scaling.type' is \"longrope\""),
         ({"llama.rope.scaling.factor": 2.0}, {}, "on top of rope_freqs.weight"),
         ({"llama.block_count": None}, {}, "lacks the key 'llama.block_count'"),

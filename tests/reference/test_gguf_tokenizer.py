@@ -134,7 +134,7 @@ def test_real_tokenizer_through_the_converter(tool, tmp_path, name):
     "name",
     [
         *["llama-spm", "llama-bpe", "qwen2", "qwen35", "gemma-4", "phi-3", "gpt-2"],
-        *["starcoder", "refact", "command-r", "mpt", "deepseek-coder"],
+        *["starcoder", "refact", "command-r", "mpt", "deepseek-coder", "deepseek-llm"],
     ],
 )
 def test_llama_cpps_own_cases(tool, name):
@@ -186,7 +186,10 @@ def test_every_pre_tokenizer_against_llama_cpp(tool, tmp_path):
     text = long_text(words, 1000)
     # For these names it knows case only in ASCII, and its programs take marks for no letters.
     simple = [word for word in words if word.isascii() or (word.isalnum() and word == word.lower())]
-    texts = dict.fromkeys(["tekken", "pixtral", "gpt-4o"], long_text(simple, 1000))
+    by_case = ["tekken", "pixtral", "gpt-4o", "llama4", "minimax-m2"]
+    texts = dict.fromkeys(by_case, long_text(simple, 1000))
+    # It joins digits that this model's own tokenizer keeps apart, and has no merges for.
+    texts["deepseek-llm"] = "".join(letter for letter in text if not letter.isnumeric())
     style = dataclasses.replace(STYLES["llama"], begin=[])
     make_folder(tmp_path, "llama", style, size=1500, corpus=[text, texts["tekken"]])
     metadata = read_metadata(convert_vocabulary(tmp_path, "unheard-of"))
@@ -209,7 +212,7 @@ def test_every_pre_tokenizer_against_llama_cpp(tool, tmp_path):
         assert results.pop(name)[0] == results["llama-bpe"][1][1:]
     assert results.pop("pixtral")[0] == results["tekken"][1]  # As in those releases too.
     assert [name for name, (ours, theirs) in results.items() if ours != theirs] == []
-    assert len({tuple(ours) for ours, _ in results.values()}) == 10
+    assert len({tuple(ours) for ours, _ in results.values()}) == 11
 
 
 @pytest.mark.parametrize(

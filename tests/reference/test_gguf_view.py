@@ -1,8 +1,5 @@
 """A folder seen and exported as GGUF, against llama.cpp's converter."""
 
-import json
-import subprocess
-
 import gguf_models
 import llama_cpp_programs
 import numpy as np
@@ -39,30 +36,12 @@ def assert_same_file(actual, expected):
     assert described(actual) == described(expected)
     ours, theirs = stored(actual), stored(expected)
     assert ours.keys() == theirs.keys()
+    for name in [name for name in theirs if name.endswith(".ssm_a")]:
+        # PyTorch's exponential is not always the nearest f32, and differs between processors.
+        assert ours[name][:2] == theirs[name][:2]
+        decays = [np.frombuffer(file.pop(name)[2], np.float32) for file in (ours, theirs)]
+        np.testing.assert_array_max_ulp(*decays, maxulp=1)
     assert [name for name in theirs if ours[name] != theirs[name]] == []
-
-
-@pytest.fixture
-def to_gguf(graft, tmp_path):
-    def run(model, *flags, name="ours.gguf", **options):
-        process = graft(
-            "export", model, "-o", tmp_path / name, "--format", "gguf", *flags, **options
-        )
-        process.output = tmp_path / name
-        return process
-
-    return run
-
-
-@pytest.fixture
-def view(build_dir):
-    """What graft::GgufView shows of a model."""
-
-    def run(model, *recompute):
-        command = [build_dir / "tests" / "view_tool", model, *recompute]
-        return json.loads(subprocess.run(command, capture_output=True, check=True).stdout)
-
-    return run
 
 
 @pytest.mark.parametrize("kind", TYPES)
@@ -79,7 +58,7 @@ def test_other_types_are_the_converters(to_gguf, convertible, kind):
     assert_same_file(to_gguf(model.folder, "--type", kind).output, model.converted(kind))
 
 
-@pytest.mark.parametrize("family", ["llama", "gpt2", "phi3", "gemma3"])
+@pytest.mark.parametrize("family", ["llama", "gpt2", "phi3", "gemma3", "deepseek_v3", "qwen3_5"])
 def test_a_gguf_file_goes_through_unchanged(to_gguf, convertible, family):
     file = convertible(family).converted()
     assert_same_file(to_gguf(file).output, file)
@@ -166,6 +145,14 @@ def test_eval_as_converted_scores_what_the_exported_file_will(job, convertible):
         ("gemma2", {"query_pre_attn_scalar": 9}, "query_pre_attn_scalar"),
         ("gemma2", {"attn_logit_softcapping": None}, "attn_logit_softcapping"),
         ("gemma4", {"num_kv_shared_layers": 2}, "num_kv_shared_layers"),
+        ("qwen2_moe", {"norm_topk_prob": True}, "norm_topk_prob"),
+        ("qwen3_moe", {"norm_topk_prob": False}, "norm_topk_prob"),
+        ("qwen3_moe", {"mlp_only_layers": [1]}, "mlp_only_layers"),
+        ("gpt_oss", {"swiglu_limit": 3.0}, "swiglu_limit"),
+        ("deepseek_v3", {"rope_interleave": False}, "rope_interleave"),
+        ("llama4", {"attn_scale": 0.4}, "attn_scale"),
+        ("qwen4_exp", {"output_gate_type": "silu"}, "output_gate_type"),
+        ("qwen4_exp", {"ple_layer_ids": [1, 3]}, "ple_layer_ids"),
     ],
 )
 def test_a_setting_that_gguf_would_lose_is_refused(to_gguf, convertible, family, changes, key):

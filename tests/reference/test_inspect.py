@@ -18,7 +18,11 @@ def inspect(graft):
 def test_a_model(inspect, tiny_model, family):
     reference = load(tiny_model(family))
     saved = reference.state_dict()
-    buffers = sum(value.numel() for name, value in reference.named_buffers() if name in saved)
+    buffers = sum(
+        value.numel()
+        for name, value in reference.named_buffers()
+        if name in saved and value.is_floating_point()
+    )
     config = reference.config
     expected = {
         "kind": "model",

@@ -22,6 +22,9 @@ each_family_and_its_widest_methods = pytest.mark.parametrize(
         for method in ("experts" if family in EXPERT_FAMILIES else "lora", "full")
     ],
 )
+TOP_K_KEYS = ("num_experts_per_tok", "top_k_experts")
+# Two roundings' errors are compared by their sizes, which a few tokens would leave to chance.
+MANY_TOKENS = (7, 131, 2, 70, 33, 250, 250, 250)
 
 
 def instruction_sets():
@@ -54,15 +57,21 @@ def root_mean_square(values):
     return torch.as_tensor(values).square().mean().sqrt().item()
 
 
-def check_bf16_against_autocast(job, **options):
-    reference = job.reference()
+def bf16_errors(job, reference, **options):
+    """Of each token's log-probability: Graft's, and autocast's."""
     with torch.no_grad():
         exact = torch.cat(tiny_models.log_probabilities(reference, job.rows))
         with torch.autocast("cpu", torch.bfloat16):
             theirs = torch.cat(tiny_models.log_probabilities(reference, job.rows))
     ours = torch.cat(job.log_probabilities("--precision", "bf16", **options))
+    return ours - exact, theirs - exact
+
+
+def check_bf16_against_autocast(job, **options):
+    reference = job.reference()
+    ours, theirs = bf16_errors(job, reference, **options)
     # The lower bounds show that the products really were in bf16.
-    assert 0.1 < root_mean_square(ours - exact) / root_mean_square(theirs - exact) <= 1.25
+    assert 0.1 < root_mean_square(ours) / root_mean_square(theirs) <= 1.25
 
     exact = runs.reference_gradient(reference, job.rows)
     theirs = runs.relative_errors(
@@ -98,9 +107,37 @@ def test_ten_adamw_steps(tiny_job, family, method):
     assert result == pytest.approx(wanted, abs=1e-3)
 
 
+def smoothed(family):
+    """Changes that leave no step or pole in the gradient.
+
+    Rounding takes a few tokens across one on either side, and those few would decide a mean square.
+    So every token takes all experts and sees all keys, and there is no clamp and no n-gram's gate.
+    """
+    config = tiny_models.CONFIGS[family]
+    counts = {"num_experts", "num_local_experts", "n_routed_experts"} & config.keys()
+    changes = {key: config[count] for count in counts for key in TOP_K_KEYS} | {
+        "topk_group": config.get("n_group"),
+        "indexer_budget": 300,
+        "swiglu_limit": 7.0,
+        "ple_layer_ids": None,
+    }
+    if family == "llama4":
+        # Without RoPE a key's bias has no gradient, and so no relative error.
+        changes["attention_bias"] = False
+    return {key: value for key, value in changes.items() if key in config}
+
+
 @each_family_and_its_widest_methods
 def test_bf16_is_as_accurate_as_autocast(tiny_job, family, method):
-    check_bf16_against_autocast(tiny_job(family, method))
+    check_bf16_against_autocast(tiny_job(family, method, MANY_TOKENS, **smoothed(family)))
+
+
+@pytest.mark.parametrize("family", [family for family in FAMILIES if smoothed(family)])
+def test_bf16_with_choices_is_as_accurate_on_most_tokens(tiny_job, family):
+    job = tiny_job(family, "lora", MANY_TOKENS)
+    ours, theirs = (errors.abs() for errors in bf16_errors(job, job.reference()))
+    for share in (0.5, 0.9):
+        assert 0.1 < ours.quantile(share) / theirs.quantile(share) <= 1.25
 
 
 @pytest.mark.parametrize("family", ["phi3", "gemma4"])
@@ -174,7 +211,9 @@ def test_all_tokens_on_one_expert(job, tiny_model, tiny_adapter, tmp_path, metho
     ("family", "method"), [("qwen3", "lora"), ("gpt2", "full"), ("qwen3_5_moe", "experts")]
 )
 def test_each_instruction_set(tiny_job, family, method, check, isa):
-    check(tiny_job(family, method), env={"GRAFT_ISA": isa})
+    bf16 = {"lengths": MANY_TOKENS, **smoothed(family)}
+    options = bf16 if check is check_bf16_against_autocast else {}
+    check(tiny_job(family, method, **options), env={"GRAFT_ISA": isa})
 
 
 @each_method

@@ -135,7 +135,11 @@ def test_scores_and_training_have_the_bits_of_the_dequantised_copy(job, folders,
 def test_scores_match_transformers_on_the_quantised_folder(job, folders, case):
     model, _ = folders(case)
     work = job(model, tiny_models.random_rows(model, (7, 70)))
-    runs.assert_log_probabilities_match(work.log_probabilities(), work.reference(), work.rows)
+    reference = work.reference()
+    # bitsandbytes' kernel for such processors rounds to bf16, and takes only even sizes.
+    for module in reference.modules():
+        module.support_avx512bf16_for_cpu = False
+    runs.assert_log_probabilities_match(work.log_probabilities(), reference, work.rows)
 
 
 @pytest.mark.parametrize("case", ["nf4-double", "nf4-conv1d", "fp8"])

@@ -10,7 +10,7 @@ from pathlib import Path
 
 import pytest
 from huggingface_hub import hf_hub_download
-from llama_cpp_source import CACHE, VERSION, VOCABULARIES, vocabulary_file
+from llama_cpp_source import CACHE, VERSION, VOCABULARIES, locked_cache, vocabulary_file
 from tokenizers import AddedToken, Regex, Tokenizer, decoders, models, normalizers, processors
 from tokenizers import pre_tokenizers as pre
 from tokenizers.trainers import BpeTrainer
@@ -151,11 +151,12 @@ def from_gguf(path):
 def gguf_folder(name):
     """Converting takes seconds, so the result is kept."""
     folder = CACHE / f"tokenizers-{VERSION}" / name
-    if not (folder / "tokenizer.json").exists():
-        folder.mkdir(parents=True, exist_ok=True)
-        tokenizer = from_gguf(vocabulary_file(name))
-        tokenizer.save(str(folder / "unfinished"), pretty=False)
-        (folder / "unfinished").replace(folder / "tokenizer.json")
+    source = vocabulary_file(name)
+    with locked_cache():
+        if not (folder / "tokenizer.json").exists():
+            folder.mkdir(parents=True, exist_ok=True)
+            from_gguf(source).save(str(folder / "unfinished"), pretty=False)
+            (folder / "unfinished").replace(folder / "tokenizer.json")
     return folder
 
 

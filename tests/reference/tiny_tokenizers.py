@@ -2,13 +2,14 @@
 
 import io
 import json
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 
 import sentencepiece
 from sentencepiece import sentencepiece_model_pb2
 from tokenizers import AddedToken, Regex, Tokenizer, decoders, models, normalizers, processors
 from tokenizers import pre_tokenizers as pre
 from tokenizers.trainers import BpeTrainer
+from transformers.integrations.gguf.gguf_tokenizer_mapping import GGUF_PRE_TOKENIZER_SPLITS
 from transformers.tokenization_utils_base import generate_merges
 
 # Runs of spaces, digits and contractions, so that merges reach across any cut that is left out.
@@ -167,6 +168,22 @@ STYLES = {
     ),
 }
 STYLES |= {"qwen3": STYLES["qwen2"], "gemma2": STYLES["gemma"], "gemma3": STYLES["gemma"]}
+
+
+def _recut(family, name, **changes):
+    return replace(STYLES[family], pre=name, cuts=GGUF_PRE_TOKENIZER_SPLITS[name], **changes)
+
+
+STYLES |= {
+    "mixtral": STYLES["mistral"],
+    "deepseek": STYLES["llama"],
+    "glm4_moe": replace(STYLES["glm4"], last=[*_GLM, "<|observation|>"]),
+    "gpt_oss": _recut("smollm3", "gpt-4o", ignore_merges=False),
+    "llama4": _recut("llama", "llama4", ignore_merges=False),
+    "minimax_m2": _recut("smollm3", "minimax-m2", ignore_merges=False, nfc=True),
+    "qwen3_5": _recut("qwen2", "qwen35"),
+    "qwen4": _recut("qwen2", "qwen35"),
+}
 
 
 def train_pieces(style, size, corpus=CORPUS, **options):

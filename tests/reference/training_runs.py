@@ -200,3 +200,24 @@ def assert_logs_match(actual, expected):
     assert column(actual, "lr") == pytest.approx(column(expected, "lr"), rel=1e-9, abs=1e-15)
     assert column(actual, "loss") == pytest.approx(column(expected, "loss"), abs=1e-3)
     assert column(actual, "grad_norm") == pytest.approx(column(expected, "grad_norm"), rel=1e-3)
+
+
+class FileJob(Job):
+    """Graft gets a GGUF file, and the references get the folder that it stands for."""
+
+    def __init__(self, graft, place, file, folder, adapter=None):
+        super().__init__(graft, place, file, tiny_models.random_rows(folder), adapter)
+        self.original = folder
+
+    def reference(self):
+        return tiny_models.load(self.original, self.adapter)
+
+    def open(self, run):
+        return tiny_models.load(self.original, run) if self.adapter else tiny_models.load(run)
+
+    def check_scores(self, *flags):
+        assert_log_probabilities_match(self.log_probabilities(*flags), self.reference(), self.rows)
+
+    def check_gradient(self, *flags):
+        expected = reference_gradient(self.reference(), self.rows)
+        assert_tensors_match(self.gradient("run", *flags), expected)

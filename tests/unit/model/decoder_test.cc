@@ -18,7 +18,6 @@ namespace {
 using Floats = std::vector<float>;
 
 constexpr float kLossScale = 0.3F;
-constexpr float kDropout = 0.25F;
 /// More than one slice of the head.
 constexpr Index kLargeVocabulary = 1601;
 /// A result lies behind about a hundred f32 roundings of 6e-8, which the blocks amplify a little.
@@ -101,6 +100,8 @@ ModelSpec without_choices(ModelSpec spec) {
 class DecoderTest : public ::testing::TestWithParam<Kind> {
  protected:
   static ModelSpec spec() { return tiny_spec(GetParam()); }
+  /// The experts' LoRA has none.
+  static float usual_dropout() { return GetParam() == Kind::Hybrid ? 0 : 0.25F; }
 
   /// Checks each tensor that `trains` along a random direction, and that the others get nothing.
   static void expect_true_gradients(const ModelSpec& spec, const Selection& has_lora,
@@ -148,7 +149,7 @@ TEST_P(DecoderTest, GradientsOfAllWeights) {
 
 TEST_P(DecoderTest, GradientsOfLora) {
   expect_true_gradients(spec(), in_blocks, lora, 0);
-  expect_true_gradients(spec(), everything, lora, kDropout);
+  expect_true_gradients(spec(), everything, lora, usual_dropout());
 }
 
 TEST_P(DecoderTest, GradientsThroughAHeadOfSeveralSlices) {
@@ -161,7 +162,7 @@ TEST_P(DecoderTest, GradientsThroughAHeadOfSeveralSlices) {
 
 TEST_P(DecoderTest, AGradientDoesNotDependOnWhatElseTrains) {
   const auto backend = cpu();
-  for (const float dropout : {0.0F, kDropout}) {
+  for (const float dropout : {0.0F, usual_dropout()}) {
     TinyModel model(spec(), everything);
     const Batch batch = batch_of(random_rows({9, 3}, model.spec().vocabulary), dropout);
     model.train_only(everything);
@@ -186,7 +187,7 @@ TEST_P(DecoderTest, AGradientDoesNotDependOnWhatElseTrains) {
 
 TEST_P(DecoderTest, TheCpuBackendAgreesWithTheReference) {
   TinyModel model(tiny_spec(GetParam(), kLargeVocabulary), in_blocks);
-  const Batch batch = batch_of(random_rows({70, 2, 9}, kLargeVocabulary), kDropout);
+  const Batch batch = batch_of(random_rows({70, 2, 9}, kLargeVocabulary), usual_dropout());
   for (const auto trains : {lora, everything}) {
     model.train_only(trains);
     const Result expected = train(model, *make_reference_backend(DType::F32), batch);
@@ -199,7 +200,7 @@ TEST_P(DecoderTest, TheCpuBackendAgreesWithTheReference) {
 
 TEST_P(DecoderTest, CheckpointingAndThreadsChangeNoBit) {
   TinyModel model(spec(), in_blocks);
-  const Batch batch = batch_of(random_rows({150, 2, 31}, model.spec().vocabulary), kDropout);
+  const Batch batch = batch_of(random_rows({150, 2, 31}, model.spec().vocabulary), usual_dropout());
   for (const DType compute : {DType::F32, DType::BF16}) {
     for (const auto trains : {lora, everything}) {
       model.train_only(trains);
@@ -220,19 +221,20 @@ TEST_P(DecoderTest, RowsTogetherGiveWhatTheyGiveApart) {
   const std::vector<Row> rows = random_rows({40, 2, 1, 7}, model.spec().vocabulary);
   Result apart;
   for (const Row& row : rows) {
-    const auto logprobs = decoder.train(batch_of({&row, 1}, kDropout), {kLossScale});
+    const auto logprobs = decoder.train(batch_of({&row, 1}, usual_dropout()), {kLossScale});
     apart.logprobs.insert(apart.logprobs.end(), logprobs.begin(), logprobs.end());
   }
   apart.gradients = model.take_gradients();
-  expect_near(train(model, decoder, batch_of(rows, kDropout)), apart, model);
-  EXPECT_NE(copy_of(decoder.score(batch_of(rows, kDropout))),
+  expect_near(train(model, decoder, batch_of(rows, usual_dropout())), apart, model);
+  if (usual_dropout() == 0) return;
+  EXPECT_NE(copy_of(decoder.score(batch_of(rows, usual_dropout()))),
             copy_of(decoder.score(batch_of(rows))))
       << "dropout does nothing";
 }
 
 TEST_P(DecoderTest, APassIgnoresWhatTheLastOneLeftBehind) {
   TinyModel model(spec(), everything);
-  const Batch batch = batch_of(random_rows({9, 5}, model.spec().vocabulary), kDropout);
+  const Batch batch = batch_of(random_rows({9, 5}, model.spec().vocabulary), usual_dropout());
   for (const DType compute : {DType::F32, DType::BF16}) {
     model.train_only(everything);
     const Result expected = train(model, *cpu(compute), batch);
@@ -318,7 +320,7 @@ TEST_P(DecoderTest, AWarmPassAllocatesNothing) {
   for (const DType compute : {DType::F32, DType::BF16}) {
     const auto backend = cpu(compute, 2);
     Decoder decoder(model.spec(), model.weights(), *backend);
-    Batch batch{.dropout = kDropout};
+    Batch batch{.dropout = usual_dropout()};
     Batch cached = cache.batch();
     const auto allocations = [&] {
       const std::int64_t before = allocation_count();

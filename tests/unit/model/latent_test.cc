@@ -40,8 +40,7 @@ double log_probability(std::span<const float> logits, TokenId token) {
 TEST(LatentAttention, AbsorbsQuantizedWeightsAndLoraInABatchOfOldAndNewSequences) {
   constexpr Index kSequences = 140;
   constexpr Index kLength = 6;
-  const TinyModel model(many_heads(), [](const Tensor&) { return true; });
-  const ModelSpec& spec = model.spec();
+  const ModelSpec spec = many_heads();
   std::vector<Row> rows = random_rows(std::vector<Index>(kSequences, kLength + 1), spec.vocabulary);
   for (Row& row : rows) std::fill(row.labels.begin(), row.labels.end() - 1, kNoLabel);
   const auto backend = make_cpu_backend(DType::F32, supported_isas().back(), 2);
@@ -49,7 +48,8 @@ TEST(LatentAttention, AbsorbsQuantizedWeightsAndLoraInABatchOfOldAndNewSequences
 
   for (const DType type : {DType::Q8_0, DType::Q4_0}) {
     SCOPED_TRACE(dtype_name(type));
-    Weights weights = model.weights();
+    TinyModel model(spec, [](const Tensor&) { return true; });
+    Weights& weights = model.weights();
     Matrix& up = weights[std::ranges::find(model.tensors(), Role::LatentUp,
                                            [](const Tensor& t) { return t.spec.role; })
                              ->module]

@@ -55,6 +55,7 @@ class TinyModel {
 
   const ModelSpec& spec() const { return spec_; }
   const Weights& weights() const { return weights_; }
+  Weights& weights() { return weights_; }
   const std::vector<Tensor>& tensors() const { return tensors_; }
 
   /// Freezes all other tensors.

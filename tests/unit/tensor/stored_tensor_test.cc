@@ -10,11 +10,11 @@
 namespace graft {
 namespace {
 
-// Below 127, so that neither FP8's codes nor the exponents are NaN.
+// Small enough that no code, exponent or f16 scale is NaN.
 std::vector<std::byte> random_bytes(Index count) {
   Random random(count);
   std::vector<std::byte> bytes(count);
-  for (std::byte& byte : bytes) byte = static_cast<std::byte>(random.below(127));
+  for (std::byte& byte : bytes) byte = static_cast<std::byte>(random.below(124));
   return bytes;
 }
 

@@ -65,7 +65,8 @@ struct ProductKernels {
 
   /// Rounds and, if need be, transposes a float `b`. Pads with zeros to whole words and vectors.
   void (*pack)(const Matrix& b, const Panels& to);
-  /// Every term's panels must be `panel_width(out.cols)` wide, or `widest_panel`.
+  /// Every term's panels must be `panel_width(out.cols)` wide, or `widest_panel`. A single panel
+  /// may have any width from that up.
   void (*multiply)(std::span<const PackedTerm> terms, const Epilogue& epilogue);
   /// sums += a b without packing, for a row-major `a` and a column-major `b`.
   void (*add_dots)(const Term& term, const Matrix& sums);
