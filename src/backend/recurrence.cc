@@ -38,6 +38,7 @@ void check(const Convolution& op, DType compute) {
          "a convolution's input and output to be alike and apart, in the compute type");
   ensure(is(op.weight, DType::F32, op.x.cols, op.taps()) && op.taps() > 0 && op.dilation > 0,
          "a convolution to have taps for each channel, and a dilation from 1");
+  ensure(op.taps() <= Convolution::kMaxTaps, "a convolution's taps to be within the limit");
   ensure(op.function != Nonlinearity::SoftCap, "no soft cap after a convolution");
   check_spans(op.spans, op.x.rows, op.past_inputs, op.history() * op.x.cols);
 }

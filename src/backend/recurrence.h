@@ -11,6 +11,8 @@ namespace graft {
 
 /// Within each span and channel, y[t] = f(the sum over j of weight[j] * x[t - lag(j)]).
 struct Convolution {
+  static constexpr Index kMaxTaps = 64;
+
   static constexpr auto kGroup = &Backend::recurrence;
 
   Matrix x;       // [tokens, channels], compute

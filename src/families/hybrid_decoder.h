@@ -1,5 +1,6 @@
 #pragma once
 
+#include "backend/recurrence.h"
 #include "families/routing.h"
 
 // What Qwen3-Next shares with its successors: most blocks mix by the gated delta rule and the
@@ -7,7 +8,7 @@
 namespace graft {
 
 inline constexpr Index kMaxDeltaHeadSize = 1024;
-inline constexpr Index kMaxTaps = 64;
+inline constexpr Index kMaxTaps = Convolution::kMaxTaps;
 
 /// With a projection for each of the delta rule's inputs.
 inline constexpr ModuleNames kHybridNames = kExpertNames.with({

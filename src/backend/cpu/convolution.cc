@@ -5,7 +5,7 @@
 namespace graft::cpu {
 namespace {
 
-// The sums of this many channels stay in the first cache from tap to tap.
+// The sums of this many channels stay in the first cache.
 constexpr Index kChannels = 1024;
 constexpr Index kChannelsPerTask = 256;
 
@@ -33,29 +33,31 @@ Row input(const Convolution& op, const Span& span, Index t, Index col) {
 // For each run of channels, calls `finish(sums, col)` with the sum over the taps of their weights
 // times `source(tap, col)`.
 template <class Source, class Finish>
-void sum_taps(const RowKernels& rows, const Matrix& taps, const Source& source,
+void sum_taps(const DeltaKernels& kernels, const Matrix& taps, const Source& source,
               const Finish& finish) {
   alignas(64) std::array<float, kChannels> values;
+  std::array<Tap, Convolution::kMaxTaps> present;
   for (Index col = 0; col < taps.cols; col += kChannels) {
     const Index count = std::min(kChannels, taps.cols - col);
     const Matrix sums = Matrix::dense(values.data(), DType::F32, 1, count);
-    std::fill_n(values.begin(), count, 0.0F);
+    std::size_t used = 0;
     for (Index tap = 0; tap < taps.rows; ++tap) {
       const Row from = source(tap, col);
-      if (from) rows.add_products(from, row_of(taps, tap, col), row_of(sums, 0), count);
+      if (from) present.at(used++) = {from, taps.floats(tap) + col};
     }
+    kernels.sum_taps(std::span(present).first(used), values.data(), count);
     finish(sums, col);
   }
 }
 
 template <class Finish>
-void convolve_row(const RowKernels& rows, const Convolution& op, const Matrix& taps, Index row,
+void convolve_row(const DeltaKernels& kernels, const Convolution& op, const Matrix& taps, Index row,
                   const Finish& finish) {
   const Span& span = span_of(op, row);
   const auto source = [&](Index tap, Index col) {
     return input(op, span, row - span.begin - op.lag(tap), col);
   };
-  sum_taps(rows, taps, source, finish);
+  sum_taps(kernels, taps, source, finish);
 }
 
 void remember_inputs(const RowKernels& rows, const Convolution& op, const Span& span) {
@@ -94,7 +96,7 @@ void RecurrenceRunner::run(const Convolution& op) {
   const Matrix taps =
       by_tap(op.weight, workers_.shared.reserve(storage_bytes(DType::F32, op.weight.size())));
   workers_.for_rows(op.x.rows, op.x.cols, [&](Index row) {
-    convolve_row(rows, op, taps, row, [&](const Matrix& sums, Index col) {
+    convolve_row(delta_, op, taps, row, [&](const Matrix& sums, Index col) {
       rows.activation({.function = op.function, .x = sums, .y = op.y.block(row, 1, col, sums.cols)},
                       0);
     });
@@ -117,7 +119,7 @@ void RecurrenceRunner::run(const ConvolutionBackward& op) {
   const Matrix taps = by_tap(forward.weight, memory.at(tokens));
 
   workers_.for_rows(tokens, channels, [&](Index row) {
-    convolve_row(rows, forward, taps, row, [&](const Matrix& sums, Index col) {
+    convolve_row(delta_, forward, taps, row, [&](const Matrix& sums, Index col) {
       rows.activation_backward({.function = forward.function,
                                 .x = sums,
                                 .dy = op.dy.block(row, 1, col, sums.cols),
@@ -131,7 +133,7 @@ void RecurrenceRunner::run(const ConvolutionBackward& op) {
       const Index later = row + forward.lag(tap);
       return later < span.begin + span.length ? row_of(dsums, later, col) : Row{};
     };
-    sum_taps(rows, taps, reader, [&](const Matrix& sums, Index col) {
+    sum_taps(delta_, taps, reader, [&](const Matrix& sums, Index col) {
       rows.blend(row_of(sums, 0), 1, row_of(op.dx, row, col), 0, sums.cols);
     });
   });

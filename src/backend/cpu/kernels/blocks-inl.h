@@ -180,12 +180,7 @@ HWY_INLINE void spill(Values& values) {
 
 template <int Bytes>
 HWY_INLINE void prefetch_ahead(const void* here, Index bytes_ahead) {
-  // An address beyond the tensor does no harm, but a pointer may not hold one.
-  const std::uintptr_t start = reinterpret_cast<std::uintptr_t>(here) + bytes_ahead;
-  unrolled<Bytes, 64>([&](int at) GRAFT_LAMBDA {
-    // NOLINTNEXTLINE(performance-no-int-to-ptr)
-    __builtin_prefetch(reinterpret_cast<const void*>(start + at));
-  });
+  unrolled<Bytes, 64>([&](int at) GRAFT_LAMBDA { prefetch(here, bytes_ahead + at); });
 }
 
 }  // namespace graft::cpu::HWY_NAMESPACE

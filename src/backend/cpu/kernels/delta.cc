@@ -13,6 +13,32 @@ namespace {
 static_assert(kChunkTokens % kLanes == 0, "a tile's row is whole vectors");
 
 template <int Vectors, class Extent>
+HWY_INLINE void sum_tap_columns(std::span<const Tap> taps, float* sums, Index col, Extent extent) {
+  Floats totals[Vectors];
+#pragma GCC unroll 8
+  for (int v = 0; v < Vectors; ++v) totals[v] = splat(0);
+  for (const Tap& tap : taps) {
+#pragma GCC unroll 8
+    for (int v = 0; v < Vectors; ++v) {
+      const Floats weights = load(f32_row(tap.weights), col + v * kLanes, extent);
+      totals[v] = hn::MulAdd(load(tap.input, col + v * kLanes, extent), weights, totals[v]);
+    }
+  }
+#pragma GCC unroll 8
+  for (int v = 0; v < Vectors; ++v) store(totals[v], f32_row(sums), col + v * kLanes, extent);
+}
+
+void sum_taps(std::span<const Tap> taps, float* sums, Index count) {
+  constexpr int kVectors = 4;
+  Index col = 0;
+  for (; col + kVectors * kLanes <= count; col += kVectors * kLanes) {
+    sum_tap_columns<kVectors>(taps, sums, col, Whole{});
+  }
+  for_vectors(count - col, [&](Index at, auto extent)
+                               GRAFT_LAMBDA { sum_tap_columns<1>(taps, sums, col + at, extent); });
+}
+
+template <int Vectors, class Extent>
 HWY_INLINE void add_columns(const float* factors, Index step, const Matrix& rows, float* sums,
                             Index col, Extent extent) {
   Floats totals[Vectors];
@@ -96,7 +122,11 @@ void fade_scores_backward(const Matrix& shares, const Matrix& scores, const Matr
 }
 
 DeltaKernels make_delta_kernels(Isa isa) {
-  return {product_kernels(isa, DType::F32), row_kernels(isa), add_rows, fade_scores,
+  return {product_kernels(isa, DType::F32),
+          row_kernels(isa),
+          sum_taps,
+          add_rows,
+          fade_scores,
           fade_scores_backward};
 }
 

@@ -12,6 +12,11 @@ inline constexpr Index kChunkTokens = 32;
 /// numbers.
 inline constexpr float kForgotten = 0x1p-40F;
 
+struct Tap {
+  Row input;
+  const float* weights = nullptr;
+};
+
 /// All in f32. A tile's rows have kChunkTokens values, one for each token j of a chunk. `scores`
 /// is a tile with a row for each token i as a key, and below those one for each as a query.
 struct DeltaKernels {
@@ -19,6 +24,8 @@ struct DeltaKernels {
   ProductKernels product;
   RowKernels row;
 
+  /// sums = the sum of each tap's input times its weights, column by column.
+  void (*sum_taps)(std::span<const Tap> taps, float* sums, Index count);
   /// sums += factors[j * step] * rows[j], for each j.
   void (*add_rows)(const float* factors, Index step, const Matrix& rows, float* sums);
   /// Sets shares[i][j] to the product of `kept` over the tokens in (j, i], or 0 if j > i, and

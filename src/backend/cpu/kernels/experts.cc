@@ -21,6 +21,24 @@ HWY_INLINE void widen(Row from, Index count, float* to) {
                          GRAFT_LAMBDA { store(load(from, at, extent), f32_row(to), at); });
 }
 
+// A token's rows lie far apart, so each is asked for while the last token's is read.
+class SlotRow {
+ public:
+  HWY_INLINE SlotRow(const Matrix& rows, Integers places, Index slot, Index chosen, Index col)
+      : own_(row_of(rows, place_of(places, slot), col)),
+        next_(rows.at(place_of(places, slot + chosen < rows.rows ? slot + chosen : slot), col)) {}
+
+  template <class Extent>
+  HWY_INLINE Floats at(Index col, Extent extent) const {
+    prefetch(next_, float_bytes(own_.type, col));
+    return load(own_, col, extent);
+  }
+
+ private:
+  Row own_;
+  const std::byte* next_;
+};
+
 void combine(const Combine& op, Index token) {
   const Index chosen = op.chosen();
   for (Index first = 0; first < op.out.cols; first += kRun) {
@@ -28,11 +46,11 @@ void combine(const Combine& op, Index token) {
     HWY_ALIGN float memory[kRun];
     const Row sums = f32_row(memory);
     for (Index slot = 0; slot < chosen; ++slot) {
-      const Row row = row_of(op.rows, place_of(op.places, token * chosen + slot), first);
+      const SlotRow row(op.rows, op.places, token * chosen + slot, chosen, first);
       const Floats weight = splat(op.weights ? op.weights.floats(token)[slot] : 1);
       for_vectors(count, [&](Index at, auto extent) GRAFT_LAMBDA {
         const Floats before = slot == 0 ? splat(0) : load(sums, at);
-        store(hn::MulAdd(weight, load(row, at, extent), before), sums, at);
+        store(hn::MulAdd(weight, row.at(at, extent), before), sums, at);
       });
     }
     const Row out = row_of(op.out, token, first);
@@ -58,7 +76,10 @@ void serial_gradient(const CombineGradient& op, Index token) {
       widen(row_of(op.dy, token, first), count, dy);
       for (Index chain = 0; chain < kChains; ++chain) {
         const Index own = token * chosen + slot + std::min(chain, chains - 1);
-        widen(row_of(op.rows, place_of(op.places, own), first), count, rows[chain]);
+        const SlotRow row(op.rows, op.places, own, chosen, first);
+        for_vectors(count, [&](Index at, auto extent) GRAFT_LAMBDA {
+          store(row.at(at, extent), f32_row(rows[chain]), at);
+        });
       }
       for (Index col = 0; col < count; ++col) {
 #pragma GCC unroll 8

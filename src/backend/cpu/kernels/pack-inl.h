@@ -14,6 +14,38 @@
 HWY_BEFORE_NAMESPACE();
 namespace graft::cpu::HWY_NAMESPACE {
 
+inline constexpr Index kLineBytes = 64;
+
+/// Asks for a block's lines one by one in the order of their addresses, ahead of their use. On Zen
+/// 4, weights then arrive twice as fast as when they are asked for in bursts, into the first cache.
+class ReadAhead {
+ public:
+  /// For runs of `run_bytes`, `stride` bytes apart, with a start of `lead` runs.
+  HWY_INLINE ReadAhead(const std::byte* block, Index run_bytes, Index stride, Index lead)
+      : block_(block), run_bytes_(run_bytes), stride_(stride), run_(lead * stride) {}
+
+  /// Keeps pace with the use of `Bytes` more.
+  template <Index Bytes>
+  HWY_INLINE void advance() {
+#pragma GCC unroll 2
+    for (Index done = 0; done < Bytes; done += kLineBytes) {
+      prefetch(block_, run_ + at_);
+      at_ += std::min(Bytes, kLineBytes);
+      if (at_ >= run_bytes_) {
+        at_ = 0;
+        run_ += stride_;
+      }
+    }
+  }
+
+ private:
+  const std::byte* block_;
+  Index run_bytes_;
+  Index stride_;
+  Index run_;
+  Index at_ = 0;
+};
+
 /// Each round moves the lowest bit of the lane's index to the top of the vector's, and back.
 HWY_INLINE void transpose(Floats (&square)[kLanes]) {
 #pragma GCC unroll 4
@@ -32,7 +64,7 @@ HWY_INLINE void transpose(Floats (&square)[kLanes]) {
 template <DType Stored>
 HWY_INLINE Floats join_bf16(Floats first, Floats second) {
   if constexpr (Stored != DType::BF16) {
-    first = round_to_bf16(first);
+    first = round_high_half(first);
     second = round_to_bf16(second);
   }
   return floats_of(hn::ShiftRight<16>(bits_of(first)) | bits_of(second));
@@ -42,10 +74,9 @@ HWY_INLINE Floats join_bf16(Floats first, Floats second) {
 template <DType Compute, DType Stored>
 HWY_NOINLINE void pack_rows(const Matrix& b, const Panels& to) {
   constexpr Index kDepth = Compute == DType::F32 ? 1 : 2;
-  // A block's rows are too short and too far apart for the hardware to prefetch.
   constexpr Index kRowsAhead = 16;
   const Index stride = storage_bytes(Stored, b.row_stride);
-  const Index row_bytes = storage_bytes(Stored, b.cols);
+  ReadAhead ahead(b.data, storage_bytes(Stored, b.cols), stride, kRowsAhead);
   const Index cols = b.cols;
   const Index width = to.width;
   const Index panel_bytes = to.panel_bytes();
@@ -53,13 +84,12 @@ HWY_NOINLINE void pack_rows(const Matrix& b, const Panels& to) {
   for (Index word = 0; word < words; ++word) {
     const Index row = word * kDepth;
     std::byte* from = b.data + row * stride;
-    for (Index ahead = kRowsAhead; ahead < std::min(kRowsAhead + kDepth, b.rows - row); ++ahead) {
-      for (Index at = 0; at < row_bytes; at += 64) __builtin_prefetch(from + ahead * stride + at);
-    }
+    const bool reads_ahead = row + kRowsAhead < b.rows;
     const bool has_second = row + 1 < b.rows;
     std::byte* out = to.data + word * width * kWordBytes;
     Index within = 0;
     for_vectors(cols, [&](Index col, auto extent) GRAFT_LAMBDA {
+      if (reads_ahead) ahead.advance<storage_bytes(Stored, kDepth * kLanes)>();
       Floats values = load({from, Stored}, col, extent);
       if constexpr (Compute == DType::BF16) {
         const Floats second = has_second ? load({from + stride, Stored}, col, extent) : splat(0);
@@ -101,14 +131,14 @@ HWY_NOINLINE void pack_columns(const Matrix& b, const Panels& to) {
   const Index stride = storage_bytes(Stored, b.col_stride);
   const Index width = to.width;
   const Index words = word_count(Compute, b.rows);
+  ReadAhead ahead(b.data, storage_bytes(Stored, b.rows), stride, kLanes);
   for (Index col = 0; col < b.cols; col += kLanes) {
     const Row out = f32_row(to.data + col / width * to.panel_bytes() + col % width * kWordBytes);
     const Index cols = std::min(kLanes, b.cols - col);
-    const Index ahead = col + 2 * kLanes <= b.cols ? kLanes * stride : 0;
+    const bool reads_ahead = col + kLanes < b.cols;
     for (Index row = 0; row < b.rows; row += kDepth) {
       std::byte* from = b.data + col * stride + storage_bytes(Stored, row);
       Index step = stride;
-      Index prefetch = ahead;
       std::byte padded[kLanes * kBytes];
       if (cols < kLanes || row + kDepth > b.rows) {
         std::memset(padded, 0, sizeof padded);
@@ -116,12 +146,11 @@ HWY_NOINLINE void pack_columns(const Matrix& b, const Panels& to) {
         for (Index i = 0; i < cols; ++i) std::memcpy(padded + i * kBytes, from + i * stride, bytes);
         from = padded;
         step = kBytes;
-        prefetch = 0;
       }
       Floats square[kLanes];
 #pragma GCC unroll 16
       for (Index i = 0; i < kLanes; ++i) {
-        __builtin_prefetch(from + i * step + prefetch);
+        if (reads_ahead) ahead.advance<kBytes>();
         square[i] = load_words<kPairs, Stored>(from + i * step);
       }
       transpose(square);

@@ -16,6 +16,10 @@ constexpr int kTileVectors = HWY_TARGET == HWY_AVX3 || HWY_ARCH_ARM_A64 ? 4 : 2;
 struct F32Words {
   static constexpr int kParts = 1;
   static constexpr int kValuesPerPart = 1;
+  static HWY_INLINE void store_bf16(Floats first, Floats second, std::byte* to) {
+    store(first, {to, DType::BF16}, 0);
+    store(second, {to, DType::BF16}, kLanes);
+  }
   static HWY_INLINE Floats part(Floats words, int /*index*/) { return words; }
   static HWY_INLINE Floats multiply_add(Floats a, Floats b, Floats sum) {
 #if HWY_TARGET == HWY_AVX2 || HWY_TARGET == HWY_AVX3
@@ -38,6 +42,11 @@ struct WidenedBf16Words : F32Words {
 #if HWY_TARGET == HWY_AVX3
 struct NativeBf16Words : F32Words {
   static constexpr int kValuesPerPart = 2;
+  // Like the multiplication, it takes subnormal numbers for zero.
+  static HWY_INLINE void store_bf16(Floats first, Floats second, std::byte* to) {
+    asm("vcvtne2ps2bf16 %0, %1, %0" : "+v"(first.raw) : "v"(second.raw));
+    store(first, f32_row(to), 0);
+  }
   // The intrinsic would need a target that Highway lacks.
   static HWY_INLINE Floats multiply_add(Floats a, Floats b, Floats sum) {
     asm("vdpbf16ps %2, %1, %0" : "+v"(sum.raw) : "v"(a.raw), "v"(b.raw));
@@ -90,7 +99,10 @@ class Tile {
     Index at = 0;
     // Constant steps leave little but multiply-adds to issue, which counts on a shared core.
     if (a_step == kWordBytes && b_step == kPanelStep) {
+      // Each panel asks for one of the next strip's rows.
+      const Index ahead = (Rows + panel % Rows) * term.a.row_stride;
       for (; words >= 4; words -= 4, at += 4 * kWordBytes, b += 4 * kPanelStep) {
+        prefetch(a[0], ahead + at);
 #pragma GCC unroll 4
         for (int i = 0; i < 4; ++i) add_word(a, at + i * kWordBytes, b + i * kPanelStep);
       }
@@ -98,7 +110,7 @@ class Tile {
     for (; words > 0; --words, at += a_step, b += b_step) add_word(a, at, b);
   }
 
-  // For a whole tile of f32 without a bias.
+  // For a whole tile without a bias.
   HWY_INLINE void finish_directly(const Epilogue& epilogue, Index row, Index col) {
     const Floats alpha = splat(epilogue.alpha);
     for_each([&](int /*row*/, int /*vector*/, Floats& sum) GRAFT_LAMBDA { sum *= alpha; });
@@ -118,7 +130,11 @@ class Tile {
       }
     }
     const Index stride = epilogue.out.row_stride;
-    write(epilogue.out.floats() + row * stride + col, stride);
+    if (epilogue.out.type == DType::F32) {
+      write(epilogue.out.floats() + row * stride + col, stride);
+    } else {
+      write_bf16(epilogue.out.at(row, col), float_bytes(DType::BF16, stride));
+    }
   }
 
   HWY_INLINE void write(float* to, Index stride) {
@@ -136,6 +152,15 @@ class Tile {
 #pragma GCC unroll 4
       for (int v = 0; v < Vectors; ++v) body(r, v, sums_[r][v]);
     }
+  }
+
+  HWY_INLINE void write_bf16(std::byte* to, Index row_bytes) {
+    for_each([&](int r, int v, Floats& sum) GRAFT_LAMBDA {
+      std::byte* place = to + r * row_bytes + float_bytes(DType::BF16, v * kLanes);
+      if (v % 2 == 1) return;
+      if (v + 1 == Vectors) return store(sum, {place, DType::BF16}, 0);
+      Arithmetic::store_bf16(sum, sums_[r][v + 1], place);
+    });
   }
 
   HWY_INLINE void add_word(const std::byte* (&a)[Rows], Index at, const std::byte* b) {
@@ -171,14 +196,14 @@ HWY_NOINLINE void multiply_strip(std::span<const PackedTerm> terms, const Epilog
   constexpr Index kCols = Vectors * kLanes;
   const Matrix out = epilogue.out;
   const Index rows = std::min<Index>(Rows, out.rows - row);
-  const bool plain = rows == Rows && out.type == DType::F32 && !epilogue.bias;
+  const bool plain = rows == Rows && !epilogue.bias;
   // A long sum's output is far out in the caches, and the sum lasts long enough to fetch it.
   const bool fetch = !terms.empty() && terms[0].b.words > kQueryBlock;
   for (Index panel = first; panel < end; ++panel) {
     const Index col = panel * kTileVectors * kLanes;
     const Index cols = std::min(kCols, out.cols - col);
     for (Index r = 0; fetch && r < rows; ++r) {
-      for (Index at = 0; at < float_bytes(out.type, cols); at += 64) {
+      for (Index at = 0; at < float_bytes(out.type, cols); at += kLineBytes) {
         __builtin_prefetch(out.at(row + r, col) + at, 1);
       }
     }

@@ -171,32 +171,21 @@ HWY_INLINE Point sigmoid(Floats x) {
   return {hn::IfThenElse(x < splat(0), smaller, larger), smaller * larger};
 }
 
-// SiLU and GELU are both x * sigmoid(z), with z = x * (linear + cubic * x^2).
-class SigmoidGate {
- public:
-  explicit HWY_INLINE SigmoidGate(Nonlinearity function)
-      : linear_(function == Nonlinearity::Silu ? 1 : kGeluLinear),
-        cubic_(function == Nonlinearity::Silu ? 0 : kGeluLinear * 0.044715F) {}
+HWY_INLINE Point silu(Floats x) {
+  const Point gate = sigmoid(x);
+  return {x * gate.value, hn::MulAdd(x, gate.slope, gate.value)};
+}
 
-  HWY_INLINE Point at(Floats x) const {
-    const Floats cubic = splat(cubic_) * x * x;
-    const Floats z = x * (splat(linear_) + cubic);
-    const Floats small = exp2(hn::Abs(z) * splat(-kLog2E));
-    const Floats larger = splat(1) / (splat(1) + small);
-    const Floats smaller = small * larger;
-    const Floats gate = hn::IfThenElse(z < splat(0), smaller, larger);
-    // Where the sigmoid is flat, dz/dx may have overflowed.
-    const Floats dz =
-        hn::IfThenZeroElse(small == splat(0), hn::MulAdd(splat(3), cubic, splat(linear_)));
-    return {x * gate, hn::MulAdd(x * smaller * larger, dz, gate)};
-  }
-
- private:
-  static constexpr float kGeluLinear = 2 * std::numbers::sqrt2 * std::numbers::inv_sqrtpi;
-
-  float linear_;
-  float cubic_;
-};
+// Its tanh form is x * sigmoid(z), with z = x * (linear + cubic * x^2).
+HWY_INLINE Point gelu(Floats x) {
+  constexpr float kLinear = 2 * std::numbers::sqrt2 * std::numbers::inv_sqrtpi;
+  const Floats cubic = splat(kLinear * 0.044715F) * x * x;
+  const Point gate = sigmoid(x * (splat(kLinear) + cubic));
+  // Where the sigmoid is flat, dz/dx may have overflowed.
+  const Floats dz =
+      hn::IfThenZeroElse(gate.slope == splat(0), hn::MulAdd(splat(3), cubic, splat(kLinear)));
+  return {x * gate.value, hn::MulAdd(x * gate.slope, dz, gate.value)};
+}
 
 void activation(const Activation& op, Index row) {
   const Row x = row_of(op.x, row);
@@ -204,6 +193,8 @@ void activation(const Activation& op, Index row) {
   const Row y = row_of(op.y, row);
   const auto apply = [&](const auto& function) GRAFT_LAMBDA {
     for_vectors(op.x.cols, [&](Index at, auto extent) GRAFT_LAMBDA {
+      read_ahead(x, at);
+      if (up) read_ahead(up, at);
       const Floats value = function(load(x, at, extent));
       store(up ? value * load(up, at, extent) : value, y, at, extent);
     });
@@ -214,9 +205,10 @@ void activation(const Activation& op, Index row) {
     apply([&](Floats values) GRAFT_LAMBDA { return cap * tanh(values * inverse); });
   } else if (op.function == Nonlinearity::Sigmoid) {
     apply([](Floats values) GRAFT_LAMBDA { return sigmoid(values).value; });
+  } else if (op.function == Nonlinearity::Silu) {
+    apply([](Floats values) GRAFT_LAMBDA { return silu(values).value; });
   } else {
-    const SigmoidGate gate(op.function);
-    apply([&](Floats values) GRAFT_LAMBDA { return gate.at(values).value; });
+    apply([](Floats values) GRAFT_LAMBDA { return gelu(values).value; });
   }
 }
 
@@ -228,6 +220,8 @@ void activation_backward(const ActivationBackward& op, Index row) {
   const Row dup = row_of(op.dup, row);
   const auto apply = [&](const auto& function) GRAFT_LAMBDA {
     for_vectors(op.x.cols, [&](Index at, auto extent) GRAFT_LAMBDA {
+      read_ahead(x, at);
+      if (up) read_ahead(up, at);
       const Point point = function(load(x, at, extent));
       Floats gradient = load(dy, at, extent);
       if (up) {
@@ -240,9 +234,10 @@ void activation_backward(const ActivationBackward& op, Index row) {
   };
   if (op.function == Nonlinearity::Sigmoid) {
     apply([](Floats values) GRAFT_LAMBDA { return sigmoid(values); });
+  } else if (op.function == Nonlinearity::Silu) {
+    apply([](Floats values) GRAFT_LAMBDA { return silu(values); });
   } else {
-    const SigmoidGate gate(op.function);
-    apply([&](Floats values) GRAFT_LAMBDA { return gate.at(values); });
+    apply([](Floats values) GRAFT_LAMBDA { return gelu(values); });
   }
 }
 

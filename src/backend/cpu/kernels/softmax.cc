@@ -137,6 +137,7 @@ void fold_logits(const FoldLogits& op, Index row) {
   for_vectors(count, [&](Index at, auto extent) GRAFT_LAMBDA {
     const Floats weight =
         hn::IfThenZeroElse(lane_of(label, at), exp_of_logits(logits, at, extent, max));
+    read_ahead(logits, at);
     others += weight;
     if (weights) store(slope.times(weight, load(logits, at, extent)), weights, at, extent);
   });

@@ -43,13 +43,16 @@ HWY_INLINE Floats high_bf16(Floats words) {
   return floats_of(bits_of(words) & hn::Set(BitsTag(), 0xffff0000));
 }
 
-/// To nearest even, keeping NaN. Highway's own narrowing truncates.
-HWY_INLINE Floats round_to_bf16(Floats values) {
+/// Each word's high half is the nearest bf16, with ties to even and NaN kept. Highway's own
+/// narrowing truncates.
+HWY_INLINE Floats round_high_half(Floats values) {
   const Bits bits = bits_of(values);
   const Bits odd = hn::ShiftRight<16>(bits) & hn::Set(BitsTag(), 1);
   const Floats rounded = floats_of(bits + odd + hn::Set(BitsTag(), 0x7fff));
-  return high_bf16(hn::Or(rounded, hn::VecFromMask(FloatTag(), hn::IsNaN(values))));
+  return hn::IfThenElse(hn::IsNaN(values), floats_of(hn::Set(BitsTag(), 0xffff0000)), rounded);
 }
+
+HWY_INLINE Floats round_to_bf16(Floats values) { return high_bf16(round_high_half(values)); }
 
 template <class Tag>
 HWY_INLINE hn::Vec<Tag> load_bytes(Tag tag, const std::byte* from) {
@@ -89,14 +92,28 @@ HWY_INLINE Floats load(Row row, Index at, Part part) {
   return load({padded, row.type}, 0);
 }
 
+/// Asks for a line in the second cache, which has room for more requests than the first.
+HWY_INLINE void prefetch(const void* here, Index bytes_ahead) {
+  // An address beyond the tensor does no harm, but a pointer may not hold one.
+  const std::uintptr_t address = reinterpret_cast<std::uintptr_t>(here) + bytes_ahead;
+  // NOLINTNEXTLINE(performance-no-int-to-ptr)
+  __builtin_prefetch(reinterpret_cast<const void*>(address), 0, 2);
+}
+
+/// For rows that follow one another in memory.
+HWY_INLINE void read_ahead(Row row, Index at) {
+  prefetch(row.data, float_bytes(row.type, at) + 8192);
+}
+
 /// To f32 or bf16.
 HWY_INLINE void store(Floats values, Row row, Index at, Whole /*extent*/ = {}) {
   if (row.type == DType::F32) {
     hn::StoreU(values, FloatTag(), reinterpret_cast<float*>(row.data) + at);
     return;
   }
-  const Bits half = hn::ShiftRight<16>(bits_of(round_to_bf16(values)));
-  hn::StoreU(hn::TruncateTo(HalfTag(), half), HalfTag(),
+  const hn::Repartition<std::uint16_t, FloatTag> halves;
+  const auto both = hn::BitCast(halves, round_high_half(values));
+  hn::StoreU(hn::LowerHalf(hn::ConcatOdd(halves, both, both)), HalfTag(),
              reinterpret_cast<std::uint16_t*>(row.data) + at);
 }
 
