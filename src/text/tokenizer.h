@@ -43,6 +43,8 @@ class Tokenizer {
   std::optional<TokenId> find(std::string_view token) const;
   /// The token as the vocabulary spells it; empty if `id` has none.
   std::string_view token(TokenId id) const;
+  /// What the token adds in the middle of a text, which may be part of a character.
+  std::string token_bytes(TokenId id) const;
   bool is_special(TokenId id) const;
 
   /// Where `text` spells tokens marked `special`, in order.

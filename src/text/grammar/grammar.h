@@ -1,0 +1,36 @@
+#pragma once
+
+#include <memory>
+#include <optional>
+#include <string_view>
+#include <vector>
+
+#include "base/json_fwd.h"
+
+namespace graft {
+
+/// A set of UTF-8 texts. Immutable, safe to use from many threads, and cheap to copy.
+class Grammar {
+ public:
+  /// The JSON texts that `schema` accepts. Throws InputError, naming the keyword and its place, for
+  /// a schema that is malformed, beyond the limits, or has a keyword that would not be enforced.
+  static Grammar json_schema(const Json& schema);
+  static Grammar json_object();
+
+  static Grammar literal(std::string_view text);
+  /// Any text up to and including the first `end`.
+  static Grammar text_through(std::string_view end);
+  static Grammar sequence(std::vector<Grammar> parts);
+  static Grammar choice(std::vector<Grammar> options);
+  /// Without `most`, any number from `least` on.
+  static Grammar repeat(const Grammar& part, int least, std::optional<int> most);
+
+  bool matches(std::string_view text) const;
+
+ private:
+  friend class Constraint;
+  struct Node;
+  std::shared_ptr<const Node> root_;
+};
+
+}  // namespace graft
