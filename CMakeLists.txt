@@ -13,7 +13,7 @@ include(cmake/layer.cmake)
 # Lowest first: a layer includes only from those before it. scripts/check_layers.py holds that.
 set(GRAFT_LAYERS
   base tensor backend ops formats text families checkpoint lora export model data infer train api
-  cli)
+  server cli)
 foreach(layer IN LISTS GRAFT_LAYERS)
   if(EXISTS ${CMAKE_CURRENT_SOURCE_DIR}/src/${layer}/CMakeLists.txt)
     add_subdirectory(src/${layer})

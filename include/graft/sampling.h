@@ -14,6 +14,8 @@ struct SamplingOptions {
   std::int64_t top_k = 0;
   /// An answer depends on the seed and its prompt's index, not on what runs beside it.
   std::uint64_t seed = 0;
+  /// Last of all, tokens less likely than this share of the likeliest are left out.
+  double min_p = 0;
 };
 
 }  // namespace graft

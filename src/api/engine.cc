@@ -11,7 +11,6 @@
 #include "base/machine.h"
 #include "infer/generator.h"
 #include "infer/scoring.h"
-#include "model/adapter_order.h"
 #include "train/run_record.h"
 
 namespace graft {
@@ -23,36 +22,13 @@ constexpr Index kReasoningTokens = 4096;
 
 std::optional<AdapterData> adapter_data(const EngineOptions& options, const Checkpoint& model) {
   if (!options.adapter) return std::nullopt;
-  const auto& adapter = Internals::of(*options.adapter);
-  const Checkpoint& its_model = Internals::of(adapter.model).checkpoint;
-  if (&its_model != &model && its_model.fingerprint() != model.fingerprint()) {
-    fail_input("{} was opened for another model", adapter.folder.string());
-  }
-  return adapter_in_stored_order(adapter.data, model);
+  return adapter_for(*options.adapter, model);
 }
 
 // Half of what the weights leave, since activations need their share.
 Index cache_budget(const Checkpoint& model) {
   const Index available = available_memory();
   return std::max((available - model.weight_bytes()) / 2, available / 8);
-}
-
-// The end tokens of a model that has no tokenizer.
-std::vector<TokenId> configured_end_tokens(const Checkpoint& model) {
-  if (model.gguf() != nullptr) {
-    const std::vector<Index> ids = model.config().integers("eos_token_id");
-    return {ids.begin(), ids.end()};
-  }
-  const Path& folder = model.path();
-  std::vector<TokenId> tokens;
-  for (const char* name : {"generation_config.json", "config.json"}) {
-    if (!std::filesystem::exists(folder / name)) continue;
-    // A number iterates as a list of one.
-    for (const Json& id : read_json_object(folder / name).value("eos_token_id", Json())) {
-      if (id.is_number_integer()) tokens.push_back(id);
-    }
-  }
-  return tokens;
 }
 
 // Whether what has been said so far, without reasoning, may yet become `expected`.

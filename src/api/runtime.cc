@@ -1,9 +1,12 @@
 #include "api/runtime.h"
 
+#include "api/internals.h"
 #include "backend/cpu/cpu_backend.h"
 #include "base/error.h"
+#include "base/json.h"
 #include "base/machine.h"
 #include "base/thread_pool.h"
+#include "model/adapter_order.h"
 
 namespace graft {
 
@@ -37,6 +40,32 @@ Checkpoint prepare_model(const Checkpoint& model, const RuntimeOptions& options,
   if (options.quantize == Quantize::Q4_K) type = DType::Q4_K;
   ThreadPool pool(thread_count(options));
   return result.quantized(type, pool, reporter);
+}
+
+AdapterData adapter_for(const Adapter& adapter, const Checkpoint& model) {
+  const auto& state = Internals::of(adapter);
+  const Checkpoint& its_model = Internals::of(state.model).checkpoint;
+  if (&its_model != &model && its_model.fingerprint() != model.fingerprint()) {
+    fail_input("{} was opened for another model", state.folder.string());
+  }
+  return adapter_in_stored_order(state.data, model);
+}
+
+std::vector<TokenId> configured_end_tokens(const Checkpoint& model) {
+  if (model.gguf() != nullptr) {
+    const std::vector<Index> ids = model.config().integers("eos_token_id");
+    return {ids.begin(), ids.end()};
+  }
+  const Path& folder = model.path();
+  std::vector<TokenId> tokens;
+  for (const char* name : {"generation_config.json", "config.json"}) {
+    if (!std::filesystem::exists(folder / name)) continue;
+    // A number iterates as a list of one.
+    for (const Json& id : read_json_object(folder / name).value("eos_token_id", Json())) {
+      if (id.is_number_integer()) tokens.push_back(id);
+    }
+  }
+  return tokens;
 }
 
 }  // namespace graft

@@ -3,8 +3,10 @@
 #include <memory>
 
 #include "backend/backend.h"
-#include "checkpoint/checkpoint.h"
+#include "base/token.h"
+#include "graft/model.h"
 #include "graft/options.h"
+#include "lora/adapter.h"
 
 namespace graft {
 
@@ -17,5 +19,16 @@ std::unique_ptr<Backend> make_backend(const RuntimeOptions& options, Purpose pur
 /// `model` as `--recompute` and `--quantize` ask for it.
 Checkpoint prepare_model(const Checkpoint& model, const RuntimeOptions& options,
                          Reporter& reporter);
+
+/// The type of adapters' slots.
+inline DType slot_type(Precision precision) {
+  return precision == Precision::F32 ? DType::F32 : DType::BF16;
+}
+
+/// The adapter in the order of `model`'s files. Throws InputError if it was opened for another.
+AdapterData adapter_for(const Adapter& adapter, const Checkpoint& model);
+
+/// The end tokens of a model that has no tokenizer.
+std::vector<TokenId> configured_end_tokens(const Checkpoint& model);
 
 }  // namespace graft

@@ -41,6 +41,7 @@ class Backend {
   virtual void download(const Matrix& from, std::span<float> to) = 0;
 
   virtual void run(const Matmul& op) = 0;
+  virtual void run(const LowRankUpdates& op) = 0;
   virtual void run(const Copy& op) = 0;
   virtual void run(const Fill& op) = 0;
   virtual void run(const ColumnSums& op) = 0;

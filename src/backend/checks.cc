@@ -42,7 +42,6 @@ void check_product(const Product& product, DType compute) {
   const Matrix& out = product.out;
   ensure(out.type == DType::F32 ? has_either_layout(out) : is(out, compute),
          "a product's output to be f32, or row-major in the compute type");
-  ensure(!product.accumulate || out.type == DType::F32, "a product to accumulate in f32");
   ensure(!product.bias || (is_vector(product.bias, out.cols) && out.row_major()),
          "a product's bias to be a vector as wide as its row-major output");
   ensure(product.term_count > 0 && product.term_count <= Product::kMaxTerms,
@@ -112,6 +111,18 @@ void check(const Matmul& op, DType compute) {
     for (const Product& product : op.products) {
       ensure(!depends_on(product, writer), "no product to use what one beside it writes");
     }
+  }
+}
+
+void check(const LowRankUpdates& op, DType compute) {
+  for (const auto& [x, a, b, scale, y] : op.updates) {
+    ensure(is(x, compute) && x.rows <= LowRankUpdate::kMostRows,
+           "a low-rank update's input to be a few rows in the compute type");
+    ensure((a.type == compute || a.type == DType::BF16) && a.rows > 0 &&
+               is(a, a.type, a.rows, x.cols) && is(b, a.type, y.cols, a.rows),
+           "a low-rank update's factors to be [rank, in] and [out, rank], in one type");
+    ensure((is(y, compute) || is(y, DType::F32)) && y.rows == x.rows,
+           "a low-rank update's output to have the rows of its input");
   }
 }
 

@@ -9,6 +9,7 @@
 namespace graft {
 
 void check(const Matmul& op, DType compute);
+void check(const LowRankUpdates& op, DType compute);
 void check(const Copy& op, DType compute);
 void check(const Fill& op, DType compute);
 void check(const ColumnSums& op, DType compute);

@@ -60,7 +60,9 @@ void check_layer(const ExpertLayer& layer, const Experts& op, Index in, Index ou
     check_parameter(layer.bias, experts, out);
   }
   if (!layer.a.value) return;
-  check_parameter(layer.a, experts * layer.rank(), in);
+  const Index padded_rank = layer.a.value.rows / experts;
+  ensure(padded_rank >= layer.rank(), "each expert's A to have a row for each of its B's columns");
+  check_parameter(layer.a, experts * padded_rank, in);
   check_parameter(layer.b, experts * out, layer.rank());
   ensure(layer.a.trains() == layer.b.trains(), "LoRA's factors to train together");
   ensure(!op.wide || is(layer.u, op.x.type, op.wide.rows, layer.rank()),

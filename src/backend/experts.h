@@ -90,7 +90,9 @@ struct ExpertLayer {
   /// One or two for each expert, each [its share of the outputs, in], any, either layout.
   std::span<const Parameter> parts;
   Parameter bias;  // optional, [experts, out]
-  Parameter a;     // optional together: LoRA's [experts * rank, in] and [experts * out, rank]
+  /// Optional together: LoRA's [experts * rank, in] and [experts * out, rank]. Each expert's A may
+  /// be padded with further rows.
+  Parameter a;
   Parameter b;
   float scale = 1;
   /// With LoRA and a backward pass: [rows, rank], compute. It keeps scale * x a'.

@@ -32,7 +32,7 @@ struct Product {
   int term_count = 0;
   float alpha = 1;
   Matrix bias;              // optional, [1, n]; out must be row-major
-  bool accumulate = false;  // add to out, which must be f32
+  bool accumulate = false;  // add to out
 
   Product& add(const Matrix& a, const Matrix& b) {
     term_list.at(term_count++) = {a, b};
@@ -44,6 +44,24 @@ struct Product {
 /// Products that do not depend on one another, and so can share the threads.
 struct Matmul {
   std::span<const Product> products;
+};
+
+/// y += scale * x a' b', for a few rows.
+struct LowRankUpdate {
+  static constexpr Index kMostRows = 4;
+  /// This many values after each row of `b` must be there to be read, whatever they are.
+  static constexpr Index kReadableBeyond = 16;
+
+  Matrix x;  // [rows, in], compute
+  Matrix a;  // [rank, in], compute or bf16
+  Matrix b;  // [out, rank], as a
+  float scale = 1;
+  Matrix y;  // [rows, out], f32 or compute
+};
+
+/// Many adapters' updates in one step of decoding. No two write the same values.
+struct LowRankUpdates {
+  std::span<const LowRankUpdate> updates;
 };
 
 /// to[to_rows[i]] = scale * from[from_rows[i]], where an empty list means i. It converts types,

@@ -11,6 +11,7 @@
 #include <utility>
 
 #include "base/error.h"
+#include "base/machine.h"
 
 namespace graft {
 namespace {
@@ -85,15 +86,32 @@ void release_pages(std::span<const std::byte> mapped) {
   ::madvise(const_cast<std::byte*>(mapped.data()) - offset, mapped.size() + offset, MADV_PAGEOUT);
 }
 
-MappedFile::MappedFile(const Path& path) {
+MappedFile::MappedFile(const Path& path, FileAccess access) {
   const FileDescriptor file = open_for_reading(path);
   const off_t size = ::lseek(file.get(), 0, SEEK_END);
   if (size < 0) fail_input("cannot map {}: {}", path.string(), errno_text());
   if (size == 0) return;
   const auto length = static_cast<std::size_t>(size);
-  const void* address = ::mmap(nullptr, length, PROT_READ, MAP_PRIVATE, file.get(), 0);
+  const bool copies = access == FileAccess::Copy;
+  if (copies && size > available_memory()) {
+    fail_input("{} is larger than the free memory", path.string());
+  }
+  void* address =
+      copies ? ::mmap(nullptr, length, PROT_READ | PROT_WRITE, MAP_PRIVATE | MAP_ANONYMOUS, -1, 0)
+             : ::mmap(nullptr, length, PROT_READ, MAP_PRIVATE, file.get(), 0);
   if (address == MAP_FAILED) fail("cannot map {}: {}", path.string(), errno_text());
-  bytes_ = {static_cast<const std::byte*>(address), length};
+  auto* start = static_cast<std::byte*>(address);
+  for (off_t done = 0; copies && done < size;) {
+    const ssize_t count = ::pread(file.get(), start + done, size - done, done);
+    if (count < 0 && errno == EINTR) continue;
+    if (count <= 0) {
+      const std::string cause = count < 0 ? errno_text() : "it was cut short while being read";
+      ::munmap(address, length);
+      fail_input("cannot read {}: {}", path.string(), cause);
+    }
+    done += count;
+  }
+  bytes_ = {start, length};
 }
 
 MappedFile::MappedFile(MappedFile&& other) noexcept : bytes_(std::exchange(other.bytes_, {})) {}

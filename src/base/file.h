@@ -41,10 +41,14 @@ void write_all(const FileDescriptor& file, std::span<const std::byte> bytes, con
 /// The whole of a small file. One larger than `max_bytes` is refused.
 std::string read_file(const Path& path, std::size_t max_bytes);
 
+/// A copy is for a file that may be rewritten while it is in use, as an adapter's is by its
+/// trainer.
+enum class FileAccess { InPlace, Copy };
+
 /// A file mapped read-only. Its bytes keep their address when the object moves.
 class MappedFile {
  public:
-  explicit MappedFile(const Path& path);
+  explicit MappedFile(const Path& path, FileAccess access = FileAccess::InPlace);
   MappedFile(MappedFile&& other) noexcept;
   MappedFile& operator=(MappedFile&& other) noexcept;
   ~MappedFile();

@@ -138,6 +138,7 @@ void Flags::apply_arguments() {
   for (std::size_t i = 0; i < flags_.size(); ++i) {
     const std::vector<std::string>& values = arguments.values[i];
     for (const std::string& value : values) set(flags_[i], value, flags_[i].name);
+    if (flags_[i].is_repeatable) continue;
     if (std::ranges::adjacent_find(values, std::not_equal_to()) != values.end()) {
       reporter_.warning(fmt::format("{} is given more than once; only the last, '{:.100}', counts",
                                     flags_[i].name, values.back()));

@@ -29,10 +29,16 @@ struct Flag {
   std::string short_name;
   /// Another way to say the same thing. On the command line, it sets aside this one's config key.
   std::string alternative;
+  /// Each of its values is set in turn.
+  bool is_repeatable = false;
   bool given = false;
 
   Flag& required() {
     is_required = true;
+    return *this;
+  }
+  Flag& repeatable() {
+    is_repeatable = true;
     return *this;
   }
   Flag& also(std::string spelling) {

@@ -24,6 +24,7 @@ constexpr std::array kCommands = {
     Command{"eval", "Score a model on a data file", run_eval},
     Command{"generate", "Answer a prompt, or each row of a file", run_generate},
     Command{"chat", "Talk with a model", run_chat},
+    Command{"serve", "Serve a model and its adapters to OpenAI clients", run_serve},
     Command{"data", "Show a data file as the model will see it", run_data},
     Command{"inspect", "Describe a model or an adapter", run_inspect},
     Command{"export", "Write a model or an adapter for llama.cpp, Ollama or transformers",
@@ -31,7 +32,9 @@ constexpr std::array kCommands = {
 };
 
 std::string overview() {
-  std::string text = "Graft fine-tunes open language models.\n\nUsage: graft COMMAND ...\n\n";
+  std::string text =
+      "Graft fine-tunes open language models, and serves the results.\n\nUsage: graft COMMAND "
+      "...\n\n";
   for (const Command& command : kCommands) {
     text += fmt::format("  {:10}{}\n", command.name, command.summary);
   }

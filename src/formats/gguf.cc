@@ -61,7 +61,7 @@ std::vector<std::string> gguf_shard_names(const std::string& name) {
   return names;
 }
 
-Gguf Gguf::open(const Path& file) {
+Gguf Gguf::open(const Path& file, FileAccess access) {
   const std::vector<std::string> shards = gguf_shard_names(file.string());
   for (const std::string& shard : shards) {
     std::error_code ignored;
@@ -74,7 +74,8 @@ Gguf Gguf::open(const Path& file) {
   for (std::int64_t index = 0; index < std::ssize(shards); ++index) {
     Gguf part;
     part.source_ = shards[index];
-    part.metadata_ = whole.add(whole.files_.emplace_back(part.source_).bytes(), part.source_);
+    part.metadata_ =
+        whole.add(whole.files_.emplace_back(part.source_, access).bytes(), part.source_);
     // A merged file says that it has no shards.
     if (std::max<std::int64_t>(part.integer("split.count", 1), 1) != std::ssize(shards)) {
       part.refuse("split.count", "but shards must keep their names, NAME-00001-of-0000N.gguf");

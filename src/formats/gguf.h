@@ -30,7 +30,7 @@ std::vector<std::string> gguf_shard_names(const std::string& name);
 class Gguf {
  public:
   /// Any one shard opens them all. Throws InputError for a file that is cut off or inconsistent.
-  static Gguf open(const Path& file);
+  static Gguf open(const Path& file, FileAccess access = FileAccess::InPlace);
 
   /// One file's bytes, which the caller keeps alive. Messages call them `source`.
   static Gguf parse(std::span<const std::byte> bytes, const std::string& source);

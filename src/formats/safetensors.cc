@@ -180,10 +180,10 @@ std::map<std::string, std::string> read_metadata(const Json& metadata, const std
 
 }  // namespace
 
-Safetensors Safetensors::open_file(const Path& file) {
+Safetensors Safetensors::open_file(const Path& file, FileAccess access) {
   Safetensors result;
   result.name_ = file;
-  result.add_file(file);
+  result.add(result.files_.emplace_back(file, access).bytes(), file);
   return result;
 }
 

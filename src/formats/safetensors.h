@@ -31,7 +31,7 @@ struct RawTensor {
 class Safetensors {
  public:
   /// Throws InputError for a file that is cut off or inconsistent.
-  static Safetensors open_file(const Path& file);
+  static Safetensors open_file(const Path& file, FileAccess access = FileAccess::InPlace);
 
   /// A folder's `model.safetensors`, or the shards that its index lists.
   static Safetensors open_model(const Path& folder);

@@ -93,4 +93,21 @@ PagedCache::Costs PagedCache::costs(const ModelSpec& spec, DType compute) {
   return {bytes_for(spec, compute, 1, 0), bytes_for(spec, compute, 0, 1)};
 }
 
+Index PagedCache::Costs::pages_within(Index bytes, Index states) const {
+  // A cache's rows have 32-bit numbers.
+  constexpr Index kMaxPages = (Index{1} << 31) / kPageTokens;
+  const Index left = bytes - states * state;
+  if (left < 0) return 0;
+  return page == 0 ? kMaxPages : std::min(left / page, kMaxPages);
+}
+
+void PagedCache::copy_state(Backend& backend, Index from, Index to) const {
+  for (const BlockCache& block : blocks_) {
+    for (const Matrix& states : {block.memory, block.mixer_inputs, block.ngram_inputs}) {
+      if (from == to || states.size() == 0) continue;
+      backend.run(Copy{.from = states.row_range(from, 1), .to = states.row_range(to, 1)});
+    }
+  }
+}
+
 }  // namespace graft

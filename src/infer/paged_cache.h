@@ -3,10 +3,13 @@
 #include <vector>
 
 #include "backend/backend.h"
+#include "base/arithmetic.h"
 #include "families/model_spec.h"
 #include "ops/batch.h"
 
 namespace graft {
+
+inline Index pages_for(Index tokens) { return ceil_div(tokens, kPageTokens); }
 
 /// Hands out the numbers below a limit, the lowest first, so that memory which is never needed is
 /// never touched.
@@ -15,6 +18,7 @@ class FreeList {
   explicit FreeList(Index capacity);
 
   Index capacity() const { return capacity_; }
+  bool empty() const { return free_.empty(); }
   std::int32_t take();
   void give_back(std::int32_t number);
 
@@ -32,6 +36,9 @@ class PagedCache {
   struct Costs {
     Index page = 0;
     Index state = 0;
+
+    /// How many pages fit in `bytes`, beside that many states.
+    Index pages_within(Index bytes, Index states) const;
   };
 
   PagedCache(const ModelSpec& spec, Backend& backend, Index pages, Index sequences);
@@ -41,6 +48,8 @@ class PagedCache {
   std::span<const BlockCache> blocks() const { return blocks_; }
   FreeList& pages() { return pages_; }
   FreeList& state_rows() { return state_rows_; }
+
+  void copy_state(Backend& backend, Index from, Index to) const;
 
  private:
   Buffer memory_;

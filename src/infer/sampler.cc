@@ -1,12 +1,42 @@
 #include "infer/sampler.h"
 
 #include <algorithm>
+#include <array>
 #include <cmath>
+#include <limits>
 
 #include "base/error.h"
 #include "base/random.h"
 
 namespace graft {
+
+TokenId likeliest(std::span<const float> logits) {
+  // Independent lanes, which the compiler turns into vectors.
+  constexpr std::size_t kLanes = 16;
+  std::array<float, kLanes> largest;
+  largest.fill(-std::numeric_limits<float>::infinity());
+  std::array<int, kLanes> broken{};
+  const auto offer = [&](std::size_t lane, float logit) {
+    largest[lane] = logit > largest[lane] ? logit : largest[lane];
+    broken[lane] |= static_cast<int>(std::isnan(logit));
+  };
+  const std::size_t whole = logits.size() / kLanes * kLanes;
+  for (std::size_t at = 0; at < whole; at += kLanes) {
+    for (std::size_t lane = 0; lane < kLanes; ++lane) offer(lane, logits[at + lane]);
+  }
+  for (const float logit : logits.subspan(whole)) offer(0, logit);
+  const float best = std::ranges::max(largest);
+  if (!std::isfinite(best) || std::ranges::max(broken) != 0) {
+    fail("the model's output is not finite; its weights or its adapter's are damaged");
+  }
+  const std::size_t lane = std::ranges::find(largest, best) - largest.begin();
+  std::size_t first = logits.size();
+  if (std::ranges::count(largest, best) == 1) {
+    for (first = lane; first < whole && logits[first] != best;) first += kLanes;
+  }
+  if (first >= whole) first = std::ranges::find(logits, best) - logits.begin();
+  return static_cast<TokenId>(first);
+}
 
 Sampler::Sampler(const SamplingOptions& options) : options_(options) {
   if (options.max_tokens < 1) fail_input("--max-tokens must be at least 1");
@@ -16,23 +46,23 @@ Sampler::Sampler(const SamplingOptions& options) : options_(options) {
   if (std::isnan(options.top_p) || options.top_p <= 0 || options.top_p > 1) {
     fail_input("--top-p must be above 0 and at most 1");
   }
+  if (!(options.min_p >= 0 && options.min_p <= 1)) fail_input("min_p must be from 0 to 1");
   if (options.top_k < 0) fail_input("--top-k must be 0, for no limit, or more");
 }
 
 TokenId Sampler::choose(std::span<const float> logits, std::uint64_t key) {
-  const auto best = std::ranges::max_element(logits);
-  if (!std::isfinite(*best) || std::ranges::any_of(logits, [](float x) { return std::isnan(x); })) {
-    fail("the model's output is not finite; its weights or its adapter's are damaged");
-  }
-  if (options_.temperature == 0) return static_cast<TokenId>(best - logits.begin());
+  const TokenId best = likeliest(logits);
+  if (options_.temperature == 0) return best;
 
   candidates_.clear();
   for (TokenId id = 0; id < std::ssize(logits); ++id) {
-    const float weight = std::exp(static_cast<float>((logits[id] - *best) / options_.temperature));
+    const float weight =
+        std::exp(static_cast<float>((logits[id] - logits[best]) / options_.temperature));
     if (weight > 0) candidates_.push_back({weight, id});
   }
   keep_top_k();
   keep_top_p();
+  std::erase_if(candidates_, [this](Candidate c) { return c.weight < options_.min_p; });
   double draw = Random(key).uniform() * total_weight();
   for (const Candidate& candidate : candidates_) {
     draw -= candidate.weight;

@@ -8,6 +8,9 @@
 
 namespace graft {
 
+/// The first of the largest. Throws Error if the logits are not numbers.
+TokenId likeliest(std::span<const float> logits);
+
 class Sampler {
  public:
   /// Throws InputError for an option that is out of range.

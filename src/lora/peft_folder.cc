@@ -98,7 +98,7 @@ Safetensors open_weights(const Path& folder) {
         "read; load it in PEFT and call save_pretrained to get safetensors",
         folder.string());
   }
-  return Safetensors::open_file(folder / kAdapterWeightsFile);
+  return Safetensors::open_file(folder / kAdapterWeightsFile, FileAccess::Copy);
 }
 
 void check_pair(const PeftModule& module, const Path& file) {

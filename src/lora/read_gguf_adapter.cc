@@ -181,7 +181,7 @@ bool is_gguf_adapter(const Path& path) {
 }
 
 GgufAdapter GgufAdapter::open(const Path& path) {
-  GgufAdapter adapter{Gguf::open(path)};
+  GgufAdapter adapter{Gguf::open(path, FileAccess::Copy)};
   check_kind(adapter.file);
   for (const std::string& name : adapter.file.names()) {
     if (name.ends_with(kEndingA) || name.ends_with(kEndingB)) {

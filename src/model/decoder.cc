@@ -14,7 +14,12 @@ std::span<const float> Decoder::train(const Batch& batch, const BackwardSettings
   return run(batch, Goal::Train, settings);
 }
 
-std::span<const float> Decoder::logits(const Batch& batch) { return run(batch, Goal::Logits, {}); }
+std::span<const float> Decoder::logits(const Batch& batch, const Weights* weights) {
+  const std::unique_ptr<Decoder, void (*)(Decoder*)> reset(
+      this, [](Decoder* decoder) { decoder->stand_in_ = nullptr; });
+  stand_in_ = weights;
+  return run(batch, Goal::Logits, {});
+}
 
 PassMemory Decoder::measure(const Batch& batch, const BackwardSettings& settings) {
   return measure(batch, Goal::Train, settings);

@@ -43,13 +43,14 @@ class Decoder {
   /// tokens.
   double balance_loss() const { return balance_loss_; }
 
-  /// [outputs, vocabulary], row after row.
-  std::span<const float> logits(const Batch& batch);
+  /// [outputs, vocabulary], row after row. `weights`, if given, stand in for the decoder's own.
+  std::span<const float> logits(const Batch& batch, const Weights* weights = nullptr);
 
   /// What `train` would take. Computes nothing, and reads only the batch's sizes.
   PassMemory measure(const Batch& batch, const BackwardSettings& settings);
 
   PassMemory measure_score(const Batch& batch) { return measure(batch, Goal::Score, {}); }
+  PassMemory measure_logits(const Batch& batch) { return measure(batch, Goal::Logits, {}); }
 
   /// Takes memory now, so that passes which need no more allocate nothing.
   void reserve(const PassMemory& memory);
@@ -68,10 +69,13 @@ class Decoder {
   Matrix run_pass(Pass& pass, Goal goal, const BackwardSettings& settings);
   void forward_blocks(Pass& pass, BlockState& state, int recomputed_blocks);
   void backward_blocks(Pass& pass, int recomputed_blocks);
-  BlockContext context(int block) const { return {spec_, weights_, rope_tables_, block, routers_}; }
+  BlockContext context(int block) const {
+    return {spec_, stand_in_ != nullptr ? *stand_in_ : weights_, rope_tables_, block, routers_};
+  }
 
   const ModelSpec& spec_;
   const Weights& weights_;
+  const Weights* stand_in_ = nullptr;
   Backend& backend_;
   PassMemory reserved_;
   Arena saved_;

@@ -137,6 +137,15 @@ void attend_absorbed(Pass& pass, const Module& up, const LatentAttentionSpec& sp
   widen_values(pass, up, spec, mixtures, out);
 }
 
+Lora lora_at(const Batch& batch, const Module& module, Index row) {
+  for (const AdapterRun& run : batch.adapters) {
+    if (row >= run.tokens.first && row < run.tokens.first + run.tokens.count) {
+      return run.lora_of(module);
+    }
+  }
+  return module.lora;
+}
+
 // Both forms multiply by `up` once for each token, and the expanded one has the narrower heads. So
 // a span takes that unless it has a past, which would have to be expanded too.
 Matrix attend_cached(Pass& pass, const Module& up, const LatentAttentionSpec& spec,
@@ -155,10 +164,14 @@ Matrix attend_cached(Pass& pass, const Module& up, const LatentAttentionSpec& sp
   for (std::span<const Span> left = pass.batch.spans; !left.empty();) {
     const bool fresh = left.front().past == 0;
     const Index first = left.front().begin;
+    const Module own_up = up.with(lora_at(pass.batch, up, first));
+    const auto is_alike = [&](const Span& span) {
+      return (span.past == 0) == fresh &&
+             lora_at(pass.batch, up, span.begin).a.value.data == own_up.lora.a.value.data;
+    };
     Index rows = 0;
     std::size_t count = 0;
-    for (; count < std::min(alike.size(), left.size()) && (left[count].past == 0) == fresh;
-         ++count) {
+    for (; count < std::min(alike.size(), left.size()) && is_alike(left[count]); ++count) {
       const Span& span = left[count];
       alike[count] = {rows, span.length, span.past, fresh ? Indices{} : span.pages};
       rows += span.length;
@@ -168,9 +181,9 @@ Matrix attend_cached(Pass& pass, const Module& up, const LatentAttentionSpec& sp
     const Projected own = tokens.row_range(first, rows);
     const std::span<const Span> spans = std::span(alike).first(count);
     if (fresh) {
-      attend_expanded(pass, up, spec, own, spans, out.row_range(first, rows));
+      attend_expanded(pass, own_up, spec, own, spans, out.row_range(first, rows));
     } else {
-      attend_absorbed(pass, up, spec, own.q.data, keys, spans, out.row_range(first, rows));
+      attend_absorbed(pass, own_up, spec, own.q.data, keys, spans, out.row_range(first, rows));
     }
   }
   return out;

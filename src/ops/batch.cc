@@ -1,5 +1,7 @@
 #include "ops/batch.h"
 
+#include <algorithm>
+
 namespace graft {
 
 void Batch::clear() {
@@ -11,6 +13,7 @@ void Batch::clear() {
   output_rows.clear();
   labels.clear();
   cache_rows.clear();
+  adapters.clear();
   token_keys.clear();
   output_keys.clear();
 }
@@ -53,6 +56,27 @@ void Batch::add_cached(std::span<const TokenId> sequence, Index past, Index coun
   }
   if (past + count == std::ssize(sequence))
     output_rows.push_back(static_cast<std::int32_t>(size() - 1));
+}
+
+void Batch::output_last_span() {
+  const Index begin = spans.back().begin;
+  output_rows.erase(std::ranges::lower_bound(output_rows, begin), output_rows.end());
+  for (Index row = begin; row < size(); ++row)
+    output_rows.push_back(static_cast<std::int32_t>(row));
+}
+
+void Batch::adapt_last_span(std::span<const Lora> loras) {
+  if (loras.empty()) return;
+  const Index begin = spans.back().begin;
+  const bool continues = !adapters.empty() && adapters.back().loras.data() == loras.data() &&
+                         adapters.back().tokens.first + adapters.back().tokens.count == begin;
+  if (!continues) {
+    const Index first_output = std::ranges::lower_bound(output_rows, begin) - output_rows.begin();
+    adapters.push_back({{begin}, {first_output}, loras});
+  }
+  AdapterRun& run = adapters.back();
+  run.tokens.count = size() - run.tokens.first;
+  run.outputs.count = std::ssize(output_rows) - run.outputs.first;
 }
 
 }  // namespace graft

@@ -6,6 +6,7 @@
 
 #include "backend/operations.h"
 #include "base/token.h"
+#include "ops/module.h"
 
 namespace graft {
 
@@ -19,6 +20,23 @@ struct BlockCache {
   Matrix memory;
   Matrix mixer_inputs;
   Matrix ngram_inputs;
+};
+
+struct RowRange {
+  Index first = 0;
+  Index count = 0;
+};
+
+/// Consecutive spans that share an adapter, beside any that the modules themselves have.
+struct AdapterRun {
+  RowRange tokens;
+  RowRange outputs;
+  /// By the modules' keys.
+  std::span<const Lora> loras;
+
+  Lora lora_of(const Module& module) const {
+    return module.key < loras.size() ? loras[module.key] : Lora{};
+  }
 };
 
 /// The tokens of one pass, flat and never padded, and which of them are asked about.
@@ -38,6 +56,8 @@ struct Batch {
   /// When generating: each block's cache, and the row of it that each token fills.
   std::span<const BlockCache> cache;
   std::vector<std::int32_t> cache_rows;
+  /// Ascending. Tokens outside them take the modules as they are.
+  std::vector<AdapterRun> adapters;
 
   /// LoRA's dropout, with a key for each token and each output.
   float dropout = 0;
@@ -61,6 +81,12 @@ struct Batch {
   /// The sequence's last token is an output. `sequence` and `pages` must outlive the pass.
   void add_cached(std::span<const TokenId> sequence, Index past, Index count, Indices pages,
                   Index state_row = 0);
+
+  /// Makes an output of each of the last span's tokens.
+  void output_last_span();
+
+  /// Gives the last span an adapter, once its outputs are settled. No `loras` mean none.
+  void adapt_last_span(std::span<const Lora> loras);
 };
 
 }  // namespace graft

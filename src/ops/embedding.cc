@@ -1,4 +1,5 @@
 #include "ops/lora.h"
+#include "ops/mixed_lora.h"
 #include "ops/ops.h"
 
 namespace graft {
@@ -11,13 +12,17 @@ void embed(Pass& pass, const Module& table, Indices ids, float scale, Stream& st
                 .from_rows = ids,
                 .accumulate = add,
                 .scale = scale});
-  Matrix u;
-  if (lora) {
-    u = pass.take(pass.compute, stream.data.rows, lora.rank());
-    pass.run(Copy{.from = lora.a.value.transposed(), .to = u, .from_rows = ids});
-    pass.run(Product{.out = stream.data, .alpha = scale * lora.scale, .accumulate = true}.add(
-        u, lora.b.value.transposed()));
-  }
+  const auto add_update = [&](Index first, Index count, const Lora& own) {
+    const Matrix rows = pass.take(pass.compute, count, own.rank());
+    pass.run(
+        Copy{.from = own.a.value.transposed(), .to = rows, .from_rows = ids.subspan(first, count)});
+    const Matrix out = stream.data.row_range(first, count);
+    pass.run(Product{.out = out, .alpha = scale * own.scale, .accumulate = true}.add(
+        rows, own.b.value.transposed()));
+    return rows;
+  };
+  const Matrix u = lora ? add_update(0, stream.data.rows, lora) : Matrix{};
+  for_each_adapted(pass.batch, table, stream.data.rows, add_update);
   if (!pass.recording || !table.trains()) return;
 
   stream.needs_gradient = true;

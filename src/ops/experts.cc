@@ -132,6 +132,32 @@ Value mix(Pass& pass, const Value& x, const Value& logits, const Mixture& mixtur
   return y;
 }
 
+// A run whose adapter reaches the experts is mixed by itself, and the tokens between such together.
+Value mix_by_adapter(Pass& pass, const Value& x, const Value& logits, const Mixture& mixture,
+                     const Matrix& out, bool accumulate) {
+  if (pass.batch.adapters.empty()) return mix(pass, x, logits, mixture, out, accumulate);
+  Index done = 0;
+  const auto mix_until = [&](Index end, const Mixture& own) {
+    const auto rows = [first = done, end](const Matrix& all) {
+      return all.row_range(first, end - first);
+    };
+    if (end > done) mix(pass, {rows(x.data)}, {rows(logits.data)}, own, rows(out), accumulate);
+    done = end;
+  };
+  for (const AdapterRun& run : pass.batch.adapters) {
+    const Module gate_up = mixture.gate_up->with(run.lora_of(*mixture.gate_up));
+    const Module down = mixture.down->with(run.lora_of(*mixture.down));
+    if (!gate_up.lora && !down.lora) continue;
+    mix_until(run.tokens.first, mixture);
+    Mixture adapted = mixture;
+    adapted.gate_up = &gate_up;
+    adapted.down = &down;
+    mix_until(run.tokens.first + run.tokens.count, adapted);
+  }
+  mix_until(out.rows, mixture);
+  return {out};
+}
+
 void join_stream(const Value& y, Stream& stream) {
   if (y.gradient == nullptr) return;
   y.gradient->matrix = stream.gradient;
@@ -141,12 +167,13 @@ void join_stream(const Value& y, Stream& stream) {
 }  // namespace
 
 Value mix_experts(Pass& pass, const Value& x, const Value& logits, const Mixture& mixture) {
-  return mix(pass, x, logits, mixture, pass.take(pass.compute, x.data.rows, x.data.cols), false);
+  return mix_by_adapter(pass, x, logits, mixture, pass.take(pass.compute, x.data.rows, x.data.cols),
+                        false);
 }
 
 void add_experts(Pass& pass, const Value& x, const Value& logits, const Mixture& mixture,
                  Stream& stream) {
-  join_stream(mix(pass, x, logits, mixture, stream.data, true), stream);
+  join_stream(mix_by_adapter(pass, x, logits, mixture, stream.data, true), stream);
 }
 
 void add_weighted(Pass& pass, const Value& x, const Value& logit, const RouterTraining* training,

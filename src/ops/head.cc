@@ -1,6 +1,7 @@
 #include <algorithm>
 
 #include "ops/lora.h"
+#include "ops/mixed_lora.h"
 #include "ops/ops.h"
 
 namespace graft {
@@ -13,6 +14,9 @@ constexpr Index kSlice = 1536;
 void compute_logits(Pass& pass, const Matrix& x, const Matrix& u, const Head& head,
                     const Matrix& logits, Index first) {
   pass.run(linear_product(x, u, head.module, logits, first));
+  // A batch of several adapters takes the whole vocabulary at once.
+  const AdaptedOutput output{&head.module, logits};
+  add_run_updates(pass, x, {&output, 1});
   if (head.soft_cap != 0)
     pass.run(Activation{Nonlinearity::SoftCap, logits, {}, logits, head.soft_cap});
 }

@@ -1,6 +1,7 @@
 #include <algorithm>
 
 #include "ops/lora.h"
+#include "ops/mixed_lora.h"
 #include "ops/ops.h"
 
 namespace graft {
@@ -62,6 +63,11 @@ void forward(Pass& pass, Group& group, bool accumulate) {
     });
   }
   products.run(pass);
+  std::array<AdaptedOutput, kMaxLinears> outputs;
+  std::ranges::transform(group.layers(), outputs.begin(), [](const Layer& layer) {
+    return AdaptedOutput{layer.module, layer.y.data};
+  });
+  add_run_updates(pass, group.x.data, std::span(outputs).first(group.count));
 }
 
 void backward(Pass& pass, const Group& group) {

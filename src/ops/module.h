@@ -1,6 +1,7 @@
 #pragma once
 
 #include <cstdint>
+#include <limits>
 #include <span>
 
 #include "tensor/matrix.h"
@@ -27,7 +28,7 @@ struct Module {
   /// Optional, [1 or experts, out] in f32.
   Parameter bias;
   Lora lora;
-  /// Tells its dropout from other modules'.
+  /// Its number in the model, by which it finds its dropout and its LoRA in a mixed batch.
   std::uint64_t key = 0;
   /// The weight in equal or unequal runs of its outputs: one or two for each expert, or two for a
   /// linear layer that its file splits. A sharded embedding's are runs of its ids instead. They
@@ -36,6 +37,10 @@ struct Module {
 
   std::span<const Parameter> weights() const {
     return parts.empty() ? std::span(&weight, 1) : parts;
+  }
+  /// The same with one adapter's update for all rows, and beyond the reach of the batch's own.
+  Module with(const Lora& update) const {
+    return {weight, bias, update, std::numeric_limits<std::uint64_t>::max(), parts};
   }
   bool trains() const { return weights().front().trains() || bias.trains() || lora.trains(); }
 };

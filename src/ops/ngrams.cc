@@ -6,6 +6,7 @@
 #include <utility>
 
 #include "ops/lora.h"
+#include "ops/mixed_lora.h"
 
 namespace graft {
 namespace {
@@ -122,6 +123,22 @@ void backward(Pass& pass, const Module& table, const NgramHashes& hashes, const 
   });
 }
 
+// Adds a run's update to `out`, which has a row for each look-up of the batch.
+void add_run_update(Pass& pass, const NgramHashes& hashes, RowRange tokens, const Lora& lora,
+                    const Matrix& out) {
+  const ArenaScope temporaries(pass.scratch);
+  const Matrix u = pass.scratch.take(pass.compute, out.rows, lora.rank());
+  for_look_ups(pass.batch, hashes, [&](Indices ids, Indices rows) {
+    pass.run(Copy{.from = lora.a.value.transposed(), .to = u, .from_rows = ids, .to_rows = rows});
+  });
+  const Index each = std::ssize(hashes.sizes);
+  const auto own = [&](const Matrix& all) {
+    return all.row_range(tokens.first * each, tokens.count * each);
+  };
+  pass.run(Product{.out = own(out), .alpha = lora.scale, .accumulate = true}.add(
+      own(u), lora.b.value.transposed()));
+}
+
 }  // namespace
 
 Value embed_ngrams(Pass& pass, const Module& table, const NgramHashes& hashes) {
@@ -146,6 +163,9 @@ Value embed_ngrams(Pass& pass, const Module& table, const NgramHashes& hashes) {
         u, lora.b.value.transposed()));
     pass.run(Copy{.from = sum, .to = out});
   }
+  for_each_adapted(pass.batch, table, y.data.rows, [&](Index first, Index count, const Lora& own) {
+    add_run_update(pass, hashes, {first, count}, own, out);
+  });
   if (y.gradient == nullptr) return y;
   pass.tape.record([&table, hashes, u, y, width](Pass& back) {
     backward(back, table, hashes, u, with_width(y.gradient->matrix, width));

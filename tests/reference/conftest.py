@@ -1,4 +1,6 @@
+import contextlib
 import functools
+import itertools
 import json
 import os
 import subprocess
@@ -6,7 +8,7 @@ from pathlib import Path
 
 import pytest
 
-pytest.register_assert_rewrite("training_runs")
+pytest.register_assert_rewrite("servers", "training_runs")
 
 
 @pytest.fixture(scope="session")
@@ -142,3 +144,20 @@ def view(build_dir):
         return json.loads(subprocess.run(command, capture_output=True, check=True).stdout)
 
     return run
+
+
+@pytest.fixture
+def serve(build_dir, tmp_path):
+    """Starts a servers.Served from a model and flags, which runs until the test ends."""
+    import servers
+
+    with contextlib.ExitStack() as running:
+        numbers = itertools.count()
+
+        def start(model, *flags, env=None):
+            log = tmp_path / f"server-{next(numbers)}.log"
+            served = servers.Served(build_dir / "graft", log, model, flags, env)
+            running.callback(served.close)
+            return served
+
+        yield start

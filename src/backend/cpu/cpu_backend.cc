@@ -5,6 +5,7 @@
 
 #include "backend/cpu/attention.h"
 #include "backend/cpu/groups.h"
+#include "backend/cpu/kernels/low_rank.h"
 #include "backend/cpu/matmul.h"
 #include "backend/cpu/quantized_operands.h"
 #include "backend/host_backend.h"
@@ -42,6 +43,15 @@ class CpuBackend final : public HostBackend {
   void run(const Dropout& op) override { each_row(op, op.from, rows_.dropout); }
   void run(const FoldLogits& op) override { each_row(op, op.logits, softmax_.fold_logits); }
   void run(const LogitGradient& op) override { each_row(op, op.logits, softmax_.logit_gradient); }
+
+  void run(const LowRankUpdates& op) override {
+    Index bytes = 0;
+    for (const LowRankUpdate& update : op.updates) bytes = std::max(bytes, low_rank_bytes(update));
+    workers_.reserve_own(bytes);
+    workers_.pool.run(std::ssize(op.updates), [&](Index task, int worker) {
+      low_rank_(op.updates[task], reinterpret_cast<float*>(workers_.own(worker)));
+    });
+  }
 
   void run(const Copy& op) override {
     if (op.accumulate && !op.to_rows.empty()) {
@@ -155,6 +165,7 @@ class CpuBackend final : public HostBackend {
   Device device_;
   const RowKernels& rows_ = workers_.kernels.row;
   const SoftmaxKernels& softmax_ = workers_.kernels.softmax;
+  const LowRankKernel low_rank_ = low_rank_kernel(device_.isa);
   MatmulRunner matmul_;
   AttentionRunner attention_{workers_};
   std::shared_ptr<ExpertOperations> experts_ = make_experts(device_);

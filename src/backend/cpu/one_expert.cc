@@ -24,7 +24,7 @@ struct Layer {
     const Index each = std::ssize(all.parts) / experts;
     parts = all.parts.subspan(expert * each, each);
     bias = own(all.bias);
-    a = own(all.a);
+    a = own(all.a).row_range(0, all.rank());
     b = own(all.b);
   }
 

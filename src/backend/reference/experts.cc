@@ -73,7 +73,8 @@ class OneExpert {
     Vector spare = vector(layer.rank());
     const Matrix u = layer.u ? layer.u.row_range(row, 1) : spare.matrix();
     if (layer.a.value) {
-      multiply(Product{.out = u, .alpha = layer.scale}.add(x, own(layer.a).value.transposed()));
+      multiply(Product{.out = u, .alpha = layer.scale}.add(
+          x, own(layer.a).row_range(0, layer.rank()).value.transposed()));
     }
     Index first = 0;
     for (const Parameter& part : own_parts(layer)) {
@@ -105,8 +106,8 @@ class OneExpert {
     if (layer.a.value) {
       multiply(Product{.out = du.matrix(), .alpha = layer.scale}.add(dy, own(layer.b).value));
       add_outer(own(layer.b), dy, layer.u.row_range(row, 1));
-      add_outer(own(layer.a), du.matrix(), x);
-      dx_sum.add(du.matrix(), own(layer.a).value);
+      add_outer(own(layer.a).row_range(0, layer.rank()), du.matrix(), x);
+      dx_sum.add(du.matrix(), own(layer.a).row_range(0, layer.rank()).value);
     }
     if (dx) multiply(dx_sum);
   }

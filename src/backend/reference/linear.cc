@@ -41,6 +41,22 @@ void Loops::run(const Matmul& op) {
   for (const Product& product : op.products) multiply(product, compute_type());
 }
 
+void Loops::run(const LowRankUpdates& op) {
+  for (const auto& [x, a, b, scale, y] : op.updates) {
+    for (Index row = 0; row < x.rows; ++row) {
+      std::vector<double> u(a.rows);
+      for (Index i = 0; i < a.rows; ++i) {
+        for (Index col = 0; col < x.cols; ++col) u[i] += get(x, row, col) * get(a, i, col);
+      }
+      for (Index col = 0; col < y.cols; ++col) {
+        double sum = 0;
+        for (Index i = 0; i < a.rows; ++i) sum += u[i] * get(b, col, i);
+        set(y, row, col, scale * sum, true);
+      }
+    }
+  }
+}
+
 void Loops::run(const Copy& op) {
   for (Index i = 0; i < op.count(); ++i) {
     const Index from = op.from_rows.empty() ? i : op.from_rows[i];

@@ -34,6 +34,7 @@ class Loops final : public HostBackend {
 
   // linear.cc
   void run(const Matmul& op) override;
+  void run(const LowRankUpdates& op) override;
   void run(const Copy& op) override;
   void run(const Fill& op) override;
   void run(const ColumnSums& op) override;

@@ -71,12 +71,11 @@ TEST_F(Checks, Matmul) {
   Product product{.out = bf16(4, 6), .bias = f32(1, 6)};
   product.add(bf16(4, 5), f32(6, 5).transposed());
   expect_exact(product, {&Product::out, &Product::bias});
-  expect_refused(product,
-                 {[](Product& p) { p.accumulate = true; }, [](Product& p) { p.term_count = 0; },
-                  [](Product& p) { p.term_list[0].a.type = DType::F32; },
-                  [](Product& p) { --p.term_list[0].b.rows; },
-                  [](Product& p) { p.term_list[0].b.data = nullptr; },
-                  [](Product& p) { p.term_list[0].a.data = p.out.data; }});
+  expect_refused(product, {[](Product& p) { p.term_count = 0; },
+                           [](Product& p) { p.term_list[0].a.type = DType::F32; },
+                           [](Product& p) { --p.term_list[0].b.rows; },
+                           [](Product& p) { p.term_list[0].b.data = nullptr; },
+                           [](Product& p) { p.term_list[0].a.data = p.out.data; }});
   EXPECT_FALSE(passes(Matmul{std::vector{product, product}}));
   product.out = f32(6, 4).transposed();
   EXPECT_FALSE(passes(product));

@@ -64,7 +64,7 @@ HWY_NOINLINE void finish_at(const Matrix& sums, const Epilogue& epilogue, Index 
     const Index row = first_row + i;
     const Row from = f32_row(sums.at(i));
     const Row out = row_of(epilogue.out, row, first_col);
-    const Row addend = f32_row(row_of(epilogue.addend, row, first_col).data);
+    const Row addend = row_of(epilogue.addend, row, first_col);
     const Floats scale = splat(epilogue.addend_scales ? epilogue.addend_scales[row] : 1);
     for_vectors(sums.cols, [&](Index col, auto extent) GRAFT_LAMBDA {
       Floats values = alpha * load(from, col, extent);
@@ -110,7 +110,7 @@ class Tile {
     for (; words > 0; --words, at += a_step, b += b_step) add_word(a, at, b);
   }
 
-  // For a whole tile without a bias.
+  // For a whole tile without a bias, and with any addend in f32.
   HWY_INLINE void finish_directly(const Epilogue& epilogue, Index row, Index col) {
     const Floats alpha = splat(epilogue.alpha);
     for_each([&](int /*row*/, int /*vector*/, Floats& sum) GRAFT_LAMBDA { sum *= alpha; });
@@ -196,7 +196,7 @@ HWY_NOINLINE void multiply_strip(std::span<const PackedTerm> terms, const Epilog
   constexpr Index kCols = Vectors * kLanes;
   const Matrix out = epilogue.out;
   const Index rows = std::min<Index>(Rows, out.rows - row);
-  const bool plain = rows == Rows && !epilogue.bias;
+  const bool plain = rows == Rows && !epilogue.bias && epilogue.addend.type == DType::F32;
   // A long sum's output is far out in the caches, and the sum lasts long enough to fetch it.
   const bool fetch = !terms.empty() && terms[0].b.words > kQueryBlock;
   for (Index panel = first; panel < end; ++panel) {

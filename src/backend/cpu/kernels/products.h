@@ -53,7 +53,7 @@ struct PackedTerm {
 struct Epilogue {
   Matrix out;  // row-major, f32 or bf16
   float alpha = 1;
-  Matrix addend;  // optional: row-major f32, and may be `out`
+  Matrix addend;  // optional: as `out`, and may be that
   const float* addend_scales = nullptr;
   const float* bias = nullptr;
 };

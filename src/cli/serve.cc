@@ -1,0 +1,99 @@
+#include <cstdlib>
+#include <optional>
+
+#include "base/error.h"
+#include "base/units.h"
+#include "cli/command.h"
+#include "cli/common_flags.h"
+#include "cli/signals.h"
+#include "graft/server.h"
+
+namespace graft::cli {
+namespace {
+
+NamedAdapter read_named_adapter(std::string_view text) {
+  const std::size_t sign = text.find('=');
+  if (sign == 0 || sign == std::string_view::npos || sign + 1 == text.size()) {
+    refuse_value(text, "NAME=DIR");
+  }
+  return {std::string(text.substr(0, sign)), text.substr(sign + 1)};
+}
+
+std::string from_environment(const char* name) {
+  const char* value = std::getenv(name);
+  return value != nullptr ? value : "";
+}
+
+void add_adapter_flags(Flags& flags, ServerOptions& options) {
+  flags.section("Adapters");
+  const auto pin = [&](std::string_view text) {
+    options.adapters.push_back(read_named_adapter(text));
+  };
+  flags.add_action("--adapter NAME=DIR", pin, "An adapter to keep loaded; may be repeated")
+      .repeatable();
+  flags.add("--adapter-dir DIR", options.adapter_dir,
+            "A folder of adapters, each loaded on first use");
+  flags.add("--max-loras N", options.max_loras, "How many of those are loaded at once (8)");
+  flags.add("--max-lora-rank N", options.slots.max_rank, "The highest rank (64)");
+  flags.add("--lora-targets NAMES", options.slots.targets, "What those may target (all-linear)");
+}
+
+void add_network_flags(Flags& flags, ServerOptions& options) {
+  flags.section("Network");
+  flags.add("--host HOST", options.host, "The address to listen on (127.0.0.1)");
+  flags.add("--port N", options.port, "0 takes any free one (8000)");
+  flags.add("--api-key KEY", options.api_key, "The clients' key (GRAFT_API_KEY)");
+  flags.add("--no-auth", options.no_auth, "Listen beyond loopback without a key");
+  flags.add("--client-timeout SECONDS", options.client_timeout, "How long a client may stall (30)");
+}
+
+void add_limit_flags(Flags& flags, ServerOptions& options) {
+  flags.section("Limits");
+  flags.add("--max-model-len N", options.max_model_len,
+            "Most tokens of a prompt and its answer (the model's)");
+  flags.add("--max-num-seqs N", options.max_num_seqs, "Most sequences in a batch (64)");
+  flags.add("--max-queue N", options.max_queue, "Most sequences that wait (512)");
+  flags.add_action(
+      "--memory-limit SIZE",
+      [&](std::string_view text) {
+        options.memory_limit = static_cast<std::int64_t>(parse_bytes(text));
+      },
+      "Such as 8GB, with the weights (what is free)");
+}
+
+}  // namespace
+
+void run_serve(Flags& flags, Console& console) {
+  std::string model;
+  ServerOptions options{.api_key = from_environment("GRAFT_API_KEY"),
+                        .admin_key = from_environment("GRAFT_ADMIN_KEY")};
+  add_model_argument(flags, model);
+  flags.add("--served-model-name NAME", options.model_name,
+            "The base model's name in requests (MODEL)");
+  add_adapter_flags(flags, options);
+  add_network_flags(flags, options);
+  add_limit_flags(flags, options);
+  add_chat_flags(flags, options.chat);
+  add_runtime_flags(flags, options.runtime);
+  flags.parse();
+  for (const char* name : {"--max-loras", "--lora-targets", "--max-lora-rank"}) {
+    const bool shapes_pinned =
+        name == std::string_view("--max-lora-rank") && !options.adapters.empty();
+    if (flags.given(name) && options.adapter_dir.empty() && !shapes_pinned) {
+      console.warning(fmt::format("{} has no effect without --adapter-dir", name));
+    }
+  }
+
+  std::optional<Server> server;
+  SignalWatcher signals([&] {
+    console.notice("Finishing the requests under way; a second signal stops at once.");
+    server.value().stop();
+  });
+  Server& running = server.emplace(Model::open(model, console), options, console);
+  signals.defer_stops();
+  console.print(fmt::format("Listening on {}\n", running.url()));
+  running.run();
+  throw Stopped("Stopped.");
+}
+
+}  // namespace graft::cli

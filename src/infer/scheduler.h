@@ -1,0 +1,149 @@
+#pragma once
+
+#include <deque>
+#include <memory>
+#include <optional>
+#include <span>
+#include <vector>
+
+#include "infer/prefix_cache.h"
+#include "model/decoder.h"
+
+namespace graft {
+
+/// An adapter as a pass uses it. The default one is the base model.
+struct ActiveAdapter {
+  /// By module, and padded as in a slot.
+  std::span<const Lora> loras;
+  /// Set if it replaces whole modules. Its sequences then have a pass of their own in each step.
+  const Weights* weights = nullptr;
+  /// Adapters with the same digest share their cached prefixes.
+  Digest digest{};
+};
+
+/// Whoever a sequence is generated for. It is called on the thread that steps.
+class SequenceOwner {
+ public:
+  virtual ~SequenceOwner() = default;
+
+  /// The next token, or nothing to end the sequence. With `last`, it ends either way.
+  virtual std::optional<TokenId> next(std::span<const float> logits, bool last) = 0;
+
+  /// If the request asks for them: the logits that predict each of the prompt's tokens but the
+  /// first.
+  virtual void score(TokenId /*token*/, std::span<const float> /*logits*/) {}
+  /// That many of the prompt's tokens were in the cache.
+  virtual void started(Index /*cached*/) {}
+  /// Ends the sequence before the next step.
+  virtual bool abandoned() const { return false; }
+};
+
+struct SequenceRequest {
+  std::shared_ptr<SequenceOwner> owner;
+  /// Not empty, and within the vocabulary.
+  std::vector<TokenId> tokens;
+  /// With the last new token, which is only predicted. The rest must fit the cache.
+  Index max_length = 0;
+  /// What it points to must live as long as `owner`.
+  ActiveAdapter adapter;
+  bool scores_prompt = false;
+};
+
+struct SchedulerLimits {
+  Index pages = 0;
+  Index sequences = 0;
+  /// Rows of recurrent states beyond the sequences' own, which make prefixes of such models
+  /// reusable.
+  Index spare_states = 0;
+  /// The most tokens of prompts in a step that also continues answers, and so delays them.
+  Index prompt_tokens_beside_answers = 512;
+};
+
+/// Continuous batching: each step takes the next token of every answer, and fills up with pieces of
+/// prompts. When the pages run out, the youngest sequence gives its own back and is read again
+/// later.
+class Scheduler {
+ public:
+  static constexpr Index kPassTokens = 512;
+  /// Each is a row of logits.
+  static constexpr Index kScoredTokens = 64;
+
+  struct Totals {
+    Index prompt_tokens = 0;
+    Index cached_prompt_tokens = 0;
+    Index generated_tokens = 0;
+    Index preemptions = 0;
+  };
+
+  /// All three must outlive it.
+  Scheduler(const ModelSpec& spec, Decoder& decoder, Backend& backend,
+            const SchedulerLimits& limits);
+
+  const SchedulerLimits& limits() const { return limits_; }
+  Index running() const { return std::ssize(running_); }
+  Index waiting() const { return std::ssize(waiting_); }
+  Index held_pages() const { return prefixes_.held_pages(); }
+  const Totals& totals() const { return totals_; }
+
+  void add(SequenceRequest request);
+
+  /// After an exception the scheduler is of no further use.
+  void step();
+
+ private:
+  struct Sequence : SequenceRequest {
+    Index prompt_length = 0;
+    /// How many tokens have been through the model, and how many more the step takes.
+    Index cached = 0;
+    Index planned = 0;
+    /// How many of the prompt's positions the owner has the logits of.
+    Index scored = 0;
+    std::vector<PrefixCache::Page> pages;
+    PrefixCache::Prefix prefix;
+    std::optional<PrefixCache::StateRow> state_row;
+    /// Where its recurrent state is worth keeping: where it parts from earlier prompts, and at the
+    /// end of its own last full page.
+    std::array<Index, 2> landmarks{};
+    bool has_started = false;
+    bool ended = false;
+
+    Index left() const { return std::ssize(tokens) - cached; }
+    bool is_scoring() const { return scores_prompt && scored + 1 < prompt_length; }
+  };
+
+  struct Budget {
+    Index tokens = 0;
+    Index scored = kScoredTokens;
+  };
+
+  PrefixCache::Prefix start_of(const Sequence& sequence) const;
+  void release(Sequence& sequence);
+  void set_aside(Sequence& sequence);
+  void clear_out();
+
+  void plan_answers();
+  void plan_prompt(Sequence& sequence, Budget& budget) const;
+  void admit_waiting(Budget& budget);
+  bool is_being_read(const Sequence& sequence, Index length) const;
+  bool admit(Sequence& sequence, std::vector<PrefixCache::Page> known);
+
+  void run_pass(std::span<Sequence* const> sequences);
+  void publish(Sequence& sequence, Index before);
+  void continue_answer(Sequence& sequence, std::span<const float> logits);
+
+  const ModelSpec& spec_;
+  Decoder& decoder_;
+  Backend& backend_;
+  SchedulerLimits limits_;
+  bool has_states_;
+  PagedCache cache_;
+  PrefixCache prefixes_{cache_};
+  /// Each in the order of age.
+  std::vector<Sequence> running_;
+  std::deque<Sequence> waiting_;
+  std::vector<Sequence*> planned_;
+  Batch batch_;
+  Totals totals_;
+};
+
+}  // namespace graft

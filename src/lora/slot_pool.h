@@ -1,0 +1,78 @@
+#pragma once
+
+#include <set>
+#include <span>
+#include <vector>
+
+#include "base/hash.h"
+#include "graft/lora.h"
+#include "lora/adapter.h"
+#include "ops/module.h"
+#include "tensor/buffer.h"
+
+namespace graft {
+
+/// Where each module's factors lie within a slot.
+class SlotLayout {
+ public:
+  /// `type` is F32 or BF16. `modules` must outlive it.
+  SlotLayout(std::span<const ModuleSpec> modules, const std::set<ModuleId>& covered, Index max_rank,
+             DType type);
+
+  Index bytes() const { return bytes_; }
+  Index max_rank() const { return max_rank_; }
+  DType type() const { return type_; }
+  std::span<const ModuleSpec> modules() const { return modules_; }
+  bool covers(ModuleId id) const { return offsets_[id] >= 0; }
+
+  /// A whole padded region of the slot at `slot`: [max_rank, in] or [out, max_rank], and for
+  /// experts one below the other.
+  Matrix region(std::byte* slot, ModuleId id, LoraAbKind kind) const;
+
+  /// Throws InputError unless every pair has a place.
+  void check_fits(const AdapterData& adapter) const;
+
+ private:
+  Matrix shape_of(ModuleId id, LoraAbKind kind) const;
+  Index region_bytes(ModuleId id, LoraAbKind kind) const;
+
+  std::span<const ModuleSpec> modules_;
+  Index max_rank_;
+  DType type_;
+  /// Of each module's A, which its B follows. -1 for none.
+  std::vector<Index> offsets_;
+  Index bytes_ = 0;
+};
+
+/// Throws InputError, with the flags that would help, if that many slots exceed `available` bytes.
+void check_pool_fits(const SlotLayout& layout, Index slots, Index available);
+
+/// An adapter in a slot.
+struct LandedAdapter {
+  /// By module, at their true ranks.
+  std::vector<Lora> loras;
+  /// Of the factors as they landed, their scales, and the modules that the adapter saves whole.
+  Digest digest{};
+};
+
+/// Equal slots in one allocation. Different threads may use different slots at once.
+class SlotPool {
+ public:
+  SlotPool(SlotLayout layout, Index slots);
+
+  const SlotLayout& layout() const { return layout_; }
+  Index slots() const { return slots_; }
+  Index bytes() const { return slots_ * layout_.bytes(); }
+  std::byte* slot(Index index) const;
+
+  /// Overwrites a slot with `adapter`, whose factors are in the order of the model's files. Throws
+  /// InputError if it does not fit or is not finite in the pool's type; the slot is then undefined.
+  LandedAdapter land(Index index, const AdapterData& adapter);
+
+ private:
+  SlotLayout layout_;
+  Index slots_;
+  Buffer memory_;
+};
+
+}  // namespace graft

@@ -1,0 +1,113 @@
+#include "server/adapters/adapter_folder.h"
+
+#include <algorithm>
+#include <set>
+
+#include "base/error.h"
+#include "lora/adapter.h"
+#include "text/utf8.h"
+
+namespace graft::server {
+namespace {
+
+namespace fs = std::filesystem;
+
+constexpr std::size_t kMaxNameBytes = 256;
+constexpr std::size_t kMaxPathBytes = 4096;
+
+bool is_name(std::string_view name) {
+  const auto is_control = [](unsigned char byte) { return byte < ' ' || byte == 0x7f; };
+  return !name.empty() && name.size() <= kMaxNameBytes && utf8::is_valid(name) &&
+         std::ranges::none_of(name, is_control);
+}
+
+[[noreturn]] void refuse_outside(const Path& path) {
+  fail_input("{} lies outside --adapter-dir, or links to there; copy it in", path.string());
+}
+
+}  // namespace
+
+void check_adapter_name(std::string_view name) {
+  if (is_name(name)) return;
+  fail_input("an adapter's name must be 1 to {} bytes of text without control characters",
+             kMaxNameBytes);
+}
+
+AdapterFolder::AdapterFolder(const Path& root) {
+  if (root.empty()) return;
+  std::error_code error;
+  root_ = fs::canonical(root, error);
+  if (error || !fs::is_directory(root_, error)) {
+    fail_input("--adapter-dir {} is not a folder", root.string());
+  }
+  if (is_adapter_folder(root_)) {
+    fail_input("--adapter-dir {0} is itself an adapter; name its parent, or use --adapter NAME={0}",
+               root.string());
+  }
+}
+
+std::vector<std::string> AdapterFolder::names() const {
+  std::set<std::string> names;
+  std::error_code error;
+  for (fs::directory_iterator entry(root_, error); !error && entry != fs::directory_iterator();
+       entry.increment(error)) {
+    const Path& path = entry->path();
+    std::string name = path.extension() == ".gguf" ? path.stem() : path.filename();
+    if (find(name)) names.insert(std::move(name));
+  }
+  return {names.begin(), names.end()};
+}
+
+std::optional<Path> AdapterFolder::find(std::string_view name) const {
+  if (root_.empty() || !is_name(name) || name.starts_with('.') ||
+      name.find('/') != std::string_view::npos) {
+    return std::nullopt;
+  }
+  if (is_adapter_folder(root_ / name)) return root_ / name;
+  const Path file = root_ / (std::string(name) + ".gguf");
+  std::error_code absent;
+  return fs::is_regular_file(file, absent) ? std::optional(file) : std::nullopt;
+}
+
+bool AdapterFolder::holds(const Path& resolved) const {
+  return std::ranges::mismatch(root_, resolved).in1 == root_.end();
+}
+
+Path AdapterFolder::resolve(const Path& path) const {
+  if (root_.empty()) fail_input("adapters can be loaded only from --adapter-dir, which is not set");
+  if (path.native().size() > kMaxPathBytes || path.native().find('\0') != std::string::npos) {
+    fail_input("the adapter's path is too long, or holds a zero byte");
+  }
+  // What lies outside gets one answer, whether it exists or not.
+  std::error_code error;
+  const Path resolved = fs::weakly_canonical(root_ / path, error);
+  if (error || !holds(resolved)) refuse_outside(path);
+  const Path real = fs::canonical(resolved, error);
+  if (error) fail_input("there is no {} under --adapter-dir", path.string());
+  if (!holds(real)) refuse_outside(path);
+  if (fs::is_directory(real, error)) {
+    check_links(real, path);
+  } else if (!fs::is_regular_file(real, error)) {
+    fail_input("{} is neither a folder nor a file", path.string());
+  }
+  return real;
+}
+
+// Templates may lie one folder down.
+void AdapterFolder::check_links(const Path& folder, const Path& given) const {
+  std::error_code error;
+  fs::recursive_directory_iterator entry(folder,
+                                         fs::directory_options::follow_directory_symlink |
+                                             fs::directory_options::skip_permission_denied,
+                                         error);
+  for (; !error && entry != fs::recursive_directory_iterator(); entry.increment(error)) {
+    if (entry.depth() > 0) entry.disable_recursion_pending();
+    std::error_code gone;
+    if (!entry->is_symlink(gone)) continue;
+    const Path target = fs::canonical(entry->path(), gone);
+    if (!gone && !holds(target)) refuse_outside(given / entry->path().lexically_relative(folder));
+  }
+  if (error) fail_input("cannot read {}: {}", given.string(), error.message());
+}
+
+}  // namespace graft::server

@@ -1,0 +1,127 @@
+#include "server/capacity.h"
+
+#include <algorithm>
+#include <numeric>
+
+#include "api/runtime.h"
+#include "base/machine.h"
+#include "base/units.h"
+#include "lora/targets.h"
+
+namespace graft::server {
+namespace {
+
+// The program, its tokenizer and its connections.
+constexpr Index kProgramBytes = 128'000'000;
+constexpr Index kPromptTokensBesideAnswers = 128;
+
+void check_range(const char* flag, Index value, Index least, Index most) {
+  if (value < least || value > most) fail_input("{} must be from {} to {}", flag, least, most);
+}
+
+SlotLayout lay_out_slots(const ServerOptions& options, const Checkpoint& model,
+                         std::span<const AdapterData> pinned) {
+  std::set<ModuleId> covered = find_targets(model.modules(), options.slots.targets);
+  // Without a folder nothing else can be loaded.
+  if (options.adapter_dir.empty()) covered.clear();
+  for (const AdapterData& adapter : pinned) {
+    for (const LoraPair& pair : adapter.pairs) covered.insert(pair.module);
+  }
+  return {model.modules(), covered, options.slots.max_rank, slot_type(options.runtime.precision)};
+}
+
+// The largest step: a piece of a prompt that is scored, beside every other sequence's next token.
+Index step_bytes(const ModelSpec& spec, const Weights& weights, Backend& backend, Index sequences) {
+  const std::vector<TokenId> tokens(Scheduler::kPassTokens + sequences);
+  std::vector<TokenId> labels(tokens.size(), kNoLabel);
+  const Index outputs = sequences + Scheduler::kScoredTokens;
+  std::fill(labels.end() - outputs, labels.end(), 0);
+  Batch batch;
+  batch.add_labelled(tokens, labels);
+  const Index logits = storage_bytes(DType::F32, outputs * spec.vocabulary);
+  return Decoder(spec, weights, backend).measure_logits(batch).total() + logits;
+}
+
+Index wanted_length(const ServerOptions& options, const ModelSpec& spec) {
+  const Index length = options.max_model_len.value_or(spec.max_positions);
+  if (length > spec.max_positions) {
+    fail_input("--max-model-len {} is more than the model's {} positions", length,
+               spec.max_positions);
+  }
+  if (length < 2) fail_input("--max-model-len must be at least 2");
+  return length;
+}
+
+// Recurrent states get at most half of the cache's bytes, if there are pages too.
+SchedulerLimits share_cache(const PagedCache::Costs& costs, Index bytes, Index sequences,
+                            Index length) {
+  SchedulerLimits limits{.sequences = sequences,
+                         .prompt_tokens_beside_answers = kPromptTokensBesideAnswers};
+  if (costs.state > 0) {
+    const Index states = bytes / (costs.page > 0 ? 2 : 1) / costs.state;
+    limits.sequences = std::clamp<Index>(states - states / 4, 1, sequences);
+    limits.spare_states = std::clamp<Index>(states - limits.sequences, 0, 2 * sequences);
+  }
+  // As many again as the sequences can hold are left for prefixes.
+  limits.pages = std::min(costs.pages_within(bytes, limits.sequences + limits.spare_states),
+                          2 * limits.sequences * pages_for(length));
+  return limits;
+}
+
+}  // namespace
+
+Capacity plan_capacity(const ServerOptions& options, const Checkpoint& model,
+                       const Weights& weights, Backend& backend,
+                       std::span<const AdapterData> pinned, Reporter& reporter) {
+  check_range("--max-loras", options.max_loras, 1, 4096);
+  check_range("--max-num-seqs", options.max_num_seqs, 1, 4096);
+  check_range("--max-queue", options.max_queue, 0, 65536);
+  const ModelSpec& spec = model.spec();
+  Capacity capacity{lay_out_slots(options, model, pinned),
+                    std::ssize(pinned) + (options.adapter_dir.empty() ? 0 : options.max_loras + 1)};
+  capacity.max_length = wanted_length(options, spec);
+
+  const Index limit = options.memory_limit.value_or(available_memory());
+  const Index fixed = kProgramBytes + model.weight_bytes() +
+                      step_bytes(spec, weights, backend, options.max_num_seqs);
+  if (options.memory_limit && fixed >= limit) {
+    fail_input("the weights and a step need {}, which is more than --memory-limit",
+               format_bytes_rounded_up(fixed));
+  }
+  // Mapped weights that do not fit are read again from the disk, which is slow but works.
+  Index left = options.memory_limit ? limit - fixed : std::max(limit - fixed, limit / 4);
+  check_pool_fits(capacity.layout, capacity.slots, left);
+  left -= capacity.slots * capacity.layout.bytes();
+  if (!options.memory_limit) left /= 2;
+
+  const PagedCache::Costs costs = PagedCache::costs(spec, backend.compute_type());
+  capacity.limits = share_cache(costs, left, options.max_num_seqs, capacity.max_length);
+  const Index tokens = capacity.limits.pages * kPageTokens;
+  if (tokens < capacity.max_length && (options.max_model_len || tokens == 0)) {
+    fail_input(
+        "a sequence of {} tokens needs a cache of {}, but {} is left; lower --max-model-len or "
+        "raise "
+        "--memory-limit",
+        capacity.max_length,
+        format_bytes_rounded_up(pages_for(capacity.max_length) * costs.page + costs.state),
+        format_bytes(left));
+  }
+  if (tokens < capacity.max_length) {
+    reporter.warning(fmt::format(
+        "the cache holds only {} of the model's {} positions; --memory-limit gives it more", tokens,
+        std::exchange(capacity.max_length, tokens)));
+  }
+  const SchedulerLimits& limits = capacity.limits;
+  reporter.notice(
+      fmt::format("cache: {} tokens for up to {} sequences, {}", tokens, limits.sequences,
+                  format_bytes(limits.pages * costs.page +
+                               (limits.sequences + limits.spare_states) * costs.state)));
+  if (capacity.slots > 0) {
+    reporter.notice(fmt::format("adapter pool: {} slots of rank {} in {}, {}", capacity.slots,
+                                capacity.layout.max_rank(), dtype_name(capacity.layout.type()),
+                                format_bytes(capacity.slots * capacity.layout.bytes())));
+  }
+  return capacity;
+}
+
+}  // namespace graft::server

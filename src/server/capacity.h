@@ -1,0 +1,25 @@
+#pragma once
+
+#include <set>
+
+#include "graft/server.h"
+#include "infer/scheduler.h"
+#include "lora/slot_pool.h"
+
+namespace graft::server {
+
+/// How a server shares out its memory.
+struct Capacity {
+  SlotLayout layout;
+  Index slots = 0;
+  SchedulerLimits limits;
+  Index max_length = 0;
+};
+
+/// `pinned` are the adapters named at the start. Throws InputError, with the flags that would help,
+/// for options that are out of range or do not fit.
+Capacity plan_capacity(const ServerOptions& options, const Checkpoint& model,
+                       const Weights& weights, Backend& backend,
+                       std::span<const AdapterData> pinned, Reporter& reporter);
+
+}  // namespace graft::server

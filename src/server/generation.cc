@@ -1,0 +1,171 @@
+#include "server/generation.h"
+
+#include <algorithm>
+
+#include "infer/sampler.h"
+#include "text/stop_strings.h"
+
+namespace graft::server {
+namespace {
+
+constexpr std::chrono::milliseconds kPatience{50};
+// So that an answer's first word keeps its leading space.
+constexpr std::size_t kContextTokens = 8;
+
+SamplingOptions with_some_tokens(SamplingOptions sampling) {
+  sampling.max_tokens = std::max<Index>(sampling.max_tokens, 1);
+  return sampling;
+}
+
+}  // namespace
+
+struct Generation::Shared {
+  explicit Shared(GenerationSettings chosen)
+      : settings(std::move(chosen)), sampler(with_some_tokens(settings.sampling)) {}
+
+  void post(AnswerEvent event) {
+    const std::scoped_lock lock(mutex);
+    events.push_back(std::move(event));
+    posted.notify_one();
+  }
+
+  const GenerationSettings settings;
+  std::atomic<bool> abandoned = false;
+  /// These two are the model's thread's.
+  Sampler sampler;
+  std::vector<float> changed_logits;
+
+  std::mutex mutex;
+  std::condition_variable posted;
+  std::vector<AnswerEvent> events;
+};
+
+class Generation::Answer final : public SequenceOwner {
+ public:
+  Answer(std::shared_ptr<Shared> shared, Lease adapter, Index index, Index draw,
+         std::span<const TokenId> prompt, const TokenIndex* tokens)
+      : shared_(std::move(shared)),
+        adapter_(std::move(adapter)),
+        index_(index),
+        key_(derive_key(settings_.sampling.seed, draw)),
+        length_(std::ssize(prompt)),
+        penalties_(settings_.rules, prompt) {
+    if (const std::optional<ChatFormat>& chat = adapter_->chat) {
+      text_.emplace(chat->assets().tokenizer, settings_.raw ? std::nullopt : chat->channels(),
+                    prompt.last(settings_.raw ? std::min(kContextTokens, prompt.size()) : 0));
+    }
+    if (settings_.grammar) constraint_.emplace(*settings_.grammar, *tokens, settings_.end_tokens);
+  }
+  Answer(const Answer&) = delete;
+  Answer& operator=(const Answer&) = delete;
+
+  ~Answer() override {
+    if (!ended_)
+      fail_with(std::make_exception_ptr(Error("the model failed; see the server's log")));
+  }
+
+  bool abandoned() const override { return ended_ || shared_->abandoned; }
+  void started(Index cached) override { next_.cached_tokens = cached; }
+
+  void score(TokenId token, std::span<const float> logits) override {
+    try {
+      next_.prompt_scores.push_back(score_token(logits, token, settings_.top_logprobs.value_or(0)));
+    } catch (const std::exception&) {
+      fail_with(std::current_exception());
+    }
+  }
+
+  std::optional<TokenId> next(std::span<const float> logits, bool last) override {
+    if (ended_) return std::nullopt;
+    try {
+      AnswerEvent event = std::exchange(next_, {});
+      event.answer = index_;
+      if (settings_.sampling.max_tokens > 0) add_token(logits, event);
+      if (last && event.finish == Finish::None) event.finish = Finish::Length;
+      ended_ = event.finish != Finish::None;
+      if (ended_ && text_) end_text(*text_, event);
+      const std::optional<TokenId> token = ended_ ? std::nullopt : event.token;
+      shared_->post(std::move(event));
+      return token;
+    } catch (const std::exception&) {
+      fail_with(std::current_exception());
+      return std::nullopt;
+    }
+  }
+
+ private:
+  // The others in the batch go on.
+  void fail_with(std::exception_ptr error) {
+    ended_ = true;
+    shared_->post({.answer = index_, .error = std::move(error)});
+  }
+
+  TokenId choose(std::span<const float> logits) {
+    if (constraint_ || settings_.rules.any()) {
+      std::vector<float>& changed = shared_->changed_logits;
+      changed.assign(logits.begin(), logits.end());
+      penalties_.apply(changed);
+      if (constraint_) constraint_->mask(changed);
+      logits = changed;
+    }
+    return shared_->sampler.choose(logits, derive_key(key_, length_++));
+  }
+
+  void add_token(std::span<const float> logits, AnswerEvent& event) {
+    const TokenId token = choose(logits);
+    event.token = token;
+    if (settings_.top_logprobs) event.scores = score_token(logits, token, *settings_.top_logprobs);
+    if (std::ranges::count(settings_.stop_tokens, token) > 0 ||
+        (!settings_.ignores_end_tokens && std::ranges::count(settings_.end_tokens, token) > 0)) {
+      event.finish = Finish::Stop;
+      return;
+    }
+    penalties_.count(token);
+    if (constraint_) constraint_->accept(token);
+    if (text_) event.text = stops_.push(text_->push(token));
+    if (stops_.stopped()) event.finish = Finish::Stop;
+  }
+
+  void end_text(AnswerStream& text, AnswerEvent& event) {
+    event.text += stops_.push(text.finish());
+    event.text += stops_.finish();
+    if (stops_.stopped()) event.finish = Finish::Stop;
+  }
+
+  const std::shared_ptr<Shared> shared_;
+  const GenerationSettings& settings_ = shared_->settings;
+  const Lease adapter_;
+  const Index index_;
+  const std::uint64_t key_;
+  Index length_;
+  Penalties penalties_;
+  std::optional<Constraint> constraint_;
+  std::optional<AnswerStream> text_;
+  StopStrings stops_{settings_.stop_strings};
+  AnswerEvent next_;
+  bool ended_ = false;
+};
+
+Generation::Generation(GenerationSettings settings)
+    : shared_(std::make_shared<Shared>(std::move(settings))) {}
+
+Generation::~Generation() { shared_->abandoned = true; }
+
+SequenceRequest Generation::add_answer(const Lease& adapter, std::vector<TokenId> prompt,
+                                       Index max_length, Index draw, const TokenIndex* tokens) {
+  const GenerationSettings& settings = shared_->settings;
+  const Index length = std::ssize(prompt);
+  const Index most =
+      std::max<Index>(std::min(settings.sampling.max_tokens, max_length - length), 1);
+  auto answer = std::make_shared<Answer>(shared_, adapter, answers_++, draw, prompt, tokens);
+  return {std::move(answer), std::move(prompt), length + most, adapter->active(),
+          settings.scores_prompt};
+}
+
+std::vector<AnswerEvent> Generation::take_events() {
+  std::unique_lock lock(shared_->mutex);
+  shared_->posted.wait_for(lock, kPatience, [this] { return !shared_->events.empty(); });
+  return std::exchange(shared_->events, {});
+}
+
+}  // namespace graft::server

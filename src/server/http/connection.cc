@@ -1,0 +1,206 @@
+#include "server/http/connection.h"
+
+#include <fmt/core.h>
+#include <poll.h>
+#include <sys/socket.h>
+
+#include <algorithm>
+#include <array>
+#include <boost/beast/http/parser.hpp>
+#include <boost/beast/http/string_body.hpp>
+#include <charconv>
+
+namespace graft::server {
+namespace {
+
+namespace http = boost::beast::http;
+using Clock = std::chrono::steady_clock;
+
+// Longer than clients keep an idle connection, so that none is closed under a request.
+constexpr std::chrono::seconds kIdleTime{75};
+constexpr std::chrono::seconds kLingerTime{2};
+
+// False if the deadline passes first.
+bool await(std::span<pollfd> files, Clock::time_point deadline) {
+  while (true) {
+    const auto left = std::chrono::ceil<std::chrono::milliseconds>(deadline - Clock::now());
+    const int ready =
+        ::poll(files.data(), files.size(), static_cast<int>(std::max<long>(left.count(), 0)));
+    if (ready >= 0 || errno != EINTR) return ready > 0;
+  }
+}
+
+bool await(int file, short events, Clock::time_point deadline) {
+  pollfd one{file, events};
+  return await({&one, 1}, deadline);
+}
+
+bool must_retry() { return errno == EAGAIN || errno == EINTR; }
+
+std::string lowered(std::string_view text) {
+  std::string result(text);
+  for (char& letter : result)
+    letter = static_cast<char>(std::tolower(static_cast<unsigned char>(letter)));
+  return result;
+}
+
+std::string path_of(std::string_view target) {
+  target = target.substr(0, target.find('?'));
+  std::string path;
+  for (std::size_t at = 0; at < target.size(); ++at) {
+    const char* digits = target.data() + at + 1;
+    std::uint8_t byte = 0;
+    const bool is_escape = target[at] == '%' && at + 2 < target.size() &&
+                           std::from_chars(digits, digits + 2, byte, 16).ptr == digits + 2;
+    path += is_escape ? static_cast<char>(byte) : target[at];
+    if (is_escape) at += 2;
+  }
+  return path;
+}
+
+[[noreturn]] void refuse(boost::beast::error_code error) {
+  if (error == http::error::header_limit) {
+    throw HttpError(431, fmt::format("a request's headers may have {} bytes", kMaxHeaderBytes));
+  }
+  if (error == http::error::body_limit) {
+    throw HttpError(413, fmt::format("a request's body may have {} bytes", kMaxBodyBytes));
+  }
+  throw HttpError(400, "the request is not HTTP/1.1: " + error.message());
+}
+
+}  // namespace
+
+struct Connection::Parser : http::request_parser<http::string_body> {};
+
+Connection::Connection(FileDescriptor socket, int stop, Seconds timeout)
+    : socket_(std::move(socket)), stop_(stop), timeout_(timeout) {}
+
+// Closing with bytes unread would reset the connection, and the client could miss why it was
+// refused.
+Connection::~Connection() {
+  if (!parser_ || parser_->is_done()) return;
+  ::shutdown(socket_.get(), SHUT_WR);
+  std::array<char, 1 << 16> bytes;
+  for (const Deadline end = Clock::now() + kLingerTime;
+       Clock::now() < end && await(socket_.get(), POLLIN, end);) {
+    if (::recv(socket_.get(), bytes.data(), bytes.size(), 0) <= 0) return;
+  }
+}
+
+Connection::Deadline Connection::deadline() const {
+  return Clock::now() + std::chrono::duration_cast<Clock::duration>(timeout_);
+}
+
+bool Connection::await_request() {
+  if (!stays_open_) return false;
+  const Deadline end = parser_ ? Clock::now() + kIdleTime : deadline();
+  parser_.reset();
+  std::array<pollfd, 2> files = {pollfd{socket_.get(), POLLIN}, pollfd{stop_, POLLIN}};
+  return !received_.empty() || (await(files, end) && files[0].revents != 0);
+}
+
+std::optional<RequestHead> Connection::read_head() {
+  if (!await_request()) return std::nullopt;
+  request_deadline_ = deadline();
+  parser_ = std::make_unique<Parser>();
+  parser_->header_limit(kMaxHeaderBytes);
+  parser_->body_limit(kMaxBodyBytes);
+  parse_until([](const Parser& parser) { return parser.is_header_done(); });
+  const auto& request = parser_->get();
+  RequestHead head{request.method_string(), path_of(request.target())};
+  for (const auto& field : request) head.headers[lowered(field.name_string())] = field.value();
+  return head;
+}
+
+std::string Connection::read_body() {
+  if (!parser_->is_done() && lowered(parser_->get()[http::field::expect]) == "100-continue") {
+    send("HTTP/1.1 100 Continue\r\n\r\n");
+  }
+  parser_->eager(true);
+  parse_until([](const Parser& parser) { return parser.is_done(); });
+  return std::move(parser_->get().body());
+}
+
+void Connection::parse_until(bool (*is_done)(const Parser&)) {
+  while (!is_done(*parser_)) {
+    if (received_.empty()) receive();
+    boost::beast::error_code error;
+    received_.erase(0, parser_->put(boost::asio::buffer(received_), error));
+    if (error && error != http::error::need_more) refuse(error);
+    if (!error) continue;
+    // The parser sets no limit on a chunk's first line.
+    if (received_.size() > kMaxHeaderBytes) refuse(http::error::header_limit);
+    receive();
+  }
+}
+
+void Connection::receive() {
+  std::array<char, 1 << 16> bytes;
+  while (Clock::now() < request_deadline_ && await(socket_.get(), POLLIN, request_deadline_)) {
+    const ssize_t count = ::recv(socket_.get(), bytes.data(), bytes.size(), 0);
+    if (count < 0 && must_retry()) continue;
+    if (count <= 0) throw ClientGone();
+    received_.append(bytes.data(), count);
+    return;
+  }
+  throw HttpError(408,
+                  fmt::format("the request took more than {:g} s to arrive", timeout_.count()));
+}
+
+void Connection::send(std::string_view bytes) {
+  for (const Deadline end = deadline(); !bytes.empty();) {
+    const ssize_t count = ::send(socket_.get(), bytes.data(), bytes.size(), MSG_NOSIGNAL);
+    if (count < 0 && !(must_retry() && await(socket_.get(), POLLOUT, end))) throw ClientGone();
+    bytes.remove_prefix(std::max<ssize_t>(count, 0));
+  }
+}
+
+std::string Connection::head_of(int status, std::string_view content_type) {
+  stays_open_ = parser_->is_done() && parser_->get().version() >= 11 &&
+                parser_->get().keep_alive() && !await(stop_, POLLIN, Clock::now());
+  return fmt::format(
+      "HTTP/1.1 {} {}\r\nContent-Type: {}\r\nCache-Control: no-store\r\n"
+      "X-Content-Type-Options: nosniff\r\n"
+      "Content-Security-Policy: default-src 'self'; frame-ancestors 'none'\r\n{}{}{}",
+      status, std::string_view(http::obsolete_reason(http::int_to_status(status))), content_type,
+      status == 401 ? "WWW-Authenticate: Bearer\r\n" : "",
+      status == 503 ? "Retry-After: 1\r\n" : "", stays_open_ ? "" : "Connection: close\r\n");
+}
+
+void Connection::respond(int status, std::string_view content_type, std::string_view body) {
+  const bool has_body = parser_->get().method() != http::verb::head;
+  send(fmt::format("{}Content-Length: {}\r\n\r\n{}", head_of(status, content_type), body.size(),
+                   has_body ? body : ""));
+}
+
+void Connection::send_event(std::string_view data) {
+  // HTTP/1.0, which some proxies speak, has no chunks. The connection's end is then the body's.
+  const bool in_chunks = parser_->get().version() >= 11;
+  if (!std::exchange(sends_events_, true)) {
+    send(head_of(200, "text/event-stream") + "X-Accel-Buffering: no\r\n" +
+         (in_chunks ? "Transfer-Encoding: chunked\r\n\r\n" : "\r\n"));
+  }
+  const std::string event = fmt::format("data: {}\n\n", data);
+  send(in_chunks ? fmt::format("{:x}\r\n{}\r\n", event.size(), event) : event);
+}
+
+void Connection::end_events() {
+  sends_events_ = false;
+  if (parser_->get().version() >= 11) send("0\r\n\r\n");
+}
+
+void Connection::check_present() const {
+  if (await(socket_.get(), POLLRDHUP, Clock::now())) throw ClientGone();
+}
+
+void turn_away(const FileDescriptor& socket, std::string_view json_body) {
+  const std::string response = fmt::format(
+      "HTTP/1.1 503 Service Unavailable\r\nContent-Type: application/json\r\nRetry-After: 1\r\n"
+      "Connection: close\r\nContent-Length: {}\r\n\r\n{}",
+      json_body.size(), json_body);
+  ::send(socket.get(), response.data(), response.size(), MSG_NOSIGNAL);
+  std::array<char, 1 << 16> unread;
+  ::recv(socket.get(), unread.data(), unread.size(), 0);
+}
+
+}  // namespace graft::server

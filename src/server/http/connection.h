@@ -1,0 +1,100 @@
+#pragma once
+
+#include <chrono>
+#include <cstddef>
+#include <map>
+#include <memory>
+#include <optional>
+#include <string>
+#include <string_view>
+
+#include "base/file.h"
+#include "graft/error.h"
+
+namespace graft::server {
+
+inline constexpr std::size_t kMaxHeaderBytes = 16 << 10;
+inline constexpr std::size_t kMaxBodyBytes = 8 << 20;
+
+/// Refuses a request with this status. `param` names the request's field that is at fault.
+class HttpError : public Error {
+ public:
+  HttpError(int http_status, const std::string& message, std::string field = {},
+            std::string error_code = {})
+      : Error(message), status(http_status), param(std::move(field)), code(std::move(error_code)) {}
+
+  int status;
+  std::string param;
+  std::string code;
+};
+
+/// Nothing more can be said on the connection.
+class ClientGone : public Error {
+ public:
+  ClientGone() : Error("the client has gone") {}
+};
+
+struct RequestHead {
+  std::string method;
+  /// Without the query, and with its escapes decoded.
+  std::string path;
+  /// By their names in lower case.
+  std::map<std::string, std::string, std::less<>> headers;
+
+  std::string_view header(std::string_view name) const {
+    const auto found = headers.find(name);
+    return found != headers.end() ? std::string_view(found->second) : std::string_view();
+  }
+};
+
+/// One client's HTTP/1.1 connection, used by one thread. No call waits longer than the timeout.
+class Connection {
+ public:
+  using Seconds = std::chrono::duration<double>;
+
+  /// `stop` becomes readable when the server takes no more requests.
+  Connection(FileDescriptor socket, int stop, Seconds timeout);
+  Connection(const Connection&) = delete;
+  Connection& operator=(const Connection&) = delete;
+  ~Connection();
+
+  /// Nothing if the connection is over. Both throw HttpError for what is malformed, too large or
+  /// too slow.
+  std::optional<RequestHead> read_head();
+  std::string read_body();
+
+  void respond(int status, std::string_view content_type, std::string_view body);
+
+  /// Sends a server-sent event, and before the first the response's head.
+  void send_event(std::string_view data);
+  void end_events();
+  bool sends_events() const { return sends_events_; }
+
+  /// Throws ClientGone if the client has closed its side.
+  void check_present() const;
+
+ private:
+  struct Parser;
+  using Deadline = std::chrono::steady_clock::time_point;
+
+  Deadline deadline() const;
+  bool await_request();
+  void parse_until(bool (*is_done)(const Parser&));
+  void receive();
+  void send(std::string_view bytes);
+  std::string head_of(int status, std::string_view content_type);
+
+  FileDescriptor socket_;
+  int stop_;
+  Seconds timeout_;
+  std::string received_;
+  std::unique_ptr<Parser> parser_;
+  Deadline request_deadline_;
+  bool stays_open_ = true;
+  bool sends_events_ = false;
+};
+
+/// Answers a connection that there is no room for, without waiting.
+void turn_away(const FileDescriptor& socket, std::string_view json_body);
+
+}  // namespace graft::server

@@ -1,0 +1,74 @@
+#include "server/inference_loop.h"
+
+namespace graft::server {
+
+InferenceLoop::InferenceLoop(const ModelSpec& spec, const Weights& weights, Backend& backend,
+                             const SchedulerLimits& limits, Reporter& reporter)
+    : spec_(spec),
+      backend_(backend),
+      limits_(limits),
+      reporter_(reporter),
+      decoder_(spec, weights, backend),
+      scheduler_(std::in_place, spec, decoder_, backend, limits),
+      status_{.pages = limits.pages},
+      thread_([this] { run(); }) {}
+
+InferenceLoop::~InferenceLoop() {
+  {
+    const std::scoped_lock lock(mutex_);
+    stopping_ = true;
+  }
+  changed_.notify_one();
+  thread_.join();
+}
+
+void InferenceLoop::submit(std::vector<SequenceRequest> requests) {
+  const std::scoped_lock lock(mutex_);
+  std::ranges::move(requests, std::back_inserter(arrived_));
+  changed_.notify_one();
+}
+
+InferenceLoop::Status InferenceLoop::status() const {
+  const std::scoped_lock lock(mutex_);
+  Status status = status_;
+  status.waiting += std::ssize(arrived_);
+  return status;
+}
+
+void InferenceLoop::run() {
+  std::unique_lock lock(mutex_);
+  while (true) {
+    changed_.wait(lock, [this] {
+      return stopping_ || !arrived_.empty() || status_.running + status_.waiting > 0;
+    });
+    if (stopping_) return;
+    std::vector<SequenceRequest> arrived = std::exchange(arrived_, {});
+    status_.waiting += std::ssize(arrived);
+    lock.unlock();
+    const auto start = std::chrono::steady_clock::now();
+    step(std::move(arrived));
+    const std::chrono::duration<double> taken = std::chrono::steady_clock::now() - start;
+    lock.lock();
+    ++status_.steps;
+    status_.busy_seconds += taken.count();
+    status_.running = scheduler_ ? scheduler_->running() : 0;
+    status_.waiting = scheduler_ ? scheduler_->waiting() : 0;
+    status_.held_pages = scheduler_ ? scheduler_->held_pages() : 0;
+    if (scheduler_) status_.totals = scheduler_->totals();
+  }
+}
+
+void InferenceLoop::step(std::vector<SequenceRequest> arrived) {
+  try {
+    Scheduler& scheduler =
+        scheduler_ ? *scheduler_ : scheduler_.emplace(spec_, decoder_, backend_, limits_);
+    for (SequenceRequest& request : arrived) scheduler.add(std::move(request));
+    scheduler.step();
+  } catch (const std::exception& error) {
+    reporter_.warning(
+        fmt::format("a step failed, and with it the requests under way: {}", error.what()));
+    scheduler_.reset();
+  }
+}
+
+}  // namespace graft::server

@@ -1,0 +1,206 @@
+#include "server/openai/answering.h"
+
+#include <algorithm>
+#include <ctime>
+
+#include "server/openai/choices.h"
+
+namespace graft::server {
+namespace {
+
+void check_reasoning_effort(const Json& body, const ChatFormat& chat) {
+  const auto reads_it = [](const auto& named) {
+    return named.second.find("reasoning_effort") != std::string::npos;
+  };
+  if (body.value("reasoning_effort", Json()).is_null()) return;
+  if (std::ranges::any_of(chat.templates(), reads_it)) return;
+  throw HttpError(400,
+                  "`reasoning_effort` is not supported by this model's chat template; some take "
+                  "`chat_template_kwargs` such as {\"enable_thinking\": false}",
+                  "reasoning_effort");
+}
+
+}  // namespace
+
+// One request, from its adapter's lease to its last byte.
+class Answering::Exchange {
+ public:
+  Exchange(Answering& owner, AnswerRequest request, Connection& connection)
+      : owner_(owner),
+        request_(std::move(request)),
+        connection_(connection),
+        id_(random_id(request_.api == Api::Chat ? "chatcmpl-" : "cmpl-")) {}
+
+  void run(const Json& body) {
+    Lease adapter = owner_.adapters_.acquire(request_.model, [&] { connection_.check_present(); });
+    chat_ = adapter->chat;
+    GenerationSettings settings = request_.settings;
+    if (request_.api == Api::Chat) {
+      prepare_chat(body, settings);
+    } else {
+      prepare_text(settings);
+    }
+    const TokenIndex* tokens = settings.grammar ? &owner_.token_index(*tokenizer()) : nullptr;
+    Generation generation(std::move(settings));
+    std::vector<SequenceRequest> sequences;
+    for (const RawPrompt& prompt : request_.prompts) {
+      check_length(prompt);
+      for (Index draw = 0; draw < request_.n; ++draw) {
+        sequences.push_back(
+            generation.add_answer(adapter, prompt.tokens, owner_.limits_.max_length, draw, tokens));
+        const Index index = std::ssize(choices_);
+        choices_.push_back(format_ ? make_chat_choice(request_, index, *tokenizer(), *format_)
+                                   : make_text_choice(request_, index, tokenizer(), prompt));
+      }
+      prompt_tokens_ += std::ssize(prompt.tokens);
+    }
+    // From here on only the answers hold the slot, so a slow reader does not.
+    adapter.reset();
+    owner_.loop_.submit(std::move(sequences));
+    relay(generation);
+  }
+
+ private:
+  const Tokenizer* tokenizer() const { return chat_ ? &chat_->assets().tokenizer : nullptr; }
+
+  const ChatFormat& chat_for(const char* param) const {
+    if (chat_) return *chat_;
+    throw HttpError(
+        400,
+        fmt::format(
+            "`{}` needs a tokenizer, and this model has none; send token ids to /v1/completions",
+            param),
+        param);
+  }
+
+  void prepare_chat(const Json& body, GenerationSettings& settings) {
+    const ChatFormat& chat = chat_for("messages");
+    check_reasoning_effort(body, chat);
+    request_.prompts.push_back({std::nullopt, chat.encode_prompt(request_.conversation)});
+    settings.grammar = format_.emplace(body, chat, request_.prompts.front().tokens).grammar();
+    settings.end_tokens.assign(chat.stop_tokens().begin(), chat.stop_tokens().end());
+    if (settings.grammar && settings.ignores_end_tokens) {
+      throw HttpError(400, "`ignore_eos` cannot go with an answer of a fixed form", "ignore_eos");
+    }
+  }
+
+  void prepare_text(GenerationSettings& settings) {
+    for (RawPrompt& prompt : request_.prompts) {
+      if (prompt.text) prompt.tokens = chat_for("prompt").encode_raw_prompt(*prompt.text);
+    }
+    if (!settings.stop_strings.empty()) chat_for("stop");
+    settings.end_tokens = chat_ ? chat_->assets().end_tokens : owner_.plain_end_tokens_;
+  }
+
+  void check_length(const RawPrompt& prompt) const {
+    const char* param = request_.api == Api::Chat ? "messages" : "prompt";
+    const Index length = std::ssize(prompt.tokens);
+    const Limits& limits = owner_.limits_;
+    if (length == 0) throw HttpError(400, "the prompt has no tokens to continue", param);
+    if (length + std::min<Index>(request_.settings.sampling.max_tokens, 1) > limits.max_length) {
+      throw HttpError(400,
+                      fmt::format("the prompt has {} tokens, but with its answer it may have {}",
+                                  length, limits.max_length),
+                      param, "context_length_exceeded");
+    }
+    if (std::ranges::max(prompt.tokens) >= limits.vocabulary) {
+      throw HttpError(400, "the prompt has a token that is beyond the model's vocabulary", param);
+    }
+  }
+
+  void relay(Generation& generation) {
+    for (Index open = std::ssize(choices_); open > 0;) {
+      connection_.check_present();
+      for (const AnswerEvent& event : generation.take_events()) {
+        if (event.error) std::rethrow_exception(event.error);
+        if (event.token) ++answer_tokens_;
+        if (event.finish != Finish::None) --open;
+        if (event.answer % request_.n == 0) cached_tokens_ += event.cached_tokens;
+        choices_[event.answer]->add(event);
+        if (request_.stream) send_chunk(choices_[event.answer]->take());
+      }
+    }
+    if (request_.stream) return end_stream();
+    Json choices = Json::array();
+    for (const auto& choice : choices_) choices.push_back(choice->take());
+    Json response = envelope(std::move(choices));
+    response["usage"] = usage();
+    connection_.respond(200, "application/json", dump_json(response));
+  }
+
+  void send_chunk(Json choice) {
+    if (choice.is_null()) return;
+    Json chunk = envelope(Json::array({std::move(choice)}));
+    if (request_.streams_usage) chunk["usage"] = nullptr;
+    connection_.send_event(dump_json(chunk));
+  }
+
+  void end_stream() {
+    if (request_.streams_usage) {
+      Json chunk = envelope(Json::array());
+      chunk["usage"] = usage();
+      connection_.send_event(dump_json(chunk));
+    }
+    connection_.send_event("[DONE]");
+    connection_.end_events();
+  }
+
+  Json envelope(Json choices) const {
+    const char* chat = request_.stream ? "chat.completion.chunk" : "chat.completion";
+    return {{"id", id_},
+            {"object", request_.api == Api::Chat ? chat : "text_completion"},
+            {"created", created_},
+            {"model", request_.model},
+            {"choices", std::move(choices)}};
+  }
+
+  Json usage() const {
+    return {{"prompt_tokens", prompt_tokens_},
+            {"completion_tokens", answer_tokens_},
+            {"total_tokens", prompt_tokens_ + answer_tokens_},
+            {"prompt_tokens_details", {{"cached_tokens", cached_tokens_}}}};
+  }
+
+  Answering& owner_;
+  AnswerRequest request_;
+  Connection& connection_;
+  const std::string id_;
+  const std::time_t created_ = std::time(nullptr);
+  std::optional<ChatFormat> chat_;
+  std::optional<AnswerFormat> format_;
+  std::vector<std::unique_ptr<Choice>> choices_;
+  Index prompt_tokens_ = 0;
+  Index cached_tokens_ = 0;
+  Index answer_tokens_ = 0;
+};
+
+Answering::Answering(AdapterRegistry& adapters, InferenceLoop& loop, const Limits& limits,
+                     std::vector<TokenId> plain_end_tokens)
+    : adapters_(adapters),
+      loop_(loop),
+      limits_(limits),
+      plain_end_tokens_(std::move(plain_end_tokens)) {}
+
+std::shared_ptr<void> Answering::take_room(Index answers) {
+  if (answers > limits_.max_answers) {
+    throw HttpError(
+        400, fmt::format("this server takes at most {} answers at once", limits_.max_answers), "n");
+  }
+  const Index total = answers_ += answers;
+  std::shared_ptr<void> room(nullptr, [this, answers](void* /*nothing*/) { answers_ -= answers; });
+  if (total <= limits_.max_answers) return room;
+  throw HttpError(503, "the server's queue is full; try again, or raise --max-queue");
+}
+
+const TokenIndex& Answering::token_index(const Tokenizer& tokenizer) {
+  const std::scoped_lock lock(index_mutex_);
+  return token_index_ ? *token_index_ : token_index_.emplace(tokenizer);
+}
+
+void Answering::answer(Api api, const Json& body, Connection& connection) {
+  AnswerRequest request = read_request(api, body, limits_.vocabulary);
+  const std::shared_ptr<void> room = take_room(request.answers());
+  Exchange(*this, std::move(request), connection).run(body);
+}
+
+}  // namespace graft::server

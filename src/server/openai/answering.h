@@ -1,0 +1,46 @@
+#pragma once
+
+#include <atomic>
+#include <mutex>
+
+#include "server/http/connection.h"
+#include "server/inference_loop.h"
+#include "server/openai/request.h"
+
+namespace graft::server {
+
+/// The two routes that generate. Any number of connections' threads may use it at once.
+class Answering {
+ public:
+  struct Limits {
+    Index vocabulary = 0;
+    Index max_length = 0;
+    /// Running and waiting, for a slot too.
+    Index max_answers = 0;
+  };
+
+  /// `plain_end_tokens` are for a model that has no tokenizer.
+  Answering(AdapterRegistry& adapters, InferenceLoop& loop, const Limits& limits,
+            std::vector<TokenId> plain_end_tokens);
+
+  Index max_length() const { return limits_.max_length; }
+
+  void answer(Api api, const Json& body, Connection& connection);
+
+ private:
+  class Exchange;
+
+  /// Room for that many answers, for as long as the result lives. Throws HttpError 503.
+  std::shared_ptr<void> take_room(Index answers);
+  const TokenIndex& token_index(const Tokenizer& tokenizer);
+
+  AdapterRegistry& adapters_;
+  InferenceLoop& loop_;
+  const Limits limits_;
+  const std::vector<TokenId> plain_end_tokens_;
+  std::atomic<Index> answers_ = 0;
+  std::mutex index_mutex_;
+  std::optional<TokenIndex> token_index_;
+};
+
+}  // namespace graft::server

@@ -1,0 +1,198 @@
+#include "server/routes.h"
+
+#include <algorithm>
+#include <array>
+
+#include "server/openai/fields.h"
+#include "server/status.h"
+
+namespace graft::server {
+namespace {
+
+constexpr std::string_view kModelPrefix = "/v1/models/";
+
+struct StaticFile {
+  std::string_view path;
+  std::string_view type;
+  std::string_view text;
+};
+
+constexpr std::array kPage = {
+    StaticFile{
+        "/",
+        "text/html; charset=utf-8",
+#include "index.html.inc"
+    },
+    StaticFile{
+        "/page.css",
+        "text/css; charset=utf-8",
+#include "page.css.inc"
+    },
+    StaticFile{
+        "/page.js",
+        "text/javascript; charset=utf-8",
+#include "page.js.inc"
+    },
+};
+
+void respond(Connection& connection, const Json& body) {
+  connection.respond(200, "application/json", dump_json(body));
+}
+
+}  // namespace
+
+std::string error_body(const HttpError& error) {
+  const auto or_null = [](const std::string& text) { return text.empty() ? Json() : Json(text); };
+  return dump_json({{"error",
+                     {{"message", error.what()},
+                      {"type", error.status >= 500 ? "server_error" : "invalid_request_error"},
+                      {"param", or_null(error.param)},
+                      {"code", or_null(error.code)}}}});
+}
+
+Routes::Routes(const Access& access, AdapterRegistry& adapters, const InferenceLoop& loop,
+               Answering& answering, Reporter& reporter)
+    : access_(access),
+      adapters_(adapters),
+      loop_(loop),
+      answering_(answering),
+      reporter_(reporter) {}
+
+void Routes::serve(Connection& connection) {
+  while (true) {
+    try {
+      const std::optional<RequestHead> head = connection.read_head();
+      if (!head) return;
+      dispatch(connection, *head);
+      count(200);
+    } catch (const ClientGone&) {
+      return;
+    } catch (const HttpError& error) {
+      refuse(connection, error);
+    } catch (const InputError& error) {
+      refuse(connection, {400, error.what()});
+    } catch (const std::exception& error) {
+      reporter_.warning(fmt::format("a request failed: {}", error.what()));
+      refuse(connection, {500, error.what()});
+    }
+  }
+}
+
+void Routes::dispatch(Connection& connection, const RequestHead& head) {
+  struct Route {
+    std::string_view method;
+    std::string_view path;
+    Right right;
+    void (Routes::*handle)(const Call&);
+  };
+  static constexpr std::array kRoutes = {
+      Route{"GET", "/", Right::None, &Routes::page},
+      Route{"GET", "/page.css", Right::None, &Routes::page},
+      Route{"GET", "/page.js", Right::None, &Routes::page},
+      Route{"GET", "/health", Right::None, &Routes::health},
+      Route{"GET", "/metrics", Right::Use, &Routes::metrics},
+      Route{"GET", "/v1/models", Right::Use, &Routes::models},
+      Route{"GET", kModelPrefix, Right::Use, &Routes::model},
+      Route{"GET", "/v1/lora_slots", Right::Use, &Routes::slots},
+      Route{"POST", "/v1/chat/completions", Right::Use, &Routes::chat},
+      Route{"POST", "/v1/completions", Right::Use, &Routes::complete},
+      Route{"POST", "/v1/load_lora_adapter", Right::Administer, &Routes::load},
+      Route{"POST", "/v1/unload_lora_adapter", Right::Administer, &Routes::unload},
+  };
+  const std::string_view path =
+      head.path.starts_with(kModelPrefix) ? kModelPrefix : std::string_view(head.path);
+  const auto* route = std::ranges::find(kRoutes, path, &Route::path);
+  // Before the body, which a stranger may not make the server hold.
+  access_.check(head, route != kRoutes.end() ? route->right : Right::Use);
+  if (route == kRoutes.end()) {
+    throw HttpError(
+        404, fmt::format("there is no route {:.200}; a client's base URL ends in /v1", path));
+  }
+  if (route->method != (head.method == "HEAD" ? "GET" : head.method)) {
+    throw HttpError(405, fmt::format("{} takes {}", route->path, route->method));
+  }
+  (this->*route->handle)(
+      {connection, head, route->method == "POST" ? parse_body(connection.read_body()) : Json()});
+}
+
+void Routes::refuse(Connection& connection, const HttpError& error) {
+  count(error.status);
+  if (!connection.sends_events()) {
+    return connection.respond(error.status, "application/json", error_body(error));
+  }
+  connection.send_event(error_body(error));
+  connection.end_events();
+}
+
+void Routes::count(int status) {
+  const std::scoped_lock lock(mutex_);
+  ++responses_[status];
+}
+
+void Routes::page(const Call& call) {
+  const StaticFile& file = *std::ranges::find(kPage, call.head.path, &StaticFile::path);
+  call.connection.respond(200, file.type, file.text);
+}
+
+void Routes::health(const Call& call) { respond(call.connection, {{"status", "ok"}}); }
+
+void Routes::metrics(const Call& call) {
+  std::unique_lock lock(mutex_);
+  const std::map<int, Index> responses = responses_;
+  lock.unlock();
+  call.connection.respond(200, "text/plain; version=0.0.4; charset=utf-8",
+                          metrics_text(loop_.status(), adapters_.status(), responses));
+}
+
+Json Routes::describe_model(const std::string& name) const {
+  return {{"id", name},
+          {"object", "model"},
+          {"created", started_},
+          {"owned_by", "graft"},
+          {"parent", name == adapters_.base_name() ? Json() : Json(adapters_.base_name())},
+          {"max_model_len", answering_.max_length()}};
+}
+
+void Routes::models(const Call& call) {
+  Json list = Json::array({describe_model(adapters_.base_name())});
+  for (const std::string& name : adapters_.names()) list.push_back(describe_model(name));
+  respond(call.connection, {{"object", "list"}, {"data", std::move(list)}});
+}
+
+void Routes::model(const Call& call) {
+  const std::string name = call.head.path.substr(kModelPrefix.size());
+  adapters_.check_known(name);
+  respond(call.connection, describe_model(name));
+}
+
+void Routes::slots(const Call& call) {
+  respond(call.connection, describe_slots(adapters_.status()));
+}
+
+void Routes::chat(const Call& call) { answering_.answer(Api::Chat, call.body, call.connection); }
+
+void Routes::complete(const Call& call) {
+  answering_.answer(Api::Completions, call.body, call.connection);
+}
+
+void Routes::load(const Call& call) {
+  Fields fields(call.body);
+  const std::string name = fields.text("lora_name");
+  const std::string path = fields.text("lora_path");
+  const bool in_place = fields.flag("load_inplace");
+  fields.refuse_others();
+  adapters_.load(name, path, in_place, [&] { call.connection.check_present(); });
+  reporter_.notice(fmt::format("loaded the adapter '{}'", name));
+  respond(call.connection, describe_model(name));
+}
+
+void Routes::unload(const Call& call) {
+  Fields fields(call.body);
+  const std::string name = fields.text("lora_name");
+  fields.refuse_others();
+  adapters_.unload(name);
+  reporter_.notice(fmt::format("unloaded the adapter '{}'", name));
+  respond(call.connection, {{"id", name}, {"object", "model"}, {"deleted", true}});
+}
+
+}  // namespace graft::server
