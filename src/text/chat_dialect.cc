@@ -67,6 +67,25 @@ std::string arguments_as_text(const Json& arguments) {
   return ChatTemplate("{{ arguments | tojson }}", "tool call").render({{"arguments", arguments}});
 }
 
+CallSyntax syntax_of_trial_call(std::string_view turn, bool channels) {
+  if (channels) {
+    return contains(turn, "to=functions.trial_call") ? CallSyntax::Addressed : CallSyntax::Unknown;
+  }
+  const auto in_tags = [&](std::string_view call) {
+    return contains(turn, fmt::format("{}\n{}\n{}", kBeginCall, call, kEndCall));
+  };
+  if (in_tags(R"({"name": "trial_call", "arguments": {"key": "value"}})")) {
+    return CallSyntax::TaggedJson;
+  }
+  if (in_tags("<function=trial_call>\n<parameter=key>\nvalue\n</parameter>\n</function>")) {
+    return CallSyntax::TaggedParameters;
+  }
+  // Only control tokens may come before it, not a list's bracket or a tag.
+  const std::string_view bare = R"({"name": "trial_call", "parameters": {"key": "value"}})";
+  const bool is_bare = contains(turn, bare) && trim_space(before(turn, bare)).ends_with("|>");
+  return is_bare ? CallSyntax::BareJson : CallSyntax::Unknown;
+}
+
 }  // namespace
 
 ChatDialect::ChatDialect(std::string_view source, std::string name, const TextAssets& assets,
@@ -77,6 +96,9 @@ ChatDialect::ChatDialect(std::string_view source, std::string name, const TextAs
       channels_(ChannelTokens::find(source, tokenizer_)),
       end_of_turn_(assets.eos),
       knows_developer_role_(contains(source, "developer")) {
+  habits_.channels = channels_.has_value();
+  habits_.reasons =
+      habits_.channels || contains(source, kBeginReasoning) || contains(source, kEndReasoning);
   learn_end_of_turn(variables, assets);
   learn_omissions(variables, assets);
 }
@@ -161,6 +183,7 @@ void ChatDialect::learn_omissions(const Json& variables, const TextAssets& asset
     wants_arguments_as_text_ = call.has_value();
   }
   omits_tool_calls_ = call && !contains(*call, "trial_call");
+  if (!omits_tools_) learn_call_habits(with_tools, messages, offer.value_or(""));
   messages.push_back({{"role", "tool"}, {"tool_call_id", "call12345"}, {"content", kOther}});
   const auto result = trial(with_tools, messages, true);
   omits_tool_results_ = result && !contains(*result, kOther);
@@ -168,6 +191,29 @@ void ChatDialect::learn_omissions(const Json& variables, const TextAssets& asset
     const std::string_view between = after(before(*result, kOther), "trial_call");
     tool_opener_ = first_end_token(tokenizer_.encode(between), assets);
   }
+}
+
+// `messages` end with the trial call, and `offer` is the prompt that asks for it.
+void ChatDialect::learn_call_habits(const Json& variables, Json messages, std::string_view offer) {
+  // SmolLM3's template tells the model how to call, but prints no calls itself.
+  if (omits_tool_calls_) {
+    const bool asks = contains(offer, "<tool_call>\n{\"name\": <function-name>, \"arguments\": ");
+    if (asks) habits_.calls = CallSyntax::TaggedJson;
+    return;
+  }
+  const auto written = [&] {
+    return std::string(after(trial(variables, messages).value_or(""), kQuestion));
+  };
+  habits_.calls = syntax_of_trial_call(written(), habits_.channels);
+  Json& turn = messages.back();
+  if (habits_.calls == CallSyntax::BareJson) {
+    turn["content"] = kAnswer;
+    habits_.text_before_calls = contains(written(), kAnswer);
+  }
+  Json second = turn["tool_calls"][0];
+  second["function"]["name"] = "second_call";
+  turn["tool_calls"].push_back(std::move(second));
+  habits_.several_calls = contains(written(), "second_call");
 }
 
 void ChatDialect::adapt(Json& messages, bool has_tools, Caveats& caveats) const {

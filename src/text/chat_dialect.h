@@ -6,6 +6,7 @@
 #include <vector>
 
 #include "base/json_fwd.h"
+#include "text/answer/answer_habits.h"
 #include "text/answer_stream.h"
 #include "text/chat_template.h"
 #include "text/text_assets.h"
@@ -27,6 +28,8 @@ class ChatDialect {
 
   const std::optional<ChannelTokens>& channels() const { return channels_; }
 
+  const AnswerHabits& habits() const { return habits_; }
+
   bool reads_date() const { return template_.reads_date(); }
 
   /// Rewrites plain messages as this template wants them. Refuses what it would lose unnoticed.
@@ -45,6 +48,7 @@ class ChatDialect {
   std::optional<std::string> trial(Json variables, const Json& messages, bool prompt = false) const;
   void learn_end_of_turn(const Json& variables, const TextAssets& assets);
   void learn_omissions(const Json& variables, const TextAssets& assets);
+  void learn_call_habits(const Json& variables, Json messages, std::string_view offer);
   std::string detached_answer(const Json& variables, std::string_view prompt,
                               Caveats& caveats) const;
 
@@ -52,6 +56,7 @@ class ChatDialect {
   std::string name_;
   Tokenizer tokenizer_;
   std::optional<ChannelTokens> channels_;
+  AnswerHabits habits_;
   std::optional<TokenId> end_of_turn_;
   /// Where a turn ends by opening the next one: the end tokens that open a user's and a tool's.
   std::optional<TokenId> user_opener_;

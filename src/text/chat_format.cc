@@ -80,6 +80,7 @@ struct ChatFormat::Parts {
   std::string choose_templates(Reporter& reporter);
   void set_common_variables(Reporter& reporter);
   void add_dialect(const std::string& kind, const std::string& name);
+  const ChatDialect& dialect_for(bool has_tools) const;
 
   TextAssets assets;
   ChatSettings settings;
@@ -141,6 +142,15 @@ void ChatFormat::Parts::add_dialect(const std::string& kind, const std::string& 
   dialects.emplace(kind, dialect);
 }
 
+const ChatDialect& ChatFormat::Parts::dialect_for(bool has_tools) const {
+  auto named = has_tools ? dialects.find("tool_use") : dialects.end();
+  if (named == dialects.end()) named = dialects.find("default");
+  if (named == dialects.end()) {
+    fail_input("none of the chat templates is named `default`; choose one with --chat-template");
+  }
+  return named->second;
+}
+
 /// Walks through one conversation, rendering the messages that it has passed.
 class ChatFormat::Conversation {
  public:
@@ -155,12 +165,7 @@ class ChatFormat::Conversation {
     variables_["tools"] = plain_tools(field(given, "tools"));
     variables_["messages"] = Json::array();
     const bool has_tools = !variables_["tools"].is_null();
-    auto named = has_tools ? parts.dialects.find("tool_use") : parts.dialects.end();
-    if (named == parts.dialects.end()) named = parts.dialects.find("default");
-    if (named == parts.dialects.end()) {
-      fail_input("none of the chat templates is named `default`; choose one with --chat-template");
-    }
-    dialect_ = &named->second;
+    dialect_ = &parts.dialect_for(has_tools);
     if (dialect_->reads_date() && !variables_.contains(ChatTemplate::kTimeVariable)) {
       variables_[ChatTemplate::kTimeVariable] = template_time(parts.settings.unix_time);
     }
@@ -253,6 +258,10 @@ std::span<const TokenId> ChatFormat::stop_tokens() const { return parts_->stop_t
 std::optional<ChannelTokens> ChatFormat::channels() const {
   const auto usual = parts_->dialects.find("default");
   return usual == parts_->dialects.end() ? std::nullopt : usual->second.channels();
+}
+
+const AnswerHabits& ChatFormat::habits(bool has_tools) const {
+  return parts_->dialect_for(has_tools).habits();
 }
 
 std::vector<TokenId> ChatFormat::encode_prompt(const Json& conversation) const {

@@ -11,6 +11,7 @@
 #include "base/file.h"
 #include "base/json_fwd.h"
 #include "graft/reporter.h"
+#include "text/answer/answer_habits.h"
 #include "text/answer_stream.h"
 #include "text/text_assets.h"
 
@@ -66,6 +67,9 @@ class ChatFormat {
 
   /// Set if the model answers in channels.
   std::optional<ChannelTokens> channels() const;
+
+  /// Of the template that a conversation with or without tools gets.
+  const AnswerHabits& habits(bool has_tools) const;
 
   /// The conversation followed by the generation prompt.
   std::vector<TokenId> encode_prompt(const Json& conversation) const;
