@@ -2,6 +2,7 @@
 
 #include <utility>
 
+#include "text/answer/answer_habits.h"
 #include "text/chat_messages.h"
 
 namespace graft {
@@ -9,6 +10,15 @@ namespace {
 
 // Anything longer is a model that does not keep to the format, and is shown as it is.
 constexpr std::size_t kMaxHeaderBytes = 256;
+
+// Some tokenizers mark these special, but an answer cannot be read without them.
+std::string_view special_tag(const Tokenizer& tokenizer, TokenId id) {
+  if (!tokenizer.is_special(id)) return "";
+  for (const std::string_view tag : {kBeginReasoning, kEndReasoning, kBeginCall, kEndCall}) {
+    if (tokenizer.token(id) == tag) return tag;
+  }
+  return "";
+}
 
 }  // namespace
 
@@ -23,13 +33,13 @@ std::optional<ChannelTokens> ChannelTokens::find(std::string_view chat_template,
 
 AnswerStream::AnswerStream(const Tokenizer& tokenizer, std::optional<ChannelTokens> channels,
                            std::span<const TokenId> context)
-    : decoder_(tokenizer, true, context), channels_(channels) {
+    : tokenizer_(tokenizer), decoder_(tokenizer, true, context), channels_(channels) {
   // The generation prompt ends inside the first header.
   if (channels_) header_.emplace();
 }
 
 std::string AnswerStream::push(TokenId id) {
-  if (!channels_) return decoder_.push(id);
+  if (!channels_) return decoder_.push(id).append(special_tag(tokenizer_, id));
   if (id == channels_->message && header_) return end_header();
   if (id == channels_->end) {
     std::string text = std::exchange(header_, "").value_or("");

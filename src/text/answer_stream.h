@@ -20,8 +20,9 @@ struct ChannelTokens {
                                            const Tokenizer& tokenizer);
 };
 
-/// Turns generated ids into text as they come, without special tokens. With `channels`, headers are
-/// left out but for a tool's name, and reasoning is put in <think> tags as other models have it.
+/// Turns generated ids into text as they come, without special tokens other than the tags of
+/// reasoning and tool calls. With `channels`, headers are left out but for a tool's name, and
+/// reasoning is put in <think> tags as other models have it.
 class AnswerStream {
  public:
   /// `context` is as for StreamDecoder.
@@ -34,6 +35,7 @@ class AnswerStream {
  private:
   std::string end_header();
 
+  Tokenizer tokenizer_;
   StreamDecoder decoder_;
   std::optional<ChannelTokens> channels_;
   /// What has come of a header that has not ended.
