@@ -69,6 +69,14 @@ void decode_token(const DecoderSpec& spec, std::string_view token, DecoderState&
   }
 }
 
+std::string decode_bytes(const DecoderSpec& spec, std::string_view token) {
+  const std::string piece = replace_all(token, spec.pattern, spec.replacement);
+  if (spec.bytes == DecoderSpec::Bytes::Alphabet) return spec.separator + alphabet_bytes(piece);
+  const auto byte = fallback_byte(piece);
+  if (byte && spec.bytes == DecoderSpec::Bytes::Fallback) return spec.separator + *byte;
+  return spec.separator + piece;
+}
+
 void finish_decoding(const DecoderSpec& spec, DecoderState& state, std::string& text) {
   // One bad byte spoils a whole run of byte tokens, which is why a run is held until it ends.
   if (spec.bytes == DecoderSpec::Bytes::Fallback && !utf8::is_valid(state.held)) {

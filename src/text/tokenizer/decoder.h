@@ -42,6 +42,9 @@ struct DecoderState {
 void decode_token(const DecoderSpec& spec, std::string_view token, DecoderState& state,
                   std::string& text);
 
+/// What `token` adds after other tokens, which may be part of a character.
+std::string decode_bytes(const DecoderSpec& spec, std::string_view token);
+
 /// Appends what is still held back.
 void finish_decoding(const DecoderSpec& spec, DecoderState& state, std::string& text);
 

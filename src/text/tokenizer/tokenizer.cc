@@ -214,6 +214,13 @@ std::string_view Tokenizer::token(TokenId id) const {
   return parts_->model.vocabulary().token(id);
 }
 
+std::string Tokenizer::token_bytes(TokenId id) const {
+  const auto found = parts_->added.find(id);
+  const std::string_view spelling =
+      found != parts_->added.end() ? found->second.spelling : parts_->model.vocabulary().token(id);
+  return spelling.empty() ? std::string() : decode_bytes(parts_->decoder, spelling);
+}
+
 bool Tokenizer::is_special(TokenId id) const {
   const auto found = parts_->added.find(id);
   return found != parts_->added.end() && found->second.token.special;
