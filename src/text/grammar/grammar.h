@@ -9,6 +9,10 @@
 
 namespace graft {
 
+namespace grammar {
+struct Rule;
+}
+
 /// A set of UTF-8 texts. Immutable, safe to use from many threads, and cheap to copy.
 class Grammar {
  public:
@@ -30,7 +34,12 @@ class Grammar {
  private:
   friend class Constraint;
   struct Node;
-  std::shared_ptr<const Node> root_;
+
+  template <class Build>
+  static Grammar make(std::vector<Grammar> parts, const Build& build);
+  const grammar::Rule& root() const;
+
+  std::shared_ptr<const Node> node_;
 };
 
 }  // namespace graft
