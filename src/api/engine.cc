@@ -11,6 +11,7 @@
 #include "base/machine.h"
 #include "infer/generator.h"
 #include "infer/scoring.h"
+#include "text/chat_messages.h"
 #include "train/run_record.h"
 
 namespace graft {
@@ -166,7 +167,8 @@ class Engine::State {
 
   // Whether the model may end reasoning that its prompt began, so that any text may be reasoning.
   bool may_reason() {
-    return text_.chat().channels() || text_.chat().assets().tokenizer.find("</think>") ||
+    return text_.chat().channels() || text_.chat().assets().tokenizer.find(kEndReasoning) ||
+           text_.chat().assets().tokenizer.find(kEndThought) ||
            std::ranges::any_of(text_.chat().templates(), [](const auto& named) {
              return named.second.find("think>") != std::string::npos;
            });

@@ -196,9 +196,14 @@ class Trainer::State {
     if (steps_done_ > 0) reporter_.notice(fmt::format("Resuming after step {}", steps_done_));
     if (adapter_ && base().gguf() != nullptr && may_come_from_wrapper(*base().gguf())) {
       reporter_.warning(fmt::format(
-          "if this file's original is a vision model, PEFT will pass over the adapter's names "
-          "there; rename them with `graft export ORIGINAL --adapter {} --format peft -o NEW`",
+          "the adapter has the text model's names, and PEFT will pass over those on a whole vision "
+          "model; for that, use `graft export ORIGINAL --adapter {} --format peft -o NEW`",
           folder_.path().string()));
+    }
+    if (adapter_ && !base().wrapper().empty()) {
+      reporter_.notice(
+          "The adapter has the vision model's names, so in PEFT load its base with "
+          "AutoModelForImageTextToText");
     }
     constexpr std::int64_t kFewSteps = 10;
     constexpr std::string_view kMoreSteps = "raise --epochs, or lower --batch-size";

@@ -39,7 +39,7 @@ AnswerStream::AnswerStream(const Tokenizer& tokenizer, std::optional<ChannelToke
 }
 
 std::string AnswerStream::push(TokenId id) {
-  if (!channels_) return decoder_.push(id).append(special_tag(tokenizer_, id));
+  if (!channels_) return push_with_tags(id);
   if (id == channels_->message && header_) return end_header();
   if (id == channels_->end) {
     std::string text = std::exchange(header_, "").value_or("");
@@ -51,6 +51,21 @@ std::string AnswerStream::push(TokenId id) {
   const std::string piece = decoder_.push(id);
   *header_ += piece.empty() && !header_->empty() ? " " : piece;
   return header_->size() > kMaxHeaderBytes ? *std::exchange(header_, std::nullopt) : "";
+}
+
+std::string AnswerStream::push_with_tags(TokenId id) {
+  const std::string_view token = tokenizer_.token(id);
+  if (token == kBeginThought || token == kEndThought) {
+    header_.reset();
+    if (token == kBeginThought) header_.emplace();
+    return std::string(token == kBeginThought ? kBeginReasoning : kEndReasoning);
+  }
+  std::string text = decoder_.push(id).append(special_tag(tokenizer_, id));
+  if (!header_) return text;
+  constexpr std::string_view kHeader = "thought\n";
+  if (kHeader.starts_with(*header_ += text) && *header_ != kHeader) return "";
+  text = *std::exchange(header_, std::nullopt);
+  return text.starts_with(kHeader) ? text.substr(kHeader.size()) : text;
 }
 
 std::string AnswerStream::end_header() {

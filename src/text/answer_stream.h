@@ -21,8 +21,8 @@ struct ChannelTokens {
 };
 
 /// Turns generated ids into text as they come, without special tokens other than the tags of
-/// reasoning and tool calls. With `channels`, headers are left out but for a tool's name, and
-/// reasoning is put in <think> tags as other models have it.
+/// reasoning and tool calls. Reasoning is put in <think> tags, however the model marks it. With
+/// `channels`, headers are left out but for a tool's name.
 class AnswerStream {
  public:
   /// `context` is as for StreamDecoder.
@@ -33,6 +33,7 @@ class AnswerStream {
   std::string finish();
 
  private:
+  std::string push_with_tags(TokenId id);
   std::string end_header();
 
   Tokenizer tokenizer_;

@@ -48,13 +48,13 @@ std::string_view reasoning_of(const Json& turn) {
   return split_reasoning(turn["content"].get_ref<const std::string&>()).reasoning;
 }
 
-// A template with channels reads reasoning only from `thinking`.
-void move_reasoning_to_thinking(Json& turn) {
+// A template with channels reads reasoning only from one field.
+void move_reasoning_to(const char* field, Json& turn) {
   const std::string reasoning(reasoning_of(turn));
   const Reasoned parts = split_reasoning(turn["content"].get_ref<const std::string&>());
   const bool has_tags = contains(turn["content"].get_ref<const std::string&>(), kEndReasoning);
   if (has_tags || !parts.reasoning.empty()) turn["content"] = std::string(parts.answer);
-  if (!reasoning.empty() && !turn.contains("thinking")) turn["thinking"] = reasoning;
+  if (!reasoning.empty() && !turn.contains(field)) turn[field] = reasoning;
 }
 
 std::optional<TokenId> first_end_token(std::span<const TokenId> tokens, const TextAssets& assets) {
@@ -95,10 +95,11 @@ ChatDialect::ChatDialect(std::string_view source, std::string name, const TextAs
       tokenizer_(assets.tokenizer),
       channels_(ChannelTokens::find(source, tokenizer_)),
       end_of_turn_(assets.eos),
-      knows_developer_role_(contains(source, "developer")) {
+      knows_developer_role_(contains(source, "developer")),
+      has_thought_channel_(contains(source, kEndThought)) {
   habits_.channels = channels_.has_value();
-  habits_.reasons =
-      habits_.channels || contains(source, kBeginReasoning) || contains(source, kEndReasoning);
+  habits_.reasons = habits_.channels || contains(source, kBeginReasoning) ||
+                    contains(source, kEndReasoning) || has_thought_channel_;
   learn_end_of_turn(variables, assets);
   learn_omissions(variables, assets);
 }
@@ -225,7 +226,9 @@ void ChatDialect::adapt(Json& messages, bool has_tools, Caveats& caveats) const 
     if (turn["role"] == "system" && omits_system_) {
       caveats.emplace_back("the chat template does not print system messages");
     }
-    if (channels_ && turn["role"] == "assistant") move_reasoning_to_thinking(turn);
+    if ((channels_ || has_thought_channel_) && turn["role"] == "assistant") {
+      move_reasoning_to(channels_ ? "thinking" : "reasoning_content", turn);
+    }
     const bool calls = turn.contains("tool_calls");
     if ((calls && omits_tool_calls_) || (turn["role"] == "tool" && omits_tool_results_)) {
       fail_input("{} does not print tool {}; pass one that does with --chat-template", name_,
@@ -264,8 +267,12 @@ std::string ChatDialect::detached_answer(const Json& variables, std::string_view
   const Json turn = messages.back();
   const std::string_view reasoning = reasoning_of(turn);
   std::string text;
-  if (trim_space(prompt).ends_with(kBeginReasoning)) {
-    text = fmt::format("{}\n{}\n\n", reasoning, kEndReasoning);
+  const std::string_view tail = trim_space(prompt);
+  const bool opens_thought = tail.ends_with(fmt::format("{}thought", kBeginThought));
+  if (opens_thought || tail.ends_with(kBeginReasoning)) {
+    text = opens_thought
+               ? fmt::format("{}{}{}", reasoning, reasoning.empty() ? "" : "\n", kEndThought)
+               : fmt::format("{}\n{}\n\n", reasoning, kEndReasoning);
     messages.back()["content"] =
         split_reasoning(turn["content"].get_ref<const std::string&>()).answer;
     for (const char* name : kReasoningFields) messages.back().erase(name);
@@ -294,7 +301,9 @@ std::string ChatDialect::detached_answer(const Json& variables, std::string_view
   }
   if (contains(stand_in, kAnswer) && opening.ends_with(lead)) {
     opening.remove_suffix(lead.size());
-    if (whole.starts_with(opening)) return text + whole.substr(opening.size());
+    const bool reopens = tail.ends_with(kEndThought) &&
+                         whole.find(kBeginThought, opening.size()) != std::string::npos;
+    if (whole.starts_with(opening) && !reopens) return text + whole.substr(opening.size());
   }
   if (!reasoning.empty()) {
     fail_input(

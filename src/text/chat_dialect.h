@@ -62,6 +62,7 @@ class ChatDialect {
   std::optional<TokenId> user_opener_;
   std::optional<TokenId> tool_opener_;
   bool knows_developer_role_ = false;
+  bool has_thought_channel_ = false;
   bool wants_arguments_as_text_ = false;
   bool omits_end_of_turn_ = false;
   bool omits_system_ = false;

@@ -32,6 +32,9 @@ inline constexpr std::string_view kEmptyAnswerCaveat =
 
 inline constexpr std::string_view kBeginReasoning = "<think>";
 inline constexpr std::string_view kEndReasoning = "</think>";
+/// Other models' special tokens for the same. The first is followed by a line, "thought".
+inline constexpr std::string_view kBeginThought = "<|channel>";
+inline constexpr std::string_view kEndThought = "<channel|>";
 
 /// The parts of an assistant's text, each without outer white space.
 struct Reasoned {

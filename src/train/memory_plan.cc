@@ -146,8 +146,9 @@ MemoryPlan plan_memory(const ModelSpec& spec, Decoder& decoder, const Batch& set
   if (const std::string flags = planner.remedy(needs); !flags.empty()) {
     ways += ", or in this much with" + flags;
   } else {
-    ways += needs.full_tuning ? "; --method lora needs far less"
-                              : "; a lower --rank or a smaller model needs less";
+    ways += needs.full_tuning
+                ? "; --method lora needs far less"
+                : "; --quantize q4_k, a quantised GGUF file or a lower --rank needs less";
   }
   fail_input(
       "this run needs {} of memory, of which {} for weights and optimizer state and {} for "

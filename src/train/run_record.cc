@@ -24,8 +24,10 @@ void check_settings(const Json& saved, const TrainOptions& options, const Path& 
   for (const auto& [flag, value] : settings.items()) {
     const Json before = saved.value(flag, Json());
     if (before == value) continue;
-    const auto shown = [](const Json& given) {
-      return given.is_null() ? "left out" : dump_json(given);
+    // Its default is saved as nothing, as in the runs from before the flag.
+    const char* absent = flag == "moe-combine-gradient" ? "\"serial\"" : "left out";
+    const auto shown = [absent](const Json& given) {
+      return given.is_null() ? absent : dump_json(given);
     };
     fail_input("cannot resume {}: it ran with --{} {}, not {}; use the same flags, {}",
                file.parent_path().string(), flag, shown(before), shown(value), kWayOut);

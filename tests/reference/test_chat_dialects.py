@@ -18,6 +18,7 @@ TOKENS = {
     "deepseek-ai-DeepSeek-V3.1": ([SENTENCE], []),
     "MiniMax-M2": (["[e~["], ["]~!b[", "]~b]"]),
     "Qwen3.5-4B": (["<|im_end|>"], []),
+    "gemma4_v10": (["<turn|>"], ["<|turn>", "<|channel>", "<channel|>", "<|think|>"]),
 }
 CALL = {"type": "function", "function": {"name": "weather", "arguments": {"city": "Oslo"}}}
 CONVERSATION = {
@@ -142,3 +143,32 @@ def test_a_model_that_answers_in_channels(graft, model_with, tmp_path):
     ]
     report = json.loads(graft("eval", tuned, data, "--exact-match", "--json").stdout)
     assert report["exact_match"] == 1
+
+
+def test_a_model_with_a_thought_channel(graft, model_with, tmp_path):
+    """It learns a conversation by heart. The second answer needs the first without its thought."""
+    model = model_with("gemma4_v10")
+    first = [user("A"), assistant("Yes.", reasoning_content="Hm.")]
+    second = [user("A"), assistant("Yes."), user("B"), assistant("<think>Oh.</think>No.")]
+    second[1]["weight"] = 0
+    data = tiny_models.write_jsonl(
+        tmp_path / "rows.jsonl", [{"messages": m} for m in (first, second)]
+    )
+    assert "leaves no room" in graft("data", model, data, status=2).stderr
+
+    thinks = ("--chat-template-kwargs", '{"enable_thinking": true}')
+    tokenizer = transformers.AutoTokenizer.from_pretrained(model)
+    turns = trained_turns(tokenizer, parse(graft("data", model, data, "--json", *thinks).stdout))
+    thought = "<|channel>thought\n{}\n<channel|>{}<turn|>"
+    assert [answer for _, answer in turns] == [
+        thought.format("Hm.", "Yes."),
+        thought.format("Oh.", "No."),
+    ]
+    tuned = tmp_path / "tuned"
+    graft(
+        "train", model, data, "-o", tuned, "--method", "full", "--lr", 1e-2, "--steps", 120, *thinks
+    )
+    said = graft("chat", tuned, *thinks, input="A\nB\n").stdout
+    assert said == "<think>Hm.\n</think>Yes.\n<think>Oh.\n</think>No.\n"
+    score = graft("eval", tuned, data, "--exact-match", "--json", *thinks).stdout
+    assert json.loads(score)["exact_match"] == 1

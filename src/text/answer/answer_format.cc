@@ -18,6 +18,7 @@ Reasoning reasoning_after(std::span<const TokenId> prompt, const Tokenizer& toke
   const std::string tail =
       tokenizer.decode(prompt.last(std::min(prompt.size(), kPromptTailTokens)), false);
   if (trim_space(tail).ends_with(kBeginReasoning)) return Reasoning::Opened;
+  if (trim_space(tail).ends_with(kEndThought)) return Reasoning::Closed;
   return trim_space(tail).ends_with(kEndReasoning) ? Reasoning::Closed : Reasoning::Optional;
 }
 
