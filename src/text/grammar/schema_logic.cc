@@ -61,10 +61,10 @@ class Validator {
     if ((schema->types & type_of(value)) == 0) return false;
     if (schema->values && !schema->values->contains(canonical_text(value, budget_))) return false;
     if (!std::ranges::all_of(schema->all_of, passes_part)) return false;
-    if (!schema->options.empty()) {
-      const auto passed = std::ranges::count_if(schema->options, passes_part);
-      if (passed == 0 || (passed > 1 && schema->is_exclusive)) return false;
-    }
+    // Counting the options that pass would not do, since patterns err towards failing.
+    if (schema->is_exclusive) check_exclusive(*schema, type_of(value), budget_);
+    if (!schema->options.empty() && std::ranges::none_of(schema->options, passes_part))
+      return false;
     if (value.is_string()) return passes_string(value.get_ref<const std::string&>(), *schema);
     if (value.is_array()) return passes_array(value, *schema, depth);
     if (value.is_object()) return passes_object(value, *schema, depth);
