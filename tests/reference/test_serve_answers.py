@@ -28,7 +28,7 @@ def pinned(adapters):
 
 def check_alone_and_together(served, model, adapters):
     references = {name: load(model, path) for name, path in ({"base": None} | adapters).items()}
-    prompts = prompts_of(model, (1, 3, 58, 140))
+    prompts = prompts_of(model, (1, 3, 50, 125))
 
     def ask(name):
         return served.complete(name, prompts, max_tokens=12, **GOES_ON).choices

@@ -159,6 +159,15 @@ def test_a_random_model_keeps_to_a_schema(served):
     assert {choice.finish_reason for choice in answer.choices} == {"stop"}
 
 
+def test_a_random_model_writes_a_json_object(served, model):
+    tokenizer = transformers.AutoTokenizer.from_pretrained(model)
+    closing = {str(tokenizer.convert_tokens_to_ids(mark)): 5 for mark in '"}]'}
+    options = {"temperature": 1, "seed": 2, "n": 10, "max_tokens": 400, "logit_bias": closing}
+    answer = chat(served, response_format={"type": "json_object"}, **options)
+    objects = [json.loads(choice.message.content) for choice in answer.choices]
+    assert all(isinstance(each, dict) for each in objects) and any(objects)
+
+
 WEATHER = {
     "type": "function",
     "function": {
@@ -226,9 +235,16 @@ def test_a_real_model(serve):
     served = serve(SMOLLM2, "--precision", "auto", "--threads", 2)
     question = [{"role": "user", "content": "What is the capital of France?"}]
     assert "Paris" in chat(served, question).choices[0].message.content
-    question = [{"role": "user", "content": "Give the capital of France as JSON."}]
-    answer = chat(served, question, response_format={"type": "json_object"}, max_tokens=200)
-    assert isinstance(json.loads(answer.choices[0].message.content), dict)
+    schema = {
+        "properties": {"capital": {"enum": ["Lima", "Paris", "Oslo"]}},
+        "required": ["capital"],
+    }
+    form = {
+        "type": "json_schema",
+        "json_schema": {"name": "place", "schema": schema | {"type": "object"}},
+    }
+    answer = chat(served, question, response_format=form, max_tokens=60)
+    assert json.loads(answer.choices[0].message.content) == {"capital": "Paris"}
 
 
 def test_models_are_listed(serve, model, tiny_adapter):
