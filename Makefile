@@ -8,7 +8,7 @@ TARGETS ?=
 SECONDS = 600
 CTEST := ctest --output-on-failure --no-tests=error --timeout 900
 
-.PHONY: build demo test sanitize fuzz bench lint format clean configure-sanitize
+.PHONY: build demo test sanitize race churn fuzz bench lint format clean configure-sanitize
 .NOTPARALLEL:
 
 # A first build leaves the tests out, so that it needs none of their libraries.
@@ -43,6 +43,18 @@ sanitize: configure-sanitize
 	$(CTEST) --test-dir build-sanitize --parallel $$(nproc)
 	scripts/fuzz build-sanitize 0
 
+race:
+	@scripts/setup build clang reference
+	@cmake --preset race >/dev/null
+	cmake --build build-race --target graft
+	GRAFT_BUILD=build-race GRAFT_CHURN="40 32 30" TSAN_OPTIONS=halt_on_error=1 \
+	  $(REFERENCE)/python -m pytest tests/reference/test_serve_churn.py \
+	  tests/reference/test_serve_adapters.py tests/reference/test_serve_api.py -k "not real_model"
+
+churn: build
+	@scripts/setup reference
+	GRAFT_CHURN="1000 128 300" $(REFERENCE)/python -m pytest -s tests/reference/test_serve_churn.py
+
 fuzz: configure-sanitize
 	cmake --build build-sanitize --target fuzz
 	scripts/fuzz build-sanitize $(SECONDS) $(TARGETS)
@@ -57,4 +69,4 @@ format:
 	PATH="$(REFERENCE):$$PATH" scripts/lint --fix
 
 clean:
-	rm -rf build build-sanitize .mypy_cache .pytest_cache .ruff_cache
+	rm -rf build build-sanitize build-race .mypy_cache .pytest_cache .ruff_cache

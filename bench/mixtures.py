@@ -103,7 +103,8 @@ def large_model(setup: Setup, shape: random_gguf.Shape = random_gguf.QWEN3_30B_A
     report("Q4_K_M file", megabytes(size))
     data = setup.random_rows(2, TOKENS, shape.vocabulary)
     flags = ("--targets", ATTENTION, "--batch-size", 1, "--warmup", 0, "--overwrite")
-    limit = ("--memory-limit", f"{size // 10**6 + 3000}MB")
+    # Without a limit it would keep all activations, in whatever memory is free.
+    limit = ("--memory-limit", f"{size // 10**6 + 2500}MB")
     arguments = ("train", setup.model, data, "-o", setup.work / "large-moe", *flags, *limit)
     finished = setup.graft(*arguments, sample_private=True)
     log = setup.metrics("large-moe")
@@ -111,7 +112,7 @@ def large_model(setup: Setup, shape: random_gguf.Shape = random_gguf.QWEN3_30B_A
         raise SystemExit(f"The steps on {setup.model} were not whole, or had no finite loss.")
     report(
         f"attention LoRA on {TOKENS} tokens",
-        f"peak {megabytes(finished.private_bytes)} private under a limit of the file and 3 GB, "
+        f"peak {megabytes(finished.private_bytes)} private under a limit of the file and 2.5 GB, "
         f"{log[-1]['seconds']:.0f} s a step",
     )
     setup.model.unlink()

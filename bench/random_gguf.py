@@ -53,6 +53,7 @@ class Type:
 F32 = Type(0, 1, 4)
 # Random where F32 is ones, so that tokens spread over the experts.
 ROUTER = Type(0, 1, 4, ((0, 1),))
+F16 = Type(1, 1, 2)
 BF16 = Type(30, 1, 2)
 Q8_0 = Type(8, 32, 34, ((0, 1 / 74),))
 Q4_K = Type(12, 256, 144, ((0, 1 / 260), (2, 7.5 / 260)))
@@ -60,6 +61,7 @@ Q6_K = Type(14, 256, 210, ((208, 1 / 1370),))
 
 # Gives a matrix's type from its name and its block, which is -1 outside the blocks.
 Recipe = Callable[[str, int], Type]
+Tensor = tuple[str, tuple[int, ...], Type]
 
 
 def q4_k_m(shape: Shape) -> Recipe:
@@ -71,7 +73,7 @@ def q4_k_m(shape: Shape) -> Recipe:
         if name == "ffn_gate_inp":
             return ROUTER
         finer = favoured and name in ("attn_v", "ffn_down", "ffn_down_exps")
-        return Q6_K if name == "output" or finer else Q4_K
+        return Q6_K if name == ("token_embd" if shape.tied else "output") or finer else Q4_K
 
     return choose
 
@@ -84,6 +86,8 @@ def random_pool(kind: Type) -> bytes:
         return np.ones(count, np.float32).tobytes()
     if kind == ROUTER:
         return (DEVIATION * generator.standard_normal(count, np.float32)).tobytes()
+    if kind == F16:
+        return (DEVIATION * generator.standard_normal(count)).astype(np.float16).tobytes()
     if kind == BF16:
         values = DEVIATION * generator.standard_normal(count, np.float32)
         return values.view(np.uint16)[1::2].tobytes()
@@ -93,7 +97,7 @@ def random_pool(kind: Type) -> bytes:
     return blocks.tobytes()
 
 
-def tensors(shape: Shape, recipe: Recipe) -> Iterator[tuple[str, tuple[int, ...], Type]]:
+def tensors(shape: Shape, recipe: Recipe) -> Iterator[Tensor]:
     """Each tensor's name, its sizes with the row's length first, and its type."""
     hidden, width = shape.hidden, shape.feed_forward
     queries, keys = shape.heads * shape.head_size, shape.key_heads * shape.head_size
@@ -187,8 +191,28 @@ def align(file: BinaryIO) -> None:
 
 
 def write(path: Path, shape: Shape, recipe: Recipe) -> Path:
-    listed = list(tensors(shape, recipe))
-    entries = metadata(shape)
+    return write_file(path, metadata(shape), list(tensors(shape, recipe)))
+
+
+def write_adapter(path: Path, shape: Shape, rank: int, number: int) -> Path:
+    """LoRA on the linear layers of a dense model's blocks. Each `number` has other values."""
+    listed: list[Tensor] = []
+    for name, sizes, _ in tensors(shape, lambda *_: F16):
+        if name.startswith("blk.") and len(sizes) == 2:
+            listed += [
+                (f"{name}.lora_a", (sizes[0], rank), F16),
+                (f"{name}.lora_b", (rank, sizes[1]), F16),
+            ]
+    entries: dict[str, Value] = {
+        "general.architecture": shape.architecture,
+        "general.type": "adapter",
+        "adapter.type": "lora",
+        "adapter.lora.alpha": float(rank),
+    }
+    return write_file(path, entries, listed, number)
+
+
+def write_file(path: Path, entries: dict[str, Value], listed: list[Tensor], first: int = 0) -> Path:
     pools = {kind: random_pool(kind) for kind in {kind for _, _, kind in listed}}
     with path.open("wb") as file:
         file.write(b"GGUF" + struct.pack("<IQQ", 3, len(listed), len(entries)))
@@ -201,7 +225,7 @@ def write(path: Path, shape: Shape, recipe: Recipe) -> Path:
                 packed_text(name) + struct.pack(layout, len(sizes), *sizes, kind.number, offset)
             )
             offset += kind.bytes_of(sizes) + -kind.bytes_of(sizes) % ALIGNMENT
-        for index, (_, sizes, kind) in enumerate(listed):
+        for index, (_, sizes, kind) in enumerate(listed, first):
             align(file)
             # Each tensor starts at a block of its own, so that no two are alike.
             pool = memoryview(pools[kind])[index * kind.size :]

@@ -9,6 +9,7 @@ large-model  memory of training and export on Llama-3-8B's shape in Q4_K_M; need
 experts      as `speed`, on a small Qwen3-MoE, with LoRA on attention and then on the experts too
 hybrid       as `speed`, on a small Qwen3.5
 large-moe    private memory of LoRA on Qwen3-30B-A3B's shape in Q4_K_M; needs 19 GB of disk
+serving      decoding, prompts and 16 adapters at once, beside llama-server, which it builds
 banking77    wall time and exact match on BANKING77, beside PEFT; needs --csv
 """
 
@@ -21,6 +22,7 @@ import banking77
 import memory
 import mixtures
 import quantized
+import serving
 import speed
 from harness import BENCH, Setup
 from huggingface_hub import snapshot_download
@@ -35,6 +37,7 @@ PARTS = (
     "experts",
     "hybrid",
     "large-moe",
+    "serving",
     "banking77",
 )
 # These write their own models, of random weights.
@@ -44,6 +47,7 @@ SHAPES = {
     "experts": "a Qwen3-MoE shape",
     "hybrid": "a Qwen3.5 shape",
     "large-moe": "Qwen3-30B-A3B's shape",
+    "serving": "Qwen3-0.6B's shape",
 }
 MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 
@@ -114,6 +118,8 @@ def run_part(part: str, setup: Setup, args: argparse.Namespace) -> None:
             mixtures.hybrid(setup, options)
         case "large-moe":
             mixtures.large_model(setup)
+        case "serving":
+            serving.run(setup)
         case "banking77":
             banking77.run(setup, args.csv, args.sides)
 

@@ -102,7 +102,7 @@ class Workload:
     # As Graft names them.
     targets: str = "all-linear"
     # The ways in which transformers can run the experts, if there are any.
-    experts: Sequence[str] = ()
+    experts: Sequence[str | None] = (None,)
 
 
 class Comparison:
@@ -139,7 +139,7 @@ class Comparison:
             Way(precision, experts)
             for precision in ("f32", "bf16")
             if precision in self.options.variants
-            for experts in self.workload.experts or [None]
+            for experts in self.workload.experts
         ]
         eager = {way: result for way in ways if (result := self.peer(str(way), way, NO_TRIMMING))}
         best = max(eager, key=lambda way: eager[way].speed(), default=Way(self.precision))

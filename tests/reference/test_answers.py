@@ -158,7 +158,7 @@ class Answers(subprocess.Popen):
             common | {"messages": [*QUESTION, message], "add_generation_prompt": False},
         ]
         prompt, whole = render_in_transformers(self.file(template).read_text(), cases)
-        shared = os.path.commonprefix([prompt, whole])
+        shared = os.path.commonprefix([prompt, whole])  # noqa: RUF071
         assert shared.rstrip() == prompt.rstrip()
         text = whole[len(shared) :]
         return text[: max(text.rfind(end) for end in ENDS)]

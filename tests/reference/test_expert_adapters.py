@@ -230,7 +230,7 @@ def unfused_adapter(folder, model, spelling, rank_of=lambda name: 5, scale_of=No
             if rank := rank_of(name):
                 pair = random_pair(generator, name, (rank, matrix.shape[1]), (len(matrix), rank))
                 a, b = pair.values()
-                matrix += (scale_of(name) if scale_of else 7 / rank) * b @ a
+                matrix.add_((scale_of(name) if scale_of else 7 / rank) * b @ a)
                 tensors |= pair
     return save(folder, tensors, **{"target_modules": ["gate", *spelling[1:]]} | config), merged
 
