@@ -258,6 +258,28 @@ def test_only_a_strict_function_is_held_when_a_call_is_not_forced(answers, templ
     assert answers.allows(template, turn(calls=[("loose", {"a": 1})]), **request)
 
 
+@pytest.mark.parametrize("template", FORCEABLE)
+def test_a_strict_function_is_held_among_free_text(answers, template):
+    tools = [function("weather", WEATHER, strict=True), function("loose", WEATHER)]
+    _, has_text, has_several = ABILITIES[template]
+
+    def allows(content, *calls, **request):
+        answer = turn(content, calls, thought_for(template))
+        return answers.allows(template, answer, tools=tools, **request)
+
+    for content in ["", "It is <tool_ <<tool_cal cold.", '{"name": "weather"}', '{{"name": "Bo"']:
+        assert allows(content)
+    before = 'Let me <look> {"name' * has_text
+    for call in [OSLO, ("weather", EVERYTHING), ("loose", {"a": 1})]:
+        assert allows(before, call)
+    assert not allows(before, ("weather", {"a": 1}))
+    assert not allows("", ("weather", {}))
+    if has_several:
+        assert allows(before, OSLO, OSLO)
+        assert not allows(before, OSLO, ("weather", {}))
+        assert not allows(before, OSLO, OSLO, parallel_tool_calls=False)
+
+
 def test_a_json_answer_does_not_pass_for_a_strict_call(answers):
     tools = [function("weather", WEATHER, strict=True)]
     request = {"tools": tools, "response_format": {"type": "json_object"}}
@@ -396,7 +418,6 @@ def forced(parameters):
         (CODER, forced(closed({}, minProperties=1)), "`minProperties` cannot be enforced"),
         (CODER, forced(closed({}, required=["a"])), "`required` has `a`"),
         (CODER, forced(closed({i: {"type": "string"} for i in range(2049)})), "the limit of 2048"),
-        (QWEN3, {"tools": [function("f", {}, strict=True)]}, "`strict` needs"),
         (CHANNELS, {"tool_choice": "required"}, "`tool_choice` cannot be enforced"),
         (CHANNELS, {"response_format": {"type": "json_object"}}, "`response_format` cannot be"),
         (CHANNELS, {"tools": [function("f", {}, strict=True)]}, "`strict` cannot be enforced"),

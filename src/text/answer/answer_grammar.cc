@@ -53,10 +53,15 @@ void check_tags(const AnswerPlan& plan, const Tokenizer& tokenizer, std::string_
 Grammar reasoning_grammar(Reasoning reasoning) {
   if (reasoning == Reasoning::Never) return Grammar::literal("");
   if (reasoning == Reasoning::Closed) return line_ends();
-  const Grammar rest = Grammar::sequence({Grammar::text_through(kEndReasoning), line_ends()});
+  Grammar rest = Grammar::sequence({Grammar::text_through(kEndReasoning), line_ends()});
   if (reasoning == Reasoning::Opened) return rest;
   return Grammar::sequence(
       {line_ends(), maybe(Grammar::sequence({Grammar::literal(kBeginReasoning), rest}))});
+}
+
+std::string json_call_start(CallSyntax syntax, const std::string& name) {
+  const char* key = syntax == CallSyntax::BareJson ? "parameters" : "arguments";
+  return fmt::format(R"({{"name": "{}", "{}": )", name, key);
 }
 
 Grammar call_grammar(CallSyntax syntax, const std::string& name, const OfferedFunction& function,
@@ -65,8 +70,7 @@ Grammar call_grammar(CallSyntax syntax, const std::string& name, const OfferedFu
     return between(fmt::format("{}{}>\n", kBeginFunction, name), parameters.of(function),
                    kEndFunction);
   }
-  const char* key = syntax == CallSyntax::BareJson ? "parameters" : "arguments";
-  return between(fmt::format(R"({{"name": "{}", "{}": )", name, key),
+  return between(json_call_start(syntax, name),
                  function.held ? Grammar::json_schema(function.parameters) : Grammar::json_object(),
                  "}");
 }
@@ -89,6 +93,21 @@ Grammar calls_grammar(const AnswerPlan& plan) {
   return plan.several_calls() ? Grammar::repeat(call, 1, std::nullopt) : call;
 }
 
+// The model writes freely until it begins a call.
+Grammar text_and_calls_grammar(const AnswerPlan& plan) {
+  std::vector<std::string> starts = {std::string(kBeginCall)};
+  if (plan.habits.calls == CallSyntax::BareJson) {
+    starts.clear();
+    for (const auto& [name, function] : plan.request.functions) {
+      starts.push_back(json_call_start(plan.habits.calls, name));
+    }
+  }
+  const Grammar text = Grammar::text_without(starts);
+  const Grammar rest = Grammar::sequence({calls_grammar(plan), text});
+  return Grammar::sequence(
+      {text, plan.several_calls() ? Grammar::repeat(rest, 0, std::nullopt) : maybe(rest)});
+}
+
 Grammar json_grammar(const AnswerRequest& request) {
   if (request.format == ResponseFormat::JsonObject) return Grammar::json_object();
   try {
@@ -101,8 +120,7 @@ Grammar json_grammar(const AnswerRequest& request) {
 Grammar content_grammar(const AnswerPlan& plan) {
   const AnswerRequest& request = plan.request;
   if (request.format == ResponseFormat::Text) {
-    if (request.must_call) return calls_grammar(plan);
-    fail_input("`strict` needs a `tool_choice` that forces a call, or a JSON `response_format`");
+    return request.must_call ? calls_grammar(plan) : text_and_calls_grammar(plan);
   }
   Grammar json = json_grammar(request);
   if (request.functions.empty()) return json;

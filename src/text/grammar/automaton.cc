@@ -127,6 +127,35 @@ Automaton Automaton::through(std::string_view end, Budget& budget) {
   });
 }
 
+Automaton Automaton::without(const std::vector<std::string>& parts, Budget& budget) {
+  std::set<std::u32string> wholes;
+  std::map<std::u32string, std::set<char32_t>> followers;
+  for (const std::string& part : parts) {
+    const std::u32string& whole = *wholes.insert(characters_of(part)).first;
+    for (std::size_t i = 0; i < whole.size(); ++i) followers[whole.substr(0, i)].insert(whole[i]);
+  }
+  // A state is the longest end of the text that begins a part.
+  return explore(std::u32string(), budget, [&](const std::u32string& seen, const auto& add) {
+    budget.spend(seen.size());
+    std::map<char32_t, std::u32string> next;
+    for (std::size_t from = 0; from <= seen.size(); ++from) {
+      const std::u32string end = seen.substr(from);
+      if (wholes.contains(end)) return false;
+      const auto found = followers.find(end);
+      if (found == followers.end()) continue;
+      for (const char32_t code : found->second) next.try_emplace(code, end + code);
+    }
+    char32_t other = 0;
+    for (const auto& [code, longer] : next) {
+      if (other < code) add(other, code - 1, {});
+      add(code, code, longer);
+      other = code + 1;
+    }
+    add(other, kLastCharacter, {});
+    return true;
+  });
+}
+
 Automaton Automaton::intersect(const Automaton& other, Budget& budget) const {
   using Key = std::pair<std::uint32_t, std::uint32_t>;
   return explore(Key(), budget, [&](const Key& key, const auto& add) {

@@ -36,6 +36,8 @@ class Automaton {
   static Automaton none_of(std::vector<std::string> texts, Budget& budget);
   /// Any text up to and including the first `end`.
   static Automaton through(std::string_view end, Budget& budget);
+  /// The texts that contain none of `parts`, which are not empty.
+  static Automaton without(const std::vector<std::string>& parts, Budget& budget);
   static Automaton at_least(std::uint32_t characters, Budget& budget);
 
   Automaton intersect(const Automaton& other, Budget& budget) const;

@@ -72,6 +72,14 @@ Grammar Grammar::text_through(std::string_view end) {
   });
 }
 
+Grammar Grammar::text_without(const std::vector<std::string>& parts) {
+  return make({}, [&](Rules& rules, const auto& /*roots*/) {
+    grammar::Budget budget;
+    return rules.terminal(
+        {std::make_shared<grammar::Automaton>(grammar::Automaton::without(parts, budget))});
+  });
+}
+
 Grammar Grammar::sequence(std::vector<Grammar> parts) {
   return make(std::move(parts),
               [](Rules& rules, const auto& roots) { return rules.sequence(roots); });

@@ -2,6 +2,7 @@
 
 #include <memory>
 #include <optional>
+#include <string>
 #include <string_view>
 #include <vector>
 
@@ -24,6 +25,8 @@ class Grammar {
   static Grammar literal(std::string_view text);
   /// Any text up to and including the first `end`.
   static Grammar text_through(std::string_view end);
+  /// Any text that contains none of `parts`, which are UTF-8 and not empty.
+  static Grammar text_without(const std::vector<std::string>& parts);
   static Grammar sequence(std::vector<Grammar> parts);
   static Grammar choice(std::vector<Grammar> options);
   /// Without `most`, any number from `least` on.
