@@ -188,8 +188,8 @@ class Comparison:
         reading = reading_seconds(sum(path.stat().st_size for path in self.adapters), self.threads)
         report(
             f"a step, in slots of rank {max_rank}",
-            f"{1000 * plain:.0f} ms, and the adapters add {1000 * (adapted - plain):.1f}; reading them "
-            f"takes {1000 * reading:.1f}: {(adapted - plain) / reading:.2f}",
+            f"{1000 * plain:.0f} ms, and the adapters add {1000 * (adapted - plain):.1f}; "
+            f"reading them takes {1000 * reading:.1f}: {(adapted - plain) / reading:.2f}",
         )
 
 

@@ -25,6 +25,9 @@ class Backend {
   /// The type of activations and of the products' inputs: F32 or BF16.
   virtual DType compute_type() const = 0;
 
+  /// The type of attention's cached keys and values: the compute type, or BF16.
+  virtual DType cache_type() const { return compute_type(); }
+
   /// Zeroed memory.
   virtual Buffer allocate(Index bytes) = 0;
 

@@ -126,10 +126,10 @@ void check(const LowRankUpdates& op, DType compute) {
   }
 }
 
-void check(const Copy& op, DType compute) {
+void check(const Copy& op, DType /*compute*/) {
   ensure(has_either_layout(op.from) && has_either_layout(op.to) && op.from.cols == op.to.cols,
          "a copy between matrices of one width");
-  ensure(holds_f32_or(op.to, compute), "a copy to write f32 or the compute type");
+  ensure(holds_f32_or(op.to, DType::BF16), "a copy to write f32 or bf16");
   ensure(names_rows(op.from_rows, op.from, op.count()), "a copy to read rows of its source");
   ensure(names_rows(op.to_rows, op.to, op.count()), "a copy to write rows of its target");
   ensure(!op.row_scales || is(op.row_scales, DType::F32, op.count(), 1),
@@ -192,12 +192,12 @@ void check(const Rope& op, DType compute) {
 }
 
 void check(const Attention& op, DType compute) {
-  ensure(is(op.q, compute) && is(op.k, compute),
-         "attention's queries and keys to be in the compute type");
+  ensure(is(op.q, compute), "attention's queries to be in the compute type");
+  ensure(is(op.k, compute) || is(op.k, DType::BF16), "keys in the compute type or in bf16");
   ensure(divides(op.head_size, op.k.cols) && divides(op.k.cols, op.q.cols),
          "whole heads, and as many query heads for each key head");
-  ensure(is(op.v, compute) && op.v.rows == op.k.rows && divides(op.key_heads(), op.v.cols),
-         "a value in the compute type for each key");
+  ensure(is(op.v, op.k.type) && op.v.rows == op.k.rows && divides(op.key_heads(), op.v.cols),
+         "a value of the same type for each key");
   ensure(is(op.out, compute, op.q.rows, op.heads() * op.value_size()),
          "attention to write a value in the compute type for each query");
   ensure(op.scale > 0 && op.window >= 0 && op.chunk >= 0,
@@ -219,8 +219,10 @@ void check(const AttentionBackward& op, DType compute) {
   const Attention& forward = op.forward;
   check(forward, compute);
   ensure(static_cast<bool>(forward.log_sum), "attention's backward pass to have the log-sums");
-  ensure(std::ranges::all_of(forward.spans, [](const Span& span) { return span.pages.empty(); }),
-         "attention's backward pass to have no cache");
+  ensure(
+      forward.k.type == compute &&
+          std::ranges::all_of(forward.spans, [](const Span& span) { return span.pages.empty(); }),
+      "attention's backward pass to have no cache");
   ensure(is_like(op.dout, forward.out) && is_like(op.dq, forward.q) && is_like(op.dk, forward.k) &&
              is_like(op.dv, forward.v),
          "attention's gradients to be like their values");

@@ -180,7 +180,7 @@ inline double soft_cap_slope(double capped, double cap) {
 /// Causal attention within each span. The spans tile the rows of q, in order.
 struct Attention {
   Matrix q;  // [tokens, heads * head_size], compute
-  Matrix k;  // [tokens or cache rows, key_heads * head_size], compute
+  Matrix k;  // [tokens or cache rows, key_heads * head_size], compute or, in a cache, bf16
   Matrix v;  // [as k, key_heads * value_size]. Head h reads key head h / (heads / key_heads)
   std::span<const Span> spans;
   Index head_size = 0;

@@ -42,7 +42,7 @@ Generator::Generator(const ModelSpec& spec, Decoder& decoder, Backend& backend, 
       decoder_(decoder),
       backend_(backend),
       cache_bytes_(cache_bytes),
-      costs_(PagedCache::costs(spec, backend.compute_type())) {}
+      costs_(PagedCache::costs(spec, backend)) {}
 
 Index Generator::max_length(PromptTokens prompt, const SamplingOptions& sampling) const {
   // The last token is only predicted, and so needs no position.

@@ -13,8 +13,8 @@ namespace {
 // Takes each block's matrices from an arena, which may be one that only counts.
 class Layout {
  public:
-  Layout(Arena& arena, DType compute, Index pages, Index sequences)
-      : arena_(arena), compute_(compute), pages_(pages), sequences_(sequences) {}
+  Layout(Arena& arena, const Backend& backend, Index pages, Index sequences)
+      : arena_(arena), backend_(backend), pages_(pages), sequences_(sequences) {}
 
   std::vector<BlockCache> blocks(const ModelSpec& spec) {
     std::vector<BlockCache> all;
@@ -31,14 +31,17 @@ class Layout {
   BlockCache mixer(const AttentionSpec& spec) {
     if (spec.reuses_keys) return shared_.at(spec.shared_slot);
     const Index width = spec.key_heads * spec.head_size;
-    BlockCache cache{.keys = paged(width), .values = paged(width)};
-    if (spec.indexer.heads > 0) cache.index_keys = paged(spec.indexer.head_size);
+    BlockCache cache{.keys = paged(backend_.cache_type(), width),
+                     .values = paged(backend_.cache_type(), width)};
+    if (spec.indexer.heads > 0) {
+      cache.index_keys = paged(backend_.compute_type(), spec.indexer.head_size);
+    }
     if (spec.shared_slot >= 0) shared_.at(spec.shared_slot) = cache;
     return cache;
   }
 
   BlockCache mixer(const LatentAttentionSpec& spec) {
-    return {.keys = paged(spec.latent_rank + spec.turned_size)};
+    return {.keys = paged(backend_.compute_type(), spec.latent_rank + spec.turned_size)};
   }
 
   BlockCache mixer(const DeltaRuleSpec& spec) {
@@ -46,19 +49,19 @@ class Layout {
             .mixer_inputs = state((spec.taps - 1) * spec.channels())};
   }
 
-  Matrix paged(Index width) { return arena_.take(compute_, pages_ * kPageTokens, width); }
+  Matrix paged(DType type, Index width) { return arena_.take(type, pages_ * kPageTokens, width); }
   Matrix state(Index width) { return arena_.take(DType::F32, sequences_, width); }
 
   Arena& arena_;
-  DType compute_;
+  const Backend& backend_;
   Index pages_;
   Index sequences_;
   std::array<BlockCache, kSharedKeySlots> shared_;
 };
 
-Index bytes_for(const ModelSpec& spec, DType compute, Index pages, Index sequences) {
+Index bytes_for(const ModelSpec& spec, const Backend& backend, Index pages, Index sequences) {
   Arena counter;
-  Layout(counter, compute, pages, sequences).blocks(spec);
+  Layout(counter, backend, pages, sequences).blocks(spec);
   return counter.peak();
 }
 
@@ -83,14 +86,14 @@ void FreeList::give_back(std::int32_t number) {
 
 PagedCache::PagedCache(const ModelSpec& spec, Backend& backend, Index pages, Index sequences)
     : pages_(pages), state_rows_(sequences) {
-  const Index bytes = bytes_for(spec, backend.compute_type(), pages, sequences);
+  const Index bytes = bytes_for(spec, backend, pages, sequences);
   memory_ = backend.allocate(bytes);
   Arena arena(memory_, bytes);
-  blocks_ = Layout(arena, backend.compute_type(), pages, sequences).blocks(spec);
+  blocks_ = Layout(arena, backend, pages, sequences).blocks(spec);
 }
 
-PagedCache::Costs PagedCache::costs(const ModelSpec& spec, DType compute) {
-  return {bytes_for(spec, compute, 1, 0), bytes_for(spec, compute, 0, 1)};
+PagedCache::Costs PagedCache::costs(const ModelSpec& spec, const Backend& backend) {
+  return {bytes_for(spec, backend, 1, 0), bytes_for(spec, backend, 0, 1)};
 }
 
 Index PagedCache::Costs::pages_within(Index bytes, Index states) const {

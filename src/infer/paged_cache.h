@@ -43,7 +43,7 @@ class PagedCache {
 
   PagedCache(const ModelSpec& spec, Backend& backend, Index pages, Index sequences);
 
-  static Costs costs(const ModelSpec& spec, DType compute);
+  static Costs costs(const ModelSpec& spec, const Backend& backend);
 
   std::span<const BlockCache> blocks() const { return blocks_; }
   FreeList& pages() { return pages_; }

@@ -12,7 +12,7 @@ Scheduler::Scheduler(const ModelSpec& spec, Decoder& decoder, Backend& backend,
       decoder_(decoder),
       backend_(backend),
       limits_(limits),
-      has_states_(PagedCache::costs(spec, backend.compute_type()).state > 0),
+      has_states_(PagedCache::costs(spec, backend).state > 0),
       cache_(spec, backend, limits.pages, limits.sequences + limits.spare_states) {}
 
 void Scheduler::add(SequenceRequest request) {

@@ -94,7 +94,7 @@ Capacity plan_capacity(const ServerOptions& options, const Checkpoint& model,
   left -= capacity.slots * capacity.layout.bytes();
   if (!options.memory_limit) left /= 2;
 
-  const PagedCache::Costs costs = PagedCache::costs(spec, backend.compute_type());
+  const PagedCache::Costs costs = PagedCache::costs(spec, backend);
   capacity.limits = share_cache(costs, left, options.max_num_seqs, capacity.max_length);
   const Index tokens = capacity.limits.pages * kPageTokens;
   if (tokens < capacity.max_length && (options.max_model_len || tokens == 0)) {

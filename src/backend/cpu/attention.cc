@@ -31,11 +31,16 @@ Index forward_parts(const Attention& op, const Span& span) {
   constexpr Index kProductsPerPart = Index{1} << 23;
   constexpr Index kTasksPerSpan = 64;
   if (span.length == 0) return 1;
+  if (TokenAttention::suits(op, span)) return TokenAttention::parts(op, span);
   const Index keys = span.past - first_key(op, span.past);
   const Index queries = std::min(round_up(span.length * group_size(op), 16), kQueryBlock);
   const Index worthwhile = keys * queries * (op.head_size + op.value_size()) / kProductsPerPart;
   const Index wanted = kTasksPerSpan / (op.key_heads() * block_count(op, span));
   return std::max<Index>(std::min({worthwhile, wanted, keys / kPageTokens}), 1);
+}
+
+bool has_partial_sums(const Attention& op, const Span& span) {
+  return TokenAttention::suits(op, span) || forward_parts(op, span) > 1;
 }
 
 // What a query has made of some keys. In a row of partial sums these follow the values.
@@ -202,11 +207,7 @@ class QueryBlock {
   }
 
   Matrix head_rows(const Matrix& matrix, Index size, const KeyTile& keys) const {
-    const Index key = keys.first;
-    const Index row = span_.pages.empty()
-                          ? span_.begin + key
-                          : span_.pages[key / kPageTokens] * kPageTokens + key % kPageTokens;
-    return matrix.block(row, keys.count, key_head_ * size, size);
+    return matrix.block(key_row(span_, keys.first), keys.count, key_head_ * size, size);
   }
 
   std::byte* take_slot() { return std::exchange(memory_, memory_ + slot_bytes_); }
@@ -236,8 +237,16 @@ class QueryBlock {
     return panels;
   }
 
-  // Keys or values as a left operand: in place, unless a head ends in half a word.
+  // Keys or values as a left operand: in place, unless they must be widened or a head ends in half
+  // a word.
   Words by_key(const Matrix& rows) const {
+    if (rows.type != kernels_.compute) {
+      const Matrix wide = Matrix::dense(spare_, kernels_.compute, rows.rows, rows.cols);
+      for (Index i = 0; i < rows.rows; ++i) {
+        kernels_.row.blend(row_of(rows, i), 1, row_of(wide, i), 0, rows.cols);
+      }
+      return Words::rows_of(wide);
+    }
     if (rows.type == DType::F32 || rows.cols % 2 == 0) return Words::rows_of(rows);
     const Panels panels = {spare_, word_count(rows.type, rows.cols), kPageTokens};
     kernels_.product.pack(rows.transposed(), panels);
@@ -298,7 +307,8 @@ std::size_t AttentionRunner::span_of_task(Index task) const {
 }
 
 void AttentionRunner::run(const Attention& op) {
-  workers_.reserve_own(QueryBlock::kSlots * QueryBlock::slot_bytes(op));
+  workers_.reserve_own(
+      std::max(QueryBlock::kSlots * QueryBlock::slot_bytes(op), TokenAttention::bytes(op)));
   for (std::span<const Span> left = op.spans; !left.empty();) {
     left = left.subspan(run_some(op, left));
   }
@@ -313,8 +323,9 @@ std::size_t AttentionRunner::run_some(const Attention& op, std::span<const Span>
     if (storage_bytes(DType::F32, next.row * width) >= kPartialBytes) break;
     starts_.push_back(next);
     const Index parts = forward_parts(op, span);
-    next.task += op.key_heads() * block_count(op, span) * parts;
-    if (parts > 1) next.row += span.length * op.heads() * parts;
+    next.task +=
+        parts * (TokenAttention::suits(op, span) ? 1 : op.key_heads() * block_count(op, span));
+    if (has_partial_sums(op, span)) next.row += span.length * op.heads() * parts;
   }
   const Matrix partial =
       Matrix::dense(workers_.shared.reserve(storage_bytes(DType::F32, next.row * width)),
@@ -326,6 +337,11 @@ std::size_t AttentionRunner::run_some(const Attention& op, std::span<const Span>
     const Index blocks = block_count(op, span);
     const Index parts = forward_parts(op, span);
     const Index within = task - starts_[index].task;
+    if (TokenAttention::suits(op, span)) {
+      Matrix own = partial.row_range(starts_[index].row + within, op.heads());
+      own.row_stride *= parts;
+      return token_.run(op, span, within, own, workers_.own(worker));
+    }
     QueryBlock(workers_.kernels, op, span, within / blocks / parts, within % blocks,
                workers_.own(worker))
         .forward(within / blocks % parts, parts,
@@ -335,7 +351,7 @@ std::size_t AttentionRunner::run_some(const Attention& op, std::span<const Span>
   for (std::size_t index = 0; index < starts_.size(); ++index) {
     const Span& span = spans[index];
     const Index parts = forward_parts(op, span);
-    if (parts == 1) continue;
+    if (!has_partial_sums(op, span)) continue;
     workers_.for_rows(span.length * op.heads(), parts * width, [&](Index query) {
       join_parts(workers_.kernels, op, span.begin + query / op.heads(), query % op.heads(),
                  partial.row_range(starts_[index].row + query * parts, parts));

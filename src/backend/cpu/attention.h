@@ -2,6 +2,7 @@
 
 #include <vector>
 
+#include "backend/cpu/token_attention.h"
 #include "backend/cpu/workers.h"
 
 namespace graft::cpu {
@@ -10,7 +11,7 @@ namespace graft::cpu {
 /// tile of scores ever exists.
 class AttentionRunner {
  public:
-  explicit AttentionRunner(Workers& workers) : workers_(workers) {}
+  AttentionRunner(Workers& workers, Isa isa) : workers_(workers), token_(workers.kernels, isa) {}
 
   void run(const Attention& op);
   void run(const AttentionBackward& op);
@@ -27,6 +28,7 @@ class AttentionRunner {
   std::size_t run_some(const Attention& op, std::span<const Span> spans);
 
   Workers& workers_;
+  TokenAttention token_;
   std::vector<Start> starts_;
 };
 

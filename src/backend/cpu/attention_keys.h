@@ -25,7 +25,19 @@ struct KeyTile {
   Index count = 0;
   /// As in ScoreTile.
   const std::uint32_t* seen = nullptr;
+
+  /// A bit for each key.
+  std::uint64_t seen_by(Index query) const {
+    if (seen == nullptr) return ~std::uint64_t{0} >> (kPageTokens - count);
+    return seen[query] | std::uint64_t{seen[kQueryBlock + query]} << 32;
+  }
 };
+
+/// Where a position's key and value lie.
+inline Index key_row(const Span& span, Index position) {
+  if (span.pages.empty()) return span.begin + position;
+  return span.pages[position / kPageTokens] * kPageTokens + position % kPageTokens;
+}
 
 /// The `count` queries of a span from `first` on, where each token has `group` of them.
 class VisibleKeys {

@@ -5,6 +5,7 @@
 
 #include "backend/cpu/attention.h"
 #include "backend/cpu/groups.h"
+#include "backend/cpu/int8_matmul.h"
 #include "backend/cpu/kernels/low_rank.h"
 #include "backend/cpu/matmul.h"
 #include "backend/cpu/quantized_operands.h"
@@ -25,7 +26,7 @@ class CpuBackend final : public HostBackend {
       : HostBackend(compute),
         workers_(isa, compute, threads),
         device_{*this, workers_, isa, dots},
-        matmul_(workers_, dots) {}
+        matmul_(workers_) {}
 
   std::string description() const override {
     const int threads = workers_.pool.size();
@@ -33,7 +34,16 @@ class CpuBackend final : public HostBackend {
                        threads == 1 ? "" : "s");
   }
 
-  void run(const Matmul& op) override { matmul_.run(op); }
+  DType cache_type() const override {
+    return device_.dots == QuantizedDots::Int8 ? DType::BF16 : compute_type();
+  }
+
+  void run(const Matmul& op) override {
+    if (device_.dots == QuantizedDots::Float) return matmul_.run(op);
+    matmul_.run(int8_matmul_.take_from(op));
+    int8_matmul_.run();
+  }
+
   void run(const Attention& op) override { attention_.run(op); }
   void run(const AttentionBackward& op) override { attention_.run(op); }
   void run(const Norm& op) override { each_row(op, op.x, rows_.norm); }
@@ -167,7 +177,8 @@ class CpuBackend final : public HostBackend {
   const SoftmaxKernels& softmax_ = workers_.kernels.softmax;
   const LowRankKernel low_rank_ = low_rank_kernel(device_.isa);
   MatmulRunner matmul_;
-  AttentionRunner attention_{workers_};
+  Int8MatmulRunner int8_matmul_{workers_, device_.isa};
+  AttentionRunner attention_{workers_, device_.isa};
   std::shared_ptr<ExpertOperations> experts_ = make_experts(device_);
   std::shared_ptr<RecurrentOperations> recurrence_ = make_recurrence(device_);
   std::shared_ptr<SelectionOperations> selection_ = make_selection(device_);

@@ -11,7 +11,8 @@
 namespace graft {
 namespace {
 
-constexpr std::array<std::string_view, 4> kNames = {"portable", "avx2", "avx512", "avx512-bf16"};
+constexpr std::array<std::string_view, 5> kNames = {"portable", "avx2", "avx512", "avx512-vnni",
+                                                    "avx512-bf16"};
 
 }  // namespace
 
@@ -26,6 +27,8 @@ std::vector<Isa> supported_isas() {
   if (targets & HWY_AVX2) isas.push_back(Isa::Avx2);
   if (targets & HWY_AVX3) {
     isas.push_back(Isa::Avx512);
+    if (!__builtin_cpu_supports("avx512vnni")) return isas;
+    isas.push_back(Isa::Avx512Vnni);
     if (__builtin_cpu_supports("avx512bf16")) isas.push_back(Isa::Avx512Bf16);
   }
 #endif
@@ -38,7 +41,7 @@ Isa best_isa() {
   if (cap == nullptr || *cap == '\0') return best;
   const auto* name = std::ranges::find(kNames, std::string_view(cap));
   if (name == kNames.end()) {
-    fail_input("GRAFT_ISA is '{}'; use portable, avx2, avx512 or avx512-bf16", cap);
+    fail_input("GRAFT_ISA is '{}'; use portable, avx2, avx512, avx512-vnni or avx512-bf16", cap);
   }
   return std::min(best, static_cast<Isa>(name - kNames.begin()));
 }

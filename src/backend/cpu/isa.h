@@ -7,9 +7,9 @@
 namespace graft {
 
 /// The instruction sets that the CPU kernels are built for, weakest first.
-enum class Isa : std::uint8_t { Portable, Avx2, Avx512, Avx512Bf16 };
+enum class Isa : std::uint8_t { Portable, Avx2, Avx512, Avx512Vnni, Avx512Bf16 };
 
-/// "portable", "avx2", "avx512" or "avx512-bf16".
+/// "portable", "avx2", "avx512", "avx512-vnni" or "avx512-bf16".
 std::string_view isa_name(Isa isa);
 
 /// Those that this processor runs, weakest first.

@@ -16,7 +16,6 @@ constexpr Index kMaxBlockCols = 512;
 constexpr Index kSumsBytes = kChunkRows * kMaxBlockCols * 4;
 // Up to here, reading `b` again for each row is quicker than packing it.
 constexpr Index kUnpackedRows = 3;
-constexpr Index kInt8Rows = 8;
 // A longer sum is cut into slabs, so that a tile's rows of `a` stay in the first cache and a block
 // of `b` in the second.
 constexpr Index kSlabWords = 800;
@@ -65,17 +64,10 @@ void scatter(const Matrix& sums, const Product& product, const Matrix& out) {
 
 }  // namespace
 
-MatmulRunner::MatmulRunner(Workers& workers, QuantizedDots dots)
-    : workers_(workers),
-      dots_(dots),
-      block_bytes_(second_cache_bytes() / 2),
-      held_(workers.pool.size()) {
+MatmulRunner::MatmulRunner(Workers& workers)
+    : workers_(workers), block_bytes_(second_cache_bytes() / 2), held_(workers.pool.size()) {
   constexpr std::size_t kUsualProducts = 16;
   plans_.reserve(kUsualProducts);
-}
-
-bool MatmulRunner::takes_int8(const Term& term) const {
-  return dots_ == QuantizedDots::Int8 && suits_int8(term);
 }
 
 MatmulRunner::Plan MatmulRunner::make_plan(const Product& product) const {
@@ -83,12 +75,10 @@ MatmulRunner::Plan MatmulRunner::make_plan(const Product& product) const {
   Plan plan{.product = better_transposed(product) ? transposed(product) : product};
   const Matrix& out = plan.product.out;
   plan.chunks = ceil_div(out.rows, kChunkRows);
-  const bool int8 =
-      std::ranges::any_of(plan.product.terms(), [&](const Term& term) { return takes_int8(term); });
-  plan.unpacked = out.rows <= (int8 ? kInt8Rows : kUnpackedRows) &&
-                  std::ranges::all_of(plan.product.terms(), [&](const Term& term) {
-                    return term.a.type == compute && term.a.row_major() && term.b.row_stride == 1;
-                  });
+  plan.unpacked =
+      out.rows <= kUnpackedRows && std::ranges::all_of(plan.product.terms(), [&](const Term& term) {
+        return term.a.type == compute && term.a.row_major() && term.b.row_stride == 1;
+      });
 
   const Index words = std::max<Index>(total_words(plan.product, compute), 1);
   const bool streams = plan.chunks == 1 && plan.product.term_list[0].b.row_major();
@@ -117,13 +107,6 @@ void MatmulRunner::prepare_shared_memory() {
       }
     }
   };
-  const auto for_each_int8 = [&](const auto& body) {
-    for (Plan& plan : plans_) {
-      for (int i = 0; i < plan.product.term_count && plan.unpacked; ++i) {
-        if (takes_int8(plan.product.term_list[i])) body(plan.product.term_list[i], plan.rounded[i]);
-      }
-    }
-  };
   const auto partial_bytes = [](const Plan& plan) {
     const Matrix& out = plan.product.out;
     const bool in_place = plan.rounds() == 1 || (out.type == DType::F32 && out.row_major());
@@ -131,7 +114,6 @@ void MatmulRunner::prepare_shared_memory() {
   };
   Index bytes = 0;
   for (const Plan& plan : plans_) bytes += partial_bytes(plan);
-  for_each_int8([&](const Term& term, Int8Rows& /*rows*/) { bytes += int8_bytes(term); });
   for_each_awkward([&](const Matrix& a, Panels& panels) {
     panels.words = word_count(compute, a.cols);
     panels.width = std::min(kChunkRows, round_up(a.rows, workers_.kernels.product.lanes));
@@ -145,10 +127,6 @@ void MatmulRunner::prepare_shared_memory() {
     plan.partial = own > 0 ? Matrix::dense(memory, DType::F32, out.rows, out.cols) : out;
     memory += own;
   }
-  for_each_int8([&](const Term& term, Int8Rows& rows) {
-    rows = round_to_int8(workers_, term, memory);
-    memory += int8_bytes(term);
-  });
   for_each_awkward([&](const Matrix& a, Panels& panels) {
     panels.data = memory;
     memory += panels.bytes(a.rows);
@@ -205,13 +183,8 @@ void MatmulRunner::run_task(Index round, Index task, int worker) {
 
   if (plan.unpacked) {
     std::memset(sums.data, 0, sums.size() * 4);
-    for (int i = 0; i < product.term_count; ++i) {
-      const Matrix b = product.term_list[i].b.col_range(col, out.cols);
-      if (plan.rounded[i].rows > 0) {
-        workers_.quantized.add_int8_dots(plan.rounded[i], b, sums);
-      } else {
-        add_dots_any(workers_, {product.term_list[i].a, b}, sums);
-      }
+    for (const auto& [a, b] : product.terms()) {
+      add_dots_any(workers_, {a, b.col_range(col, out.cols)}, sums);
     }
     kernels.finish(sums, whole);
   } else {

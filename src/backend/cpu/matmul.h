@@ -2,7 +2,6 @@
 
 #include <vector>
 
-#include "backend/cpu/cpu_backend.h"
 #include "backend/cpu/workers.h"
 
 namespace graft::cpu {
@@ -13,7 +12,7 @@ namespace graft::cpu {
 /// The order of each sum follows from the shapes alone, never from the threads or the caches.
 class MatmulRunner {
  public:
-  MatmulRunner(Workers& workers, QuantizedDots dots);
+  explicit MatmulRunner(Workers& workers);
 
   void run(const Matmul& op);
 
@@ -23,8 +22,6 @@ class MatmulRunner {
     /// The transposes of those `a` that cannot be read in place; null data for the others.
     std::array<Panels, Product::kMaxTerms> prepared;
     bool unpacked = false;
-    /// Those `a` of an unpacked product that are rounded to int8; no rows for the others.
-    std::array<Int8Rows, Product::kMaxTerms> rounded;
     Index slab_words = 0;
     Index slabs = 0;
     Index block_cols = 0;
@@ -51,7 +48,6 @@ class MatmulRunner {
     Index task = -1;
   };
 
-  bool takes_int8(const Term& term) const;
   Plan make_plan(const Product& product) const;
   void prepare_shared_memory();
   void run_task(Index round, Index task, int worker);
@@ -59,7 +55,6 @@ class MatmulRunner {
                      const Epilogue& epilogue) const;
 
   Workers& workers_;
-  QuantizedDots dots_;
   Index block_bytes_;
   std::vector<Plan> plans_;
   std::vector<PackedBlock> held_;

@@ -1,7 +1,5 @@
 #include "backend/cpu/quantized_operands.h"
 
-#include "tensor/blocks.h"
-
 namespace graft::cpu {
 namespace {
 
@@ -30,10 +28,6 @@ class DecodeBuffer {
   const QuantizedKernels& kernels_;
   alignas(64) float values_[kValues + (kMaxRows + 1) * kPiece];
 };
-
-Index group_size(DType type) {
-  return blocks::with_layout(type, []<class Block>(blocks::Tag<Block>) { return Block::kGroup; });
-}
 
 }  // namespace
 
@@ -86,31 +80,6 @@ void blend_any(const Workers& workers, const Matrix& from, float scale, Row to, 
     kernels.blend(row_of(buffer.decode(from.col_range(col, cols)), 0), scale,
                   {to.data + float_bytes(to.type, col), to.type}, keep, cols);
   }
-}
-
-bool suits_int8(const Term& term) {
-  const auto& [a, b] = term;
-  if (!is_quantized(b.type) || !is_self_contained(b.type)) return false;
-  const Index block = block_values(b.type);
-  return a.row_major() && b.row_stride == 1 && b.rows > 0 && b.rows % block == 0 &&
-         b.offset % block == 0 && b.col_stride % block == 0;
-}
-
-Index int8_bytes(const Term& term) {
-  const Index groups = term.a.size() / group_size(term.b.type);
-  return round_up(term.a.size() + 2 * storage_bytes(DType::F32, groups), 64);
-}
-
-Int8Rows round_to_int8(const Workers& workers, const Term& term, std::byte* memory) {
-  const Index group = group_size(term.b.type);
-  auto* scales = reinterpret_cast<float*>(memory + term.a.size());
-  const Int8Rows rows = {.rows = term.a.rows,
-                         .depth = term.a.cols,
-                         .codes = reinterpret_cast<std::int8_t*>(memory),
-                         .scales = scales,
-                         .sums = scales + term.a.size() / group};
-  workers.quantized.round_to_int8(term.a, group, rows);
-  return rows;
 }
 
 }  // namespace graft::cpu

@@ -16,13 +16,4 @@ void add_dots_any(const Workers& workers, const Term& term, const Matrix& sums);
 /// See RowKernels::blend. `from` is one row with its values side by side, or a single value.
 void blend_any(const Workers& workers, const Matrix& from, float scale, Row to, float keep);
 
-/// Whether QuantizedKernels::add_int8_dots can take the term.
-bool suits_int8(const Term& term);
-
-/// The memory that `round_to_int8` needs.
-Index int8_bytes(const Term& term);
-
-/// Rounds `term.a` for the product with `term.b`.
-Int8Rows round_to_int8(const Workers& workers, const Term& term, std::byte* memory);
-
 }  // namespace graft::cpu

@@ -68,7 +68,8 @@ class AttentionTrial {
   const Attention& op() const { return op_; }
 
   /// Moves keys and values to scattered pages, with NaN wherever no position is.
-  void use_cache(const std::vector<Index>& pasts) {
+  void use_cache(const std::vector<Index>& pasts, bool narrow = false) {
+    if (narrow) op_.k.type = DType::BF16;
     Index pages = 3;
     for (std::size_t i = 0; i < spans_.size(); ++i) {
       pages += ceil_div(pasts[i] + spans_[i].length, kPageTokens);
@@ -305,6 +306,29 @@ TEST_P(CpuBackendTest, AttentionReadsAPagedCache) {
       AttentionTrial mixed(compute(), {heads, {2, 66, 1, 4, 19}, window});
       mixed.use_cache({63, 0, 17, 190, 121});
       mixed.forward();
+    }
+  }
+}
+
+TEST_P(CpuBackendTest, AttentionReadsACacheInBf16) {
+  for (const Heads heads : {Heads{3, 1, 7}, {8, 2, 64, 40}, {9, 1, 16}}) {
+    AttentionTrial trial(compute(), {heads, {1, 66, 1, 3}});
+    trial.use_cache({130, 17, 0, 190}, true);
+    trial.forward();
+  }
+}
+
+TEST_P(CpuBackendTest, AttentionOfSingleTokensTakesEveryOption) {
+  for (const Index chunk : {0, 150}) {
+    for (const double share : {1.0, 0.3, 0.0}) {
+      AttentionTrial trial(compute(), {.heads = {6, 2, 20, 33},
+                                       .lengths = {1, 1, 1},
+                                       .soft_cap = 1.5F,
+                                       .chunk = chunk,
+                                       .sinks = share < 1});
+      trial.use_cache({2200, 149, 300});
+      if (share < 1) trial.select(4, share, 64, 140);
+      trial.forward();
     }
   }
 }

@@ -215,6 +215,11 @@ std::vector<float> product_with(Isa isa, int threads, QuantizedDots dots, const 
   return {product.out.floats(), product.out.floats() + product.out.size()};
 }
 
+bool has_tiles(Isa isa, DType type) {
+  const bool whole_bytes = type == DType::Q8_0 || type == DType::IQ4_NL || type == DType::IQ4_XS;
+  return isa >= (whole_bytes ? Isa::Avx512Vnni : Isa::Avx2);
+}
+
 void expect_int8_product(QuantizedTrial& trial, const Matrix& x, const Matrix& weight) {
   Product product{.out = trial.blank(DType::F32, x.rows, weight.rows, {.gap = 0})};
   product.add(x, weight.transposed());
@@ -233,6 +238,10 @@ void expect_int8_product(QuantizedTrial& trial, const Matrix& x, const Matrix& w
   }
   for (const Isa isa : supported_isas()) {
     const std::vector<float> actual = product_with(isa, 1, QuantizedDots::Int8, product);
+    if (x.rows > 8 && !has_tiles(isa, weight.type)) {
+      EXPECT_EQ(actual, product_with(isa, 1, QuantizedDots::Float, product));
+      continue;
+    }
     for (std::size_t i = 0; i < actual.size(); ++i) {
       const double allowed = sum_of(x.cols).absolute * largest_term + 1e-6 * std::abs(expected[i]);
       ASSERT_NEAR(actual[i], expected[i], allowed) << isa_name(isa) << " at " << i;
@@ -249,10 +258,59 @@ TEST_P(CpuBackendTest, Int8DotsRoundOnlyTheActivations) {
     for (const auto& [m, n, k] : {std::array<Index, 3>{1, 131, block},
                                   {6, 3, 2 * block},
                                   {7, 5, 512 + block},
-                                  {8, 1, block}}) {
+                                  {8, 1, block},
+                                  {9, 67, 256 + block}}) {
       const Matrix x = trial.random(compute(), m, k);
       if (m > 1) trial.randomize(x.block(1, 1, 0, 32), 0, 0);
       expect_int8_product(trial, x, trial.slice(type, n, k, block));
+    }
+  }
+}
+
+TEST_P(CpuBackendTest, Int8DotsTakeMoreRowsThanAreRoundedAtOnce) {
+  QuantizedTrial trial(compute());
+  for (const Index rows : {513, 590}) {
+    expect_int8_product(trial, trial.random(compute(), rows, 64), trial.weight(DType::Q4_1, 3, 64));
+  }
+}
+
+// These activations lose nothing by being rounded.
+TEST_P(CpuBackendTest, Int8DotsJoinOtherTermsAndProducts) {
+  for (const Index rows : {2, 70}) {
+    QuantizedTrial trial(compute());
+    const Matrix x = trial.random(compute(), rows, 256);
+    for (Index i = 0; i < x.size(); ++i) {
+      const float whole = i % 32 == 5 ? 127 : std::round(100 * get(x, i / 256, i % 256));
+      set(x, i / 256, i % 256, whole / 128);
+    }
+    const Matrix before = trial.random(DType::F32, rows, 4 * 70, {.gap = 0});
+    const Matrix out = trial.blank(DType::F32, rows, before.cols, {.gap = 0});
+    std::array<Product, 4> products;
+    for (Index i = 0; i < 4; ++i) {
+      Product& product = products[i] = {.out = out.col_range(70 * i, 70),
+                                        .alpha = 0.5F,
+                                        .bias = i < 3 ? trial.random_vector(70) : Matrix{},
+                                        .accumulate = i % 2 == 1};
+      if (i < 2) product.add(trial.random(compute(), rows, 3), trial.random(compute(), 3, 70));
+      product.add(x, trial.weight(i == 1 ? DType::Q6_K : DType::Q4_K, 70, 256).transposed());
+    }
+    const auto value = [&](Index row, Index col) {
+      const Product& product = products[col / 70];
+      double sum = 0;
+      for (const auto& [a, b] : product.terms()) {
+        for (Index i = 0; i < a.cols; ++i) sum += get(a, row, i) * value_at(b, i, col % 70);
+      }
+      return sum / 2 + (product.bias ? get(product.bias, 0, col % 70) : 0) +
+             (product.accumulate ? get(before, row, col) : 0);
+    };
+    for (const Isa isa : supported_isas()) {
+      if (rows > 8 && !has_tiles(isa, DType::Q4_K)) continue;
+      std::copy_n(before.floats(), before.size(), out.floats());
+      make_cpu_backend(compute(), isa, 3, QuantizedDots::Int8)->run(Matmul{products});
+      for (Index i = 0; i < out.size(); i += 3) {
+        ASSERT_NEAR(out.floats()[i], value(i / out.cols, i % out.cols), sum_of(256).absolute)
+            << isa_name(isa) << " at " << i;
+      }
     }
   }
 }
@@ -261,9 +319,9 @@ TEST_P(CpuBackendTest, Int8DotsDoNotSaturate) {
   for (const DType type : types_up_to(DType::MXFP4)) {
     SCOPED_TRACE(dtype_name(type));
     QuantizedTrial trial(compute());
-    const Matrix x = trial.blank(compute(), 2, 256);
-    trial.randomize(x.row_range(0, 1), 127, 127);
-    trial.randomize(x.row_range(1, 1), -127, -127);
+    const Matrix x = trial.blank(compute(), 4, 256);
+    trial.randomize(x, 127, 127);
+    trial.randomize(x.row_range(1, 2), -127, -127);
     // Between them, these bytes give each type's least and greatest codes.
     constexpr std::array kFills = {0x00, 0x77, 0x7f, 0x80, 0xff};
     const Matrix weight = trial.noise(type, kFills.size(), x.cols);
@@ -281,6 +339,7 @@ TEST_P(CpuBackendTest, Int8DotsDoNotSaturate) {
       }
     });
     expect_int8_product(trial, x, weight);
+    expect_int8_product(trial, x.row_range(0, 2), weight);
   }
 }
 
@@ -303,20 +362,18 @@ TEST_P(CpuBackendTest, Int8DotsLeaveOtherProductsAndTermsInFloats) {
   QuantizedTrial trial(compute());
   const Matrix blocks = trial.weight(DType::Q8_0, 64, 96);
   const Matrix whole = blocks.col_range(0, 64).transposed();
-  const std::vector<std::pair<Index, Matrix>> cases = {
-      {9, whole},
-      {1, whole.transposed()},
-      {1, blocks.col_range(1, 64).transposed()},
-      {1, blocks.col_range(0, 63).transposed()},
-      {1, trial.weight(DType::NF4, 64, 64).transposed()},
-      {1, trial.random(DType::BF16, 64, 64).transposed()}};
+  const std::vector<Matrix> cases = {whole.transposed(), blocks.col_range(1, 64).transposed(),
+                                     blocks.col_range(0, 63).transposed(),
+                                     trial.weight(DType::NF4, 64, 64).transposed(),
+                                     trial.random(DType::BF16, 64, 64).transposed()};
+  const Index rows = 1;
   const Isa isa = supported_isas().back();
-  for (const auto& [rows, b] : cases) {
+  for (const Matrix& b : cases) {
     Product product{.out = trial.blank(DType::F32, rows, b.cols, {.gap = 0})};
     product.add(trial.random(compute(), rows, b.rows), b);
     const std::vector<float> floats = product_with(isa, 1, QuantizedDots::Float, product);
     EXPECT_EQ(product_with(isa, 1, QuantizedDots::Int8, product), floats);
-    if (b.row_major() || rows > 1) continue;
+    if (b.row_major()) continue;
     const Matrix zeros = trial.blank(compute(), rows, whole.rows);
     trial.randomize(zeros, 0, 0);
     EXPECT_EQ(product_with(isa, 1, QuantizedDots::Int8, product.add(zeros, whole)), floats);

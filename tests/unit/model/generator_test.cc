@@ -28,7 +28,7 @@ class Generation {
   explicit Generation(const ModelSpec& spec) : model_(spec, [](const Tensor&) { return false; }) {}
 
   Generator generator(Index pages, Index states) {
-    const PagedCache::Costs costs = PagedCache::costs(model_.spec(), DType::F32);
+    const PagedCache::Costs costs = PagedCache::costs(model_.spec(), *backend_);
     return {model_.spec(), decoder_, *backend_, pages * costs.page + states * costs.state};
   }
 

@@ -38,6 +38,10 @@ HWY_INLINE void unrolled(const Body& body) {
   }
 }
 
+HWY_INLINE Ints widen(const std::int8_t* from) {
+  return hn::PromoteTo(IntTag(), hn::LoadU(hn::Rebind<std::int8_t, IntTag>(), from));
+}
+
 /// Bits cross over from neighbouring bytes, for the caller to mask.
 template <int Up, class Tag>
 HWY_INLINE hn::Vec<Tag> moved_up(Tag tag, hn::Vec<Tag> bytes) {

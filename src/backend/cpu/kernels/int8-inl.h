@@ -8,36 +8,19 @@
 #endif
 
 #include <algorithm>
-#include <limits>
 
-#include "backend/cpu/kernels/blocks-inl.h"
+#include "backend/cpu/kernels/rounding-inl.h"
 
 HWY_BEFORE_NAMESPACE();
 namespace graft::cpu::HWY_NAMESPACE {
 
 inline void round_to_int8(const Matrix& a, Index group, const Int8Rows& to) {
   for (Index at = 0; at < a.size(); at += kPiece) {
-    const Row piece = row_of(a, at / a.cols, at % a.cols);
-    // Without their sign, floats order as their bits do, with infinity and NaN last.
-    Ints magnitudes = hn::Zero(IntTag());
-    for (Index i = 0; i < kPiece; i += kLanes) {
-      magnitudes = hn::Max(magnitudes, hn::BitCast(IntTag(), hn::Abs(load(piece, i))));
-    }
-    const auto largest = std::bit_cast<float>(hn::GetLane(hn::MaxOfLanes(IntTag(), magnitudes)));
-    // A scale that is not finite makes NaN of its zeros, and so of the whole row of the product.
-    const bool usable = largest > 1e-36F && largest <= std::numeric_limits<float>::max();
-    const float scale = largest / 127;
-    for (Index first = 0; first < kPiece; first += group) {
-      Ints sums = hn::Zero(IntTag());
-      for (Index i = first; i < first + group; i += kLanes) {
-        const Ints codes =
-            hn::NearestInt(usable ? load(piece, i) * splat(127 / largest) : splat(0));
-        const hn::Rebind<std::int8_t, IntTag> bytes;
-        hn::StoreU(hn::DemoteTo(bytes, codes), bytes, to.codes + at + i);
-        sums += codes;
-      }
-      to.scales[(at + first) / group] = scale;
-      to.sums[(at + first) / group] = scale * sum_of(hn::ConvertTo(FloatTag(), sums));
+    const float scale = round_piece(row_of(a, at / a.cols, at % a.cols), to.codes + at);
+    for (Index first = at; first < at + kPiece; first += group) {
+      to.scales[first / group] = scale;
+      to.sums[first / group] =
+          scale * static_cast<float>(sum_codes(to.codes + first, group).total());
     }
   }
 }

@@ -10,10 +10,6 @@ HWY_BEFORE_NAMESPACE();
 namespace graft::cpu::HWY_NAMESPACE {
 namespace {
 
-HWY_INLINE Ints widen(const std::int8_t* from) {
-  return hn::PromoteTo(IntTag(), hn::LoadU(hn::Rebind<std::int8_t, IntTag>(), from));
-}
-
 // The products of a shifted type are exact, so fusing them with the sum changes no bit.
 template <int First, class Block>
 HWY_INLINE void decode_piece(const Block& block, const Factors<Block>& factors, float* to) {
