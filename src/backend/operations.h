@@ -68,7 +68,7 @@ struct LowRankUpdates {
 /// looks up embeddings and, with `accumulate`, sums their gradients in the order of i.
 struct Copy {
   Matrix from;  // any, either layout
-  Matrix to;    // f32 or compute, either layout
+  Matrix to;    // f32 or bf16, either layout
   Indices from_rows;
   Indices to_rows;  // distinct, unless accumulating
   bool accumulate = false;
