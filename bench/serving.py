@@ -66,9 +66,11 @@ class Server:
             )
         return time.perf_counter() - started
 
-    def step_seconds(self, tokens: int, adapters: Sequence[int | None]) -> float:
+    def step_seconds(
+        self, tokens: int, adapters: Sequence[int | None], prompt_tokens: int = SHORT_PROMPT_TOKENS
+    ) -> float:
         """From how much longer a long answer takes than one of a single token."""
-        short, long = (self.seconds(SHORT_PROMPT_TOKENS, n, adapters) for n in (1, 1 + tokens))
+        short, long = (self.seconds(prompt_tokens, n, adapters) for n in (1, 1 + tokens))
         return (long - short) / tokens
 
 
@@ -155,6 +157,12 @@ class Comparison:
         with self.graft() as ours, self.peer(1) as theirs:
             self.compare(
                 "decoding", (ours, theirs), lambda s: 1 / s.step_seconds(DECODED_TOKENS, [None])
+            )
+            self.compare(
+                f"decoding after {PROMPT_TOKENS} tokens",
+                (ours, theirs),
+                lambda s: 1 / s.step_seconds(DECODED_TOKENS, [None], PROMPT_TOKENS),
+                rounds=3,
             )
             self.compare(
                 "reading a prompt",
