@@ -19,7 +19,7 @@ struct LoraSlotPool::State {
 LoraSlotPool::LoraSlotPool(const Model& model, std::int64_t slots, const LoraSlotOptions& options,
                            Precision precision) {
   const std::span<const ModuleSpec> modules = Internals::of(model).checkpoint.modules();
-  SlotLayout layout(modules, find_targets(modules, options.targets), options.max_rank,
+  SlotLayout layout(modules, find_slot_targets(modules, options.targets), options.max_rank,
                     slot_type(precision));
   check_pool_fits(layout, slots, available_memory());
   state_ = std::make_unique<State>(State{model, SlotPool(std::move(layout), slots)});
@@ -33,7 +33,9 @@ std::int64_t LoraSlotPool::slots() const { return state_->pool.slots(); }
 std::int64_t LoraSlotPool::bytes() const { return state_->pool.bytes(); }
 
 void LoraSlotPool::load(std::int64_t slot, const Adapter& adapter) {
-  state_->pool.land(slot, adapter_for(adapter, Internals::of(state_->model).checkpoint));
+  const AdapterData data = adapter_for(adapter, Internals::of(state_->model).checkpoint);
+  state_->pool.layout().check(data);
+  state_->pool.land(slot, data);
 }
 
 std::span<const std::byte> LoraSlotPool::slot_bytes(std::int64_t slot) const {

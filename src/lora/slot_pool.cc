@@ -15,16 +15,21 @@ constexpr Index kAlignment = 64;
 
 Index copies_of(const ModuleSpec& module) { return std::max<Index>(module.experts, 1); }
 
-// Each row of `factor` lands at the start of a row of `region`, which is zero.
-void land_factor(const StoredTensor& factor, LoraAbKind kind, const ModuleSpec& module,
-                 const Matrix& region, Sha256& hasher) {
+void add_factor(const StoredTensor& factor, const ModuleSpec& module, DType type, Sha256& hasher) {
   const std::vector<float> values = factor.to_f32();
   // The largest f32 values round to infinity in bf16.
-  const float limit = region.type == DType::BF16 ? 0x1.ffp127F : INFINITY;
+  const float limit = type == DType::BF16 ? 0x1.ffp127F : INFINITY;
   if (!std::ranges::all_of(values, [limit](float value) { return std::abs(value) < limit; })) {
     fail_input("the adapter's values for '{}' are not all finite in {}; train it again",
-               module.name, dtype_name(region.type));
+               module.name, dtype_name(type));
   }
+  hasher.add(std::as_bytes(std::span(values)));
+}
+
+// Each row of `factor` lands at the start of a row of `region`, which is zero.
+void land_factor(const StoredTensor& factor, LoraAbKind kind, const ModuleSpec& module,
+                 const Matrix& region) {
+  const std::vector<float> values = factor.to_f32();
   const Index copies = copies_of(module);
   const Index run = kind == LoraAbKind::A ? std::ssize(values) / copies : factor.row_length();
   const Index stride = kind == LoraAbKind::A ? region.size() / copies : region.cols;
@@ -32,7 +37,6 @@ void land_factor(const StoredTensor& factor, LoraAbKind kind, const ModuleSpec& 
     encode_values(region.type, std::span(values).subspan(i * run, run),
                   region.data + float_bytes(region.type, i * stride));
   }
-  hasher.add(std::as_bytes(std::span(values)));
 }
 
 void add_saved_module(const SavedModule& saved, Sha256& hasher) {
@@ -79,18 +83,30 @@ Matrix SlotLayout::region(std::byte* slot, ModuleId id, LoraAbKind kind) const {
   return region;
 }
 
-void SlotLayout::check_fits(const AdapterData& adapter) const {
-  for (const LoraPair& pair : adapter.pairs) {
-    const std::string& name = modules_[pair.module].name;
-    if (pair.rank() > max_rank_) {
-      fail_input("the adapter has rank {} on '{}', above the limit of {}; raise --max-lora-rank",
-                 pair.rank(), name, max_rank_);
-    }
-    if (!covers(pair.module)) {
-      fail_input("the adapter targets '{}', which the slots do not cover; add it to --lora-targets",
-                 name);
-    }
+void SlotLayout::check_fits(const LoraPair& pair) const {
+  const std::string& name = modules_[pair.module].name;
+  if (pair.rank() > max_rank_) {
+    fail_input("the adapter has rank {} on '{}', above the limit of {}; raise --max-lora-rank",
+               pair.rank(), name, max_rank_);
   }
+  if (!covers(pair.module)) {
+    fail_input("the adapter targets '{}', which the slots do not cover; add it to --lora-targets",
+               name);
+  }
+}
+
+Digest SlotLayout::check(const AdapterData& adapter) const {
+  Sha256 hasher;
+  for (const LoraPair& pair : adapter.pairs) {
+    check_fits(pair);
+    hasher.add_value(pair.module);
+    hasher.add_value(pair.rank());
+    hasher.add_value(adapter.scale(pair));
+    add_factor(pair.a, modules_[pair.module], type_, hasher);
+    add_factor(pair.b, modules_[pair.module], type_, hasher);
+  }
+  for (const SavedModule& saved : adapter.saved) add_saved_module(saved, hasher);
+  return hasher.finish();
 }
 
 void check_pool_fits(const SlotLayout& layout, Index slots, Index available) {
@@ -110,29 +126,21 @@ std::byte* SlotPool::slot(Index index) const {
   return memory_.get() + index * layout_.bytes();
 }
 
-LandedAdapter SlotPool::land(Index index, const AdapterData& adapter) {
-  layout_.check_fits(adapter);
+std::vector<Lora> SlotPool::land(Index index, const AdapterData& adapter) {
   std::byte* memory = slot(index);
   std::memset(memory, 0, layout_.bytes());
-  LandedAdapter landed{std::vector<Lora>(layout_.modules().size())};
-  Sha256 hasher;
+  std::vector<Lora> loras(layout_.modules().size());
   for (const LoraPair& pair : adapter.pairs) {
     const ModuleSpec& module = layout_.modules()[pair.module];
     const Matrix a = layout_.region(memory, pair.module, LoraAbKind::A);
     const Matrix b = layout_.region(memory, pair.module, LoraAbKind::B);
-    const float scale = adapter.scale(pair);
-    hasher.add_value(pair.module);
-    hasher.add_value(pair.rank());
-    hasher.add_value(scale);
-    land_factor(pair.a, LoraAbKind::A, module, a, hasher);
-    land_factor(pair.b, LoraAbKind::B, module, b, hasher);
-    landed.loras[pair.module] = {{module.experts > 0 ? a : a.row_range(0, pair.rank())},
-                                 {b.col_range(0, pair.rank())},
-                                 scale};
+    land_factor(pair.a, LoraAbKind::A, module, a);
+    land_factor(pair.b, LoraAbKind::B, module, b);
+    loras[pair.module] = {{module.experts > 0 ? a : a.row_range(0, pair.rank())},
+                          {b.col_range(0, pair.rank())},
+                          adapter.scale(pair)};
   }
-  for (const SavedModule& saved : adapter.saved) add_saved_module(saved, hasher);
-  landed.digest = hasher.finish();
-  return landed;
+  return loras;
 }
 
 }  // namespace graft

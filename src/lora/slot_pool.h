@@ -29,10 +29,12 @@ class SlotLayout {
   /// experts one below the other.
   Matrix region(std::byte* slot, ModuleId id, LoraAbKind kind) const;
 
-  /// Throws InputError unless every pair has a place.
-  void check_fits(const AdapterData& adapter) const;
+  /// Throws InputError unless every pair has a place, and is finite in the slots' type. Gives the
+  /// digest of the factors, their scales, and the modules that the adapter saves whole.
+  Digest check(const AdapterData& adapter) const;
 
  private:
+  void check_fits(const LoraPair& pair) const;
   Matrix shape_of(ModuleId id, LoraAbKind kind) const;
   Index region_bytes(ModuleId id, LoraAbKind kind) const;
 
@@ -47,14 +49,6 @@ class SlotLayout {
 /// Throws InputError, with the flags that would help, if that many slots exceed `available` bytes.
 void check_pool_fits(const SlotLayout& layout, Index slots, Index available);
 
-/// An adapter in a slot.
-struct LandedAdapter {
-  /// By module, at their true ranks.
-  std::vector<Lora> loras;
-  /// Of the factors as they landed, their scales, and the modules that the adapter saves whole.
-  Digest digest{};
-};
-
 /// Equal slots in one allocation. Different threads may use different slots at once.
 class SlotPool {
  public:
@@ -65,9 +59,9 @@ class SlotPool {
   Index bytes() const { return slots_ * layout_.bytes(); }
   std::byte* slot(Index index) const;
 
-  /// Overwrites a slot with `adapter`, whose factors are in the order of the model's files. Throws
-  /// InputError if it does not fit or is not finite in the pool's type; the slot is then undefined.
-  LandedAdapter land(Index index, const AdapterData& adapter);
+  /// Overwrites a slot with `adapter`, which has passed the layout's `check`, and whose factors are
+  /// in the order of the model's files. Gives them by module, at their true ranks.
+  std::vector<Lora> land(Index index, const AdapterData& adapter);
 
  private:
   SlotLayout layout_;

@@ -9,9 +9,13 @@ namespace {
 constexpr std::string_view kExperts = "experts";
 constexpr std::string_view kRouter = "router";
 
+using Eligible = bool (*)(const ModuleSpec&);
+
+bool can_serve(const ModuleSpec& module) { return module.is_matrix(); }
+
 // An indexer only picks keys, so the loss gives it no gradient.
 bool can_train(const ModuleSpec& module) {
-  return module.is_matrix() && module.role != Role::IndexProjection;
+  return can_serve(module) && module.role != Role::IndexProjection;
 }
 
 bool is_target(const ModuleSpec& module, std::string_view target) {
@@ -26,7 +30,8 @@ bool is_target(const ModuleSpec& module, std::string_view target) {
   return has_ending(module.name, target);
 }
 
-[[noreturn]] void refuse_target(std::span<const ModuleSpec> modules, std::string_view target) {
+[[noreturn]] void refuse_target(std::span<const ModuleSpec> modules, std::string_view target,
+                                Eligible is_eligible) {
   std::set<std::string_view> seen;
   std::string choices(kAllLinear);
   const auto offer = [&](std::string_view name) {
@@ -39,7 +44,7 @@ bool is_target(const ModuleSpec& module, std::string_view target) {
     if (module.kind == ModuleKind::Experts) {
       offer(kExperts);
       offer(last_two_parts(module.name));
-    } else if (can_train(module)) {
+    } else if (is_eligible(module)) {
       offer(module.role == Role::Router ? kRouter : last_part(module.name));
     }
   }
@@ -48,22 +53,32 @@ bool is_target(const ModuleSpec& module, std::string_view target) {
       target, choices);
 }
 
-}  // namespace
-
-std::set<ModuleId> find_targets(std::span<const ModuleSpec> modules,
-                                std::span<const std::string> targets) {
-  if (targets.empty()) refuse_target(modules, "");
+std::set<ModuleId> find_among(std::span<const ModuleSpec> modules,
+                              std::span<const std::string> targets, Eligible is_eligible) {
+  if (targets.empty()) refuse_target(modules, "", is_eligible);
   std::set<ModuleId> chosen;
   for (const std::string& target : targets) {
     bool found = false;
     for (ModuleId id = 0; id < modules.size(); ++id) {
-      if (!can_train(modules[id]) || !is_target(modules[id], target)) continue;
+      if (!is_eligible(modules[id]) || !is_target(modules[id], target)) continue;
       chosen.insert(id);
       found = true;
     }
-    if (!found) refuse_target(modules, target);
+    if (!found) refuse_target(modules, target, is_eligible);
   }
   return chosen;
+}
+
+}  // namespace
+
+std::set<ModuleId> find_targets(std::span<const ModuleSpec> modules,
+                                std::span<const std::string> targets) {
+  return find_among(modules, targets, can_train);
+}
+
+std::set<ModuleId> find_slot_targets(std::span<const ModuleSpec> modules,
+                                     std::span<const std::string> targets) {
+  return find_among(modules, targets, can_serve);
 }
 
 }  // namespace graft

@@ -12,4 +12,8 @@ namespace graft {
 std::set<ModuleId> find_targets(std::span<const ModuleSpec> modules,
                                 std::span<const std::string> targets);
 
+/// The same for `--lora-targets`, which also reaches layers that Graft applies but cannot train.
+std::set<ModuleId> find_slot_targets(std::span<const ModuleSpec> modules,
+                                     std::span<const std::string> targets);
+
 }  // namespace graft

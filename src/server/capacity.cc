@@ -21,7 +21,7 @@ void check_range(const char* flag, Index value, Index least, Index most) {
 
 SlotLayout lay_out_slots(const ServerOptions& options, const Checkpoint& model,
                          std::span<const AdapterData> pinned) {
-  std::set<ModuleId> covered = find_targets(model.modules(), options.slots.targets);
+  std::set<ModuleId> covered = find_slot_targets(model.modules(), options.slots.targets);
   // Without a folder nothing else can be loaded.
   if (options.adapter_dir.empty()) covered.clear();
   for (const AdapterData& adapter : pinned) {

@@ -1,6 +1,10 @@
 """Adapters that come and go while the server runs."""
 
+import contextlib
+import http.client
+import json
 import math
+import os
 import shutil
 from concurrent.futures import ThreadPoolExecutor
 
@@ -74,6 +78,107 @@ def test_requests_wait_for_a_slot_and_share_one_load(serve, model, folder, check
             assert_greedy(reference, PROMPT, answer.result().choices[0])
         assert_greedy(load(model, folder / "a"), PROMPT, later.result().choices[0])
     assert served.metric("lora_loads_total") == 3
+
+
+@contextlib.contextmanager
+def waiting_for(served, name):
+    """A request that waits for a slot, and whose client leaves at the end."""
+    before = served.metric("lora_requests_waiting")
+    with contextlib.closing(http.client.HTTPConnection("127.0.0.1", served.port)) as connection:
+        connection.request("POST", "/v1/completions", json.dumps({"model": name, "prompt": [1]}))
+        eventually(lambda: served.metric("lora_requests_waiting") == before + 1)
+        eventually(lambda: "draining" in dict(served.slots()).values())
+        yield
+
+
+def test_an_adapter_serves_again_when_the_waiter_leaves(serve, model, folder):
+    served = serve(model, "--adapter-dir", folder, "--max-loras", 1)
+    with ThreadPoolExecutor() as threads, hold(served, "a"):
+        with waiting_for(served, "b"):
+            later = threads.submit(served.complete, "a", PROMPT)
+            eventually(lambda: served.metric("lora_requests_waiting") == 2)
+        assert later.result(60).choices
+        with waiting_for(served, "b"):
+            pass
+        eventually(lambda: served.slots() == [("a", "serving")])
+        assert (served.metric("lora_loads_total"), served.metric("lora_evictions_total")) == (1, 0)
+
+        with waiting_for(served, "b"):
+            assert served.request(UNLOAD, {"lora_name": "a"})[0] == 200
+        eventually(lambda: served.metric("lora_requests_waiting") == 0)
+        served.refusal("/v1/completions", {"model": "a", "prompt": [1]}, 404)
+        assert served.slots() == [("a", "draining")]
+
+
+def test_an_adapter_serves_again_when_the_waiter_gets_another_slot(serve, model, folder):
+    served = serve(model, "--adapter-dir", folder, "--max-loras", 2)
+    with hold(served, "a"), hold(served, "b") as other, waiting_for(served, "c"):
+        other.close()
+        eventually(lambda: served.slots() == [("a", "serving"), ("c", "serving")])
+
+
+@pytest.mark.parametrize("is_busy", [False, True])
+def test_a_refused_adapter_takes_no_slot(serve, model, folder, is_busy):
+    edited(
+        folder / "b", folder / "nan", lambda factors: {n: f * math.nan for n, f in factors.items()}
+    )
+    (folder / "b" / "adapter_model.safetensors").write_text("x")
+    (folder / "c" / "chat_template.jinja").write_text("{% if")
+    model = shutil.copytree(model, folder.parent / "model")
+    tiny_models.make_tokenizer().save_pretrained(model)
+    served = serve(model, "--adapter-dir", folder, "--max-loras", 1)
+    served.complete("a", [1])
+    with hold(served, "a") if is_busy else contextlib.nullcontext():
+        for name in ("b", "c", "nan"):
+            served.refusal("/v1/completions", {"model": name, "prompt": [1]})
+            served.refusal(LOAD, {"lora_name": "new", "lora_path": name})
+        assert served.slots() == [("a", "serving")]
+
+
+@pytest.mark.parametrize("change", ["weights", "scale", "template"])
+def test_a_loaded_name_keeps_its_content_or_is_refused(serve, model, folder, check, change):
+    model = shutil.copytree(model, folder.parent / "model")
+    tiny_models.make_tokenizer().save_pretrained(model)
+    served = serve(model, "--adapter-dir", folder, "--max-loras", 1)
+    assert served.load("v1", "a")[0] == 200
+    served.complete("a", [1])
+    check(served, "v1", folder / "a")
+    served.complete("c", [1])
+    if change == "weights":
+        shutil.copytree(folder / "b", folder / "a", dirs_exist_ok=True)
+    elif change == "scale":
+        edit_json(folder / "a" / "adapter_config.json", {"lora_alpha": 20})
+    else:
+        (folder / "a" / "chat_template.jinja").write_text("Hi" + tiny_models.CHAT_TEMPLATE)
+    error = served.refusal("/v1/completions", {"model": "v1", "prompt": [1]})
+    assert "load_inplace" in error["message"]
+    # The folder's own name follows its files.
+    check(served, "a", folder / "a")
+    assert served.load("v1", "a", load_inplace=True)[0] == 200
+    served.complete("c", [1])
+    check(served, "v1", folder / "a")
+
+
+def test_a_pipe_among_an_adapters_files_is_refused(serve, model, folder, check):
+    os.mkfifo(folder / "b" / "run.json")
+    os.mkfifo(folder / "pipe")
+    (folder / "c" / "adapter_model.safetensors").unlink()
+    (folder / "c" / "adapter_model.safetensors").symlink_to(folder / "pipe")
+    served = serve(model, "--adapter-dir", folder)
+    for path in ("b", "c", "pipe"):
+        error = served.refusal(LOAD, {"lora_name": "new", "lora_path": path})
+        assert "neither a folder nor a regular file" in error["message"]
+    served.refusal("/v1/completions", {"model": "b", "prompt": [1]})
+    check(served, "a", folder / "a")
+
+
+@pytest.mark.parametrize("targets", ["all-linear", "index_qk_proj"])
+def test_slots_cover_an_indexer(serve, tiny_model, tiny_adapter, tmp_path, targets):
+    model = tiny_model("qwen4_exp")
+    adapter = tiny_adapter(model, target_modules=("index_qk_proj",))
+    folder = shutil.copytree(adapter, tmp_path / "adapters" / "a").parent
+    served = serve(model, "--adapter-dir", folder, "--lora-targets", targets)
+    assert_greedy(load(model, adapter), PROMPT, served.complete("a", PROMPT).choices[0])
 
 
 @pytest.mark.parametrize("is_pinned", [False, True])

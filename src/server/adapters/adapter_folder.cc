@@ -25,6 +25,12 @@ bool is_name(std::string_view name) {
   fail_input("{} lies outside --adapter-dir, or links to there; copy it in", path.string());
 }
 
+// Opening a pipe or a device could hold up every later load.
+void check_kind(fs::file_status status, const Path& given) {
+  if (!fs::exists(status) || fs::is_directory(status) || fs::is_regular_file(status)) return;
+  fail_input("{} is neither a folder nor a regular file; remove it", given.string());
+}
+
 }  // namespace
 
 void check_adapter_name(std::string_view name) {
@@ -85,16 +91,14 @@ Path AdapterFolder::resolve(const Path& path) const {
   const Path real = fs::canonical(resolved, error);
   if (error) fail_input("there is no {} under --adapter-dir", path.string());
   if (!holds(real)) refuse_outside(path);
-  if (fs::is_directory(real, error)) {
-    check_links(real, path);
-  } else if (!fs::is_regular_file(real, error)) {
-    fail_input("{} is neither a folder nor a file", path.string());
-  }
+  const fs::file_status status = fs::status(real, error);
+  check_kind(status, path);
+  if (fs::is_directory(status)) check_entries(real, path);
   return real;
 }
 
 // Templates may lie one folder down.
-void AdapterFolder::check_links(const Path& folder, const Path& given) const {
+void AdapterFolder::check_entries(const Path& folder, const Path& given) const {
   std::error_code error;
   fs::recursive_directory_iterator entry(folder,
                                          fs::directory_options::follow_directory_symlink |
@@ -103,9 +107,12 @@ void AdapterFolder::check_links(const Path& folder, const Path& given) const {
   for (; !error && entry != fs::recursive_directory_iterator(); entry.increment(error)) {
     if (entry.depth() > 0) entry.disable_recursion_pending();
     std::error_code gone;
-    if (!entry->is_symlink(gone)) continue;
-    const Path target = fs::canonical(entry->path(), gone);
-    if (!gone && !holds(target)) refuse_outside(given / entry->path().lexically_relative(folder));
+    const Path shown = given / entry->path().lexically_relative(folder);
+    if (entry->is_symlink(gone)) {
+      const Path target = fs::canonical(entry->path(), gone);
+      if (!gone && !holds(target)) refuse_outside(shown);
+    }
+    check_kind(entry->status(gone), shown);
   }
   if (error) fail_input("cannot read {}: {}", given.string(), error.message());
 }

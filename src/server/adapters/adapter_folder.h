@@ -22,12 +22,12 @@ class AdapterFolder {
   std::optional<Path> find(std::string_view name) const;
 
   /// `path` without symbolic links, where a relative one starts at the root. Throws InputError if
-  /// it is missing, or if it or a file of it lies outside.
+  /// it is missing, or if it or an entry of it lies outside or is neither a file nor a folder.
   Path resolve(const Path& path) const;
 
  private:
   bool holds(const Path& resolved) const;
-  void check_links(const Path& folder, const Path& given) const;
+  void check_entries(const Path& folder, const Path& given) const;
 
   Path root_;
 };

@@ -39,11 +39,11 @@ AdapterRegistry::~AdapterRegistry() {
 void AdapterRegistry::pin(const std::string& name, const Path& path, AdapterData adapter) {
   const Lock lock(mutex_);
   check_adapter_name(name);
-  if (name == base_name_ || !named_.try_emplace(name, Source{path, true}).second) {
-    fail_input("the name '{}' is given twice", name);
-  }
+  if (name == base_name_ || named_.contains(name)) fail_input("the name '{}' is given twice", name);
+  CheckedAdapter checked = loader_.check(path, std::move(adapter), pool_.layout());
+  named_[name] = {path, checked.served->fingerprint(), true};
   const Index slot = table_.claim(name, true).value();
-  table_.settle(slot, loader_.land(path, std::move(adapter), pool_, slot));
+  table_.settle(slot, std::move(checked).land(pool_, slot));
 }
 
 std::vector<std::string> AdapterRegistry::names() const {
@@ -134,11 +134,10 @@ void AdapterRegistry::unload(const std::string& name) {
   if (name == base_name_) fail_input("'{}' is the base model, which cannot be unloaded", name);
   const std::optional<Path> in_folder = folder_.find(name);
   const Lock lock(mutex_);
-  const std::optional<Index> slot = table_.serving(name);
-  if (!slot && !path_of(name, in_folder)) throw unknown(name, "lora_name");
+  if (!table_.serving(name) && !path_of(name, in_folder)) throw unknown(name, "lora_name");
   named_.erase(name);
   if (in_folder) hidden_.insert(name);
-  if (slot) table_.retire(*slot);
+  table_.retire(name);
   work_changed_.notify_one();
 }
 
@@ -167,11 +166,25 @@ bool AdapterRegistry::settles_without_loading(Job& job) {
   return job.lease || job.error;
 }
 
+// Nothing if it must wait for a slot.
+std::optional<AdapterRegistry::Work> AdapterRegistry::step_of(const std::shared_ptr<Job>& job) {
+  Work work{job, (job->is_miss ? path_of(job->name, job->path) : job->path).value()};
+  const auto source = named_.find(job->name);
+  const bool is_named = source != named_.end();
+  if (is_named && job->is_miss) work.fingerprint = source->second.fingerprint;
+  if (!job->checked) return work;
+  work.slot = table_.claim(job->name, is_named && source->second.pinned);
+  return work.slot ? std::optional(work) : std::nullopt;
+}
+
 // New names take turns. A new version of one that serves has the spare slot, and so may pass them.
+// Only the first of each kind is read ahead, which bounds the memory of those that wait.
 std::optional<AdapterRegistry::Work> AdapterRegistry::next_work() {
-  bool is_blocked = false;
+  bool needs_room = false;
+  bool needs_spare = false;
   for (auto next = jobs_.begin(); next != jobs_.end();) {
     const std::shared_ptr<Job>& job = *next;
+    if (!needs_room) table_.restore(job->name);
     if (settles_without_loading(*job)) {
       job->done = true;
       finished_.push_back(job);
@@ -179,31 +192,61 @@ std::optional<AdapterRegistry::Work> AdapterRegistry::next_work() {
       continue;
     }
     ++next;
-    if (is_blocked && !table_.serving(job->name)) continue;
-    const auto source = named_.find(job->name);
-    const bool pinned = source != named_.end() && source->second.pinned;
-    if (const std::optional<Index> slot = table_.claim(job->name, pinned)) {
-      return Work{job, *slot, (job->is_miss ? path_of(job->name, job->path) : job->path).value()};
-    }
-    is_blocked = true;
+    const bool replaces = table_.serving(job->name).has_value();
+    if (needs_spare || (needs_room && !replaces)) continue;
+    if (std::optional<Work> work = step_of(job)) return work;
+    (replaces ? needs_spare : needs_room) = true;
   }
+  if (!needs_room) table_.restore();
   return std::nullopt;
 }
 
 void AdapterRegistry::commit(const Work& work, std::shared_ptr<const ServedAdapter> adapter) {
   Job& job = *work.job;
   ++(adapter ? loads_ : failed_loads_);
-  table_.settle(work.slot, std::move(adapter));
+  if (work.slot) table_.settle(*work.slot, std::move(adapter));
   if (!job.error && job.is_miss) {
-    job.lease = lease_of(work.slot);
+    job.lease = lease_of(work.slot.value());
     const bool was_unloaded = !path_of(job.name, job.path);
-    if (was_unloaded) table_.retire(work.slot);
+    if (was_unloaded) table_.retire(job.name);
   } else if (!job.error) {
-    named_[job.name] = {work.path, table_.slots()[work.slot].pinned};
+    const SlotTable::Slot& slot = table_.slots()[work.slot.value()];
+    named_[job.name] = {work.path, slot.adapter->fingerprint(), slot.pinned};
     hidden_.erase(job.name);
   }
   job.done = true;
   jobs_.remove(work.job);
+}
+
+CheckedAdapter AdapterRegistry::read(const Work& work) {
+  const Path path = folder_.resolve(work.path);
+  CheckedAdapter checked = loader_.check(path, loader_.read(path), pool_.layout());
+  if (work.fingerprint && *work.fingerprint != checked.served->fingerprint()) {
+    fail_input(
+        "the adapter '{}' has lost its slot, and its files have changed since it was loaded; put "
+        "them back, or load it again with load_inplace",
+        work.job->name);
+  }
+  return checked;
+}
+
+void AdapterRegistry::perform(const Work& work) {
+  Job& job = *work.job;
+  std::shared_ptr<const ServedAdapter> adapter;
+  std::exception_ptr error;
+  try {
+    if (!work.slot) {
+      job.checked = read(work);
+      return;
+    }
+    adapter = std::move(job.checked.value()).land(pool_, *work.slot);
+  } catch (const std::exception&) {
+    error = std::current_exception();
+  }
+  const Lock lock(mutex_);
+  job.error = std::move(error);
+  commit(work, std::move(adapter));
+  job_done_.notify_all();
 }
 
 void AdapterRegistry::load_until_stopped() {
@@ -221,20 +264,7 @@ void AdapterRegistry::load_until_stopped() {
     }
     job_done_.notify_all();
     finished.clear();
-    if (!work) continue;
-
-    std::shared_ptr<const ServedAdapter> adapter;
-    std::exception_ptr error;
-    try {
-      const Path path = folder_.resolve(work->path);
-      adapter = loader_.land(path, loader_.read(path), pool_, work->slot);
-    } catch (const std::exception&) {
-      error = std::current_exception();
-    }
-    const Lock lock(mutex_);
-    work->job->error = std::move(error);
-    commit(*work, std::move(adapter));
-    job_done_.notify_all();
+    if (work) perform(*work);
   }
 }
 

@@ -56,6 +56,8 @@ class AdapterRegistry {
  private:
   struct Source {
     Path path;
+    /// Of what was loaded, which the path must still hold when it is read again.
+    Digest fingerprint{};
     bool pinned = false;
   };
 
@@ -66,14 +68,18 @@ class AdapterRegistry {
     bool is_miss = false;
     Index waiters = 0;
     bool done = false;
+    /// Only with this may it claim a slot, so that a refused adapter costs no other its own.
+    std::optional<CheckedAdapter> checked;
     Lease lease;
     std::exception_ptr error;
   };
 
+  /// A job's next step: to land in `slot`, or without one to be read and checked.
   struct Work {
     std::shared_ptr<Job> job;
-    Index slot = 0;
     Path path;
+    std::optional<Digest> fingerprint;
+    std::optional<Index> slot;
   };
 
   using Lock = std::unique_lock<std::mutex>;
@@ -82,10 +88,13 @@ class AdapterRegistry {
   Lease lease_of(Index slot);
   std::optional<Path> path_of(const std::string& name, const std::optional<Path>& in_folder) const;
   bool settles_without_loading(Job& job);
+  std::optional<Work> step_of(const std::shared_ptr<Job>& job);
   std::optional<Work> next_work();
   void commit(const Work& work, std::shared_ptr<const ServedAdapter> adapter);
 
   void await(Lock& lock, Job& job, StillWanted still_wanted);
+  CheckedAdapter read(const Work& work);
+  void perform(const Work& work);
   void load_until_stopped();
 
   const std::string base_name_;

@@ -34,6 +34,24 @@ RuntimeOptions on_one_thread(RuntimeOptions runtime) {
 
 }  // namespace
 
+Digest ServedAdapter::fingerprint() const {
+  Sha256 hasher;
+  hasher.add(std::as_bytes(std::span(digest)));
+  if (!chat) return hasher.finish();
+  for (const auto& [name, source] : chat->templates()) {
+    for (const std::string* text : {&name, &source}) {
+      hasher.add_value(text->size());
+      hasher.add(std::as_bytes(std::span(*text)));
+    }
+  }
+  return hasher.finish();
+}
+
+std::shared_ptr<const ServedAdapter> CheckedAdapter::land(SlotPool& pool, Index slot) && {
+  served->loras = pool.land(slot, std::exchange(data, {}));
+  return std::move(served);
+}
+
 AdapterLoader::AdapterLoader(const Checkpoint& files, const Checkpoint& running,
                              const RuntimeOptions& runtime, ChatOptions chat, Reporter& reporter)
     : files_(files),
@@ -76,18 +94,18 @@ AdapterData AdapterLoader::read(const Path& path) const {
   return adapter;
 }
 
-std::shared_ptr<const ServedAdapter> AdapterLoader::land(const Path& path, AdapterData adapter,
-                                                         SlotPool& pool, Index slot) {
+CheckedAdapter AdapterLoader::check(const Path& path, AdapterData adapter,
+                                    const SlotLayout& layout) {
   const auto served = std::make_shared<ServedAdapter>();
-  served->landed = pool.land(slot, adapter);
+  served->digest = layout.check(adapter);
   for (const LoraPair& pair : adapter.pairs) served->rank = std::max(served->rank, pair.rank());
   served->chat = chat_for(path);
   if (!adapter.saved.empty()) {
-    adapter.pairs.clear();
-    served->weights.emplace(Weights::load(running_, &adapter, *backend_));
+    const AdapterData whole_modules{.saved = adapter.saved, .storage = adapter.storage};
+    served->weights.emplace(Weights::load(running_, &whole_modules, *backend_));
     served->storage = adapter.storage;
   }
-  return served;
+  return {std::move(adapter), served};
 }
 
 }  // namespace graft::server

@@ -13,7 +13,10 @@ namespace graft::server {
 
 /// One version of an adapter, as it lies in a slot. The base model is one with nothing in it.
 struct ServedAdapter {
-  LandedAdapter landed;
+  /// By module.
+  std::vector<Lora> loras;
+  /// Of the weights, which is what the cache goes by.
+  Digest digest{};
   Index rank = 0;
   /// With whole saved modules: the model's weights with those in place, and what holds their bytes.
   std::optional<Weights> weights;
@@ -21,12 +24,20 @@ struct ServedAdapter {
   /// Empty if the model has no tokenizer.
   std::optional<ChatFormat> chat;
 
-  ActiveAdapter active() const {
-    return {landed.loras, weights ? &*weights : nullptr, landed.digest};
-  }
+  ActiveAdapter active() const { return {loras, weights ? &*weights : nullptr, digest}; }
+  /// Of all that decides its answers: the weights and the chat templates.
+  Digest fingerprint() const;
 };
 
-/// Reads adapters for one model, and lands them. One thread uses it at a time.
+/// An adapter that nothing can refuse any more. It lacks only a slot for its factors.
+struct CheckedAdapter {
+  AdapterData data;
+  std::shared_ptr<ServedAdapter> served;
+
+  std::shared_ptr<const ServedAdapter> land(SlotPool& pool, Index slot) &&;
+};
+
+/// Reads and checks adapters for one model. One thread uses it at a time.
 class AdapterLoader {
  public:
   /// `files` is the model as it was opened, and `running` as it runs. Both must outlive the
@@ -38,8 +49,7 @@ class AdapterLoader {
 
   /// Both throw InputError.
   AdapterData read(const Path& path) const;
-  std::shared_ptr<const ServedAdapter> land(const Path& path, AdapterData adapter, SlotPool& pool,
-                                            Index slot);
+  CheckedAdapter check(const Path& path, AdapterData adapter, const SlotLayout& layout);
 
  private:
   ChatSettings chat_settings(const Path& adapter) const;

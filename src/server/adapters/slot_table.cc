@@ -33,7 +33,7 @@ std::optional<Index> SlotTable::claim(const std::string& name, bool pinned) {
     }
     const std::optional<Index> idle = least_recent(true, name);
     if (!idle) break;
-    retire(*idle);
+    drain(*idle);
     ++evictions_;
   }
   const auto will_make_room = [](const Slot& slot) {
@@ -42,8 +42,8 @@ std::optional<Index> SlotTable::claim(const std::string& name, bool pinned) {
   const bool is_full = std::ranges::count_if(slots_, &Slot::counts) >= max_loras_;
   if (counts && is_full && std::ranges::none_of(slots_, will_make_room)) {
     if (const std::optional<Index> busy = least_recent(false, name)) {
-      retire(*busy);
-      ++evictions_;
+      drain(*busy);
+      slots_[*busy].gives_way = true;
     }
   }
   return std::nullopt;
@@ -57,7 +57,7 @@ void SlotTable::settle(Index index, std::shared_ptr<const ServedAdapter> adapter
   }
   if (const std::optional<Index> old = serving(slot.name)) {
     slots_[*old].counts = false;
-    retire(*old);
+    drain(*old);
   }
   slot.state = State::Serving;
   slot.adapter = std::move(adapter);
@@ -65,7 +65,20 @@ void SlotTable::settle(Index index, std::shared_ptr<const ServedAdapter> adapter
   slot.last_use = ++clock_;
 }
 
-void SlotTable::retire(Index index) {
+void SlotTable::retire(std::string_view name) {
+  restore(name);
+  if (const std::optional<Index> index = serving(name)) drain(*index);
+}
+
+void SlotTable::restore(std::optional<std::string_view> name) {
+  for (Slot& slot : slots_) {
+    if (!slot.gives_way || (name && slot.name != *name)) continue;
+    slot.state = State::Serving;
+    slot.gives_way = false;
+  }
+}
+
+void SlotTable::drain(Index index) {
   Slot& slot = slots_[index];
   slot.state = State::Draining;
   if (slot.users == 0) slot = {};
@@ -79,7 +92,9 @@ void SlotTable::add_user(Index index) {
 void SlotTable::remove_user(Index index) {
   Slot& slot = slots_[index];
   slot.last_use = ++clock_;
-  if (--slot.users == 0 && slot.state == State::Draining) slot = {};
+  if (--slot.users > 0 || slot.state != State::Draining) return;
+  if (slot.gives_way) ++evictions_;
+  slot = {};
 }
 
 }  // namespace graft::server

@@ -23,7 +23,7 @@ class SlotTable {
     Free,
     Loading,
     Serving,
-    /// No name leads to it any more, but requests that began on it go on.
+    /// It takes no new requests, but those that began on it go on.
     Draining,
   };
 
@@ -34,6 +34,8 @@ class SlotTable {
     bool pinned = false;
     /// Whether it is one of the `max_loras`.
     bool counts = false;
+    /// Whether it drains only to make room, and so may serve again.
+    bool gives_way = false;
     Index users = 0;
     std::uint64_t last_use = 0;
   };
@@ -49,12 +51,16 @@ class SlotTable {
   std::optional<Index> claim(const std::string& name, bool pinned);
   /// Ends a load. The name's old version starts to drain. A null `adapter` frees the slot.
   void settle(Index index, std::shared_ptr<const ServedAdapter> adapter);
-  void retire(Index index);
+  /// For good, also if the adapter was only giving way.
+  void retire(std::string_view name);
+  /// Lets adapters that give way serve again: the one of that name, or all.
+  void restore(std::optional<std::string_view> name = std::nullopt);
 
   void add_user(Index index);
   void remove_user(Index index);
 
  private:
+  void drain(Index index);
   std::optional<Index> least_recent(bool idle_only, std::string_view spared) const;
 
   std::vector<Slot> slots_;
