@@ -4,6 +4,7 @@
 
 #include "infer/sampler.h"
 #include "text/stop_strings.h"
+#include "text/utf8.h"
 
 namespace graft::server {
 namespace {
@@ -114,6 +115,7 @@ class Generation::Answer final : public SequenceOwner {
   void add_token(std::span<const float> logits, AnswerEvent& event) {
     const TokenId token = choose(logits);
     event.token = token;
+    event.offset = characters_;
     if (settings_.top_logprobs) event.scores = score_token(logits, token, *settings_.top_logprobs);
     if (std::ranges::count(settings_.stop_tokens, token) > 0 ||
         (!settings_.ignores_end_tokens && std::ranges::count(settings_.end_tokens, token) > 0)) {
@@ -122,7 +124,10 @@ class Generation::Answer final : public SequenceOwner {
     }
     penalties_.count(token);
     if (constraint_) constraint_->accept(token);
-    if (text_) event.text = stops_.push(text_->push(token));
+    if (!text_) return;
+    const std::string piece = text_->push(token);
+    characters_ += std::ranges::count_if(piece, std::not_fn(utf8::is_continuation));
+    event.text = stops_.push(piece);
     if (stops_.stopped()) event.finish = Finish::Stop;
   }
 
@@ -138,6 +143,7 @@ class Generation::Answer final : public SequenceOwner {
   const Index index_;
   const std::uint64_t key_;
   Index length_;
+  Index characters_ = 0;
   Penalties penalties_;
   std::optional<Constraint> constraint_;
   std::optional<AnswerStream> text_;

@@ -40,6 +40,8 @@ struct AnswerEvent {
   std::vector<TokenScores> prompt_scores;
   std::optional<TokenId> token;
   std::optional<TokenScores> scores;
+  /// How many characters of the answer come before the token.
+  Index offset = 0;
   std::string text;
   Finish finish = Finish::None;
   std::exception_ptr error;

@@ -55,10 +55,13 @@ void ChatEncoder::mark_spellings(Json& value, const Json& messages) {
   } else if (value.is_object()) {
     Json::object_t object;
     Json::object_t::Container& fields = object;
+    fields.reserve(value.size());
     for (auto& [key, item] : value.get_ref<Json::object_t&>()) {
       mark_spellings(item, messages);
-      fields.emplace_back(marked(key, messages), item);
+      fields.emplace_back(marked(key, messages), nullptr);
     }
+    // Only now, since choosing the mark reads all the messages. Copies would multiply by depth.
+    for (std::size_t i = 0; Json & item : value) fields[i++].second = std::move(item);
     value = std::move(object);
   }
 }

@@ -51,12 +51,16 @@ std::vector<TokenId> begin_tokens_of(const Tokenizer& tokenizer) {
 void set_variables(Json& variables, const Json& given, std::string_view source) {
   if (given.is_null()) return;
   if (!given.is_object()) fail_input("{} must be a JSON object, not {}", source, given.type_name());
-  for (const auto& [name, value] : given.get_ref<const Json::object_t&>()) {
-    if (name == "messages" || name == "tools" || name == "add_generation_prompt") {
-      fail_input("{} cannot set `{}`, which comes from the conversation", source, name);
-    }
-    variables[name] = value;
+  for (const char* name : {"messages", "tools", "add_generation_prompt"}) {
+    if (!given.contains(name)) continue;
+    fail_input("{} cannot set `{}`, which comes from the conversation", source, name);
   }
+  // Each insertion searches the object, so the few that are there join the given ones.
+  Json merged = given;
+  for (const auto& [name, value] : variables.get_ref<const Json::object_t&>()) {
+    if (!given.contains(name)) merged[name] = value;
+  }
+  variables = std::move(merged);
 }
 
 // SOURCE_DATE_EPOCH wins over a pinned time, as it does over the present.

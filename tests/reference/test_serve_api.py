@@ -1,18 +1,21 @@
 """The shapes of OpenAI's API: chat, streams, stops, usage, forms of answers and errors."""
 
 import json
+import shutil
 
 import jsonschema
 import openai
 import pydantic
 import pytest
 import tiny_models
+import tokenizers
 import torch
 import transformers
 from edited_models import load
 from llama_cpp_source import template_files
 from servers import next_logprobs
 from test_tokenizer import SMOLLM2
+from tiny_tokenizers import add_tokenizer
 
 ASK = [{"role": "user", "content": "what does the system say?"}]
 GREEDY = {"temperature": 0, "max_tokens": 30}
@@ -100,6 +103,34 @@ def test_text_is_continued_and_echoed(served, model):
     assert "".join(chunk.choices[0].text for chunk in pieces) == choice.text
 
 
+@pytest.mark.parametrize(
+    ("style", "text"),
+    [
+        ("smollm2", "<|im_start|>user\nthe é中🙂<|im_end|>\nthe end"),
+        ("llama", "the user<|eot_id|> asks<|begin_of_text|>"),
+        ("llama2", "the user\n\n🙂</s>the end"),
+    ],
+)
+def test_offsets_point_into_an_echo_with_special_tokens(serve, tiny_model, tmp_path, style, text):
+    model = shutil.copytree(tiny_model("mistral"), tmp_path / "model")
+    add_tokenizer(model, style, files=("tokenizer.json",))
+    tokenizer = tokenizers.Tokenizer.from_file(str(model / "tokenizer.json"))
+    encoded = tokenizer.encode(text)
+    served = serve(model)
+    letter = {"logit_bias": {str(tokenizer.token_to_id("t")): 100}, "max_tokens": 2}
+
+    (choice,) = served.complete("base", text, echo=True, **letter).choices
+    assert choice.text == text + "tt"
+    answer = [len(text), len(text) + 1]
+    assert choice.logprobs.text_offset == [begin for begin, _ in encoded.offsets] + answer
+    assert served.complete("base", text, **letter).choices[0].logprobs.text_offset == answer
+
+    (choice,) = served.complete("base", encoded.ids, echo=True, **letter).choices
+    assert choice.text == tokenizer.decode(encoded.ids, skip_special_tokens=False) + "tt"
+    for token, offset in zip(choice.logprobs.tokens, choice.logprobs.text_offset, strict=True):
+        assert token.startswith("bytes:") or choice.text.startswith(token, offset)
+
+
 @pytest.mark.parametrize("stream", [False, True])
 def test_stop_strings_and_tokens(served, stream):
     def ask(**options):
@@ -168,6 +199,23 @@ def test_a_random_model_writes_a_json_object(served, model):
     assert all(isinstance(each, dict) for each in objects) and any(objects)
 
 
+def test_no_key_of_a_response_format_is_ignored(served):
+    schema = {"properties": {"a": {"const": 1}}, "required": ["a"]}
+    answer = chat(served, response_format={"type": "json_object", "schema": schema}, max_tokens=300)
+    assert json.loads(answer.choices[0].message.content) == {"a": 1}
+    nested = {"type": "json_schema", "json_schema": {"name": "a", "schema": schema}}
+    for form, key in (
+        ({"type": "json_object", "schema": {"not": {}}}, "schema"),
+        ({"type": "json_object", "json_schema": {"schema": schema}}, "json_schema"),
+        ({"type": "text", "schema": schema}, "schema"),
+        (nested | {"regex": "a"}, "regex"),
+        (nested | {"json_schema": {"schema": schema, "regex": "a"}}, "json_schema.regex"),
+    ):
+        error = served.refusal(CHAT, {"model": "base", "messages": ASK, "response_format": form})
+        assert f"`response_format.{key}`" in error["message"]
+    assert chat(served, response_format={"type": "text", "schema": None}).choices
+
+
 WEATHER = {
     "type": "function",
     "function": {
@@ -231,6 +279,71 @@ def test_reasoning_comes_apart_from_the_answer(serve, model, tmp_path):
     assert (message.reasoning_content, message.content) == (text.strip(), "")
 
 
+@pytest.fixture
+def scripted(serve, tiny_model, tmp_path):
+    """Asks a random model that is made to write `pieces`, for the whole and the streamed choice.
+
+    Each piece is a token that no prompt has. They come by falling bias, and a penalty ends each.
+    """
+
+    def ask(template, pieces, **options):
+        roomy = tiny_model("mistral", max_position_embeddings=4096)
+        model = shutil.copytree(roomy, tmp_path / "model")
+        tokenizer = tiny_models.make_tokenizer()
+        tokenizer.add_tokens(pieces)
+        tokenizer.save_pretrained(model)
+        ids = tokenizer.convert_tokens_to_ids([*pieces, "<|endoftext|>"])
+        served = serve(model, "--chat-template", template_files() / f"{template}.jinja")
+        options |= {
+            "logit_bias": {str(token): 100 - 15 * i for i, token in enumerate(ids)},
+            "extra_body": {"repetition_penalty": 100, "stop_token_ids": ids[-1:]},
+        }
+        with served.client.chat.completions.stream(
+            model="base", messages=ASK, **GREEDY | options
+        ) as stream:
+            streamed = stream.get_final_completion().choices
+        return chat(served, **options).choices + streamed
+
+    return ask
+
+
+@pytest.mark.parametrize(
+    ("template", "pieces", "content"),
+    [
+        (
+            "Qwen-Qwen2.5-7B-Instruct",
+            [
+                "I will look.\n<tool",
+                '_call>\n{"name": "weather", "arguments": {"ci',
+                'ty": "Oslo", "days": 2}}\n</tool_call>',
+            ],
+            "I will look.",
+        ),
+        (
+            "meta-llama-Llama-3.1-8B-Instruct",
+            ['{"name": "weather", "parameters": {"ci', 'ty": "Oslo", "days": 2}}'],
+            "",
+        ),
+    ],
+    ids=["qwen", "llama"],
+)
+def test_a_call_that_the_model_chooses(scripted, template, pieces, content):
+    tool = WEATHER | {"function": WEATHER["function"] | {"strict": False}}
+    for choice in scripted(template, pieces, tools=[tool], tool_choice="auto"):
+        (call,) = choice.message.tool_calls
+        assert (choice.finish_reason, choice.message.content or "") == ("tool_calls", content)
+        assert call.function.name == "weather"
+        assert json.loads(call.function.arguments) == {"city": "Oslo", "days": 2}
+
+
+def test_content_follows_reasoning(scripted):
+    pieces = ["<think>\nRain", " is likely.\n</thi", "nk>\n\nTake", " a coat."]
+    for choice in scripted("Qwen-Qwen3-0.6B", pieces):
+        message = choice.message
+        assert (message.reasoning_content, message.content) == ("Rain is likely.", "Take a coat.")
+        assert choice.finish_reason == "stop"
+
+
 def test_a_real_model(serve):
     served = serve(SMOLLM2, "--precision", "auto", "--threads", 2)
     question = [{"role": "user", "content": "What is the capital of France?"}]
@@ -275,6 +388,7 @@ WRONG = [
     (CHAT, "logit_bias", {"9999": 1}),
     (CHAT, "logit_bias", {"1": 101}),
     (CHAT, "stream_options", {"include_usage": True}),
+    (CHAT, "chat_template_kwargs", dict.fromkeys(map(str, range(257)), 0)),
     (CHAT, "modalities", ["audio"]),
     (CHAT, "reasoning_effort", "low"),
     (CHAT, "functions", [{"name": "f"}]),
@@ -299,6 +413,34 @@ def test_wrong_parameters_are_named(served):
     assert "image" in served.refusal(CHAT, {"model": "base", "messages": image})["message"]
     harmless = {"user": "u", "store": False, "functions": None, "max_tokens": 2.0, "top_k": -1}
     assert served.request(CHAT, usual[CHAT] | harmless)[0] == 200
+
+
+def test_objects_of_many_keys(serve, tiny_model):
+    model = tiny_model("mistral", tokenizer=True, max_position_embeddings=200_000)
+    served = serve(model)
+    variables = dict.fromkeys(map(str, range(256)), 0)
+    assert chat(served, extra_body={"chat_template_kwargs": variables}).choices
+    many = dict.fromkeys(map(str, range(200_000)), 0)
+    assert chat(served, [ASK[0] | many | {"inner": many}], metadata=many).choices
+
+
+def test_a_tool_of_many_definitions(serve, model):
+    served = serve(model, "--chat-template", template_files() / "Qwen3-Coder.jinja")
+    parameters = {
+        "properties": {"a": {"anyOf": [{"$ref": "#/$defs/99999"}] * 20_000 + [{"$ref": "#"}]}},
+        "$defs": {str(i): {} for i in range(100_000)},
+    }
+    tools = [{"type": "function", "function": {"name": "f", "parameters": parameters}}]
+    body = {"model": "base", "messages": ASK, "tools": tools, "tool_choice": "required"}
+    assert 'definitions`, not "#"' in served.refusal(CHAT, body)["message"]
+
+
+def test_a_scored_chat_needs_no_length(serve, tiny_model):
+    served = serve(tiny_model("mistral", tokenizer=True, max_position_embeddings=200_000))
+    body = {"model": "base", "messages": ASK, "logprobs": True, "top_logprobs": 20}
+    body["logit_bias"] = {"2": 100}
+    assert served.request(CHAT, body)[0] == 200
+    assert served.refusal(CHAT, body | {"max_tokens": 100_000})["param"] == "logprobs"
 
 
 def test_a_prompt_must_leave_room(serve, model):

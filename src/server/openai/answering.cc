@@ -8,6 +8,9 @@
 namespace graft::server {
 namespace {
 
+// Each takes some hundred bytes until its response is sent.
+constexpr Index kMaxListedTokens = 2'000'000;
+
 void check_reasoning_effort(const Json& body, const ChatFormat& chat) {
   const auto reads_it = [](const auto& named) {
     return named.second.find("reasoning_effort") != std::string::npos;
@@ -40,11 +43,12 @@ class Answering::Exchange {
     } else {
       prepare_text(settings);
     }
+    for (const RawPrompt& prompt : request_.prompts) check_length(prompt);
+    limit_listed_tokens(settings);
     const TokenIndex* tokens = settings.grammar ? &owner_.token_index(*tokenizer()) : nullptr;
     Generation generation(std::move(settings));
     std::vector<SequenceRequest> sequences;
     for (const RawPrompt& prompt : request_.prompts) {
-      check_length(prompt);
       for (Index draw = 0; draw < request_.n; ++draw) {
         sequences.push_back(
             generation.add_answer(adapter, prompt.tokens, owner_.limits_.max_length, draw, tokens));
@@ -106,6 +110,31 @@ class Answering::Exchange {
     if (std::ranges::max(prompt.tokens) >= limits.vocabulary) {
       throw HttpError(400, "the prompt has a token that is beyond the model's vocabulary", param);
     }
+  }
+
+  // A stream holds no scores of its answers, since it sends each at once.
+  void limit_listed_tokens(GenerationSettings& settings) const {
+    const Index width = request_.n * (settings.top_logprobs.value_or(0) + 1);
+    const bool holds_scores = settings.top_logprobs && !request_.stream;
+    Index& max_tokens = settings.sampling.max_tokens;
+    // A chat that sets no length is not refused for one that it will hardly reach.
+    if (holds_scores && request_.api == Api::Chat && max_tokens == kUnlimited) {
+      max_tokens = kMaxListedTokens / width;
+    }
+    Index listed = 0;
+    for (const RawPrompt& prompt : request_.prompts) {
+      const Index length = std::ssize(prompt.tokens);
+      if (request_.echo) listed += width * length;
+      if (holds_scores) listed += width * std::min(max_tokens, owner_.limits_.max_length - length);
+    }
+    if (listed <= kMaxListedTokens) return;
+    throw HttpError(
+        400,
+        fmt::format(
+            "the response could list {} tokens with their alternatives, above the limit of {}; "
+            "lower `n`, `max_tokens` or the number of log-probabilities, or send fewer prompts",
+            listed, kMaxListedTokens),
+        settings.top_logprobs ? "logprobs" : "echo");
   }
 
   void relay(Generation& generation) {

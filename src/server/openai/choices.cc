@@ -3,6 +3,7 @@
 #include <algorithm>
 #include <random>
 
+#include "text/chat_messages.h"
 #include "text/utf8.h"
 
 namespace graft::server {
@@ -24,6 +25,42 @@ std::string spelling(const Tokenizer* tokenizer, TokenId token) {
 Json reason_of(Finish finish) {
   if (finish == Finish::None) return nullptr;
   return finish == Finish::Stop ? "stop" : "length";
+}
+
+// Where a token's bytes lie at the start of `rest`, or nearly: a tokenizer may add or swallow white
+// space, and normalise characters. Empty if they are not there.
+TextRange locate(std::string_view bytes, std::string_view rest) {
+  constexpr std::size_t kReach = 64;
+  if (rest.starts_with(bytes)) return {0, bytes.size()};
+  if (bytes.starts_with(' ') && rest.starts_with(bytes.substr(1))) return {0, bytes.size() - 1};
+  if (!utf8::is_valid(bytes)) return {};
+  bytes = trim_space(bytes);
+  const std::size_t begin = rest.substr(0, kReach + bytes.size()).find(bytes);
+  return begin == std::string_view::npos ? TextRange{} : TextRange{begin, begin + bytes.size()};
+}
+
+Index characters_in(std::string_view text) {
+  return std::ranges::count_if(text, std::not_fn(utf8::is_continuation));
+}
+
+// The character of `text` at which each of its tokens begins.
+std::vector<Index> offsets_in(std::string_view text, std::span<const TokenId> tokens,
+                              const Tokenizer& tokenizer) {
+  std::vector<Index> offsets;
+  Index passed = 0;
+  for (const TokenId token : tokens) {
+    const std::string bytes = tokenizer.token_bytes(token);
+    const bool was_put_first =
+        passed == 0 && tokenizer.is_special(token) && !text.starts_with(bytes);
+    const TextRange place = was_put_first ? TextRange{} : locate(bytes, text);
+    const bool is_mid_character =
+        place.begin < text.size() && utf8::is_continuation(text[place.begin]);
+    offsets.push_back(passed + characters_in(text.substr(0, place.begin)) -
+                      (is_mid_character ? 1 : 0));
+    passed += characters_in(text.substr(0, place.end));
+    text.remove_prefix(place.end);
+  }
+  return offsets;
 }
 
 class ChatChoice final : public Choice {
@@ -127,7 +164,8 @@ class TextChoice final : public Choice {
   void add(const AnswerEvent& event) override {
     if (!std::exchange(has_begun_, true)) begin(event.prompt_scores);
     if (event.token && request_.returns_token_ids) token_ids_.push_back(*event.token);
-    if (event.scores) add_scores(event.scores->chosen.token, &*event.scores);
+    if (event.scores)
+      add_scores(event.scores->chosen.token, &*event.scores, prompt_characters_ + event.offset);
     text_ += event.text;
     finish_ = event.finish;
   }
@@ -151,27 +189,24 @@ class TextChoice final : public Choice {
 
  private:
   void begin(std::span<const TokenScores> prompt_scores) {
-    if (tokenizer_ != nullptr) offsets_.emplace(*tokenizer_, true);
-    if (request_.echo && tokenizer_ != nullptr) {
-      text_ = prompt_.text ? *prompt_.text : tokenizer_->decode(prompt_.tokens, true);
-    }
+    if (!request_.echo && !request_.settings.top_logprobs) return;
+    const std::vector<TokenId>& tokens = prompt_.tokens;
+    std::string prompt = prompt_.text.value_or("");
+    if (!prompt_.text && tokenizer_ != nullptr) prompt = tokenizer_->decode(tokens, false);
+    prompt_characters_ = characters_in(prompt);
+    if (!request_.echo) return;
+    text_ = std::move(prompt);
     if (!request_.settings.top_logprobs) return;
-    for (std::size_t i = 0; i < prompt_.tokens.size(); ++i) {
-      if (request_.echo) {
-        add_scores(prompt_.tokens[i], i > 0 ? &prompt_scores[i - 1] : nullptr);
-      } else {
-        pass_over(prompt_.tokens[i]);
-      }
+    const std::vector<Index> offsets = tokenizer_ != nullptr
+                                           ? offsets_in(text_, tokens, *tokenizer_)
+                                           : std::vector<Index>(tokens.size());
+    for (std::size_t i = 0; i < tokens.size(); ++i) {
+      add_scores(tokens[i], i > 0 ? &prompt_scores[i - 1] : nullptr, offsets[i]);
     }
   }
 
-  // Offsets count characters, from the start of the prompt.
-  void pass_over(TokenId token) {
-    if (!offsets_) return;
-    offset_ += std::ranges::count_if(offsets_->push(token), std::not_fn(utf8::is_continuation));
-  }
-
-  void add_scores(TokenId token, const TokenScores* scores) {
+  // `offset` counts characters, from the start of the prompt.
+  void add_scores(TokenId token, const TokenScores* scores, Index offset) {
     Json best;
     if (scores != nullptr) {
       for (const ScoredToken& each : scores->best) {
@@ -183,16 +218,14 @@ class TextChoice final : public Choice {
     scores_["token_logprobs"].push_back(scores != nullptr ? Json(finite(scores->chosen.logprob))
                                                           : Json());
     scores_["top_logprobs"].push_back(std::move(best));
-    scores_["text_offset"].push_back(offset_);
-    pass_over(token);
+    scores_["text_offset"].push_back(offset);
   }
 
   const AnswerRequest& request_;
   Index index_;
   const Tokenizer* tokenizer_;
   const RawPrompt& prompt_;
-  std::optional<StreamDecoder> offsets_;
-  Index offset_ = 0;
+  Index prompt_characters_ = 0;
   std::string text_;
   Json scores_;
   std::vector<TokenId> token_ids_;

@@ -9,10 +9,10 @@
 namespace graft::server {
 namespace {
 
-constexpr Index kUnlimited = std::numeric_limits<std::int32_t>::max();
 constexpr Index kMaxTopLogprobs = 20;
 constexpr std::size_t kMaxStops = 64;
 constexpr std::size_t kMaxStopBytes = 256;
+constexpr std::size_t kMaxTemplateVariables = 256;
 constexpr Index kUsualCompletionTokens = 16;
 
 std::vector<TokenId> token_ids(Fields& fields, const std::string& name, const Json& list,
@@ -106,7 +106,10 @@ void read_chat(Fields& fields, AnswerRequest& request) {
   }
   if (const Json* tools = fields.take("tools")) request.conversation["tools"] = *tools;
   if (const Json* variables = fields.take("chat_template_kwargs")) {
-    if (!variables->is_object()) fields.refuse("chat_template_kwargs", "must be an object");
+    if (!variables->is_object() || variables->size() > kMaxTemplateVariables) {
+      fields.refuse("chat_template_kwargs",
+                    fmt::format("must be an object of up to {} keys", kMaxTemplateVariables));
+    }
     request.conversation["chat_template_kwargs"] = *variables;
   }
   if (fields.take("reasoning_effort") != nullptr) {

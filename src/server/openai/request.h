@@ -1,5 +1,7 @@
 #pragma once
 
+#include <limits>
+
 #include "base/json.h"
 #include "server/generation.h"
 
@@ -8,6 +10,7 @@ namespace graft::server {
 enum class Api : std::uint8_t { Chat, Completions };
 
 inline constexpr Index kMaxAnswersPerRequest = 256;
+inline constexpr Index kUnlimited = std::numeric_limits<std::int32_t>::max();
 
 /// A prompt of the completions API: text, or token ids.
 struct RawPrompt {

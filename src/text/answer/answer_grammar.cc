@@ -109,11 +109,12 @@ Grammar text_and_calls_grammar(const AnswerPlan& plan) {
 }
 
 Grammar json_grammar(const AnswerRequest& request) {
-  if (request.format == ResponseFormat::JsonObject) return Grammar::json_object();
+  if (request.schema.is_null()) return Grammar::json_object();
   try {
     return Grammar::json_schema(request.schema);
   } catch (const InputError& error) {
-    fail_input("`response_format.json_schema.schema`: {}", error.what());
+    const bool is_nested = request.format == ResponseFormat::JsonSchema;
+    fail_input("`response_format.{}schema`: {}", is_nested ? "json_schema." : "", error.what());
   }
 }
 

@@ -38,6 +38,14 @@ class Field {
     return given() ? of_type(Json::value_t::boolean, "true or false").get<bool>() : otherwise;
   }
 
+  // Another key might ask for something that would then not be done.
+  void allow_only(std::initializer_list<std::string_view> names) const {
+    for (const auto& [name, value] : object().get_ref<const Json::object_t&>()) {
+      if (value.is_null() || std::ranges::count(names, name) > 0) continue;
+      fail_input("`{}.{:.40}` is not supported here; leave it out", path_, name);
+    }
+  }
+
   [[noreturn]] void refuse(std::string_view cause) const { fail_input("`{}` {}", path_, cause); }
 
   [[noreturn]] void refuse_text(std::string_view supported) const {
@@ -115,14 +123,22 @@ void read_response_format(const Field& format, AnswerRequest& result) {
   if (!format.given()) return;
   const Field type = format["type"];
   if (type.text() == "json_object") {
+    format.allow_only({"type", "schema"});
     result.format = ResponseFormat::JsonObject;
+    // llama-server's form, in which an empty schema stands for any object.
+    const Field schema = format["schema"];
+    if (schema.given() && !schema.object().empty()) result.schema = schema.object();
   } else if (type.text() == "json_schema") {
     const Field described = format["json_schema"];
+    format.allow_only({"type", "json_schema"});
+    described.allow_only({"name", "description", "schema", "strict"});
     // The schema is enforced whatever this says.
     described["strict"].flag(false);
     result.format = ResponseFormat::JsonSchema;
     result.schema = described["schema"].object();
-  } else if (type.text() != "text") {
+  } else if (type.text() == "text") {
+    format.allow_only({"type"});
+  } else {
     type.refuse_text(R"("text", "json_object" or "json_schema")");
   }
 }

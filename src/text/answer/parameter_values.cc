@@ -112,27 +112,42 @@ class ValueKinds {
   std::string_view narrowing_;
 };
 
-// Whether `schema` has any. Apart from its root, one to another place would change its meaning.
-bool check_references(const Json& schema, const Json& root) {
-  if (!schema.is_structured()) return false;
+void collect_references(const Json& schema, std::vector<const Json*>& references) {
+  if (!schema.is_structured()) return;
   const Json& reference = member(schema, "$ref");
-  bool refers = reference.is_string();
-  if (refers && definition(root, reference).is_null()) {
-    fail_input("`$ref` must name one of `$defs` or `definitions`, not {:.80}",
-               dump_json(reference));
+  if (reference.is_string()) references.push_back(&reference);
+  for (const Json& part : schema) collect_references(part, references);
+}
+
+// Apart from its root, a reference to another place would change its meaning.
+void check_references(const std::vector<const Json*>& references, const Json& root) {
+  // Searching the definitions for each would take quadratic time.
+  std::set<std::string> known;
+  for (const char* group : kDefinitions) {
+    const Json& definitions = member(root, group);
+    if (!definitions.is_object()) continue;
+    for (const auto& [name, schema] : definitions.get_ref<const Json::object_t&>()) {
+      if (!schema.is_null()) known.insert(fmt::format("#/{}/{}", group, name));
+    }
   }
-  for (const Json& part : schema) refers = check_references(part, root) || refers;
-  return refers;
+  for (const Json* reference : references) {
+    if (known.contains(reference->get_ref<const std::string&>())) continue;
+    fail_input("`$ref` must name one of `$defs` or `definitions`, not {:.80}",
+               dump_json(*reference));
+  }
 }
 
 Json standalone(const Json& schema, const Json& root) {
   Json result = schema;
-  if (!schema.is_object() || !check_references(schema, root)) return result;
+  std::vector<const Json*> references;
+  if (schema.is_object()) collect_references(schema, references);
+  if (references.empty()) return result;
   for (const char* group : kDefinitions) {
     if (!root.contains(group)) continue;
-    check_references(root[group], root);
+    collect_references(root[group], references);
     result[group] = root[group];
   }
+  check_references(references, root);
   return result;
 }
 
