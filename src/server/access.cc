@@ -32,7 +32,8 @@ bool is_own_name(std::string_view host) {
   return host == "localhost" || host.find_first_not_of("0123456789.") == std::string_view::npos;
 }
 
-// Browsers name the page's origin in every request that can change something.
+// Browsers name the page's origin in every request that can change something. A GET without one
+// passes under any host name, since proxies and containers send their own.
 void check_origin(const RequestHead& request) {
   if (!request.headers.contains("origin")) return;
   const std::string_view origin = request.header("origin");

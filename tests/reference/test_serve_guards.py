@@ -6,6 +6,8 @@ import json
 import resource
 import shutil
 import signal
+import socket
+import time
 from concurrent.futures import ThreadPoolExecutor
 
 import openai
@@ -88,6 +90,36 @@ def test_slow_clients(serve, model):
         eventually(lambda: served.metric("generated_tokens_total") > 0)
         eventually(lambda: served.metric("sequences_running") == 0)
     assert served.metric("generated_tokens_total") < 8 * 100_000
+
+
+def test_a_client_that_keeps_reading_gets_a_long_reply(serve, model):
+    served = serve(model, "--client-timeout", 1)
+    scored = {"prompt": [5] * 1000, "n": 24, "echo": True, "logprobs": 20, "max_tokens": 0}
+    with served.connect() as connection:
+        # Or the system would take the whole reply at once.
+        connection.setsockopt(socket.SOL_SOCKET, socket.SO_RCVBUF, 1 << 17)
+        connection.sendall(posted(ASK | scored))
+        response = response_to(connection)
+        body = b""
+        for _ in range(50):
+            body += response.read(1 << 16)
+            time.sleep(0.05)
+        assert len(json.loads(body + response.read())["choices"]) == 24
+
+
+def test_a_response_lists_only_so_many_tokens(serve, model):
+    served = serve(model)
+    echoed = ASK | {"prompt": [5] * 1000, "echo": True, "n": 128, "logprobs": 20}
+    for body, param in (
+        (echoed, "logprobs"),
+        (echoed | {"stream": True}, "logprobs"),
+        (echoed | {"prompt": [[5] * 1000] * 128, "n": 1}, "logprobs"),
+        (echoed | {"prompt": [5] * 20_000, "logprobs": None}, "echo"),
+        (FOREVER | {"logprobs": 20}, "logprobs"),
+    ):
+        error = served.refusal(TEXT, body)
+        assert (error["param"], "limit of 2000000" in error["message"]) == (param, True)
+    assert served.metric("prompt_tokens_total") == 0
 
 
 @pytest.mark.parametrize("stream", [False, True])
@@ -174,6 +206,14 @@ def test_other_sites_pages_are_refused(serve, model, folder):
     assert served.slots() == []
     for route, body in ADMINISTER.items():
         assert served.request(route, body, {"Origin": served.url})[0] == 200
+
+
+def test_a_proxy_may_pass_on_its_own_host_name(serve, model):
+    served = serve(model)
+    for route, body in USE.items():
+        assert served.request(route, body, {"Host": "site.example"})[0] == 200
+        page = {"Host": "site.example", "Origin": "http://site.example"}
+        served.refusal(route, body, 403, headers=page)
 
 
 def test_addresses(serve, graft, model):

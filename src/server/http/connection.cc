@@ -147,11 +147,19 @@ void Connection::receive() {
                   fmt::format("the request took more than {:g} s to arrive", timeout_.count()));
 }
 
+// A socket counts as writable only once much of its buffer is free, so a wait that runs out is
+// followed by one more try, which sees a slow reader's progress.
 void Connection::send(std::string_view bytes) {
-  for (const Deadline end = deadline(); !bytes.empty();) {
+  for (Deadline end = deadline(); !bytes.empty();) {
     const ssize_t count = ::send(socket_.get(), bytes.data(), bytes.size(), MSG_NOSIGNAL);
-    if (count < 0 && !(must_retry() && await(socket_.get(), POLLOUT, end))) throw ClientGone();
-    bytes.remove_prefix(std::max<ssize_t>(count, 0));
+    if (count >= 0) {
+      bytes.remove_prefix(count);
+      end = deadline();
+    } else if (must_retry() && Clock::now() < end) {
+      await(socket_.get(), POLLOUT, end);
+    } else {
+      throw ClientGone();
+    }
   }
 }
 

@@ -47,7 +47,8 @@ struct RequestHead {
   }
 };
 
-/// One client's HTTP/1.1 connection, used by one thread. No call waits longer than the timeout.
+/// One client's HTTP/1.1 connection, used by one thread. A request must arrive within the timeout,
+/// and an answer may stand still for as long.
 class Connection {
  public:
   using Seconds = std::chrono::duration<double>;
