@@ -5,13 +5,15 @@ import contextlib
 import shutil
 from concurrent.futures import ThreadPoolExecutor
 
+import llama_cpp_converter
 import llama_cpp_programs
 import pytest
 import tiny_models
 import torch
-from edited_models import edit_json, load
+from edited_models import edit_json, edited, load
 from gguf_models import dequantized_folder
 from servers import ENDLESS, assert_greedy, eventually, next_logprobs
+from test_expert_folders import through_nf4
 from tiny_models import EXPERT_FAMILIES, FAMILIES, random_rows
 
 pytestmark = pytest.mark.filterwarnings("ignore::UserWarning:peft")
@@ -131,6 +133,35 @@ def test_a_quantised_gguf_with_permuted_rows(serve, convertible, tiny_adapter, t
         return (torch.tensor(choice.logprobs.token_logprobs[1:]) - expected).abs().mean()
 
     assert error(reference) < 0.05 * error(load(tmp_path / "plain"))
+
+
+def through_q8_0(weight):
+    gguf = llama_cpp_converter.load("gguf")
+    kind = gguf.GGMLQuantizationType.Q8_0
+    return torch.tensor(gguf.quants.dequantize(gguf.quants.quantize(weight.numpy(), kind), kind))
+
+
+@pytest.mark.parametrize("kind", ["nf4", "q8_0"])
+@pytest.mark.parametrize("family", ["mistral", "mixtral"])
+def test_weights_quantised_while_loading(serve, tiny_model, tiny_adapter, tmp_path, family, kind):
+    def rounded(name, weight):
+        if not name.endswith(("_proj.weight", ".w1.weight", ".w2.weight", ".w3.weight")):
+            return weight
+        with torch.compiler.set_stance("force_eager"):
+            return {"nf4": through_nf4, "q8_0": through_q8_0}[kind](weight).reshape(weight.shape)
+
+    # Rows of whole blocks.
+    model = tiny_model(family, hidden_size=96, intermediate_size=64, head_dim=16)
+    plain = edited(
+        model, tmp_path / "plain", lambda old: {n: rounded(n, w) for n, w in old.items()}
+    )
+    adapter = tiny_adapter(model, experts=family in EXPERT_FAMILIES)
+    served = serve(model, "--quantize", kind, f"--adapter=a={adapter}")
+    prompts = prompts_of(model, (3, 70))
+    for name, reference in {"base": load(plain), "a": load(plain, adapter)}.items():
+        choices = served.complete(name, prompts, **GOES_ON).choices
+        for prompt, choice in zip(prompts, choices, strict=True):
+            assert_greedy(reference, prompt, choice)
 
 
 @pytest.mark.parametrize("family", ["mistral", "qwen3_5"])
