@@ -10,6 +10,9 @@ experts      as `speed`, on a small Qwen3-MoE, with LoRA on attention and then o
 hybrid       as `speed`, on a small Qwen3.5
 large-moe    private memory of LoRA on Qwen3-30B-A3B's shape in Q4_K_M; needs 19 GB of disk
 serving      decoding, prompts and 16 adapters at once, beside llama-server, which it builds
+ranks        full tuning on 2 ranks of one thread, beside PyTorch's FSDP over gloo
+overlap      how long those ranks wait, over TCP, with and without polling and MemoryConfig's fields
+rank-memory  the fullest rank's memory, beside one process's and `graft plan`'s
 banking77    wall time and exact match on BANKING77, beside PEFT; needs --csv
 """
 
@@ -23,6 +26,7 @@ import memory
 import mixtures
 import quantized
 import serving
+import sharding
 import speed
 from harness import BENCH, Setup
 from huggingface_hub import snapshot_download
@@ -38,6 +42,9 @@ PARTS = (
     "hybrid",
     "large-moe",
     "serving",
+    "ranks",
+    "overlap",
+    "rank-memory",
     "banking77",
 )
 # These write their own models, of random weights.
@@ -66,7 +73,7 @@ def parse_arguments() -> argparse.Namespace:
     add("--model", default=MODEL, help="a Llama's folder or hub name (%(default)s)")
     add("--keep", type=Path, metavar="DIR", help="keep the data and the results here")
 
-    add = parser.add_argument_group("speed, avx2, experts and hybrid").add_argument
+    add = parser.add_argument_group("speed, avx2, experts, hybrid, ranks and overlap").add_argument
     add("--steps", type=positive, default=8, help="timed steps, after two that warm up (8)")
     add("--variants", nargs="*", choices=speed.VARIANTS, default=speed.VARIANTS, help="of the peer")
     add("--step-limit", type=positive, default=60, help="seconds that a peer's step may take (60)")
@@ -120,6 +127,12 @@ def run_part(part: str, setup: Setup, args: argparse.Namespace) -> None:
             mixtures.large_model(setup)
         case "serving":
             serving.run(setup)
+        case "ranks":
+            sharding.Speeds(setup, options).compare()
+        case "overlap":
+            sharding.Speeds(setup, options).overlap()
+        case "rank-memory":
+            sharding.memory(setup)
         case "banking77":
             banking77.run(setup, args.csv, args.sides)
 

@@ -24,7 +24,7 @@ enum class LoraAbKind {
 /// What each slot has room for.
 struct LoraSlotOptions {
   std::int64_t max_rank = 64;
-  /// As for training: transformers' module names, "all-linear", "experts" or "router".
+  /// transformers' module names, "all-linear", "experts" or "router".
   std::vector<std::string> targets = {"all-linear"};
 };
 

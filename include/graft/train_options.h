@@ -8,6 +8,7 @@
 
 #include "graft/moe.h"
 #include "graft/options.h"
+#include "graft/parallel.h"
 
 namespace graft {
 
@@ -61,7 +62,8 @@ struct TrainOptions {
   double clip = 1;
 
   Checkpointing checkpointing = Checkpointing::Auto;
-  /// Bytes, mapped weights included. By default, what the machine has free.
+  /// Bytes for each rank, mapped weights included. By default, its share of what the machine has
+  /// free.
   std::optional<std::int64_t> memory_limit;
 
   /// Validation rows: a file that is read like `data`, or a share of `data` that is held out.
@@ -80,6 +82,8 @@ struct TrainOptions {
   std::optional<MoeCombineGradientStrategy> moe_combine_gradient;
   /// The factor on the routers' load-balancing loss.
   double router_aux_loss = 0;
+
+  ParallelOptions parallel;
 };
 
 /// One line of metrics.jsonl.
@@ -99,6 +103,9 @@ struct StepMetrics {
   std::optional<double> eval_loss;
   /// The load-balancing loss, before its factor. It is no part of `loss`.
   std::optional<double> aux_loss;
+  /// With several ranks: the most that any received from the others, and waited for them.
+  std::optional<std::int64_t> received_bytes;
+  std::optional<double> wait_seconds;
 };
 
 }  // namespace graft

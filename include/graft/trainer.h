@@ -4,11 +4,22 @@
 #include <functional>
 #include <memory>
 #include <optional>
+#include <span>
+#include <string>
+#include <vector>
 
 #include "graft/model.h"
 #include "graft/train_options.h"
 
 namespace graft {
+
+/// A rank's part of the trained values, as the optimizer has it.
+struct LocalParameter {
+  /// With `use_orig_params` a tensor's, and otherwise "block.N" or "outer" for a flat buffer.
+  std::string name;
+  /// With `use_orig_params` the tensor's rows that this rank has, and their length.
+  std::vector<std::int64_t> shape;
+};
 
 /// A training run, taken one optimizer step at a time:
 ///
@@ -19,6 +30,9 @@ class Trainer {
   /// Reads the data, plans memory and claims the output folder. Whatever can be refused is refused
   /// here, before anything in that folder changes. `reporter` must outlive the trainer.
   Trainer(const Model& model, const TrainOptions& options, Reporter& reporter);
+  /// One rank of a run over all of `job`'s. They must see the same folder, and only the first
+  /// writes the log and the result. What is refused is refused on all.
+  Trainer(const Model& model, const TrainOptions& options, Reporter& reporter, const Job& job);
   Trainer(Trainer&& other) noexcept;
   Trainer& operator=(Trainer&& other) noexcept;
   ~Trainer();
@@ -37,6 +51,11 @@ class Trainer {
 
   /// Writes the result so far, and all that is needed to resume from here.
   void save();
+
+  /// The last step's, for each rank of this one's tensor group. `combine` gives its figures.
+  std::span<const ShardStepResult> shard_results() const;
+
+  std::vector<LocalParameter> local_parameters() const;
 
  private:
   class State;

@@ -6,6 +6,7 @@
 #include "base/json.h"
 #include "base/machine.h"
 #include "base/thread_pool.h"
+#include "checkpoint/held_weight.h"
 #include "model/adapter_order.h"
 
 namespace graft {
@@ -34,12 +35,10 @@ Checkpoint prepare_model(const Checkpoint& model, const RuntimeOptions& options,
                          Reporter& reporter) {
   Checkpoint result =
       options.recompute == Recompute::AsConverted ? model.as_converted(reporter) : model;
-  if (options.quantize == Quantize::None) return result;
-  DType type = DType::NF4;
-  if (options.quantize == Quantize::Q8_0) type = DType::Q8_0;
-  if (options.quantize == Quantize::Q4_K) type = DType::Q4_K;
+  const std::optional<DType> type = quantized_type(options.quantize);
+  if (!type) return result;
   ThreadPool pool(thread_count(options));
-  return result.quantized(type, pool, reporter);
+  return result.quantized(*type, pool, reporter);
 }
 
 AdapterData adapter_for(const Adapter& adapter, const Checkpoint& model) {

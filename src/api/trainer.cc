@@ -7,12 +7,16 @@
 #include "api/internals.h"
 #include "api/runtime.h"
 #include "api/text_front_end.h"
+#include "backend/cpu/isa.h"
+#include "base/machine.h"
 #include "base/units.h"
 #include "families/gguf/family.h"
 #include "model/adapter_order.h"
+#include "parallel/layout_choice.h"
+#include "train/agreement.h"
 #include "train/options.h"
-#include "train/run_folder.h"
 #include "train/run_record.h"
+#include "train/run_saves.h"
 #include "train/training_loop.h"
 
 namespace graft {
@@ -21,66 +25,50 @@ namespace {
 using Clock = std::chrono::steady_clock;
 
 constexpr std::chrono::minutes kSaveInterval{30};
-constexpr const char* kMomentsFile = "optimizer.safetensors";
 
-const TrainOptions& checked(const TrainOptions& options) {
-  check_options(options);
-  return options;
+std::vector<LocalParameter> list_local_parameters(std::span<const TensorPiece> pieces,
+                                                  const Checkpoint& model, bool by_tensor) {
+  std::vector<LocalParameter> list;
+  for (const TensorPiece& piece : pieces) {
+    const TrainedTensor& whole = *piece.tensor->whole;
+    const int block = model.modules()[whole.module].block;
+    const std::string buffer = block == kNoBlock ? "outer" : fmt::format("block.{}", block);
+    const std::string& name = by_tensor ? whole.name : buffer;
+    const Index width = by_tensor && whole.shape.size() > 1 ? piece.tensor->cut.col_count() : 1;
+    if (list.empty() || list.back().name != name) {
+      list.push_back({name, {0}});
+      if (by_tensor && whole.shape.size() > 1) list.back().shape.push_back(width);
+    }
+    list.back().shape[0] += piece.values.count / width;
+  }
+  return list;
 }
 
 }  // namespace
 
 class Trainer::State {
  public:
-  State(Model model, const TrainOptions& options, Reporter& reporter)
-      : model_(std::move(model)),
-        options_(checked(options)),
-        reporter_(reporter),
-        folder_(options_, model_.path()),
-        steps_done_(folder_.resumed_step()),
-        saved_step_(steps_done_) {
-    std::optional<RunRecord> earlier;
-    if (steps_done_ > 0) earlier = RunRecord::read(folder_.record_path(), options_);
-    RuntimeOptions runtime = options_.runtime;
-    if (earlier && runtime.precision == Precision::Auto) runtime.precision = earlier->precision;
-    backend_ = make_backend(runtime, Purpose::Training);
-    const std::int64_t unix_time = earlier ? earlier->unix_time : std::time(nullptr);
-    open_starting_weights();
-    check_options_fit(options_, base(), adapter_ ? &*adapter_ : nullptr, reporter_);
-    read_data(unix_time);
-    if (!running_) running_ = prepare_model(base(), options_.runtime, reporter_);
-    // A save is in transformers' form, so full tuning has that form from the start.
-    if (!adapter_) running_ = running_->in_model_form();
-    loop_.emplace(options_, *running_, adapter_ ? &*adapter_ : nullptr, *data_,
-                  eval_data_ ? &*eval_data_ : nullptr, *backend_);
-
-    std::optional<MemoryPlan> earlier_plan;
-    if (earlier) earlier_plan = {earlier->micro_tokens, earlier->recomputed_blocks};
-    const MemoryPlan plan = loop_->plan(earlier_plan);
-    const RunRecord record = make_record(plan, unix_time);
-    if (earlier) record.check_continues(*earlier, folder_.path(), reporter_);
-    if (steps_done_ > total_steps()) {
-      fail_input("{} is saved at step {}, beyond the {} steps asked for; raise --steps or --epochs",
-                 folder_.path().string(), steps_done_, total_steps());
-    }
-    Parameters& parameters = loop_->parameters();
-    folder_.check_space(parameters.save_bytes(), storage_bytes(result_type(), parameters.count()),
-                        reporter_);
-    loop_->start(plan);
-    if (earlier) read_save([&](const Path& save) { parameters.read_moments(save / kMomentsFile); });
-
-    folder_.begin();
-    record.write(folder_.record_path(), options_);
-    // The process may have died between the save and the result.
-    if (earlier) write_weights(folder_.path(), result_type());
-    if (steps_done_ < total_steps()) announce(plan);
+  State(Model model, TrainOptions options, Reporter& reporter, Job job)
+      : job_(std::move(job)),
+        world_(Internals::of(job_)),
+        model_(std::move(model)),
+        options_(std::move(options)),
+        reporter_(reporter) {
+    world_.guard([this] {
+      claim_folder();
+      world_.together([this] { open_inputs(); });
+      agree_on_inputs();
+      const RunRecord record = make_plan();
+      start(record);
+    });
   }
 
+  World& world() const { return world_; }
+  TrainingLoop& loop() { return *loop_; }
   std::int64_t steps_done() const { return steps_done_; }
   std::int64_t total_steps() const { return loop_->total_steps(); }
 
   std::optional<StepMetrics> step(FunctionRef<bool(double)> go_on) {
-    if (steps_done_ >= total_steps()) fail_input("the run has finished; there is no step to take");
     const Clock::time_point start = Clock::now();
     const std::optional<StepMetrics> taken = loop_->step(steps_done_ + 1, go_on);
     if (!taken) return std::nullopt;
@@ -96,34 +84,148 @@ class Trainer::State {
       metrics.eval_loss = loop_->validation_loss(reporter_);
     }
     metrics.seconds = std::chrono::duration<double>(Clock::now() - start).count();
-    folder_.log(metrics);
+    world_.on_leader([&] { folder_->log(metrics); });
     if (!std::isfinite(metrics.eval_loss.value_or(0))) {
       fail_diverged("the validation loss is", metrics.step);
     }
-    const bool overdue = !options_.save_every && Clock::now() - saved_time_ >= kSaveInterval;
-    if (overdue || due(options_.save_every.value_or(total_steps()))) save();
+    const bool overdue =
+        !options_.save_every && world_.any(Clock::now() - saved_time_ >= kSaveInterval);
+    if (overdue || due(options_.save_every.value_or(total_steps()))) {
+      // One rank puts a whole model together, which would hold up a large run at every save.
+      save(adapter_ || world_.group().alone() || steps_done_ == total_steps());
+    }
     return metrics;
   }
 
-  void save() {
-    if (!loop_->parameters().values_are_finite()) fail_diverged("the weights are", steps_done_);
-    if (saved_step_ != steps_done_) {
-      folder_.save(steps_done_, [this](const Path& save) {
-        write_weights(save, DType::F32);
-        loop_->parameters().write_moments(save / kMomentsFile);
-      });
-      saved_step_ = steps_done_;
+  void save(bool with_result) {
+    if (world_.any(!loop_->model().parameters.values_are_finite())) {
+      fail_diverged("the weights are", steps_done_);
     }
-    write_weights(folder_.path(), result_type());
+    if (saved_step_ != steps_done_) saves_->save(steps_done_);
+    saved_step_ = steps_done_;
+    if (with_result) saves_->write_result(steps_done_);
     saved_time_ = Clock::now();
+  }
+
+  std::vector<LocalParameter> local_parameters() {
+    return list_local_parameters(loop_->model().parameters.pieces(), base(),
+                                 options_.parallel.memory.use_orig_params);
   }
 
  private:
   const Checkpoint& base() const { return Internals::of(model_).checkpoint; }
-  DType result_type() const { return adapter_ ? DType::F32 : base().float_type(); }
+  Precision precision() const {
+    return backend_->compute_type() == DType::BF16 ? Precision::BF16 : Precision::F32;
+  }
+
+  void claim_folder() {
+    world_.together([this] { check_options(options_); });
+    world_.set_timeout(options_.parallel.rank_timeout);
+    require_same_settings(world_, options_);
+    const RankGroup& all = world_.group();
+    // The layout must not follow a machine that has fewer ranks than the first.
+    const int per_machine = gather_values(all, world_.neighbours().ranks).front();
+    world_.together([&] {
+      layout_ = choose_layout(options_.parallel, base().spec(), all.size, per_machine);
+      if (!all.alone()) check_inputs_are_files(options_);
+      world_.leads() ? folder_.emplace(options_, model_.path()) : folder_.emplace(options_.output);
+    });
+    steps_done_ = saved_step_ = gather_values(all, folder_->resumed_step()).front();
+    unix_time_ = gather_values<std::int64_t>(all, std::time(nullptr)).front();
+  }
+
+  void open_inputs() {
+    if (steps_done_ > 0) earlier_ = RunRecord::read(folder_->record_path(), options_);
+    if (earlier_) unix_time_ = earlier_->unix_time;
+    RuntimeOptions runtime = options_.runtime;
+    if (earlier_ && runtime.precision == Precision::Auto) runtime.precision = earlier_->precision;
+    const int share_of_cores = std::max(usable_cores() / world_.neighbours().ranks_on_cores, 1);
+    threads_ = runtime.threads = runtime.threads == 0 ? share_of_cores : runtime.threads;
+    backend_ = make_backend(runtime, Purpose::Training);
+    open_starting_weights();
+    check_options_fit(options_, base(), adapter_ ? &*adapter_ : nullptr, reporter_);
+    read_data();
+    // Each rank quantises its own part, later.
+    if (!running_) running_ = prepare_model(base(), {.recompute = runtime.recompute}, reporter_);
+    if (const std::optional<DType> type = quantized_type(runtime.quantize)) {
+      warn_of_quantizing(base(), *type, reporter_);
+    }
+    // A save is in transformers' form, so full tuning has that form from the start.
+    if (!adapter_) running_ = running_->with_model_spec();
+    tensors_.emplace(*running_, adapter_ ? &*adapter_ : nullptr);
+  }
+
+  void agree_on_inputs() {
+    if (world_.group().alone()) return;
+    require_same(world_, "model", base().fingerprint());
+    require_same(world_, "data, template or --max-length", data_->fingerprint());
+    require_same(world_, "--eval-data", eval_data_ ? eval_data_->fingerprint() : 0);
+    require_same(world_, "adapter to start from", adapter_ ? adapter_fingerprint(*adapter_) : 0);
+    require_same(world_, "precision; set --precision", static_cast<std::uint64_t>(precision()));
+    if (layout_.tensor > 1) {
+      // A tensor group computes its routing on every rank, and all must round alike.
+      require_same(world_, "instruction set, which --tensor-parallel forbids; set GRAFT_ISA",
+                   static_cast<std::uint64_t>(best_isa()));
+    }
+  }
+
+  RunRecord make_plan() {
+    mesh_.emplace(layout_, world_.group());
+    world_.together([this] {
+      loop_.emplace(options_, *tensors_, *data_, eval_data_ ? &*eval_data_ : nullptr, world_,
+                    *mesh_, Memories{*backend_, *backend_});
+    });
+    const std::string layout = layout_.ranks > 1 ? layout_.description() : "";
+    std::optional<MemoryPlan> earlier_plan;
+    if (earlier_ && earlier_->layout == layout) {
+      earlier_plan = {earlier_->micro_tokens, earlier_->recomputed_blocks};
+    }
+    plan_ = loop_->plan(earlier_plan);
+    return {.model = Internals::of(model_).name,
+            .model_fingerprint = base().fingerprint(),
+            .data_fingerprint = data_->fingerprint(),
+            .unix_time = unix_time_,
+            .steps = total_steps(),
+            .precision = precision(),
+            .micro_tokens = plan_.micro_tokens,
+            .recomputed_blocks = plan_.recomputed_blocks,
+            .layout = layout};
+  }
+
+  void start(const RunRecord& record) {
+    RankModel& model = loop_->model();
+    saves_.emplace(world_, *folder_, *tensors_, model.parameters,
+                   ResultDetails{base(), record.model, templates_, stop_tokens_});
+    world_.on_leader([&] {
+      if (earlier_) record.check_continues(*earlier_, folder_->path(), reporter_);
+      if (steps_done_ > total_steps()) {
+        fail_input(
+            "{} is saved at step {}, beyond the {} steps asked for; raise --steps or --epochs",
+            folder_->path().string(), steps_done_, total_steps());
+      }
+      saves_->check_space(reporter_);
+    });
+    world_.together([&] {
+      if (!earlier_) return model.start(plan_, saves_->values_at(0), threads_, reporter_);
+      read_save([&](const Path& /*save*/) {
+        model.start(plan_, saves_->values_at(steps_done_), threads_, reporter_);
+        saves_->read_moments(steps_done_);
+      });
+    });
+    world_.on_leader([&] {
+      folder_->begin();
+      record.write(folder_->record_path(), options_);
+    });
+    require_shared_file(world_, folder_->record_path());
+    // The process may have died between the save and the result.
+    const bool finished = steps_done_ == total_steps();
+    if (earlier_ && (finished || adapter_ || layout_.ranks == 1)) saves_->write_result(steps_done_);
+    const std::vector<MemoryPlan> plans = gather_values(world_.group(), plan_);
+    if (!finished) announce(std::ranges::max(plans, {}, &MemoryPlan::total_bytes));
+  }
 
   void read_save(FunctionRef<void(const Path&)> read) const {
-    const Path save = folder_.save_path(steps_done_);
+    const Path save = folder_->save_path(steps_done_);
     try {
       read(save);
     } catch (const InputError& error) {
@@ -132,13 +234,14 @@ class Trainer::State {
     }
   }
 
-  // A save is an ordinary adapter or model in f32, so resuming opens it as one.
+  // A save is an ordinary adapter or model in f32, so resuming opens it as one. Only a model that
+  // several ranks saved is not.
   void open_starting_weights() {
     const auto open = [this](const Path& folder) {
-      if (options_.method == Method::Full) {
-        running_ = Checkpoint::open(folder, reporter_);
-      } else {
+      if (options_.method != Method::Full) {
         adapter_ = read_adapter(folder, base(), reporter_);
+      } else if (!holds_shards(folder)) {
+        running_ = Checkpoint::open(folder, reporter_);
       }
     };
     if (steps_done_ > 0) {
@@ -153,15 +256,14 @@ class Trainer::State {
     adapter_->dropout = options_.dropout;
   }
 
-  void read_data(std::int64_t unix_time) {
+  void read_data() {
     TextFrontEnd text(model_.path(), base().spec(), options_.chat, options_.init_adapter, reporter_,
-                      unix_time);
-    const int threads = thread_count(options_.runtime);
-    data_.emplace(text.load(options_.data, threads));
+                      unix_time_);
+    data_.emplace(text.load(options_.data, threads_));
     if (!options_.eval_data.empty()) {
       DataOptions eval = options_.data;
       eval.path = options_.eval_data;
-      eval_data_.emplace(text.load(eval, threads));
+      eval_data_.emplace(text.load(eval, threads_));
     }
     if (data_->uses_template()) {
       templates_ = text.chat().templates();
@@ -172,33 +274,23 @@ class Trainer::State {
     }
   }
 
-  RunRecord make_record(const MemoryPlan& plan, std::int64_t unix_time) const {
-    return {.model = Internals::of(model_).name,
-            .model_fingerprint = base().fingerprint(),
-            .data_fingerprint = data_->fingerprint(),
-            .unix_time = unix_time,
-            .steps = total_steps(),
-            .precision = backend_->compute_type() == DType::BF16 ? Precision::BF16 : Precision::F32,
-            .micro_tokens = plan.micro_tokens,
-            .recomputed_blocks = plan.recomputed_blocks};
-  }
-
   void announce(const MemoryPlan& plan) {
     reporter_.notice(fmt::format(
-        "Training {} parameters on {} rows for {} step{}, in {} on {}", loop_->parameters().count(),
+        "Training {} parameters on {} rows for {} step{}, in {} on {}", tensors_->value_count(),
         loop_->training_rows(), total_steps(), total_steps() == 1 ? "" : "s",
-        backend_->compute_type() == DType::BF16 ? "bf16" : "f32", backend_->description()));
-    reporter_.notice(
-        fmt::format("Memory: at most {}, with passes of {} tokens and {} of {} blocks "
-                    "recomputed",
-                    format_bytes_rounded_up(plan.total_bytes), plan.micro_tokens,
-                    plan.recomputed_blocks, base().spec().blocks.size()));
+        precision() == Precision::BF16 ? "bf16" : "f32", backend_->description()));
+    announce_ranks(world_, options_, layout_, loop_->training_rows(), reporter_);
+    reporter_.notice(fmt::format(
+        "Memory: at most {}{}, with passes of {} tokens and {} of {} blocks "
+        "recomputed",
+        format_bytes_rounded_up(plan.total_bytes), layout_.ranks > 1 ? " a rank" : "",
+        plan.micro_tokens, plan.recomputed_blocks, loop_->model().weights.share().blocks.count));
     if (steps_done_ > 0) reporter_.notice(fmt::format("Resuming after step {}", steps_done_));
     if (adapter_ && base().gguf() != nullptr && may_come_from_wrapper(*base().gguf())) {
       reporter_.warning(fmt::format(
           "the adapter has the text model's names, and PEFT will pass over those on a whole vision "
           "model; for that, use `graft export ORIGINAL --adapter {} --format peft -o NEW`",
-          folder_.path().string()));
+          folder_->path().string()));
     }
     if (adapter_ && !base().wrapper().empty()) {
       reporter_.notice(
@@ -221,31 +313,29 @@ class Trainer::State {
     }
   }
 
-  void write_weights(const Path& folder, DType type) {
-    if (templates_) save_text_assets(model_.path(), *templates_, folder);
-    Parameters& parameters = loop_->parameters();
-    if (adapter_) {
-      write_adapter(adapter_in_model_order(parameters.as_adapter(), base()), base(),
-                    Internals::of(model_).name, folder);
-    } else {
-      write_checkpoint(base(), parameters.as_model(), type, stop_tokens_, folder);
-    }
+  // All ranks know the same figures.
+  void fail_diverged(std::string_view what, std::int64_t step) {
+    world_.on_leader([&] {
+      fail("{} not finite at step {}; {}. A lower --lr usually helps", what, step,
+           saved_step_ > 0 ? fmt::format("the last good save, of step {}, stays in {}", saved_step_,
+                                         folder_->path().string())
+                           : "nothing was saved");
+    });
   }
 
-  [[noreturn]] void fail_diverged(std::string_view what, std::int64_t step) const {
-    fail("{} not finite at step {}; {}. A lower --lr usually helps", what, step,
-         saved_step_ > 0 ? fmt::format("the last good save, of step {}, stays in {}", saved_step_,
-                                       folder_.path().string())
-                         : "nothing was saved");
-  }
-
+  Job job_;
+  World& world_;
   Model model_;
   TrainOptions options_;
   Reporter& reporter_;
-  RunFolder folder_;
-  std::int64_t steps_done_;
-  std::int64_t saved_step_;
+  RankLayout layout_;
+  std::optional<RunFolder> folder_;
+  std::optional<RunRecord> earlier_;
+  std::int64_t steps_done_ = 0;
+  std::int64_t saved_step_ = 0;
+  std::int64_t unix_time_ = 0;
   Clock::time_point saved_time_ = Clock::now();
+  int threads_ = 1;
   std::unique_ptr<Backend> backend_;
   std::optional<AdapterData> adapter_;
   /// The base as it runs, or the save that full tuning goes on from.
@@ -255,23 +345,44 @@ class Trainer::State {
   /// Absent if the model has no tokenizer.
   std::optional<TemplateSet> templates_;
   std::vector<TokenId> stop_tokens_;
+  std::optional<TrainedTensors> tensors_;
+  std::optional<Mesh> mesh_;
   std::optional<TrainingLoop> loop_;
+  MemoryPlan plan_;
+  std::optional<RunSaves> saves_;
 };
 
 Trainer::Trainer(const Model& model, const TrainOptions& options, Reporter& reporter)
-    : state_(std::make_unique<State>(model, options, reporter)) {}
+    : Trainer(model, options, reporter, Job()) {}
+Trainer::Trainer(const Model& model, const TrainOptions& options, Reporter& reporter,
+                 const Job& job)
+    : state_(std::make_unique<State>(model, options, reporter, job)) {}
 Trainer::Trainer(Trainer&& other) noexcept = default;
 Trainer& Trainer::operator=(Trainer&& other) noexcept = default;
 Trainer::~Trainer() = default;
 
 std::int64_t Trainer::steps_done() const { return state_->steps_done(); }
 std::int64_t Trainer::total_steps() const { return state_->total_steps(); }
+
 StepMetrics Trainer::step() {
-  return *state_->step([](double /*share*/) { return true; });
+  return *step([](double /*share*/) { return true; });
 }
+
 std::optional<StepMetrics> Trainer::step(const std::function<bool(double)>& go_on) {
-  return state_->step(go_on);
+  if (finished()) fail_input("the run has finished; there is no step to take");
+  std::optional<StepMetrics> metrics;
+  state_->world().guard([&] { metrics = state_->step(go_on); });
+  return metrics;
 }
-void Trainer::save() { state_->save(); }
+
+void Trainer::save() {
+  state_->world().guard([this] { state_->save(true); });
+}
+
+std::span<const ShardStepResult> Trainer::shard_results() const {
+  return state_->loop().shard_results();
+}
+
+std::vector<LocalParameter> Trainer::local_parameters() const { return state_->local_parameters(); }
 
 }  // namespace graft

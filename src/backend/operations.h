@@ -234,11 +234,13 @@ struct Dropout {
   std::uint64_t module_key = 0;
   float rate = 0;
   bool accumulate = false;
+  Index first_col = 0;  // the module's number for column 0
 
   /// The mask is a function of the token, the module and the column alone.
   std::uint64_t row_key(Index row) const { return derive_key(token_keys[row], module_key); }
   bool keeps(std::uint64_t key, Index col) const {
-    return static_cast<float>(scramble(key + col * kGoldenGamma) >> 40) * 0x1p-24F >= rate;
+    const std::uint64_t bits = scramble(key + (first_col + col) * kGoldenGamma);
+    return static_cast<float>(bits >> 40) * 0x1p-24F >= rate;
   }
 };
 

@@ -80,13 +80,12 @@ std::string read_file(const Path& path, std::size_t max_bytes) {
   }
 }
 
-void release_pages(std::span<const std::byte> mapped) {
-  const auto offset = reinterpret_cast<std::uintptr_t>(mapped.data()) % ::sysconf(_SC_PAGESIZE);
-  // Only advice: pages that stay are clean, and go when memory is short.
-  ::madvise(const_cast<std::byte*>(mapped.data()) - offset, mapped.size() + offset, MADV_PAGEOUT);
+void MappedFile::release_pages() const {
+  if (access_ == FileAccess::Copy || bytes_.empty()) return;
+  ::madvise(const_cast<std::byte*>(bytes_.data()), bytes_.size(), MADV_DONTNEED);
 }
 
-MappedFile::MappedFile(const Path& path, FileAccess access) {
+MappedFile::MappedFile(const Path& path, FileAccess access) : access_(access) {
   const FileDescriptor file = open_for_reading(path);
   const off_t size = ::lseek(file.get(), 0, SEEK_END);
   if (size < 0) fail_input("cannot map {}: {}", path.string(), errno_text());
@@ -114,10 +113,12 @@ MappedFile::MappedFile(const Path& path, FileAccess access) {
   bytes_ = {start, length};
 }
 
-MappedFile::MappedFile(MappedFile&& other) noexcept : bytes_(std::exchange(other.bytes_, {})) {}
+MappedFile::MappedFile(MappedFile&& other) noexcept
+    : bytes_(std::exchange(other.bytes_, {})), access_(other.access_) {}
 
 MappedFile& MappedFile::operator=(MappedFile&& other) noexcept {
   std::swap(bytes_, other.bytes_);
+  std::swap(access_, other.access_);
   return *this;
 }
 

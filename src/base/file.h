@@ -55,12 +55,13 @@ class MappedFile {
 
   std::span<const std::byte> bytes() const { return bytes_; }
 
+  /// The pages that have been read stop counting as this process's. Their contents stay.
+  void release_pages() const;
+
  private:
   std::span<const std::byte> bytes_;
+  FileAccess access_;
 };
-
-/// Lets the system take back the memory behind part of a mapped file. Its contents stay.
-void release_pages(std::span<const std::byte> mapped);
 
 /// A file that appears under its name whole or not at all. Without `commit`, nothing is left.
 class AtomicFile {

@@ -58,6 +58,11 @@ const Safetensors& Checkpoint::files() const {
   return *contents_.files;
 }
 
+void Checkpoint::release_files() const {
+  if (contents_.files != nullptr) contents_.files->release_pages();
+  if (contents_.gguf != nullptr) contents_.gguf->release_pages();
+}
+
 std::vector<const StoredTensor*> Checkpoint::distinct_tensors() const {
   std::vector<const StoredTensor*> result;
   for (const ModuleTensors& module : contents_.tensors) {

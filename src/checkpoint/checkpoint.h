@@ -13,6 +13,7 @@
 namespace graft {
 
 class ThreadPool;
+struct LazyModule;
 
 /// The model that a folder's config.json or a GGUF file's metadata describes. Reads no weights.
 ModelSpec read_model_spec(const Path& path);
@@ -23,6 +24,9 @@ class Checkpoint {
   /// Opens a Hugging Face folder or a GGUF file. Throws InputError for an unknown architecture, or
   /// a tensor that is missing or misshapen.
   static Checkpoint open(const Path& path, Reporter& reporter);
+  /// From a folder's config alone: its tensors have the types and shapes of a usual release, and no
+  /// bytes. A GGUF file is opened.
+  static Checkpoint outline(const Path& path, Reporter& reporter);
 
   /// The folder, or the GGUF file's first shard.
   const Path& path() const { return path_; }
@@ -66,6 +70,8 @@ class Checkpoint {
   const Safetensors& files() const;
   /// Null for a folder.
   const Gguf* gguf() const { return contents_.gguf.get(); }
+  /// What has been read of the files leaves this process's memory, until it is read again.
+  void release_files() const;
 
   // The same model in another form (variants.cc). What does not change stays in the files.
 
@@ -73,8 +79,8 @@ class Checkpoint {
   Checkpoint quantized(DType type, ThreadPool& pool, Reporter& reporter) const;
   /// With each value that GGUF's converter computes rounded as it rounds it.
   Checkpoint as_converted(Reporter& reporter) const;
-  /// With every tensor in transformers' form.
-  Checkpoint in_model_form() const;
+  /// With the spec that fits transformers' form of the tensors, for a reader of `lazy_module`.
+  Checkpoint with_model_spec() const;
 
  private:
   Checkpoint(Path path, CheckpointContents contents);
@@ -91,7 +97,7 @@ bool same_values(const StoredTensor& left, const StoredTensor& right);
 /// Writes `like`'s model with other weights, one entry per module, as a Hugging Face folder:
 /// model.safetensors in `type`, config.json and generation_config.json, each atomically. A tied
 /// head's entry is ignored. `extra_end_tokens` are added to those that end a generation.
-void write_checkpoint(const Checkpoint& like, std::span<const ModuleTensors> modules, DType type,
+void write_checkpoint(const Checkpoint& like, std::span<const LazyModule> modules, DType type,
                       std::span<const std::int32_t> extra_end_tokens, const Path& folder);
 
 }  // namespace graft

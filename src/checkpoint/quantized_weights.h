@@ -23,6 +23,9 @@ class QuantizedWeights {
   /// block-scaled FP8, MXFP4 and bitsandbytes' NF4.
   explicit QuantizedWeights(const Config& config);
 
+  /// Nothing if none is quantised.
+  std::optional<DType> type() const { return type_; }
+
   /// Joins `weight` with the tensors that hold its scales, in place. Nothing if it is not
   /// quantised. Throws InputError if they do not fit together.
   std::optional<StoredTensor> read(const RawTensor& weight, TakeCompanion take) const;

@@ -201,14 +201,11 @@ void write_checkpoint_configs(const Checkpoint& like, bool tied, DType type,
                         dump_json(generation_config(like, extra_end_tokens), 2) + "\n");
 }
 
-void write_checkpoint(const Checkpoint& like, std::span<const ModuleTensors> modules, DType type,
+void write_checkpoint(const Checkpoint& like, std::span<const LazyModule> modules, DType type,
                       std::span<const std::int32_t> extra_end_tokens, const Path& folder) {
-  std::vector<LazyModule> lazy;
-  lazy.reserve(modules.size());
-  for (const ModuleTensors& module : modules) lazy.push_back(lazy_module(module));
   const bool tied = like.spec().tied_head;
   std::vector<OutputTensor> tensors;
-  for (const ViewTensor& tensor : checkpoint_tensors(like, lazy, tied, type)) {
+  for (const ViewTensor& tensor : checkpoint_tensors(like, modules, tied, type)) {
     tensors.push_back({tensor.name, tensor.values, tensor.file_type});
   }
   make_folder(folder);

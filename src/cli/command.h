@@ -24,7 +24,13 @@ class Stopped : public Error {
   using Error::Error;
 };
 
+/// Ends the program with nothing more to say: another process has said it.
+struct Finished {
+  int status = 0;
+};
+
 void run_train(Flags& flags, Console& console);
+void run_plan(Flags& flags, Console& console);
 void run_eval(Flags& flags, Console& console);
 void run_generate(Flags& flags, Console& console);
 void run_chat(Flags& flags, Console& console);

@@ -107,6 +107,12 @@ void Flags::parse() {
   }
 }
 
+std::vector<std::string> Flags::words() const {
+  std::vector<std::string> all = arguments_;
+  all.insert(all.begin(), command_);
+  return all;
+}
+
 bool Flags::given(std::string_view name) const {
   const auto flag = std::ranges::find(flags_, name, &Flag::name);
   ensure(flag != flags_.end(), "a flag that was added");

@@ -103,6 +103,9 @@ class Flags {
   /// Throws HelpWanted or InputError.
   void parse();
 
+  /// The command's name, and all that followed it.
+  std::vector<std::string> words() const;
+
   /// Whether the command line or the config file set this flag.
   bool given(std::string_view name) const;
 

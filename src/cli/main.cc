@@ -7,6 +7,7 @@
 
 #include "base/error.h"
 #include "cli/command.h"
+#include "cli/local_ranks.h"
 #include "cli/signals.h"
 #include "cli/suggestion.h"
 
@@ -21,6 +22,7 @@ struct Command {
 
 constexpr std::array kCommands = {
     Command{"train", "Fine-tune a model on a data file", run_train},
+    Command{"plan", "Work out a run's memory and traffic, for any number of ranks", run_plan},
     Command{"eval", "Score a model on a data file", run_eval},
     Command{"generate", "Answer a prompt, or each row of a file", run_generate},
     Command{"chat", "Talk with a model", run_chat},
@@ -78,7 +80,7 @@ int run(std::vector<std::string> words) {
   Console console;
   try {
     try {
-      dispatch(std::move(words), console);
+      dispatch(words_for_rank(std::move(words)), console);
     } catch (const HelpWanted& help) {
       console.print(help.text);
     }
@@ -89,6 +91,8 @@ int run(std::vector<std::string> words) {
   } catch (const InputError& error) {
     console.error(error.what());
     return 2;
+  } catch (const Finished& end) {
+    return end.status;
   } catch (const OutputClosed&) {
     return 1;
   } catch (const std::bad_alloc&) {

@@ -11,9 +11,6 @@
 namespace graft::cli {
 namespace {
 
-/// `timeout` signals its child and then its whole group: one request that arrives twice.
-constexpr std::chrono::milliseconds kEcho{100};
-
 [[noreturn]] void exit_now(std::string_view message, int status) {
   [[maybe_unused]] const ssize_t written = ::write(STDERR_FILENO, message.data(), message.size());
   ::_exit(status);
@@ -25,14 +22,14 @@ constexpr std::chrono::milliseconds kEcho{100};
   exit_now("\nerror: a file in use was cut short, or its disk failed\n", 1);
 }
 
+}  // namespace
+
 std::vector<int> stop_signals() {
   struct sigaction hang_up {};
   ::sigaction(SIGHUP, nullptr, &hang_up);
   const bool under_nohup = hang_up.sa_handler == SIG_IGN;
   return under_nohup ? std::vector{SIGINT, SIGTERM} : std::vector{SIGINT, SIGTERM, SIGHUP};
 }
-
-}  // namespace
 
 void set_up_signals() {
   for (const int signal : stop_signals()) std::signal(signal, stop_now);
@@ -46,6 +43,7 @@ SignalWatcher::SignalWatcher(std::function<void()> on_deferred_stop)
   ::sigemptyset(&signals_);
   for (const int signal : stop_signals()) ::sigaddset(&signals_, signal);
   ::sigaddset(&signals_, SIGUSR1);
+  ::sigaddset(&signals_, SIGUSR2);
   ::pthread_sigmask(SIG_BLOCK, &signals_, nullptr);
   thread_ = std::thread([this] { watch(); });
 }
@@ -66,7 +64,7 @@ void SignalWatcher::watch() {
       first_stop = now;
       stop_signal_ = signal;
       on_deferred_stop_();
-    } else if (!deferring_ || (signal != SIGHUP && now - first_stop > kEcho)) {
+    } else if (!deferring_ || (signal != SIGHUP && now - first_stop > kSignalEcho)) {
       stop_now(signal);
     }
   }

@@ -1,20 +1,28 @@
 #pragma once
 
 #include <atomic>
+#include <chrono>
 #include <csignal>
 #include <functional>
 #include <thread>
+#include <vector>
 
 namespace graft::cli {
 
 inline constexpr int kStoppedStatus = 130;
+/// `timeout` signals its child and then its whole group: one request that arrives twice.
+inline constexpr std::chrono::milliseconds kSignalEcho{100};
 
 /// SIGINT, SIGTERM and SIGHUP end the process with kStoppedStatus. A closed pipe and a file size
 /// limit become errors of the write that meets them.
 void set_up_signals();
 
-/// Lets a command put off a stop until its work is in order. Make it before any other thread, as
-/// those inherit its signal mask; the signals stay blocked for the rest of the process.
+/// Those three, but for SIGHUP under nohup.
+std::vector<int> stop_signals();
+
+/// Lets a command put off a stop until its work is in order. SIGUSR2 is a stop too, since mpirun
+/// passes that on, where it answers SIGTERM by killing its ranks. Make it before any other thread,
+/// as those inherit its signal mask; the signals stay blocked for the rest of the process.
 class SignalWatcher {
  public:
   /// `on_deferred_stop` is called on the watcher's own thread.

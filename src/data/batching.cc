@@ -45,6 +45,24 @@ RowList hold_out(RowList& rows, std::int64_t count, std::uint64_t seed) {
   return held;
 }
 
+RowList deal_rows(const Dataset& data, std::span<const std::int64_t> rows, int parts, int part) {
+  // The longest first, each to the part that has least.
+  RowList places(rows.size());
+  std::iota(places.begin(), places.end(), 0);
+  const auto tokens = [&](std::int64_t place) { return data.size(rows[place]).tokens; };
+  std::ranges::stable_sort(places, std::greater(), tokens);
+  std::vector<std::int64_t> loads(parts);
+  RowList own;
+  for (const std::int64_t place : places) {
+    const auto least = std::ranges::min_element(loads);
+    *least += tokens(place);
+    if (least - loads.begin() == part) own.push_back(place);
+  }
+  std::ranges::sort(own);
+  for (std::int64_t& place : own) place = rows[place];
+  return own;
+}
+
 RowOrder::RowOrder(RowList rows, std::int64_t batch_size, bool shuffle, std::uint64_t seed)
     : rows_(std::move(rows)),
       batch_size_(std::min<std::int64_t>(batch_size, std::ssize(rows_))),

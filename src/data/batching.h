@@ -20,6 +20,9 @@ RowSize total_size(const Dataset& data, std::span<const std::int64_t> rows);
 /// Takes a seeded random `count` of `rows` out of it. Both lists keep their order.
 RowList hold_out(RowList& rows, std::int64_t count, std::uint64_t seed);
 
+/// The rows that one of `parts` takes, in their order, so that each has about as many tokens.
+RowList deal_rows(const Dataset& data, std::span<const std::int64_t> rows, int parts, int part);
+
 /// Which rows each optimizer step takes. It is a function of the step, so resuming needs no state.
 class RowOrder {
  public:

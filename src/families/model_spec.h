@@ -78,6 +78,10 @@ struct AttentionSpec {
   Index chunk = 0;
   QueryTemperature temperature;
   IndexerSpec indexer;
+  /// In one rank's share of a model with `norms_span_heads`, queries and keys are made whole, and
+  /// its own start at these heads.
+  Index first_head = 0;
+  Index first_key_head = 0;
 };
 
 /// Keys and values are made from one narrow vector for each token, which is all that a cache holds

@@ -65,6 +65,11 @@ class Gguf {
   /// or has a type that DType lacks.
   StoredTensor get(const std::string& name) const;
 
+  /// See MappedFile.
+  void release_pages() const {
+    for (const MappedFile& file : files_) file.release_pages();
+  }
+
  private:
   struct Entry {
     std::uint32_t type = 0;

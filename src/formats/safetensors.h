@@ -51,6 +51,11 @@ class Safetensors {
 
   const std::map<std::string, std::string>& metadata() const { return metadata_; }
 
+  /// See MappedFile.
+  void release_pages() const {
+    for (const MappedFile& file : files_) file.release_pages();
+  }
+
  private:
   struct Entry {
     std::string type;

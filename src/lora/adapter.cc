@@ -3,7 +3,6 @@
 #include <algorithm>
 #include <cmath>
 #include <numbers>
-#include <set>
 
 #include "base/error.h"
 #include "base/hash.h"
@@ -74,34 +73,44 @@ void check_dropout(const AdapterData& adapter, const Checkpoint& model, double d
   }
 }
 
-AdapterData make_adapter(const Checkpoint& model, const NewAdapter& settings) {
+AdapterData outline_adapter(const Checkpoint& model, const NewAdapter& settings) {
   const Index rank = settings.rank;
   if (rank < 1 || rank > kMaxLoraRank) {
     fail_input("the rank is {}, but must be from 1 to {}", rank, kMaxLoraRank);
   }
-  const std::set<ModuleId> targets = find_targets(model.modules(), settings.targets);
-  Index values = 0;
-  for (const ModuleId id : targets) {
+  AdapterData adapter{.rslora = settings.rslora};
+  for (const ModuleId id : find_targets(model.modules(), settings.targets)) {
     const ModuleSpec& module = model.modules()[id];
-    values += element_count(shape_of_a(module, rank)) + element_count(shape_of_b(module, rank));
+    adapter.pairs.push_back({id,
+                             {DType::F32, shape_of_a(module, rank)},
+                             {DType::F32, shape_of_b(module, rank)},
+                             settings.alpha});
+  }
+  return adapter;
+}
+
+AdapterData make_adapter(const Checkpoint& model, const NewAdapter& settings) {
+  AdapterData adapter = outline_adapter(model, settings);
+  Index values = 0;
+  for (const LoraPair& pair : adapter.pairs) {
+    values += element_count(pair.a.shape) + element_count(pair.b.shape);
   }
   const Index bytes = storage_bytes(DType::F32, values);
   if (const Index available = available_memory(); bytes > available) {
     fail_input("an adapter of rank {} takes {} of memory, and {} is free; choose a lower rank",
-               rank, format_bytes(bytes), format_bytes(available));
+               settings.rank, format_bytes(bytes), format_bytes(available));
   }
 
   const Buffer buffer = allocate_host(bytes);
   std::span<float> rest(reinterpret_cast<float*>(buffer.get()), values);
-  AdapterData adapter{.rslora = settings.rslora, .storage = buffer};
-  for (const ModuleId id : targets) {
-    const ModuleSpec& module = model.modules()[id];
-    const std::span<float> a = rest.first(element_count(shape_of_a(module, rank)));
-    const std::span<float> b = rest.subspan(a.size(), element_count(shape_of_b(module, rank)));
+  adapter.storage = buffer;
+  for (LoraPair& pair : adapter.pairs) {
+    const std::span<float> a = rest.first(element_count(pair.a.shape));
+    const std::span<float> b = rest.subspan(a.size(), element_count(pair.b.shape));
     rest = rest.subspan(a.size() + b.size());
-    draw(module, settings.seed, a, b);
-    adapter.pairs.push_back({id, StoredTensor::of(a, shape_of_a(module, rank)),
-                             StoredTensor::of(b, shape_of_b(module, rank)), settings.alpha});
+    draw(model.modules()[pair.module], settings.seed, a, b);
+    pair.a.bytes = std::as_bytes(a);
+    pair.b.bytes = std::as_bytes(b);
   }
   return adapter;
 }

@@ -64,6 +64,8 @@ void check_dropout(const AdapterData& adapter, const Checkpoint& model, double d
 
 /// An adapter that changes nothing yet, drawn from PEFT's initial distributions.
 AdapterData make_adapter(const Checkpoint& model, const NewAdapter& settings);
+/// The same with shapes alone, for planning.
+AdapterData outline_adapter(const Checkpoint& model, const NewAdapter& settings);
 
 bool is_adapter_folder(const Path& folder);
 

@@ -3,6 +3,7 @@
 #include "model/indexer.h"
 #include "model/sublayer.h"
 #include "ops/attention.h"
+#include "ops/tensor_shards.h"
 
 namespace graft {
 namespace {
@@ -29,6 +30,9 @@ std::array<Value, kMaxLinears> project(Pass& pass, const BlockContext& block,
 Value normalize_and_turn(Pass& pass, const BlockContext& block, const AttentionSpec& spec,
                          Value heads, Role head_norm) {
   if (spec.head_norms) heads = norm(pass, heads, block[head_norm], block.norm_settings());
+  const Range own = head_norm == Role::QueryNorm ? Range{spec.first_head, spec.heads}
+                                                 : Range{spec.first_key_head, spec.key_heads};
+  heads = own_columns(pass, heads, {own.first * spec.head_size, own.count * spec.head_size});
   if (spec.rope >= 0) {
     rope(pass, heads,
          {block.rope_tables[spec.rope], spec.head_size, spec.neighbour_pairs, spec.rope_magnitude});

@@ -7,6 +7,7 @@
 #include "model/ngrams.h"
 #include "model/sublayer.h"
 #include "ops/hyper_connections.h"
+#include "ops/tensor_shards.h"
 
 namespace graft {
 namespace {
@@ -37,11 +38,16 @@ Value gated_mean(Pass& pass, const Value& streams, const Value& narrow, const Mo
 // `choice` is a block's mixer or its feed-forward.
 template <class Choice>
 void add_sublayer(Pass& pass, const BlockContext& block, const Choice& choice,
-                  const Surroundings& roles, BlockState& state) {
+                  const Surroundings& roles, BlockState& state, const Matrix& kept_share = {}) {
   const SublayerScope scope(pass);
   const auto run = [&](const Value& x, Stream& sum) {
-    const Sublayer place{x, sum, roles.output_norm, state};
+    // An output norm needs the whole output, so such a sublayer sums its shares itself.
+    const bool leaves_share = !block.spec.blocks[block.index].output_norms;
+    Stream share = leaves_share ? begin_share(pass, sum) : Stream{};
+    const Sublayer place{enter_shards(pass, x), leaves_share ? share : sum, roles.output_norm,
+                         state};
     std::visit([&](const auto& sublayer) { run_sublayer(pass, block, sublayer, place); }, choice);
+    if (leaves_share) add_shares(pass, share, sum, kept_share);
   };
   const Module& input_norm = block[roles.input_norm];
   const Index count = block.spec.streams.count;
@@ -129,11 +135,16 @@ void BlockState::expect_gradient(const BlockSpec& block) {
   }
 }
 
+void BlockState::expect_all_gradients() {
+  hidden.needs_gradient = per_layer_inputs.needs_gradient = true;
+  for (SharedKeys& slot : shared) slot.keys.needs_gradient = slot.values.needs_gradient = true;
+}
+
 void embed_inputs(Pass& pass, const BlockContext& outer, BlockState& state) {
   const ModelSpec& spec = outer.spec;
   Stream first{state.hidden.data.col_range(0, spec.hidden),
                state.hidden.gradient.col_range(0, spec.hidden)};
-  embed(pass, outer[Role::Embedding], pass.batch.tokens, spec.embedding_scale, first, false);
+  embed_tokens(pass, outer[Role::Embedding], spec.embedding_scale, first);
   if (spec.learned_positions) {
     embed(pass, outer[Role::PositionEmbedding], pass.batch.positions, 1, first, true);
   }
@@ -148,29 +159,37 @@ void add_output(Pass& pass, const BlockContext& block, const Value& x, Role outp
     add_linear(pass, x, block[output], place.sum);
     return;
   }
-  add_norm(pass, linear(pass, x, {&block[output]})[0], block[place.output_norm],
+  add_norm(pass, sum_shares(pass, linear(pass, x, {&block[output]})[0]), block[place.output_norm],
            block.norm_settings(), place.sum);
 }
 
 Value head_input(Pass& pass, const BlockContext& outer, const BlockState& state) {
   const Value rows = select_outputs(pass, state.hidden);
   const Index count = outer.spec.streams.count;
-  if (count == 0) return norm(pass, rows, outer[Role::FinalNorm], outer.norm_settings());
+  if (count == 0) {
+    return enter_shards(pass, norm(pass, rows, outer[Role::FinalNorm], outer.norm_settings()));
+  }
   const Value streams = norm(pass, rows, outer[Role::FinalNorm], outer.streams_norm_settings());
   const Value to_mix = second_view(pass, streams);
   const Value narrow = linear(pass, streams, {&outer[Role::FinalStreamsDown]})[0];
-  return gated_mean(pass, to_mix, narrow, outer[Role::FinalStreamsUp], count);
+  return enter_shards(pass, gated_mean(pass, to_mix, narrow, outer[Role::FinalStreamsUp], count));
 }
 
 void run_block(Pass& pass, const BlockContext& block, BlockState& state) {
   const BlockSpec& spec = block.spec.blocks[block.index];
   if (spec.ngrams) add_ngram_embeddings(pass, block, *spec.ngrams, state.hidden);
   add_sublayer(pass, block, spec.mixer, kAroundMixer, state);
-  add_sublayer(pass, block, spec.feed_forward, kAroundFeedForward, state);
+  const bool ends_in_shares = pass.splits_tensors() && !spec.output_norms && !spec.scales_stream &&
+                              block.spec.streams.count + block.spec.per_layer_input.width == 0;
+  add_sublayer(pass, block, spec.feed_forward, kAroundFeedForward, state,
+               ends_in_shares ? block.output_share : Matrix{});
   if (block.spec.per_layer_input.width > 0) add_per_layer_input(pass, block, state);
   if (spec.scales_stream) {
     scale_stream(pass, state.hidden, pass.read_factor(block[Role::StreamScale].weight.value));
   }
+  if (!block.output_share || ends_in_shares) return;
+  const bool has_all = !pass.splits_tensors() || pass.peers->tensor.rank == 0;
+  pass.run(Copy{.from = state.hidden.data, .to = block.output_share, .scale = has_all ? 1.0F : 0});
 }
 
 }  // namespace graft

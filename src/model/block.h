@@ -38,6 +38,8 @@ struct BlockState {
 
   /// Marks what `block` wrote as needing its gradient, after the block ran without the tape.
   void expect_gradient(const BlockSpec& block);
+  /// The same for all of it, when it comes from another rank.
+  void expect_all_gradients();
 };
 
 struct RouterTraining;
@@ -52,6 +54,9 @@ struct BlockContext {
   int index = 0;
   /// Null unless the pass trains.
   const RouterTraining* routers = nullptr;
+  /// If there, it gets this rank's share of the block's output. A tensor group's shares add up to
+  /// it.
+  Matrix output_share;
 
   const Module& operator[](Role role) const { return weights.at(index, role); }
   /// Null unless the pass generates.

@@ -5,13 +5,30 @@
 
 namespace graft {
 
-Decoder::Decoder(const ModelSpec& spec, const Weights& weights, Backend& backend)
-    : spec_(spec), weights_(weights), backend_(backend), blocks_(spec.blocks.size()) {}
+Decoder::Decoder(const ModelSpec& spec, const Weights& weights, Backend& backend,
+                 DecoderShare share)
+    : spec_(spec),
+      weights_(weights),
+      backend_(backend),
+      share_(std::move(share)),
+      own_blocks_(share_.blocks.value_or(Range{0, std::ssize(spec.blocks)})),
+      blocks_(spec.blocks.size()) {}
 
 std::span<const float> Decoder::score(const Batch& batch) { return run(batch, Goal::Score, {}); }
 
 std::span<const float> Decoder::train(const Batch& batch, const BackwardSettings& settings) {
+  const std::span<const float> logprobs = forward(batch, settings);
+  backward();
+  return logprobs;
+}
+
+std::span<const float> Decoder::forward(const Batch& batch, const BackwardSettings& settings) {
   return run(batch, Goal::Train, settings);
+}
+
+void Decoder::backward() {
+  if (pass_) run_backward(*pass_);
+  pass_.reset();
 }
 
 std::span<const float> Decoder::logits(const Batch& batch, const Weights* weights) {
@@ -29,16 +46,23 @@ PassMemory Decoder::measure(const Batch& batch, Goal goal, const BackwardSetting
   Arena saved;
   Arena scratch;
   Pass rehearsal(nullptr, backend_.compute_type(), batch, saved, scratch, tape_);
-  run_pass(rehearsal, goal, settings);
+  run_forward(rehearsal, goal, settings);
+  run_backward(rehearsal);
   return {saved.peak(), scratch.peak()};
 }
 
 void Decoder::reserve(const PassMemory& memory) {
-  const auto grow = [this](Arena& arena, Index& capacity, Index bytes) {
+  // Other ranks' tokens decide how many rows come to this one's experts.
+  Arena::Overflow overflow;
+  if (!share_.peers.experts.alone()) {
+    overflow = [this](Index bytes) { return backend_.allocate(bytes); };
+  }
+  const auto grow = [&](Arena& arena, Index& capacity, Index bytes) {
+    if (arena.peak() > capacity) bytes = std::max(bytes, arena.peak() + arena.peak() / 16);
     if (bytes <= capacity) return;
     arena = {};
     capacity = 0;
-    arena = Arena(backend_.allocate(bytes), bytes);
+    arena = Arena(backend_.allocate(bytes), bytes, overflow);
     capacity = bytes;
   };
   grow(saved_, reserved_.saved, memory.saved);
@@ -48,93 +72,131 @@ void Decoder::reserve(const PassMemory& memory) {
 std::span<const float> Decoder::run(const Batch& batch, Goal goal,
                                     const BackwardSettings& settings) {
   balance_loss_ = 0;
+  pass_.reset();
+  finish_sends();
   if (batch.size() == 0) return {};
   reserve(measure(batch, goal, settings));
   saved_.rewind(0);
   scratch_.rewind(0);
-  Pass pass(&backend_, backend_.compute_type(), batch, saved_, scratch_, tape_);
-  const Matrix result = run_pass(pass, goal, settings);
-  result_.resize(result.size());
-  if (result) backend_.download(result, result_);
-  if (routers_ != nullptr && routers_->counts) {
+  Pass& pass = pass_.emplace(&backend_, backend_.compute_type(), batch, saved_, scratch_, tape_);
+  const Matrix result = run_forward(pass, goal, settings);
+  const auto download = [this](const Matrix& from, std::vector<float>& to) {
+    to.resize(from.size());
+    if (from) backend_.download(from, to);
+  };
+  download(result, result_);
+  download(last_share_, partial_output_);
+  if (has_head() && routers_ != nullptr && routers_->counts) {
     balance_loss_ = read_balance_loss(*routers_, spec_, batch, backend_, tallies_);
   }
   return result_;
 }
 
-Matrix Decoder::run_pass(Pass& pass, Goal goal, const BackwardSettings& settings) {
-  const Batch& batch = pass.batch;
-  const Index outputs = std::ssize(batch.output_rows);
+void Decoder::begin_pass(Pass& pass, const BackwardSettings& settings) {
   tape_.clear();
-  pass.recording = goal == Goal::Train;
-
-  // What is taken here lasts the whole pass.
-  const Matrix result =
-      pass.scratch.take(DType::F32, outputs, goal == Goal::Logits ? spec_.vocabulary : 1);
-  BlockState state = BlockState::make(pass, spec_);
-  RouterTraining* routers = nullptr;
+  pass.peers = &share_.peers;
+  pass.peers->traffic = {};
+  state_ = BlockState::make(pass, spec_);
+  recomputed_blocks_ = pass.recording ? settings.recomputed_blocks : 0;
+  routers_ = nullptr;
+  last_share_ = {};
   if (pass.recording) {
-    routers =
-        tape_.keep(start_routers(pass, spec_, settings.combine_gradient, settings.balance_scale));
+    // Every rank of a tensor group adds the balancing loss's gradient.
+    const float scale = settings.balance_scale / static_cast<float>(share_.peers.tensor.size);
+    routers_ = tape_.keep(start_routers(pass, spec_, settings.combine_gradient, scale));
   }
-  routers_ = routers;
+  if (pass.recording && share_.keeps_partial_output && has_head()) {
+    last_share_ = pass.scratch.take(DType::F32, pass.batch.size(), state_.hidden.data.cols);
+  }
   rope_tables_.clear();
   for (const std::vector<float>& frequencies : spec_.rope_frequencies) {
     rope_tables_.push_back(rope_table(pass, [&](Index length) -> std::span<const float> {
       return spec_.long_rope.applies_to(length) ? spec_.long_rope.frequencies : frequencies;
     }));
   }
+}
 
+Matrix Decoder::run_forward(Pass& pass, Goal goal, const BackwardSettings& settings) {
+  const Index outputs = has_head() ? std::ssize(pass.batch.output_rows) : 0;
+  pass.recording = goal == Goal::Train;
+  // What is taken here lasts the whole pass.
+  const Matrix result =
+      pass.scratch.take(DType::F32, outputs, goal == Goal::Logits ? spec_.vocabulary : 1);
+  begin_pass(pass, settings);
+
+  acquire(pass, kNoBlock, Direction::Forward);
   const BlockContext outer = context(kNoBlock);
-  embed_inputs(pass, outer, state);
-  forward_blocks(pass, state, settings.recomputed_blocks);
+  if (own_blocks_.first == 0) {
+    embed_inputs(pass, outer, state_);
+  } else {
+    link_.receive_state(pass, state_, routers_);
+    if (pass.recording && share_.earlier_stages_train) state_.expect_all_gradients();
+  }
+  forward_blocks(pass);
+  if (!has_head()) link_.send_state(pass, state_, routers_);
+  head_mark_ = tape_.mark();
   if (outputs == 0) return {};
 
-  const std::size_t head_mark = tape_.mark();
-  {
-    const SublayerScope scope(pass);
-    const Value x = head_input(pass, outer, state);
-    const Head head{outer[Role::Head], spec_.logit_soft_cap};
-    if (goal == Goal::Logits) {
-      head_logits(pass, x, head, result);
-    } else {
-      head_loss(pass, x, head, settings.loss_scale, result);
-    }
+  const SublayerScope scope(pass);
+  const Value x = head_input(pass, outer, state_);
+  const Head head{outer[Role::Head], spec_.logit_soft_cap};
+  if (goal == Goal::Logits) {
+    head_logits(pass, x, head, result);
+  } else {
+    head_loss(pass, x, head, settings.loss_scale, result);
   }
-  if (routers == nullptr) return result;
-
-  routers->tallies = false;
-  tape_.unwind(head_mark, pass);
-  backward_blocks(pass, settings.recomputed_blocks);
-  tape_.unwind(0, pass);
   return result;
 }
 
-void Decoder::forward_blocks(Pass& pass, BlockState& state, int recomputed_blocks) {
+void Decoder::run_backward(Pass& pass) {
+  if (routers_ == nullptr) return;
+  routers_->tallies = false;
+  acquire(pass, kNoBlock, Direction::Backward);
+  if (!has_head() && (share_.earlier_stages_train || share_.stage_trains)) {
+    finish_sends();
+    link_.receive_gradient(pass, state_, *routers_);
+  }
+  tape_.unwind(head_mark_, pass);
+  backward_blocks(pass);
+  tape_.unwind(0, pass);
+  if (share_.earlier_stages_train) link_.send_gradient(pass, state_, *routers_);
+}
+
+void Decoder::forward_blocks(Pass& pass) {
   const bool training = pass.recording;
-  for (int index = 0; index < std::ssize(blocks_); ++index) {
-    const bool recomputed = training && index < recomputed_blocks;
-    blocks_[index] = {.input = recomputed ? state.checkpoint(pass) : BlockState{},
+  for (auto index = static_cast<int>(own_blocks_.first); index < own_blocks_.end(); ++index) {
+    const bool recomputed = is_recomputed(index);
+    blocks_[index] = {.input = recomputed ? state_.checkpoint(pass) : BlockState{},
+                      .runs_backward = state_.needs_gradient() || weights_.trains(index),
                       .tape_mark = tape_.mark(),
                       .saved_mark = pass.saved.mark()};
     pass.recording = training && !recomputed;
-    run_block(pass, context(index), state);
-    if (recomputed && (state.needs_gradient() || weights_.trains(index))) {
-      state.expect_gradient(spec_.blocks[index]);
-    }
+    acquire(pass, index, Direction::Forward);
+    BlockContext block = context(index);
+    if (index + 1 == std::ssize(blocks_)) block.output_share = last_share_;
+    run_block(pass, block, state_);
+    if (recomputed && blocks_[index].runs_backward) state_.expect_gradient(spec_.blocks[index]);
   }
   pass.recording = training;
 }
 
-void Decoder::backward_blocks(Pass& pass, int recomputed_blocks) {
-  for (int index = static_cast<int>(blocks_.size()) - 1; index >= 0; --index) {
+void Decoder::backward_blocks(Pass& pass) {
+  for (auto index = static_cast<int>(own_blocks_.end()) - 1; index >= own_blocks_.first; --index) {
     BlockRecord& block = blocks_[index];
-    if (index < recomputed_blocks && (block.input.needs_gradient() || weights_.trains(index))) {
+    if (block.runs_backward) acquire(pass, index, Direction::Backward);
+    if (block.runs_backward && is_recomputed(index)) {
       pass.saved.rewind(block.saved_mark);
       run_block(pass, context(index), block.input);
     }
     tape_.unwind(block.tape_mark, pass);
+    if (block.runs_backward && share_.hooks != nullptr && pass.computes()) {
+      share_.hooks->gradients_ready(index);
+    }
   }
+}
+
+void Decoder::acquire(const Pass& pass, int block, Direction direction) const {
+  if (share_.hooks != nullptr && pass.computes()) share_.hooks->acquire(block, direction);
 }
 
 }  // namespace graft

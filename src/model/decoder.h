@@ -1,17 +1,18 @@
 #pragma once
 
+#include <optional>
 #include <span>
 #include <vector>
 
 #include "graft/moe.h"
-#include "model/block.h"
+#include "model/stage_link.h"
 
 namespace graft {
 
 struct BackwardSettings {
   /// What each label's negative log-probability counts in the loss.
   float loss_scale = 1;
-  /// The first this many blocks save only their input, and run again in the backward pass.
+  /// The first this many of its blocks save only their input, and run again in the backward pass.
   int recomputed_blocks = 0;
   MoeCombineGradientStrategy combine_gradient = MoeCombineGradientStrategy::Serial;
   /// What a sequence's balancing loss counts in the loss, for each of its tokens.
@@ -26,18 +27,56 @@ struct PassMemory {
   Index total() const { return saved + scratch; }
 };
 
+enum class Direction : std::uint8_t { Forward, Backward };
+
+/// Follows the loops over the blocks, for weights that are not always in place.
+class BlockHooks {
+ public:
+  virtual ~BlockHooks() = default;
+
+  /// Makes the block's weights readable until the next block's turn and, going backward, its
+  /// gradients ready to be added to. kNoBlock comes first, for the modules outside the blocks,
+  /// which stay.
+  virtual void acquire(int block, Direction direction) = 0;
+  virtual void gradients_ready(int block) = 0;
+};
+
+/// What one rank runs of a model that several share.
+struct DecoderShare {
+  /// By default all. The first stage also embeds, and the last has the head.
+  std::optional<Range> blocks;
+  bool earlier_stages_train = false;
+  bool stage_trains = false;
+  Peers peers;
+  BlockHooks* hooks = nullptr;
+  bool keeps_partial_output = false;
+};
+
 /// The one forward pass, for training, scoring and generation. Each result lies in the decoder's
 /// own memory until the next call.
 class Decoder {
  public:
   /// All three must outlive it.
-  Decoder(const ModelSpec& spec, const Weights& weights, Backend& backend);
+  Decoder(const ModelSpec& spec, const Weights& weights, Backend& backend, DecoderShare share = {});
 
   /// Each label's log-probability.
   std::span<const float> score(const Batch& batch);
 
   /// The same, and adds the loss's gradient to those of the weights that train.
   std::span<const float> train(const Batch& batch, const BackwardSettings& settings);
+
+  /// The two halves of `train`. `batch` must last until the second. A stage without the head gives
+  /// no log-probabilities.
+  std::span<const float> forward(const Batch& batch, const BackwardSettings& settings);
+  void backward();
+
+  /// Waits until the other stages have all that this one sent.
+  void finish_sends() { link_.finish(share_.peers.stages); }
+
+  /// After `train`, if the share keeps it: see ShardStepResult.
+  std::span<const float> partial_output() const { return partial_output_; }
+  /// Of the latest pass or measurement.
+  const Traffic& traffic() const { return share_.peers.traffic; }
 
   /// After `train` with a `balance_scale`: the sum of each sequence's balancing loss times its
   /// tokens.
@@ -60,15 +99,21 @@ class Decoder {
 
   struct BlockRecord {
     BlockState input;
+    bool runs_backward = false;
     std::size_t tape_mark = 0;
     Index saved_mark = 0;
   };
 
   PassMemory measure(const Batch& batch, Goal goal, const BackwardSettings& settings);
   std::span<const float> run(const Batch& batch, Goal goal, const BackwardSettings& settings);
-  Matrix run_pass(Pass& pass, Goal goal, const BackwardSettings& settings);
-  void forward_blocks(Pass& pass, BlockState& state, int recomputed_blocks);
-  void backward_blocks(Pass& pass, int recomputed_blocks);
+  void begin_pass(Pass& pass, const BackwardSettings& settings);
+  Matrix run_forward(Pass& pass, Goal goal, const BackwardSettings& settings);
+  void run_backward(Pass& pass);
+  void forward_blocks(Pass& pass);
+  void backward_blocks(Pass& pass);
+  void acquire(const Pass& pass, int block, Direction direction) const;
+  bool has_head() const { return own_blocks_.end() == std::ssize(blocks_); }
+  bool is_recomputed(int block) const { return block - own_blocks_.first < recomputed_blocks_; }
   BlockContext context(int block) const {
     return {spec_, stand_in_ != nullptr ? *stand_in_ : weights_, rope_tables_, block, routers_};
   }
@@ -77,14 +122,26 @@ class Decoder {
   const Weights& weights_;
   const Weights* stand_in_ = nullptr;
   Backend& backend_;
+  DecoderShare share_;
+  Range own_blocks_;
+  StageLink link_;
   PassMemory reserved_;
   Arena saved_;
   Arena scratch_;
   Tape tape_;
+
+  // What the forward half of a pass leaves for the backward half.
+  std::optional<Pass> pass_;
+  BlockState state_;
   std::vector<Matrix> rope_tables_;
   std::vector<BlockRecord> blocks_;
+  std::size_t head_mark_ = 0;
+  int recomputed_blocks_ = 0;
+  RouterTraining* routers_ = nullptr;
+  Matrix last_share_;
+
   std::vector<float> result_;
-  const RouterTraining* routers_ = nullptr;
+  std::vector<float> partial_output_;
   std::vector<float> tallies_;
   double balance_loss_ = 0;
 };

@@ -3,6 +3,7 @@
 #include <cmath>
 
 #include "model/sublayer.h"
+#include "ops/tensor_shards.h"
 
 namespace graft {
 namespace {
@@ -37,14 +38,17 @@ void run_beside_dense(Pass& pass, const BlockContext& block, const ExpertsSpec& 
                       const DenseFeedForwardSpec& dense_spec, const Sublayer& place) {
   const NormSettings settings = block.norm_settings();
   const Stream& hidden = place.state.hidden;
-  const Value dense =
-      linear(pass, widen(pass, block, dense_spec, place.x), {&block[Role::Down]})[0];
+  const auto input = [&](Role role, const NormSettings& own) {
+    return enter_shards(pass, norm(pass, hidden, block[role], own));
+  };
+  const Value dense = sum_shares(
+      pass, linear(pass, widen(pass, block, dense_spec, place.x), {&block[Role::Down]})[0]);
 
-  const Value logits = linear_f32(
-      pass, norm(pass, hidden, block[Role::RouterNorm], {settings.epsilon}), block[Role::Router]);
+  const Value logits =
+      linear_f32(pass, input(Role::RouterNorm, {settings.epsilon}), block[Role::Router]);
   scale_value(pass, logits, static_cast<float>(1 / std::sqrt(block.spec.hidden)));
-  const Value mixed = mix_experts(pass, norm(pass, hidden, block[Role::ExpertsNorm], settings),
-                                  logits, mixture_of(block, spec));
+  const Value mixed = sum_shares(
+      pass, mix_experts(pass, input(Role::ExpertsNorm, settings), logits, mixture_of(block, spec)));
 
   const Value left = norm(pass, dense, block[Role::DenseOutputNorm], settings);
   const Value right = norm(pass, mixed, block[Role::ExpertsOutputNorm], settings);

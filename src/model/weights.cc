@@ -49,11 +49,17 @@ void Weights::load_weight(ModuleId id, const ModuleSpec& spec, const ModuleTenso
   ModuleSpec layout = spec;
   layout.stored_transposed = spec.stored_transposed != tensors.form.transposed;
   if (tensors.parts.empty()) return set_weight(id, layout, {share(tensors.weight, backend)});
-  parts_[id].clear();
+  std::vector<Parameter> parts;
   for (const StoredTensor& part : tensors.parts) {
-    parts_[id].push_back(oriented({share(part, backend)}, layout));
+    parts.push_back(oriented({share(part, backend)}, layout));
   }
+  set_parts(id, std::move(parts));
+}
+
+void Weights::set_parts(ModuleId id, std::vector<Parameter> parts) {
+  parts_.at(id) = std::move(parts);
   modules_[id].parts = parts_[id];
+  modules_[id].weight = {};
 }
 
 void Weights::set_weight(ModuleId id, const ModuleSpec& spec, const Parameter& stored) {

@@ -44,6 +44,9 @@ class Weights {
   /// Gives a module its whole weight, as `as_matrix` has transformers' shape of it.
   void set_weight(ModuleId id, const ModuleSpec& spec, const Parameter& stored);
 
+  /// Gives a module its weight in runs of its outputs, each [outputs, in].
+  void set_parts(ModuleId id, std::vector<Parameter> parts);
+
   /// Whether any module of the block has a parameter that trains.
   bool trains(int block) const;
 

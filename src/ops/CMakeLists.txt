@@ -1,1 +1,1 @@
-graft_layer(ops graft_backend)
+graft_layer(ops graft_backend graft_comm)

@@ -22,15 +22,10 @@ struct BlockCache {
   Matrix ngram_inputs;
 };
 
-struct RowRange {
-  Index first = 0;
-  Index count = 0;
-};
-
 /// Consecutive spans that share an adapter, beside any that the modules themselves have.
 struct AdapterRun {
-  RowRange tokens;
-  RowRange outputs;
+  Range tokens;
+  Range outputs;
   /// By the modules' keys.
   std::span<const Lora> loras;
 

@@ -1,14 +1,9 @@
 #include "ops/experts.h"
 
-#include "backend/experts.h"
+#include "ops/expert_exchange.h"
 
 namespace graft {
 namespace {
-
-Integers take_integers(Pass& pass, Index count) {
-  return {reinterpret_cast<std::int32_t*>(pass.take(DType::F32, 1, count).data),
-          static_cast<std::size_t>(count)};
-}
 
 MoeCombineGradientStrategy strategy_of(const RouterTraining* training) {
   return training != nullptr ? training->strategy : MoeCombineGradientStrategy::Serial;
@@ -54,16 +49,6 @@ void balance(Pass& pass, const Value& logits, const Mixture& mixture) {
   });
 }
 
-ExpertRows dispatch(Pass& pass, const Routing& routing, Index experts) {
-  const Index count = std::ssize(routing.choices);
-  const ExpertRows rows{.starts = take_integers(pass, experts + 1),
-                        .tokens = take_integers(pass, count),
-                        .weights = pass.take(DType::F32, count, 1),
-                        .places = take_integers(pass, count)};
-  pass.run(Dispatch{routing.choices, routing.weights.data, rows});
-  return rows;
-}
-
 // `kept_rows` is 0 without a backward pass.
 ExpertLayer layer_of(Pass& pass, const Module& module, Index kept_rows) {
   const Lora& lora = module.lora;
@@ -73,8 +58,40 @@ ExpertLayer layer_of(Pass& pass, const Module& module, Index kept_rows) {
           lora.scale,   keeps_u ? pass.saved.take(pass.compute, kept_rows, lora.rank()) : Matrix{}};
 }
 
+// `op` has all but its layers and its wide values.
+void run_here(Pass& pass, Experts& op, const Mixture& mixture, bool runs_backward) {
+  const Index kept_rows = runs_backward ? op.out.rows : 0;
+  op.gate_up = layer_of(pass, *mixture.gate_up, kept_rows);
+  op.down = layer_of(pass, *mixture.down, kept_rows);
+  if (runs_backward) op.wide = pass.saved.take(pass.compute, kept_rows, 2 * op.down.inputs());
+  pass.run(op);
+}
+
+const ExpertExchange* run_on_their_ranks(Pass& pass, const Experts& op, const Mixture& mixture,
+                                         bool runs_backward) {
+  ExpertExchange* exchange =
+      pass.tape.keep(send_to_experts(pass, op, runs_backward && mixture.gate_up->trains()));
+  Experts& own = exchange->own;
+  own.out = pass.scratch.take(pass.compute, exchange->rows(), op.x.cols);
+  if (exchange->rows() > 0) run_here(pass, own, mixture, runs_backward);
+  return_from_experts(pass, *exchange, own.out, op.out);
+  return exchange;
+}
+
+void backward_on_their_ranks(Pass& pass, const Experts& op, const ExpertExchange& exchange,
+                             const Matrix& dy, const Matrix& drows) {
+  const ArenaScope temporaries(pass.scratch);
+  const Matrix dout = send_output_gradients(pass, op, exchange, dy);
+  const Matrix own_drows = drows ? pass.scratch.take(pass.compute, dout.rows, dout.cols) : Matrix{};
+  if (exchange.rows() > 0) pass.run(ExpertsBackward{exchange.own, dout, own_drows});
+  if (drows) return_from_experts(pass, exchange, own_drows, drows);
+}
+
 struct MixedExperts {
   Experts op;
+  /// Null if all experts are on this rank.
+  const ExpertExchange* exchange;
+  bool runs_backward;
   Value x;
   Value weights;
   Value y;
@@ -82,17 +99,21 @@ struct MixedExperts {
 };
 
 void backward(Pass& pass, const MixedExperts& mixed) {
-  const auto& [op, x, weights, y, strategy] = mixed;
+  const auto& [op, exchange, runs_backward, x, weights, y, strategy] = mixed;
   const Matrix dy = y.gradient->matrix;
   const Matrix dx = pass.gradient_for(x);
   const Matrix dweights = pass.gradient_for(weights);
   if (dweights && !op.weights_input) {
     pass.run(CombineGradient{strategy, dy, op.out, op.rows.places, dweights});
   }
-  if (!op.wide) return;
+  if (!runs_backward) return;
   // The outputs have served, and their memory is as large as the inputs' gradients.
   const Matrix drows = dx || (dweights && op.weights_input) ? op.out : Matrix{};
-  pass.run(ExpertsBackward{op, dy, drows});
+  if (exchange != nullptr) {
+    backward_on_their_ranks(pass, op, *exchange, dy, drows);
+  } else {
+    pass.run(ExpertsBackward{op, dy, drows});
+  }
   if (dweights && op.weights_input) {
     pass.run(
         CombineGradient{MoeCombineGradientStrategy::Serial, op.x, drows, op.rows.places, dweights});
@@ -112,22 +133,25 @@ Value mix(Pass& pass, const Value& x, const Value& logits, const Mixture& mixtur
                          mixture.down->trains() || (weights_train && mixture.weights_input));
   const Index rows = std::ssize(routing.choices);
   Experts op{.x = x.data,
-             .rows = dispatch(pass, routing, mixture.rule.experts),
-             .gate_up = layer_of(pass, *mixture.gate_up, runs_backward ? rows : 0),
-             .down = layer_of(pass, *mixture.down, runs_backward ? rows : 0),
+             .rows = dispatch(pass, routing.choices, routing.weights.data, mixture.rule.experts),
              .gate = mixture.gate,
              .weights_input = mixture.weights_input};
-  if (runs_backward) op.wide = pass.saved.take(pass.compute, rows, 2 * op.down.inputs());
   const ArenaScope temporaries(pass.scratch);
   op.out = (runs_backward || weights_train ? pass.saved : pass.scratch)
                .take(pass.compute, rows, x.data.cols);
-  pass.run(op);
+  const ExpertExchange* exchange = nullptr;
+  if (pass.splits_experts()) {
+    exchange = run_on_their_ranks(pass, op, mixture, runs_backward);
+  } else {
+    run_here(pass, op, mixture, runs_backward);
+  }
   pass.run(Combine{op.out, op.rows.places, op.weights_input ? Matrix{} : routing.weights.data, out,
                    accumulate});
 
   const Value y = pass.value(out, runs_backward || weights_train);
   if (y.gradient == nullptr) return y;
-  const MixedExperts mixed{op, x, routing.weights, y, strategy_of(mixture.training)};
+  const MixedExperts mixed{
+      op, exchange, runs_backward, x, routing.weights, y, strategy_of(mixture.training)};
   pass.tape.record([mixed](Pass& back) { backward(back, mixed); });
   return y;
 }
@@ -165,6 +189,21 @@ void join_stream(const Value& y, Stream& stream) {
 }
 
 }  // namespace
+
+Integers take_integers(Pass& pass, Index count) {
+  return {reinterpret_cast<std::int32_t*>(pass.take(DType::F32, 1, count).data),
+          static_cast<std::size_t>(count)};
+}
+
+ExpertRows dispatch(Pass& pass, Integers choices, const Matrix& weights, Index experts) {
+  const Index count = std::ssize(choices);
+  const ExpertRows rows{.starts = take_integers(pass, experts + 1),
+                        .tokens = take_integers(pass, count),
+                        .weights = pass.take(DType::F32, count, 1),
+                        .places = take_integers(pass, count)};
+  pass.run(Dispatch{choices, weights, rows});
+  return rows;
+}
 
 Value mix_experts(Pass& pass, const Value& x, const Value& logits, const Mixture& mixture) {
   return mix_by_adapter(pass, x, logits, mixture, pass.take(pass.compute, x.data.rows, x.data.cols),

@@ -1,5 +1,6 @@
 #pragma once
 
+#include "backend/experts.h"
 #include "graft/moe.h"
 #include "ops/ops.h"
 
@@ -31,6 +32,10 @@ struct Mixture {
   /// Null unless the pass trains.
   const RouterTraining* training = nullptr;
 };
+
+/// Both last as Pass::take's memory does.
+Integers take_integers(Pass& pass, Index count);
+ExpertRows dispatch(Pass& pass, Integers choices, const Matrix& weights, Index experts);
 
 /// The weighted sum of the experts that each token's f32 `logits` choose.
 Value mix_experts(Pass& pass, const Value& x, const Value& logits, const Mixture& mixture);

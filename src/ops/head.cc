@@ -2,7 +2,7 @@
 
 #include "ops/lora.h"
 #include "ops/mixed_lora.h"
-#include "ops/ops.h"
+#include "ops/tensor_shards.h"
 
 namespace graft {
 namespace {
@@ -34,6 +34,27 @@ void for_slices(Pass& pass, const Matrix& x, const Matrix& u, const Head& head, 
   }
 }
 
+// Another rank's labels lie just beyond this one's part of the vocabulary.
+Indices labels_of(Pass& pass, Index vocabulary) {
+  if (pass.splits_tensors()) {
+    const auto beyond = static_cast<std::int32_t>(vocabulary);
+    return own_ids(pass, pass.batch.labels, beyond, pass.peers->own_labels).ids;
+  }
+  ensure(std::ranges::all_of(pass.batch.labels, [&](Index label) { return label < vocabulary; }),
+         "labels within the vocabulary");
+  return pass.batch.labels;
+}
+
+// The head's row for each label, or zeros where another rank has it.
+Matrix label_rows(Pass& pass, const Matrix& weight) {
+  const OwnIds labels = pass.splits_tensors()
+                            ? own_ids(pass, pass.batch.labels, 0, pass.peers->integers)
+                            : OwnIds{pass.batch.labels};
+  const Matrix rows = pass.scratch.take(pass.compute, std::ssize(labels.ids), weight.cols);
+  pass.run(Copy{.from = weight, .to = rows, .from_rows = labels.ids, .row_scales = labels.mask});
+  return rows;
+}
+
 Matrix head_lora_down(Pass& pass, const Matrix& x, const Module& head) {
   Products products;
   const Matrix u = lora_down(pass, x, head, pass.batch.output_keys, products);
@@ -44,26 +65,26 @@ Matrix head_lora_down(Pass& pass, const Matrix& x, const Module& head) {
 // A frozen head's input gradient is the softmax-weighted mixture of its rows, less the label's
 // row. That mixture is summed along with the softmax, as attention sums its values, so that the
 // logits are computed once.
-void frozen_head_loss(Pass& pass, const Value& x, const Head& head, float loss_scale,
-                      const Matrix& state, const Matrix& logprobs) {
+void frozen_head_loss(Pass& pass, const Value& x, const Head& head, Indices labels,
+                      float loss_scale, const Matrix& state, const Matrix& logprobs) {
   const Matrix& weight = head.module.weight.value;
   const Matrix mixture = pass.saved.take(DType::F32, x.data.rows, x.data.cols);
   for_slices(pass, x.data, {}, head, [&](Index first, const Matrix& logits) {
     const Matrix weights = pass.scratch.take(pass.compute, logits.rows, logits.cols);
-    pass.run(FoldLogits{logits, first, pass.batch.labels, state, weights, mixture, head.soft_cap});
+    pass.run(FoldLogits{logits, first, labels, state, weights, mixture, head.soft_cap});
     pass.run(Product{.out = mixture, .accumulate = true}.add(weights,
                                                              weight.row_range(first, logits.cols)));
   });
-  const Matrix label_rows = pass.scratch.take(pass.compute, x.data.rows, x.data.cols);
-  pass.run(Copy{.from = weight, .to = label_rows, .from_rows = pass.batch.labels});
-  pass.run(FinishLoss{state, logprobs, mixture, label_rows, loss_scale, head.soft_cap});
+  join_softmaxes(pass, state, mixture);
+  pass.run(
+      FinishLoss{state, logprobs, mixture, label_rows(pass, weight), loss_scale, head.soft_cap});
   pass.tape.record(
       [x, mixture](Pass& back) { back.run(Copy{.from = mixture, .to = back.gradient_for(x)}); });
 }
 
 // The head's own gradients need the finished softmax, so the logits are computed again.
 void trained_head_backward(Pass& pass, const Value& x, const Matrix& u, const Head& capped,
-                           float loss_scale, const Matrix& state) {
+                           Indices labels, float loss_scale, const Matrix& state) {
   const Module& head = capped.module;
   const Matrix dx = pass.gradient_for(x);
   const Lora& lora = head.lora;
@@ -72,8 +93,7 @@ void trained_head_backward(Pass& pass, const Value& x, const Matrix& u, const He
   for_slices(pass, x.data, u, capped, [&](Index first, const Matrix& logits) {
     const auto slice = [&](const Matrix& matrix) { return matrix.row_range(first, logits.cols); };
     const Matrix dlogits = pass.scratch.take(pass.compute, logits.rows, logits.cols);
-    pass.run(LogitGradient{logits, first, pass.batch.labels, state, loss_scale, dlogits,
-                           capped.soft_cap});
+    pass.run(LogitGradient{logits, first, labels, state, loss_scale, dlogits, capped.soft_cap});
     Products products;
     const bool later = first > 0;
     if (dx)
@@ -106,22 +126,21 @@ void trained_head_backward(Pass& pass, const Value& x, const Matrix& u, const He
 void head_loss(Pass& pass, const Value& x, const Head& head, float loss_scale,
                const Matrix& logprobs) {
   const Module& module = head.module;
-  const Index vocabulary = module.weight.value.rows;
-  ensure(std::ranges::all_of(pass.batch.labels, [&](Index label) { return label < vocabulary; }),
-         "labels within the vocabulary");
+  const Indices labels = labels_of(pass, module.weight.value.rows);
   const Matrix state = pass.take(DType::F32, x.data.rows, SoftmaxState::kColumns);
   if (x.gradient != nullptr && !module.lora && !module.trains()) {
-    frozen_head_loss(pass, x, head, loss_scale, state, logprobs);
+    frozen_head_loss(pass, x, head, labels, loss_scale, state, logprobs);
     return;
   }
   const Matrix u = head_lora_down(pass, x.data, module);
   for_slices(pass, x.data, u, head, [&](Index first, const Matrix& logits) {
-    pass.run(FoldLogits{logits, first, pass.batch.labels, state});
+    pass.run(FoldLogits{logits, first, labels, state});
   });
+  join_softmaxes(pass, state, {});
   pass.run(FinishLoss{state, logprobs});
   if (!pass.recording || (x.gradient == nullptr && !module.trains())) return;
-  pass.tape.record([x, u, head, loss_scale, state](Pass& back) {
-    trained_head_backward(back, x, u, head, loss_scale, state);
+  pass.tape.record([x, u, head, labels, loss_scale, state](Pass& back) {
+    trained_head_backward(back, x, u, head, labels, loss_scale, state);
   });
 }
 

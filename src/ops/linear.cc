@@ -81,7 +81,11 @@ void backward(Pass& pass, const Group& group) {
 
   Products before_du;
   Products after_du;
-  Product dx_sum{.out = dx};
+  // Layers in parts have more terms than one product takes.
+  std::array<Product, 2> dx_sums{Product{.out = dx}, Product{.out = dx, .accumulate = true}};
+  const auto add_to_dx = [&](const Matrix& left, const Matrix& right) {
+    dx_sums[dx_sums[0].term_count < Product::kMaxTerms ? 0 : 1].add(left, right);
+  };
   std::array<Matrix, kMaxLinears> du;
   for (std::size_t i = 0; i < group.count; ++i) {
     const auto& [module, u, y] = group.all[i];
@@ -90,14 +94,14 @@ void backward(Pass& pass, const Group& group) {
     const Lora& lora = module->lora;
     for_each_part(*module, [&](const Parameter& part, Index first) {
       const Matrix dpart = dy.col_range(first, part.value.rows);
-      dx_sum.add(dpart, part.value);
+      add_to_dx(dpart, part.value);
       if (part.trains()) before_du.add(weight_gradient(part.gradient, dpart, x));
     });
     if (module->bias.trains()) pass.run(ColumnSums{dy, module->bias.gradient});
     if (!lora) continue;
     du[i] = pass.scratch.take(pass.compute, u.rows, u.cols);
     before_du.add({.out = du[i], .alpha = lora.scale}).add(dy, lora.b.value);
-    if (pass.batch.dropout == 0) dx_sum.add(du[i], lora.a.value);
+    if (pass.batch.dropout == 0) add_to_dx(du[i], lora.a.value);
     if (!lora.trains()) continue;
     before_du.add(weight_gradient(lora.b.gradient, dy, u));
     after_du.add(weight_gradient(lora.a.gradient, du[i], lora_input(pass, x, *module, keys)));
@@ -105,7 +109,9 @@ void backward(Pass& pass, const Group& group) {
   before_du.run(pass);
   after_du.run(pass);
   if (!dx) return;
-  pass.run(dx_sum);
+  for (const Product& sum : dx_sums) {
+    if (sum.term_count > 0) pass.run(sum);
+  }
   for (std::size_t i = 0; i < group.count && pass.batch.dropout > 0; ++i) {
     if (du[i]) add_lora_input_gradient(pass, du[i], *group.all[i].module, keys, dx);
   }

@@ -27,11 +27,23 @@ class Products {
   std::size_t count_ = 0;
 };
 
+/// Dropout of the module's input, or of its gradient.
+inline void drop_out(Pass& pass, const Matrix& from, const Matrix& to, const Module& module,
+                     TokenKeys keys, bool accumulate) {
+  const Range all{0, from.cols};
+  Index col = 0;
+  for (const Range& run : module.inputs.empty() ? std::span(&all, 1) : module.inputs) {
+    pass.run(Dropout{from.col_range(col, run.count), to.col_range(col, run.count), keys, module.key,
+                     pass.batch.dropout, accumulate, run.first});
+    col += run.count;
+  }
+}
+
 /// What A reads: `x`, or a copy of it in scratch memory after dropout.
 inline Matrix lora_input(Pass& pass, const Matrix& x, const Module& module, TokenKeys keys) {
   if (pass.batch.dropout == 0) return x;
   const Matrix dropped = pass.scratch.take(pass.compute, x.rows, x.cols);
-  pass.run(Dropout{x, dropped, keys, module.key, pass.batch.dropout});
+  drop_out(pass, x, dropped, module, keys, false);
   return dropped;
 }
 
@@ -51,7 +63,7 @@ inline void add_lora_input_gradient(Pass& pass, const Matrix& du, const Module& 
   const ArenaScope scope(pass.scratch);
   const Matrix undropped = pass.scratch.take(pass.compute, dx.rows, dx.cols);
   pass.run(Product{.out = undropped}.add(du, module.lora.a.value));
-  pass.run(Dropout{undropped, dx, keys, module.key, pass.batch.dropout, true});
+  drop_out(pass, undropped, dx, module, keys, true);
 }
 
 /// gradient += left' right

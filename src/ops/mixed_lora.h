@@ -15,7 +15,7 @@ template <class Body>
 void for_each_adapted(const Batch& batch, const Module& module, Index rows, const Body& body) {
   for (const AdapterRun& run : batch.adapters) {
     const Lora lora = run.lora_of(module);
-    const RowRange range = rows == batch.size() ? run.tokens : run.outputs;
+    const Range range = rows == batch.size() ? run.tokens : run.outputs;
     if (lora && range.count > 0) body(range.first, range.count, lora);
   }
 }

@@ -4,6 +4,7 @@
 #include <limits>
 #include <span>
 
+#include "base/range.h"
 #include "tensor/matrix.h"
 
 namespace graft {
@@ -34,6 +35,10 @@ struct Module {
   /// linear layer that its file splits. A sharded embedding's are runs of its ids instead. They
   /// train together or not at all.
   std::span<const Parameter> parts;
+  /// If it has only some of the whole module's inputs: which, so that it finds their dropout.
+  std::span<const Range> inputs;
+  /// Other ranks train a part of it, so this one must follow them through the backward pass.
+  bool trains_elsewhere = false;
 
   std::span<const Parameter> weights() const {
     return parts.empty() ? std::span(&weight, 1) : parts;
@@ -42,7 +47,9 @@ struct Module {
   Module with(const Lora& update) const {
     return {weight, bias, update, std::numeric_limits<std::uint64_t>::max(), parts};
   }
-  bool trains() const { return weights().front().trains() || bias.trains() || lora.trains(); }
+  bool trains() const {
+    return weights().front().trains() || bias.trains() || lora.trains() || trains_elsewhere;
+  }
 };
 
 }  // namespace graft

@@ -124,7 +124,7 @@ void backward(Pass& pass, const Module& table, const NgramHashes& hashes, const 
 }
 
 // Adds a run's update to `out`, which has a row for each look-up of the batch.
-void add_run_update(Pass& pass, const NgramHashes& hashes, RowRange tokens, const Lora& lora,
+void add_run_update(Pass& pass, const NgramHashes& hashes, Range tokens, const Lora& lora,
                     const Matrix& out) {
   const ArenaScope temporaries(pass.scratch);
   const Matrix u = pass.scratch.take(pass.compute, out.rows, lora.rank());

@@ -13,6 +13,8 @@ namespace graft {
 
 /// Sets the stream to `scale` times the embedding of `ids`, or adds that to it.
 void embed(Pass& pass, const Module& table, Indices ids, float scale, Stream& stream, bool add);
+/// Sets the stream from the batch's tokens, in a table that a tensor group splits by ids.
+void embed_tokens(Pass& pass, const Module& table, float scale, Stream& stream);
 
 struct NormSettings {
   float epsilon = 0;
@@ -80,6 +82,7 @@ struct Head {
 
 /// Writes each label's log-probability to `logprobs`, [outputs, 1] in f32. The loss whose gradient
 /// is taken is their sum times -`loss_scale`. The logits exist a slice of the vocabulary at a time.
+/// In a tensor group the head has a part of the vocabulary, and `x` gets a share of its gradient.
 void head_loss(Pass& pass, const Value& x, const Head& head, float loss_scale,
                const Matrix& logprobs);
 

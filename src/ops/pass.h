@@ -3,6 +3,7 @@
 #include "backend/backend.h"
 #include "backend/checks.h"
 #include "ops/batch.h"
+#include "ops/peers.h"
 #include "ops/tape.h"
 #include "tensor/arena.h"
 
@@ -59,10 +60,21 @@ class Pass {
   }
   void run(const Product& product) { run(Matmul{{&product, 1}}); }
 
+  bool computes() const { return backend_ != nullptr; }
+  bool splits_tensors() const { return peers != nullptr && !peers->tensor.alone(); }
+  bool splits_experts() const { return peers != nullptr && !peers->experts.alone(); }
+
+  void upload(std::span<const float> from, const Matrix& to) {
+    if (backend_ != nullptr) backend_->upload(from, to);
+  }
+  void download(const Matrix& from, std::span<float> to) {
+    if (backend_ != nullptr) backend_->download(from, to);
+  }
+
   /// The one value of an f32 matrix, or 1 when nothing is computed.
   float read_factor(const Matrix& matrix) {
     float value = 1;
-    if (backend_ != nullptr) backend_->download(matrix, {&value, 1});
+    download(matrix, {&value, 1});
     return value;
   }
 
@@ -113,6 +125,8 @@ class Pass {
   Arena& scratch;
   Tape& tape;
   bool recording = false;
+  /// Null is a rank that is alone.
+  Peers* peers = nullptr;
 
  private:
   Matrix memory_of(Gradient& gradient) {

@@ -4,8 +4,11 @@
 #include <cstddef>
 #include <memory>
 #include <new>
+#include <span>
 #include <type_traits>
 #include <vector>
+
+#include "base/error.h"
 
 namespace graft {
 
@@ -20,6 +23,16 @@ class Tape {
   T* keep(const T& object) {
     static_assert(std::is_trivially_destructible_v<T> && sizeof(T) <= sizeof(Page));
     return new (allocate(sizeof(T))) T(object);
+  }
+
+  /// The same for `count` default values.
+  template <class T>
+  std::span<T> keep_array(std::size_t count) {
+    static_assert(std::is_trivially_destructible_v<T>);
+    ensure(count * sizeof(T) <= sizeof(Page), "an array to fit a page of the tape");
+    auto* values = static_cast<T*>(allocate(count * sizeof(T)));
+    std::uninitialized_value_construct_n(values, count);
+    return {values, count};
   }
 
   /// `backward` takes a Pass&, and captures by value.

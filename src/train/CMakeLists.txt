@@ -1,1 +1,1 @@
-graft_layer(train graft_infer)
+graft_layer(train graft_parallel graft_data)

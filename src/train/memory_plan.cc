@@ -7,8 +7,6 @@
 namespace graft {
 namespace {
 
-// Below this, smaller passes cost more time than recomputing does.
-constexpr Index kSmallestEfficientTokens = 128;
 // The program, the tokenizer and the threads' own buffers.
 constexpr Index kProgramBytes = 64'000'000;
 
@@ -28,99 +26,21 @@ Index workspace_width(const ExpertsSpec& layer) {
   return 6 * layer.width + 2 * std::max(layer.shared_width, layer.dense ? layer.dense->width : 0);
 }
 
-class Planner {
- public:
-  Planner(const ModelSpec& spec, Decoder& decoder, const Batch& settings)
-      : spec_(spec), decoder_(decoder), settings_(settings) {}
+Batch batch_of(Index tokens, Batch batch) {
+  const std::vector<TokenId> sequence(batch.whole_sequences ? tokens : tokens + 1);
+  batch.add_labelled(sequence, sequence);
+  return batch;
+}
 
-  // The fastest plan that fits or, if none does, the smallest.
-  MemoryPlan best(const MemoryNeeds& needs) const {
-    const int blocks = static_cast<int>(spec_.blocks.size());
-    int recomputed = needs.checkpointing == Checkpointing::Auto ? needs.least_recomputed : 0;
-    if (needs.checkpointing == Checkpointing::On) recomputed = blocks;
-    MemoryPlan plan =
-        measure(needs, needs.micro_tokens.value_or(needs.preferred_tokens), recomputed);
-    const auto shrink_passes_to = [&](Index floor) {
-      while (plan.total_bytes > needs.limit && !needs.micro_tokens &&
-             plan.micro_tokens > std::max(floor, needs.longest_sequence)) {
-        plan = measure(needs, std::max(plan.micro_tokens / 2, needs.longest_sequence),
-                       plan.recomputed_blocks);
-      }
-    };
-    shrink_passes_to(kSmallestEfficientTokens * pass_size_factor(spec_));
-    while (plan.total_bytes > needs.limit && needs.checkpointing == Checkpointing::Auto &&
-           plan.recomputed_blocks < blocks) {
-      plan = measure(needs, plan.micro_tokens, plan.recomputed_blocks + 1);
-    }
-    shrink_passes_to(1);
-    return plan;
+Index workspace_bytes(const ModelSpec& spec, Index tokens) {
+  Index width = spec.streams.count * spec.hidden;
+  for (const BlockSpec& block : spec.blocks) {
+    const auto widen = [&](const auto& layer) { width = std::max(width, workspace_width(layer)); };
+    std::visit(widen, block.mixer);
+    std::visit(widen, block.feed_forward);
   }
-
-  bool fits(const MemoryNeeds& needs) const { return best(needs).total_bytes <= needs.limit; }
-
-  // Flags under which the run would fit, or nothing.
-  std::string remedy(MemoryNeeds needs) const {
-    std::string flags;
-    if (needs.micro_tokens) {
-      needs.micro_tokens.reset();
-      flags += " --micro-tokens auto";
-      if (fits(needs)) return flags;
-    }
-    if (needs.checkpointing == Checkpointing::Off) {
-      flags += " --checkpointing on";
-      needs.checkpointing = Checkpointing::On;
-      if (fits(needs)) return flags;
-    }
-    needs.checkpointing = Checkpointing::On;
-    Index fitting = 0;
-    Index too_long = std::max(needs.longest_sequence, needs.longest_eval_sequence);
-    while (too_long - fitting > 1) {
-      MemoryNeeds shorter = needs;
-      const Index length = (fitting + too_long) / 2;
-      shorter.longest_sequence = std::min(length, needs.longest_sequence);
-      shorter.longest_eval_sequence = std::min(length, needs.longest_eval_sequence);
-      (fits(shorter) ? fitting : too_long) = length;
-    }
-    return fitting < 2 ? "" : fmt::format("{} --max-length {}", flags, fitting);
-  }
-
- private:
-  static Batch batch_of(Index tokens, Batch batch) {
-    const std::vector<TokenId> sequence(batch.whole_sequences ? tokens : tokens + 1);
-    batch.add_labelled(sequence, sequence);
-    return batch;
-  }
-
-  Index workspace_bytes(Index tokens) const {
-    Index width = spec_.streams.count * spec_.hidden;
-    for (const BlockSpec& block : spec_.blocks) {
-      const auto widen = [&](const auto& layer) {
-        width = std::max(width, workspace_width(layer));
-      };
-      std::visit(widen, block.mixer);
-      std::visit(widen, block.feed_forward);
-    }
-    return storage_bytes(DType::F32, tokens * width);
-  }
-
-  MemoryPlan measure(const MemoryNeeds& needs, Index micro_tokens, int recomputed) const {
-    const Index tokens =
-        std::max(std::min(micro_tokens, needs.step_tokens), needs.longest_sequence);
-    PassMemory pass = decoder_.measure(
-        batch_of(tokens, settings_),
-        {.recomputed_blocks = recomputed, .balance_scale = settings_.whole_sequences ? 1.0F : 0});
-    if (needs.longest_eval_sequence > tokens) {
-      const PassMemory eval = decoder_.measure_score(batch_of(needs.longest_eval_sequence, {}));
-      pass.scratch = std::max(pass.scratch, eval.scratch);
-    }
-    return {micro_tokens, recomputed, pass,
-            kProgramBytes + needs.fixed_bytes + pass.total() + workspace_bytes(tokens)};
-  }
-
-  const ModelSpec& spec_;
-  Decoder& decoder_;
-  const Batch& settings_;
-};
+  return storage_bytes(DType::F32, tokens * width);
+}
 
 }  // namespace
 
@@ -135,15 +55,79 @@ Index pass_size_factor(const ModelSpec& spec) {
   return std::min(factor, kMost);
 }
 
-MemoryPlan plan_memory(const ModelSpec& spec, Decoder& decoder, const Batch& settings,
-                       const MemoryNeeds& needs) {
-  const Planner planner(spec, decoder, settings);
-  const MemoryPlan plan = planner.best(needs);
+MemoryPlan strictest(std::span<const MemoryPlan> plans) {
+  return {std::ranges::min(plans, {}, &MemoryPlan::micro_tokens).micro_tokens,
+          std::ranges::max(plans, {}, &MemoryPlan::recomputed_blocks).recomputed_blocks};
+}
+
+MemoryPlan MemoryPlanner::measure(const MemoryNeeds& needs, Index micro_tokens,
+                                  int recomputed) const {
+  const Index tokens = std::max(std::min(micro_tokens, needs.step_tokens), needs.longest_sequence);
+  PassMemory pass = decoder_.measure(
+      batch_of(tokens, settings_),
+      {.recomputed_blocks = recomputed, .balance_scale = settings_.whole_sequences ? 1.0F : 0});
+  if (needs.longest_eval_sequence > tokens) {
+    const PassMemory eval = decoder_.measure_score(batch_of(needs.longest_eval_sequence, {}));
+    pass.scratch = std::max(pass.scratch, eval.scratch);
+  }
+  return {micro_tokens, recomputed, pass,
+          kProgramBytes + needs.fixed_bytes + needs.passes_in_flight * pass.total() +
+              workspace_bytes(spec_, tokens)};
+}
+
+MemoryPlan MemoryPlanner::best(const MemoryNeeds& needs) const {
+  int recomputed = needs.checkpointing == Checkpointing::Auto ? needs.least_recomputed : 0;
+  if (needs.checkpointing == Checkpointing::On) recomputed = needs.blocks;
+  MemoryPlan plan = measure(needs, needs.micro_tokens.value_or(needs.preferred_tokens), recomputed);
+  const auto shrink_passes_to = [&](Index floor) {
+    while (plan.total_bytes > needs.limit && !needs.micro_tokens &&
+           plan.micro_tokens > std::max(floor, needs.longest_sequence)) {
+      plan = measure(needs, std::max(plan.micro_tokens / 2, needs.longest_sequence),
+                     plan.recomputed_blocks);
+    }
+  };
+  shrink_passes_to(kSmallestEfficientTokens * pass_size_factor(spec_));
+  while (plan.total_bytes > needs.limit && needs.checkpointing == Checkpointing::Auto &&
+         plan.recomputed_blocks < needs.blocks) {
+    plan = measure(needs, plan.micro_tokens, plan.recomputed_blocks + 1);
+  }
+  shrink_passes_to(1);
+  return plan;
+}
+
+// Flags under which the run would fit, or nothing.
+std::string MemoryPlanner::remedy(MemoryNeeds needs) const {
+  std::string flags;
+  if (needs.micro_tokens) {
+    needs.micro_tokens.reset();
+    flags += " --micro-tokens auto";
+    if (fits(needs)) return flags;
+  }
+  if (needs.checkpointing == Checkpointing::Off) {
+    flags += " --checkpointing on";
+    needs.checkpointing = Checkpointing::On;
+    if (fits(needs)) return flags;
+  }
+  needs.checkpointing = Checkpointing::On;
+  Index fitting = 0;
+  Index too_long = std::max(needs.longest_sequence, needs.longest_eval_sequence);
+  while (too_long - fitting > 1) {
+    MemoryNeeds shorter = needs;
+    const Index length = (fitting + too_long) / 2;
+    shorter.longest_sequence = std::min(length, needs.longest_sequence);
+    shorter.longest_eval_sequence = std::min(length, needs.longest_eval_sequence);
+    (fits(shorter) ? fitting : too_long) = length;
+  }
+  return fitting < 2 ? "" : fmt::format("{} --max-length {}", flags, fitting);
+}
+
+MemoryPlan MemoryPlanner::fitting(const MemoryNeeds& needs) const {
+  const MemoryPlan plan = best(needs);
   if (plan.total_bytes <= needs.limit) return plan;
 
   std::string ways =
       fmt::format("It would fit in --memory-limit {}MB", ceil_div(plan.total_bytes, 1'000'000));
-  if (const std::string flags = planner.remedy(needs); !flags.empty()) {
+  if (const std::string flags = remedy(needs); !flags.empty()) {
     ways += ", or in this much with" + flags;
   } else {
     ways += needs.full_tuning
@@ -154,7 +138,7 @@ MemoryPlan plan_memory(const ModelSpec& spec, Decoder& decoder, const Batch& set
       "this run needs {} of memory, of which {} for weights and optimizer state and {} for "
       "activations, but has {}. {}",
       format_bytes_rounded_up(plan.total_bytes), format_bytes(needs.fixed_bytes),
-      format_bytes(plan.pass.total()), format_bytes(needs.limit), ways);
+      format_bytes(needs.passes_in_flight * plan.pass.total()), format_bytes(needs.limit), ways);
 }
 
 }  // namespace graft

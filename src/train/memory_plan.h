@@ -7,11 +7,17 @@
 
 namespace graft {
 
-/// What a run asks of memory.
+/// Below this, smaller passes cost more time than recomputing does.
+inline constexpr Index kSmallestEfficientTokens = 128;
+
+/// What a run asks of one rank's memory.
 struct MemoryNeeds {
   Index limit = 0;
   /// Weights and optimizer state.
   Index fixed_bytes = 0;
+  /// Of this rank's stage.
+  int blocks = 0;
+  int passes_in_flight = 1;
   Index longest_sequence = 0;
   Index longest_eval_sequence = 0;
   /// No step has more tokens.
@@ -36,10 +42,31 @@ struct MemoryPlan {
 /// well.
 Index pass_size_factor(const ModelSpec& spec);
 
-/// The fastest plan that fits: smaller passes first, then recomputing as few blocks as will do.
-/// Throws InputError, saying what would fit, if none does. `settings` is an empty batch, as the run
-/// will fill it.
-MemoryPlan plan_memory(const ModelSpec& spec, Decoder& decoder, const Batch& settings,
-                       const MemoryNeeds& needs);
+/// The smallest passes and the most recomputing among them.
+MemoryPlan strictest(std::span<const MemoryPlan> plans);
+
+/// Rehearses passes, to find how much memory they take.
+class MemoryPlanner {
+ public:
+  /// `settings` is an empty batch, as the run will fill it.
+  MemoryPlanner(const ModelSpec& spec, Decoder& decoder, Batch settings)
+      : spec_(spec), decoder_(decoder), settings_(std::move(settings)) {}
+
+  /// The fastest plan that fits: smaller passes first, then recomputing as few blocks as will do.
+  /// If none does, the smallest.
+  MemoryPlan best(const MemoryNeeds& needs) const;
+  /// The same, but throws InputError, saying what would fit, if none does.
+  MemoryPlan fitting(const MemoryNeeds& needs) const;
+
+  MemoryPlan measure(const MemoryNeeds& needs, Index micro_tokens, int recomputed) const;
+
+ private:
+  bool fits(const MemoryNeeds& needs) const { return best(needs).total_bytes <= needs.limit; }
+  std::string remedy(MemoryNeeds needs) const;
+
+  const ModelSpec& spec_;
+  Decoder& decoder_;
+  Batch settings_;
+};
 
 }  // namespace graft

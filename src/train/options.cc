@@ -56,6 +56,7 @@ void check_ranges(const TrainOptions& options) {
   require_share(options.eval_fraction, "--eval-fraction");
   require_count(options.eval_every, "--eval-every");
   require_count(options.save_every, "--save-every");
+  require(options.parallel.rank_timeout >= 2, "--rank-timeout", "2 seconds or more");
 }
 
 void check_combinations(const TrainOptions& options) {
@@ -89,14 +90,18 @@ void check_combinations(const TrainOptions& options) {
   if (options.eval_data == "-" && options.data.path == "-") {
     fail_input("standard input cannot be both the data and --eval-data");
   }
-  if (options.output.empty()) fail_input("name a folder for the result with -o");
 }
 
 }  // namespace
 
-void check_options(const TrainOptions& options) {
+void check_settings(const TrainOptions& options) {
   check_ranges(options);
   check_combinations(options);
+}
+
+void check_options(const TrainOptions& options) {
+  check_settings(options);
+  if (options.output.empty()) fail_input("name a folder for the result with -o");
 }
 
 void check_options_fit(const TrainOptions& options, const Checkpoint& model,
@@ -174,6 +179,32 @@ Json fixed_settings(const TrainOptions& options) {
       options.router_aux_loss > 0 ? Json(options.router_aux_loss) : Json();
   settings["moe-combine-gradient"] =
       options.moe_combine_gradient == MoeCombineGradientStrategy::Plane ? Json("plane") : Json();
+  return settings;
+}
+
+Json shared_settings(const TrainOptions& options) {
+  const auto if_any = [](const auto& value) { return value ? Json(*value) : Json(); };
+  const auto name = [](auto choice, std::initializer_list<const char*> names) {
+    return std::data(names)[static_cast<std::size_t>(choice)];
+  };
+  const ParallelOptions& parallel = options.parallel;
+  Json settings = fixed_settings(options);
+  settings.update(Json{{"steps", if_any(options.steps)},
+                       {"epochs", if_any(options.epochs)},
+                       {"micro-tokens", if_any(options.micro_tokens)},
+                       {"checkpointing", name(options.checkpointing, {"auto", "on", "off"})},
+                       {"eval-every", if_any(options.eval_every)},
+                       {"save-every", if_any(options.save_every)},
+                       {"resume", options.resume},
+                       {"shard", name(parallel.shard, {"full", "grad-op", "none", "hybrid"})},
+                       {"shard-group", if_any(parallel.shard_group)},
+                       {"tensor-parallel", parallel.tensor_parallel},
+                       {"expert-parallel", parallel.expert_parallel},
+                       {"pipeline-parallel", parallel.pipeline_parallel},
+                       {"limit-all-gathers", parallel.memory.limit_all_gathers},
+                       {"use-orig-params", parallel.memory.use_orig_params},
+                       {"offload-to-cpu", parallel.memory.offload_to_cpu},
+                       {"keep-partial-output", parallel.keep_partial_output}});
   return settings;
 }
 

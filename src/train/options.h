@@ -8,6 +8,8 @@ namespace graft {
 
 /// Throws InputError for a value that is out of range, or that could have no effect.
 void check_options(const TrainOptions& options);
+/// The same without the files, which a plan does not need.
+void check_settings(const TrainOptions& options);
 /// The same for what depends on the model, and on the adapter if there is one.
 void check_options_fit(const TrainOptions& options, const Checkpoint& model,
                        const AdapterData* adapter, Reporter& reporter);
@@ -18,5 +20,7 @@ NewAdapter new_adapter_settings(const TrainOptions& options);
 
 /// The options that decide a run's result and so cannot change when it resumes, by flag.
 Json fixed_settings(const TrainOptions& options);
+/// Those, and the others that must be the same on all ranks.
+Json shared_settings(const TrainOptions& options);
 
 }  // namespace graft

@@ -1,91 +1,57 @@
 #pragma once
 
-#include <string>
+#include <array>
 #include <vector>
 
 #include "graft/train_options.h"
-#include "lora/adapter.h"
-#include "model/weights.h"
+#include "parallel/rank_weights.h"
 
 namespace graft {
 
-/// The weights that train, with their gradients and the optimizer's state. Each is one flat f32
-/// vector, so that a norm or an update is one operation.
+/// What a run keeps for each trained value, beside its gradient.
+enum class Quantity : std::uint8_t { Value, FirstMoment, SecondMoment };
+
+/// The optimizer, over one rank's shard of the trained values.
 class Parameters {
  public:
-  /// What trains of `adapter` or, if that is null, all of `model`. Takes no memory yet, but marks
-  /// them in `weights`, so that passes can be measured. The arguments must outlive it.
-  Parameters(const Checkpoint& model, const AdapterData* adapter, Optimizer optimizer,
-             Weights& weights, Backend& backend);
+  /// Takes no memory yet. `home` holds the shard.
+  Parameters(RankWeights& weights, Optimizer optimizer, Backend& home);
 
-  Index count() const { return count_; }
-  Index memory_bytes() const { return bytes_per_vector() * (has_moments_ ? 4 : 2); }
-  Index save_bytes() const { return memory_bytes() - bytes_per_vector(); }
+  /// SGD has no moments.
+  std::span<const Quantity> quantities() const;
+  Index moment_bytes() const;
+  std::span<const TensorPiece> pieces() const { return weights_.pieces(); }
 
-  /// Takes the memory, with the values that the model or the adapter holds.
+  /// After the weights have their memory. The moments start at zero.
   void allocate();
+  void read(Quantity quantity, const TensorSource& source);
+  /// In host memory, until the next update. The pieces say what lies where.
+  Buffer view(Quantity quantity) const { return home_.view(vector_of(quantity)); }
+  /// The same as whole tensors, for a rank that is alone.
+  TensorSource whole(Quantity quantity) const;
 
-  double gradient_norm();
+  /// Over the pieces that this rank owns.
+  double squared_gradient_norm();
   bool values_are_finite();
   void clear_gradient();
 
-  /// `rule` has the numbers of the step. Its weight decay skips biases, norms, and what
-  /// never gets a gradient.
+  /// `rule` has the numbers of the step.
   void update(Update rule);
 
-  /// The present values, which last until the next update.
-  AdapterData as_adapter();
-  std::vector<ModuleTensors> as_model();
-
-  /// AdamW's moments. SGD has none, and no file.
-  void write_moments(const Path& file);
-  void read_moments(const Path& file);
-
  private:
-  enum class Part : std::uint8_t { Weight, Bias, LoraA, LoraB };
+  const Matrix& vector_of(Quantity quantity) const;
+  double sum_squares(const Matrix& vector, std::span<const Range> ranges);
 
-  struct Entry {
-    ModuleId module = 0;
-    Part part = Part::Weight;
-    StoredTensor initial;
-    /// If not empty, they hold the rows of `initial`.
-    std::span<const StoredTensor> parts;
-    Index offset = 0;
-    /// It is tied to an earlier entry, whose memory it shares.
-    bool tied = false;
-
-    std::span<const StoredTensor> pieces() const {
-      return parts.empty() ? std::span(&initial, 1) : parts;
-    }
-  };
-
-  void list_entries();
-  void lay_out();
-  void bind(std::byte* values, std::byte* gradients);
-  bool decays(const Entry& entry) const;
-  std::string name_of(const Entry& entry) const;
-  Index bytes_per_vector() const { return storage_bytes(DType::F32, length_); }
-  double norm_of(const Matrix& vector);
-  void load(std::span<const StoredTensor> pieces, const Entry& entry, const Matrix& vector);
-  StoredTensor tensor_of(const Entry& entry, const Buffer& host) const;
-
-  const Checkpoint& model_;
-  const AdapterData* adapter_;
+  RankWeights& weights_;
   bool has_moments_;
-  Weights& weights_;
-  Backend& backend_;
-  std::vector<Entry> entries_;
-  Index count_ = 0;
-  /// With padding. Those that decay come first.
-  Index length_ = 0;
-  Index decayed_length_ = 0;
+  Backend& home_;
+  std::vector<Range> owned_;
+  std::vector<Range> decaying_;
+  std::vector<Range> not_decaying_;
   std::vector<Buffer> buffers_;
-  Matrix values_;
-  Matrix gradient_;
-  Matrix first_moment_;
-  Matrix second_moment_;
-  Matrix sum_;
-  Buffer host_values_;
+  std::array<Matrix, 2> moments_;
+  Matrix sums_;
+  std::vector<float> host_sums_;
 };
 
 }  // namespace graft

@@ -132,6 +132,8 @@ Path RunFolder::save_path(std::int64_t step) const {
   return path_ / kSaves / fmt::format("{}{}", kSavePrefix, step);
 }
 
+Path RunFolder::draft_path(std::int64_t step) const { return unfinished(save_path(step)); }
+
 std::vector<std::int64_t> RunFolder::saved_steps() const {
   std::vector<std::int64_t> steps;
   for (const Path& entry : entries_of(path_ / kSaves)) {
@@ -222,30 +224,34 @@ void RunFolder::log(const StepMetrics& metrics) {
   const auto if_any = [&](const char* key, std::optional<double> value) {
     return value ? fmt::format(R"(, "{}": {})", key, number(*value)) : "";
   };
+  const std::string transfers =
+      metrics.received_bytes ? fmt::format(R"(, "received_bytes": {})", *metrics.received_bytes) +
+                                   if_any("wait_seconds", metrics.wait_seconds)
+                             : "";
   const std::string line = fmt::format(
       R"({{"step": {}, "loss": {}, "grad_norm": {}, "lr": {}, "samples": {}, "tokens": {}, )"
       R"("target_tokens": {}, "seconds": {}{}}})"
       "\n",
       metrics.step, number(metrics.loss), number(metrics.grad_norm), number(metrics.learning_rate),
       metrics.samples, metrics.tokens, metrics.target_tokens, number(metrics.seconds),
-      if_any("aux_loss", metrics.aux_loss) + if_any("eval_loss", metrics.eval_loss));
+      if_any("aux_loss", metrics.aux_loss) + if_any("eval_loss", metrics.eval_loss) + transfers);
   write_all(metrics_, std::as_bytes(std::span(line)), path_ / kMetrics);
 }
 
-void RunFolder::save(std::int64_t step, FunctionRef<void(const Path&)> write) {
+void RunFolder::begin_save(std::int64_t step) {
   if (metrics_ && ::fsync(metrics_.get()) != 0) {
     fail("cannot write {}: {}", (path_ / kMetrics).string(), errno_text());
   }
-  const Path draft = unfinished(save_path(step));
-  try {
-    make_folder(draft);
-    write(draft);
-    rename_durably(draft, save_path(step));
-  } catch (...) {
-    std::error_code ignored;
-    fs::remove_all(draft, ignored);
-    throw;
-  }
+  make_folder(draft_path(step));
+}
+
+void RunFolder::discard_draft(std::int64_t step) const {
+  std::error_code ignored;
+  fs::remove_all(draft_path(step), ignored);
+}
+
+void RunFolder::commit_save(std::int64_t step) {
+  rename_durably(draft_path(step), save_path(step));
   const std::vector<std::int64_t> steps = saved_steps();
   for (std::size_t i = 0; i + kSavesKept < steps.size(); ++i) remove_save(save_path(steps[i]));
 }

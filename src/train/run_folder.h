@@ -3,7 +3,6 @@
 #include <vector>
 
 #include "base/file.h"
-#include "base/function_ref.h"
 #include "graft/reporter.h"
 #include "graft/train_options.h"
 
@@ -19,10 +18,13 @@ class RunFolder {
   /// Changes nothing. Throws InputError if the folder holds what the options do not allow to be
   /// replaced, or is one of the run's inputs.
   RunFolder(const TrainOptions& options, const Path& model);
+  /// For the ranks after the first, which only need its paths.
+  explicit RunFolder(Path path) : path_(std::move(path)) {}
 
   const Path& path() const { return path_; }
   Path record_path() const { return path_ / "run.json"; }
   Path save_path(std::int64_t step) const;
+  Path draft_path(std::int64_t step) const;
 
   /// The step of the save to go on from, or 0.
   std::int64_t resumed_step() const { return resumed_step_; }
@@ -35,8 +37,10 @@ class RunFolder {
 
   void log(const StepMetrics& metrics);
 
-  /// Has `write` fill a folder, which then becomes the step's save. The two newest stay.
-  void save(std::int64_t step, FunctionRef<void(const Path&)> write);
+  /// A save is written into its draft, and counts once it is committed. The two newest stay.
+  void begin_save(std::int64_t step);
+  void commit_save(std::int64_t step);
+  void discard_draft(std::int64_t step) const;
 
  private:
   void lock();

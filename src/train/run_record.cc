@@ -19,7 +19,7 @@ const char* precision_name(Precision precision) {
   return precision == Precision::BF16 ? "bf16" : "f32";
 }
 
-void check_settings(const Json& saved, const TrainOptions& options, const Path& file) {
+void check_same_settings(const Json& saved, const TrainOptions& options, const Path& file) {
   const Json settings = fixed_settings(options);
   for (const auto& [flag, value] : settings.items()) {
     const Json before = saved.value(flag, Json());
@@ -42,7 +42,7 @@ RunRecord RunRecord::read(const Path& file, const TrainOptions& options) try {
     fail_input("{} has format {}, and this release reads format {}; use a newer one", file.string(),
                dump_json(json.at("format")), kFormat);
   }
-  check_settings(json.at("settings"), options, file);
+  check_same_settings(json.at("settings"), options, file);
   const Json& chosen = json.at("chosen");
   RunRecord record = {
       .model = json.at("model"),
@@ -52,7 +52,8 @@ RunRecord RunRecord::read(const Path& file, const TrainOptions& options) try {
       .steps = json.at("steps"),
       .precision = chosen.at("precision") == "bf16" ? Precision::BF16 : Precision::F32,
       .micro_tokens = chosen.at("micro-tokens"),
-      .recomputed_blocks = chosen.at("recomputed-blocks")};
+      .recomputed_blocks = chosen.at("recomputed-blocks"),
+      .layout = chosen.value("layout", "")};
   if (record.micro_tokens < 1 || record.recomputed_blocks < 0) {
     fail_input("{} is damaged: its memory plan is out of range", file.string());
   }
@@ -79,18 +80,19 @@ void RunRecord::write(const Path& file, const TrainOptions& options) const {
   if (data.skip_bad_rows) inputs["skip-bad-rows"] = true;
   if (data.max_length) inputs["max-length"] = *data.max_length;
 
-  const Json json = {{"format", kFormat},
-                     {"model", model},
-                     {"model_fingerprint", hex(model_fingerprint)},
-                     {"inputs", inputs},
-                     {"data_fingerprint", hex(data_fingerprint)},
-                     {"unix_time", unix_time},
-                     {"steps", steps},
-                     {"settings", fixed_settings(options)},
-                     {"chosen",
-                      {{"precision", precision_name(precision)},
-                       {"micro-tokens", micro_tokens},
-                       {"recomputed-blocks", recomputed_blocks}}}};
+  Json json = {{"format", kFormat},
+               {"model", model},
+               {"model_fingerprint", hex(model_fingerprint)},
+               {"inputs", inputs},
+               {"data_fingerprint", hex(data_fingerprint)},
+               {"unix_time", unix_time},
+               {"steps", steps},
+               {"settings", fixed_settings(options)},
+               {"chosen",
+                {{"precision", precision_name(precision)},
+                 {"micro-tokens", micro_tokens},
+                 {"recomputed-blocks", recomputed_blocks}}}};
+  if (!layout.empty()) json["chosen"]["layout"] = layout;
   write_file_atomically(file, dump_json(json, 2) + "\n");
 }
 
@@ -116,7 +118,11 @@ void RunRecord::check_continues(const RunRecord& earlier, const Path& folder,
     reporter.warning(fmt::format("--precision changes from {} to {}, which changes rounding",
                                  precision_name(earlier.precision), precision_name(precision)));
   }
-  if (micro_tokens != earlier.micro_tokens) {
+  if (layout != earlier.layout) {
+    const auto shown = [](const std::string& own) { return own.empty() ? "one process" : own; };
+    reporter.warning(fmt::format("the ranks change from {} to {}, which changes rounding",
+                                 shown(earlier.layout), shown(layout)));
+  } else if (micro_tokens != earlier.micro_tokens) {
     reporter.warning(fmt::format("--micro-tokens changes from {} to {}, which changes rounding",
                                  earlier.micro_tokens, micro_tokens));
   }

@@ -23,6 +23,8 @@ struct RunRecord {
   Precision precision = Precision::F32;
   std::int64_t micro_tokens = 0;
   int recomputed_blocks = 0;
+  /// Empty for one process.
+  std::string layout;
 
   /// Throws InputError if the file is damaged, or if `options` would not continue the same run.
   static RunRecord read(const Path& file, const TrainOptions& options);

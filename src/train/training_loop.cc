@@ -1,10 +1,11 @@
 #include "train/training_loop.h"
 
+#include <algorithm>
 #include <cmath>
+#include <utility>
 
 #include "base/hash.h"
 #include "base/machine.h"
-#include "infer/scoring.h"
 #include "train/options.h"
 
 namespace graft {
@@ -15,10 +16,6 @@ std::int64_t share_of(double share, std::int64_t count) {
   constexpr double kMost = 1e15;
   return static_cast<std::int64_t>(std::min(std::ceil(share * static_cast<double>(count)), kMost));
 }
-
-// Each pass packs the weights anew. From these sizes on that is little beside the products, which
-// in bf16 take half the time.
-Index fastest_pass_tokens(DType compute) { return compute == DType::F32 ? 512 : 1024; }
 
 LearningRate make_schedule(const TrainOptions& options, std::int64_t steps_per_epoch) {
   const std::int64_t steps =
@@ -44,62 +41,61 @@ RowList TrainingLoop::split_rows(const TrainOptions& options, const Dataset& dat
   return rows;
 }
 
-TrainingLoop::TrainingLoop(const TrainOptions& options, const Checkpoint& model,
-                           const AdapterData* adapter, const Dataset& data,
-                           const Dataset* eval_data, Backend& backend)
+TrainingLoop::TrainingLoop(const TrainOptions& options, const TrainedTensors& tensors,
+                           const Dataset& data, const Dataset* eval_data, World& world,
+                           const Mesh& mesh, Memories memories)
     : options_(options),
-      model_(model),
-      compute_(backend.compute_type()),
       data_(data),
       eval_data_(eval_data != nullptr ? *eval_data : data),
+      world_(world),
+      mesh_(mesh),
       order_(split_rows(options, data, eval_data, eval_rows_), options.batch_size, options.shuffle,
              options.seed),
       rate_(make_schedule(options, order_.steps_per_epoch())),
-      weights_(Weights::load(model, adapter, backend)),
-      parameters_(model, adapter, options.optimizer, weights_, backend),
-      decoder_(model.spec(), weights_, backend) {
-  batch_.dropout = static_cast<float>(options.dropout);
-  batch_.whole_sequences = options.router_aux_loss > 0;
-}
+      model_(options, tensors, mesh, memories) {}
 
-MemoryPlan TrainingLoop::plan(const std::optional<MemoryPlan>& earlier) {
+const MemoryPlan& TrainingLoop::plan(const std::optional<MemoryPlan>& earlier) {
   const RowSize all = total_size(data_, order_.rows());
   Index largest_row = 0;
   for (const std::int64_t row : order_.rows()) {
     largest_row = std::max(largest_row, data_.size(row).tokens);
   }
-  const bool full = options_.method == Method::Full;
-  // An adapter's starting values stay in memory, as the base does. Full tuning lets go of all
-  // that is mapped.
-  const Index stored_bytes =
-      full ? model_.copied_bytes()
-           : model_.weight_bytes() + storage_bytes(DType::F32, parameters_.count());
-  const MemoryNeeds needs = {
-      .limit = options_.memory_limit ? *options_.memory_limit : available_memory(),
-      .fixed_bytes = stored_bytes + parameters_.memory_bytes(),
+  const Workload workload = {
       .longest_sequence = all.longest_sequence,
       .longest_eval_sequence = total_size(eval_data_, eval_rows_).longest_sequence,
-      .step_tokens = std::min(all.tokens, largest_row * options_.batch_size),
-      .micro_tokens = options_.micro_tokens,
-      .preferred_tokens = earlier ? earlier->micro_tokens
-                                  : fastest_pass_tokens(compute_) * pass_size_factor(model_.spec()),
-      .checkpointing = options_.checkpointing,
-      .least_recomputed = earlier ? earlier->recomputed_blocks : 0,
-      .full_tuning = full};
-  pass_tokens_ = needs.step_tokens;
-  return plan_memory(model_.spec(), decoder_, batch_, needs);
+      .step_tokens =
+          std::min(all.tokens, largest_row * ceil_div(options_.batch_size, mesh_.data.size))};
+  const Index limit = options_.memory_limit ? *options_.memory_limit
+                                            : available_memory() / world_.neighbours().ranks;
+  const MemoryNeeds needs = model_.needs(workload, limit, earlier);
+  world_.together([&] { plan_ = model_.planner().fitting(needs); });
+  const MemoryPlan agreed = strictest(gather_values(world_.group(), plan_));
+  plan_ = model_.planner().measure(needs, agreed.micro_tokens, agreed.recomputed_blocks);
+  pass_tokens_ = std::min(workload.step_tokens, plan_.micro_tokens);
+  return plan_;
 }
 
-void TrainingLoop::start(const MemoryPlan& plan) {
-  plan_ = plan;
-  pass_tokens_ = std::min(pass_tokens_, plan.micro_tokens);
-  parameters_.allocate();
-  decoder_.reserve(plan.pass);
+std::size_t TrainingLoop::cut_passes(const Dataset& data, std::span<const std::int64_t> rows,
+                                     Batch batch, std::uint64_t key) {
+  passes_ = 0;
+  const RowList own = deal_rows(data, rows, mesh_.data.size, mesh_.data.rank);
+  for_each_pass(data, own, pass_tokens_, key, batch, [&] {
+    if (passes_ == batches_.size()) batches_.emplace_back();
+    batches_[passes_++] = batch;
+  });
+  return std::ranges::max(gather_values(mesh_.data, passes_));
 }
 
-std::optional<StepMetrics> TrainingLoop::step(std::int64_t number,
-                                              FunctionRef<bool(double)> go_on) {
-  const std::span<const std::int64_t> rows = order_.rows_of_step(number - 1);
+void TrainingLoop::count(std::size_t pass, std::span<const float> logprobs, Tally& tally) const {
+  for (std::size_t i = 0; i < logprobs.size(); ++i) {
+    if (!model_.weights.share().vocabulary.contains(batches_[pass].labels[i])) continue;
+    tally.loss_sum -= logprobs[i];
+    ++tally.samples;
+  }
+}
+
+TrainingLoop::Tally TrainingLoop::run_passes(std::span<const std::int64_t> rows,
+                                             std::int64_t number, FunctionRef<bool(double)> go_on) {
   const RowSize size = total_size(data_, rows);
   const BackwardSettings backward = {
       .loss_scale = 1 / static_cast<float>(size.targets),
@@ -108,62 +104,126 @@ std::optional<StepMetrics> TrainingLoop::step(std::int64_t number,
           options_.moe_combine_gradient.value_or(MoeCombineGradientStrategy::Serial),
       .balance_scale =
           static_cast<float>(options_.router_aux_loss / static_cast<double>(size.tokens))};
-  const std::uint64_t dropout_key = derive_key(hash_text("dropout", options_.seed), number);
-  double loss_sum = 0;
-  double balance_sum = 0;
-  double tokens_done = 0;
-  bool abandoned = false;
+  const TransferTotals before = world_.totals();
+  const std::size_t passes = cut_passes(data_, rows, model_.empty_batch(),
+                                        derive_key(hash_text("dropout", options_.seed), number));
+  Tally tally;
+  partial_output_.clear();
+  const auto on_forward = [&](std::size_t pass, auto logprobs, const Decoder& decoder) {
+    count(pass, logprobs, tally);
+    if (mesh_.tensor.rank == 0) tally.balance_sum += decoder.balance_loss();
+    std::ranges::copy(decoder.partial_output(), std::back_inserter(partial_output_));
+    if (pass + 1 < passes && !tally.abandoned) {
+      tally.abandoned = !go_on(static_cast<double>(pass + 1) / static_cast<double>(passes));
+    }
+    return !tally.abandoned || !world_.group().alone();
+  };
+  model_.pipeline.train(std::span(batches_).first(passes_), passes, backward, on_forward);
+  tally.squared_norm = model_.parameters.squared_gradient_norm();
+  tally.transfers = {world_.totals().received_bytes - before.received_bytes,
+                     world_.totals().wait_seconds - before.wait_seconds};
+  return tally;
+}
+
+// A tensor shard takes in all the stages and all the rows.
+void TrainingLoop::gather_shard_results(std::span<const Tally> tallies) {
+  const std::size_t shards = mesh_.tensor.size;
+  const std::span<const std::byte> own = std::as_bytes(std::span(partial_output_));
+  const std::vector<std::byte> outputs =
+      own.empty() ? std::vector<std::byte>()
+                  : gather_bytes(mesh_.tensor, own, std::vector<Index>(shards, std::ssize(own)));
+  shard_results_.clear();
+  for (std::size_t shard = 0; shard < shards; ++shard) {
+    Tally sum;
+    for (std::size_t rank = shard; rank < tallies.size(); rank += shards) {
+      sum.loss_sum += tallies[rank].loss_sum;
+      sum.samples += tallies[rank].samples;
+      sum.squared_norm += tallies[rank].squared_norm;
+    }
+    std::vector<float> output(partial_output_.size());
+    std::ranges::copy(std::span(outputs).subspan(shard * own.size(), own.size()),
+                      reinterpret_cast<std::byte*>(output.data()));
+    const double loss = sum.loss_sum / std::max(static_cast<double>(sum.samples), 1.0);
+    shard_results_.push_back({std::move(output), static_cast<float>(loss),
+                              static_cast<float>(std::sqrt(sum.squared_norm)), sum.samples});
+  }
+}
+
+std::optional<StepMetrics> TrainingLoop::step(std::int64_t number,
+                                              FunctionRef<bool(double)> go_on) {
+  const std::span<const std::int64_t> rows = order_.rows_of_step(number - 1);
+  std::vector<Tally> tallies;
   try {
-    for_each_pass(data_, rows, pass_tokens_, dropout_key, batch_, [&] {
-      if (tokens_done > 0 && !abandoned) {
-        abandoned = !go_on(tokens_done / static_cast<double>(size.tokens));
-      }
-      if (abandoned) return;
-      for (const float logprob : decoder_.train(batch_, backward)) loss_sum -= logprob;
-      balance_sum += decoder_.balance_loss();
-      tokens_done += static_cast<double>(batch_.size());
-    });
+    tallies = gather_values(world_.group(), run_passes(rows, number, go_on));
   } catch (...) {
-    parameters_.clear_gradient();
+    model_.parameters.clear_gradient();
     throw;
   }
-  if (abandoned) {
-    parameters_.clear_gradient();
+  if (std::ranges::any_of(tallies, &Tally::abandoned)) {
+    model_.parameters.clear_gradient();
     return std::nullopt;
   }
-
+  gather_shard_results(tallies);
+  const ShardStepResult whole = combine(shard_results_);
+  const RowSize size = total_size(data_, rows);
+  ensure(std::cmp_equal(whole.samples, size.targets), "each trained token to count once");
   StepMetrics metrics = {.step = number,
-                         .loss = loss_sum / static_cast<double>(size.targets),
-                         .grad_norm = parameters_.gradient_norm(),
+                         .loss = whole.loss,
+                         .grad_norm = whole.grad_norm,
                          .learning_rate = rate_.after(number - 1),
                          .samples = std::ssize(rows),
                          .tokens = size.tokens,
                          .target_tokens = size.targets};
-  if (options_.router_aux_loss > 0)
-    metrics.aux_loss = balance_sum / static_cast<double>(size.tokens);
-  if (!std::isfinite(metrics.loss + metrics.grad_norm)) {
-    parameters_.clear_gradient();
-    return metrics;
+  for (const Tally& tally : tallies) {
+    if (options_.router_aux_loss > 0) {
+      metrics.aux_loss =
+          metrics.aux_loss.value_or(0) + tally.balance_sum / static_cast<double>(size.tokens);
+    }
+    if (tallies.size() == 1) continue;
+    metrics.received_bytes =
+        std::max(metrics.received_bytes.value_or(0), tally.transfers.received_bytes);
+    metrics.wait_seconds = std::max(metrics.wait_seconds.value_or(0), tally.transfers.wait_seconds);
   }
+  update(metrics);
+  return metrics;
+}
+
+void TrainingLoop::update(const StepMetrics& metrics) {
+  if (!std::isfinite(metrics.loss + metrics.grad_norm)) return model_.parameters.clear_gradient();
   // PyTorch's clip_grad_norm_ adds this much to the norm.
   constexpr double kNormPadding = 1e-6;
   const double clipping =
       options_.clip > 0 ? std::min(options_.clip / (metrics.grad_norm + kNormPadding), 1.0) : 1;
-  parameters_.update({.gradient_scale = static_cast<float>(clipping),
-                      .learning_rate = metrics.learning_rate,
-                      .weight_decay = options_.weight_decay,
-                      .beta1 = options_.beta1,
-                      .beta2 = options_.beta2,
-                      .epsilon = options_.epsilon,
-                      .step = number});
-  return metrics;
+  model_.parameters.update({.gradient_scale = static_cast<float>(clipping),
+                            .learning_rate = metrics.learning_rate,
+                            .weight_decay = options_.weight_decay,
+                            .beta1 = options_.beta1,
+                            .beta2 = options_.beta2,
+                            .epsilon = options_.epsilon,
+                            .step = metrics.step});
 }
 
 double TrainingLoop::validation_loss(Reporter& reporter) {
-  double done = 0;
-  return score_rows(decoder_, eval_data_, eval_rows_, pass_tokens_, [&](auto /*logprobs*/) {
-    reporter.progress("Validating", ++done, static_cast<double>(eval_rows_.size()), "");
-  });
+  // The passes of this many rows are in memory at once.
+  const Index chunk = Index{256} * mesh_.data.size;
+  const auto all = static_cast<double>(eval_rows_.size());
+  Tally tally;
+  for (Index first = 0; first < std::ssize(eval_rows_); first += chunk) {
+    const Index rows = std::min(chunk, std::ssize(eval_rows_) - first);
+    const std::size_t passes =
+        cut_passes(eval_data_, std::span(eval_rows_).subspan(first, rows), {}, 0);
+    const auto on_forward = [&](std::size_t pass, auto logprobs, const Decoder& /*decoder*/) {
+      count(pass, logprobs, tally);
+      const auto done = first + rows * static_cast<Index>(pass) / static_cast<Index>(passes);
+      reporter.progress("Validating", static_cast<double>(done), all, "");
+      return true;
+    };
+    model_.pipeline.score(std::span(batches_).first(passes_), passes, on_forward);
+  }
+  reporter.progress("Validating", all, all, "");
+  double sum = 0;
+  for (const double own : gather_values(world_.group(), tally.loss_sum)) sum += own;
+  return sum / static_cast<double>(total_size(eval_data_, eval_rows_).targets);
 }
 
 }  // namespace graft

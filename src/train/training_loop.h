@@ -1,58 +1,80 @@
 #pragma once
 
+#include "comm/world.h"
 #include "data/batching.h"
-#include "graft/train_options.h"
-#include "model/decoder.h"
-#include "train/memory_plan.h"
-#include "train/parameters.h"
+#include "train/rank_model.h"
 #include "train/schedule.h"
 
 namespace graft {
 
-/// The arithmetic of a run: its steps and its validation. It writes no files.
+/// The arithmetic of a run: its steps and its validation. It writes no files. Every rank has all
+/// the rows, and takes its share of each step's.
 class TrainingLoop {
  public:
-  /// `adapter` is null for full tuning, and `eval_data` unless a file of it was given. All must
-  /// outlive the loop, which takes no memory for the model before `start`.
-  TrainingLoop(const TrainOptions& options, const Checkpoint& model, const AdapterData* adapter,
-               const Dataset& data, const Dataset* eval_data, Backend& backend);
+  /// `eval_data` is null unless a file of it was given. All must outlive the loop. Making it
+  /// involves no other rank, and takes no memory for the model.
+  TrainingLoop(const TrainOptions& options, const TrainedTensors& tensors, const Dataset& data,
+               const Dataset* eval_data, World& world, const Mesh& mesh, Memories memories);
 
   std::int64_t total_steps() const { return rate_.total_steps; }
   std::int64_t warmup_steps() const { return rate_.warmup_steps; }
   std::int64_t steps_per_epoch() const { return order_.steps_per_epoch(); }
   std::int64_t training_rows() const { return std::ssize(order_.rows()); }
   std::int64_t validation_rows() const { return std::ssize(eval_rows_); }
-  Parameters& parameters() { return parameters_; }
+  RankModel& model() { return model_; }
 
-  /// Keeps a resumed run's `earlier` plan if that fits. Throws InputError if none does.
-  MemoryPlan plan(const std::optional<MemoryPlan>& earlier);
-  void start(const MemoryPlan& plan);
+  /// Settles on passes that every rank has room for, and gives this rank's memory with those. Keeps
+  /// a resumed run's `earlier` plan if that fits. Throws InputError on all ranks if none does.
+  const MemoryPlan& plan(const std::optional<MemoryPlan>& earlier);
 
   /// Takes the step with this number, from 1. If its loss or its gradient is not finite, the
   /// metrics say so and the weights stay as they were. They also do, and there are no metrics, if
-  /// `go_on`, which gets the share done between passes, says no.
+  /// `go_on`, which gets the share done between passes, says no on any rank.
   std::optional<StepMetrics> step(std::int64_t number, FunctionRef<bool(double)> go_on);
+
+  /// The latest step's, for each rank of this one's tensor group.
+  std::span<const ShardStepResult> shard_results() const { return shard_results_; }
 
   double validation_loss(Reporter& reporter);
 
  private:
+  /// What one rank adds to a step's figures.
+  struct Tally {
+    double loss_sum = 0;
+    std::size_t samples = 0;
+    double squared_norm = 0;
+    double balance_sum = 0;
+    bool abandoned = false;
+    TransferTotals transfers;
+  };
+
   static RowList split_rows(const TrainOptions& options, const Dataset& data,
                             const Dataset* eval_data, RowList& eval_rows);
+  /// Fills `batches_` with this rank's passes, and gives the most that any rank has.
+  std::size_t cut_passes(const Dataset& data, std::span<const std::int64_t> rows, Batch batch,
+                         std::uint64_t key);
+  void count(std::size_t pass, std::span<const float> logprobs, Tally& tally) const;
+  Tally run_passes(std::span<const std::int64_t> rows, std::int64_t number,
+                   FunctionRef<bool(double)> go_on);
+  void gather_shard_results(std::span<const Tally> tallies);
+  void update(const StepMetrics& metrics);
 
   const TrainOptions& options_;
-  const Checkpoint& model_;
-  DType compute_;
   const Dataset& data_;
   const Dataset& eval_data_;
+  World& world_;
+  const Mesh& mesh_;
   RowList eval_rows_;
   RowOrder order_;
   LearningRate rate_;
-  Weights weights_;
-  Parameters parameters_;
-  Decoder decoder_;
+  RankModel model_;
   MemoryPlan plan_;
   Index pass_tokens_ = 0;
-  Batch batch_;
+  /// Only the first `passes_` are in use; the others keep their memory.
+  std::vector<Batch> batches_;
+  std::size_t passes_ = 0;
+  std::vector<float> partial_output_;
+  std::vector<ShardStepResult> shard_results_;
 };
 
 }  // namespace graft

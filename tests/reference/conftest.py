@@ -8,7 +8,7 @@ from pathlib import Path
 
 import pytest
 
-pytest.register_assert_rewrite("servers", "training_runs")
+pytest.register_assert_rewrite("servers", "sharded_runs", "training_runs")
 
 
 @pytest.fixture(scope="session")

@@ -187,7 +187,11 @@ def test_quantised_experts_train_as_their_dequantised_copy_does_in_peft(
     work = runs.Job(on_stored, tmp_path, plain, rows, tiny_adapter(plain, experts=True))
     reference = work.reference()
     runs.assert_log_probabilities_match(work.log_probabilities(), reference, rows)
-    runs.assert_tensors_match(work.gradient("run"), runs.reference_gradient(reference, rows))
+    expected = runs.reference_gradient(reference, rows)
+    runs.assert_tensors_match(work.gradient("run"), expected)
+    tensor = 3 if SCHEMES[scheme][0] == "deepseek_v3" else 2
+    for ranks in [(3, "--use-orig-params"), (2 * tensor, "--tensor-parallel", tensor)]:
+        runs.assert_tensors_match(work.gradient(f"on-{ranks[0]}", "--ranks", *ranks), expected)
 
 
 def assert_holds(folder, expected):

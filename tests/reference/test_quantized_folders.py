@@ -6,6 +6,7 @@ import math
 import shutil
 
 import pytest
+import sharded_runs
 import tiny_models
 import torch
 import training_runs as runs
@@ -129,6 +130,17 @@ def test_scores_and_training_have_the_bits_of_the_dequantised_copy(job, folders,
     (scores, run), (plain_scores, plain_run) = results
     torch.testing.assert_close(scores, plain_scores, rtol=0, atol=0)
     runs.assert_same_run(run, plain_run)
+
+
+@pytest.mark.parametrize("case", NF4 + FP8)
+def test_ranks_cut_and_gather_the_stored_type(job, folders, case):
+    stored, plain = folders(case)
+    rows = tiny_models.random_rows(plain, (7, 31, 33))
+    tensor = 2 if case in ("nf4", "nf4-as-floats", *FP8) else 3
+    flags = ("--steps", 2, "--lr", 0.01, "--threads", 1, *runs.STEADY)
+    layout = ("--ranks", 2 * tensor, "--tensor-parallel", tensor)
+    run = job(stored, rows).train("ranks", *flags, *layout)
+    sharded_runs.assert_figures_match(run, job(plain, rows).train("alone", *flags))
 
 
 @pytest.mark.parametrize("case", ["nf4-double", "nf4-conv1d", "fp8-whole-blocks"])

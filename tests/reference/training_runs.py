@@ -104,8 +104,9 @@ def snapshot(folder):
 
 
 def assert_same_run(run, expected):
-    """The same bytes, and the same log apart from its times."""
-    logs = [[step | {"seconds": 0} for step in metrics(folder)] for folder in (run, expected)]
+    """The same bytes, and the same log apart from what the steps cost."""
+    costs = {"seconds": 0, "wait_seconds": 0, "received_bytes": 0}
+    logs = [[step | costs for step in metrics(folder)] for folder in (run, expected)]
     assert logs[0] == logs[1]
     same_weights = result_bytes(run) == result_bytes(expected)
     assert same_weights

@@ -1,6 +1,7 @@
 #include "backend/cpu/cpu_backend.h"
 
 #include <cmath>
+#include <cstring>
 #include <numeric>
 
 #include "backend/cpu/attention.h"
@@ -74,8 +75,15 @@ class CpuBackend final : public HostBackend {
   }
 
   void run(const Fill& op) override {
-    workers_.for_rows(op.to.rows, op.to.cols,
-                      [&](Index row) { std::fill_n(op.to.floats(row), op.to.cols, op.value); });
+    const bool zeros = std::bit_cast<std::uint32_t>(op.value) == 0;
+    workers_.for_rows(op.to.rows, op.to.cols, [&](Index row) {
+      // This file is not built for wide vectors, and the C library is.
+      if (zeros) {
+        std::memset(op.to.floats(row), 0, op.to.cols * sizeof(float));
+      } else {
+        std::fill_n(op.to.floats(row), op.to.cols, op.value);
+      }
+    });
   }
 
   void run(const ColumnSums& op) override { add_column_sums(op.from, {}, op.sums); }

@@ -1,0 +1,73 @@
+#include "graft/plan.h"
+
+#include "api/runtime.h"
+#include "base/error.h"
+#include "base/machine.h"
+#include "formats/hub.h"
+#include "parallel/layout_choice.h"
+#include "train/layout_planner.h"
+#include "train/options.h"
+
+namespace graft {
+namespace {
+
+LayoutPlanner::Setting settle(const Cluster& cluster, const TrainOptions& options,
+                              const ModelSpec& spec) {
+  constexpr Index kDefaultLength = 8192;
+  constexpr Index kMaxLength = 1 << 24;
+  if (cluster.ranks < 1 || cluster.ranks > kMaxRanks) {
+    fail_input("--ranks must be from 1 to {}", kMaxRanks);
+  }
+  if (cluster.ranks_per_node.value_or(1) < 1) fail_input("--ranks-per-node must be 1 or more");
+  if (cluster.device_memory && options.memory_limit) {
+    fail_input("--memory-limit has no effect with --device-memory; leave one out");
+  }
+  const Index length =
+      options.data.max_length.value_or(std::min(kDefaultLength, spec.max_positions));
+  if (length < 2 || length > kMaxLength)
+    fail_input("--max-length must be from 2 to {}", kMaxLength);
+  const int on_node = std::min(cluster.ranks_per_node.value_or(cluster.ranks), cluster.ranks);
+  return {
+      cluster.ranks, on_node,
+      cluster.device_memory.value_or(options.memory_limit.value_or(available_memory() / on_node)),
+      length};
+}
+
+}  // namespace
+
+TrainingPlan plan_training(const std::string& model, const TrainOptions& options,
+                           const Cluster& cluster, Reporter& reporter) {
+  check_settings(options);
+  const Checkpoint outline =
+      Checkpoint::outline(locate_model(model, ModelFiles::WithoutWeights, reporter), reporter);
+  std::optional<AdapterData> adapter;
+  if (!options.init_adapter.empty()) {
+    adapter = read_adapter(options.init_adapter, outline, reporter);
+  } else if (options.method == Method::Lora) {
+    adapter = outline_adapter(outline, new_adapter_settings(options));
+  }
+  check_options_fit(options, outline, adapter ? &*adapter : nullptr, reporter);
+  const TrainedTensors tensors(outline, adapter ? &*adapter : nullptr);
+
+  // Nothing is computed, so the backends only stand for a precision and a memory.
+  const bool on_gpu = options.runtime.device == Device::Cuda;
+  RuntimeOptions runtime{.precision = options.runtime.precision, .threads = 1};
+  if (on_gpu && runtime.precision == Precision::Auto) runtime.precision = Precision::BF16;
+  const auto device = make_backend(runtime, Purpose::Training);
+  const auto host = make_backend(runtime, Purpose::Training);
+  const bool offloads = options.parallel.memory.offload_to_cpu;
+  if (offloads && !on_gpu) {
+    reporter.warning("--offload-to-cpu has nothing to move without --device cuda");
+  }
+  const LayoutPlanner::Setting setting = settle(cluster, options, outline.spec());
+  const LayoutPlanner planner(options, tensors, {*device, offloads && on_gpu ? *host : *device},
+                              setting);
+  return {.parameters = outline.parameter_count(),
+          .trained_parameters = tensors.value_count(),
+          .row_tokens = setting.row_tokens,
+          .device_memory = setting.device_memory,
+          .asked = planner.plan(options.parallel),
+          .suggested = planner.suggest()};
+}
+
+}  // namespace graft

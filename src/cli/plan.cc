@@ -1,0 +1,121 @@
+#include "graft/plan.h"
+
+#include <array>
+
+#include "base/error.h"
+#include "base/units.h"
+#include "cli/command.h"
+#include "cli/common_flags.h"
+#include "cli/json_text.h"
+#include "cli/train_flags.h"
+
+namespace graft::cli {
+namespace {
+
+std::string flags_of(const LayoutPlan& plan) {
+  constexpr std::array kShardings = {"full", "grad-op", "none", "hybrid"};
+  const ParallelOptions& parallel = plan.parallel;
+  std::string text;
+  const auto add = [&](bool wanted, std::string_view flag, const auto& value) {
+    if (wanted) text += fmt::format("{}{} {}", text.empty() ? "" : " ", flag, value);
+  };
+  add(plan.data_parallel > 1, "--shard", kShardings.at(static_cast<std::size_t>(parallel.shard)));
+  add(parallel.shard_group.has_value(), "--shard-group", parallel.shard_group.value_or(0));
+  add(parallel.tensor_parallel > 1, "--tensor-parallel", parallel.tensor_parallel);
+  add(parallel.expert_parallel > 1, "--expert-parallel", parallel.expert_parallel);
+  add(parallel.pipeline_parallel > 1, "--pipeline-parallel", parallel.pipeline_parallel);
+  return text;
+}
+
+std::array<std::pair<const char*, std::int64_t>, 5> traffic_of(const LayoutPlan& plan) {
+  const auto& [shards, replicas, tensor, experts, stages] = plan.traffic;
+  return {{{"shards", shards},
+           {"replicas", replicas},
+           {"tensor", tensor},
+           {"experts", experts},
+           {"stages", stages}}};
+}
+
+std::string as_json(const LayoutPlan& plan) {
+  std::string traffic;
+  for (const auto& [kind, bytes] : traffic_of(plan)) {
+    traffic += fmt::format(R"({}"{}": {})", traffic.empty() ? "" : ", ", kind, bytes);
+  }
+  return fmt::format(
+      R"({{"flags": {}, "data_parallel": {}, "fits": {}, "peak_bytes": {}, "at_rest_bytes": {}, )"
+      R"("in_transit_bytes": {}, "activation_bytes": {}, "micro_tokens": {}, "passes": {}, )"
+      R"("recomputed_blocks": {}, "received_bytes": {{{}}}}})",
+      json_string(flags_of(plan)), plan.data_parallel, plan.fits, plan.peak, plan.at_rest,
+      plan.in_transit, plan.activations, plan.micro_tokens, plan.passes, plan.recomputed_blocks,
+      traffic);
+}
+
+std::string as_json(const TrainingPlan& plan, int ranks) {
+  return fmt::format(
+      R"({{"parameters": {}, "trained_parameters": {}, "ranks": {}, "device_memory": {}, )"
+      R"("row_tokens": {}, "layout": {}, "suggested": {}}})"
+      "\n",
+      plan.parameters, plan.trained_parameters, ranks, plan.device_memory, plan.row_tokens,
+      as_json(plan.asked), plan.suggested ? as_json(*plan.suggested) : "null");
+}
+
+std::string as_text(std::string_view title, const LayoutPlan& plan) {
+  const std::string flags = flags_of(plan);
+  std::string traffic;
+  for (const auto& [kind, bytes] : traffic_of(plan)) {
+    if (bytes == 0) continue;
+    traffic += fmt::format("{}{} {}", traffic.empty() ? "" : ", ", kind, format_bytes(bytes));
+  }
+  return fmt::format(
+      "\n{}: {}\n"
+      "  peak      {}, which {}\n"
+      "  memory    {} at rest, {} in transit, {} of activations\n"
+      "  passes    {} a step, of up to {} tokens, with {} blocks recomputed\n"
+      "  received  {}\n",
+      title, flags.empty() ? "one process" : flags, format_bytes_rounded_up(plan.peak),
+      plan.fits ? "fits" : "does not fit", format_bytes(plan.at_rest),
+      format_bytes(plan.in_transit), format_bytes(plan.activations), plan.passes, plan.micro_tokens,
+      plan.recomputed_blocks, traffic.empty() ? "nothing" : traffic);
+}
+
+std::string as_text(const TrainingPlan& plan, int ranks, std::int64_t rows) {
+  std::string text = fmt::format(
+      "{} parameters, of which {} train, on {} rank{} of {}.\n"
+      "Calculated for the fullest rank, and a step of {} rows of {} tokens.\n{}",
+      plan.parameters, plan.trained_parameters, ranks, ranks == 1 ? "" : "s",
+      format_bytes(plan.device_memory), rows, plan.row_tokens, as_text("As given", plan.asked));
+  if (!plan.suggested) {
+    return text + "\nNo layout fits; add ranks, or lower --max-length or what is trained.\n";
+  }
+  if (flags_of(*plan.suggested) == flags_of(plan.asked)) return text + "\nNo other is suggested.\n";
+  return text + as_text("Suggested", *plan.suggested);
+}
+
+}  // namespace
+
+void run_plan(Flags& flags, Console& console) {
+  std::string model;
+  TrainFlags given;
+  Cluster cluster;
+  bool json = false;
+  add_model_argument(flags, model);
+  // So that a command or a config file for `train` can be planned as it is.
+  flags.add("DATA", given.options.data.path, "Not read: every row counts as --max-length tokens");
+  flags.add("--output DIR", given.options.output, "Not written").also("-o");
+  flags.add("--ranks-per-node N", cluster.ranks_per_node, "Ranks on each machine (all)");
+  flags.add_action(
+      "--device-memory SIZE",
+      [&cluster](std::string_view text) { cluster.device_memory = parse_bytes(text); },
+      "Each rank's memory (its share of what this machine has free)");
+  flags.add("--json", json, "Print one JSON object");
+  given.add(flags);
+  flags.parse();
+  given.check(flags);
+  if (flags.given("DATA")) console.notice("The data is not read; every row counts as --max-length");
+  cluster.ranks = given.ranks.value_or(1);
+  const TrainingPlan plan = plan_training(model, given.options, cluster, console);
+  console.print(json ? as_json(plan, cluster.ranks)
+                     : as_text(plan, cluster.ranks, given.options.batch_size));
+}
+
+}  // namespace graft::cli

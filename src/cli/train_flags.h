@@ -1,0 +1,20 @@
+#pragma once
+
+#include <optional>
+
+#include "cli/flags.h"
+#include "graft/train_options.h"
+
+namespace graft::cli {
+
+/// The flags that `train` and `plan` share.
+struct TrainFlags {
+  TrainOptions options;
+  std::optional<int> ranks;
+
+  void add(Flags& flags);
+  /// After parsing, refuses those that could have no effect.
+  void check(const Flags& flags) const;
+};
+
+}  // namespace graft::cli

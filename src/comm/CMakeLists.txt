@@ -1,0 +1,13 @@
+graft_layer(comm graft_tensor)
+
+if(GRAFT_MPI)
+  set(MPI_CXX_SKIP_MPICXX ON)
+  find_package(MPI COMPONENTS CXX)
+endif()
+if(GRAFT_MPI AND MPI_FOUND)
+  target_link_libraries(graft_comm PRIVATE MPI::MPI_CXX)
+  set(unused no_mpi.cc)
+else()
+  file(GLOB unused mpi/*.cc)
+endif()
+set_source_files_properties(${unused} PROPERTIES HEADER_FILE_ONLY ON)

@@ -1,0 +1,11 @@
+#include "base/error.h"
+#include "comm/launch.h"
+
+namespace graft {
+
+std::unique_ptr<Launch> start_mpi() {
+  fail_input(
+      "this build of graft has no MPI; install libopenmpi-dev and openmpi-bin, and build again");
+}
+
+}  // namespace graft

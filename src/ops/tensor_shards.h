@@ -1,0 +1,38 @@
+#pragma once
+
+// The edges of work that is split among the ranks of a tensor group. Between them each rank has a
+// share of every value's gradient, and so of the gradient of any weight that several hold. For a
+// rank that is alone they do nothing.
+
+#include "ops/ops.h"
+
+namespace graft {
+
+/// Marks `x` as the input of split work, so that its gradient is summed. Call it before any reader.
+Value enter_shards(Pass& pass, const Value& x);
+
+/// Replaces each rank's share of a value by the sum of all.
+Value sum_shares(Pass& pass, const Value& share);
+
+/// Zeros that split work adds its share to, in place of `sum`. They lie in scratch memory.
+Stream begin_share(Pass& pass, const Stream& sum);
+/// Adds all ranks' shares to `sum`. If `kept` is there, it gets this rank's share of the new sum.
+void add_shares(Pass& pass, const Stream& share, Stream& sum, const Matrix& kept = {});
+
+/// Some columns of a value that every rank has whole.
+Value own_columns(Pass& pass, const Value& x, Range columns);
+
+/// Ids as this rank's part of the vocabulary numbers them.
+struct OwnIds {
+  /// `foreign` for another rank's.
+  Indices ids;
+  /// [ids, 1]: 1 for its own, and 0 for the others. Absent for a rank that is alone.
+  Matrix mask;
+};
+OwnIds own_ids(Pass& pass, Indices all, std::int32_t foreign, std::vector<std::int32_t>& memory);
+
+/// Turns each rank's running softmax over its part of the vocabulary into that over all of it. A
+/// `mixture` follows the new maximum, and stays a share.
+void join_softmaxes(Pass& pass, const Matrix& state, const Matrix& mixture);
+
+}  // namespace graft

@@ -1,0 +1,1 @@
+graft_layer(parallel graft_model)

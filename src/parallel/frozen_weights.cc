@@ -1,0 +1,114 @@
+#include "parallel/frozen_weights.h"
+
+namespace graft {
+
+FrozenWeights::FrozenWeights(const TrainedTensors& tensors, const ModelShare& share,
+                             const RankGroup& tensor, Memories memories, Weights& weights)
+    : tensors_(tensors), share_(share), tensor_(tensor), memories_(memories), weights_(weights) {}
+
+void FrozenWeights::bind_vectors() {
+  vector_bytes_ = 0;
+  const std::span<const ModuleSpec> modules = tensors_.model().modules();
+  for (ModuleId id = 0; id < modules.size(); ++id) {
+    if (share_.stage_of(modules[id]) != 0) continue;
+    if (!modules[id].is_matrix()) bind_vector(id, TensorPart::Weight);
+    if (modules[id].has_bias) bind_vector(id, TensorPart::Bias);
+  }
+}
+
+void FrozenWeights::bind_vector(ModuleId id, TensorPart part) {
+  if (tensors_.trains(id, part)) return;
+  const ModuleSpec& module = tensors_.model().modules()[id];
+  const ModuleTensors& stored = tensors_.model().tensors(id);
+  const SavedModule* saved = tensors_.saved(id);
+  const bool is_bias = part == TensorPart::Bias;
+  const TensorCut cut = cut_tensor(module, share_.cuts[id], part,
+                                   is_bias ? module.bias_shape() : module.weight_shape(), tensor_);
+  if (cut.size() == 0) return;
+  const Index bytes = float_bytes(DType::F32, cut.size());
+  vector_bytes_ += bytes;
+  const Buffer memory =
+      pool_ ? buffers_.emplace_back(memories_.device.allocate(bytes)) : no_memory();
+  const Matrix matrix = Matrix::dense(memory.get(), DType::F32, cut.row_count(), cut.col_count());
+  (is_bias ? weights_[id].bias : weights_[id].weight) = {matrix};
+  if (!pool_) return;
+
+  std::optional<StoredTensor> whole = is_bias ? stored.bias : stored.weight;
+  if (saved != nullptr && (is_bias ? saved->bias : saved->weight)) {
+    whole = is_bias ? saved->bias : saved->weight;
+  }
+  std::vector<float> values(cut.size());
+  cut.read(LazyTensor::of(*whole), 0, values);
+  memories_.device.upload(values, matrix);
+}
+
+Index FrozenWeights::whole_bytes(const Bundle& bundle) {
+  Index bytes = 0;
+  for (const LocalMatrix& local : bundle.frozen) {
+    bytes += local.matrix.is_whole_rows() ? local.matrix.unpacked_bytes() : local.matrix.bytes();
+  }
+  return bytes;
+}
+
+Matrix FrozenWeights::hold_whole(LocalMatrix& local) {
+  FrozenMatrix& matrix = local.matrix;
+  if (!pool_) return matrix.view(no_memory().get(), nullptr);
+  const auto on_device = [this](std::span<const std::byte> bytes) {
+    return buffers_.emplace_back(memories_.device.share(bytes)).get();
+  };
+  if (matrix.is_whole_rows()) {
+    const StoredTensor& rows = taken_.emplace_back(matrix.take(*pool_)).tensor;
+    Matrix view = rows.matrix();
+    view.data = on_device(rows.bytes);
+    return view;
+  }
+  std::byte* codes = buffers_.emplace_back(allocate_host(matrix.bytes())).get();
+  const Index code_bytes = matrix.rows() * matrix.row_bytes(0);
+  for (int table = 0; table < matrix.tables(); ++table) {
+    matrix.fill(table, {0, matrix.rows()}, codes + table * code_bytes, *pool_);
+  }
+  std::byte* shared = on_device({codes, static_cast<std::size_t>(matrix.bytes())});
+  return matrix.view(shared, shared + code_bytes);
+}
+
+void FrozenWeights::bind_matrices(Bundle& bundle, std::byte* address) {
+  const Checkpoint& model = tensors_.model();
+  for (auto next = bundle.frozen.begin(); next != bundle.frozen.end();) {
+    const ModuleId id = next->module;
+    std::vector<Parameter> parts;
+    naming_module(model, id, [&] {
+      for (; next != bundle.frozen.end() && next->module == id; ++next) {
+        const auto& [codes, factors] = next->byte_offsets;
+        const Matrix matrix = address == nullptr
+                                  ? hold_whole(*next)
+                                  : next->matrix.view(address + codes, address + factors);
+        parts.push_back({next->transposed ? matrix.transposed() : matrix});
+      }
+    });
+    if (parts.size() > 1 || model.modules()[id].experts > 0) {
+      weights_.set_parts(id, std::move(parts));
+      continue;
+    }
+    weights_[id].weight = parts[0];
+    if (id == 0 && tensors_.ties_head()) {
+      weights_[model.modules().size() - 1].weight = parts[0].transposed();
+    }
+  }
+}
+
+void FrozenWeights::read_shard(const Bundle& bundle, Range bytes, std::byte* to) {
+  for (const LocalMatrix& local : bundle.frozen) {
+    for (int table = 0; table < local.matrix.tables(); ++table) {
+      const Index start = local.byte_offsets.at(table);
+      const Index row_bytes = local.matrix.row_bytes(table);
+      const Range own = overlap({start, local.matrix.rows() * row_bytes}, bytes);
+      if (own.count == 0) continue;
+      naming_module(tensors_.model(), local.module, [&] {
+        local.matrix.fill(table, {(own.first - start) / row_bytes, own.count / row_bytes},
+                          to + (own.first - bytes.first), *pool_);
+      });
+    }
+  }
+}
+
+}  // namespace graft

@@ -1,0 +1,42 @@
+#pragma once
+
+#include <deque>
+
+#include "base/function_ref.h"
+#include "parallel/rank_weights.h"
+
+namespace graft {
+
+/// Runs a rank's passes through its stage, which may be the whole model. The schedule is one
+/// forward, one backward: a stage runs as many passes ahead as there are stages after it.
+class PassPipeline {
+ public:
+  /// It is told of each forward pass by its number, and says whether to go on. Only a rank that is
+  /// alone may say no.
+  using OnForward = FunctionRef<bool(std::size_t, std::span<const float> logprobs, const Decoder&)>;
+
+  PassPipeline(RankWeights& weights, const RankGroup& stages, Backend& backend,
+               bool keeps_partial_output);
+
+  /// The most passes that have gone forward and not yet back. Each needs its own memory.
+  int in_flight() const { return static_cast<int>(decoders_.size()); }
+  /// For measuring.
+  Decoder& decoder() { return decoders_.front(); }
+  void reserve(const PassMemory& memory);
+
+  /// All ranks must run `count` passes, since they serve one another's. So after its own `batches`
+  /// a rank runs a token that counts for nothing.
+  void train(std::span<const Batch> batches, std::size_t count, const BackwardSettings& settings,
+             OnForward on_forward);
+  void score(std::span<const Batch> batches, std::size_t count, OnForward on_forward);
+
+ private:
+  Decoder& decoder_of(std::size_t pass) { return decoders_[pass % decoders_.size()]; }
+  void finish_sends();
+
+  RankWeights& weights_;
+  std::deque<Decoder> decoders_;
+  Batch filler_;
+};
+
+}  // namespace graft

@@ -1,0 +1,107 @@
+#include "train/agreement.h"
+
+#include <algorithm>
+
+#include "base/error.h"
+#include "base/hash.h"
+#include "base/json.h"
+#include "base/random.h"
+#include "parallel/layout_choice.h"
+#include "train/options.h"
+
+namespace graft {
+
+void require_same_settings(World& world, const TrainOptions& options) {
+  if (world.group().alone()) return;
+  const Json own = parse_json(dump_json(shared_settings(options)), "this rank's settings");
+  const Json first =
+      parse_json(broadcast_text(world.group(), dump_json(own)), "the first rank's settings");
+  world.together([&] {
+    for (const auto& [flag, value] : first.items()) {
+      if (own.value(flag, Json()) == value) continue;
+      fail_input("--{} is {}, but {} on rank 0; give all ranks the same flags", flag,
+                 dump_json(own.value(flag, Json())), dump_json(value));
+    }
+  });
+}
+
+void require_same(World& world, std::string_view what, std::uint64_t fingerprint) {
+  const std::vector<std::uint64_t> all = gather_values(world.group(), fingerprint);
+  const auto other = std::ranges::find_if(all, [&](std::uint64_t own) { return own != all[0]; });
+  if (other == all.end()) return;
+  world.together(
+      [&] { fail_input("ranks 0 and {} differ in their {}", other - all.begin(), what); });
+}
+
+void require_shared_file(World& world, const Path& file) {
+  if (world.group().alone()) return;
+  const auto contents = [&]() -> std::string {
+    try {
+      return read_file(file, kMaxJsonFileBytes);
+    } catch (const InputError&) {
+      return "";
+    }
+  };
+  require_same(world,
+               fmt::format("view of {}; give all the same -o, on a file system that they share",
+                           folder_of(file).string()),
+               hash_text(contents()));
+}
+
+void check_inputs_are_files(const TrainOptions& options) {
+  for (const std::string& path : {options.data.path, options.eval_data}) {
+    std::error_code unknown;
+    if (path != "-" && !path.starts_with("/dev/fd/") && !std::filesystem::is_other(path, unknown)) {
+      continue;
+    }
+    fail_input("every rank reads the data, so '{}' will not do; save it as a file", path);
+  }
+}
+
+std::uint64_t adapter_fingerprint(const AdapterData& adapter) {
+  constexpr std::size_t kSampleBytes = 1024;
+  std::uint64_t hash = 0;
+  const auto add = [&](ModuleId module, const StoredTensor& tensor) {
+    hash = derive_key(derive_key(hash, module), element_count(tensor.shape));
+    hash = hash_bytes(tensor.bytes.first(std::min(kSampleBytes, tensor.bytes.size())), hash);
+  };
+  for (const LoraPair& pair : adapter.pairs) {
+    hash = derive_key(hash, std::bit_cast<std::uint32_t>(adapter.scale(pair)));
+    add(pair.module, pair.a);
+    add(pair.module, pair.b);
+  }
+  for (const SavedModule& saved : adapter.saved) {
+    if (saved.weight) add(saved.module, *saved.weight);
+    if (saved.bias) add(saved.module, *saved.bias);
+  }
+  return hash;
+}
+
+void announce_ranks(const World& world, const TrainOptions& options, const RankLayout& layout,
+                    std::int64_t rows, Reporter& reporter) {
+  if (layout.ranks > 1) {
+    reporter.notice(fmt::format("{} ranks: {}", layout.ranks, layout.description()));
+  }
+  warn_of_layout(options.parallel, layout, reporter);
+  if (options.parallel.memory.offload_to_cpu) {
+    reporter.warning("--offload-to-cpu has nothing to move, since the device is the CPU");
+  }
+  if (const std::int64_t step_rows = std::min(options.batch_size, rows);
+      step_rows < layout.data()) {
+    reporter.warning(
+        fmt::format("a step has {} row{} for {} ranks that take different rows, so some idle; "
+                    "raise --batch-size",
+                    step_rows, step_rows == 1 ? "" : "s", layout.data()));
+  }
+  const Neighbours& machine = world.neighbours();
+  const bool as_asked =
+      options.runtime.threads > 0 && options.runtime.threads * machine.ranks <= machine.bound_cores;
+  if (machine.bound_cores < machine.offered_cores && !as_asked) {
+    reporter.warning(fmt::format(
+        "the launcher has bound this machine's ranks to {} of its {} cores; use `mpirun --bind-to "
+        "none`, or `srun --cpus-per-task`",
+        machine.bound_cores, machine.offered_cores));
+  }
+}
+
+}  // namespace graft

@@ -1,0 +1,37 @@
+#pragma once
+
+#include "graft/plan.h"
+#include "train/rank_model.h"
+
+namespace graft {
+
+/// Plans a run on ranks that need not exist, by making each kind of them without its memory.
+class LayoutPlanner {
+ public:
+  struct Setting {
+    int ranks = 1;
+    int ranks_per_node = 1;
+    Index device_memory = 0;
+    Index row_tokens = 0;
+  };
+
+  /// The arguments must outlive it.
+  LayoutPlanner(const TrainOptions& options, const TrainedTensors& tensors, Memories memories,
+                const Setting& setting)
+      : options_(options), tensors_(tensors), memories_(memories), setting_(setting) {}
+
+  /// Throws InputError for a layout that the ranks or the model cannot take.
+  LayoutPlan plan(const ParallelOptions& parallel) const;
+  std::optional<LayoutPlan> suggest() const;
+
+ private:
+  std::vector<ParallelOptions> candidates() const;
+  double cost_of(const LayoutPlan& plan, const RankLayout& layout) const;
+
+  const TrainOptions& options_;
+  const TrainedTensors& tensors_;
+  Memories memories_;
+  Setting setting_;
+};
+
+}  // namespace graft

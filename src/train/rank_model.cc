@@ -1,0 +1,76 @@
+#include "train/rank_model.h"
+
+#include <algorithm>
+
+#include "train/options.h"
+
+namespace graft {
+
+RankModel::RankModel(const TrainOptions& options, const TrainedTensors& tensors, const Mesh& mesh,
+                     Memories memories)
+    : weights(tensors, mesh, memories,
+              {.compute = memories.device.compute_type(),
+               .quantized = quantized_type(options.runtime.quantize),
+               .by_rows = options.parallel.memory.use_orig_params,
+               .offloads = memories.offloads()},
+              {.keeps_blocks = options.parallel.shard == Sharding::GradOp,
+               .limits_gathers = options.parallel.memory.limit_all_gathers}),
+      parameters(weights, options.optimizer, memories.home),
+      pipeline(weights, mesh.stages, memories.device, options.parallel.keep_partial_output),
+      options_(options),
+      tensors_(tensors),
+      layout_(mesh.layout),
+      memories_(memories) {}
+
+Batch RankModel::empty_batch() const {
+  return {.dropout = static_cast<float>(options_.dropout),
+          .whole_sequences = options_.router_aux_loss > 0};
+}
+
+Index RankModel::preferred_tokens(Index step_tokens) const {
+  // Each pass packs the weights anew. From these sizes on that is little beside the products, which
+  // in bf16 take half the time.
+  Index tokens = memories_.device.compute_type() == DType::F32 ? 512 : 1024;
+  tokens *= pass_size_factor(tensors_.model().spec());
+  // Gathering them anew costs more.
+  constexpr Index kShardedFactor = 4;
+  if (layout_.shards > 1 || memories_.offloads()) tokens *= kShardedFactor;
+  if (layout_.stages == 1) return tokens;
+  // With this many passes for each stage, a pipeline idles for under a fifth of a step.
+  constexpr Index kPassesPerStage = 4;
+  return std::clamp(step_tokens / (kPassesPerStage * layout_.stages), kSmallestEfficientTokens,
+                    tokens);
+}
+
+MemoryNeeds RankModel::needs(const Workload& workload, Index limit,
+                             const std::optional<MemoryPlan>& earlier) const {
+  const WeightMemory memory = weights.memory();
+  // An adapter's starting values stay in memory, as does what opening the model had to compute.
+  const Index beside =
+      tensors_.adapter() != nullptr ? float_bytes(DType::F32, tensors_.value_count()) : 0;
+  const Index all = memory.at_rest + memory.in_transit + parameters.moment_bytes() + beside +
+                    tensors_.model().copied_bytes();
+  return {
+      .limit = limit,
+      .fixed_bytes = memories_.offloads() ? memory.offload_device : all,
+      .blocks = static_cast<int>(weights.share().blocks.count),
+      .passes_in_flight = pipeline.in_flight(),
+      .longest_sequence = workload.longest_sequence,
+      .longest_eval_sequence = workload.longest_eval_sequence,
+      .step_tokens = workload.step_tokens,
+      .micro_tokens = options_.micro_tokens,
+      .preferred_tokens = earlier ? earlier->micro_tokens : preferred_tokens(workload.step_tokens),
+      .checkpointing = options_.checkpointing,
+      .least_recomputed = earlier ? earlier->recomputed_blocks : 0,
+      .full_tuning = tensors_.adapter() == nullptr};
+}
+
+void RankModel::start(const MemoryPlan& plan, const TensorSource& values, int threads,
+                      Reporter& reporter) {
+  weights.load_frozen(threads, reporter);
+  parameters.allocate();
+  parameters.read(Quantity::Value, values);
+  pipeline.reserve(plan.pass);
+}
+
+}  // namespace graft

@@ -1,0 +1,50 @@
+#pragma once
+
+#include <optional>
+
+#include "parallel/pipeline.h"
+#include "train/memory_plan.h"
+#include "train/parameters.h"
+
+namespace graft {
+
+/// What a run's rows ask of one rank, in tokens.
+struct Workload {
+  Index longest_sequence = 0;
+  Index longest_eval_sequence = 0;
+  /// No step gives it more.
+  Index step_tokens = 0;
+};
+
+/// All that one rank holds in order to train. It takes no memory until `start`, and so also serves
+/// to plan a run. The arguments must outlive it.
+class RankModel {
+ public:
+  RankModel(const TrainOptions& options, const TrainedTensors& tensors, const Mesh& mesh,
+            Memories memories);
+
+  /// A resumed run prefers its `earlier` plan.
+  MemoryNeeds needs(const Workload& workload, Index limit,
+                    const std::optional<MemoryPlan>& earlier) const;
+  MemoryPlanner planner() { return {weights.share().spec, pipeline.decoder(), empty_batch()}; }
+
+  /// With the run's settings.
+  Batch empty_batch() const;
+
+  /// Takes the memory and reads this rank's weights. It involves no other rank.
+  void start(const MemoryPlan& plan, const TensorSource& values, int threads, Reporter& reporter);
+
+  RankWeights weights;
+  Parameters parameters;
+  PassPipeline pipeline;
+
+ private:
+  Index preferred_tokens(Index step_tokens) const;
+
+  const TrainOptions& options_;
+  const TrainedTensors& tensors_;
+  RankLayout layout_;
+  Memories memories_;
+};
+
+}  // namespace graft

@@ -1,0 +1,120 @@
+#pragma once
+
+#include <sys/mman.h>
+
+#include <algorithm>
+
+#include "backend/backend.h"
+#include "base/arithmetic.h"
+#include "base/error.h"
+
+namespace graft::testing {
+
+/// A device of limited memory that the host cannot touch: it is unreadable except during an
+/// operation. It refuses operands that lie outside it. Another backend does the arithmetic.
+class SeparateMemoryBackend final : public Backend {
+ public:
+  SeparateMemoryBackend(Backend& arithmetic, Index capacity)
+      : arithmetic_(arithmetic), capacity_(capacity), memory_(allocate_host(kAddresses)) {
+    ::mprotect(memory_.get(), kAddresses, PROT_NONE);
+  }
+
+  Index peak() const { return peak_; }
+
+  std::string description() const override { return "a separate memory"; }
+  DType compute_type() const override { return arithmetic_.compute_type(); }
+
+  Buffer allocate(Index bytes) override {
+    if (used_ + bytes > capacity_) fail("the device is out of memory");
+    peak_ = std::max(peak_, used_ += bytes);
+    // No address is used twice, so all memory starts as zeros.
+    const Index start = std::exchange(end_, end_ + round_up(bytes + 1, 4096));
+    ensure(end_ <= kAddresses, "addresses for all allocations");
+    return {memory_.get() + start, [this, bytes](std::byte* /*data*/) { used_ -= bytes; }};
+  }
+
+  Buffer share(std::span<const std::byte> bytes) override {
+    Buffer copy = allocate(std::ssize(bytes));
+    unlocked([&] { std::ranges::copy(bytes, copy.get()); });
+    return copy;
+  }
+
+  Buffer view(const Matrix& matrix) override {
+    const Index bytes = storage_bytes(matrix.type, matrix.size());
+    Buffer copy = allocate_host(bytes);
+    unlocked([&] { std::copy_n(matrix.data, bytes, copy.get()); });
+    return copy;
+  }
+
+  void upload(std::span<const float> from, const Matrix& to) override {
+    require_here({to});
+    unlocked([&] { arithmetic_.upload(from, to); });
+  }
+
+  void download(const Matrix& from, std::span<float> to) override {
+    require_here({from});
+    unlocked([&] { arithmetic_.download(from, to); });
+  }
+
+  void run(const Matmul& op) override {
+    for (const Product& product : op.products) {
+      for (const auto& [a, b] : product.terms()) require_here({a, b, product.out, product.bias});
+    }
+    pass_on(op, {});
+  }
+  void run(const LowRankUpdates& op) override { pass_on(op, {}); }
+  void run(const Copy& op) override { pass_on(op, {op.from, op.to}); }
+  void run(const Fill& op) override { pass_on(op, {op.to}); }
+  void run(const ColumnSums& op) override { pass_on(op, {op.sums}); }
+  void run(const Norm& op) override { pass_on(op, {op.weight, op.bias}); }
+  void run(const NormBackward& op) override { pass_on(op, {op.weight, op.dweight, op.dbias}); }
+  void run(const RopeTable& op) override { pass_on(op, {}); }
+  void run(const Rope& op) override { pass_on(op, {}); }
+  void run(const Attention& op) override { pass_on(op, {op.sinks}); }
+  void run(const AttentionBackward& op) override { pass_on(op, {op.dsinks}); }
+  void run(const Activation& op) override { pass_on(op, {}); }
+  void run(const ActivationBackward& op) override { pass_on(op, {}); }
+  void run(const Dropout& op) override { pass_on(op, {}); }
+  void run(const FoldLogits& op) override { pass_on(op, {}); }
+  void run(const FinishLoss& op) override { pass_on(op, {}); }
+  void run(const LogitGradient& op) override { pass_on(op, {}); }
+  void run(const SumSquares& op) override { pass_on(op, {op.values}); }
+  void run(const Update& op) override { pass_on(op, {op.weights, op.first_moment}); }
+
+  ExpertOperations& experts() override { fail("this device has no experts"); }
+  RecurrentOperations& recurrence() override { fail("this device has no recurrence"); }
+  SelectionOperations& selection() override { fail("this device has no selection of keys"); }
+  StreamOperations& streams() override { fail("this device has no streams"); }
+
+ private:
+  static constexpr Index kAddresses = Index{1} << 28;
+
+  void require_here(std::initializer_list<Matrix> operands) const {
+    for (const Matrix& matrix : operands) {
+      ensure(!matrix || (matrix.data >= memory_.get() && matrix.data < memory_.get() + end_),
+             "an operand to lie on the device");
+    }
+  }
+
+  template <class Work>
+  void unlocked(const Work& work) {
+    ::mprotect(memory_.get(), end_, PROT_READ | PROT_WRITE);
+    work();
+    ::mprotect(memory_.get(), end_, PROT_NONE);
+  }
+
+  template <class Op>
+  void pass_on(const Op& op, std::initializer_list<Matrix> operands) {
+    require_here(operands);
+    unlocked([&] { arithmetic_.run(op); });
+  }
+
+  Backend& arithmetic_;
+  Index capacity_;
+  Buffer memory_;
+  Index end_ = 0;
+  Index used_ = 0;
+  Index peak_ = 0;
+};
+
+}  // namespace graft::testing
