@@ -78,8 +78,8 @@ class Job {
   Job();
 
   /// Starts MPI, once in a process, if a launcher started it; else this process alone. Throws
-  /// InputError if the build has no MPI.
-  static Job join();
+  /// InputError if the build has no MPI. The ranks have five times the timeout to find one another.
+  static Job join(double rank_timeout = 60);
   static bool has_launcher();
 
   int rank() const;

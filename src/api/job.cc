@@ -4,9 +4,9 @@ namespace graft {
 
 Job::Job() : state_(std::make_shared<State>()) {}
 
-Job Job::join() {
+Job Job::join(double rank_timeout) {
   Job job;
-  job.state_->world.join();
+  job.state_->world.join(rank_timeout);
   return job;
 }
 

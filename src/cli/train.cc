@@ -104,8 +104,8 @@ Outcome train(const std::string& name, const TrainOptions& options, const Job& j
 
 // The first rank speaks for all, and gives the job its status. A launcher would kill it at the
 // first other rank that failed.
-std::optional<Outcome> as_rank(const std::function<Outcome(const Job&)>& work) {
-  const Job job = Job::join();
+std::optional<Outcome> as_rank(double timeout, const std::function<Outcome(const Job&)>& work) {
+  const Job job = Job::join(timeout);
   try {
     Outcome outcome = work(job);
     if (job.rank() == 0) return outcome;
@@ -145,7 +145,8 @@ void run_train(Flags& flags, Console& console) {
   SignalWatcher signals([&] {
     if (on_stop != nullptr) console.notice(on_stop.load());
   });
-  const std::optional<Outcome> outcome = as_rank([&](const Job& job) {
+  const double timeout = (wrong_flags ? ParallelOptions() : options.parallel).rank_timeout;
+  const std::optional<Outcome> outcome = as_rank(timeout, [&](const Job& job) {
     if (job.size() > 1) on_stop = job.rank() == 0 ? "Finishing this step, then saving." : nullptr;
     job.together([&] {
       if (wrong_flags) std::rethrow_exception(wrong_flags);

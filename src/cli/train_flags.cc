@@ -155,6 +155,7 @@ void TrainFlags::check(const Flags& flags) const {
   if (flags.given("--no-limit-all-gathers")) {
     flags.refuse_if_given("--limit-all-gathers", "with --no-limit-all-gathers");
   }
+  if (options.parallel.rank_timeout < 2) fail_input("--rank-timeout must be 2 seconds or more");
   if (ranks && *ranks < 1) fail_input("--ranks must be 1 or more");
 }
 

@@ -33,6 +33,6 @@ class Launch {
 };
 
 /// Throws InputError in a build without MPI.
-std::unique_ptr<Launch> start_mpi();
+std::unique_ptr<Launch> start_mpi(double timeout);
 
 }  // namespace graft

@@ -3,7 +3,7 @@
 
 namespace graft {
 
-std::unique_ptr<Launch> start_mpi() {
+std::unique_ptr<Launch> start_mpi(double /*timeout*/) {
   fail_input(
       "this build of graft has no MPI; install libopenmpi-dev and openmpi-bin, and build again");
 }

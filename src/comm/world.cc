@@ -74,10 +74,10 @@ World::~World() {
 
 bool World::has_launcher() { return launched_ranks() > 0; }
 
-void World::join() {
+void World::join(double timeout) {
   const int expected = launched_ranks();
   if (expected == 0) return;
-  launch_ = start_mpi();
+  launch_ = start_mpi(timeout);
   if (launch_->world().size != expected) {
     fail_input(
         "{} ranks were started, but MPI finds {}; use the mpirun of the MPI that graft was built "

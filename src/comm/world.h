@@ -28,7 +28,7 @@ class World {
   ~World();
 
   /// Starts MPI, if a launcher started this process.
-  void join();
+  void join(double timeout);
   static bool has_launcher();
 
   /// These involve no other rank.

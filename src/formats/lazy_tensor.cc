@@ -73,8 +73,9 @@ LazyTensor LazyTensor::of(StoredTensor tensor) {
       return bytes.subspan(row * size, size);
     };
   }
-  lazy.decode = [stored = std::move(tensor)](Index first, std::span<float> values) {
-    stored.decode_rows(first, values);
+  lazy.stored = std::make_shared<const StoredTensor>(std::move(tensor));
+  lazy.decode = [whole = lazy.stored](Index first, std::span<float> values) {
+    whole->decode_rows(first, values);
   };
   return lazy;
 }
@@ -132,8 +133,8 @@ LazyTensor LazyTensor::with_rows(Shape new_shape, std::function<Index(Index)> so
   LazyTensor result{.type = type, .shape = std::move(new_shape)};
   ensure(result.cols() == cols(), "rows to keep their length");
   if (stored_row) {
-    result.stored_row = [stored = stored_row, source_row](Index row) {
-      return stored(source_row(row));
+    result.stored_row = [bytes_of = stored_row, source_row](Index row) {
+      return bytes_of(source_row(row));
     };
   }
   result.decode = [source = decode, row_of = std::move(source_row), width = cols()](

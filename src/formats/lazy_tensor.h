@@ -22,6 +22,8 @@ struct LazyTensor {
   std::function<std::span<const std::byte>(Index row)> stored_row;
   /// Set if it was made by transposing this.
   std::shared_ptr<const LazyTensor> transpose;
+  /// Set if it was made `of` this.
+  std::shared_ptr<const StoredTensor> stored;
 
   static LazyTensor of(StoredTensor tensor);
   /// The rows of all `parts`, one part after the other, in `shape`.

@@ -6,7 +6,7 @@
 
 #include "base/json.h"
 #include "checkpoint/lazy_module.h"
-#include "formats/tensor_writer.h"
+#include "formats/write_safetensors.h"
 #include "lora/adapter.h"
 #include "lora/expert_layout.h"
 #include "lora/peft_config.h"
@@ -194,12 +194,7 @@ void write_adapter(const AdapterData& adapter, const Checkpoint& model,
   ModuleSet adapted;
   for (const LoraPair& pair : adapter.pairs) adapted.insert(pair.module);
   make_folder(folder);
-  FactorStore copies;
-  std::vector<TensorToWrite> tensors;
-  for (const OutputTensor& tensor : TensorList(adapter, model).tensors) {
-    tensors.push_back({tensor.name, copies.keep(tensor.values)});
-  }
-  write_safetensors(folder / kAdapterWeightsFile, tensors);
+  write_safetensors(folder / kAdapterWeightsFile, TensorList(adapter, model).tensors);
   write_file_atomically(folder / kAdapterConfigFile,
                         dump_json(make_config(adapter, model, adapted, base_name), 2) + "\n");
 }

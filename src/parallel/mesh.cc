@@ -15,7 +15,8 @@ std::string RankLayout::description() const {
   return text;
 }
 
-Mesh::Mesh(const RankLayout& ranks, const RankGroup& world) : layout(ranks) {
+Mesh::Mesh(const RankLayout& ranks, const RankGroup& world)
+    : layout(ranks), leads(world.rank == 0) {
   const auto connect = [&](int color) {
     return world.comm == nullptr ? nullptr
                                  : communicators_.emplace_back(world.comm->split(color)).get();

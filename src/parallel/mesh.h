@@ -40,6 +40,8 @@ struct Mesh {
   Mesh(const RankLayout& ranks, const RankGroup& world);
 
   RankLayout layout;
+  /// It is the first rank, which writes the result.
+  bool leads = true;
   RankGroup tensor;
   RankGroup data;
   RankGroup experts;

@@ -107,7 +107,8 @@ AdapterData TrainedTensors::as_adapter(const TensorSource& values) const {
   const auto store = std::make_shared<FactorStore>(adapter.storage);
   adapter.storage = store;
   const auto present = [&](ModuleId module, TensorPart part) {
-    return store->keep(values(*find(module, part)));
+    const LazyTensor tensor = values(*find(module, part));
+    return tensor.stored ? *tensor.stored : store->keep(tensor);
   };
   for (LoraPair& pair : adapter.pairs) {
     pair.a = present(pair.module, TensorPart::LoraA);

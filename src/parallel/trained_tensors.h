@@ -49,6 +49,7 @@ class TrainedTensors {
   /// As the model or the adapter holds it.
   LazyTensor starting_values(const TrainedTensor& tensor) const;
 
+  /// Both use the values in place where they can, so `values` must outlive them.
   AdapterData as_adapter(const TensorSource& values) const;
   std::vector<LazyModule> as_model(const TensorSource& values) const;
 

@@ -14,13 +14,6 @@ namespace {
 constexpr double kWorkPerNearByte = 2'000;
 constexpr double kWorkPerFarByte = 16'000;
 
-// The first of a tensor group and of the shards has the most, and these stages are the fullest.
-std::set<int> telling_ranks(const RankLayout& layout) {
-  const int stage_ranks = layout.ranks / layout.stages;
-  return {0, std::min(1, layout.stages - 1) * stage_ranks, layout.stages / 2 * stage_ranks,
-          (layout.stages - 1) * stage_ranks};
-}
-
 struct PlannedRank {
   PlannedRank(const TrainOptions& options, const TrainedTensors& tensors, const RankLayout& layout,
               int rank, Memories memories)
@@ -56,7 +49,8 @@ LayoutPlan LayoutPlanner::plan(const ParallelOptions& parallel) const {
   const Workload workload{setting_.row_tokens, 0, rows * setting_.row_tokens};
   std::deque<PlannedRank> ranks;
   std::vector<MemoryPlan> wishes;
-  for (const int rank : telling_ranks(layout)) {
+  // In each stage, the first rank has the largest part of every split.
+  for (int rank = 0; rank < layout.ranks; rank += layout.ranks / layout.stages) {
     PlannedRank& planned = ranks.emplace_back(options, tensors_, layout, rank, memories_);
     planned.needs = planned.model.needs(workload, setting_.device_memory, {});
     wishes.push_back(planned.model.planner().best(planned.needs));
@@ -66,7 +60,7 @@ LayoutPlan LayoutPlanner::plan(const ParallelOptions& parallel) const {
       std::clamp(agreed.micro_tokens, setting_.row_tokens, workload.step_tokens);
   LayoutPlan plan{.parallel = parallel,
                   .data_parallel = layout.data(),
-                  .micro_tokens = agreed.micro_tokens,
+                  .micro_tokens = pass_tokens,
                   .recomputed_blocks = agreed.recomputed_blocks,
                   .passes = ceil_div(rows, pass_tokens / setting_.row_tokens)};
   if (parallel.shard == Sharding::Hybrid) plan.parallel.shard_group = layout.shards;

@@ -20,6 +20,7 @@ RankModel::RankModel(const TrainOptions& options, const TrainedTensors& tensors,
       options_(options),
       tensors_(tensors),
       layout_(mesh.layout),
+      assembles_result_(mesh.leads && mesh.layout.ranks > 1),
       memories_(memories) {}
 
 Batch RankModel::empty_batch() const {
@@ -46,8 +47,9 @@ MemoryNeeds RankModel::needs(const Workload& workload, Index limit,
                              const std::optional<MemoryPlan>& earlier) const {
   const WeightMemory memory = weights.memory();
   // An adapter's starting values stay in memory, as does what opening the model had to compute.
-  const Index beside =
-      tensors_.adapter() != nullptr ? float_bytes(DType::F32, tensors_.value_count()) : 0;
+  // The first of several ranks also puts a whole adapter together.
+  const Index adapters = tensors_.adapter() == nullptr ? 0 : (assembles_result_ ? 2 : 1);
+  const Index beside = adapters * float_bytes(DType::F32, tensors_.value_count());
   const Index all = memory.at_rest + memory.in_transit + parameters.moment_bytes() + beside +
                     tensors_.model().copied_bytes();
   return {

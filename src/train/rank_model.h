@@ -44,6 +44,7 @@ class RankModel {
   const TrainOptions& options_;
   const TrainedTensors& tensors_;
   RankLayout layout_;
+  bool assembles_result_;
   Memories memories_;
 };
 

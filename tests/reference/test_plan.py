@@ -61,6 +61,14 @@ def test_a_plan_from_the_config_is_that_of_the_run(plan, job, tiny_model, tmp_pa
     assert sum(planned["received_bytes"].values()) == pytest.approx(received, rel=0.1)
 
 
+def test_the_fullest_stage_may_be_any(plan, tiny_model):
+    model = tiny_model("qwen3", num_hidden_layers=7, layer_types=None, intermediate_size=4096)
+    flags = ("--method", "full", "--ranks", 6, "--pipeline-parallel", 6, "--max-length", 4)
+    planned = plan(model, *flags)["layout"]
+    block = 3 * 54 * 4096
+    assert planned["at_rest_bytes"] > 2 * 16 * block
+
+
 def test_full_sharding_of_a_large_model(plan, large):
     flags = ("--method", "full", "--device", "cuda", "--device-memory", "80GB", "--batch-size", 64)
     planned = plan(large, *flags, "--ranks", 64, "--ranks-per-node", 8)

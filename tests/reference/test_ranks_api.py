@@ -1,10 +1,12 @@
 """Ranks through the C++ API, and shards that are kept off a device."""
 
+import collections
 import json
 import math
 import subprocess
 
 import pytest
+import safetensors.torch
 import sharded_runs as sharded
 import tiny_models
 import torch
@@ -86,23 +88,57 @@ def test_flat_parameters_are_one_even_buffer_for_each_block(tool, job, tiny_mode
     assert max(sizes) - min(sizes) < 32 * len(list(work.reference().model.layers[1].parameters()))
 
 
+def whole_tensors(folder):
+    """From shards that only data parallelism cut, whose pieces follow one another."""
+    pieces = collections.defaultdict(dict)
+    for path in folder.iterdir():
+        for key, values in safetensors.torch.load_file(path).items():
+            name, first = key.split("@")
+            if first.isdigit():
+                pieces[name][int(first)] = values.double()
+    return {name: torch.cat([own[first] for first in sorted(own)]) for name, own in pieces.items()}
+
+
+@pytest.fixture
+def on_device(tool, tmp_path_factory):
+    def run(work, ranks, *arguments, offload="on", capacity=10**9):
+        folder = tmp_path_factory.mktemp("shards")
+        words = (work.model, work.data, *arguments, offload, capacity, folder)
+        process = tool("offload_tool", ranks, *words)
+        assert process.returncode == 0, process.stderr
+        return json.loads(process.stdout), whole_tensors(folder)
+
+    return run
+
+
+@pytest.mark.parametrize(("ranks", "method"), [(1, "lora"), (2, "full"), (3, "lora"), (4, "full")])
+@pytest.mark.parametrize("family", ["qwen3", "qwen3_moe", "qwen3_5_moe"])
+def test_offloading_gives_the_result_of_one_process(
+    on_device, job, tiny_model, family, ranks, method
+):
+    model = tiny_model(family, rms_norm_eps=0.05)
+    work = job(model, tiny_models.random_rows(model, sharded.LENGTHS))
+    start = on_device(work, 1, method, "sgd", 0, 0, offload="off")[1]
+    for optimizer, rate, clip in [("sgd", 0.05, 0), ("sgd", 0.5, 0.01), ("adamw", 1e-3, 1)]:
+        figures, values = on_device(work, ranks, method, optimizer, rate, clip)
+        flags = ("--method", method, "--optimizer", optimizer, "--lr", rate, "--clip", clip)
+        expected = metrics(work.train("alone", *sharded.STEPS, *flags, "--overwrite"))
+        assert figures["loss"] == pytest.approx(column(expected, "loss"), abs=1e-4)
+        assert figures["grad_norm"] == pytest.approx(column(expected, "grad_norm"), rel=1e-4)
+        if optimizer == "sgd":
+            resident = on_device(work, 1, method, optimizer, rate, clip, offload="off")[1]
+            changes = [{k: v - start[k] for k, v in end.items()} for end in (values, resident)]
+            runs.assert_tensors_match(*changes, sharded.CHANGE_TOLERANCE)
+
+
 @pytest.mark.parametrize("method", ["lora", "full"])
-@pytest.mark.parametrize("ranks", [1, 2, 3, 4])
 def test_offloading_trains_on_a_device_that_cannot_hold_the_weights(
-    tool, job, tiny_model, method, ranks
+    on_device, job, tiny_model, method
 ):
     model = tiny_model("qwen3", num_hidden_layers=24, layer_types=None, intermediate_size=1024)
     work = job(model, tiny_models.random_rows(model, (3, 4, 2, 3, 2, 3, 4)))
-    # Of which the activations take much.
     capacity = (model / "model.safetensors").stat().st_size * 3 // 4
-    arguments = (model, work.data, method)
-    process = tool("offload_tool", ranks, *arguments, "on", capacity)
-    assert process.returncode == 0, process.stderr
-    offloaded = json.loads(process.stdout)
-    expected = metrics(work.train("alone", *sharded.STEPS, "--lr", 1e-3, "--method", method))
-    assert offloaded["loss"] == pytest.approx(column(expected, "loss"), abs=1e-4)
-    assert offloaded["grad_norm"] == pytest.approx(column(expected, "grad_norm"), rel=1e-4)
-    if ranks == 1:
-        assert "out of memory" in tool("offload_tool", 1, *arguments, "off", capacity).stderr
-        resident = json.loads(tool("offload_tool", 1, *arguments, "off", 10**9).stdout)
-        assert resident["loss"] == offloaded["loss"]
+    arguments = (work, 1, method, "adamw", 1e-3, 1)
+    assert on_device(*arguments, capacity=capacity)[0] == on_device(*arguments, offload="off")[0]
+    with pytest.raises(AssertionError, match="the device is out of memory"):
+        on_device(*arguments, offload="off", capacity=capacity)

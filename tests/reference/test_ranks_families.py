@@ -1,5 +1,7 @@
 """Every family and weight type can be split, and gets PyTorch's gradient when it is."""
 
+import statistics
+
 import pytest
 import training_runs as runs
 from sharded_runs import CLIPPED, LENGTHS, Comparison
@@ -60,6 +62,23 @@ def test_gguf_files_are_split_in_their_own_order(file_job, convertible, tiny_ada
     adapter = tiny_adapter(model.folder, experts=True) if lora else None
     job = file_job(model.converted(), model.folder, adapter)
     check_gradient(job, "--ranks", 6, "--tensor-parallel", 2 if family == "gpt_oss" else 6)
+
+
+@pytest.mark.parametrize("first", ["--tensor-parallel", "--expert-parallel"])
+@pytest.mark.parametrize("family", ["qwen3_5_moe", "gemma4_moe"])
+def test_bf16_is_about_as_accurate_as_in_one_process(job, tiny_model, family, first):
+    # Every expert is chosen, since one flipped choice would outweigh all rounding.
+    model = tiny_model(
+        family, **{"top_k_experts" if "gemma" in family else "num_experts_per_tok": 7}
+    )
+    work = job(model, random_rows(model))
+    expected = runs.reference_gradient(work.reference(), work.rows)
+
+    def error(name, *layout):
+        gradient = work.gradient(name, *SPLIT, "--precision", "bf16", *layout)
+        return statistics.median(runs.relative_errors(gradient, expected).values())
+
+    assert error("ranks", "--ranks", 8, first, 2, "--pipeline-parallel", 2) < 2 * error("alone")
 
 
 QUANTISED_LAYOUTS = ["--ranks 3", "--ranks 2 --tensor-parallel 2", "--ranks 4 --tensor-parallel 2"]

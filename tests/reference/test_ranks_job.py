@@ -141,6 +141,22 @@ def test_a_slow_rank_is_not_taken_for_a_lost_one(small, start, build_dir, tmp_pa
     assert status == 0, errors
 
 
+def test_a_rank_that_never_starts_ends_the_job(small, start, build_dir):
+    rank = (build_dir / "graft", *small.arguments("run", "--rank-timeout", 2))
+    status, errors = end_of(start(*MPIRUN, "-n", 1, *rank, ":", "-n", 1, "sleep", 100))
+    assert status == 1 and "did not all start in 10 s" in errors
+
+
+def test_a_run_outlives_its_log_and_a_failed_save_is_no_stop(small, start, build_dir):
+    flags = (*FLAGS, *ENDLESS, "--ranks", 2, "--eval-data", small.data, "--eval-every", 1)
+    run, process = small.folder / "run", start(build_dir / "graft", *small.arguments("run", *flags))
+    process.stderr.close()
+    wait_until(lambda: steps_logged(run) > 150, process)
+    (run / "saves").touch()
+    process.send_signal(signal.SIGINT)
+    assert process.wait(120) == 1
+
+
 def test_signals_save_and_stop_all_ranks(small, start, build_dir):
     flags = (*FLAGS, "--method", "full", "--ranks", 2)
     run = small.folder / "run"

@@ -6,6 +6,7 @@
 #include <array>
 #include <cstdio>
 #include <cstdlib>
+#include <future>
 
 #include "base/error.h"
 
@@ -31,9 +32,32 @@ bool polling_is_on() {
   return setting == nullptr || std::string_view(setting) != "0";
 }
 
+// Ends the process unless it is destroyed in time. No heartbeat can travel before MPI has started.
+class StartDeadline {
+ public:
+  explicit StartDeadline(double seconds)
+      : watcher_([seconds, met = met_.get_future()] {
+          for (int waited = 0; met.wait_for(1s) == std::future_status::timeout;) {
+            if (++waited < seconds) continue;
+            fmt::print(stderr,
+                       "error: the ranks did not all start in {:g} s, five times --rank-timeout\n",
+                       seconds);
+            ::_exit(1);
+          }
+        }) {}
+  StartDeadline(const StartDeadline&) = delete;
+  StartDeadline& operator=(const StartDeadline&) = delete;
+  ~StartDeadline() { met_.set_value(); }
+
+ private:
+  std::promise<void> met_;
+  std::jthread watcher_;
+};
+
 }  // namespace
 
-Session::Session() {
+Session::Session(double timeout) : timeout_(timeout) {
+  const StartDeadline deadline(5 * timeout);
   int started = 0;
   MPI_Initialized(&started);
   if (started != 0) fail_input("MPI has been started before; join a job once, and copy it");
@@ -169,6 +193,8 @@ void Session::watch(bool polls) {
 
 }  // namespace mpi
 
-std::unique_ptr<Launch> start_mpi() { return std::make_unique<mpi::Session>(); }
+std::unique_ptr<Launch> start_mpi(double timeout) {
+  return std::make_unique<mpi::Session>(timeout);
+}
 
 }  // namespace graft

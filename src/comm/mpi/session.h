@@ -28,7 +28,7 @@ struct Requests {
 /// which tells a rank that is frozen from one that is slow.
 class Session final : public Launch {
  public:
-  Session();
+  explicit Session(double timeout);
   Session(const Session&) = delete;
   Session& operator=(const Session&) = delete;
   ~Session() override;
@@ -72,7 +72,7 @@ class Session final : public Launch {
   std::unique_ptr<Communicator> world_;
   MPI_Comm heartbeats_ = MPI_COMM_NULL;
   std::string watched_host_;
-  std::atomic<double> timeout_ = 60;
+  std::atomic<double> timeout_;
   std::atomic<bool> closing_ = false;
   std::thread watcher_;
 };

@@ -1,10 +1,12 @@
-// offload_tool MODEL ROWS lora|full on|off BYTES, alone or under mpirun: takes five steps on a
-// device of that much memory. The first rank prints the figures, and the most that the device held.
+// offload_tool MODEL ROWS lora|full adamw|sgd RATE CLIP on|off BYTES FOLDER, alone or under mpirun:
+// takes five steps on a device of that much memory, and saves the shards. The first rank prints the
+// figures.
 #include <fmt/format.h>
 
 #include "backend/cpu/cpu_backend.h"
 #include "separate_memory.h"
 #include "train/options.h"
+#include "train/shard_files.h"
 #include "train/training_loop.h"
 
 namespace graft {
@@ -16,9 +18,11 @@ void train(World& world, const std::vector<std::string>& words) {
                              .batch_size = 5,
                              .micro_tokens = 48,
                              .steps = 5,
-                             .learning_rate = 1e-3,
+                             .optimizer = words.at(3) == "sgd" ? Optimizer::Sgd : Optimizer::AdamW,
+                             .learning_rate = std::stod(words.at(4)),
                              .schedule = Schedule::Constant,
-                             .warmup = 0};
+                             .warmup = 0,
+                             .clip = std::stod(words.at(5))};
   const Checkpoint model = Checkpoint::open(words.at(0), silent);
   const Dataset data =
       Dataset::load({.path = words.at(1), .vocabulary = model.spec().vocabulary}, {}, silent);
@@ -27,11 +31,11 @@ void train(World& world, const std::vector<std::string>& words) {
   const TrainedTensors tensors(model, adapter ? &*adapter : nullptr);
 
   const auto host = make_cpu_backend(DType::F32, best_isa(), 1);
-  testing::SeparateMemoryBackend device(*host, std::stoll(words.at(4)));
+  testing::SeparateMemoryBackend device(*host, std::stoll(words.at(7)));
   const int ranks = world.group().size;
   const Mesh mesh({.ranks = ranks, .shards = ranks}, world.group());
   TrainingLoop loop(options, tensors, data, nullptr, world, mesh,
-                    {device, words.at(3) == "on" ? *host : device});
+                    {device, words.at(6) == "on" ? *host : device});
   loop.model().start(loop.plan({}), std::bind_front(&TrainedTensors::starting_values, &tensors), 1,
                      silent);
   std::vector<double> losses;
@@ -41,9 +45,10 @@ void train(World& world, const std::vector<std::string>& words) {
     losses.push_back(metrics.loss);
     norms.push_back(metrics.grad_norm);
   }
+  write_shard(words.at(8), world.group(), loop.model().parameters);
   if (!world.leads()) return;
-  fmt::print(R"({{"loss": [{}], "grad_norm": [{}], "device_bytes": {}}})", fmt::join(losses, ", "),
-             fmt::join(norms, ", "), device.peak());
+  fmt::print(R"({{"loss": [{}], "grad_norm": [{}]}})", fmt::join(losses, ", "),
+             fmt::join(norms, ", "));
 }
 
 }  // namespace
@@ -52,7 +57,7 @@ void train(World& world, const std::vector<std::string>& words) {
 int main(int argc, char** argv) {
   graft::World world;
   try {
-    world.join();
+    world.join(60);
     graft::train(world, {argv + 1, argv + argc});
   } catch (const std::exception& error) {
     world.abort(error.what());

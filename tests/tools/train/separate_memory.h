@@ -19,14 +19,12 @@ class SeparateMemoryBackend final : public Backend {
     ::mprotect(memory_.get(), kAddresses, PROT_NONE);
   }
 
-  Index peak() const { return peak_; }
-
   std::string description() const override { return "a separate memory"; }
   DType compute_type() const override { return arithmetic_.compute_type(); }
 
   Buffer allocate(Index bytes) override {
     if (used_ + bytes > capacity_) fail("the device is out of memory");
-    peak_ = std::max(peak_, used_ += bytes);
+    used_ += bytes;
     // No address is used twice, so all memory starts as zeros.
     const Index start = std::exchange(end_, end_ + round_up(bytes + 1, 4096));
     ensure(end_ <= kAddresses, "addresses for all allocations");
@@ -81,10 +79,11 @@ class SeparateMemoryBackend final : public Backend {
   void run(const SumSquares& op) override { pass_on(op, {op.values}); }
   void run(const Update& op) override { pass_on(op, {op.weights, op.first_moment}); }
 
-  ExpertOperations& experts() override { fail("this device has no experts"); }
-  RecurrentOperations& recurrence() override { fail("this device has no recurrence"); }
-  SelectionOperations& selection() override { fail("this device has no selection of keys"); }
-  StreamOperations& streams() override { fail("this device has no streams"); }
+  // The memory stays open until the next operation of another kind has run.
+  ExpertOperations& experts() override { return opened().experts(); }
+  RecurrentOperations& recurrence() override { return opened().recurrence(); }
+  SelectionOperations& selection() override { return opened().selection(); }
+  StreamOperations& streams() override { return opened().streams(); }
 
  private:
   static constexpr Index kAddresses = Index{1} << 28;
@@ -96,9 +95,14 @@ class SeparateMemoryBackend final : public Backend {
     }
   }
 
+  Backend& opened() {
+    ::mprotect(memory_.get(), end_, PROT_READ | PROT_WRITE);
+    return arithmetic_;
+  }
+
   template <class Work>
   void unlocked(const Work& work) {
-    ::mprotect(memory_.get(), end_, PROT_READ | PROT_WRITE);
+    opened();
     work();
     ::mprotect(memory_.get(), end_, PROT_NONE);
   }
@@ -114,7 +118,6 @@ class SeparateMemoryBackend final : public Backend {
   Buffer memory_;
   Index end_ = 0;
   Index used_ = 0;
-  Index peak_ = 0;
 };
 
 }  // namespace graft::testing
