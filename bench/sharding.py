@@ -1,10 +1,11 @@
 """Full tuning over several ranks: speed beside PyTorch's FSDP, and memory beside the plan."""
 
+import contextlib
 import json
 import math
 import statistics
 import sys
-from collections.abc import Sequence
+import tempfile
 from pathlib import Path
 from typing import Any
 
@@ -13,95 +14,117 @@ from harness import (
     BENCH,
     NO_TRIMMING,
     Environment,
-    Finished,
     Setup,
     measure,
     megabytes,
-    parse_lines,
     peer_threads,
     report,
 )
 from speed import ROWS, TOKENS, WARM_STEPS, Options
+from turns import PausedJob, paused_job
 
 FULL = ("--method", "full", "--threads", 1, "--no-shuffle", "--warmup", 0, "--overwrite")
 AS_ROOT = {"OMPI_ALLOW_RUN_AS_ROOT": "1", "OMPI_ALLOW_RUN_AS_ROOT_CONFIRM": "1"}
 OVER_TCP = {"OMPI_MCA_btl": "self,tcp", "OMPI_MCA_btl_tcp_if_include": "lo"}
 NO_POLLING = {"GRAFT_MPI_POLL": "0"}
+MEMORY_FLAGS = ("--no-limit-all-gathers", "--use-orig-params")
 SMALLEST = mixtures.COMMON | {"model_type": "llama", "hidden_size": 8, "vocab_size": 8}
 
 
-def mpirun(ranks: int, command: Sequence[object], environment: Environment) -> Finished:
+def mpirun(ranks: int, *command: object) -> list[object]:
     launcher = ("mpirun", "--oversubscribe", "--bind-to", "none", "--mca", "pml", "ob1")
-    return measure([*launcher, "-n", ranks, *command], {**AS_ROOT, **environment})
+    return [*launcher, "-n", ranks, *command]
 
 
-def median_of(log: list[Any], key: str) -> float:
-    return float(statistics.median(step.get(key, 0) for step in log[WARM_STEPS:]))
+def speed(job: PausedJob, ranks: int = 2) -> float:
+    return ranks * ROWS * TOKENS / statistics.median(job.seconds)
+
+
+def speed_ratio(job: PausedJob, other: PausedJob) -> float:
+    """Of steps a second, turn by turn."""
+    return statistics.median(b / a for a, b in zip(job.seconds, other.seconds, strict=True))
 
 
 class Speeds:
     def __init__(self, setup: Setup, options: Options) -> None:
         self.setup = setup
         self.options = options
-        self.steps = WARM_STEPS + options.steps
-        self.data = setup.random_rows(2 * ROWS * self.steps, TOKENS)
+        # No job may reach its end, where it would save.
+        self.data = setup.random_rows(2 * ROWS * (WARM_STEPS + options.steps + 2), TOKENS)
+        self.running = contextlib.ExitStack()
 
-    def run(self, ranks: int, *flags: object, env: Environment | None = None) -> list[Any]:
-        sizes = ("--ranks", ranks, "--batch-size", ranks * ROWS, "--steps", self.steps)
-        self.setup.train("ranks", self.data, *FULL, *sizes, *flags, environment=env)
-        return self.setup.metrics("ranks")
-
-    def show(self, label: str, log: list[Any], ranks: int = 2) -> None:
-        report(
-            label,
-            f"{self.speed(log, ranks):,.1f} tokens/s, waits {median_of(log, 'wait_seconds'):.3f} s "
-            f"and receives {megabytes(median_of(log, 'received_bytes'))} a step",
+    def start(
+        self, command: list[object], env: Environment, folder: Path, log: Path | None
+    ) -> PausedJob:
+        job = self.running.enter_context(
+            paused_job(command, {**AS_ROOT, **env}, folder / "output", log)
         )
+        job.run(WARM_STEPS)
+        return job
 
-    @staticmethod
-    def speed(log: list[Any], ranks: int = 2) -> float:
-        return ranks * ROWS * TOKENS / median_of(log, "seconds")
+    def graft(self, ranks: int, *flags: object, env: Environment | None = None) -> PausedJob:
+        folder = Path(tempfile.mkdtemp(dir=self.setup.work))
+        train = (self.setup.build / "graft", "train", self.setup.model, self.data, "-o", folder)
+        command = mpirun(ranks, *train, *FULL, "--batch-size", ranks * ROWS, *flags)
+        return self.start(command, env or {}, folder, folder / "metrics.jsonl")
 
-    def peer(self, precision: str, *flags: str) -> list[Any]:
-        store = self.setup.work / "gloo-store"
-        store.unlink(missing_ok=True)
+    def peer(self, precision: str, *flags: str) -> PausedJob:
+        folder = Path(tempfile.mkdtemp(dir=self.setup.work))
         script = (sys.executable, BENCH / "sharding_peer.py", self.setup.model, self.data)
-        command = (*script, precision, "--rows", ROWS, "--store", store, *flags)
-        log = parse_lines(mpirun(2, command, NO_TRIMMING | peer_threads(1)).checked().output)
-        report(" ".join(("FSDP,", precision, *flags)), f"{self.speed(log):,.1f} tokens/s")
-        return log
+        command = mpirun(2, *script, precision, "--rows", ROWS, "--store", folder / "store", *flags)
+        return self.start(command, NO_TRIMMING | peer_threads(1), folder, None)
+
+    def take_turns(self, *jobs: PausedJob) -> None:
+        for _ in range(self.options.steps):
+            for job in jobs:
+                job.take_turn()
 
     def compare(self) -> None:
-        # In turns, so that a change in the machine's speed meets both.
-        one, two = self.run(1), self.run(2)
-        two += self.run(2)[WARM_STEPS:]
-        one += self.run(1)[WARM_STEPS:]
-        self.show("1 rank", one, 1)
-        self.show("2 ranks", two)
-        report("share of twice one rank", f"{self.speed(two) / 2 / self.speed(one, 1):.1%}")
-        peers = {way: self.peer(way) for way in ("f32", "bf16") if way in self.options.variants}
-        if peers and "compile" in self.options.variants:
-            best = max(peers, key=lambda way: self.speed(peers[way]))
-            peers["compile"] = self.peer(best, "--compile")
-        for log in peers.values():
-            if not math.isclose(two[0]["loss"], log[0]["loss"], rel_tol=0.02):
-                raise SystemExit("The first losses differ, so the sides did not do the same work.")
-        if peers:
-            fastest = max(map(self.speed, peers.values()))
-            report("speed / fastest peer's", f"{self.speed(two) / fastest:.2f}")
+        variants = self.options.variants
+        ways = [(precision,) for precision in ("f32", "bf16") if precision in variants]
+        compiled = [(*way, "--compile") for way in ways if "compile" in variants]
+        with self.running:
+            one, two = self.graft(1), self.graft(2)
+            self.take_turns(one, two)
+            report("1 rank", f"{speed(one, 1):,.1f} tokens/s")
+            report(
+                "2 ranks", f"{speed(two):,.1f} tokens/s, {speed_ratio(two, one):.1%} of twice that"
+            )
+        for way in [*ways, *compiled]:
+            with self.running:
+                two, peer = self.graft(2), self.peer(*way)
+                self.take_turns(two, peer)
+                if not math.isclose(two.steps()[0]["loss"], peer.steps()[0]["loss"], rel_tol=0.02):
+                    raise SystemExit("The first losses differ, so the sides did other work.")
+                report(
+                    f"against FSDP, {' '.join(way)}",
+                    f"{speed(two):,.1f} tokens/s against {speed(peer):,.1f}: {speed_ratio(two, peer):.2f}",
+                )
 
     def overlap(self) -> None:
-        self.show("TCP", self.run(2, env=OVER_TCP))
-        self.show("TCP, without polling", self.run(2, env=OVER_TCP | NO_POLLING))
-        for flag in ("--no-limit-all-gathers", "--use-orig-params"):
-            self.show(f"TCP, {flag}", self.run(2, flag, env=OVER_TCP))
+        with self.running:
+            jobs = {
+                "TCP": self.graft(2, env=OVER_TCP),
+                "TCP, without polling": self.graft(2, env=OVER_TCP | NO_POLLING),
+                **{flag: self.graft(2, flag, env=OVER_TCP) for flag in MEMORY_FLAGS},
+            }
+            self.take_turns(*jobs.values())
+            for label, job in jobs.items():
+                log = job.steps()[WARM_STEPS:]
+                # A pause that begins in a wait counts towards it.
+                wait = min(step["wait_seconds"] for step in log)
+                report(
+                    label,
+                    f"{speed_ratio(job, jobs['TCP']):.2f} of the first's speed; a step receives "
+                    f"{megabytes(log[-1]['received_bytes'])}, and at best waits {wait:.2f} s",
+                )
 
 
 def peak_of_fullest(setup: Setup, data: Path, ranks: int, *flags: object) -> int:
     graft = (setup.build / "graft", "train", setup.model, data, "-o", setup.work / "ranks")
     sizes = ("--batch-size", ranks, "--steps", 2)
     command = (sys.executable, BENCH / "rank_memory.py", *graft, *FULL, *sizes, *flags)
-    return max(map(int, mpirun(ranks, command, {}).checked().output.split()))
+    return max(map(int, measure(mpirun(ranks, *command), AS_ROOT).checked().output.split()))
 
 
 def planned(setup: Setup, ranks: int, tokens: int, *flags: object) -> Any:
@@ -120,7 +143,7 @@ def memory(setup: Setup) -> None:
     )
     report("weights and state, 1 rank", megabytes(alone))
     at_rest = planned(setup, 4, 2)["at_rest_bytes"]
-    report("4 ranks, shards", f"{megabytes(at_rest)}, {at_rest / alone:.1%}")
+    report("4 ranks, shards as planned", f"{megabytes(at_rest)}, {at_rest / alone:.1%}")
     report("4 ranks, peak", f"{megabytes(each)}, {each / alone:.1%}")
 
     data = setup.random_rows(8, TOKENS)

@@ -16,7 +16,7 @@ from pathlib import Path
 import pytest
 
 ROOT = Path(__file__).parents[2]
-COMMANDS = ["train", "eval", "generate", "chat", "data", "inspect"]
+COMMANDS = ["train", "plan", "eval", "generate", "chat", "data", "inspect"]
 PAIRS = [{"prompt": f"what is {n}?", "completion": "the answer " * n} for n in range(1, 7)]
 
 
