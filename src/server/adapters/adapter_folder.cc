@@ -88,7 +88,7 @@ Path AdapterFolder::resolve(const Path& path) const {
   std::error_code error;
   const Path resolved = fs::weakly_canonical(root_ / path, error);
   if (error || !holds(resolved)) refuse_outside(path);
-  const Path real = fs::canonical(resolved, error);
+  Path real = fs::canonical(resolved, error);
   if (error) fail_input("there is no {} under --adapter-dir", path.string());
   if (!holds(real)) refuse_outside(path);
   const fs::file_status status = fs::status(real, error);

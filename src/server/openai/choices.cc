@@ -13,7 +13,7 @@ namespace {
 double finite(float logprob) { return std::max<double>(logprob, -9999); }
 
 std::string spelling(const Tokenizer* tokenizer, TokenId token) {
-  const std::string bytes = tokenizer != nullptr ? tokenizer->token_bytes(token) : "";
+  std::string bytes = tokenizer != nullptr ? tokenizer->token_bytes(token) : "";
   if (bytes.empty()) return fmt::format("token_id:{}", token);
   if (utf8::is_valid(bytes)) return bytes;
   std::string escaped = "bytes:";

@@ -201,7 +201,7 @@ std::string parameter_as_json(const OfferedFunction& function, const std::string
 
 Grammar ParameterGrammars::of(const OfferedFunction& function) {
   const Json& schema = function.parameters;
-  const Grammar any_parameters =
+  Grammar any_parameters =
       Grammar::repeat(parameter(Grammar::text_through(">"), text_), 0, std::nullopt);
   if (!function.held) return any_parameters;
   for (const auto& [keyword, unused] : schema.get_ref<const Json::object_t&>()) {
