@@ -46,7 +46,8 @@ Sampler::Sampler(const SamplingOptions& options) : options_(options) {
   if (std::isnan(options.top_p) || options.top_p <= 0 || options.top_p > 1) {
     fail_input("--top-p must be above 0 and at most 1");
   }
-  if (!(options.min_p >= 0 && options.min_p <= 1)) fail_input("min_p must be from 0 to 1");
+  const bool is_share = options.min_p >= 0 && options.min_p <= 1;
+  if (!is_share) fail_input("min_p must be from 0 to 1");
   if (options.top_k < 0) fail_input("--top-k must be 0, for no limit, or more");
 }
 

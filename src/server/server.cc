@@ -13,7 +13,8 @@ using namespace server;
 
 Listener listen(const ServerOptions& options, Reporter& reporter) {
   constexpr double kMaxTimeout = 86400;
-  if (!(options.client_timeout > 0 && options.client_timeout <= kMaxTimeout)) {
+  const bool timeout_fits = options.client_timeout > 0 && options.client_timeout <= kMaxTimeout;
+  if (!timeout_fits) {
     fail_input("--client-timeout must be above 0 and at most {:g} seconds", kMaxTimeout);
   }
   Listener listener(options.host, options.port, Connection::Seconds(options.client_timeout));

@@ -58,7 +58,7 @@ void ContentParser::take(char byte, std::vector<AnswerPiece>& pieces) {
     take(byte, pieces);
   } else if (may_call() && is_space(byte)) {
     if (!follows_call_) space_ += byte;
-  } else if (!(follows_call_ && byte == ';' && syntax == CallSyntax::BareJson)) {
+  } else if (!follows_call_ || byte != ';' || syntax != CallSyntax::BareJson) {
     add_content({&byte, 1}, pieces);
   }
 }

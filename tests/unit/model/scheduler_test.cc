@@ -48,7 +48,7 @@ class SchedulerTest : public ::testing::TestWithParam<Kind> {
 
   Tokens random_text(Index length, Tokens start = {}) {
     while (std::ssize(start) < length) {
-      start.push_back(static_cast<TokenId>(random_.below(model_.spec().vocabulary)));
+      start.push_back(static_cast<TokenId>(random.below(model_.spec().vocabulary)));
     }
     start.resize(length);
     return start;
@@ -56,7 +56,7 @@ class SchedulerTest : public ::testing::TestWithParam<Kind> {
 
   std::shared_ptr<Reader> add(Scheduler& scheduler, const Tokens& text, Index prompt,
                               bool scores = false, std::uint8_t digest = 0) {
-    const auto reader = readers_.emplace_back(std::make_shared<Reader>(text, prompt));
+    auto reader = readers_.emplace_back(std::make_shared<Reader>(text, prompt));
     scheduler.add({reader,
                    {text.begin(), text.begin() + prompt},
                    std::ssize(text),
@@ -80,7 +80,7 @@ class SchedulerTest : public ::testing::TestWithParam<Kind> {
     }
   }
 
-  Random random_{5};
+  Random random{5};
 
  private:
   TinyModel model_{tiny_spec(GetParam()), [](const Tensor&) { return false; }};
@@ -122,9 +122,9 @@ TEST_P(SchedulerTest, AnyMixInACacheThatIsTooSmall) {
       make({.pages = 5, .sequences = 4, .spare_states = 1, .prompt_tokens_beside_answers = 37});
   const Tokens common = random_text(140);
   for (int i = 0; i < 14; ++i) {
-    const Index prompt = 1 + static_cast<Index>(random_.below(140));
-    const Index answer = 1 + static_cast<Index>(random_.below(90));
-    const Tokens start = random_text(static_cast<Index>(random_.below(140)), common);
+    const Index prompt = 1 + static_cast<Index>(random.below(140));
+    const Index answer = 1 + static_cast<Index>(random.below(90));
+    const Tokens start = random_text(static_cast<Index>(random.below(140)), common);
     const auto reader = add(scheduler, random_text(prompt + answer, start), prompt, i % 3 == 0);
     if (i % 5 == 4) reader->leaves_at = prompt + 1 + answer / 2;
   }
