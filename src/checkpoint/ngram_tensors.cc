@@ -58,7 +58,8 @@ ModuleTensors take_ngram_table(TensorFinder& finder, const ModuleSpec& table,
     shards.push_back(scale ? fp8_with_one_scale(raw, *scale) : raw.as_floats());
   }
   if (whole) return {shards.front()};
-  return {.weight = {shards.front().type, table.weight_shape()}, .parts = std::move(shards)};
+  const DType type = shards.front().type;
+  return {.weight = {type, table.weight_shape()}, .parts = std::move(shards)};
 }
 
 }  // namespace graft

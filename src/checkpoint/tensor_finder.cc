@@ -15,7 +15,8 @@ Shape stacked_shape(const std::vector<StoredTensor>& matrices) {
 
 // From parts that are [outputs, in], whatever transformers makes of them.
 ModuleTensors with_output_rows(const ModuleSpec& module, std::vector<StoredTensor> parts) {
-  return {.weight = {parts.front().type, {module.experts, module.out, module.in}},
+  const DType type = parts.front().type;
+  return {.weight = {type, {module.experts, module.out, module.in}},
           .form = {.transposed = module.stored_transposed},
           .parts = std::move(parts)};
 }
@@ -106,7 +107,8 @@ ModuleTensors TensorFinder::take_fused(const std::string& name, const ModuleSpec
       raw, [&](std::string_view suffix) { return take_if_present(name + std::string(suffix)); });
   check_shape(raw.name, raw.shape, module.weight_shape());
   if (parts.empty()) return split_experts(raw.as_floats());
-  return {.weight = {parts.front().type, raw.shape}, .parts = std::move(parts)};
+  const DType type = parts.front().type;
+  return {.weight = {type, raw.shape}, .parts = std::move(parts)};
 }
 
 std::vector<StoredTensor> TensorFinder::take_one_by_one(const ModuleSpec& module,
