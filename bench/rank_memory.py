@@ -1,4 +1,4 @@
-"""Runs a command as one rank of a job, and prints its peak resident bytes on a line of their own."""
+"""Runs a command as one rank of a job, and prints its peak resident bytes on a line."""
 
 import sys
 

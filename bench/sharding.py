@@ -98,7 +98,8 @@ class Speeds:
                     raise SystemExit("The first losses differ, so the sides did other work.")
                 report(
                     f"against FSDP, {' '.join(way)}",
-                    f"{speed(two):,.1f} tokens/s against {speed(peer):,.1f}: {speed_ratio(two, peer):.2f}",
+                    f"{speed(two):,.1f} tokens/s against {speed(peer):,.1f}: "
+                    f"{speed_ratio(two, peer):.2f}",
                 )
 
     def overlap(self) -> None:

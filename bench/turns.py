@@ -1,4 +1,4 @@
-"""Training jobs that take one step each in turn, so that a host whose speed drifts meets all alike."""
+"""Training jobs that take a step each in turn, so that a drift in the host's speed meets all."""
 
 import contextlib
 import os

@@ -1,4 +1,4 @@
-"""Holds a run on several ranks to the same run in one process, which other tests hold to PyTorch."""
+"""Holds a run on several ranks to that of one process, which other tests hold to PyTorch."""
 
 import os
 import shutil

@@ -163,7 +163,7 @@ def test_signals_save_and_stop_all_ranks(small, start, build_dir):
     process = start(build_dir / "graft", *small.arguments("run", *flags, *ENDLESS))
     wait_until(lambda: steps_logged(run) > 0, process)
     process.send_signal(signal.SIGUSR1)
-    wait_until(lambda: (run / "model.safetensors").exists(), process)
+    wait_until((run / "model.safetensors").exists, process)
     process.send_signal(signal.SIGINT)
     status, errors = end_of(process)
     assert status == 130 and errors.count("Stopped and saved") == 1
