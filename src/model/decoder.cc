@@ -166,10 +166,11 @@ void Decoder::forward_blocks(Pass& pass) {
   const bool training = pass.recording;
   for (auto index = static_cast<int>(own_blocks_.first); index < own_blocks_.end(); ++index) {
     const bool recomputed = is_recomputed(index);
-    blocks_[index] = {.input = recomputed ? state_.checkpoint(pass) : BlockState{},
-                      .runs_backward = state_.needs_gradient() || weights_.trains(index),
-                      .tape_mark = tape_.mark(),
-                      .saved_mark = pass.saved.mark()};
+    blocks_[index] = {
+        .input = recomputed ? state_.checkpoint(pass) : BlockState{},
+        .runs_backward = training && (state_.needs_gradient() || weights_.trains(index)),
+        .tape_mark = tape_.mark(),
+        .saved_mark = pass.saved.mark()};
     pass.recording = training && !recomputed;
     acquire(pass, index, Direction::Forward);
     BlockContext block = context(index);
