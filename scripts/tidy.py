@@ -4,6 +4,7 @@ import argparse
 import hashlib
 import json
 import os
+import re
 import shlex
 import subprocess
 import sys
@@ -22,6 +23,11 @@ class Unit:
     folder: Path
     # The compiler and its arguments, without the output file.
     command: list[str]
+
+    def lies_under(self, path: Path) -> bool:
+        """A unit that the build has written joins the sources that it includes."""
+        joined = re.findall(r'^#include "(/.*\.cc)"', self.source.read_text(), re.MULTILINE)
+        return any(Path(file).resolve().is_relative_to(path) for file in joined or [self.source])
 
 
 def read_units(build: Path) -> list[Unit]:
@@ -42,7 +48,7 @@ def run(command: list[str], folder: Path = ROOT) -> subprocess.CompletedProcess[
 
 @cache
 def digest(path: Path) -> str:
-    return hashlib.sha256(path.read_bytes()).hexdigest()
+    return hashlib.sha256(path.read_bytes().replace(bytes(ROOT), b"ROOT")).hexdigest()
 
 
 def fingerprint(unit: Unit, version: str) -> str | None:
@@ -83,9 +89,9 @@ def main() -> int:
     units = read_units(build)
     wanted = [path.resolve() for path in arguments.files] or [ROOT]
     for path in wanted:
-        if not any(unit.source.is_relative_to(path) for unit in units):
+        if not any(unit.lies_under(path) for unit in units):
             parser.error(f"{build} compiles nothing at {path}")
-    units = [unit for unit in units if any(map(unit.source.is_relative_to, wanted))]
+    units = [unit for unit in units if any(map(unit.lies_under, wanted))]
 
     arguments.cache.mkdir(parents=True, exist_ok=True)
     # The later lines name the host's processor.

@@ -5,7 +5,7 @@
 namespace graft {
 namespace {
 
-struct Update {
+struct UpdateOperands {
   const float* left;
   const float* right;
   float* values;
@@ -16,7 +16,7 @@ struct Update {
 
 // The sums stay in registers, and join the weight once, so that it is rounded once.
 template <Index Width>
-[[gnu::always_inline]] inline Index add_columns(const Update& update, Index first) {
+[[gnu::always_inline]] inline Index add_columns(const UpdateOperands& update, Index first) {
   for (; first + Width <= update.cols; first += Width) {
     for (Index row = 0; row < update.rows; ++row) {
       std::array<float, Width> sums{};
@@ -33,12 +33,12 @@ template <Index Width>
 }
 
 template <Index Width>
-[[gnu::always_inline]] inline void add_all(const Update& update) {
+[[gnu::always_inline]] inline void add_all(const UpdateOperands& update) {
   add_columns<1>(update, add_columns<Width>(update, 0));
 }
 
 #ifdef __x86_64__
-[[gnu::target("avx2")]] void add_with_avx2(const Update& update) { add_all<64>(update); }
+[[gnu::target("avx2")]] void add_with_avx2(const UpdateOperands& update) { add_all<64>(update); }
 #endif
 
 }  // namespace
@@ -46,8 +46,8 @@ template <Index Width>
 void add_rank_update(std::span<const float> left, std::span<const float> right, Index rank,
                      std::span<float> values, [[maybe_unused]] Isa isa) {
   const Index cols = std::ssize(right) / rank;
-  const Update update{left.data(), right.data(), values.data(), std::ssize(left) / rank,
-                      cols,        rank};
+  const UpdateOperands update{left.data(), right.data(), values.data(), std::ssize(left) / rank,
+                              cols,        rank};
 #ifdef __x86_64__
   if (isa >= Isa::Avx2) return add_with_avx2(update);
 #endif

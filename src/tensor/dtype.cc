@@ -43,33 +43,41 @@ std::uint16_t f32_to_f16(float value) {
   return static_cast<std::uint16_t>(sign | rest);
 }
 
+namespace {
+
+template <float (*Widen)(std::uint16_t)>
+void decode_halves(const std::byte* stored, std::span<float> values) {
+  for (std::size_t i = 0; i < values.size(); ++i) {
+    std::uint16_t bits = 0;
+    std::memcpy(&bits, stored + i * sizeof bits, sizeof bits);
+    values[i] = Widen(bits);
+  }
+}
+
+template <std::uint16_t (*Narrow)(float)>
+void encode_halves(std::span<const float> values, std::byte* stored) {
+  for (std::size_t i = 0; i < values.size(); ++i) {
+    const std::uint16_t bits = Narrow(values[i]);
+    std::memcpy(stored + i * sizeof bits, &bits, sizeof bits);
+  }
+}
+
+}  // namespace
+
 void decode_values(DType type, const std::byte* stored, std::span<float> values) {
   if (values.empty()) return;
   if (is_quantized(type)) return decode_blocks(type, stored, values);
-  if (type == DType::F32) {
-    std::memcpy(values.data(), stored, values.size_bytes());
-    return;
-  }
-  for (float& value : values) {
-    std::uint16_t bits = 0;
-    std::memcpy(&bits, stored, sizeof bits);
-    stored += sizeof bits;
-    value = type == DType::F16 ? f16_to_f32(bits) : bf16_to_f32(bits);
-  }
+  if (type == DType::F16) return decode_halves<f16_to_f32>(stored, values);
+  if (type == DType::BF16) return decode_halves<bf16_to_f32>(stored, values);
+  std::memcpy(values.data(), stored, values.size_bytes());
 }
 
 void encode_values(DType type, std::span<const float> values, std::byte* stored) {
   if (values.empty()) return;
   if (is_quantized(type)) return encode_blocks(type, values, stored);
-  if (type == DType::F32) {
-    std::memcpy(stored, values.data(), values.size_bytes());
-    return;
-  }
-  for (const float value : values) {
-    const std::uint16_t bits = type == DType::F16 ? f32_to_f16(value) : f32_to_bf16(value);
-    std::memcpy(stored, &bits, sizeof bits);
-    stored += sizeof bits;
-  }
+  if (type == DType::F16) return encode_halves<f32_to_f16>(values, stored);
+  if (type == DType::BF16) return encode_halves<f32_to_bf16>(values, stored);
+  std::memcpy(stored, values.data(), values.size_bytes());
 }
 
 }  // namespace graft

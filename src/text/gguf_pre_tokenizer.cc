@@ -32,7 +32,7 @@ bool has_pattern(const Json& step, std::string_view text) {
 }
 
 // What happens to a text before its words are merged.
-struct Pipeline {
+struct SplitRules {
   std::vector<std::string> cuts;
   bool is_byte_level = false;
   bool marks_spaces = false;
@@ -42,7 +42,7 @@ struct Pipeline {
   fail_input("its {} has the step {:.300}", section, dump_json(step));
 }
 
-void read_split(const Json& step, Pipeline& pipeline) {
+void read_split(const Json& step, SplitRules& pipeline) {
   // Gemma's, which finds nothing once the spaces are replaced.
   if (pipeline.marks_spaces && has_pattern(step, " ") && !is_on(step, "invert", false)) return;
   const Json* regex = member(step.at("pattern"), "Regex");
@@ -57,8 +57,8 @@ void read_split(const Json& step, Pipeline& pipeline) {
   pipeline.cuts.push_back(pattern);
 }
 
-Pipeline read_pipeline(const Json& tokenizer) {
-  Pipeline pipeline;
+SplitRules read_pipeline(const Json& tokenizer) {
+  SplitRules pipeline;
   for (const Json* step : steps_in(tokenizer, "normalizer")) {
     if (step->at("type") == "Replace" && has_pattern(*step, " ") &&
         step->at("content").get<std::string>() == kSpaceMark) {
@@ -110,7 +110,7 @@ std::optional<std::string> find_unreachable(const Json& tokenizer, BpeSpec spec)
 
 const NamedPreTokenizer& find_equal(const Json& tokenizer, const BpeSpec& model,
                                     std::span<const std::string> preferred) {
-  const Pipeline pipeline = read_pipeline(tokenizer);
+  const SplitRules pipeline = read_pipeline(tokenizer);
   if (!pipeline.is_byte_level && !model.byte_fallback) fail_input("it has no byte_fallback");
   const auto merit = [&](const NamedPreTokenizer& pre) {
     return std::pair(pre.ignores_merges == model.ignore_merges,

@@ -14,7 +14,7 @@ namespace {
 
 using SpacePrefix = TokenizerDescription::SpacePrefix;
 
-Json sequence(const char* key, Json steps) {
+Json sequence_of(const char* key, Json steps) {
   if (steps.size() < 2) return steps.empty() ? Json() : steps[0];
   return {{"type", "Sequence"}, {key, std::move(steps)}};
 }
@@ -48,7 +48,7 @@ Json normalizer(const TokenizerDescription& description) {
   if (!description.is_byte_level && !uses_metaspace(description)) {
     steps.push_back(replace("String", " ", kSpaceMark));
   }
-  return sequence("normalizers", std::move(steps));
+  return sequence_of("normalizers", std::move(steps));
 }
 
 Json pre_tokenizer(const TokenizerDescription& description) {
@@ -67,7 +67,7 @@ Json pre_tokenizer(const TokenizerDescription& description) {
                      {"invert", false}});
   }
   if (description.is_byte_level) steps.push_back(byte_level());
-  return sequence("pretokenizers", std::move(steps));
+  return sequence_of("pretokenizers", std::move(steps));
 }
 
 Json post_processor(const TokenizerDescription& description) {
@@ -103,7 +103,7 @@ Json decoder(const TokenizerDescription& description) {
   if (description.space_prefix != SpacePrefix::Never) {
     steps.push_back({{"type", "Strip"}, {"content", " "}, {"start", 1}, {"stop", 0}});
   }
-  return sequence("decoders", std::move(steps));
+  return sequence_of("decoders", std::move(steps));
 }
 
 // A whole tokenizer.json but for its tokens and merges.

@@ -40,7 +40,8 @@ void check_tags(const AnswerPlan& plan, const Tokenizer& tokenizer, std::string_
     tags.push_back(kEndReasoning);
   }
   if (!plan.request.functions.empty() && plan.habits.calls != CallSyntax::BareJson) {
-    tags.insert(tags.end(), {kBeginCall, kEndCall});
+    tags.push_back(kBeginCall);
+    tags.push_back(kEndCall);
   }
   for (const std::string_view tag : tags) {
     const std::optional<TokenId> token = tokenizer.find(tag);

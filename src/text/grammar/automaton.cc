@@ -10,7 +10,6 @@ namespace graft::grammar {
 namespace {
 
 constexpr char32_t kFirstSurrogate = 0xD800;
-constexpr char32_t kLastSurrogate = 0xDFFF;
 constexpr char32_t kCharacterCount = kLastCharacter - (kLastSurrogate - kFirstSurrogate);
 
 std::u32string characters_of(std::string_view text) {

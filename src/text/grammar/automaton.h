@@ -14,6 +14,7 @@
 namespace graft::grammar {
 
 inline constexpr char32_t kLastCharacter = 0x10FFFF;
+inline constexpr char32_t kLastSurrogate = 0xDFFF;
 inline constexpr std::uint32_t kUnbounded = std::numeric_limits<std::uint32_t>::max();
 
 /// A deterministic automaton over characters, which starts in state 0. No edge holds a surrogate,

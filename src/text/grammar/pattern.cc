@@ -114,13 +114,13 @@ class Parser {
   }
 
   std::optional<Counts> read_counts() {
-    constexpr std::size_t kMaxDigits = 9;
+    constexpr std::size_t kMaxCountDigits = 9;
     if (skip("*")) return Counts{0, kUnbounded};
     if (skip("+")) return Counts{1, kUnbounded};
     if (skip("?")) return Counts{0, 1};
     if (!skip("{")) return std::nullopt;
-    const std::optional<std::uint32_t> least = read_number(10, kMaxDigits);
-    const auto most = skip(",") ? read_number(10, kMaxDigits) : least;
+    const std::optional<std::uint32_t> least = read_number(10, kMaxCountDigits);
+    const auto most = skip(",") ? read_number(10, kMaxCountDigits) : least;
     if (!least || !skip("}") || most.value_or(kUnbounded) < *least) {
       fail_input("a count in braces is malformed or too large");
     }

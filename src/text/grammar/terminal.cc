@@ -15,7 +15,6 @@ using Next = std::optional<Cursor>;
 
 constexpr char32_t kHighSurrogates = 0xD800;
 constexpr char32_t kLowSurrogates = 0xDC00;
-constexpr char32_t kLastSurrogate = 0xDFFF;
 
 char32_t join_surrogates(char32_t high, char32_t low) {
   return 0x10000 + ((high - kHighSurrogates) << 10) + (low - kLowSurrogates);

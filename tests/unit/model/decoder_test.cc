@@ -23,11 +23,6 @@ constexpr Index kLargeVocabulary = 1601;
 /// A result lies behind about a hundred f32 roundings of 6e-8, which the blocks amplify a little.
 constexpr double kRounding = 2e-5;
 
-bool everything(const Tensor& /*tensor*/) { return true; }
-bool nothing(const Tensor& /*tensor*/) { return false; }
-bool in_blocks(const Tensor& tensor) { return tensor.spec.block != kNoBlock; }
-bool lora(const Tensor& tensor) { return tensor.lora; }
-
 std::unique_ptr<Backend> cpu(DType compute = DType::F32, int threads = 1) {
   return make_cpu_backend(compute, supported_isas().back(), threads);
 }

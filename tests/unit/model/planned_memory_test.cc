@@ -7,10 +7,6 @@
 namespace graft::testing {
 namespace {
 
-bool everything(const Tensor& /*tensor*/) { return true; }
-bool in_blocks(const Tensor& tensor) { return tensor.spec.block != kNoBlock; }
-bool lora(const Tensor& tensor) { return tensor.lora; }
-
 /// SmolLM2-135M's shape.
 ModelSpec real_spec(Index vocabulary) {
   const BlockSpec block{AttentionSpec{.heads = 9, .key_heads = 3, .head_size = 64, .rope = 0},

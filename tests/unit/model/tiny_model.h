@@ -88,4 +88,10 @@ std::vector<Row> random_rows(const std::vector<Index>& lengths, Index vocabulary
 
 Batch batch_of(std::span<const Row> rows, float dropout = 0);
 
+/// Choices of what trains.
+inline bool everything(const Tensor& /*tensor*/) { return true; }
+inline bool nothing(const Tensor& /*tensor*/) { return false; }
+inline bool in_blocks(const Tensor& tensor) { return tensor.spec.block != kNoBlock; }
+inline bool lora(const Tensor& tensor) { return tensor.lora; }
+
 }  // namespace graft::testing

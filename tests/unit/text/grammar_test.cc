@@ -19,7 +19,7 @@ namespace {
 using ::testing::ElementsAre;
 using testing::refuses;
 
-constexpr TokenId kEnd = 256;
+constexpr TokenId kEndToken = 256;
 constexpr TokenId kSpecial = 257;
 constexpr TokenId kAdded = 258;
 
@@ -35,7 +35,7 @@ Tokenizer byte_tokenizer() {
   return {std::move(spec), "bytes"};
 }
 
-Constraint after(const Grammar& grammar, std::string_view text, TokenId end = kEnd) {
+Constraint after(const Grammar& grammar, std::string_view text, TokenId end = kEndToken) {
   Constraint constraint(grammar, TokenIndex(byte_tokenizer()), {&end, 1});
   for (const unsigned char byte : text) constraint.accept(byte);
   return constraint;
@@ -52,7 +52,7 @@ std::vector<TokenId> allowed(Constraint& constraint) {
 }
 
 std::vector<TokenId> allowed_after(const Grammar& grammar, std::string_view text,
-                                   TokenId end = kEnd) {
+                                   TokenId end = kEndToken) {
   Constraint constraint = after(grammar, text, end);
   return allowed(constraint);
 }
@@ -121,8 +121,8 @@ TEST(Constraint, EndsOnlyWhereTheTextIsComplete) {
   const Grammar grammar = Grammar::repeat(Grammar::literal("é"), 1, 2);
   EXPECT_THAT(allowed_after(grammar, ""), ElementsAre(0xC3));
   EXPECT_THAT(allowed_after(grammar, "\xC3"), ElementsAre(0xA9));
-  EXPECT_THAT(allowed_after(grammar, "é"), ElementsAre(0xC3, kEnd));
-  EXPECT_THAT(allowed_after(grammar, "éé"), ElementsAre(kEnd));
+  EXPECT_THAT(allowed_after(grammar, "é"), ElementsAre(0xC3, kEndToken));
+  EXPECT_THAT(allowed_after(grammar, "éé"), ElementsAre(kEndToken));
 }
 
 TEST(Constraint, SpecialAndEndTokensAreNeverText) {
