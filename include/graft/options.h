@@ -4,6 +4,7 @@
 #include <filesystem>
 #include <optional>
 #include <string>
+#include <vector>
 
 namespace graft {
 
@@ -33,6 +34,25 @@ struct RuntimeOptions {
   int threads = 0;
   Quantize quantize = Quantize::None;
   Recompute recompute = Recompute::AsForward;
+};
+
+/// The libfabric provider that moves adapters. `Auto` is the first of efa, verbs and tcp that both
+/// sides have. `Shm` checks no memory keys, and so is only for one user's processes on one machine.
+enum class Fabric { Auto, Efa, Verbs, Tcp, Shm };
+
+/// How a training run hands its adapter to running servers.
+struct PublishOptions {
+  /// Such as "http://127.0.0.1:8000". Without one, nothing is published.
+  std::vector<std::string> urls;
+  /// The adapter's name in requests. By default, that of the output folder.
+  std::string name;
+  /// Steps between versions, 10 by default. The last step is always published.
+  std::optional<std::int64_t> every;
+  /// The seconds to wait for the last version to be confirmed, 30 by default.
+  std::optional<double> timeout;
+  Fabric fabric = Fabric::Auto;
+  /// The servers' admin key.
+  std::string key;
 };
 
 /// How conversations become text.

@@ -28,7 +28,7 @@ struct ServerOptions {
   std::vector<NamedAdapter> adapters;
   /// Each adapter in it is served under its own name. No other path can be loaded later.
   std::filesystem::path adapter_dir;
-  /// How many of those may be in slots at once.
+  /// How many of those, the peers' and the published ones may be in slots at once.
   std::int64_t max_loras = 8;
   LoraSlotOptions slots;
 
@@ -46,10 +46,17 @@ struct ServerOptions {
   /// The seconds that a client may take to send a request, or to make room for more of an answer.
   double client_timeout = 30;
   std::string api_key;
-  /// For loading and unloading adapters. By default `api_key`.
+  /// For loading, unloading and publishing adapters. By default `api_key`.
   std::string admin_key;
   /// Allows a host beyond loopback without a key.
   bool no_auth = false;
+
+  /// Stores, as "HOST:PORT", that are asked in this order for a name that is not known here. They
+  /// are shown the admin key.
+  std::vector<std::string> peers;
+  /// The seconds that a store or a trainer may be silent while its adapter is read.
+  double peer_timeout = 5;
+  Fabric fabric = Fabric::Auto;
 };
 
 /// An OpenAI-compatible server of one model and many adapters.

@@ -84,6 +84,7 @@ struct TrainOptions {
   double router_aux_loss = 0;
 
   ParallelOptions parallel;
+  PublishOptions publish;
 };
 
 /// One line of metrics.jsonl.
@@ -106,6 +107,8 @@ struct StepMetrics {
   /// With several ranks: the most that any received from the others, and waited for them.
   std::optional<std::int64_t> received_bytes;
   std::optional<double> wait_seconds;
+  /// In a step that is published: how much of `seconds` went into copying the adapter.
+  std::optional<double> publish_seconds;
 };
 
 }  // namespace graft

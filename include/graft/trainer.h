@@ -52,6 +52,10 @@ class Trainer {
   /// Writes the result so far, and all that is needed to resume from here.
   void save();
 
+  /// Hands the adapter as it is now to the servers of `TrainOptions::publish`, and waits a while
+  /// for them. Whether all serve it. The last step does this by itself.
+  bool publish();
+
   /// The last step's, for each rank of this one's tensor group. `combine` gives its figures.
   std::span<const ShardStepResult> shard_results() const;
 

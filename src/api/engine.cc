@@ -70,7 +70,7 @@ class Engine::State {
   void warn_if_unlike_training() {
     if (std::exchange(compared_with_training_, true)) return;
     const Path run = options_.adapter ? Internals::of(*options_.adapter).folder : model_.path();
-    for (const std::string& flag : chat_flags_left_out(run, options_.chat)) {
+    for (const std::string& flag : chat_flags_left_out(read_prompt_flags(run), options_.chat)) {
       reporter_.warning(
           fmt::format("{} was trained with {}, which is not in use now", run.string(), flag));
     }

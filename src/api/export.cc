@@ -58,7 +58,7 @@ void warn_of_flags(const ExportJob& job) {
     job.reporter.warning("--recompute has no effect: no value of this model is computed from f16");
   }
   const Path& run = job.adapter != nullptr ? job.adapter_path : job.model.path();
-  for (const std::string& flag : chat_flags_left_out(run, options.chat)) {
+  for (const std::string& flag : chat_flags_left_out(read_prompt_flags(run), options.chat)) {
     job.reporter.warning(fmt::format(
         "{} was trained with {}, which the export does not hold; {}", run.string(), flag,
         is_gguf && flag != "--raw" ? "repeat it here to put it in the Modelfile"

@@ -14,14 +14,13 @@ constexpr std::int64_t kDefaultMaxLength = 8192;
 }  // namespace
 
 TextFrontEnd::TextFrontEnd(Path model, const ModelSpec& spec, const ChatOptions& options,
-                           const Path& adapter, Reporter& reporter,
-                           std::optional<std::int64_t> unix_time)
+                           Path adapter, Reporter& reporter, std::optional<std::int64_t> unix_time)
     : model_(std::move(model)),
+      adapter_(std::move(adapter)),
       vocabulary_(spec.vocabulary),
       max_positions_(spec.max_positions),
       learned_positions_(spec.learned_positions),
       chat_settings_{.template_file = options.template_file,
-                     .adapter_folder = adapter,
                      .template_kwargs = options.template_kwargs,
                      .system = options.system,
                      .unix_time = unix_time},
@@ -30,8 +29,11 @@ TextFrontEnd::TextFrontEnd(Path model, const ModelSpec& spec, const ChatOptions&
 bool TextFrontEnd::has_tokenizer() const { return graft::has_tokenizer(model_); }
 
 const ChatFormat& TextFrontEnd::chat() {
-  if (!chat_) chat_.emplace(load_text_assets(model_), chat_settings_, reporter_);
-  return *chat_;
+  if (chat_) return *chat_;
+  if (!adapter_.empty() && chat_settings_.template_file.empty()) {
+    chat_settings_.adapter_templates = load_templates(adapter_);
+  }
+  return chat_.emplace(load_text_assets(model_), chat_settings_, reporter_);
 }
 
 Dataset TextFrontEnd::load(const DataOptions& data, int threads, bool keep_questions) {

@@ -13,7 +13,7 @@ namespace graft {
 class TextFrontEnd {
  public:
   /// `adapter` may be empty. `unix_time` pins the date that a template may print.
-  TextFrontEnd(Path model, const ModelSpec& spec, const ChatOptions& options, const Path& adapter,
+  TextFrontEnd(Path model, const ModelSpec& spec, const ChatOptions& options, Path adapter,
                Reporter& reporter, std::optional<std::int64_t> unix_time = {});
 
   bool has_tokenizer() const;
@@ -30,6 +30,7 @@ class TextFrontEnd {
   DataSettings settings(const DataOptions& data, int threads) const;
 
   Path model_;
+  Path adapter_;
   Index vocabulary_;
   Index max_positions_;
   bool learned_positions_;

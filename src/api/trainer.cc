@@ -15,6 +15,7 @@
 #include "parallel/layout_choice.h"
 #include "train/agreement.h"
 #include "train/options.h"
+#include "train/publishing.h"
 #include "train/run_record.h"
 #include "train/run_saves.h"
 #include "train/training_loop.h"
@@ -79,6 +80,14 @@ class Trainer::State {
     const auto due = [this](std::int64_t every) {
       return steps_done_ % every == 0 || steps_done_ == total_steps();
     };
+    if (publishing_) {
+      if (due(options_.publish.every.value_or(kDefaultPublishInterval))) {
+        const Clock::time_point before = Clock::now();
+        publishing_->publish(steps_done_);
+        metrics.publish_seconds = std::chrono::duration<double>(Clock::now() - before).count();
+      }
+      publishing_->report();
+    }
     if (loop_->validation_rows() > 0 &&
         due(options_.eval_every.value_or(loop_->steps_per_epoch()))) {
       metrics.eval_loss = loop_->validation_loss(reporter_);
@@ -94,7 +103,14 @@ class Trainer::State {
       // One rank puts a whole model together, which would hold up a large run at every save.
       save(adapter_ || world_.group().alone() || steps_done_ == total_steps());
     }
+    if (steps_done_ == total_steps()) publish();
     return metrics;
+  }
+
+  bool publish() {
+    if (!publishing_) return true;
+    publishing_->publish(steps_done_);
+    return publishing_->confirm();
   }
 
   void save(bool with_result) {
@@ -194,8 +210,11 @@ class Trainer::State {
 
   void start(const RunRecord& record) {
     RankModel& model = loop_->model();
-    saves_.emplace(world_, *folder_, *tensors_, model.parameters,
-                   ResultDetails{base(), record.model, templates_, stop_tokens_});
+    const ResultDetails details{base(), record.model, templates_, stop_tokens_};
+    saves_.emplace(world_, *folder_, *tensors_, model.parameters, details);
+    if (!options_.publish.urls.empty()) {
+      publishing_.emplace(options_, world_, *tensors_, model.parameters, details, reporter_);
+    }
     world_.on_leader([&] {
       if (earlier_) record.check_continues(*earlier_, folder_->path(), reporter_);
       if (steps_done_ > total_steps()) {
@@ -222,6 +241,8 @@ class Trainer::State {
     if (earlier_ && (finished || adapter_ || layout_.ranks == 1)) saves_->write_result(steps_done_);
     const std::vector<MemoryPlan> plans = gather_values(world_.group(), plan_);
     if (!finished) announce(std::ranges::max(plans, {}, &MemoryPlan::total_bytes));
+    if (earlier_ && publishing_) publishing_->publish(steps_done_);
+    if (finished) publish();
   }
 
   void read_save(FunctionRef<void(const Path&)> read) const {
@@ -350,6 +371,7 @@ class Trainer::State {
   std::optional<TrainingLoop> loop_;
   MemoryPlan plan_;
   std::optional<RunSaves> saves_;
+  std::optional<Publishing> publishing_;
 };
 
 Trainer::Trainer(const Model& model, const TrainOptions& options, Reporter& reporter)
@@ -377,6 +399,12 @@ std::optional<StepMetrics> Trainer::step(const std::function<bool(double)>& go_o
 
 void Trainer::save() {
   state_->world().guard([this] { state_->save(true); });
+}
+
+bool Trainer::publish() {
+  bool confirmed = false;
+  state_->world().guard([&] { confirmed = state_->publish(); });
+  return confirmed;
 }
 
 std::span<const ShardStepResult> Trainer::shard_results() const {

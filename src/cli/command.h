@@ -35,6 +35,7 @@ void run_eval(Flags& flags, Console& console);
 void run_generate(Flags& flags, Console& console);
 void run_chat(Flags& flags, Console& console);
 void run_serve(Flags& flags, Console& console);
+void run_store(Flags& flags, Console& console);
 void run_data(Flags& flags, Console& console);
 void run_export(Flags& flags, Console& console);
 void run_inspect(Flags& flags, Console& console);

@@ -1,5 +1,7 @@
 #include "cli/common_flags.h"
 
+#include <cstdlib>
+
 #include "base/error.h"
 
 namespace graft::cli {
@@ -118,6 +120,36 @@ Engine EngineFlags::open(Reporter& reporter) const {
   EngineOptions chosen = options;
   if (!adapter.empty()) chosen.adapter = Adapter::open(adapter, base, reporter);
   return Engine(base, chosen, reporter);
+}
+
+void add_fabric_flag(Flags& flags, Fabric& fabric) {
+  flags.add_choice("--fabric", fabric,
+                   {{"auto", Fabric::Auto},
+                    {"efa", Fabric::Efa},
+                    {"verbs", Fabric::Verbs},
+                    {"tcp", Fabric::Tcp},
+                    {"shm", Fabric::Shm}},
+                   "libfabric's provider (auto: the first of efa, verbs and tcp)");
+}
+
+void add_addresses_flag(Flags& flags, std::string_view usage, std::vector<std::string>& addresses,
+                        std::string_view help) {
+  const auto add = [&addresses](std::string_view text) {
+    std::vector<std::string> more;
+    read_value(text, more);
+    addresses.insert(addresses.end(), more.begin(), more.end());
+  };
+  flags.add_action(usage, add, help).repeatable();
+}
+
+std::string from_environment(const char* name) {
+  const char* value = std::getenv(name);
+  return value != nullptr ? value : "";
+}
+
+std::string admin_key() {
+  const std::string own = from_environment("GRAFT_ADMIN_KEY");
+  return own.empty() ? from_environment("GRAFT_API_KEY") : own;
 }
 
 }  // namespace graft::cli

@@ -34,4 +34,15 @@ struct EngineFlags {
   Engine open(Reporter& reporter) const;
 };
 
+void add_fabric_flag(Flags& flags, Fabric& fabric);
+
+/// It may be repeated, and each value may be a list.
+void add_addresses_flag(Flags& flags, std::string_view usage, std::vector<std::string>& addresses,
+                        std::string_view help);
+
+/// Empty if it is not set.
+std::string from_environment(const char* name);
+/// GRAFT_ADMIN_KEY, or else GRAFT_API_KEY.
+std::string admin_key();
+
 }  // namespace graft::cli

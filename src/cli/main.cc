@@ -27,6 +27,7 @@ constexpr std::array kCommands = {
     Command{"generate", "Answer a prompt, or each row of a file", run_generate},
     Command{"chat", "Talk with a model", run_chat},
     Command{"serve", "Serve a model and its adapters to OpenAI clients", run_serve},
+    Command{"store", "Keep adapters in memory, for servers to read by RDMA", run_store},
     Command{"data", "Show a data file as the model will see it", run_data},
     Command{"inspect", "Describe a model or an adapter", run_inspect},
     Command{"export", "Write a model or an adapter for llama.cpp, Ollama or transformers",

@@ -1,4 +1,3 @@
-#include <cstdlib>
 #include <optional>
 
 #include "base/error.h"
@@ -19,11 +18,6 @@ NamedAdapter read_named_adapter(std::string_view text) {
   return {std::string(text.substr(0, sign)), text.substr(sign + 1)};
 }
 
-std::string from_environment(const char* name) {
-  const char* value = std::getenv(name);
-  return value != nullptr ? value : "";
-}
-
 void add_adapter_flags(Flags& flags, ServerOptions& options) {
   flags.section("Adapters");
   const auto pin = [&](std::string_view text) {
@@ -33,6 +27,8 @@ void add_adapter_flags(Flags& flags, ServerOptions& options) {
       .repeatable();
   flags.add("--adapter-dir DIR", options.adapter_dir,
             "A folder of adapters, each loaded on first use");
+  add_addresses_flag(flags, "--peer HOST:PORT", options.peers,
+                     "A `graft store` to ask for other names; may be repeated");
   flags.add("--max-loras N", options.max_loras, "How many of those are loaded at once (8)");
   flags.add("--max-lora-rank N", options.slots.max_rank, "The highest rank (64)");
   flags.add("--lora-targets NAMES", options.slots.targets, "What those may target (all-linear)");
@@ -45,6 +41,8 @@ void add_network_flags(Flags& flags, ServerOptions& options) {
   flags.add("--api-key KEY", options.api_key, "The clients' key (GRAFT_API_KEY)");
   flags.add("--no-auth", options.no_auth, "Listen beyond loopback without a key");
   flags.add("--client-timeout SECONDS", options.client_timeout, "How long a client may stall (30)");
+  flags.add("--peer-timeout SECONDS", options.peer_timeout, "How long a store or trainer may (5)");
+  add_fabric_flag(flags, options.fabric);
 }
 
 void add_limit_flags(Flags& flags, ServerOptions& options) {
@@ -76,13 +74,6 @@ void run_serve(Flags& flags, Console& console) {
   add_chat_flags(flags, options.chat);
   add_runtime_flags(flags, options.runtime);
   flags.parse();
-  for (const char* name : {"--max-loras", "--lora-targets", "--max-lora-rank"}) {
-    const bool shapes_pinned =
-        name == std::string_view("--max-lora-rank") && !options.adapters.empty();
-    if (flags.given(name) && options.adapter_dir.empty() && !shapes_pinned) {
-      console.warning(fmt::format("{} has no effect without --adapter-dir", name));
-    }
-  }
 
   std::optional<Server> server;
   SignalWatcher signals([&] {

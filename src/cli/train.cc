@@ -46,6 +46,7 @@ std::string stop(Trainer& trainer, const TrainOptions& options) {
                                         options.overwrite ? " in place of --overwrite" : "");
   if (trainer.steps_done() == 0) return "Stopped in the first step. " + go_on;
   trainer.save();
+  trainer.publish();
   return fmt::format("Stopped and saved at step {} of {}. {}", trainer.steps_done(),
                      trainer.total_steps(), go_on);
 }

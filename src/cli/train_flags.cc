@@ -101,6 +101,18 @@ void add_saving_flags(Flags& flags, TrainOptions& options) {
   flags.add("--overwrite", options.overwrite, "Replace the run in DIR").instead_of("--resume");
 }
 
+void add_publishing_flags(Flags& flags, PublishOptions& options) {
+  flags.section("Publishing");
+  options.key = admin_key();
+  add_addresses_flag(flags, "--publish URL,...", options.urls,
+                     "Running servers to hand the adapter to; may be repeated");
+  flags.add("--publish-name NAME", options.name, "Its name in requests (that of DIR)");
+  flags.add("--publish-every N", options.every, "Steps between versions (10)");
+  flags.add("--publish-timeout SECONDS", options.timeout,
+            "How long to wait for the last one to be confirmed (30)");
+  add_fabric_flag(flags, options.fabric);
+}
+
 void add_rank_flags(Flags& flags, ParallelOptions& options, std::optional<int>& ranks) {
   flags.section("Many ranks");
   flags.add("--ranks N", ranks, "The number of ranks; under mpirun or srun, theirs");
@@ -140,6 +152,7 @@ void TrainFlags::add(Flags& flags) {
   add_memory_flags(flags, options);
   add_rank_flags(flags, options.parallel, ranks);
   add_saving_flags(flags, options);
+  add_publishing_flags(flags, options.publish);
   add_row_flags(flags, options.data);
   add_max_length_flag(flags, options.data);
   add_chat_flags(flags, options.chat);

@@ -75,6 +75,40 @@ std::size_t receive(char* data, std::size_t /*one*/, std::size_t size, void* con
   }
 }
 
+template <class Value>
+void set_option(CURL* handle, CURLoption option, Value value) {
+  ensure(curl_easy_setopt(handle, option, value) == CURLE_OK, "libcurl to take an option");
+}
+
+struct Exchange {
+  const PostOptions& options;
+  std::string reply;
+};
+
+std::size_t collect(char* data, std::size_t /*one*/, std::size_t size, void* context) {
+  Exchange& exchange = *static_cast<Exchange*>(context);
+  if (exchange.reply.size() + size > exchange.options.max_reply_bytes) return 0;
+  exchange.reply.append(data, size);
+  return size;
+}
+
+int ask_to_go_on(void* context, curl_off_t /*to_receive*/, curl_off_t /*received*/,
+                 curl_off_t /*to_send*/, curl_off_t /*sent*/) {
+  const PostOptions& options = static_cast<Exchange*>(context)->options;
+  return options.gives_up && options.gives_up() ? 1 : 0;
+}
+
+std::string failure_of(CURLcode code, const char* detail, const PostOptions& options) {
+  if (code == CURLE_OPERATION_TIMEDOUT) {
+    return fmt::format("no answer within {:g} s", options.timeout.count());
+  }
+  if (code == CURLE_WRITE_ERROR) {
+    return fmt::format("its answer is longer than the limit of {} bytes", options.max_reply_bytes);
+  }
+  if (code == CURLE_COULDNT_CONNECT) return "no connection; check that it runs at that address";
+  return *detail != '\0' ? detail : curl_easy_strerror(code);
+}
+
 }  // namespace
 
 HttpClient::HttpClient(HttpOptions options)
@@ -84,9 +118,7 @@ HttpClient::HttpClient(HttpOptions options)
 
 HttpResponse HttpClient::get(const std::string& url, std::uint64_t first_byte, const Sink& sink) {
   CURL* handle = handle_.get();
-  const auto set = [&](CURLoption option, auto value) {
-    ensure(curl_easy_setopt(handle, option, value) == CURLE_OK, "libcurl to take an option");
-  };
+  const auto set = [&](CURLoption option, auto value) { set_option(handle, option, value); };
   Transfer transfer{handle, &sink, first_byte};
   std::array<char, CURL_ERROR_SIZE> cause{};
   const long timeout = options_.stall_timeout.count();
@@ -127,6 +159,55 @@ HttpResponse HttpClient::get(const std::string& url, std::uint64_t first_byte, c
   }
   response.transient = !response.failure.empty() && is_transient(code, response.status);
   return response;
+}
+
+PostReply post_json(const std::string& url, std::string_view body, const PostOptions& options) {
+  const std::unique_ptr<CURL, void (*)(CURL*)> handle(curl_easy_init(), curl_easy_cleanup);
+  if (!handle) fail("cannot start libcurl");
+  const std::unique_ptr<curl_slist, void (*)(curl_slist*)> headers(
+      curl_slist_append(curl_slist_append(nullptr, "Content-Type: application/json"), "Expect:"),
+      curl_slist_free_all);
+  const auto set = [&](CURLoption option, auto value) { set_option(handle.get(), option, value); };
+  Exchange exchange{options};
+  std::array<char, CURL_ERROR_SIZE> cause{};
+  set(CURLOPT_URL, url.c_str());
+  set(CURLOPT_USERAGENT, "graft");
+  set(CURLOPT_PROTOCOLS_STR, "http,https");
+  set(CURLOPT_PROXY, "");
+  set(CURLOPT_NOSIGNAL, 1L);
+  set(CURLOPT_TIMEOUT_MS, std::chrono::ceil<std::chrono::milliseconds>(options.timeout).count());
+  set(CURLOPT_HTTPHEADER, headers.get());
+  set(CURLOPT_POSTFIELDSIZE_LARGE, static_cast<curl_off_t>(body.size()));
+  set(CURLOPT_POSTFIELDS, body.data());
+  set(CURLOPT_ERRORBUFFER, cause.data());
+  set(CURLOPT_WRITEFUNCTION, collect);
+  set(CURLOPT_WRITEDATA, &exchange);
+  set(CURLOPT_NOPROGRESS, 0L);
+  set(CURLOPT_XFERINFOFUNCTION, ask_to_go_on);
+  set(CURLOPT_XFERINFODATA, &exchange);
+  if (!options.bearer_token.empty()) {
+    set(CURLOPT_HTTPAUTH, CURLAUTH_BEARER);
+    set(CURLOPT_XOAUTH2_BEARER, options.bearer_token.c_str());
+  }
+  if (const CURLcode code = curl_easy_perform(handle.get()); code != CURLE_OK) {
+    return {.body = failure_of(code, cause.data(), options)};
+  }
+  const char* local_host = nullptr;
+  curl_easy_getinfo(handle.get(), CURLINFO_LOCAL_IP, &local_host);
+  return {status_of(handle.get()), std::move(exchange.reply),
+          local_host != nullptr ? local_host : ""};
+}
+
+std::string base_url(const std::string& text) {
+  const std::unique_ptr<CURLU, void (*)(CURLU*)> url(curl_url(), curl_url_cleanup);
+  std::string whole = text.find("://") == std::string::npos ? "http://" + text : text;
+  const bool is_plain = (whole.starts_with("http://") || whole.starts_with("https://")) &&
+                        whole.find_first_of(std::string_view("@?#\0", 4)) == std::string::npos;
+  if (!is_plain || curl_url_set(url.get(), CURLUPART_URL, whole.c_str(), 0) != CURLUE_OK) {
+    fail_input("'{:.200}' is not an address such as HOST:PORT or http://HOST:PORT", text);
+  }
+  while (whole.ends_with('/')) whole.pop_back();
+  return whole;
 }
 
 std::string encode_url_path(std::string_view path) {

@@ -49,6 +49,30 @@ class HttpClient {
   std::unique_ptr<void, void (*)(void*)> handle_;
 };
 
+struct PostOptions {
+  std::string bearer_token;
+  /// For the whole exchange.
+  std::chrono::duration<double> timeout{};
+  std::size_t max_reply_bytes = 0;
+  /// Asked at least once a second. True ends the exchange.
+  std::function<bool()> gives_up;
+};
+
+struct PostReply {
+  /// 0 if no whole answer came, and then `body` says why.
+  long status = 0;
+  std::string body;
+  /// The address by which this machine reached the other.
+  std::string local_host;
+};
+
+/// Posts JSON straight to the URL's host: through no proxy, and following no redirect.
+PostReply post_json(const std::string& url, std::string_view body, const PostOptions& options);
+
+/// "http://HOST:PORT/PATH" with no slash at its end. The scheme is http where it is left out.
+/// Throws InputError unless `text` is such a URL, without a user, a query or a fragment.
+std::string base_url(const std::string& text);
+
 /// Percent-encodes a relative path, leaving its slashes.
 std::string encode_url_path(std::string_view path);
 

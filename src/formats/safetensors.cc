@@ -17,7 +17,6 @@ namespace {
 static_assert(std::endian::native == std::endian::little, "values are used as they are stored");
 
 constexpr std::size_t kLengthBytes = sizeof(std::uint64_t);
-constexpr std::string_view kMetadataKey = "__metadata__";
 constexpr std::string_view kFetchAgain = "download or copy it again";
 
 /// 0 for a type that the format does not define.

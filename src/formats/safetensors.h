@@ -13,6 +13,7 @@ namespace graft {
 
 inline constexpr std::size_t kMaxSafetensorsHeaderBytes = 100'000'000;
 inline constexpr std::size_t kMaxTensorRank = 16;
+inline constexpr std::string_view kMetadataKey = "__metadata__";
 
 /// A tensor of any type that the format has, with its name and its file for messages.
 struct RawTensor {

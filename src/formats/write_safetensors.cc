@@ -17,8 +17,6 @@ namespace {
 using Metadata = std::map<std::string, std::string>;
 using TensorList = std::vector<const OutputTensor*>;
 
-constexpr std::string_view kMetadataKey = "__metadata__";
-
 // Appending to an object's underlying vector skips a linear search for each name.
 Json::object_t::Container& members(Json& object) { return object.get_ref<Json::object_t&>(); }
 

@@ -1,1 +1,2 @@
-graft_layer(lora graft_checkpoint PkgConfig::pcre2)
+graft_layer(lora graft_checkpoint graft_text PkgConfig::pcre2 PkgConfig::hwy)
+graft_vector_code(graft_lora factor_copy.cc)

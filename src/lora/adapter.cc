@@ -12,9 +12,12 @@
 #include "lora/factors.h"
 #include "lora/targets.h"
 #include "tensor/buffer.h"
+#include "text/utf8.h"
 
 namespace graft {
 namespace {
+
+constexpr std::size_t kMaxNameBytes = 256;
 
 // Box and Muller's method.
 double standard_normal(Random& random) {
@@ -46,6 +49,18 @@ bool is_transpose(const StoredTensor& left, const StoredTensor& right) {
 }
 
 }  // namespace
+
+bool is_adapter_name(std::string_view name) {
+  const auto is_control = [](unsigned char byte) { return byte < ' ' || byte == 0x7f; };
+  return !name.empty() && name.size() <= kMaxNameBytes && utf8::is_valid(name) &&
+         std::ranges::none_of(name, is_control);
+}
+
+void check_adapter_name(std::string_view name) {
+  if (is_adapter_name(name)) return;
+  fail_input("an adapter's name must be 1 to {} bytes of text without control characters",
+             kMaxNameBytes);
+}
 
 bool mirror_each_other(const LoraPair& embedding, const LoraPair& head) {
   return is_transpose(embedding.a, head.b) && is_transpose(embedding.b, head.a);

@@ -11,6 +11,8 @@
 namespace graft {
 
 inline constexpr Index kMaxLoraRank = 16384;
+/// The way out of most refusals of an adapter.
+inline constexpr std::string_view kCheckBase = "check that this is the model it was trained on";
 
 /// A low-rank update of a linear layer, an embedding or each expert: W + scale * B A.
 struct LoraPair {
@@ -66,6 +68,10 @@ void check_dropout(const AdapterData& adapter, const Checkpoint& model, double d
 AdapterData make_adapter(const Checkpoint& model, const NewAdapter& settings);
 /// The same with shapes alone, for planning.
 AdapterData outline_adapter(const Checkpoint& model, const NewAdapter& settings);
+
+/// Whether `name` can be a model's in a request. The second throws InputError if not.
+bool is_adapter_name(std::string_view name);
+void check_adapter_name(std::string_view name);
 
 bool is_adapter_folder(const Path& folder);
 

@@ -4,7 +4,7 @@
 #include <array>
 
 #include "base/error.h"
-#include "lora/adapter.h"
+#include "formats/safetensors.h"
 
 namespace graft {
 namespace {
@@ -101,11 +101,11 @@ Safetensors open_weights(const Path& folder) {
   return Safetensors::open_file(folder / kAdapterWeightsFile, FileAccess::Copy);
 }
 
-void check_pair(const PeftModule& module, const Path& file) {
+void check_pair(const PeftModule& module, const std::string& source) {
   if (!module.a && !module.b) return;
   if (!module.a || !module.b) {
     fail_input("{}: tensor '{:.200}' lacks the other half of its LoRA pair; save the adapter again",
-               file.string(), module.example());
+               source, module.example());
   }
   const Shape& a = module.a->tensor.shape;
   const Shape& b = module.b->tensor.shape;
@@ -113,17 +113,23 @@ void check_pair(const PeftModule& module, const Path& file) {
     fail_input(
         "{}: tensor '{:.200}' has shape {} and its partner {}, which make no LoRA pair; if it "
         "was trained sharded, gather the weights before saving",
-        file.string(), module.a->name, format_shape(a), format_shape(b));
+        source, module.a->name, format_shape(a), format_shape(b));
   }
 }
 
 }  // namespace
 
-const std::string& PeftModule::example() const {
+std::vector<const NamedTensor*> PeftModule::tensors() const {
+  std::vector<const NamedTensor*> present;
   for (const auto* slot : {&a, &b, &weight, &bias, &original_weight, &original_bias}) {
-    if (*slot) return (*slot)->name;
+    if (*slot) present.push_back(&**slot);
   }
-  return name;
+  return present;
+}
+
+const std::string& PeftModule::example() const {
+  const std::vector<const NamedTensor*> present = tensors();
+  return present.empty() ? name : present.front()->name;
 }
 
 std::string module_key(std::string_view name) {
@@ -159,6 +165,12 @@ std::optional<PeftFolder::Settings> PeftFolder::settings(const PeftModule& modul
   return Settings{target, module.a->tensor.shape[0], config.alpha(names)};
 }
 
+void PeftFolder::refuse_unread() const {
+  if (unread.empty()) return;
+  fail_input("{}: tensor '{:.200}' would be left unused: it is not part of plain LoRA", source,
+             unread.front());
+}
+
 bool is_adapter_folder(const Path& folder) { return is_file(folder / kAdapterConfigFile); }
 
 PeftFolder PeftFolder::open(const Path& folder, Reporter& reporter) {
@@ -166,10 +178,20 @@ PeftFolder PeftFolder::open(const Path& folder, Reporter& reporter) {
     fail_input("{} is not an adapter: expected a folder with {} and {}, or a GGUF file",
                folder.string(), kAdapterConfigFile, kAdapterWeightsFile);
   }
-  const Path weights = folder / kAdapterWeightsFile;
-  PeftFolder result{PeftConfig(Config::read(folder / kAdapterConfigFile), reporter),
-                    open_weights(folder)};
-  for (const std::string& name : result.file.names()) {
+  PeftConfig config(Config::read(folder / kAdapterConfigFile), reporter);
+  const auto file = std::make_shared<const Safetensors>(open_weights(folder));
+  const std::vector<std::string> names = file->names();
+  return of(
+      std::move(config), folder / kAdapterWeightsFile, names,
+      [&](std::size_t index) { return file->get(names[index]); }, file);
+}
+
+PeftFolder PeftFolder::of(PeftConfig config, std::string source, std::span<const std::string> names,
+                          FunctionRef<StoredTensor(std::size_t)> tensor,
+                          std::shared_ptr<const void> storage) {
+  PeftFolder result{std::move(config), std::move(source), std::move(storage)};
+  for (std::size_t index = 0; index < names.size(); ++index) {
+    const std::string& name = names[index];
     const std::optional<Place> place = place_of(name, result.config);
     if (!place) {
       result.unread.push_back(name);
@@ -183,15 +205,15 @@ PeftFolder PeftFolder::open(const Path& folder, Reporter& reporter) {
     PeftModule& module = result.modules[key];
     module.name = place->module;
     std::optional<NamedTensor>& slot = module.*place->slot;
-    const StoredTensor tensor = result.file.get(name);
+    StoredTensor values = tensor(index);
     // PEFT saves an embedding twice if it is both resized and in `modules_to_save`.
-    if (slot && !same_values(slot->tensor, tensor)) {
+    if (slot && !same_values(slot->tensor, values)) {
       fail_input("{}: tensors '{:.200}' and '{:.200}' are the same weight; keep one of them",
-                 weights.string(), slot->name, name);
+                 result.source, slot->name, name);
     }
-    slot = {name, tensor};
+    slot = {name, std::move(values)};
   }
-  for (const auto& entry : result.modules) check_pair(entry.second, weights);
+  for (const auto& entry : result.modules) check_pair(entry.second, result.source);
   return result;
 }
 

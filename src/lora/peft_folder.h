@@ -5,7 +5,9 @@
 #include <string>
 #include <vector>
 
-#include "formats/safetensors.h"
+#include "base/function_ref.h"
+#include "formats/tensor_writer.h"
+#include "lora/adapter.h"
 #include "lora/peft_config.h"
 
 namespace graft {
@@ -27,6 +29,7 @@ struct PeftModule {
   /// For a module in `modules_to_save`, the weight that it replaced.
   std::optional<NamedTensor> original_weight, original_bias;
 
+  std::vector<const NamedTensor*> tensors() const;
   /// One of its tensors' names, for messages.
   const std::string& example() const;
 };
@@ -38,6 +41,14 @@ std::string module_key(std::string_view name);
 struct PeftFolder {
   /// Throws InputError for files that are missing, malformed or use what is not implemented.
   static PeftFolder open(const Path& folder, Reporter& reporter);
+
+  /// The same for an adapter that is in no file. `tensor` gives each of `names`.
+  static PeftFolder of(PeftConfig config, std::string source, std::span<const std::string> names,
+                       FunctionRef<StoredTensor(std::size_t)> tensor,
+                       std::shared_ptr<const void> storage);
+
+  /// Throws InputError if any tensor is `unread`.
+  void refuse_unread() const;
 
   struct Settings {
     /// The module's short name.
@@ -53,7 +64,10 @@ struct PeftFolder {
   std::string trained_name(std::string_view key) const;
 
   PeftConfig config;
-  Safetensors file;
+  /// What messages call the tensors' place.
+  std::string source;
+  /// Keeps their bytes alive.
+  std::shared_ptr<const void> storage;
   /// By module_key.
   std::map<std::string, PeftModule, std::less<>> modules;
   /// Tensors that are none of the above.
@@ -63,5 +77,17 @@ struct PeftFolder {
   /// It has names that module_key changes.
   bool has_old_names = false;
 };
+
+/// `read_adapter` for what is open already.
+AdapterData resolve_adapter(const PeftFolder& peft, const Checkpoint& model, Reporter& reporter);
+
+/// What `write_adapter` writes. The tensors are views of the adapter's.
+struct PeftContents {
+  std::string config;
+  std::vector<OutputTensor> tensors;
+};
+
+PeftContents peft_contents(const AdapterData& adapter, const Checkpoint& model,
+                           const std::string& base_name);
 
 }  // namespace graft

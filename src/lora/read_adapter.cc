@@ -13,8 +13,6 @@
 namespace graft {
 namespace {
 
-constexpr std::string_view kCheckBase = "check that this is the model it was trained on";
-
 bool same_values(const StoredTensor& copy, const LazyTensor& base) {
   const StoredTensor rows = reshaped(copy, base.shape);
   std::vector<float> ours(base.cols());
@@ -61,12 +59,8 @@ std::vector<ExpertLayer> expert_layers(const ModuleSpec& module) {
 // where they do not, PEFT runs with part of the adapter missing.
 class Resolver {
  public:
-  Resolver(const PeftFolder& peft, const Checkpoint& model, const Path& folder, FactorStore& store)
-      : peft_(peft),
-        model_(model),
-        store_(store),
-        base_(lazy_modules(model)),
-        file_((folder / kAdapterWeightsFile).string()) {
+  Resolver(const PeftFolder& peft, const Checkpoint& model, FactorStore& store)
+      : peft_(peft), model_(model), store_(store), base_(lazy_modules(model)), file_(peft.source) {
     for (ModuleId id = 0; id < model.modules().size(); ++id) {
       for (const ExpertLayer& layer : expert_layers(spec(id))) {
         if (stored(layer.key).a) has_expert_layers_ = true;
@@ -190,7 +184,7 @@ class Resolver {
         if (found.a) known.insert(std::move(layer.key));
       }
     }
-    if (!peft_.unread.empty()) refuse_unused(peft_.unread.front(), "it is not part of plain LoRA");
+    peft_.refuse_unread();
     for (const auto& [key, module] : peft_.modules) {
       if (known.contains(key)) continue;
       if (module.a && last_part(key) == "experts") {
@@ -368,16 +362,19 @@ class Resolver {
 
 AdapterData read_adapter(const Path& path, const Checkpoint& model, Reporter& reporter) {
   if (is_gguf_file(path)) return read_gguf_adapter(path, model);
-  const auto peft = std::make_shared<const PeftFolder>(PeftFolder::open(path, reporter));
-  const auto store = std::make_shared<FactorStore>(peft);
-  const Resolver resolver(*peft, model, path, *store);
+  return resolve_adapter(PeftFolder::open(path, reporter), model, reporter);
+}
+
+AdapterData resolve_adapter(const PeftFolder& peft, const Checkpoint& model, Reporter& reporter) {
+  const auto store = std::make_shared<FactorStore>(peft.storage);
+  const Resolver resolver(peft, model, *store);
   AdapterData adapter = resolver.resolve();
   adapter.storage = store;
   if (resolver.head_follows_embedding()) {
     reporter.warning(fmt::format(
         "{}: 'ensure_weight_tying' is applied as saved, but further training in Graft lets the "
         "head and the embedding differ",
-        path.string()));
+        peft.source));
   }
   return adapter;
 }

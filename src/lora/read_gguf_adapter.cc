@@ -13,7 +13,6 @@ namespace {
 constexpr std::string_view kEndingA = ".weight.lora_a";
 constexpr std::string_view kEndingB = ".weight.lora_b";
 constexpr const char* kAlphaKey = "adapter.lora.alpha";
-constexpr std::string_view kCheckBase = "check that this is the model it was trained on";
 
 bool holds_adapter(const Gguf& file) { return file.text("general.type", "") == "adapter"; }
 
@@ -59,9 +58,9 @@ GgufAdapter::Pair read_pair(const Gguf& file, const std::string& module) {
 }
 
 // Takes each module's pairs out of a file, whichever way that cuts or joins the module.
-class Resolver {
+class GgufResolver {
  public:
-  Resolver(const GgufAdapter& adapter, FactorStore& store) : adapter_(adapter), store_(store) {
+  GgufResolver(const GgufAdapter& adapter, FactorStore& store) : adapter_(adapter), store_(store) {
     for (const auto& entry : adapter.pairs) unused_.insert(entry.first);
   }
 
@@ -215,7 +214,7 @@ AdapterData read_gguf_adapter(const Path& path, const Checkpoint& model) {
 
   const auto store = std::make_shared<FactorStore>(opened);
   AdapterData adapter{.storage = store};
-  Resolver resolver(stored, *store);
+  GgufResolver resolver(stored, *store);
   const std::vector<GgufPlace> own = gguf_places(model);
   // The adapter may have been made for another file of this model.
   const std::vector<GgufPlace> usual = gguf_places(model.architecture());

@@ -15,30 +15,6 @@ constexpr Index kAlignment = 64;
 
 Index copies_of(const ModuleSpec& module) { return std::max<Index>(module.experts, 1); }
 
-void add_factor(const StoredTensor& factor, const ModuleSpec& module, DType type, Sha256& hasher) {
-  const std::vector<float> values = factor.to_f32();
-  // The largest f32 values round to infinity in bf16.
-  const float limit = type == DType::BF16 ? 0x1.ffp127F : INFINITY;
-  if (!std::ranges::all_of(values, [limit](float value) { return std::abs(value) < limit; })) {
-    fail_input("the adapter's values for '{}' are not all finite in {}; train it again",
-               module.name, dtype_name(type));
-  }
-  hasher.add(std::as_bytes(std::span(values)));
-}
-
-// Each row of `factor` lands at the start of a row of `region`, which is zero.
-void land_factor(const StoredTensor& factor, LoraAbKind kind, const ModuleSpec& module,
-                 const Matrix& region) {
-  const std::vector<float> values = factor.to_f32();
-  const Index copies = copies_of(module);
-  const Index run = kind == LoraAbKind::A ? std::ssize(values) / copies : factor.row_length();
-  const Index stride = kind == LoraAbKind::A ? region.size() / copies : region.cols;
-  for (Index i = 0; i * run < std::ssize(values); ++i) {
-    encode_values(region.type, std::span(values).subspan(i * run, run),
-                  region.data + float_bytes(region.type, i * stride));
-  }
-}
-
 void add_saved_module(const SavedModule& saved, Sha256& hasher) {
   hasher.add_value(saved.module);
   for (const std::optional<StoredTensor>* tensor : {&saved.weight, &saved.bias}) {
@@ -95,15 +71,33 @@ void SlotLayout::check_fits(const LoraPair& pair) const {
   }
 }
 
+void SlotLayout::check_finite(ModuleId id, const FactorPart& part) const {
+  // The largest f32 values round to infinity in bf16.
+  if (largest_magnitude(part) < (type_ == DType::BF16 ? 0x1.ffp127F : INFINITY)) return;
+  fail_input("the adapter's values for '{}' are not all finite in {}; train it again",
+             modules_[id].name, dtype_name(type_));
+}
+
 Digest SlotLayout::check(const AdapterData& adapter) const {
+  Checksummer checksummer;
+  return check_shapes(adapter, [&](ModuleId id, const StoredTensor& factor) {
+    check_finite(id, {factor.type, factor.bytes});
+    checksummer.add(factor.bytes);
+    return checksummer.finish();
+  });
+}
+
+Digest SlotLayout::check_shapes(const AdapterData& adapter, ChecksumOf checksum_of) const {
   Sha256 hasher;
   for (const LoraPair& pair : adapter.pairs) {
     check_fits(pair);
     hasher.add_value(pair.module);
     hasher.add_value(pair.rank());
     hasher.add_value(adapter.scale(pair));
-    add_factor(pair.a, modules_[pair.module], type_, hasher);
-    add_factor(pair.b, modules_[pair.module], type_, hasher);
+    for (const StoredTensor* factor : {&pair.a, &pair.b}) {
+      hasher.add_value(factor->type);
+      hasher.add_value(checksum_of(pair.module, *factor));
+    }
   }
   for (const SavedModule& saved : adapter.saved) add_saved_module(saved, hasher);
   return hasher.finish();
@@ -119,26 +113,55 @@ void check_pool_fits(const SlotLayout& layout, Index slots, Index available) {
 }
 
 SlotPool::SlotPool(SlotLayout layout, Index slots)
-    : layout_(std::move(layout)), slots_(slots), memory_(allocate_host(bytes())) {}
+    : layout_(std::move(layout)), slots_(slots), memory_(allocate_host(bytes())), ranks_(slots) {}
 
 std::byte* SlotPool::slot(Index index) const {
   if (index < 0 || index >= slots_) fail_input("there is no slot {} among {}", index, slots_);
   return memory_.get() + index * layout_.bytes();
 }
 
-std::vector<Lora> SlotPool::land(Index index, const AdapterData& adapter) {
+// Factors of the same rank or a higher one overwrite all that is not zero.
+void SlotPool::clear_remains(Index index, const AdapterData& next) {
+  std::vector<Index> ranks(layout_.modules().size());
+  for (const LoraPair& pair : next.pairs) ranks[pair.module] = pair.rank();
+  for (ModuleId id = 0; id < ranks_[index].size(); ++id) {
+    if (ranks_[index][id] <= ranks[id]) continue;
+    for (const LoraAbKind kind : {LoraAbKind::A, LoraAbKind::B}) {
+      const Matrix region = layout_.region(slot(index), id, kind);
+      std::memset(region.data, 0, float_bytes(region.type, region.size()));
+    }
+  }
+  ranks_[index] = std::move(ranks);
+}
+
+std::vector<Lora> SlotPool::begin_landing(Index index, const AdapterData& adapter) {
   std::byte* memory = slot(index);
-  std::memset(memory, 0, layout_.bytes());
+  clear_remains(index, adapter);
   std::vector<Lora> loras(layout_.modules().size());
   for (const LoraPair& pair : adapter.pairs) {
     const ModuleSpec& module = layout_.modules()[pair.module];
     const Matrix a = layout_.region(memory, pair.module, LoraAbKind::A);
     const Matrix b = layout_.region(memory, pair.module, LoraAbKind::B);
-    land_factor(pair.a, LoraAbKind::A, module, a);
-    land_factor(pair.b, LoraAbKind::B, module, b);
     loras[pair.module] = {{module.experts > 0 ? a : a.row_range(0, pair.rank())},
                           {b.col_range(0, pair.rank())},
                           adapter.scale(pair)};
+  }
+  return loras;
+}
+
+void SlotPool::land_part(Index index, const LoraPair& pair, LoraAbKind kind,
+                         const FactorPart& part) const {
+  const ModuleSpec& module = layout_.modules()[pair.module];
+  const Index row = kind == LoraAbKind::A ? module.in : 1;
+  copy_to_runs(part, {layout_.region(slot(index), pair.module, kind).data, layout_.type(),
+                      pair.rank() * row, layout_.max_rank() * row});
+}
+
+std::vector<Lora> SlotPool::land(Index index, const AdapterData& adapter) {
+  std::vector<Lora> loras = begin_landing(index, adapter);
+  for (const LoraPair& pair : adapter.pairs) {
+    land_part(index, pair, LoraAbKind::A, {pair.a.type, pair.a.bytes});
+    land_part(index, pair, LoraAbKind::B, {pair.b.type, pair.b.bytes});
   }
   return loras;
 }

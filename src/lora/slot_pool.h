@@ -4,9 +4,11 @@
 #include <span>
 #include <vector>
 
+#include "base/function_ref.h"
 #include "base/hash.h"
 #include "graft/lora.h"
 #include "lora/adapter.h"
+#include "lora/factor_copy.h"
 #include "ops/module.h"
 #include "tensor/buffer.h"
 
@@ -32,6 +34,11 @@ class SlotLayout {
   /// Throws InputError unless every pair has a place, and is finite in the slots' type. Gives the
   /// digest of the factors, their scales, and the modules that the adapter saves whole.
   Digest check(const AdapterData& adapter) const;
+
+  /// Its two halves, for factors whose values are yet to come.
+  using ChecksumOf = FunctionRef<Checksum(ModuleId, const StoredTensor& factor)>;
+  Digest check_shapes(const AdapterData& adapter, ChecksumOf checksum_of) const;
+  void check_finite(ModuleId id, const FactorPart& part) const;
 
  private:
   void check_fits(const LoraPair& pair) const;
@@ -63,10 +70,18 @@ class SlotPool {
   /// in the order of the model's files. Gives them by module, at their true ranks.
   std::vector<Lora> land(Index index, const AdapterData& adapter);
 
+  /// Its two halves. The first reads no values, and the second takes them in any parts.
+  std::vector<Lora> begin_landing(Index index, const AdapterData& adapter);
+  void land_part(Index index, const LoraPair& pair, LoraAbKind kind, const FactorPart& part) const;
+
  private:
+  void clear_remains(Index index, const AdapterData& next);
+
   SlotLayout layout_;
   Index slots_;
   Buffer memory_;
+  /// For each slot that has been used, each module's rank in it.
+  std::vector<std::vector<Index>> ranks_;
 };
 
 }  // namespace graft

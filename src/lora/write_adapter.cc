@@ -9,7 +9,7 @@
 #include "formats/write_safetensors.h"
 #include "lora/adapter.h"
 #include "lora/expert_layout.h"
-#include "lora/peft_config.h"
+#include "lora/peft_folder.h"
 
 namespace graft {
 namespace {
@@ -189,14 +189,20 @@ class TensorList {
 
 }  // namespace
 
-void write_adapter(const AdapterData& adapter, const Checkpoint& model,
-                   const std::string& base_name, const Path& folder) {
+PeftContents peft_contents(const AdapterData& adapter, const Checkpoint& model,
+                           const std::string& base_name) {
   ModuleSet adapted;
   for (const LoraPair& pair : adapter.pairs) adapted.insert(pair.module);
+  return {dump_json(make_config(adapter, model, adapted, base_name), 2) + "\n",
+          TensorList(adapter, model).tensors};
+}
+
+void write_adapter(const AdapterData& adapter, const Checkpoint& model,
+                   const std::string& base_name, const Path& folder) {
+  const PeftContents contents = peft_contents(adapter, model, base_name);
   make_folder(folder);
-  write_safetensors(folder / kAdapterWeightsFile, TensorList(adapter, model).tensors);
-  write_file_atomically(folder / kAdapterConfigFile,
-                        dump_json(make_config(adapter, model, adapted, base_name), 2) + "\n");
+  write_safetensors(folder / kAdapterWeightsFile, contents.tensors);
+  write_file_atomically(folder / kAdapterConfigFile, contents.config);
 }
 
 }  // namespace graft

@@ -68,4 +68,15 @@ void Access::check(const RequestHead& request, Right needed) const {
       {}, "invalid_api_key");
 }
 
+void check_exposure(const Listener& listener, const std::string& host, bool has_key, bool no_auth,
+                    std::string_view key_setting, Reporter& reporter) {
+  const bool is_open = !listener.is_loopback() && !has_key;
+  if (is_open && !no_auth) {
+    fail_input("--host {} lets other machines in; set {}, or add --no-auth", host, key_setting);
+  }
+  if (no_auth && !is_open) {
+    reporter.warning("--no-auth has no effect on a loopback address or beside a key");
+  }
+}
+
 }  // namespace graft::server

@@ -19,15 +19,26 @@ void check_range(const char* flag, Index value, Index least, Index most) {
   if (value < least || value > most) fail_input("{} must be from {} to {}", flag, least, most);
 }
 
-SlotLayout lay_out_slots(const ServerOptions& options, const Checkpoint& model,
-                         std::span<const AdapterData> pinned) {
+Capacity plan_slots(const ServerOptions& options, const Checkpoint& model,
+                    std::span<const AdapterData> pinned, Index max_loras) {
   std::set<ModuleId> covered = find_slot_targets(model.modules(), options.slots.targets);
-  // Without a folder nothing else can be loaded.
-  if (options.adapter_dir.empty()) covered.clear();
+  if (max_loras == 0) covered.clear();
   for (const AdapterData& adapter : pinned) {
     for (const LoraPair& pair : adapter.pairs) covered.insert(pair.module);
   }
-  return {model.modules(), covered, options.slots.max_rank, slot_type(options.runtime.precision)};
+  return {{model.modules(), covered, options.slots.max_rank, slot_type(options.runtime.precision)},
+          std::ssize(pinned) + (max_loras == 0 ? 0 : max_loras + 1),
+          max_loras};
+}
+
+// Without a folder or a peer, slots serve only for adapters that a trainer may come to publish. So
+// they get no more than a quarter of the `spare` bytes.
+Capacity plan_slots_within(const ServerOptions& options, const Checkpoint& model,
+                           std::span<const AdapterData> pinned, Index spare) {
+  Capacity wanted = plan_slots(options, model, pinned, options.max_loras);
+  if (!options.adapter_dir.empty() || !options.peers.empty()) return wanted;
+  const Index fitting = spare / 4 / wanted.layout.bytes() - std::ssize(pinned) - 1;
+  return plan_slots(options, model, pinned, std::clamp<Index>(fitting, 0, options.max_loras));
 }
 
 // The largest step: a piece of a prompt that is scored, beside every other sequence's next token.
@@ -77,9 +88,7 @@ Capacity plan_capacity(const ServerOptions& options, const Checkpoint& model,
   check_range("--max-num-seqs", options.max_num_seqs, 1, 4096);
   check_range("--max-queue", options.max_queue, 0, 65536);
   const ModelSpec& spec = model.spec();
-  Capacity capacity{lay_out_slots(options, model, pinned),
-                    std::ssize(pinned) + (options.adapter_dir.empty() ? 0 : options.max_loras + 1)};
-  capacity.max_length = wanted_length(options, spec);
+  const Index max_length = wanted_length(options, spec);
 
   const Index limit = options.memory_limit.value_or(available_memory());
   const Index fixed = kProgramBytes + model.weight_bytes() +
@@ -90,11 +99,14 @@ Capacity plan_capacity(const ServerOptions& options, const Checkpoint& model,
   }
   // Mapped weights that do not fit are read again from the disk, which is slow but works.
   Index left = options.memory_limit ? limit - fixed : std::max(limit - fixed, limit / 4);
+  const PagedCache::Costs costs = PagedCache::costs(spec, backend);
+  const Index one_sequence = pages_for(max_length) * costs.page + costs.state;
+  Capacity capacity = plan_slots_within(options, model, pinned, left - one_sequence);
+  capacity.max_length = max_length;
   check_pool_fits(capacity.layout, capacity.slots, left);
   left -= capacity.slots * capacity.layout.bytes();
   if (!options.memory_limit) left /= 2;
 
-  const PagedCache::Costs costs = PagedCache::costs(spec, backend);
   capacity.limits = share_cache(costs, left, options.max_num_seqs, capacity.max_length);
   const Index tokens = capacity.limits.pages * kPageTokens;
   if (tokens < capacity.max_length && (options.max_model_len || tokens == 0)) {
@@ -102,9 +114,7 @@ Capacity plan_capacity(const ServerOptions& options, const Checkpoint& model,
         "a sequence of {} tokens needs a cache of {}, but {} is left; lower --max-model-len or "
         "raise "
         "--memory-limit",
-        capacity.max_length,
-        format_bytes_rounded_up(pages_for(capacity.max_length) * costs.page + costs.state),
-        format_bytes(left));
+        capacity.max_length, format_bytes_rounded_up(one_sequence), format_bytes(left));
   }
   if (tokens < capacity.max_length) {
     reporter.warning(fmt::format(
@@ -116,6 +126,11 @@ Capacity plan_capacity(const ServerOptions& options, const Checkpoint& model,
       fmt::format("cache: {} tokens for up to {} sequences, {}", tokens, limits.sequences,
                   format_bytes(limits.pages * costs.page +
                                (limits.sequences + limits.spare_states) * costs.state)));
+  if (capacity.max_loras < options.max_loras) {
+    reporter.notice(fmt::format(
+        "memory leaves room for {} published adapters at once; a lower --max-lora-rank gives more",
+        capacity.max_loras));
+  }
   if (capacity.slots > 0) {
     reporter.notice(fmt::format("adapter pool: {} slots of rank {} in {}, {}", capacity.slots,
                                 capacity.layout.max_rank(), dtype_name(capacity.layout.type()),

@@ -12,6 +12,8 @@ namespace graft::server {
 struct Capacity {
   SlotLayout layout;
   Index slots = 0;
+  /// 0 if only the pinned adapters have slots.
+  Index max_loras = 0;
   SchedulerLimits limits;
   Index max_length = 0;
 };

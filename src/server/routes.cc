@@ -3,6 +3,7 @@
 #include <algorithm>
 #include <array>
 
+#include "server/http/responses.h"
 #include "server/openai/fields.h"
 #include "server/status.h"
 
@@ -35,47 +36,21 @@ constexpr std::array kPage = {
     },
 };
 
-void respond(Connection& connection, const Json& body) {
-  connection.respond(200, "application/json", dump_json(body));
-}
-
 }  // namespace
 
-std::string error_body(const HttpError& error) {
-  const auto or_null = [](const std::string& text) { return text.empty() ? Json() : Json(text); };
-  return dump_json({{"error",
-                     {{"message", error.what()},
-                      {"type", error.status >= 500 ? "server_error" : "invalid_request_error"},
-                      {"param", or_null(error.param)},
-                      {"code", or_null(error.code)}}}});
-}
-
-Routes::Routes(const Access& access, AdapterRegistry& adapters, const InferenceLoop& loop,
-               Answering& answering, Reporter& reporter)
+Routes::Routes(const Access& access, AdapterRegistry& adapters, Publications& publications,
+               const InferenceLoop& loop, Answering& answering, Reporter& reporter)
     : access_(access),
       adapters_(adapters),
+      publications_(publications),
       loop_(loop),
       answering_(answering),
       reporter_(reporter) {}
 
 void Routes::serve(Connection& connection) {
-  while (true) {
-    try {
-      const std::optional<RequestHead> head = connection.read_head();
-      if (!head) return;
-      dispatch(connection, *head);
-      count(200);
-    } catch (const ClientGone&) {
-      return;
-    } catch (const HttpError& error) {
-      refuse(connection, error);
-    } catch (const InputError& error) {
-      refuse(connection, {400, error.what()});
-    } catch (const std::exception& error) {
-      reporter_.warning(fmt::format("a request failed: {}", error.what()));
-      refuse(connection, {500, error.what()});
-    }
-  }
+  answer_requests(
+      connection, reporter_, [&](const RequestHead& head) { dispatch(connection, head); },
+      [this](int status) { count(status); });
 }
 
 void Routes::dispatch(Connection& connection, const RequestHead& head) {
@@ -98,6 +73,8 @@ void Routes::dispatch(Connection& connection, const RequestHead& head) {
       Route{"POST", "/v1/completions", Right::Use, &Routes::complete},
       Route{"POST", "/v1/load_lora_adapter", Right::Administer, &Routes::load},
       Route{"POST", "/v1/unload_lora_adapter", Right::Administer, &Routes::unload},
+      Route{"POST", fabric::kHelloRoute, Right::Administer, &Routes::hello},
+      Route{"POST", fabric::kPublishRoute, Right::Administer, &Routes::publish},
   };
   const std::string_view path =
       head.path.starts_with(kModelPrefix) ? kModelPrefix : std::string_view(head.path);
@@ -113,15 +90,6 @@ void Routes::dispatch(Connection& connection, const RequestHead& head) {
   }
   (this->*route->handle)(
       {connection, head, route->method == "POST" ? parse_body(connection.read_body()) : Json()});
-}
-
-void Routes::refuse(Connection& connection, const HttpError& error) {
-  count(error.status);
-  if (!connection.sends_events()) {
-    return connection.respond(error.status, "application/json", error_body(error));
-  }
-  connection.send_event(error_body(error));
-  connection.end_events();
 }
 
 void Routes::count(int status) {
@@ -178,7 +146,8 @@ void Routes::complete(const Call& call) {
 void Routes::load(const Call& call) {
   Fields fields(call.body);
   const std::string name = fields.text("lora_name");
-  const std::string path = fields.text("lora_path");
+  const bool has_path = fields.take("lora_path") != nullptr || !adapters_.has_peers();
+  const auto path = has_path ? std::optional<Path>(fields.text("lora_path")) : std::nullopt;
   const bool in_place = fields.flag("load_inplace");
   fields.refuse_others();
   adapters_.load(name, path, in_place, [&] { call.connection.check_present(); });
@@ -193,6 +162,15 @@ void Routes::unload(const Call& call) {
   adapters_.unload(name);
   reporter_.notice(fmt::format("unloaded the adapter '{}'", name));
   respond(call.connection, {{"id", name}, {"object", "model"}, {"deleted", true}});
+}
+
+void Routes::hello(const Call& call) {
+  call.connection.respond(200, "application/json", publications_.hello(call.body, call.connection));
+}
+
+void Routes::publish(const Call& call) {
+  call.connection.respond(200, "application/json",
+                          publications_.publish(call.body, call.connection));
 }
 
 }  // namespace graft::server

@@ -3,19 +3,17 @@
 #include <ctime>
 
 #include "server/access.h"
+#include "server/adapters/publications.h"
 #include "server/openai/answering.h"
 
 namespace graft::server {
-
-/// OpenAI's form of an error.
-std::string error_body(const HttpError& error);
 
 /// Answers each request of a connection. Any number of threads may use it at once.
 class Routes {
  public:
   /// All must outlive it.
-  Routes(const Access& access, AdapterRegistry& adapters, const InferenceLoop& loop,
-         Answering& answering, Reporter& reporter);
+  Routes(const Access& access, AdapterRegistry& adapters, Publications& publications,
+         const InferenceLoop& loop, Answering& answering, Reporter& reporter);
 
   void serve(Connection& connection);
 
@@ -28,7 +26,6 @@ class Routes {
   };
 
   void dispatch(Connection& connection, const RequestHead& head);
-  void refuse(Connection& connection, const HttpError& error);
   void count(int status);
   Json describe_model(const std::string& name) const;
 
@@ -42,9 +39,12 @@ class Routes {
   void complete(const Call& call);
   void load(const Call& call);
   void unload(const Call& call);
+  void hello(const Call& call);
+  void publish(const Call& call);
 
   const Access& access_;
   AdapterRegistry& adapters_;
+  Publications& publications_;
   const InferenceLoop& loop_;
   Answering& answering_;
   Reporter& reporter_;

@@ -2,8 +2,10 @@
 
 #include "api/internals.h"
 #include "api/runtime.h"
+#include "server/adapters/peer_watch.h"
 #include "server/capacity.h"
 #include "server/http/listener.h"
+#include "server/http/responses.h"
 #include "server/routes.h"
 
 namespace graft {
@@ -11,21 +13,18 @@ namespace {
 
 using namespace server;
 
-Listener listen(const ServerOptions& options, Reporter& reporter) {
+Connection::Seconds checked_timeout(double seconds, const char* flag) {
   constexpr double kMaxTimeout = 86400;
-  const bool timeout_fits = options.client_timeout > 0 && options.client_timeout <= kMaxTimeout;
-  if (!timeout_fits) {
-    fail_input("--client-timeout must be above 0 and at most {:g} seconds", kMaxTimeout);
-  }
-  Listener listener(options.host, options.port, Connection::Seconds(options.client_timeout));
-  const bool is_open = !listener.is_loopback() && options.api_key.empty();
-  if (is_open && !options.no_auth) {
-    fail_input("--host {} lets other machines in; set GRAFT_API_KEY or --api-key, or add --no-auth",
-               options.host);
-  }
-  if (options.no_auth && !is_open) {
-    reporter.warning("--no-auth has no effect on a loopback address or beside a key");
-  }
+  const bool fits = seconds > 0 && seconds <= kMaxTimeout;
+  if (!fits) fail_input("{} must be above 0 and at most {:g} seconds", flag, kMaxTimeout);
+  return Connection::Seconds(seconds);
+}
+
+Listener listen(const ServerOptions& options, Reporter& reporter) {
+  Listener listener(options.host, options.port,
+                    checked_timeout(options.client_timeout, "--client-timeout"));
+  check_exposure(listener, options.host, !options.api_key.empty(), options.no_auth,
+                 "GRAFT_API_KEY or --api-key", reporter);
   return listener;
 }
 
@@ -44,6 +43,8 @@ class Server::State {
       : access_(options.api_key, options.admin_key),
         folder_(options.adapter_dir),
         listener_(listen(options, reporter)),
+        puller_(options.fabric, checked_timeout(options.peer_timeout, "--peer-timeout")),
+        peers_(options.peers, access_.admin_key(), puller_, reporter),
         model_(model),
         checkpoint_(prepare_model(Internals::of(model).checkpoint, options.runtime, reporter)),
         backend_(make_backend(options.runtime, Purpose::Inference)),
@@ -53,14 +54,17 @@ class Server::State {
         pinned_(read_pinned(options, loader_)),
         capacity_(plan_capacity(options, checkpoint_, weights_, *backend_, pinned_, reporter)),
         adapters_(options.model_name.empty() ? Internals::of(model).name : options.model_name,
-                  loader_, SlotPool(capacity_.layout, capacity_.slots), options.max_loras, folder_),
+                  loader_, SlotPool(capacity_.layout, capacity_.slots), capacity_.max_loras,
+                  folder_, peers_),
+        publications_(adapters_, puller_, !access_.admin_key().empty()),
         loop_(checkpoint_.spec(), weights_, *backend_, capacity_.limits, reporter),
         answering_(
             adapters_, loop_,
             {checkpoint_.spec().vocabulary, capacity_.max_length,
              capacity_.limits.sequences + options.max_queue},
             loader_.base()->chat ? std::vector<TokenId>() : configured_end_tokens(checkpoint_)),
-        routes_(access_, adapters_, loop_, answering_, reporter) {
+        routes_(access_, adapters_, publications_, loop_, answering_, reporter) {
+    if (options.fabric != Fabric::Auto) puller_.providers();
     for (std::size_t i = 0; i < pinned_.size(); ++i) {
       const auto& [name, path] = options.adapters[i];
       try {
@@ -69,6 +73,7 @@ class Server::State {
         fail_input("{}: {}", path.string(), error.what());
       }
     }
+    peer_watch_.emplace(adapters_, peers_, reporter);
     reporter.notice(
         fmt::format("serving '{}' on {}", adapters_.base_name(), backend_->description()));
   }
@@ -84,6 +89,8 @@ class Server::State {
   Access access_;
   AdapterFolder folder_;
   Listener listener_;
+  fabric::Puller puller_;
+  PeerStores peers_;
   Model model_;
   Checkpoint checkpoint_;
   std::unique_ptr<Backend> backend_;
@@ -92,9 +99,11 @@ class Server::State {
   std::vector<AdapterData> pinned_;
   Capacity capacity_;
   AdapterRegistry adapters_;
+  Publications publications_;
   InferenceLoop loop_;
   Answering answering_;
   Routes routes_;
+  std::optional<PeerWatch> peer_watch_;
 };
 
 Server::Server(const Model& model, const ServerOptions& options, Reporter& reporter)

@@ -76,9 +76,12 @@ std::string metrics_text(const InferenceLoop::Status& model,
 Json describe_slots(const AdapterRegistry::Status& adapters) {
   Json slots = Json::array();
   for (const SlotTable::Slot& slot : adapters.slots) {
+    const bool has_step = slot.adapter && slot.adapter->provenance.step;
     slots.push_back({{"state", kStates.at(static_cast<std::size_t>(slot.state))},
                      {"name", slot.name.empty() ? Json() : Json(slot.name)},
                      {"rank", slot.adapter ? Json(slot.adapter->rank) : Json()},
+                     {"system_fingerprint", slot.adapter ? Json(slot.adapter->version) : Json()},
+                     {"step", has_step ? Json(*slot.adapter->provenance.step) : Json()},
                      {"pinned", slot.pinned},
                      {"requests", slot.users}});
   }

@@ -1,1 +1,2 @@
 graft_layer(tensor graft_base)
+set_source_files_properties(dtype.cc PROPERTIES COMPILE_OPTIONS $<$<CONFIG:Release>:-O3>)

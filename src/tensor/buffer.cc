@@ -3,6 +3,8 @@
 #include <sys/mman.h>
 
 #include <algorithm>
+#include <mutex>
+#include <vector>
 
 #include "base/error.h"
 #include "base/file.h"
@@ -19,6 +21,38 @@ Buffer allocate_host(std::int64_t bytes) {
   ::madvise(address, length, MADV_HUGEPAGE);
   return {static_cast<std::byte*>(address),
           [length](std::byte* start) { ::munmap(start, length); }};
+}
+
+struct BufferRecycler::Spares {
+  static constexpr std::size_t kMost = 2;
+
+  std::mutex mutex;
+  std::vector<std::pair<std::int64_t, Buffer>> by_size;
+};
+
+BufferRecycler::BufferRecycler() : spares_(std::make_shared<Spares>()) {
+  spares_->by_size.reserve(Spares::kMost);
+}
+
+Buffer BufferRecycler::take(std::int64_t bytes) const {
+  Buffer memory;
+  {
+    const std::scoped_lock lock(spares_->mutex);
+    auto& spares = spares_->by_size;
+    const auto found =
+        std::ranges::find_if(spares, [&](const auto& s) { return s.first == bytes; });
+    if (found != spares.end()) {
+      memory = std::move(found->second);
+      spares.erase(found);
+    }
+  }
+  if (!memory) memory = allocate_host(bytes);
+  return {memory.get(), [spares = spares_, bytes, memory](std::byte* /*start*/) {
+            const std::scoped_lock lock(spares->mutex);
+            if (spares->by_size.size() == Spares::kMost)
+              spares->by_size.erase(spares->by_size.begin());
+            spares->by_size.emplace_back(bytes, memory);
+          }};
 }
 
 }  // namespace graft

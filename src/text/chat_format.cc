@@ -16,7 +16,7 @@
 namespace graft {
 namespace {
 
-constexpr std::size_t kMaxTemplateFileBytes = std::size_t{1} << 20;
+constexpr std::size_t kMaxGivenTemplateBytes = std::size_t{1} << 20;
 
 // The generation prompt ends before the space, so that an answer's first word is a usual token.
 constexpr std::string_view kPlainTemplate = R"({%- if tools -%}
@@ -97,12 +97,12 @@ struct ChatFormat::Parts {
 
 std::string ChatFormat::Parts::choose_templates(Reporter& reporter) {
   if (!settings.template_file.empty()) {
-    std::string source = read_file(settings.template_file, kMaxTemplateFileBytes);
+    std::string source = read_file(settings.template_file, kMaxGivenTemplateBytes);
     if (source.starts_with("\xEF\xBB\xBF")) source.erase(0, 3);
     templates["default"] = std::move(source);
     return settings.template_file.string();
   }
-  if (!settings.adapter_folder.empty()) templates = load_templates(settings.adapter_folder);
+  templates = settings.adapter_templates;
   if (!templates.empty()) return "the adapter's chat template";
   templates = assets.templates;
   if (!templates.empty()) return "the model's chat template";

@@ -20,7 +20,7 @@ namespace graft {
 struct ChatSettings {
   /// Wins over the adapter's template, which wins over the model's.
   Path template_file;
-  Path adapter_folder;
+  TemplateSet adapter_templates;
   /// A JSON object of template variables, or empty.
   std::string template_kwargs;
   /// Added to conversations that have no system message.

@@ -5,12 +5,14 @@
 
 #include "base/error.h"
 #include "base/json.h"
+#include "formats/http.h"
 
 namespace graft {
 namespace {
 
 // Far above real use, and low enough that no product of two overflows.
 constexpr std::int64_t kMaxCount = 2'000'000'000;
+constexpr std::size_t kMaxServers = 256;
 
 void require(bool holds, std::string_view flag, std::string_view range) {
   if (!holds) fail_input("{} must be {}", flag, range);
@@ -57,6 +59,26 @@ void check_ranges(const TrainOptions& options) {
   require_count(options.eval_every, "--eval-every");
   require_count(options.save_every, "--save-every");
   require(options.parallel.rank_timeout >= 2, "--rank-timeout", "2 seconds or more");
+  require_count(options.publish.every, "--publish-every");
+  const double timeout = options.publish.timeout.value_or(0);
+  require(timeout >= 0 && timeout <= 86400, "--publish-timeout", "from 0 to 86400 seconds");
+}
+
+void check_publishing(const TrainOptions& options) {
+  const PublishOptions& publish = options.publish;
+  const auto refuse = [&](bool given, std::string_view flag) {
+    if (given && publish.urls.empty()) fail_input("{} has no effect without --publish", flag);
+  };
+  refuse(!publish.name.empty(), "--publish-name");
+  refuse(publish.every.has_value(), "--publish-every");
+  refuse(publish.timeout.has_value(), "--publish-timeout");
+  refuse(publish.fabric != Fabric::Auto, "--fabric");
+  if (publish.urls.empty()) return;
+  if (options.method == Method::Full) {
+    fail_input("--publish hands over adapters, and --method full makes none; leave one out");
+  }
+  require(publish.urls.size() <= kMaxServers, "--publish", "given at most 256 times");
+  for (const std::string& url : publish.urls) base_url(url);
 }
 
 void check_combinations(const TrainOptions& options) {
@@ -97,11 +119,18 @@ void check_combinations(const TrainOptions& options) {
 void check_settings(const TrainOptions& options) {
   check_ranges(options);
   check_combinations(options);
+  check_publishing(options);
 }
 
 void check_options(const TrainOptions& options) {
   check_settings(options);
   if (options.output.empty()) fail_input("name a folder for the result with -o");
+  if (!options.publish.urls.empty()) check_adapter_name(published_name(options));
+}
+
+std::string published_name(const TrainOptions& options) {
+  if (!options.publish.name.empty()) return options.publish.name;
+  return (absolute(options.output) / "").lexically_normal().parent_path().filename();
 }
 
 void check_options_fit(const TrainOptions& options, const Checkpoint& model,
@@ -195,6 +224,8 @@ Json shared_settings(const TrainOptions& options) {
                        {"checkpointing", name(options.checkpointing, {"auto", "on", "off"})},
                        {"eval-every", if_any(options.eval_every)},
                        {"save-every", if_any(options.save_every)},
+                       {"publish", options.publish.urls},
+                       {"publish-every", if_any(options.publish.every)},
                        {"resume", options.resume},
                        {"shard", name(parallel.shard, {"full", "grad-op", "none", "hybrid"})},
                        {"shard-group", if_any(parallel.shard_group)},

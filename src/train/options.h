@@ -6,6 +6,9 @@
 
 namespace graft {
 
+inline constexpr std::int64_t kDefaultPublishInterval = 10;
+inline constexpr double kDefaultPublishTimeout = 30;
+
 /// Throws InputError for a value that is out of range, or that could have no effect.
 void check_options(const TrainOptions& options);
 /// The same without the files, which a plan does not need.
@@ -15,6 +18,7 @@ void check_options_fit(const TrainOptions& options, const Checkpoint& model,
                        const AdapterData* adapter, Reporter& reporter);
 
 /// These fill in the defaults.
+std::string published_name(const TrainOptions& options);
 double peak_learning_rate(const TrainOptions& options);
 NewAdapter new_adapter_settings(const TrainOptions& options);
 

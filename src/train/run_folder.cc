@@ -234,7 +234,8 @@ void RunFolder::log(const StepMetrics& metrics) {
       "\n",
       metrics.step, number(metrics.loss), number(metrics.grad_norm), number(metrics.learning_rate),
       metrics.samples, metrics.tokens, metrics.target_tokens, number(metrics.seconds),
-      if_any("aux_loss", metrics.aux_loss) + if_any("eval_loss", metrics.eval_loss) + transfers);
+      if_any("aux_loss", metrics.aux_loss) + if_any("eval_loss", metrics.eval_loss) + transfers +
+          if_any("publish_seconds", metrics.publish_seconds));
   write_all(metrics_, std::as_bytes(std::span(line)), path_ / kMetrics);
 }
 

@@ -11,7 +11,7 @@ constexpr std::string_view kWayOut = "or start again with --overwrite or in anot
 
 std::string hex(std::uint64_t value) { return fmt::format("{:016x}", value); }
 
-std::uint64_t from_hex(const Json& text) {
+std::uint64_t read_hex(const Json& text) {
   return std::strtoull(text.get<std::string>().c_str(), nullptr, 16);
 }
 
@@ -34,35 +34,7 @@ void check_same_settings(const Json& saved, const TrainOptions& options, const P
   }
 }
 
-}  // namespace
-
-RunRecord RunRecord::read(const Path& file, const TrainOptions& options) try {
-  const Json json = read_json_object(file);
-  if (json.at("format") != kFormat) {
-    fail_input("{} has format {}, and this release reads format {}; use a newer one", file.string(),
-               dump_json(json.at("format")), kFormat);
-  }
-  check_same_settings(json.at("settings"), options, file);
-  const Json& chosen = json.at("chosen");
-  RunRecord record = {
-      .model = json.at("model"),
-      .model_fingerprint = from_hex(json.at("model_fingerprint")),
-      .data_fingerprint = from_hex(json.at("data_fingerprint")),
-      .unix_time = json.at("unix_time"),
-      .steps = json.at("steps"),
-      .precision = chosen.at("precision") == "bf16" ? Precision::BF16 : Precision::F32,
-      .micro_tokens = chosen.at("micro-tokens"),
-      .recomputed_blocks = chosen.at("recomputed-blocks"),
-      .layout = chosen.value("layout", "")};
-  if (record.micro_tokens < 1 || record.recomputed_blocks < 0) {
-    fail_input("{} is damaged: its memory plan is out of range", file.string());
-  }
-  return record;
-} catch (const Json::exception& error) {
-  fail_input("{} is damaged: {}", file.string(), error.what());
-}
-
-void RunRecord::write(const Path& file, const TrainOptions& options) const {
+Json inputs_of(const TrainOptions& options) {
   const DataOptions& data = options.data;
   const ChatOptions& chat = options.chat;
   Json inputs = {{"data", data.path}};
@@ -79,11 +51,50 @@ void RunRecord::write(const Path& file, const TrainOptions& options) const {
   if (data.raw) inputs["raw"] = true;
   if (data.skip_bad_rows) inputs["skip-bad-rows"] = true;
   if (data.max_length) inputs["max-length"] = *data.max_length;
+  return inputs;
+}
 
+std::string prompt_flags_among(const Json& inputs) {
+  Json flags;
+  for (const char* flag : {"raw", "system", "chat-template-kwargs"}) {
+    if (inputs.contains(flag)) flags[flag] = inputs[flag];
+  }
+  return flags.is_null() ? "" : dump_json(flags);
+}
+
+}  // namespace
+
+RunRecord RunRecord::read(const Path& file, const TrainOptions& options) try {
+  const Json json = read_json_object(file);
+  if (json.at("format") != kFormat) {
+    fail_input("{} has format {}, and this release reads format {}; use a newer one", file.string(),
+               dump_json(json.at("format")), kFormat);
+  }
+  check_same_settings(json.at("settings"), options, file);
+  const Json& chosen = json.at("chosen");
+  RunRecord record = {
+      .model = json.at("model"),
+      .model_fingerprint = read_hex(json.at("model_fingerprint")),
+      .data_fingerprint = read_hex(json.at("data_fingerprint")),
+      .unix_time = json.at("unix_time"),
+      .steps = json.at("steps"),
+      .precision = chosen.at("precision") == "bf16" ? Precision::BF16 : Precision::F32,
+      .micro_tokens = chosen.at("micro-tokens"),
+      .recomputed_blocks = chosen.at("recomputed-blocks"),
+      .layout = chosen.value("layout", "")};
+  if (record.micro_tokens < 1 || record.recomputed_blocks < 0) {
+    fail_input("{} is damaged: its memory plan is out of range", file.string());
+  }
+  return record;
+} catch (const Json::exception& error) {
+  fail_input("{} is damaged: {}", file.string(), error.what());
+}
+
+void RunRecord::write(const Path& file, const TrainOptions& options) const {
   Json json = {{"format", kFormat},
                {"model", model},
                {"model_fingerprint", hex(model_fingerprint)},
-               {"inputs", inputs},
+               {"inputs", inputs_of(options)},
                {"data_fingerprint", hex(data_fingerprint)},
                {"unix_time", unix_time},
                {"steps", steps},
@@ -128,22 +139,28 @@ void RunRecord::check_continues(const RunRecord& earlier, const Path& folder,
   }
 }
 
-std::vector<std::string> chat_flags_left_out(const Path& folder, const ChatOptions& chat) {
-  Json inputs;
-  try {
-    inputs = read_json_object(folder / "run.json").value("inputs", Json());
-  } catch (const InputError&) {
-    return {};
-  }
+std::string prompt_flags(const TrainOptions& options) {
+  return prompt_flags_among(inputs_of(options));
+}
+
+std::string read_prompt_flags(const Path& folder) try {
+  return prompt_flags_among(read_json_object(folder / "run.json").value("inputs", Json()));
+} catch (const InputError&) {
+  return {};
+}
+
+std::vector<std::string> chat_flags_left_out(std::string_view flags, const ChatOptions& chat) {
+  if (flags.empty()) return {};
+  const Json inputs = parse_json(flags, "the flags that it was trained with");
   if (inputs.contains("raw")) return {"--raw"};
-  std::vector<std::string> flags;
+  std::vector<std::string> missing;
   const auto add = [&](const char* flag, bool given) {
     if (given || !inputs.contains(flag)) return;
-    flags.push_back(fmt::format("--{} {}", flag, dump_json(inputs[flag])));
+    missing.push_back(fmt::format("--{} {}", flag, dump_json(inputs[flag])));
   };
   add("system", chat.system.has_value());
   add("chat-template-kwargs", !chat.template_kwargs.empty());
-  return flags;
+  return missing;
 }
 
 }  // namespace graft

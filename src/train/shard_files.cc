@@ -6,6 +6,7 @@
 #include "base/error.h"
 #include "base/json.h"
 #include "formats/safetensors.h"
+#include "train/tensor_pieces.h"
 
 namespace graft {
 namespace {
@@ -21,79 +22,14 @@ std::string piece_name(std::string_view tensor, Index first, Quantity quantity) 
   return fmt::format("{}@{}{}", tensor, first, suffix_of(quantity));
 }
 
-Json as_json(const AxisRuns& runs) {
-  Json list = Json::array();
-  for (const AxisRun& run : runs) list.push_back({run.first, run.count});
-  return list;
-}
-
-Range range_of(const Json& pair) { return {pair.at(0), pair.at(1)}; }
-
-AxisRuns runs_of(const Json& list) {
-  AxisRuns runs;
-  for (const Json& pair : list) runs.push_back({range_of(pair)});
-  return runs;
-}
-
-bool lies_within(Range range, Index size) {
-  return range.first >= 0 && range.count > 0 && range.first <= size &&
-         range.count <= size - range.first;
-}
-
-bool lie_within(const AxisRuns& runs, Index size) {
-  Index end = 0;
-  return !runs.empty() && std::ranges::all_of(runs, [&](const AxisRun& run) {
-    return lies_within(run, size) && std::exchange(end, run.end()) <= run.first;
-  });
-}
-
-struct SavedPiece {
-  TensorCut cut;
-  Index first = 0;
-  StoredTensor values;
-
-  bool fits(Index rows, Index cols) const {
-    return values.type == DType::F32 && cut.matrix_rows > 0 &&
-           lies_within(cut.matrices, rows / cut.matrix_rows) &&
-           lie_within(cut.rows, cut.matrix_rows) && lie_within(cut.cols, cols) &&
-           lies_within({first, element_count(values.shape)}, cut.size());
-  }
-
-  // Fills in what it has of one of the whole tensor's rows.
-  void read(Index whole_row, std::span<float> to) const {
-    const std::optional<Index> row = cut.own_row(whole_row);
-    if (!row) return;
-    Index place = *row * cut.col_count();
-    for (const AxisRun& run : cut.cols) {
-      const Range own = overlap({place, run.count}, {first, element_count(values.shape)});
-      if (own.count > 0) {
-        decode_values(DType::F32, &values.bytes[float_bytes(DType::F32, own.first - first)],
-                      to.subspan(run.first + own.first - place, own.count));
-      }
-      place += run.count;
-    }
-  }
-};
-
 class SavedShards {
  public:
   SavedShards(Path save, Quantity quantity) : save_(std::move(save)) {
     for (int rank = 0, ranks = 1; rank < ranks; ++rank) ranks = add_file(rank, quantity);
   }
 
-  const std::vector<SavedPiece>& pieces_of(const TrainedTensor& tensor) {
-    const std::vector<SavedPiece>& pieces = pieces_[tensor.name];
-    const Index cols = tensor.shape.back();
-    Index missing = element_count(tensor.shape);
-    for (const SavedPiece& piece : pieces) {
-      if (!piece.fits(element_count(tensor.shape) / cols, cols)) {
-        fail_input("{}: a piece of '{}' does not fit it", save_.string(), tensor.name);
-      }
-      missing -= element_count(piece.values.shape);
-    }
-    if (missing != 0)
-      fail_input("{}: the pieces of '{}' do not add up", save_.string(), tensor.name);
-    return pieces;
+  LazyTensor whole(const TrainedTensor& tensor) {
+    return join_pieces(tensor, pieces_[tensor.name], save_.string());
   }
 
   // One rank reads them all to write the result, and must not end up holding them.
@@ -119,11 +55,7 @@ class SavedShards {
     if (index.at("rank") != rank) fail_input("{} is another rank's shard", path.string());
     for (const Json& piece : index.at("pieces")) {
       const std::string name = piece.at("tensor");
-      const Index first = piece.at("first");
-      pieces_[name].push_back({{piece.at("matrix_rows"), range_of(piece.at("matrices")),
-                                runs_of(piece.at("rows")), runs_of(piece.at("cols"))},
-                               first,
-                               file.get(piece_name(name, first, quantity))});
+      pieces_[name].emplace_back(piece, file.get(piece_name(name, piece.at("first"), quantity)));
     }
     return index.at("ranks");
   } catch (const Json::exception& error) {
@@ -132,7 +64,7 @@ class SavedShards {
 
   Path save_;
   std::vector<Safetensors> files_;
-  std::map<std::string, std::vector<SavedPiece>> pieces_;
+  std::map<std::string, std::vector<PlacedPiece>> pieces_;
   std::atomic<Index> unreleased_ = 0;
 };
 
@@ -151,19 +83,13 @@ void write_shard(const Path& save, const RankGroup& world, const Parameters& par
   for (const Quantity quantity : parameters.quantities()) {
     const auto* all =
         reinterpret_cast<const float*>(views.emplace_back(parameters.view(quantity)).get());
-    for (const auto& [tensor, values, offset, owned] : parameters.pieces()) {
+    for (const TensorPiece& piece : parameters.pieces()) {
+      const auto& [tensor, values, offset, owned] = piece;
       if (!owned) continue;
       tensors.push_back(
           {piece_name(tensor->whole->name, values.first, quantity),
            StoredTensor::of({all + offset, all + offset + values.count}, {values.count})});
-      if (quantity != Quantity::Value) continue;
-      const TensorCut& cut = tensor->cut;
-      index["pieces"].push_back({{"tensor", tensor->whole->name},
-                                 {"matrix_rows", cut.matrix_rows},
-                                 {"matrices", {cut.matrices.first, cut.matrices.count}},
-                                 {"rows", as_json(cut.rows)},
-                                 {"cols", as_json(cut.cols)},
-                                 {"first", values.first}});
+      if (quantity == Quantity::Value) index["pieces"].push_back(describe_piece(piece));
     }
   }
   write_safetensors(shard_path(save, world.rank), tensors, {{kIndexKey, dump_json(index)}});
@@ -179,13 +105,9 @@ bool holds_shards(const Path& save) {
 
 TensorSource read_shards(const Path& save, Quantity quantity) {
   return [shards = std::make_shared<SavedShards>(save, quantity)](const TrainedTensor& tensor) {
-    const auto decode = [shards, &pieces = shards->pieces_of(tensor), cols = tensor.shape.back()](
-                            Index first, std::span<float> values) {
-      for (const SavedPiece& piece : pieces) {
-        for (Index row = 0; row * cols < std::ssize(values); ++row) {
-          piece.read(first + row, values.subspan(row * cols, cols));
-        }
-      }
+    const auto decode = [shards, whole = shards->whole(tensor)](Index first,
+                                                                std::span<float> values) {
+      whole.decode(first, values);
       shards->count_reading(std::ssize(values));
     };
     return LazyTensor{.shape = tensor.shape, .decode = decode};

@@ -5,25 +5,13 @@
 
 #include "base/error.h"
 #include "lora/adapter.h"
-#include "text/utf8.h"
 
 namespace graft::server {
 namespace {
 
 namespace fs = std::filesystem;
 
-constexpr std::size_t kMaxNameBytes = 256;
 constexpr std::size_t kMaxPathBytes = 4096;
-
-bool is_name(std::string_view name) {
-  const auto is_control = [](unsigned char byte) { return byte < ' ' || byte == 0x7f; };
-  return !name.empty() && name.size() <= kMaxNameBytes && utf8::is_valid(name) &&
-         std::ranges::none_of(name, is_control);
-}
-
-[[noreturn]] void refuse_outside(const Path& path) {
-  fail_input("{} lies outside --adapter-dir, or links to there; copy it in", path.string());
-}
 
 // Opening a pipe or a device could hold up every later load.
 void check_kind(fs::file_status status, const Path& given) {
@@ -33,23 +21,22 @@ void check_kind(fs::file_status status, const Path& given) {
 
 }  // namespace
 
-void check_adapter_name(std::string_view name) {
-  if (is_name(name)) return;
-  fail_input("an adapter's name must be 1 to {} bytes of text without control characters",
-             kMaxNameBytes);
-}
-
-AdapterFolder::AdapterFolder(const Path& root) {
-  if (root.empty()) return;
+AdapterFolder::AdapterFolder(const Path& root, Use use)
+    : title_(use == Use::Store ? "the store's folder" : "--adapter-dir") {
+  if (root.empty() && use == Use::Server) return;
   std::error_code error;
   root_ = fs::canonical(root, error);
   if (error || !fs::is_directory(root_, error)) {
-    fail_input("--adapter-dir {} is not a folder", root.string());
+    fail_input("{} {} is not a folder", title_, root.string());
   }
   if (is_adapter_folder(root_)) {
-    fail_input("--adapter-dir {0} is itself an adapter; name its parent, or use --adapter NAME={0}",
-               root.string());
+    fail_input("{} {} is itself an adapter; name its parent{}", title_, root.string(),
+               use == Use::Server ? ", or use --adapter NAME=" + root.string() : "");
   }
+}
+
+void AdapterFolder::refuse_outside(const Path& path) const {
+  fail_input("{} lies outside {}, or links to there; copy it in", path.string(), title_);
 }
 
 std::vector<std::string> AdapterFolder::names() const {
@@ -65,7 +52,7 @@ std::vector<std::string> AdapterFolder::names() const {
 }
 
 std::optional<Path> AdapterFolder::find(std::string_view name) const {
-  if (root_.empty() || !is_name(name) || name.starts_with('.') ||
+  if (root_.empty() || !is_adapter_name(name) || name.starts_with('.') ||
       name.find('/') != std::string_view::npos) {
     return std::nullopt;
   }
@@ -89,7 +76,7 @@ Path AdapterFolder::resolve(const Path& path) const {
   const Path resolved = fs::weakly_canonical(root_ / path, error);
   if (error || !holds(resolved)) refuse_outside(path);
   Path real = fs::canonical(resolved, error);
-  if (error) fail_input("there is no {} under --adapter-dir", path.string());
+  if (error) fail_input("there is no {} under {}", path.string(), title_);
   if (!holds(real)) refuse_outside(path);
   const fs::file_status status = fs::status(real, error);
   check_kind(status, path);

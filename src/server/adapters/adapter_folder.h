@@ -8,14 +8,13 @@
 
 namespace graft::server {
 
-/// Throws InputError unless `name` can be a model's in a request.
-void check_adapter_name(std::string_view name);
-
-/// The folder that a running server may read adapters from, and no other.
+/// The folder that a running server or store may read adapters from, and no other.
 class AdapterFolder {
  public:
-  /// An empty `root` holds nothing. Throws InputError if it is no folder.
-  explicit AdapterFolder(const Path& root);
+  enum class Use : std::uint8_t { Server, Store };
+
+  /// A server's empty `root` holds nothing. Throws InputError if it is no folder.
+  explicit AdapterFolder(const Path& root, Use use = Use::Server);
 
   /// Of its PEFT folders and, without their ending, its GGUF files. Sorted.
   std::vector<std::string> names() const;
@@ -26,9 +25,12 @@ class AdapterFolder {
   Path resolve(const Path& path) const;
 
  private:
+  [[noreturn]] void refuse_outside(const Path& path) const;
   bool holds(const Path& resolved) const;
   void check_entries(const Path& folder, const Path& given) const;
 
+  /// What messages call it.
+  const char* title_;
   Path root_;
 };
 

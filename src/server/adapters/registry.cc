@@ -10,6 +10,8 @@ namespace {
 
 constexpr std::chrono::milliseconds kPatience{50};
 constexpr std::size_t kMaxNames = 100'000;
+constexpr Index kMaxPublishedNames = 256;
+constexpr Index kMaxPulls = 4;
 
 HttpError unknown(const std::string& name, const char* param) {
   return {404, fmt::format("there is no model or adapter '{:.200}'; /v1/models lists them", name),
@@ -19,11 +21,13 @@ HttpError unknown(const std::string& name, const char* param) {
 }  // namespace
 
 AdapterRegistry::AdapterRegistry(std::string base_name, AdapterLoader& loader, SlotPool pool,
-                                 Index max_loras, AdapterFolder folder)
+                                 Index max_loras, AdapterFolder folder, PeerStores& peers)
     : base_name_(std::move(base_name)),
       loader_(loader),
       pool_(std::move(pool)),
+      max_loras_(max_loras),
       folder_(std::move(folder)),
+      peers_(peers),
       table_(pool_.slots(), max_loras),
       thread_([this] { load_until_stopped(); }) {}
 
@@ -41,14 +45,15 @@ void AdapterRegistry::pin(const std::string& name, const Path& path, AdapterData
   check_adapter_name(name);
   if (name == base_name_ || named_.contains(name)) fail_input("the name '{}' is given twice", name);
   CheckedAdapter checked = loader_.check(path, std::move(adapter), pool_.layout());
-  named_[name] = {path, checked.served->fingerprint(), true};
+  named_[name] = {{path}, checked.served->fingerprint, true};
   const Index slot = table_.claim(name, true).value();
   table_.settle(slot, std::move(checked).land(pool_, slot));
 }
 
 std::vector<std::string> AdapterRegistry::names() const {
   const std::vector<std::string> in_folder = folder_.names();
-  std::set<std::string> names(in_folder.begin(), in_folder.end());
+  std::set<std::string> names = peers_.names();
+  names.insert(in_folder.begin(), in_folder.end());
   const Lock lock(mutex_);
   for (const std::string& name : hidden_) names.erase(name);
   for (const auto& entry : named_) names.insert(entry.first);
@@ -59,11 +64,40 @@ std::vector<std::string> AdapterRegistry::names() const {
   return {names.begin(), names.end()};
 }
 
+bool AdapterRegistry::knows(const std::string& name) const {
+  const bool in_folder = folder_.find(name).has_value();
+  Lock lock(mutex_);
+  if (table_.serving(name) || is_local(name, in_folder)) return true;
+  if (hidden_.contains(name)) return false;
+  lock.unlock();
+  return peers_.has(name);
+}
+
 void AdapterRegistry::check_known(const std::string& name) const {
-  const std::optional<Path> in_folder = folder_.find(name);
+  if (name != base_name_ && !knows(name)) throw unknown(name, "model");
+}
+
+void AdapterRegistry::check_has_room() const {
+  if (max_loras_ > 0) return;
+  fail_input(
+      "the server's memory leaves no slots for adapters; start it with a lower --max-lora-rank or "
+      "a higher --memory-limit");
+}
+
+void AdapterRegistry::check_new_name(const std::string& name) const {
+  check_adapter_name(name);
+  if (name == base_name_) fail_input("'{}' is the base model's name; choose another", name);
+}
+
+fabric::Revisions AdapterRegistry::revisions_from(std::size_t peer) const {
+  fabric::Revisions revisions;
   const Lock lock(mutex_);
-  if (name != base_name_ && !table_.serving(name) && !path_of(name, in_folder))
-    throw unknown(name, "model");
+  for (const SlotTable::Slot& slot : table_.slots()) {
+    if (slot.state != SlotTable::State::Serving) continue;
+    const std::optional<PeerRevision>& from = slot.adapter->provenance.revision;
+    if (from && from->peer == peer) revisions[slot.name] = from->revision;
+  }
+  return revisions;
 }
 
 AdapterRegistry::Status AdapterRegistry::status() const {
@@ -83,10 +117,28 @@ Lease AdapterRegistry::lease_of(Index slot) {
           }};
 }
 
-std::optional<Path> AdapterRegistry::path_of(const std::string& name,
-                                             const std::optional<Path>& in_folder) const {
-  if (const auto found = named_.find(name); found != named_.end()) return found->second.path;
-  return hidden_.contains(name) ? std::nullopt : in_folder;
+bool AdapterRegistry::is_local(const std::string& name, bool in_folder) const {
+  return named_.contains(name) || (in_folder && !hidden_.contains(name));
+}
+
+bool AdapterRegistry::is_pinned(const std::string& name) const {
+  const auto source = named_.find(name);
+  return source != named_.end() && source->second.pinned;
+}
+
+bool AdapterRegistry::still_stands(const Job& miss) const {
+  return is_local(miss.name, miss.is_from_peer || !miss.origin.path.empty());
+}
+
+bool AdapterRegistry::serves_from_peer(const std::string& name) const {
+  const std::optional<Index> slot = table_.serving(name);
+  return slot && table_.slots()[*slot].adapter->provenance.revision;
+}
+
+void AdapterRegistry::abandon_publications(const std::string& name) {
+  for (const std::shared_ptr<Job>& job : jobs_) {
+    if (job->name == name && job->purpose == Purpose::Publish) job->is_abandoned = true;
+  }
 }
 
 Lease AdapterRegistry::acquire(const std::string& name, StillWanted still_wanted) {
@@ -95,30 +147,32 @@ Lease AdapterRegistry::acquire(const std::string& name, StillWanted still_wanted
   std::shared_ptr<Job> job;
   Lock lock(mutex_);
   if (const std::optional<Index> slot = table_.serving(name)) return lease_of(*slot);
-  if (!path_of(name, in_folder)) throw unknown(name, "model");
-  const auto shared = std::ranges::find_if(
-      jobs_, [&](const auto& other) { return other->is_miss && other->name == name; });
-  job = shared != jobs_.end()
-            ? *shared
-            : jobs_.emplace_back(std::make_shared<Job>(Job{name, in_folder, true}));
-  await(lock, *job, still_wanted);
+  const bool is_here = is_local(name, in_folder.has_value());
+  if (!is_here && (!has_peers() || hidden_.contains(name))) throw unknown(name, "model");
+  const auto shared = std::ranges::find_if(jobs_, [&](const auto& other) {
+    return other->purpose == Purpose::Miss && other->name == name;
+  });
+  const bool is_new = shared == jobs_.end();
+  job = is_new ? jobs_.emplace_back(
+                     std::make_shared<Job>(Job{name, Purpose::Miss, {in_folder.value_or("")}}))
+               : *shared;
+  is_new && !is_here ? pull_and_await(lock, job, still_wanted) : await(lock, *job, still_wanted);
   return job->lease;
 }
 
-void AdapterRegistry::load(const std::string& name, const Path& path, bool in_place,
+void AdapterRegistry::load(const std::string& name, const std::optional<Path>& path, bool in_place,
                            StillWanted still_wanted) {
-  check_adapter_name(name);
-  if (name == base_name_) fail_input("'{}' is the base model's name; choose another", name);
-  const Path resolved = folder_.resolve(path);
+  check_new_name(name);
   const std::optional<Path> in_folder = folder_.find(name);
+  const std::optional<Path>& wanted = path ? path : in_folder;
+  const Path resolved = wanted ? folder_.resolve(*wanted) : Path();
   std::error_code differs;
   const bool is_own_folder = in_folder && equivalent(*in_folder, resolved, differs);
 
-  const auto job = std::make_shared<Job>(Job{name, resolved});
+  const auto job = std::make_shared<Job>(Job{name, Purpose::Load, {resolved}});
   Lock lock(mutex_);
   const bool in_use =
-      table_.serving(name) || named_.contains(name) ||
-      (path_of(name, in_folder) && !is_own_folder) ||
+      table_.serving(name) || is_local(name, in_folder && !is_own_folder) ||
       std::ranges::any_of(jobs_, [&](const auto& other) { return other->name == name; });
   if (in_use && !in_place) {
     fail_input("the name '{}' is in use; set load_inplace to replace its adapter", name);
@@ -127,18 +181,118 @@ void AdapterRegistry::load(const std::string& name, const Path& path, bool in_pl
     fail_input("{} names are loaded, which is the limit; unload some", kMaxNames);
   }
   jobs_.push_back(job);
-  await(lock, *job, still_wanted);
+  wanted ? await(lock, *job, still_wanted) : pull_and_await(lock, job, still_wanted);
 }
 
 void AdapterRegistry::unload(const std::string& name) {
   if (name == base_name_) fail_input("'{}' is the base model, which cannot be unloaded", name);
-  const std::optional<Path> in_folder = folder_.find(name);
+  if (!knows(name)) throw unknown(name, "lora_name");
+  const bool would_come_back = folder_.find(name) || has_peers();
   const Lock lock(mutex_);
-  if (!table_.serving(name) && !path_of(name, in_folder)) throw unknown(name, "lora_name");
   named_.erase(name);
-  if (in_folder) hidden_.insert(name);
+  if (would_come_back) hidden_.insert(name);
+  abandon_publications(name);
   table_.retire(name);
   work_changed_.notify_one();
+}
+
+std::string AdapterRegistry::publish(const std::string& name, Pulled adapter,
+                                     StillWanted still_wanted) {
+  const auto job = std::make_shared<Job>(Job{name, Purpose::Publish, {{}, std::move(adapter)}});
+  Lock lock(mutex_);
+  const auto is_published = [](const auto& named) { return named.second.origin.pulled != nullptr; };
+  if (!named_.contains(name) && std::ranges::count_if(named_, is_published) >= kMaxPublishedNames) {
+    fail_input("{} names are published, which is the limit; unload some", kMaxPublishedNames);
+  }
+  abandon_publications(name);
+  jobs_.push_back(job);
+  await(lock, *job, still_wanted);
+  if (job->version.empty()) fail_input("'{}' was unloaded or published again meanwhile", name);
+  return job->version;
+}
+
+bool AdapterRegistry::follow(const std::string& name, Pulled adapter, StillWanted still_wanted) {
+  const auto job = std::make_shared<Job>(Job{name, Purpose::Follow, {{}, std::move(adapter)}});
+  Lock lock(mutex_);
+  jobs_.push_back(job);
+  await(lock, *job, still_wanted);
+  return !job->version.empty();
+}
+
+// Whoever has joined the job needs its maker to stay.
+void AdapterRegistry::await_turn_to_pull(Lock& lock, const std::shared_ptr<Job>& job,
+                                         StillWanted still_wanted) try {
+  while (!job_done_.wait_for(lock, kPatience, [this] { return pulls_ < kMaxPulls; })) {
+    if (job->waiters == 1) still_wanted();
+  }
+} catch (...) {
+  jobs_.remove(job);
+  throw;
+}
+
+// Without the lock. False if the adapter must wait in memory, for a slot or for its turn.
+bool AdapterRegistry::land_directly(const std::shared_ptr<Job>& job, OfferedAdapter& offered) {
+  if (!offered.check_for_landing(loader_, pool_.layout())) return false;
+  Lock lock(mutex_);
+  if (!std::ranges::all_of(jobs_, &Job::is_pulling)) return false;
+  const std::optional<Index> slot = table_.claim(job->name, is_pinned(job->name));
+  if (!slot) return false;
+  lock.unlock();
+  std::shared_ptr<const ServedAdapter> adapter;
+  std::exception_ptr error;
+  try {
+    adapter = offered.land(pool_, *slot);
+  } catch (const std::exception&) {
+    error = std::current_exception();
+  }
+  lock.lock();
+  work_changed_.notify_one();
+  const bool is_overtaken =
+      job->purpose == Purpose::Miss && (table_.serving(job->name) || named_.contains(job->name));
+  if (error || is_overtaken) {
+    table_.settle(*slot, nullptr);
+    if (error) std::rethrow_exception(error);
+    return true;
+  }
+  job->is_from_peer = true;
+  commit({.job = job, .slot = slot}, std::move(adapter));
+  job_done_.notify_all();
+  return true;
+}
+
+void AdapterRegistry::pull_and_await(Lock& lock, const std::shared_ptr<Job>& job,
+                                     StillWanted still_wanted) {
+  job->is_pulling = true;
+  ++job->waiters;
+  await_turn_to_pull(lock, job, still_wanted);
+  ++pulls_;
+  const std::shared_ptr<void> turn(nullptr, [this](void* /*nothing*/) {
+    --pulls_;
+    job_done_.notify_all();
+  });
+  lock.unlock();
+  Pulled pulled;
+  bool exists = false;
+  std::exception_ptr error;
+  try {
+    exists = peers_.pull(job->name, [&](OfferedAdapter& offered) {
+      if (!land_directly(job, offered)) pulled = offered.pull();
+    });
+  } catch (const std::exception&) {
+    error = std::current_exception();
+  }
+  lock.lock();
+  if (error) ++failed_loads_;
+  if (!exists && !error) {
+    error = std::make_exception_ptr(
+        unknown(job->name, job->purpose == Purpose::Miss ? "model" : "lora_name"));
+  }
+  if (pulled) job->is_from_peer = true;
+  job->origin.pulled = std::move(pulled);
+  job->error = std::move(error);
+  job->is_pulling = false;
+  --job->waiters;
+  await(lock, *job, still_wanted);
 }
 
 void AdapterRegistry::await(Lock& lock, Job& job, StillWanted still_wanted) {
@@ -154,13 +308,16 @@ void AdapterRegistry::await(Lock& lock, Job& job, StillWanted still_wanted) {
   if (job.error) std::rethrow_exception(job.error);
 }
 
-// Things may have changed since a request missed.
+// Things may have changed since the job was made.
 bool AdapterRegistry::settles_without_loading(Job& job) {
+  if (job.purpose == Purpose::Publish) return job.is_abandoned;
   if (job.waiters == 0) return true;
-  if (!job.is_miss) return false;
+  if (job.purpose == Purpose::Follow) return !serves_from_peer(job.name);
+  if (job.purpose == Purpose::Load) return job.error != nullptr;
   if (const std::optional<Index> slot = table_.serving(job.name)) {
     job.lease = lease_of(*slot);
-  } else if (!path_of(job.name, job.path)) {
+    job.error = nullptr;
+  } else if (!job.error && !still_stands(job)) {
     job.error = std::make_exception_ptr(unknown(job.name, "model"));
   }
   return job.lease || job.error;
@@ -168,12 +325,14 @@ bool AdapterRegistry::settles_without_loading(Job& job) {
 
 // Nothing if it must wait for a slot.
 std::optional<AdapterRegistry::Work> AdapterRegistry::step_of(const std::shared_ptr<Job>& job) {
-  Work work{job, (job->is_miss ? path_of(job->name, job->path) : job->path).value()};
+  Work work{job, job->origin};
   const auto source = named_.find(job->name);
-  const bool is_named = source != named_.end();
-  if (is_named && job->is_miss) work.fingerprint = source->second.fingerprint;
+  if (source != named_.end() && job->purpose == Purpose::Miss) {
+    work.origin = source->second.origin;
+    work.fingerprint = source->second.fingerprint;
+  }
   if (!job->checked) return work;
-  work.slot = table_.claim(job->name, is_named && source->second.pinned);
+  work.slot = table_.claim(job->name, is_pinned(job->name));
   return work.slot ? std::optional(work) : std::nullopt;
 }
 
@@ -184,6 +343,10 @@ std::optional<AdapterRegistry::Work> AdapterRegistry::next_work() {
   bool needs_spare = false;
   for (auto next = jobs_.begin(); next != jobs_.end();) {
     const std::shared_ptr<Job>& job = *next;
+    if (job->is_pulling) {
+      ++next;
+      continue;
+    }
     if (!needs_room) table_.restore(job->name);
     if (settles_without_loading(*job)) {
       job->done = true;
@@ -204,24 +367,38 @@ std::optional<AdapterRegistry::Work> AdapterRegistry::next_work() {
 void AdapterRegistry::commit(const Work& work, std::shared_ptr<const ServedAdapter> adapter) {
   Job& job = *work.job;
   ++(adapter ? loads_ : failed_loads_);
+  if (job.is_abandoned || (job.purpose == Purpose::Follow && !serves_from_peer(job.name))) {
+    adapter = nullptr;
+  }
+  if (adapter) job.version = adapter->version;
   if (work.slot) table_.settle(*work.slot, std::move(adapter));
-  if (!job.error && job.is_miss) {
+  if (!job.version.empty() && job.purpose == Purpose::Miss) {
     job.lease = lease_of(work.slot.value());
-    const bool was_unloaded = !path_of(job.name, job.path);
-    if (was_unloaded) table_.retire(job.name);
-  } else if (!job.error) {
-    const SlotTable::Slot& slot = table_.slots()[work.slot.value()];
-    named_[job.name] = {work.path, slot.adapter->fingerprint(), slot.pinned};
-    hidden_.erase(job.name);
+    if (!still_stands(job)) table_.retire(job.name);
+  } else if (!job.version.empty() && job.purpose != Purpose::Follow) {
+    remember(work, table_.slots()[work.slot.value()]);
   }
   job.done = true;
   jobs_.remove(work.job);
 }
 
+// A peer's adapter is pulled again if it loses its slot, and so is not kept.
+void AdapterRegistry::remember(const Work& work, const SlotTable::Slot& slot) {
+  const bool is_a_peers = slot.adapter->provenance.revision.has_value();
+  hidden_.erase(slot.name);
+  if (is_a_peers && !slot.pinned) {
+    named_.erase(slot.name);
+  } else {
+    named_[slot.name] = {is_a_peers ? Origin() : work.origin, slot.adapter->fingerprint,
+                         slot.pinned};
+  }
+}
+
 CheckedAdapter AdapterRegistry::read(const Work& work) {
-  const Path path = folder_.resolve(work.path);
+  if (work.origin.pulled) return loader_.check(*work.origin.pulled, pool_.layout());
+  const Path path = folder_.resolve(work.origin.path);
   CheckedAdapter checked = loader_.check(path, loader_.read(path), pool_.layout());
-  if (work.fingerprint && *work.fingerprint != checked.served->fingerprint()) {
+  if (work.fingerprint && *work.fingerprint != checked.served->fingerprint) {
     fail_input(
         "the adapter '{}' has lost its slot, and its files have changed since it was loaded; put "
         "them back, or load it again with load_inplace",

@@ -1,15 +1,36 @@
 #pragma once
 
 #include <memory>
+#include <mutex>
 #include <optional>
 #include <vector>
 
+#include "fabric/image.h"
 #include "graft/options.h"
 #include "infer/scheduler.h"
 #include "lora/slot_pool.h"
 #include "text/chat_format.h"
 
 namespace graft::server {
+
+struct PeerRevision {
+  std::size_t peer = 0;
+  std::string revision;
+};
+
+/// Where an adapter has come from, if not from a file: a store, or a step of a training run.
+struct Provenance {
+  std::optional<PeerRevision> revision;
+  std::optional<Index> step;
+};
+
+/// An adapter that has come from another process.
+struct PulledAdapter {
+  fabric::AdapterImage image;
+  /// What messages call it.
+  std::string source;
+  Provenance provenance;
+};
 
 /// One version of an adapter, as it lies in a slot. The base model is one with nothing in it.
 struct ServedAdapter {
@@ -23,10 +44,13 @@ struct ServedAdapter {
   std::shared_ptr<const void> storage;
   /// Empty if the model has no tokenizer.
   std::optional<ChatFormat> chat;
+  /// Of all that decides its answers: the model, the weights and the chat templates.
+  Digest fingerprint{};
+  /// The same as `system_fingerprint` shows it.
+  std::string version;
+  Provenance provenance;
 
   ActiveAdapter active() const { return {loras, weights ? &*weights : nullptr, digest}; }
-  /// Of all that decides its answers: the weights and the chat templates.
-  Digest fingerprint() const;
 };
 
 /// An adapter that nothing can refuse any more. It lacks only a slot for its factors.
@@ -37,7 +61,7 @@ struct CheckedAdapter {
   std::shared_ptr<const ServedAdapter> land(SlotPool& pool, Index slot) &&;
 };
 
-/// Reads and checks adapters for one model. One thread uses it at a time.
+/// Reads and checks adapters for one model. Any thread may call it.
 class AdapterLoader {
  public:
   /// `files` is the model as it was opened, and `running` as it runs. Both must outlive the
@@ -47,19 +71,44 @@ class AdapterLoader {
 
   const std::shared_ptr<const ServedAdapter>& base() const { return base_; }
 
-  /// Both throw InputError.
+  /// All throw InputError.
   AdapterData read(const Path& path) const;
   CheckedAdapter check(const Path& path, AdapterData adapter, const SlotLayout& layout);
+  CheckedAdapter check(const PulledAdapter& pulled, const SlotLayout& layout);
+
+  /// The last one's steps, before and after the layout's check, which gives `digest`.
+  AdapterData read(const PulledAdapter& pulled);
+  CheckedAdapter accept(const PulledAdapter& pulled, AdapterData adapter, const Digest& digest);
 
  private:
-  ChatSettings chat_settings(const Path& adapter) const;
-  std::optional<ChatFormat> chat_for(const Path& adapter) const;
+  /// A trainer's versions would each bring the same warnings.
+  class FirstWarnings final : public Reporter {
+   public:
+    explicit FirstWarnings(Reporter& reporter) : reporter_(reporter) {}
+    void warning(std::string_view message) override;
+
+   private:
+    Reporter& reporter_;
+    std::mutex mutex_;
+    std::set<std::uint64_t> seen_;
+  };
+
+  AdapterData prepare(const AdapterData& read, const std::string& source,
+                      std::string_view prompt_flags, Reporter& reporter) const;
+  CheckedAdapter accept(AdapterData adapter, const Digest& digest, const TemplateSet& templates,
+                        Reporter& reporter);
+  bool takes_own_templates() const { return base_->chat && chat_.template_file.empty(); }
+  ChatSettings chat_settings(TemplateSet templates) const;
+  void name_version(ServedAdapter& adapter) const;
 
   const Checkpoint& files_;
   const Checkpoint& running_;
+  std::mutex backend_mutex_;
   std::shared_ptr<Backend> backend_;
   ChatOptions chat_;
   Reporter& reporter_;
+  FirstWarnings first_warnings_;
+  std::uint64_t model_fingerprint_;
   std::shared_ptr<const ServedAdapter> base_;
 };
 

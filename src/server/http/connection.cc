@@ -1,6 +1,7 @@
 #include "server/http/connection.h"
 
 #include <fmt/core.h>
+#include <netdb.h>
 #include <poll.h>
 #include <sys/socket.h>
 
@@ -56,6 +57,20 @@ std::string path_of(std::string_view target) {
     if (is_escape) at += 2;
   }
   return path;
+}
+
+std::string host_of(const FileDescriptor& socket, decltype(&::getsockname) get_name) {
+  sockaddr_storage address{};
+  socklen_t size = sizeof address;
+  if (get_name(socket.get(), reinterpret_cast<sockaddr*>(&address), &size) != 0) throw ClientGone();
+  std::array<char, NI_MAXHOST> number{};
+  ::getnameinfo(reinterpret_cast<sockaddr*>(&address), size, number.data(), number.size(), nullptr,
+                0, NI_NUMERICHOST);
+  // An IPv6 socket takes IPv4 too.
+  constexpr std::string_view kMapped = "::ffff:";
+  const std::string_view host = number.data();
+  const bool is_mapped = host.starts_with(kMapped) && host.find('.') != std::string_view::npos;
+  return std::string(host.substr(is_mapped ? kMapped.size() : 0));
 }
 
 [[noreturn]] void refuse(boost::beast::error_code error) {
@@ -196,6 +211,9 @@ void Connection::end_events() {
   sends_events_ = false;
   if (parser_->get().version() >= 11) send("0\r\n\r\n");
 }
+
+std::string Connection::local_host() const { return host_of(socket_, ::getsockname); }
+std::string Connection::remote_host() const { return host_of(socket_, ::getpeername); }
 
 void Connection::check_present() const {
   if (await(socket_.get(), POLLRDHUP, Clock::now())) throw ClientGone();

@@ -71,6 +71,10 @@ class Connection {
   void end_events();
   bool sends_events() const { return sends_events_; }
 
+  /// IP addresses.
+  std::string local_host() const;
+  std::string remote_host() const;
+
   /// Throws ClientGone if the client has closed its side.
   void check_present() const;
 
@@ -94,6 +98,9 @@ class Connection {
   bool stays_open_ = true;
   bool sends_events_ = false;
 };
+
+/// Of an IP address.
+inline bool is_loopback(std::string_view host) { return host.starts_with("127.") || host == "::1"; }
 
 /// Answers a connection that there is no room for, without waiting.
 void turn_away(const FileDescriptor& socket, std::string_view json_body);

@@ -84,7 +84,7 @@ Listener::Listener(const std::string& host, int port, Connection::Seconds client
   ::getnameinfo(reinterpret_cast<sockaddr*>(&bound), size, number.data(), number.size(),
                 service.data(), service.size(), NI_NUMERICHOST | NI_NUMERICSERV);
   const std::string own = number.data();
-  is_loopback_ = own.starts_with("127.") || own == "::1";
+  is_loopback_ = server::is_loopback(own);
   url_ = fmt::format("http://{}:{}", address.ai_family == AF_INET6 ? "[" + own + "]" : own,
                      service.data());
 }

@@ -37,6 +37,7 @@ class Answering::Exchange {
   void run(const Json& body) {
     Lease adapter = owner_.adapters_.acquire(request_.model, [&] { connection_.check_present(); });
     chat_ = adapter->chat;
+    version_ = adapter->version;
     GenerationSettings settings = request_.settings;
     if (request_.api == Api::Chat) {
       prepare_chat(body, settings);
@@ -180,6 +181,7 @@ class Answering::Exchange {
             {"object", request_.api == Api::Chat ? chat : "text_completion"},
             {"created", created_},
             {"model", request_.model},
+            {"system_fingerprint", version_},
             {"choices", std::move(choices)}};
   }
 
@@ -195,6 +197,7 @@ class Answering::Exchange {
   Connection& connection_;
   const std::string id_;
   const std::time_t created_ = std::time(nullptr);
+  std::string version_;
   std::optional<ChatFormat> chat_;
   std::optional<AnswerFormat> format_;
   std::vector<std::unique_ptr<Choice>> choices_;

@@ -1,0 +1,209 @@
+#include <rdma/fi_cm.h>
+#include <rdma/fi_domain.h>
+#include <rdma/fi_endpoint.h>
+#include <rdma/fi_rma.h>
+
+#include <algorithm>
+#include <array>
+#include <random>
+#include <thread>
+
+#include "base/error.h"
+#include "fabric/libfabric/library.h"
+#include "fabric/transport.h"
+
+namespace graft::fabric {
+namespace {
+
+constexpr std::size_t kMaxReads = 16;
+// For a provider that has nothing to wait on.
+constexpr std::chrono::microseconds kNap{50};
+
+template <class Object, class Open>
+Owned<Object> make(const char* what, const Open& open) {
+  Object* object = nullptr;
+  check(open(&object), what);
+  return Owned<Object>(object);
+}
+
+class OpenDomain final : public Domain, public std::enable_shared_from_this<OpenDomain> {
+ public:
+  explicit OpenDomain(Owned<fi_info> info)
+      : info_(std::move(info)),
+        fabric_(make<fid_fabric>(
+            "open its fabric",
+            [&](auto** out) { return library().fabric(info_->fabric_attr, out, nullptr); })),
+        domain_(make<fid_domain>("open its domain", [&](auto** out) {
+          return fi_domain(fabric_.get(), info_.get(), out, nullptr);
+        })) {}
+
+  fi_info& info() const { return *info_; }
+  fid_domain* get() const { return domain_.get(); }
+
+  std::unique_ptr<Registration> register_memory(std::span<const std::byte> memory,
+                                                Access access) override;
+  std::unique_ptr<Endpoint> open_endpoint() override;
+
+ private:
+  Owned<fi_info> info_;
+  Owned<fid_fabric> fabric_;
+  Owned<fid_domain> domain_;
+};
+
+class Region final : public Registration {
+ public:
+  Region(std::shared_ptr<OpenDomain> domain, std::span<const std::byte> memory,
+         Domain::Access access)
+      : domain_(std::move(domain)), memory_(memory) {
+    const std::uint64_t rights = access == Domain::Access::ReadInto ? FI_READ : FI_REMOTE_READ;
+    region_ = make<fid_mr>("register memory (see `ulimit -l`)", [&](auto** out) {
+      return fi_mr_reg(domain_->get(), memory.data(), memory.size(), rights, 0, random_key(), 0,
+                       out, nullptr);
+    });
+  }
+
+  RemoteMemory remote() const override {
+    const bool by_address = (domain_->info().domain_attr->mr_mode & FI_MR_VIRT_ADDR) != 0;
+    return {by_address ? reinterpret_cast<std::uintptr_t>(memory_.data()) : 0,
+            fi_mr_key(region_.get())};
+  }
+
+  void* descriptor() const { return fi_mr_desc(region_.get()); }
+
+ private:
+  // Unless the provider makes its own, the key is all that guards the memory.
+  std::uint64_t random_key() const {
+    std::random_device entropy;
+    const std::uint64_t key = std::uint64_t{entropy()} << 32 | entropy();
+    const std::size_t bytes = domain_->info().domain_attr->mr_key_size;
+    return bytes == 0 ? key : key >> (8 * (sizeof key - bytes));
+  }
+
+  std::shared_ptr<OpenDomain> domain_;
+  std::span<const std::byte> memory_;
+  Owned<fid_mr> region_;
+};
+
+class OpenEndpoint final : public Endpoint {
+ public:
+  explicit OpenEndpoint(std::shared_ptr<OpenDomain> domain) : domain_(std::move(domain)) {
+    queue_ = make<fid_cq>("open a completion queue", [&](auto** out) {
+      fi_cq_attr wanted{.format = FI_CQ_FORMAT_CONTEXT, .wait_obj = FI_WAIT_FD};
+      can_wait_ = fi_cq_open(domain_->get(), &wanted, out, nullptr) == 0;
+      wanted.wait_obj = FI_WAIT_NONE;
+      return can_wait_ ? 0 : fi_cq_open(domain_->get(), &wanted, out, nullptr);
+    });
+    peers_ = make<fid_av>("open an address vector", [&](auto** out) {
+      fi_av_attr wanted{.type = domain_->info().domain_attr->av_type};
+      return fi_av_open(domain_->get(), &wanted, out, nullptr);
+    });
+    endpoint_ = make<fid_ep>("open an endpoint", [&](auto** out) {
+      return fi_endpoint(domain_->get(), &domain_->info(), out, nullptr);
+    });
+    check(fi_ep_bind(endpoint_.get(), &peers_->fid, 0), "bind an address vector");
+    check(fi_ep_bind(endpoint_.get(), &queue_->fid, FI_TRANSMIT | FI_RECV), "bind a queue");
+    check(fi_enable(endpoint_.get()), "enable an endpoint");
+    std::size_t size = address_.size();
+    check(fi_getname(&endpoint_->fid, address_.data(), &size), "name an endpoint");
+    address_.resize(size);
+  }
+
+  Address address() const override { return address_; }
+
+  std::size_t max_reads() const override {
+    return std::clamp<std::size_t>(domain_->info().tx_attr->size, 1, kMaxReads);
+  }
+
+  std::size_t max_read_bytes() const override { return domain_->info().ep_attr->max_msg_size; }
+
+  std::uint64_t add_peer(const Address& address) override {
+    // libfabric takes no length: it reads as far as the format says, or to a zero.
+    Address padded = address;
+    padded.resize(kMaxAddressBytes + 1);
+    fi_addr_t peer = FI_ADDR_NOTAVAIL;
+    if (!has_own_format(address) ||
+        fi_av_insert(peers_.get(), padded.data(), 1, &peer, 0, nullptr) != 1) {
+      throw TransferError("its endpoint's address is not one that this side can reach");
+    }
+    return peer;
+  }
+
+  bool start(const Read& read) override {
+    const long result = fi_read(endpoint_.get(), read.to.data(), read.to.size(),
+                                static_cast<const Region*>(read.registration)->descriptor(),
+                                read.peer, read.from.base, read.from.key, &contexts_.at(read.tag));
+    if (result != 0 && result != -FI_EAGAIN) fail_read(static_cast<int>(-result));
+    return result == 0;
+  }
+
+  std::span<const std::size_t> progress(std::chrono::milliseconds patience) override {
+    std::array<fi_cq_entry, kMaxReads> entries{};
+    const long count = can_wait_ ? fi_cq_sread(queue_.get(), entries.data(), entries.size(),
+                                               nullptr, static_cast<int>(patience.count()))
+                                 : fi_cq_read(queue_.get(), entries.data(), entries.size());
+    if (count == -FI_EAVAIL) {
+      fi_cq_err_entry error{};
+      fi_cq_readerr(queue_.get(), &error, 0);
+      fail_read(error.err);
+    }
+    if (count <= 0) {
+      const bool is_quiet =
+          count == 0 || count == -FI_EAGAIN || count == -FI_EINTR || count == -FI_ETIMEDOUT;
+      if (!is_quiet) fail_read(static_cast<int>(-count));
+      if (!can_wait_) std::this_thread::sleep_for(kNap);
+      return {};
+    }
+    for (long i = 0; i < count; ++i) {
+      ended_.at(i) = static_cast<fi_context2*>(entries.at(i).op_context) - contexts_.data();
+    }
+    return std::span(ended_).first(count);
+  }
+
+ private:
+  bool has_own_format(const Address& address) const {
+    const std::uint32_t format = domain_->info().addr_format;
+    if (format == FI_ADDR_STR) return address.size() <= kMaxAddressBytes;
+    const bool has_family = format == FI_SOCKADDR || format == FI_SOCKADDR_IN ||
+                            format == FI_SOCKADDR_IN6 || format == FI_SOCKADDR_IB;
+    return address.size() == address_.size() &&
+           (!has_family || std::equal(address.begin(), address.begin() + 2, address_.begin()));
+  }
+
+  [[noreturn]] static void fail_read(int error) {
+    throw TransferError(
+        fmt::format("a read failed ({}): it has stopped, or did not take the memory key",
+                    library().strerror(error)));
+  }
+
+  std::shared_ptr<OpenDomain> domain_;
+  bool can_wait_ = false;
+  Address address_ = Address(kMaxAddressBytes);
+  std::array<fi_context2, kMaxReads> contexts_{};
+  std::array<std::size_t, kMaxReads> ended_{};
+  Owned<fid_cq> queue_;
+  Owned<fid_av> peers_;
+  Owned<fid_ep> endpoint_;
+};
+
+std::unique_ptr<Registration> OpenDomain::register_memory(std::span<const std::byte> memory,
+                                                          Access access) {
+  return std::make_unique<Region>(shared_from_this(), memory, access);
+}
+
+std::unique_ptr<Endpoint> OpenDomain::open_endpoint() {
+  return std::make_unique<OpenEndpoint>(shared_from_this());
+}
+
+}  // namespace
+
+std::shared_ptr<Domain> open_domain(const std::string& provider, const std::string& local_host) {
+  const bool is_tcp = provider.starts_with("tcp");
+  Owned<fi_info> info;
+  if (is_tcp || provider.starts_with("verbs")) info = describe(provider, local_host);
+  // An RDMA card is seldom the one that HTTP goes over.
+  if (!info && !is_tcp) info = describe(provider, "");
+  if (!info) fail("libfabric's provider {} has no interface for {}", provider, local_host);
+  return std::make_shared<OpenDomain>(std::move(info));
+}
+
+}  // namespace graft::fabric

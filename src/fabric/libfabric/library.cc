@@ -1,0 +1,131 @@
+#include "fabric/libfabric/library.h"
+
+#include <dlfcn.h>
+#include <netdb.h>
+#include <netinet/in.h>
+
+#include <algorithm>
+#include <array>
+#include <csignal>
+#include <cstring>
+
+#include "base/error.h"
+#include "fabric/transport.h"
+
+namespace graft::fabric {
+namespace {
+
+constexpr std::uint32_t kApiVersion = FI_VERSION(1, 11);
+
+struct KnownProvider {
+  Fabric kind;
+  const char* name;
+};
+
+// From 1.18 on, tcp needs no layer above it, and then speaks another protocol.
+constexpr std::array kProviders = {
+    KnownProvider{Fabric::Efa, "efa"}, KnownProvider{Fabric::Verbs, "verbs;ofi_rxm"},
+    KnownProvider{Fabric::Tcp, "tcp"}, KnownProvider{Fabric::Tcp, "tcp;ofi_rxm"},
+    KnownProvider{Fabric::Shm, "shm"}};
+
+// Some providers' libraries take over signals as they load.
+void* open_keeping_signals(const char* name) {
+  std::array<struct sigaction, 32> actions{};
+  for (int signal = 1; signal < std::ssize(actions); ++signal) {
+    ::sigaction(signal, nullptr, &actions[signal]);
+  }
+  void* handle = ::dlopen(name, RTLD_NOW);
+  for (int signal = 1; signal < std::ssize(actions); ++signal) {
+    ::sigaction(signal, &actions[signal], nullptr);
+  }
+  return handle;
+}
+
+Library load() {
+  void* handle = open_keeping_signals("libfabric.so.1");
+  if (handle == nullptr) {
+    fail_input("moving adapters needs libfabric; install it (Debian's libfabric1): {}",
+               ::dlerror());
+  }
+  Library functions{};
+  const auto bind = [handle]<class Function>(Function& function, const char* name) {
+    function = reinterpret_cast<Function>(::dlsym(handle, name));
+    if (function == nullptr) fail_input("this libfabric lacks {}; install 1.11 or later", name);
+  };
+  bind(functions.getinfo, "fi_getinfo");
+  bind(functions.freeinfo, "fi_freeinfo");
+  bind(functions.dupinfo, "fi_dupinfo");
+  bind(functions.fabric, "fi_fabric");
+  bind(functions.strerror, "fi_strerror");
+  return functions;
+}
+
+// What Graft needs, and each of the providers' rules that it can follow.
+Owned<fi_info> hints_for(const std::string& provider) {
+  Owned<fi_info> hints(library().dupinfo(nullptr));
+  if (!hints) throw std::bad_alloc();
+  hints->caps = FI_RMA | FI_READ | FI_REMOTE_READ;
+  hints->mode = FI_CONTEXT | FI_CONTEXT2;
+  hints->ep_attr->type = FI_EP_RDM;
+  hints->domain_attr->threading = FI_THREAD_SAFE;
+  hints->domain_attr->mr_mode = FI_MR_LOCAL | FI_MR_VIRT_ADDR | FI_MR_ALLOCATED | FI_MR_PROV_KEY;
+  hints->fabric_attr->prov_name = ::strdup(provider.c_str());
+  return hints;
+}
+
+}  // namespace
+
+const Library& library() {
+  static const Library kLoaded = load();
+  return kLoaded;
+}
+
+void check(long result, const char* what) {
+  if (result >= 0) return;
+  fail("libfabric cannot {}: {}", what, library().strerror(static_cast<int>(-result)));
+}
+
+Owned<fi_info> describe(const std::string& provider, const std::string& local_host) {
+  const bool anywhere = local_host.empty();
+  fi_info* first = nullptr;
+  if (library().getinfo(kApiVersion, anywhere ? nullptr : local_host.c_str(), nullptr,
+                        anywhere ? 0 : FI_SOURCE, hints_for(provider).get(), &first) != 0) {
+    return nullptr;
+  }
+  const Owned<fi_info> all(first);
+  for (const fi_info* info = first; info != nullptr; info = info->next) {
+    if (provider == info->fabric_attr->prov_name &&
+        info->domain_attr->mr_key_size <= sizeof(std::uint64_t)) {
+      return Owned<fi_info>(library().dupinfo(info));
+    }
+  }
+  return nullptr;
+}
+
+std::vector<std::string> find_providers(Fabric kind) {
+  std::vector<std::string> names;
+  for (const KnownProvider& known : kProviders) {
+    const bool wanted = kind == Fabric::Auto ? known.kind != Fabric::Shm : known.kind == kind;
+    if (wanted && describe(known.name, "")) names.emplace_back(known.name);
+  }
+  if (!names.empty()) return names;
+  fail_input(
+      "libfabric has no provider {} on this machine; `fi_info -t FI_EP_RDM` lists those that it "
+      "has, and FI_PROVIDER, if set, hides the others",
+      kind == Fabric::Auto ? "for efa, verbs or tcp" : "of the kind that --fabric names");
+}
+
+std::string host_of(const std::string& provider, const Address& address) {
+  if (!provider.starts_with("tcp") && !provider.starts_with("verbs")) return {};
+  sockaddr_storage socket{};
+  const std::size_t size = std::min(address.size(), sizeof socket);
+  std::copy_n(address.begin(), size, reinterpret_cast<std::uint8_t*>(&socket));
+  std::array<char, NI_MAXHOST> host{};
+  if (socket.ss_family == AF_INET || socket.ss_family == AF_INET6) {
+    ::getnameinfo(reinterpret_cast<sockaddr*>(&socket), size, host.data(), host.size(), nullptr, 0,
+                  NI_NUMERICHOST);
+  }
+  return host.data();
+}
+
+}  // namespace graft::fabric

@@ -1,0 +1,34 @@
+#include "fabric/network.h"
+
+#include <fmt/format.h>
+
+#include <algorithm>
+
+#include "fabric/protocol.h"
+
+namespace graft::fabric {
+
+const std::vector<std::string>& Network::providers() {
+  const std::scoped_lock lock(mutex_);
+  if (!providers_) providers_ = find_providers(kind_);
+  return *providers_;
+}
+
+std::string Network::choose(std::span<const std::string> theirs) {
+  const std::vector<std::string>& own = providers();
+  const auto common = std::ranges::find_first_of(own, theirs);
+  if (common != own.end()) return *common;
+  throw Refusal(400, "provider",
+                fmt::format("one side has libfabric's {} and the other {:.200}; give both the same "
+                            "--fabric",
+                            fmt::join(own, ", "), fmt::to_string(fmt::join(theirs, ", "))));
+}
+
+Domain& Network::domain(const std::string& provider, const std::string& local_host) {
+  const std::scoped_lock lock(mutex_);
+  std::shared_ptr<Domain>& domain = domains_[{provider, local_host}];
+  if (!domain) domain = open_domain(provider, local_host);
+  return *domain;
+}
+
+}  // namespace graft::fabric

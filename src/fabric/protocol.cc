@@ -1,0 +1,98 @@
+#include "fabric/protocol.h"
+
+#include <random>
+
+#include "base/error.h"
+#include "base/hash.h"
+#include "fabric/message.h"
+#include "formats/http.h"
+
+namespace graft::fabric {
+namespace {
+
+constexpr Seconds kLeastOfferTime{10};
+constexpr double kLeastBytesPerSecond = 2e6;
+
+[[noreturn]] void refuse(const PostReply& reply, const Json& body) {
+  const auto field = [&](const char* name) {
+    const Json::json_pointer place(std::string("/error/") + name);
+    return body.contains(place) && body[place].is_string() ? body[place].get<std::string>() : "";
+  };
+  std::string message = fmt::format("HTTP {}: {:.1000}", reply.status, field("message"));
+  if (reply.status == 401) {
+    message = "it did not take the key; set GRAFT_ADMIN_KEY to the same on both sides";
+  } else if (reply.status == 404 && field("code").empty()) {
+    message = "it lacks the route; --peer takes a `graft store`, and --publish a `graft serve`";
+  } else if (!field("message").empty()) {
+    message = fmt::format("{:.1000}", field("message"));
+  }
+  const bool may_pass = reply.status >= 500 || reply.status == 408 || reply.status == 429;
+  if (may_pass) throw TransferError(message);
+  throw Refusal(reply.status, field("code"), message);
+}
+
+}  // namespace
+
+Seconds offer_time(Index bytes) {
+  return kLeastOfferTime + Seconds(static_cast<double>(bytes) / kLeastBytesPerSecond);
+}
+
+Offer Offer::parse(const Json& json) {
+  const Message fields(json, "the offer");
+  return {fields.word("id"),
+          fields.text("provider"),
+          fields.hex("address", 1, kMaxAddressBytes),
+          fields.word("endpoint"),
+          {fields.word("base"), fields.word("key")}};
+}
+
+Json Offer::to_json() const {
+  return {{"id", word_text(id)},
+          {"provider", provider},
+          {"address", to_hex(address)},
+          {"endpoint", word_text(endpoint)},
+          {"base", word_text(memory.base)},
+          {"key", word_text(memory.key)}};
+}
+
+std::uint64_t random_word() {
+  std::random_device entropy;
+  return std::uint64_t{entropy()} << 32 | entropy();
+}
+
+std::string word_text(std::uint64_t word) { return fmt::format("{:016x}", word); }
+
+std::string write_message(Json fields, std::string_view manifest) {
+  fields["protocol"] = kProtocol;
+  std::string text = dump_json(fields);
+  if (manifest.empty()) return text;
+  text.pop_back();
+  return text.append(R"(,"manifest":)").append(manifest).append("}");
+}
+
+void check_protocol(const Json& message) {
+  const Json& version = Message(message, "the message").any("protocol");
+  if (version == kProtocol) return;
+  throw Refusal(400, "protocol",
+                fmt::format("protocol version {:.40} has met version {}; run the same release of "
+                            "Graft on both sides",
+                            dump_json(version), kProtocol));
+}
+
+Remote::Reply Remote::call(std::string_view route, std::string_view message, Seconds timeout,
+                           std::function<bool()> gives_up) const {
+  PostReply reply = post_json(url + std::string(route), message,
+                              {key, timeout, kMaxReplyBytes, std::move(gives_up)});
+  if (reply.status == 0) throw TransferError(reply.body);
+  Json body;
+  try {
+    body = parse_json(reply.body, "its answer");
+  } catch (const InputError& error) {
+    if (reply.status == 200) throw TransferError(error.what());
+  }
+  if (reply.status != 200) refuse(reply, body);
+  check_protocol(body);
+  return {std::move(body), std::move(reply.local_host)};
+}
+
+}  // namespace graft::fabric

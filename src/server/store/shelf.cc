@@ -1,0 +1,193 @@
+#include "server/store/shelf.h"
+
+#include <sys/stat.h>
+
+#include <thread>
+
+#include "base/error.h"
+#include "base/units.h"
+#include "server/http/connection.h"
+#include "text/tokenizer_files.h"
+#include "train/run_record.h"
+
+namespace graft::server {
+namespace {
+
+// A trainer writes the weights and the config one after the other.
+constexpr std::chrono::milliseconds kQuietTime{250};
+constexpr int kTries = 4;
+
+struct Stamp {
+  std::string revision;
+  std::chrono::system_clock::time_point changed;
+};
+
+// Of the files that an image is made from. The time of the last change of status cannot be set
+// back, as `cp -p` and rsync set back the other.
+Stamp stamp_of(const Path& folder) {
+  std::vector<Path> files = additional_template_files(folder);
+  for (const char* name :
+       {kAdapterConfigFile, kAdapterWeightsFile, kTemplateFile, kConfigFile, kTemplateJsonFile}) {
+    files.push_back(folder / name);
+  }
+  Sha256 hasher;
+  std::chrono::nanoseconds newest{};
+  for (const Path& file : files) {
+    struct stat status {};
+    ::stat(file.c_str(), &status);
+    const auto changed = std::chrono::seconds(status.st_ctim.tv_sec) +
+                         std::chrono::nanoseconds(status.st_ctim.tv_nsec);
+    newest = std::max(newest, changed);
+    hasher.add_value(std::array<std::int64_t, 3>{static_cast<std::int64_t>(status.st_ino),
+                                                 status.st_size, changed.count()});
+  }
+  const Digest digest = hasher.finish();
+  return {to_hex(std::span(digest).first(8)), std::chrono::system_clock::time_point(newest)};
+}
+
+fabric::AdapterImage pack_folder(const Path& folder, Reporter& reporter) {
+  const PeftFolder peft = PeftFolder::open(folder, reporter);
+  peft.refuse_unread();
+  std::vector<OutputTensor> tensors;
+  for (const auto& [key, module] : peft.modules) {
+    for (const NamedTensor* named : module.tensors()) {
+      tensors.push_back({named->name, LazyTensor::of(named->tensor), named->tensor.type});
+    }
+  }
+  return fabric::AdapterImage::pack({read_file(folder / kAdapterConfigFile, Config::kMaxBytes),
+                                     load_templates(folder), read_prompt_flags(folder)},
+                                    tensors, peft.source);
+}
+
+Index file_bytes(const Path& folder) {
+  std::error_code absent;
+  const std::uintmax_t bytes = file_size(folder / kAdapterWeightsFile, absent);
+  return absent ? 0 : static_cast<Index>(bytes);
+}
+
+}  // namespace
+
+Shelf::Shelf(const Path& root, Index budget, Reporter& reporter)
+    : folder_(root, AdapterFolder::Use::Store), budget_(budget), reporter_(reporter) {}
+
+void Shelf::fill() {
+  Index offered = 0;
+  for (const std::string& name : folder_.names()) {
+    const std::optional<Path> folder = folder_of(name);
+    if (!folder) {
+      reporter_.warning(fmt::format(
+          "{}.gguf is not offered; `graft export MODEL --adapter FILE --format peft` makes a "
+          "folder of it",
+          name));
+      continue;
+    }
+    ++offered;
+    const Index bytes = file_bytes(*folder);
+    if (bytes <= budget_ && held_ + bytes > budget_) continue;
+    try {
+      take(name);
+    } catch (const Error& error) {
+      reporter_.warning(error.what());
+    }
+  }
+  reporter_.notice(fmt::format("offering {} adapter{}, with {} in memory: {} of {}", offered,
+                               offered == 1 ? "" : "s", entries_.size(), format_bytes(held_),
+                               format_bytes(budget_)));
+}
+
+std::optional<Path> Shelf::folder_of(const std::string& name) const {
+  std::optional<Path> path = folder_.find(name);
+  return path && is_adapter_folder(*path) ? path : std::nullopt;
+}
+
+fabric::Revisions Shelf::revisions(const std::optional<std::vector<std::string>>& names) const {
+  fabric::Revisions revisions;
+  for (const std::string& name : names ? *names : folder_.names()) {
+    if (const auto folder = folder_of(name)) revisions[name] = stamp_of(*folder).revision;
+  }
+  return revisions;
+}
+
+std::optional<Shelf::Item> Shelf::find(const std::string& name, const std::string& revision) {
+  const std::scoped_lock lock(mutex_);
+  const auto found = entries_.find(name);
+  if (found == entries_.end()) return std::nullopt;
+  Entry& entry = found->second;
+  if (entry.item.revision != revision && entry.refused_revision != revision) return std::nullopt;
+  entry.last_use = ++clock_;
+  return Item{entry.item.image, revision};
+}
+
+std::optional<Shelf::Item> Shelf::take(const std::string& name) {
+  const std::optional<Path> folder = folder_of(name);
+  if (!folder) {
+    const std::scoped_lock lock(mutex_);
+    entries_.erase(name);
+    return std::nullopt;
+  }
+  if (std::optional<Item> item = find(name, stamp_of(*folder).revision)) return item;
+  const std::scoped_lock turn(reading_);
+  const std::string revision = stamp_of(*folder).revision;
+  if (std::optional<Item> item = find(name, revision)) return item;
+  try {
+    Item item = read(name, folder_.resolve(*folder));
+    const std::scoped_lock lock(mutex_);
+    entries_[name] = {item, {}, ++clock_};
+    return item;
+  } catch (const InputError& error) {
+    const std::scoped_lock lock(mutex_);
+    const auto earlier = entries_.find(name);
+    if (earlier == entries_.end()) throw;
+    reporter_.warning(fmt::format("{}. The version before is offered meanwhile", error.what()));
+    earlier->second.refused_revision = revision;
+    return Item{earlier->second.item.image, revision};
+  }
+}
+
+Shelf::Item Shelf::read(const std::string& name, const Path& folder) {
+  for (int tries = 0; tries < kTries; ++tries) {
+    const Stamp stamp = stamp_of(folder);
+    const auto age = std::chrono::system_clock::now() - stamp.changed;
+    std::this_thread::sleep_for(kQuietTime - std::max(age, decltype(age)::zero()));
+    if (stamp_of(folder).revision != stamp.revision) continue;
+    if (const Index bytes = file_bytes(folder); bytes > budget_) {
+      fail_input("the adapter '{}' takes {}, which is more than the store's --memory-limit", name,
+                 format_bytes_rounded_up(bytes));
+    }
+    fabric::AdapterImage image = pack_folder(folder, reporter_);
+    if (stamp_of(folder).revision != stamp.revision) continue;
+    make_room(name, image.manifest.bytes);
+    return {count_in(std::move(image)), stamp.revision};
+  }
+  fail_input("the files of the adapter '{}' keep changing; ask again once they are written", name);
+}
+
+std::shared_ptr<const fabric::SharedImage> Shelf::count_in(fabric::AdapterImage image) {
+  const auto* shared = new fabric::SharedImage(std::move(image));
+  held_ += shared->bytes();
+  return {shared, [this](const fabric::SharedImage* old) {
+            held_ -= old->bytes();
+            delete old;
+          }};
+}
+
+// An image that is being read would free nothing by leaving.
+void Shelf::make_room(const std::string& name, Index bytes) {
+  const std::scoped_lock lock(mutex_);
+  entries_.erase(name);
+  const auto is_read = [](const auto& entry) { return entry.second.item.image.use_count() > 1; };
+  const auto order = [&](const auto& entry) {
+    return std::pair(is_read(entry), entry.second.last_use);
+  };
+  while (held_ + bytes > budget_) {
+    const auto oldest = std::ranges::min_element(entries_, {}, order);
+    if (oldest == entries_.end() || is_read(*oldest)) {
+      throw HttpError(503,
+                      "the store's memory is full of adapters that are being read; try again, or "
+                      "raise its --memory-limit");
+    }
+    entries_.erase(oldest);
+  }
+}
+
+}  // namespace graft::server
