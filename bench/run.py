@@ -10,6 +10,8 @@ experts      as `speed`, on a small Qwen3-MoE, with LoRA on attention and then o
 hybrid       as `speed`, on a small Qwen3.5
 large-moe    private memory of LoRA on Qwen3-30B-A3B's shape in Q4_K_M; needs 19 GB of disk
 serving      decoding, prompts and 16 adapters at once, beside llama-server, which it builds
+pulls        pulling and landing from a store, beside libfabric's bare reads and the landing alone
+publish      from a training step to its first token, beside saving and restarting llama-server
 ranks        full tuning on 2 ranks of one thread, beside PyTorch's FSDP over gloo
 overlap      how long those ranks wait, over TCP, with and without polling and MemoryConfig's fields
 rank-memory  the fullest rank's memory, beside one process's and `graft plan`'s
@@ -31,6 +33,8 @@ import speed
 from harness import BENCH, Setup
 from huggingface_hub import snapshot_download
 
+import fabric
+
 PARTS = (
     "speed",
     "avx2",
@@ -42,6 +46,8 @@ PARTS = (
     "hybrid",
     "large-moe",
     "serving",
+    "pulls",
+    "publish",
     "ranks",
     "overlap",
     "rank-memory",
@@ -127,6 +133,10 @@ def run_part(part: str, setup: Setup, args: argparse.Namespace) -> None:
             mixtures.large_model(setup)
         case "serving":
             serving.run(setup)
+        case "pulls":
+            fabric.pulls(setup)
+        case "publish":
+            fabric.publishing(setup)
         case "ranks":
             sharding.Speeds(setup, options).compare()
         case "overlap":

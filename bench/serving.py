@@ -78,6 +78,7 @@ class Server:
 def running(
     command: Sequence[object], choose: Callable[[int | None], dict[str, object]], log: Path
 ) -> Iterator[Server]:
+    """Once it has given its first token."""
     with socket.socket() as probe:
         probe.bind(("127.0.0.1", 0))
         server = Server(probe.getsockname()[1], choose)
@@ -89,9 +90,10 @@ def running(
     try:
         while process.poll() is None:
             with contextlib.suppress(ConnectionError):
-                server.seconds(SHORT_PROMPT_TOKENS, 2)
+                body = {"prompt": list(range(64, 64 + SHORT_PROMPT_TOKENS)), "max_tokens": 1}
+                server.call("/v1/completions", body | {"logit_bias": {"64": 100}} | choose(None))
                 break
-            time.sleep(0.1)
+            time.sleep(0.005)
         else:
             raise SystemExit(f"{command[0]} did not start:\n{log.read_text()[-2000:]}")
         yield server

@@ -25,6 +25,7 @@ foreach(layer IN LISTS GRAFT_LAYERS)
   file(GLOB_RECURSE sources CONFIGURE_DEPENDS unit/${layer}/*.cc)
   if(sources)
     add_executable(${layer}_test ${sources})
+    graft_join_by_folder(${layer}_test ${sources})
     target_include_directories(${layer}_test PRIVATE unit)
     target_link_libraries(${layer}_test PRIVATE graft_${layer} GTest::gmock_main rapidcheck)
     # Test bodies are slow to optimise and quick to run.

@@ -161,3 +161,22 @@ def serve(build_dir, tmp_path):
             return served
 
         yield start
+
+
+@pytest.fixture
+def store(build_dir, tmp_path):
+    """Starts `graft store` on a folder, with flags, until the test ends."""
+    import servers
+
+    with contextlib.ExitStack() as running:
+        numbers = itertools.count()
+
+        def start(folder, *flags, env=None):
+            log = tmp_path / f"store-{next(numbers)}.log"
+            port = () if "--port" in flags else ("--port", 0)
+            command = (build_dir / "graft", "store", folder, *port, *flags)
+            started = servers.Listening(command, log, env)
+            running.callback(started.close)
+            return started
+
+        yield start

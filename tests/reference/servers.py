@@ -4,6 +4,7 @@ import contextlib
 import http.client
 import json
 import os
+import signal
 import socket
 import subprocess
 import time
@@ -16,18 +17,19 @@ from prometheus_client.parser import text_string_to_metric_families
 ENDLESS = {"max_tokens": 100_000, "extra_body": {"ignore_eos": True}}
 
 
-class Served:
-    def __init__(self, program, log, model, flags, env):
+def keyless_environment():
+    return {k: v for k, v in os.environ.items() if k not in ("GRAFT_API_KEY", "GRAFT_ADMIN_KEY")}
+
+
+class Listening:
+    """A command that prints its address and runs until it is stopped."""
+
+    def __init__(self, command, log, env):
         self.log = log
-        precision = () if "--precision" in flags else ("--precision", "f32")
-        usual = ("--port", 0, "--threads", 1, "--served-model-name", "base", *precision)
-        clean = {
-            k: v for k, v in os.environ.items() if k not in ("GRAFT_API_KEY", "GRAFT_ADMIN_KEY")
-        }
         with log.open("w") as errors:
             self.process = subprocess.Popen(
-                [str(part) for part in (program, "serve", model, *usual, *flags)],
-                env=clean | (env or {}),
+                [str(part) for part in command],
+                env=keyless_environment() | (env or {}),
                 stdin=subprocess.DEVNULL,
                 stdout=subprocess.PIPE,
                 stderr=errors,
@@ -38,19 +40,12 @@ class Served:
         assert line.startswith("Listening on http://127.0.0.1:"), log.read_text()
         self.url = line.split()[-1]
         self.port = int(self.url.rpartition(":")[2])
-        self.client = self.client_with("none")
-
-    def client_with(self, key):
-        # Straight to the server, whatever proxy is set.
-        direct = openai.DefaultHttpxClient(trust_env=False)
-        return openai.OpenAI(
-            base_url=f"{self.url}/v1", api_key=key, max_retries=0, http_client=direct
-        )
+        self.address = f"127.0.0.1:{self.port}"
 
     def close(self):
         """It must still be running, and must stop cleanly."""
-        self.client.close()
         if self.process.returncode is None:
+            self.process.send_signal(signal.SIGCONT)
             self.process.terminate()
             try:
                 assert self.process.wait(120) == 130, self.log.read_text()[-4000:]
@@ -77,6 +72,34 @@ class Served:
         assert actual == status, answer
         assert answer["error"].keys() == {"message", "type", "param", "code"}
         return answer["error"]
+
+    def kill(self):
+        self.process.kill()
+        self.process.wait()
+
+    def cpu_ticks(self):
+        fields = Path(f"/proc/{self.process.pid}/stat").read_text().rpartition(")")[2].split()
+        return int(fields[11]) + int(fields[12])
+
+
+class Served(Listening):
+    def __init__(self, program, log, model, flags, env):
+        precision = () if "--precision" in flags else ("--precision", "f32")
+        port = () if "--port" in flags else ("--port", 0)
+        usual = (*port, "--threads", 1, "--served-model-name", "base", *precision)
+        super().__init__((program, "serve", model, *usual, *flags), log, env)
+        self.client = self.client_with("none")
+
+    def client_with(self, key):
+        # Straight to the server, whatever proxy is set.
+        direct = openai.DefaultHttpxClient(trust_env=False)
+        return openai.OpenAI(
+            base_url=f"{self.url}/v1", api_key=key, max_retries=0, http_client=direct
+        )
+
+    def close(self):
+        self.client.close()
+        super().close()
 
     def load(self, name, path, **options):
         body = {"lora_name": name, "lora_path": str(path), **options}

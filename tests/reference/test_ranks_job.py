@@ -1,7 +1,6 @@
 """A job of several ranks: its saves, its signals, its failures and its refusals."""
 
 import contextlib
-import json
 import os
 import shutil
 import signal
@@ -16,6 +15,7 @@ import training_runs as runs
 from sharded_runs import LENGTHS, MPIRUN, Comparison
 from test_resume import ENDLESS, steps_logged, wait_until
 from training_runs import metrics, saved_steps
+from two_networks import FAR, NEAR, TwoNetworks
 
 FLAGS = ("--batch-size", 5, "--micro-tokens", 48, "--threads", 1, "--lr", 1e-3, *runs.STEADY)
 METHODS = {"lora": ("--targets", "all-linear,experts"), "full": ("--method", "full")}
@@ -253,20 +253,7 @@ def test_binding_that_leaves_cores_idle_is_pointed_out(small, start, build_dir):
         assert status == 0 and ("--bind-to none" in errors) == warns
 
 
-# Inside namespaces of its own, mpirun starts its daemon for the second "host" in another network
-# namespace, which a pair of virtual interfaces joins to the first.
-TWO_NETWORKS = """
-set -e
-mount -t tmpfs none /run
-ip netns add far
-ip link add here type veth peer name there netns far
-ip addr add 10.77.0.1/24 dev here
-ip -n far addr add 10.77.0.2/24 dev there
-for link in lo here; do ip link set $link up; done
-for link in lo there; do ip -n far link set $link up; done
-"$@"
-ip -json -stats link show here > "$COUNTS"
-"""
+# How mpirun starts its daemon for the second "host".
 FAR_SHELL = """#!/bin/sh
 shift
 exec ip netns exec far unshare --uts sh -c "hostname far; $*"
@@ -276,19 +263,15 @@ exec ip netns exec far unshare --uts sh -c "hostname far; $*"
 def test_a_run_crosses_two_network_namespaces(small, start, build_dir, tmp_path):
     (agent := tmp_path / "far-shell").write_text(FAR_SHELL)
     agent.chmod(0o755)
-    counts = tmp_path / "counts.json"
-    alone = ("unshare", "--user", "--map-root-user", "--net", "--mount", "env", f"COUNTS={counts}")
-    hosts = ("--host", "10.77.0.1:2,10.77.0.2:2", "-n", 4, "--mca", "plm_rsh_agent", agent)
+    networks = TwoNetworks(tmp_path)
+    hosts = ("--host", f"{NEAR}:2,{FAR}:2", "-n", 4, "--mca", "plm_rsh_agent", agent)
     comparison = Comparison(small, "--eval-data", small.data)
     flags = (*comparison.flags, *sharded.SGD, "--shard", "hybrid")
     graft = (build_dir / "graft", *small.arguments("far", *flags))
     mpirun = (*MPIRUN, *hosts, "--mca", "btl", "self,tcp", "--bind-to", "none")
-    status, errors = end_of(start(*alone, "sh", "-c", TWO_NETWORKS, "sh", *mpirun, *graft))
+    status, errors = end_of(start(*networks.prefix, *mpirun, *graft))
     assert status == 0, errors
     assert "4 data (in 2 shards)" in errors
     sharded.assert_figures_match(small.folder / "far", comparison.one_process(*sharded.SGD))
     gradient_bytes = (small.folder / "far/model.safetensors").stat().st_size
-    (link,) = json.loads(counts.read_text())
-    assert (
-        link["stats64"]["rx"]["bytes"] > 0.9 * len(metrics(small.folder / "far")) * gradient_bytes
-    )
+    assert networks.received_bytes() > 0.9 * len(metrics(small.folder / "far")) * gradient_bytes
