@@ -49,7 +49,9 @@ race:
 	cmake --build build-race --target graft
 	GRAFT_BUILD=build-race GRAFT_CHURN="40 32 30" TSAN_OPTIONS=halt_on_error=1 \
 	  $(REFERENCE)/python -m pytest tests/reference/test_serve_churn.py \
-	  tests/reference/test_serve_adapters.py tests/reference/test_serve_api.py -k "not real_model"
+	  tests/reference/test_serve_adapters.py tests/reference/test_serve_api.py \
+	  tests/reference/test_publish.py tests/reference/test_peer_faults.py \
+	  -k "not real_model and not sharded"
 
 churn: build
 	@scripts/setup reference

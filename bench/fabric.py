@@ -155,7 +155,7 @@ class Publishing:
             statistics.median(longest.values()),
         )
         report(
-            "  another stream's longest gap in a swap",
+            "  another stream's gap in a swap",
             f"{milliseconds(worst)} against its usual {milliseconds(usual)}: {worst / usual:.2f}",
         )
 

@@ -5,6 +5,4 @@ target_link_libraries(graft PRIVATE graft_server CLI11::CLI11 yaml-cpp)
 set_target_properties(graft PROPERTIES RUNTIME_OUTPUT_DIRECTORY ${PROJECT_BINARY_DIR})
 set_source_files_properties(main.cc
   PROPERTIES COMPILE_DEFINITIONS GRAFT_VERSION="${PROJECT_VERSION}")
-# CLI11 is slow to optimise, and runs once.
-set_source_files_properties(arguments.cc PROPERTIES COMPILE_OPTIONS -O0)
 install(TARGETS graft)
