@@ -85,6 +85,7 @@ def change_the_config(answer, _):
 FAULTS = {
     "killed": (kill, "a read failed"),
     "frozen": (freeze, "kB of 900 kB had come"),
+    "half a read": (lambda a, _: relay_reads(a, MID_READ, lambda *_: None), "nothing more came"),
     "flipped byte": (flip_a_byte, "does not match its checksum"),
     "small shape": (understate_a_shape, "sizes do not add up"),
     "small total": (lambda a, _: a["manifest"].update(bytes=64), "sizes do not add up"),

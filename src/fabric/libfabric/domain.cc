@@ -5,11 +5,13 @@
 
 #include <algorithm>
 #include <array>
+#include <map>
 #include <random>
 #include <thread>
 
 #include "base/error.h"
 #include "fabric/libfabric/library.h"
+#include "fabric/libfabric/sockets.h"
 #include "fabric/transport.h"
 
 namespace graft::fabric {
@@ -108,6 +110,19 @@ class OpenEndpoint final : public Endpoint {
     address_.resize(size);
   }
 
+  OpenEndpoint(const OpenEndpoint&) = delete;
+  OpenEndpoint& operator=(const OpenEndpoint&) = delete;
+
+  // rxm over tcp follows a null pointer if it is closed with a read half received, as of 1.17. It
+  // does survive a broken connection, so reads that will not end are made to fail.
+  ~OpenEndpoint() override {
+    if (std::string_view(domain_->info().fabric_attr->prov_name) != "tcp;ofi_rxm") return;
+    if (reads_end_within(std::chrono::milliseconds(200))) return;
+    break_connections_to(addresses_[last_peer_]);
+    // Better lost than the process.
+    if (!reads_end_within(std::chrono::seconds(2))) std::ignore = endpoint_.release();
+  }
+
   Address address() const override { return address_; }
 
   std::size_t max_reads() const override {
@@ -125,6 +140,7 @@ class OpenEndpoint final : public Endpoint {
         fi_av_insert(peers_.get(), padded.data(), 1, &peer, 0, nullptr) != 1) {
       throw TransferError("its endpoint's address is not one that this side can reach");
     }
+    addresses_[peer] = address;
     return peer;
   }
 
@@ -133,7 +149,10 @@ class OpenEndpoint final : public Endpoint {
                                 static_cast<const Region*>(read.registration)->descriptor(),
                                 read.peer, read.from.base, read.from.key, &contexts_.at(read.tag));
     if (result != 0 && result != -FI_EAGAIN) fail_read(static_cast<int>(-result));
-    return result == 0;
+    if (result != 0) return false;
+    ++reads_under_way_;
+    last_peer_ = read.peer;
+    return true;
   }
 
   std::span<const std::size_t> progress(std::chrono::milliseconds patience) override {
@@ -144,6 +163,7 @@ class OpenEndpoint final : public Endpoint {
     if (count == -FI_EAVAIL) {
       fi_cq_err_entry error{};
       fi_cq_readerr(queue_.get(), &error, 0);
+      --reads_under_way_;
       fail_read(error.err);
     }
     if (count <= 0) {
@@ -153,6 +173,7 @@ class OpenEndpoint final : public Endpoint {
       if (!can_wait_) std::this_thread::sleep_for(kNap);
       return {};
     }
+    reads_under_way_ -= count;
     for (long i = 0; i < count; ++i) {
       ended_.at(i) = static_cast<fi_context2*>(entries.at(i).op_context) - contexts_.data();
     }
@@ -160,6 +181,20 @@ class OpenEndpoint final : public Endpoint {
   }
 
  private:
+  bool reads_end_within(std::chrono::milliseconds time) {
+    const auto deadline = std::chrono::steady_clock::now() + time;
+    while (reads_under_way_ > 0 && std::chrono::steady_clock::now() < deadline) {
+      fi_cq_err_entry entry{};
+      const long count = fi_cq_read(queue_.get(), &entry, 1);
+      if (count == 1 || (count == -FI_EAVAIL && fi_cq_readerr(queue_.get(), &entry, 0) == 1)) {
+        --reads_under_way_;
+      } else {
+        std::this_thread::sleep_for(kNap);
+      }
+    }
+    return reads_under_way_ <= 0;
+  }
+
   bool has_own_format(const Address& address) const {
     const std::uint32_t format = domain_->info().addr_format;
     if (format == FI_ADDR_STR) return address.size() <= kMaxAddressBytes;
@@ -177,6 +212,10 @@ class OpenEndpoint final : public Endpoint {
 
   std::shared_ptr<OpenDomain> domain_;
   bool can_wait_ = false;
+  std::map<std::uint64_t, Address> addresses_;
+  /// They all go to one peer.
+  long reads_under_way_ = 0;
+  std::uint64_t last_peer_ = 0;
   Address address_ = Address(kMaxAddressBytes);
   std::array<fi_context2, kMaxReads> contexts_{};
   std::array<std::size_t, kMaxReads> ended_{};

@@ -33,7 +33,7 @@ std::shared_ptr<const PulledAdapter> OfferedAdapter::pull() {
 
 // The adapter is resolved against memory that is never filled. Whatever needs the values makes
 // copies of them, which then point elsewhere; only a tied embedding is compared without one.
-bool OfferedAdapter::check_for_landing(AdapterLoader& loader, const SlotLayout& layout) {
+bool OfferedAdapter::check_for_landing(AdapterLoader& loader, const SlotLayout& layout) try {
   const std::vector<fabric::ManifestTensor>& tensors = opening_.manifest.tensors;
   if (!std::ranges::all_of(tensors, may_land_as_it_is)) return false;
   fabric::check_room(opening_.manifest.bytes);
@@ -63,6 +63,9 @@ bool OfferedAdapter::check_for_landing(AdapterLoader& loader, const SlotLayout& 
       });
   checked_ = loader.accept(outline, std::move(adapter), digest);
   return true;
+} catch (const InputError&) {
+  // The manifest may be at fault, and not the adapter. Pulling it whole will tell.
+  return false;
 }
 
 std::shared_ptr<const ServedAdapter> OfferedAdapter::land(SlotPool& pool, Index slot) {

@@ -19,7 +19,6 @@ class OfferedAdapter {
   std::shared_ptr<const PulledAdapter> pull();
 
   /// Whether each of its tensors is a factor that lands as it is, so that `land` may be called.
-  /// Throws InputError for an adapter whose shapes or config are refused.
   bool check_for_landing(AdapterLoader& loader, const SlotLayout& layout);
 
   /// From the bounce buffer straight into a slot, which holds nothing of use if it throws:
