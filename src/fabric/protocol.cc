@@ -13,7 +13,22 @@ namespace {
 constexpr Seconds kLeastOfferTime{10};
 constexpr double kLeastBytesPerSecond = 2e6;
 
-[[noreturn]] void refuse(const PostReply& reply, const Json& body) {
+std::string lacks_route(std::string_view url) {
+  const std::size_t path = url.find('/', url.find("://") + 3);
+  if (path == std::string_view::npos) {
+    return "it lacks the route; --peer takes a `graft store`, and --publish a `graft serve`";
+  }
+  return fmt::format("it has nothing under the path {}; give {} alone", url.substr(path),
+                     url.substr(0, path));
+}
+
+// These are OpenSSL's words for an answer in plain text.
+bool lacks_tls(std::string_view failure) {
+  return failure.find("wrong version number") != std::string_view::npos ||
+         failure.find("packet length too long") != std::string_view::npos;
+}
+
+[[noreturn]] void refuse(std::string_view url, const PostReply& reply, const Json& body) {
   const auto field = [&](const char* name) {
     const Json::json_pointer place(std::string("/error/") + name);
     return body.contains(place) && body[place].is_string() ? body[place].get<std::string>() : "";
@@ -22,7 +37,7 @@ constexpr double kLeastBytesPerSecond = 2e6;
   if (reply.status == 401) {
     message = "it did not take the key; set GRAFT_ADMIN_KEY to the same on both sides";
   } else if (reply.status == 404 && field("code").empty()) {
-    message = "it lacks the route; --peer takes a `graft store`, and --publish a `graft serve`";
+    message = lacks_route(url);
   } else if (!field("message").empty()) {
     message = fmt::format("{:.1000}", field("message"));
   }
@@ -83,14 +98,18 @@ Remote::Reply Remote::call(std::string_view route, std::string_view message, Sec
                            std::function<bool()> gives_up) const {
   PostReply reply = post_json(url + std::string(route), message,
                               {key, timeout, kMaxReplyBytes, std::move(gives_up)});
-  if (reply.status == 0) throw TransferError(reply.body);
+  if (reply.status == 0) {
+    throw TransferError(lacks_tls(reply.body)
+                            ? "it does not speak TLS; begin its address with http://"
+                            : reply.body);
+  }
   Json body;
   try {
     body = parse_json(reply.body, "its answer");
   } catch (const InputError& error) {
     if (reply.status == 200) throw TransferError(error.what());
   }
-  if (reply.status != 200) refuse(reply, body);
+  if (reply.status != 200) refuse(url, reply, body);
   check_protocol(body);
   return {std::move(body), std::move(reply.local_host)};
 }

@@ -12,6 +12,8 @@ namespace graft::fabric {
 
 inline constexpr Index kProtocol = 1;
 inline constexpr std::size_t kMaxReplyBytes = std::size_t{64} << 20;
+/// The longest that a reader may ask a full store to wait for room.
+inline constexpr std::chrono::milliseconds kMaxRoomWait{30'000};
 
 /// A store's routes.
 inline constexpr std::string_view kListRoute = "/fabric/list";

@@ -4,16 +4,22 @@
 
 namespace graft::fabric {
 
-Revisions StoreClient::list(const std::optional<std::vector<std::string>>& names) const {
+Revisions StoreClient::list(const std::optional<std::vector<std::string>>& names,
+                            std::function<bool()> gives_up) const {
   const Json request = {{"names", names ? Json(*names) : Json()}};
-  const Remote::Reply reply = store_.call(kListRoute, write_message(request), puller_.timeout());
+  const Remote::Reply reply =
+      store_.call(kListRoute, write_message(request), puller_.timeout(), std::move(gives_up));
   return Message(reply.body, "its answer").texts_by_name("adapters");
 }
 
 std::optional<StoreClient::Opened> StoreClient::open(const std::string& name) const {
   Remote::Reply reply;
   try {
-    const Json request = {{"name", name}, {"providers", puller_.providers()}};
+    // A store that stays full must have the time to say so.
+    const auto wait = std::chrono::floor<std::chrono::milliseconds>(
+        std::min<Seconds>(0.75 * puller_.timeout(), kMaxRoomWait));
+    const Json request = {
+        {"name", name}, {"providers", puller_.providers()}, {"wait_ms", wait.count()}};
     reply = store_.call(kOpenRoute, write_message(request), puller_.timeout());
   } catch (const Refusal& refusal) {
     if (refusal.code == "model_not_found") return std::nullopt;

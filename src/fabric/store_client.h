@@ -19,7 +19,8 @@ class StoreClient {
   const std::string& url() const { return store_.url; }
 
   /// All that it has, or those of `names`.
-  Revisions list(const std::optional<std::vector<std::string>>& names) const;
+  Revisions list(const std::optional<std::vector<std::string>>& names,
+                 std::function<bool()> gives_up = {}) const;
 
   struct Opened {
     Opening opening;

@@ -220,6 +220,46 @@ def test_changed_folders_reach_the_server(serve, store, model, folder, check):
     served.refusal("/v1/completions", {"model": "b", "prompt": [1]}, 404)
 
 
+def test_a_refusal_ends_with_its_cause(serve, store, model, folder, check, tmp_path):
+    peer = store(folder)
+    served = serve(model, "--peer", peer.address)
+    first = check(served, "a", folder / "a")
+    revision = open_offer(peer, "a")[1]["revision"]
+    link = folder / "a" / "notes" / "outside"
+    link.parent.mkdir()
+    link.symlink_to(tmp_path)
+    edit_json(folder / "a" / "adapter_config.json", {"lora_alpha": 9})
+    eventually(lambda: "lies outside" in peer.log.read_text())
+    assert open_offer(peer, "a")[1]["revision"] == revision
+    link.unlink()
+    eventually(lambda: "loaded a new version" in served.log.read_text())
+    assert check(served, "a", folder / "a") != first
+    assert served.metric("lora_loads_total") == 2
+    assert peer.log.read_text().count("lies outside") == 1
+
+
+def test_a_changed_run_record_is_offered(store, folder):
+    peer = store(folder)
+    (folder / "a" / "run.json").write_text(json.dumps({"inputs": {"system": "Be brief."}}))
+    assert "Be brief." in open_offer(peer, "a")[1]["manifest"]["prompt_flags"]
+
+
+def test_a_full_store_waits_for_a_read_to_end(serve, store, model, tiny_adapter, tmp_path):
+    shelf, names = tmp_path / "shelf", [str(number) for number in range(12)]
+    for name in names:
+        shutil.copytree(tiny_adapter(model), shelf / name)
+    size = (shelf / "0/adapter_model.safetensors").stat().st_size
+    peer = store(shelf, "--memory-limit", int(1.5 * size))
+    served = serve(model, "--peer", peer.address, "--max-loras", 4, "--peer-timeout", 60)
+    with ThreadPoolExecutor(8) as threads:
+        answers = threads.map(lambda name: served.complete(name, PROMPT), 4 * names)
+        assert len({answer.system_fingerprint for answer in answers}) == 1
+
+    open_offer(peer, "0")
+    body = {"protocol": 1, "name": "1", "providers": ALL_PROVIDERS, "wait_ms": 100}
+    assert "--memory-limit" in peer.refusal("/fabric/open", body, 503)["message"]
+
+
 def read_only_bytes(process):
     """In anonymous mappings that can be read and not written."""
     lines = (line.split() for line in Path(f"/proc/{process.pid}/maps").read_text().splitlines())
@@ -303,3 +343,8 @@ def test_what_cannot_work_is_named(serve, store, graft, model, folder):
     assert "the same --fabric" in served.refusal("/v1/completions", ask, 502)["message"]
     chained = serve(model, "--peer", served.address)
     assert "takes a `graft store`" in chained.refusal("/v1/completions", ask, 502)["message"]
+    peer = store(folder)
+    for address, words in ((f"{peer.url}/v1", "path /v1"), (f"https://{peer.address}", "http://")):
+        assert (
+            words in serve(model, "--peer", address).refusal("/v1/completions", ask, 502)["message"]
+        )

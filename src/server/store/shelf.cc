@@ -16,6 +16,7 @@ namespace {
 // A trainer writes the weights and the config one after the other.
 constexpr std::chrono::milliseconds kQuietTime{250};
 constexpr int kTries = 4;
+constexpr std::chrono::milliseconds kRoomInterval{2};
 
 struct Stamp {
   std::string revision;
@@ -26,8 +27,8 @@ struct Stamp {
 // back, as `cp -p` and rsync set back the other.
 Stamp stamp_of(const Path& folder) {
   std::vector<Path> files = additional_template_files(folder);
-  for (const char* name :
-       {kAdapterConfigFile, kAdapterWeightsFile, kTemplateFile, kConfigFile, kTemplateJsonFile}) {
+  for (const char* name : {kAdapterConfigFile, kAdapterWeightsFile, kTemplateFile, kConfigFile,
+                           kTemplateJsonFile, "run.json"}) {
     files.push_back(folder / name);
   }
   Sha256 hasher;
@@ -85,7 +86,7 @@ void Shelf::fill() {
     const Index bytes = file_bytes(*folder);
     if (bytes <= budget_ && held_ + bytes > budget_) continue;
     try {
-      take(name);
+      take(name, [] { return false; });
     } catch (const Error& error) {
       reporter_.warning(error.what());
     }
@@ -111,14 +112,13 @@ fabric::Revisions Shelf::revisions(const std::optional<std::vector<std::string>>
 std::optional<Shelf::Item> Shelf::find(const std::string& name, const std::string& revision) {
   const std::scoped_lock lock(mutex_);
   const auto found = entries_.find(name);
-  if (found == entries_.end()) return std::nullopt;
-  Entry& entry = found->second;
-  if (entry.item.revision != revision && entry.refused_revision != revision) return std::nullopt;
-  entry.last_use = ++clock_;
-  return Item{entry.item.image, revision};
+  if (found == entries_.end() || found->second.item.revision != revision) return std::nullopt;
+  found->second.last_use = ++clock_;
+  return found->second.item;
 }
 
-std::optional<Shelf::Item> Shelf::take(const std::string& name) {
+// Refused files are tried again each time, since the cause may lie in no file that has a stamp.
+std::optional<Shelf::Item> Shelf::take(const std::string& name, Patience waits) {
   const std::optional<Path> folder = folder_of(name);
   if (!folder) {
     const std::scoped_lock lock(mutex_);
@@ -127,10 +127,9 @@ std::optional<Shelf::Item> Shelf::take(const std::string& name) {
   }
   if (std::optional<Item> item = find(name, stamp_of(*folder).revision)) return item;
   const std::scoped_lock turn(reading_);
-  const std::string revision = stamp_of(*folder).revision;
-  if (std::optional<Item> item = find(name, revision)) return item;
+  if (std::optional<Item> item = find(name, stamp_of(*folder).revision)) return item;
   try {
-    Item item = read(name, folder_.resolve(*folder));
+    Item item = read(name, folder_.resolve(*folder), waits);
     const std::scoped_lock lock(mutex_);
     entries_[name] = {item, {}, ++clock_};
     return item;
@@ -138,13 +137,16 @@ std::optional<Shelf::Item> Shelf::take(const std::string& name) {
     const std::scoped_lock lock(mutex_);
     const auto earlier = entries_.find(name);
     if (earlier == entries_.end()) throw;
-    reporter_.warning(fmt::format("{}. The version before is offered meanwhile", error.what()));
-    earlier->second.refused_revision = revision;
-    return Item{earlier->second.item.image, revision};
+    Entry& entry = earlier->second;
+    if (std::exchange(entry.refusal, error.what()) != error.what()) {
+      reporter_.warning(fmt::format("{}. The version before is offered meanwhile", error.what()));
+    }
+    entry.last_use = ++clock_;
+    return entry.item;
   }
 }
 
-Shelf::Item Shelf::read(const std::string& name, const Path& folder) {
+Shelf::Item Shelf::read(const std::string& name, const Path& folder, Patience waits) {
   for (int tries = 0; tries < kTries; ++tries) {
     const Stamp stamp = stamp_of(folder);
     const auto age = std::chrono::system_clock::now() - stamp.changed;
@@ -154,9 +156,12 @@ Shelf::Item Shelf::read(const std::string& name, const Path& folder) {
       fail_input("the adapter '{}' takes {}, which is more than the store's --memory-limit", name,
                  format_bytes_rounded_up(bytes));
     }
-    fabric::AdapterImage image = pack_folder(folder, reporter_);
+    Reporter silent;
+    const bool is_again = std::exchange(last_tried_[name], stamp.revision) == stamp.revision;
+    fabric::AdapterImage image = pack_folder(folder, is_again ? silent : reporter_);
+    last_tried_.erase(name);
     if (stamp_of(folder).revision != stamp.revision) continue;
-    make_room(name, image.manifest.bytes);
+    make_room(name, image.manifest.bytes, waits);
     return {count_in(std::move(image)), stamp.revision};
   }
   fail_input("the files of the adapter '{}' keep changing; ask again once they are written", name);
@@ -172,21 +177,32 @@ std::shared_ptr<const fabric::SharedImage> Shelf::count_in(fabric::AdapterImage 
 }
 
 // An image that is being read would free nothing by leaving.
-void Shelf::make_room(const std::string& name, Index bytes) {
+bool Shelf::evict_for(Index bytes) {
   const std::scoped_lock lock(mutex_);
-  entries_.erase(name);
   const auto is_read = [](const auto& entry) { return entry.second.item.image.use_count() > 1; };
   const auto order = [&](const auto& entry) {
     return std::pair(is_read(entry), entry.second.last_use);
   };
   while (held_ + bytes > budget_) {
     const auto oldest = std::ranges::min_element(entries_, {}, order);
-    if (oldest == entries_.end() || is_read(*oldest)) {
+    if (oldest == entries_.end() || is_read(*oldest)) return false;
+    entries_.erase(oldest);
+  }
+  return true;
+}
+
+void Shelf::make_room(const std::string& name, Index bytes, Patience waits) {
+  {
+    const std::scoped_lock lock(mutex_);
+    entries_.erase(name);
+  }
+  while (!evict_for(bytes)) {
+    if (!waits()) {
       throw HttpError(503,
                       "the store's memory is full of adapters that are being read; try again, or "
                       "raise its --memory-limit");
     }
-    entries_.erase(oldest);
+    std::this_thread::sleep_for(kRoomInterval);
   }
 }
 

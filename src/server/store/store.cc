@@ -63,7 +63,7 @@ class AdapterStore::State {
     const fabric::Message request(body, "the request");
     connection.respond(200, "application/json",
                        head.path == fabric::kListRoute   ? list(request)
-                       : head.path == fabric::kOpenRoute ? open(request, connection.local_host())
+                       : head.path == fabric::kOpenRoute ? open(request, connection)
                                                          : close(request));
   }
 
@@ -77,15 +77,21 @@ class AdapterStore::State {
     return fabric::write_message({{"adapters", std::move(adapters)}});
   }
 
-  std::string open(const fabric::Message& request, const std::string& local_host) {
+  std::string open(const fabric::Message& request, const Connection& connection) {
     const std::string& name = request.text("name");
     const std::vector<std::string> providers = request.texts("providers");
-    const std::optional<Shelf::Item> item = shelf_.take(name);
+    const std::chrono::milliseconds wait(
+        request.has("wait_ms") ? request.count("wait_ms", fabric::kMaxRoomWait.count()) : 0);
+    const fabric::Clock::time_point deadline = fabric::Clock::now() + wait;
+    const std::optional<Shelf::Item> item = shelf_.take(name, [&] {
+      connection.check_present();
+      return fabric::Clock::now() < deadline;
+    });
     if (!item) {
       throw HttpError(404, fmt::format("there is no adapter '{:.200}'", name), "name",
                       "model_not_found");
     }
-    const fabric::Offer offer = source_.offer(item->image, providers, local_host);
+    const fabric::Offer offer = source_.offer(item->image, providers, connection.local_host());
     return fabric::write_message({{"revision", item->revision}, {"offer", offer.to_json()}},
                                  item->image->manifest());
   }
