@@ -170,7 +170,7 @@ void Routes::hello(const Call& call) {
 
 void Routes::publish(const Call& call) {
   call.connection.respond(200, "application/json",
-                          publications_.publish(call.body, call.connection));
+                          publications_.publish(call.body, call.connection, reporter_));
 }
 
 }  // namespace graft::server

@@ -6,12 +6,13 @@ import shutil
 import signal
 import subprocess
 import sys
+import time
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import pytest
 import tiny_models
-from edited_models import load
+from edited_models import edit_json, edited, load
 from faulty_peers import ControlProxy, content_hash, relay_reads
 from openai.types import Completion
 from servers import assert_greedy, eventually, keyless_environment
@@ -159,6 +160,70 @@ def test_a_frozen_peer_holds_up_no_other_load(serve, store, model, shelf, tmp_pa
         finally:
             peer.process.send_signal(signal.SIGCONT)
         assert_greedy(load(model, shelf / "a"), PROMPT, waiting.result().choices[0])
+
+
+def version_of(served):
+    return served.complete("a", PROMPT).system_fingerprint
+
+
+def test_a_slot_follows_the_first_peer_that_answers(serve, store, model, tiny_adapter, tmp_path):
+    ours, theirs = (edited(tiny_adapter(model), tmp_path / shelf / "a") for shelf in "12")
+    first, second = store(ours.parent), store(theirs.parent)
+    served = serve(model, "--peer", first.address, "--peer", second.address)
+    original = version_of(served)
+    first.close()
+    # Time to turn to the second, whose copy is the same.
+    time.sleep(5)
+    edit_json(theirs / "adapter_config.json", {"lora_alpha": 9})
+    eventually(lambda: version_of(served) != original)
+    assert_greedy(load(model, theirs), PROMPT, served.complete("a", PROMPT).choices[0])
+    store(ours.parent, "--port", first.port)
+    eventually(lambda: version_of(served) == original)
+    edit_json(theirs / "adapter_config.json", {"lora_alpha": 11})
+    (ours / "adapter_config.json").touch()
+    time.sleep(5)
+    assert version_of(served) == original and served.metric("lora_loads_total") == 3
+    assert served.log.read_text().count("loaded a new version") == 2
+
+
+@pytest.mark.parametrize("whole", [None, ("norm",)])
+def test_a_refused_copy_gives_way_to_the_next(serve, store, model, tiny_adapter, tmp_path, whole):
+    sound = edited(tiny_adapter(model, modules_to_save=whole), tmp_path / "sound" / "a")
+    spoiled = edited(
+        sound, tmp_path / "spoiled" / "a", lambda each: {n: v / 0 for n, v in each.items()}
+    )
+    first, second = store(spoiled.parent), store(sound.parent)
+    served = serve(model, "--peer", first.address, "--peer", second.address)
+    assert_greedy(load(model, sound), PROMPT, served.complete("a", PROMPT).choices[0])
+    before = version_of(served)
+    edit_json(sound / "adapter_config.json", {"lora_alpha": 9})
+    eventually(lambda: version_of(served) != before)
+    assert_greedy(load(model, sound), PROMPT, served.complete("a", PROMPT).choices[0])
+    shutil.rmtree(sound)
+    assert f"{first.url}: " in served.refusal(*RELOAD)["message"]
+
+
+def test_a_frozen_peer_delays_one_listing(serve, store, model, shelf):
+    peer = store(shelf)
+    served = serve(model, "--peer", peer.address, "--peer-timeout", 1)
+
+    def names():
+        return [each.id for each in served.client.models.list()]
+
+    peer.process.send_signal(signal.SIGSTOP)
+    deadline = time.monotonic() + 30
+    for _ in range(60):
+        assert names() == ["base"] and time.monotonic() < deadline
+    peer.process.send_signal(signal.SIGCONT)
+    eventually(lambda: names() == ["base", "a", "b"])
+
+
+def test_an_unknown_name_is_told_from_a_dead_peer(serve, store, model, shelf):
+    dead, alive = store(shelf), store(shelf)
+    served = serve(model, "--peer", dead.address, "--peer", alive.address)
+    dead.kill()
+    error = served.refusal("/v1/completions", {"model": "typo", "prompt": [1]}, 502)["message"]
+    assert f"{dead.url}: no connection" in error and f"{alive.url}: it has none" in error
 
 
 # The store and the trainers are far, and the servers near.

@@ -26,7 +26,8 @@ std::string Publications::hello(const Json& body, const Connection& connection) 
       {{"instance", fabric::word_text(instance_)}, {"providers", puller_.providers()}});
 }
 
-std::string Publications::publish(const Json& body, const Connection& connection) {
+std::string Publications::publish(const Json& body, const Connection& connection,
+                                  Reporter& reporter) {
   check_caller(body, connection);
   const fabric::Message request(body, "the request");
   const std::string& name = request.text("name");
@@ -51,9 +52,14 @@ std::string Publications::publish(const Json& body, const Connection& connection
   }
   // A trainer that has given up on this version may have sent a newer one.
   connection.check_present();
-  return fabric::write_message({{"system_fingerprint", adapters_.publish(name, pulled, [&] {
-                                   connection.check_present();
-                                 })}});
+  const AdapterRegistry::Published published =
+      adapters_.publish(name, pulled, [&] { connection.check_present(); });
+  if (published.is_first) {
+    reporter.notice(
+        fmt::format("a trainer publishes '{}', from step {} on{}", name, step,
+                    published.displaces ? ", in place of the adapter that had the name" : ""));
+  }
+  return fabric::write_message({{"system_fingerprint", published.version}});
 }
 
 }  // namespace graft::server

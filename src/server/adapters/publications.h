@@ -12,9 +12,9 @@ class Publications {
   Publications(AdapterRegistry& adapters, fabric::Puller& puller, bool has_key)
       : adapters_(adapters), puller_(puller), has_key_(has_key) {}
 
-  /// Each gives the text of the answer.
+  /// Each gives the text of the answer. `reporter` hears of a run's first version.
   std::string hello(const Json& body, const Connection& connection);
-  std::string publish(const Json& body, const Connection& connection);
+  std::string publish(const Json& body, const Connection& connection, Reporter& reporter);
 
  private:
   void check_caller(const Json& body, const Connection& connection) const;

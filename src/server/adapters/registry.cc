@@ -89,13 +89,13 @@ void AdapterRegistry::check_new_name(const std::string& name) const {
   if (name == base_name_) fail_input("'{}' is the base model's name; choose another", name);
 }
 
-fabric::Revisions AdapterRegistry::revisions_from(std::size_t peer) const {
-  fabric::Revisions revisions;
+std::map<std::string, PeerRevision> AdapterRegistry::from_peers() const {
+  std::map<std::string, PeerRevision> revisions;
   const Lock lock(mutex_);
   for (const SlotTable::Slot& slot : table_.slots()) {
     if (slot.state != SlotTable::State::Serving) continue;
     const std::optional<PeerRevision>& from = slot.adapter->provenance.revision;
-    if (from && from->peer == peer) revisions[slot.name] = from->revision;
+    if (from) revisions[slot.name] = *from;
   }
   return revisions;
 }
@@ -196,19 +196,25 @@ void AdapterRegistry::unload(const std::string& name) {
   work_changed_.notify_one();
 }
 
-std::string AdapterRegistry::publish(const std::string& name, Pulled adapter,
-                                     StillWanted still_wanted) {
+AdapterRegistry::Published AdapterRegistry::publish(const std::string& name, Pulled adapter,
+                                                    StillWanted still_wanted) {
+  const bool in_folder = folder_.find(name).has_value();
+  const std::optional<Index> step = adapter->provenance.step;
   const auto job = std::make_shared<Job>(Job{name, Purpose::Publish, {{}, std::move(adapter)}});
   Lock lock(mutex_);
   const auto is_published = [](const auto& named) { return named.second.origin.pulled != nullptr; };
   if (!named_.contains(name) && std::ranges::count_if(named_, is_published) >= kMaxPublishedNames) {
     fail_input("{} names are published, which is the limit; unload some", kMaxPublishedNames);
   }
+  const auto earlier = named_.find(name);
+  const bool was_published = earlier != named_.end() && is_published(*earlier);
+  const bool is_first = !was_published || earlier->second.origin.pulled->provenance.step >= step;
+  const bool displaces = !was_published && is_local(name, in_folder);
   abandon_publications(name);
   jobs_.push_back(job);
   await(lock, *job, still_wanted);
   if (job->version.empty()) fail_input("'{}' was unloaded or published again meanwhile", name);
-  return job->version;
+  return {job->version, is_first, displaces};
 }
 
 bool AdapterRegistry::follow(const std::string& name, Pulled adapter, StillWanted still_wanted) {
@@ -272,11 +278,16 @@ void AdapterRegistry::pull_and_await(Lock& lock, const std::shared_ptr<Job>& job
   });
   lock.unlock();
   Pulled pulled;
+  std::optional<CheckedAdapter> checked;
   bool exists = false;
   std::exception_ptr error;
   try {
     exists = peers_.pull(job->name, [&](OfferedAdapter& offered) {
-      if (!land_directly(job, offered)) pulled = offered.pull();
+      if (land_directly(job, offered)) return;
+      // Checked here, while another peer can still be asked.
+      Pulled copy = offered.pull();
+      checked = loader_.check(*copy, pool_.layout());
+      pulled = std::move(copy);
     });
   } catch (const std::exception&) {
     error = std::current_exception();
@@ -288,6 +299,8 @@ void AdapterRegistry::pull_and_await(Lock& lock, const std::shared_ptr<Job>& job
         unknown(job->name, job->purpose == Purpose::Miss ? "model" : "lora_name"));
   }
   if (pulled) job->is_from_peer = true;
+  const bool is_overtaken = job->purpose == Purpose::Miss && named_.contains(job->name);
+  if (!is_overtaken) job->checked = std::move(checked);
   job->origin.pulled = std::move(pulled);
   job->error = std::move(error);
   job->is_pulling = false;

@@ -36,6 +36,14 @@ class AdapterRegistry {
     Index waiting = 0;
   };
 
+  struct Published {
+    std::string version;
+    /// Whether no earlier step was published under the name.
+    bool is_first = false;
+    /// Whether the name was that of an adapter on this machine.
+    bool displaces = false;
+  };
+
   /// `loader` and `peers` must outlive it, and it must outlive every lease.
   AdapterRegistry(std::string base_name, AdapterLoader& loader, SlotPool pool, Index max_loras,
                   AdapterFolder folder, PeerStores& peers);
@@ -51,8 +59,8 @@ class AdapterRegistry {
   /// Every adapter that can be served, sorted.
   std::vector<std::string> names() const;
   Status status() const;
-  /// Of the adapters that serve now, and came from that peer.
-  fabric::Revisions revisions_from(std::size_t peer) const;
+  /// The adapters that serve now, and came from a peer.
+  std::map<std::string, PeerRevision> from_peers() const;
 
   /// Both throw InputError: if only pinned adapters have slots, and if no adapter may have the
   /// name.
@@ -68,8 +76,7 @@ class AdapterRegistry {
   void unload(const std::string& name);
 
   /// Makes `adapter` the name's, and keeps it in memory. It lands even if the wait is given up.
-  /// Gives its version.
-  std::string publish(const std::string& name, Pulled adapter, StillWanted still_wanted);
+  Published publish(const std::string& name, Pulled adapter, StillWanted still_wanted);
   /// Replaces a peer's adapter by a newer one. False if the name has come to serve none of a
   /// peer's.
   bool follow(const std::string& name, Pulled adapter, StillWanted still_wanted);
