@@ -56,6 +56,10 @@ class Trainer {
   /// for them. Whether all serve it. The last step does this by itself.
   bool publish();
 
+  /// From now on such a wait ends early once `gives_up` returns true. The first rank asks it, on
+  /// the waiting thread, after the wait's first second.
+  void end_publish_waits_when(std::function<bool()> gives_up);
+
   /// The last step's, for each rank of this one's tensor group. `combine` gives its figures.
   std::span<const ShardStepResult> shard_results() const;
 

@@ -110,8 +110,10 @@ class Trainer::State {
   bool publish() {
     if (!publishing_) return true;
     publishing_->publish(steps_done_);
-    return publishing_->confirm();
+    return publishing_->confirm(publish_gives_up);
   }
+
+  std::function<bool()> publish_gives_up;
 
   void save(bool with_result) {
     if (world_.any(!loop_->model().parameters.values_are_finite())) {
@@ -405,6 +407,10 @@ bool Trainer::publish() {
   bool confirmed = false;
   state_->world().guard([&] { confirmed = state_->publish(); });
   return confirmed;
+}
+
+void Trainer::end_publish_waits_when(std::function<bool()> gives_up) {
+  state_->publish_gives_up = std::move(gives_up);
 }
 
 std::span<const ShardStepResult> Trainer::shard_results() const {

@@ -41,7 +41,8 @@ void add_network_flags(Flags& flags, ServerOptions& options) {
   flags.add("--api-key KEY", options.api_key, "The clients' key (GRAFT_API_KEY)");
   flags.add("--no-auth", options.no_auth, "Listen beyond loopback without a key");
   flags.add("--client-timeout SECONDS", options.client_timeout, "How long a client may stall (30)");
-  flags.add("--peer-timeout SECONDS", options.peer_timeout, "How long a store or trainer may (5)");
+  flags.add("--peer-timeout SECONDS", options.peer_timeout,
+            "How long a store or trainer may stall (5)");
   add_fabric_flag(flags, options.fabric);
 }
 

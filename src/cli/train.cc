@@ -85,7 +85,7 @@ struct Outcome {
 };
 
 Outcome train(const std::string& name, const TrainOptions& options, const Job& job,
-              SignalWatcher& signals, Console& console) {
+              SignalWatcher& signals, std::atomic<const char*>& on_stop, Console& console) {
   Reporter silent;
   Reporter& reporter = job.rank() == 0 ? console : silent;
   // The others then find a download in the cache.
@@ -97,6 +97,12 @@ Outcome train(const std::string& name, const TrainOptions& options, const Job& j
   }
   Trainer trainer(*model, options, reporter, job);
   if (trainer.finished()) return {true, "The run had already finished."};
+  // A run that was stopped earlier still waits, since its signal has had another meaning.
+  trainer.end_publish_waits_when([&] {
+    if (!trainer.finished()) return false;
+    on_stop = nullptr;
+    return signals.stop_requested();
+  });
   console.follow(kTask, static_cast<double>(trainer.steps_done()));
   const Tally tally = take_steps(trainer, job, signals, reporter);
   return trainer.finished() ? Outcome{true, tally.summary()}
@@ -155,7 +161,7 @@ void run_train(Flags& flags, Console& console) {
         fail_input("--ranks is {}, but the launcher started {}", *given.ranks, job.size());
       }
     });
-    return train(model, options, job, signals, console);
+    return train(model, options, job, signals, on_stop, console);
   });
   if (!outcome) return;
   if (!outcome->finished) throw Stopped(outcome->message);

@@ -106,7 +106,7 @@ void add_publishing_flags(Flags& flags, PublishOptions& options) {
   options.key = admin_key();
   add_addresses_flag(flags, "--publish URL,...", options.urls,
                      "Running servers to hand the adapter to; may be repeated");
-  flags.add("--publish-name NAME", options.name, "Its name in requests (that of DIR)");
+  flags.add("--publish-name NAME", options.name, "Its name in requests (the output folder's)");
   flags.add("--publish-every N", options.every, "Steps between versions (10)");
   flags.add("--publish-timeout SECONDS", options.timeout,
             "How long to wait for the last one to be confirmed (30)");

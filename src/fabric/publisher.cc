@@ -13,6 +13,7 @@ constexpr Seconds kHelloTimeout{5};
 constexpr std::chrono::milliseconds kRetryInterval{500};
 // How soon a server that was started again is noticed.
 constexpr std::chrono::milliseconds kPollInterval{2000};
+constexpr std::chrono::milliseconds kStopInterval{50};
 
 // People have the URL at hand that their OpenAI client takes.
 std::set<std::string> server_urls(std::span<const std::string> given) {
@@ -77,17 +78,24 @@ void Publisher::report() {
   }
 }
 
-bool Publisher::confirm(Seconds timeout) {
+bool Publisher::confirm(Seconds timeout, const std::function<bool()>& gives_up) {
   std::unique_lock lock(mutex_);
   const auto has_settled = [this](const Link& link) { return link.settled == newest_; };
   const auto all_have = [&] { return std::ranges::all_of(links_, has_settled); };
+  const Clock::time_point start = Clock::now();
+  const auto waits_on = [&] { return Clock::now() - start < timeout && !(gives_up && gives_up()); };
   if (!changed_.wait_for(lock, std::min<Seconds>(timeout, Seconds(1)), all_have)) {
     lock.unlock();
     report();
-    reporter_.notice(
-        fmt::format("Waiting up to {:g} s for servers to take the adapter", timeout.count()));
+    if (waits_on()) {
+      reporter_.notice(
+          fmt::format("Waiting up to {:g} s for servers to take the adapter", timeout.count()));
+    }
+    for (bool is_over = false; !is_over && waits_on(); lock.unlock()) {
+      lock.lock();
+      is_over = changed_.wait_for(lock, kStopInterval, all_have);
+    }
     lock.lock();
-    changed_.wait_for(lock, timeout - Seconds(1), all_have);
   }
   bool all_serve = true;
   for (const Link& link : links_) {

@@ -27,8 +27,8 @@ class Publisher {
   void report();
 
   /// Waits until each server has taken or refused the newest version, and reports on each. Whether
-  /// all serve it.
-  bool confirm(Seconds timeout);
+  /// all serve it. `gives_up`, if there is one, may end the wait after its first second.
+  bool confirm(Seconds timeout, const std::function<bool()>& gives_up = {});
 
  private:
   struct Version;

@@ -98,9 +98,9 @@ void Publishing::report() {
   if (publisher_) publisher_->report();
 }
 
-bool Publishing::confirm() {
+bool Publishing::confirm(const std::function<bool()>& gives_up) {
   const double timeout = options_.publish.timeout.value_or(kDefaultPublishTimeout);
-  return !world_.any(publisher_ && !publisher_->confirm(fabric::Seconds(timeout)));
+  return !world_.any(publisher_ && !publisher_->confirm(fabric::Seconds(timeout), gives_up));
 }
 
 }  // namespace graft

@@ -21,8 +21,9 @@ class Publishing {
   /// Passes on what has happened there. It involves no other rank.
   void report();
 
-  /// Whether all servers serve the last version, for which it waits a while.
-  bool confirm();
+  /// Whether all servers serve the last version, for which it waits a while, or until it
+  /// `gives_up`.
+  bool confirm(const std::function<bool()>& gives_up);
 
  private:
   /// Where a piece lies in a snapshot, which holds each rank's in turn.

@@ -31,9 +31,9 @@ def start(build_dir, small):
     """Starts a run that goes on until it is stopped."""
     with contextlib.ExitStack() as running:
 
-        def run(*flags):
+        def run(*flags, steps=10**6):
             log = small.folder / "train.log"
-            arguments = small.arguments("run", *QUICK, "--steps", 10**6, *flags)
+            arguments = small.arguments("run", *QUICK, "--steps", steps, *flags)
             with log.open("w") as errors:
                 command = [str(part) for part in (build_dir / "graft", *arguments)]
                 process = subprocess.Popen(command, stderr=errors, env=keyless_environment())
@@ -186,6 +186,30 @@ def test_an_absent_server_gets_a_warning_and_later_the_adapter(serve, small, mod
     served = serve(model, "--port", port)
     assert "serves step 2" in small.run("run", *flags, "--resume").stderr
     check(served, model, small.folder / "run")
+
+
+@pytest.mark.parametrize("ranks", [1, 2])
+def test_a_signal_ends_the_last_wait(serve, model, start, ranks):
+    frozen = serve(model)
+    frozen.process.send_signal(signal.SIGSTOP)
+    trainer = start("--publish", frozen.url, "--publish-timeout", 3600, "--ranks", ranks, steps=2)
+    eventually(lambda: "Waiting up to" in trainer.log.read_text())
+    trainer.send_signal(signal.SIGINT)
+    assert trainer.wait(60) == 0
+    log = trainer.log.read_text()
+    assert "has not confirmed step 2" in log and "Finishing this" not in log
+
+
+def test_a_server_logs_each_runs_first_version(serve, small, model, tiny_adapter):
+    served = serve(model, f"--adapter=run={tiny_adapter(model)}")
+    flags = (*QUICK, "--steps", 4, "--publish-every", 1, "--overwrite", "--publish")
+    for runs in (1, 2):
+        small.run("run", *flags, served.url)
+        log = served.log.read_text()
+        assert log.count("a trainer publishes 'run'") == runs and log.count("in place of") == 1
+    check(served, model, small.folder / "run")
+    route = "/v1/chat/completions"
+    assert f"path {route}" in small.run("run", *flags, served.url + route).stderr
 
 
 def test_a_version_waits_for_a_slot_that_streams_hold(serve, small, model):
