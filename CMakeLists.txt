@@ -5,12 +5,14 @@ option(GRAFT_TESTS "Build the unit tests and the tools that the reference tests 
 option(GRAFT_FUZZ "Build the libFuzzer targets (needs Clang)" OFF)
 option(GRAFT_MPI "Train over many processes, if MPI is found" ON)
 option(GRAFT_FABRIC "Move adapters between machines, if libfabric's headers are found" ON)
+option(GRAFT_CUDA "Run on NVIDIA's GPUs, if nvcc is found" ON)
 option(GRAFT_UNITY "Compile each folder as one unit; turn off for an editor's index" ON)
 option(GRAFT_WERROR "Treat warnings as errors" OFF)
 set(GRAFT_SANITIZE "" CACHE STRING "Sanitizers to build with, such as address,undefined")
 
 include(cmake/settings.cmake)
 include(cmake/dependencies.cmake)
+include(cmake/cuda.cmake)
 include(cmake/layer.cmake)
 
 # Lowest first: a layer includes only from those before it. scripts/check_layers.py holds that.

@@ -42,3 +42,18 @@ endforeach()
 
 # The decoder's tests generate with the real cache.
 target_link_libraries(model_test PRIVATE graft_infer)
+
+if(GRAFT_HAS_CUDA)
+  add_subdirectory(emulation)
+  target_compile_definitions(backend_test PRIVATE GRAFT_HAS_CUDA)
+  foreach(type F32 BF16)
+    add_test(NAME backend_cuda_${type}
+      COMMAND backend_test --gtest_brief=1 --gtest_filter=BackendTest.*/${type}-*Int8*)
+    set_tests_properties(backend_cuda_${type} PROPERTIES FAIL_REGULAR_EXPRESSION " 0 tests" ENVIRONMENT
+      "GRAFT_TEST_DEVICE=cuda;LD_LIBRARY_PATH=${PROJECT_BINARY_DIR}/tests/emulation")
+  endforeach()
+else()
+  # The CUDA backend is part of what must pass.
+  add_test(NAME nvcc_was_found COMMAND ${CMAKE_COMMAND} -E false)
+  set_tests_properties(nvcc_was_found PROPERTIES DISABLED $<NOT:$<BOOL:${GRAFT_CUDA}>>)
+endif()

@@ -8,6 +8,7 @@
 
 namespace graft {
 
+/// `Auto` is an NVIDIA GPU if there is one that Graft can use and that has room for the weights.
 enum class Device { Auto, Cpu, Cuda };
 
 /// The type of the matrix products' inputs. `Auto` is bf16 where the hardware multiplies it. `Int8`

@@ -8,7 +8,6 @@
 #include "api/runtime.h"
 #include "api/text_front_end.h"
 #include "base/json.h"
-#include "base/machine.h"
 #include "infer/generator.h"
 #include "infer/scoring.h"
 #include "text/chat_messages.h"
@@ -27,8 +26,10 @@ std::optional<AdapterData> adapter_data(const EngineOptions& options, const Chec
 }
 
 // Half of what the weights leave, since activations need their share.
-Index cache_budget(const Checkpoint& model) {
-  const Index available = available_memory();
+Index cache_budget(const Checkpoint& model, Backend& backend) {
+  const Index available = backend.free_memory();
+  // A GPU has them by now. Mapped files do not count as used.
+  if (backend.transfers() != nullptr) return available / 2;
   return std::max((available - model.weight_bytes()) / 2, available / 8);
 }
 
@@ -51,10 +52,10 @@ class Engine::State {
         reporter_(reporter),
         adapter_(adapter_data(options, Internals::of(model).checkpoint)),
         checkpoint_(prepare_model(Internals::of(model).checkpoint, options.runtime, reporter)),
-        backend_(make_backend(options.runtime, Purpose::Inference)),
+        backend_(make_inference_backend(options.runtime, checkpoint_, reporter)),
         weights_(Weights::load(checkpoint_, adapter_ ? &*adapter_ : nullptr, *backend_)),
         decoder_(checkpoint_.spec(), weights_, *backend_),
-        generator_(checkpoint_.spec(), decoder_, *backend_, cache_budget(checkpoint_)),
+        generator_(checkpoint_.spec(), decoder_, *backend_, cache_budget(checkpoint_, *backend_)),
         text_(model.path(), checkpoint_.spec(), options.chat,
               options.adapter ? Internals::of(*options.adapter).folder : Path(), reporter) {
     const auto in_blocks = [](const auto& entry) {
@@ -132,13 +133,13 @@ class Engine::State {
         if (options.on_row) options.on_row(of_file_row);
       }
     };
-    result.loss =
-        score_rows(decoder_, data, rows, kScoredTokensPerPass, [&](std::span<const float> row) {
-          report_until(data.file_row(done++));
-          of_file_row.insert(of_file_row.end(), row.begin(), row.end());
-          reporter_.progress("Scoring", static_cast<double>(done), static_cast<double>(rows.size()),
-                             "");
-        });
+    const Index pass_tokens = std::max(kScoredTokensPerPass, backend_->grain().pass_tokens);
+    result.loss = score_rows(decoder_, data, rows, pass_tokens, [&](std::span<const float> row) {
+      report_until(data.file_row(done++));
+      of_file_row.insert(of_file_row.end(), row.begin(), row.end());
+      reporter_.progress("Scoring", static_cast<double>(done), static_cast<double>(rows.size()),
+                         "");
+    });
     report_until(data.file_rows());
     if (!std::isfinite(result.loss)) {
       fail("the loss is not finite; the model's weights or its adapter's are damaged");

@@ -53,8 +53,9 @@ TrainingPlan plan_training(const std::string& model, const TrainOptions& options
   const bool on_gpu = options.runtime.device == Device::Cuda;
   RuntimeOptions runtime{.precision = options.runtime.precision, .threads = 1};
   if (on_gpu && runtime.precision == Precision::Auto) runtime.precision = Precision::BF16;
-  const auto device = make_backend(runtime, Purpose::Training);
-  const auto host = make_backend(runtime, Purpose::Training);
+  const auto device = make_host_backend(runtime, Purpose::Training);
+  const auto host = make_host_backend(runtime, Purpose::Training);
+  if (on_gpu) device->set_grain(kGpuGrain);
   const bool offloads = options.parallel.memory.offload_to_cpu;
   if (offloads && !on_gpu) {
     reporter.warning("--offload-to-cpu has nothing to move without --device cuda");

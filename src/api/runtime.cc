@@ -2,10 +2,12 @@
 
 #include "api/internals.h"
 #include "backend/cpu/cpu_backend.h"
+#include "backend/examination/examination.h"
 #include "base/error.h"
 #include "base/json.h"
 #include "base/machine.h"
 #include "base/thread_pool.h"
+#include "base/units.h"
 #include "checkpoint/held_weight.h"
 #include "model/adapter_order.h"
 
@@ -19,10 +21,49 @@ int thread_count(const RuntimeOptions& options) {
   return options.threads > 0 ? options.threads : usable_cores();
 }
 
-std::unique_ptr<Backend> make_backend(const RuntimeOptions& options, Purpose purpose) {
-  if (options.device == Device::Cuda) {
-    fail_input("this build of graft has no CUDA backend; use --device cpu");
+std::optional<Gpu> choose_gpu(const RuntimeOptions& options, Index resident, Reporter& reporter,
+                              int place) {
+  const bool insists = options.device == Device::Cuda;
+  if (options.precision == Precision::Int8 && insists)
+    fail_input("--precision int8 is for the CPU; with --device cuda leave it out");
+  if (!insists &&
+      (options.device == Device::Cpu || options.precision == Precision::Int8 || !may_have_gpu()))
+    return std::nullopt;
+  try {
+    const std::vector<Gpu> gpus = find_gpus();
+    // A launcher may show each rank only its own.
+    const Gpu& gpu = gpus[place % gpus.size()];
+    if (!gpu.obstacle.empty()) fail_input("{}; use --device cpu", gpu.obstacle);
+    gpu_software();
+    // Activations and the cache need their share.
+    if (!insists && resident > gpu.memory - gpu.memory / 5) {
+      fail_input("{} of weights leave too little of the {} that the {} has; see --quantize",
+                 format_bytes(resident), format_bytes(gpu.memory), gpu.name);
+    }
+    return gpu;
+  } catch (const InputError& error) {
+    if (insists) throw;
+    reporter.notice(fmt::format("Using the CPU: {}", error.what()));
+    return std::nullopt;
   }
+}
+
+std::unique_ptr<Backend> make_backend(const RuntimeOptions& options, Purpose purpose,
+                                      const std::optional<Gpu>& gpu) {
+  if (!gpu) return make_host_backend(options, purpose);
+  std::unique_ptr<Backend> backend =
+      make_cuda_backend(options.precision == Precision::F32 ? DType::F32 : DType::BF16, *gpu);
+  require_sound(*backend);
+  return backend;
+}
+
+std::unique_ptr<Backend> make_inference_backend(const RuntimeOptions& options,
+                                                const Checkpoint& model, Reporter& reporter) {
+  return make_backend(options, Purpose::Inference,
+                      choose_gpu(options, model.weight_bytes(), reporter));
+}
+
+std::unique_ptr<Backend> make_host_backend(const RuntimeOptions& options, Purpose purpose) {
   const Isa isa = best_isa();
   const bool fastest = options.precision == Precision::Auto || options.precision == Precision::Int8;
   const bool bf16 = options.precision == Precision::BF16 || (fastest && isa == Isa::Avx512Bf16);

@@ -1,8 +1,9 @@
 #pragma once
 
 #include <memory>
+#include <optional>
 
-#include "backend/backend.h"
+#include "backend/gpu.h"
 #include "base/token.h"
 #include "graft/model.h"
 #include "graft/options.h"
@@ -14,7 +15,20 @@ namespace graft {
 int thread_count(const RuntimeOptions& options);
 enum class Purpose : std::uint8_t { Training, Inference };
 
-std::unique_ptr<Backend> make_backend(const RuntimeOptions& options, Purpose purpose);
+/// The GPU that `options` ask for, or none for the CPU. A machine's ranks each take the one at
+/// their `place`. `auto` takes a GPU only if it has room for the `resident` bytes, and says why if
+/// not.
+std::optional<Gpu> choose_gpu(const RuntimeOptions& options, Index resident, Reporter& reporter,
+                              int place = 0);
+
+/// A GPU is first checked against the reference loops.
+std::unique_ptr<Backend> make_backend(const RuntimeOptions& options, Purpose purpose,
+                                      const std::optional<Gpu>& gpu);
+std::unique_ptr<Backend> make_host_backend(const RuntimeOptions& options, Purpose purpose);
+
+/// The device that runs `model` without training it.
+std::unique_ptr<Backend> make_inference_backend(const RuntimeOptions& options,
+                                                const Checkpoint& model, Reporter& reporter);
 
 /// `model` as `--recompute` and `--quantize` ask for it.
 Checkpoint prepare_model(const Checkpoint& model, const RuntimeOptions& options,

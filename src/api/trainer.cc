@@ -8,12 +8,14 @@
 #include "api/runtime.h"
 #include "api/text_front_end.h"
 #include "backend/cpu/isa.h"
+#include "base/hash.h"
 #include "base/machine.h"
 #include "base/units.h"
 #include "families/gguf/family.h"
 #include "model/adapter_order.h"
 #include "parallel/layout_choice.h"
 #include "train/agreement.h"
+#include "train/gpu_choice.h"
 #include "train/options.h"
 #include "train/publishing.h"
 #include "train/run_record.h"
@@ -58,6 +60,7 @@ class Trainer::State {
     world_.guard([this] {
       claim_folder();
       world_.together([this] { open_inputs(); });
+      open_device();
       agree_on_inputs();
       const RunRecord record = make_plan();
       start(record);
@@ -155,11 +158,15 @@ class Trainer::State {
   void open_inputs() {
     if (steps_done_ > 0) earlier_ = RunRecord::read(folder_->record_path(), options_);
     if (earlier_) unix_time_ = earlier_->unix_time;
-    RuntimeOptions runtime = options_.runtime;
+    RuntimeOptions& runtime = runtime_ = options_.runtime;
+    if (earlier_ && runtime.device == Device::Auto)
+      runtime.device = earlier_->on_gpu ? Device::Cuda : Device::Cpu;
     if (earlier_ && runtime.precision == Precision::Auto) runtime.precision = earlier_->precision;
     const int share_of_cores = std::max(usable_cores() / world_.neighbours().ranks_on_cores, 1);
     threads_ = runtime.threads = runtime.threads == 0 ? share_of_cores : runtime.threads;
-    backend_ = make_backend(runtime, Purpose::Training);
+    // Before the data is read, which may take minutes.
+    gpu_ = choose_gpu(runtime, resident_bytes(options_, base(), layout_), reporter_,
+                      world_.neighbours().place);
     open_starting_weights();
     check_options_fit(options_, base(), adapter_ ? &*adapter_ : nullptr, reporter_);
     read_data();
@@ -173,6 +180,19 @@ class Trainer::State {
     tensors_.emplace(*running_, adapter_ ? &*adapter_ : nullptr);
   }
 
+  void open_device() {
+    gpu_ = agree_on_gpus(world_, gpu_, runtime_.device == Device::Cuda, reporter_);
+    const bool offloads = options_.parallel.memory.offload_to_cpu;
+    if (offloads && !gpu_)
+      reporter_.warning("--offload-to-cpu has nothing to move, since the device is the CPU");
+    world_.together([&] {
+      backend_ = make_backend(runtime_, Purpose::Training, gpu_);
+      if (offloads && gpu_)
+        home_ = make_host_backend({.precision = Precision::F32, .threads = threads_},
+                                  Purpose::Training);
+    });
+  }
+
   void agree_on_inputs() {
     if (world_.group().alone()) return;
     require_same(world_, "model", base().fingerprint());
@@ -182,16 +202,22 @@ class Trainer::State {
     require_same(world_, "precision; set --precision", static_cast<std::uint64_t>(precision()));
     if (layout_.tensor > 1) {
       // A tensor group computes its routing on every rank, and all must round alike.
-      require_same(world_, "instruction set, which --tensor-parallel forbids; set GRAFT_ISA",
-                   static_cast<std::uint64_t>(best_isa()));
+      if (gpu_) {
+        require_same(world_, "kind of GPU, which --tensor-parallel forbids",
+                     hash_text(gpu_->name + gpu_software()));
+      } else {
+        require_same(world_, "instruction set, which --tensor-parallel forbids; set GRAFT_ISA",
+                     static_cast<std::uint64_t>(best_isa()));
+      }
     }
   }
 
   RunRecord make_plan() {
     mesh_.emplace(layout_, world_.group());
+    if (gpu_) mesh_->connect_gpus(*backend_, home_ != nullptr);
     world_.together([this] {
       loop_.emplace(options_, *tensors_, *data_, eval_data_ ? &*eval_data_ : nullptr, world_,
-                    *mesh_, Memories{*backend_, *backend_});
+                    *mesh_, Memories{*backend_, home_ ? *home_ : *backend_});
     });
     const std::string layout = layout_.ranks > 1 ? layout_.description() : "";
     std::optional<MemoryPlan> earlier_plan;
@@ -205,6 +231,7 @@ class Trainer::State {
             .unix_time = unix_time_,
             .steps = total_steps(),
             .precision = precision(),
+            .on_gpu = gpu_.has_value(),
             .micro_tokens = plan_.micro_tokens,
             .recomputed_blocks = plan_.recomputed_blocks,
             .layout = layout};
@@ -359,7 +386,11 @@ class Trainer::State {
   std::int64_t unix_time_ = 0;
   Clock::time_point saved_time_ = Clock::now();
   int threads_ = 1;
+  RuntimeOptions runtime_;
+  std::optional<Gpu> gpu_;
   std::unique_ptr<Backend> backend_;
+  /// Null unless the shards are offloaded.
+  std::unique_ptr<Backend> home_;
   std::optional<AdapterData> adapter_;
   /// The base as it runs, or the save that full tuning goes on from.
   std::optional<Checkpoint> running_;

@@ -12,9 +12,26 @@ class ExpertOperations;
 class RecurrentOperations;
 class SelectionOperations;
 class StreamOperations;
+class Transfers;
+
+/// How finely work is best cut.
+struct Grain {
+  /// From this many tokens on, a pass is as quick for each as a larger one.
+  Index pass_tokens;
+  /// The logits of this many ids exist at once.
+  Index vocabulary_slice;
+};
+
+/// Each pass packs the weights anew. From these sizes on that is little beside the products, which
+/// in bf16 take half the time. A slice's logits for a thousand tokens stay in the last-level cache.
+inline constexpr Grain kCpuGrain{512, 1536};
+inline constexpr Grain kCpuBf16Grain{1024, 1536};
+/// Enough tiles for a few rounds over all multiprocessors.
+inline constexpr Grain kGpuGrain{8192, 8192};
 
 /// A device, with its memory and its operations. Shapes are checked above this interface, and
-/// operations take effect in the order of their calls. One thread uses a backend at a time.
+/// operations take effect in the order of their calls, perhaps after the calls return. One thread
+/// uses a backend at a time, but any may allocate, share and free.
 class Backend {
  public:
   virtual ~Backend() = default;
@@ -27,6 +44,20 @@ class Backend {
 
   /// The type of attention's cached keys and values: the compute type, or BF16.
   virtual DType cache_type() const { return compute_type(); }
+
+  const Grain& grain() const { return grain_; }
+  /// Also for planning, where a CPU's backend stands for a GPU.
+  void set_grain(const Grain& grain) { grain_ = grain; }
+
+  /// What could still be allocated.
+  virtual Index free_memory() const = 0;
+
+  /// Null if its memory is the host's.
+  virtual Transfers* transfers() { return nullptr; }
+
+  /// The operations from here to the next transfer are likely those of an earlier time, with other
+  /// lists. A device that pays for each launch can then replay them as one.
+  virtual void expect_repeat() {}
 
   /// Zeroed memory.
   virtual Buffer allocate(Index bytes) = 0;
@@ -75,6 +106,9 @@ class Backend {
   void run(const Op& op) {
     (this->*Op::kGroup)().run(op);
   }
+
+ private:
+  Grain grain_ = kCpuGrain;
 };
 
 }  // namespace graft

@@ -132,7 +132,9 @@ void check(const Copy& op, DType /*compute*/) {
   ensure(holds_f32_or(op.to, DType::BF16), "a copy to write f32 or bf16");
   ensure(names_rows(op.from_rows, op.from, op.count()), "a copy to read rows of its source");
   ensure(names_rows(op.to_rows, op.to, op.count()), "a copy to write rows of its target");
-  ensure(!op.row_scales || is(op.row_scales, DType::F32, op.count(), 1),
+  Matrix scales = op.row_scales;
+  if (scales.row_stride == 0) scales.row_stride = 1;
+  ensure(!scales || is(scales, DType::F32, op.count(), 1),
          "a copy to have a scale for each row, or none");
   ensure(op.accumulate || all_distinct(op.to_rows), "a copy to write each row once");
 }

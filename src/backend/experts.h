@@ -25,7 +25,7 @@ struct Route {
   Matrix weights;         // [tokens, chosen], f32
 
   /// Scores can round to a tie where logits differ, so logits decide wherever they can.
-  bool ranks_by_logit() const {
+  constexpr bool ranks_by_logit() const {
     const bool sums =
         rule.chosen_groups < rule.groups && rule.group_score == RoutingRule::GroupScore::TopTwoSum;
     return !selection_bias && !sums;
@@ -143,7 +143,7 @@ struct Combine {
   Matrix out;       // f32 or compute
   bool accumulate = false;
 
-  Index chosen() const { return rows.rows / out.rows; }
+  constexpr Index chosen() const { return rows.rows / out.rows; }
 };
 
 /// dweights[token, slot] = dot(dy[token], rows[place]), in the strategy's order.
@@ -159,7 +159,9 @@ struct CombineGradient {
 };
 
 /// The row of a slot, which is counted over all tokens.
-inline Index place_of(Integers places, Index slot) { return places.empty() ? slot : places[slot]; }
+constexpr Index place_of(Integers places, Index slot) {
+  return places.empty() ? slot : places[slot];
+}
 
 class ExpertOperations {
  public:

@@ -9,9 +9,12 @@ namespace graft {
 /// The memory side of a backend whose operations run in this process's own address space.
 class HostBackend : public Backend {
  public:
-  explicit HostBackend(DType compute_type) : compute_type_(compute_type) {}
+  explicit HostBackend(DType compute_type) : compute_type_(compute_type) {
+    set_grain(compute_type == DType::F32 ? kCpuGrain : kCpuBf16Grain);
+  }
 
   DType compute_type() const final { return compute_type_; }
+  Index free_memory() const final;
   Buffer allocate(Index bytes) final { return allocate_host(bytes); }
 
   Buffer share(std::span<const std::byte> bytes) final {

@@ -73,9 +73,9 @@ struct Copy {
   Indices to_rows;  // distinct, unless accumulating
   bool accumulate = false;
   float scale = 1;
-  Matrix row_scales;  // optional, [count, 1], f32: a further factor for each i
+  Matrix row_scales;  // optional, [count, 1], f32: a further factor for each i; the stride may be 0
 
-  Index count() const {
+  constexpr Index count() const {
     if (!from_rows.empty()) return std::ssize(from_rows);
     return to_rows.empty() ? to.rows : std::ssize(to_rows);
   }
@@ -107,7 +107,7 @@ struct Norm {
   bool accumulate = false;   // add to y
   Index group = 0;           // if not 0, the groups' width, and the weight is as wide as the row
 
-  Index width() const { return group > 0 ? group : weight.cols; }
+  constexpr Index width() const { return group > 0 ? group : weight.cols; }
 };
 
 struct NormBackward {
@@ -123,7 +123,7 @@ struct NormBackward {
   float offset = 0;
   Index group = 0;
 
-  Index width() const { return group > 0 ? group : weight.cols; }
+  constexpr Index width() const { return group > 0 ? group : weight.cols; }
 };
 
 /// table[t] = the cosines, then the sines, of the f32 products positions[t] * frequencies.
@@ -193,9 +193,9 @@ struct Attention {
   Matrix sinks;        // optional, [1, heads]: one more score in each softmax, of no value
   KeySelection selection;
 
-  Index heads() const { return q.cols / head_size; }
-  Index key_heads() const { return k.cols / head_size; }
-  Index value_size() const { return v.cols / key_heads(); }
+  constexpr Index heads() const { return q.cols / head_size; }
+  constexpr Index key_heads() const { return k.cols / head_size; }
+  constexpr Index value_size() const { return v.cols / key_heads(); }
 };
 
 struct AttentionBackward {
@@ -237,8 +237,10 @@ struct Dropout {
   Index first_col = 0;  // the module's number for column 0
 
   /// The mask is a function of the token, the module and the column alone.
-  std::uint64_t row_key(Index row) const { return derive_key(token_keys[row], module_key); }
-  bool keeps(std::uint64_t key, Index col) const {
+  constexpr std::uint64_t row_key(Index row) const {
+    return derive_key(token_keys[row], module_key);
+  }
+  constexpr bool keeps(std::uint64_t key, Index col) const {
     const std::uint64_t bits = scramble(key + (first_col + col) * kGoldenGamma);
     return static_cast<float>(bits >> 40) * 0x1p-24F >= rate;
   }

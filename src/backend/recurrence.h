@@ -25,12 +25,12 @@ struct Convolution {
   /// first. Read, and then brought up to date.
   Matrix past_inputs;
 
-  Index taps() const { return weight.cols; }
-  Index lag(Index tap) const { return (taps() - 1 - tap) * dilation; }
-  Index history() const { return lag(0); }
+  constexpr Index taps() const { return weight.cols; }
+  constexpr Index lag(Index tap) const { return (taps() - 1 - tap) * dilation; }
+  constexpr Index history() const { return lag(0); }
 
   /// [history(), channels].
-  Matrix past_of(const Span& span) const {
+  constexpr Matrix past_of(const Span& span) const {
     return Matrix::dense(past_inputs.at(span.state_row), DType::F32, history(), x.cols);
   }
 };
@@ -75,22 +75,22 @@ struct DeltaRule {
   /// pass, S after every kSnapshotTokens tokens of a span that goes on. Some rows may stay unset.
   Matrix snapshots;
 
-  Index heads() const { return strength.cols; }
-  Index key_heads() const { return q.cols / key_size; }
-  Index value_size() const { return v.cols / heads(); }
-  Index key_head(Index head) const {
+  constexpr Index heads() const { return strength.cols; }
+  constexpr Index key_heads() const { return q.cols / key_size; }
+  constexpr Index value_size() const { return v.cols / heads(); }
+  constexpr Index key_head(Index head) const {
     return tiled_heads ? head % key_heads() : head / (heads() / key_heads());
   }
 
   /// Snapshots lie at least kSnapshotTokens rows apart, so one long span needs the most.
   static Index snapshot_count(Index tokens) { return (tokens - 1) / kSnapshotTokens; }
-  Matrix snapshot_before(Index row, Index head) const {
+  constexpr Matrix snapshot_before(Index row, Index head) const {
     return head_of(snapshots, row / kSnapshotTokens - 1, head);
   }
-  Matrix memory_of(const Span& span, Index head) const {
+  constexpr Matrix memory_of(const Span& span, Index head) const {
     return head_of(memory, span.state_row, head);
   }
-  Matrix head_of(const Matrix& states, Index row, Index head) const {
+  constexpr Matrix head_of(const Matrix& states, Index row, Index head) const {
     return Matrix::dense(states.at(row, head * key_size * value_size()), DType::F32, key_size,
                          value_size());
   }

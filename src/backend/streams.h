@@ -15,7 +15,7 @@ struct MixStreams {
   Matrix gates;  // as x
   Matrix y;      // [tokens, width], compute
 
-  Index streams() const { return x.cols / y.cols; }
+  constexpr Index streams() const { return x.cols / y.cols; }
 };
 
 struct MixStreamsBackward {
@@ -27,7 +27,7 @@ struct MixStreamsBackward {
   Matrix dx;  // both overwritten
   Matrix dgates;
 
-  Index streams() const { return x.cols / dy.cols; }
+  constexpr Index streams() const { return x.cols / dy.cols; }
 };
 
 /// Adds x to each stream, times 2 sigmoid(the stream's logit / the number of streams).

@@ -1,4 +1,5 @@
-graft_layer(base fmt::fmt nlohmann_json::nlohmann_json PkgConfig::xxhash Threads::Threads OpenSSL::Crypto)
+graft_layer(base fmt::fmt nlohmann_json::nlohmann_json PkgConfig::xxhash Threads::Threads OpenSSL::Crypto
+  ${CMAKE_DL_LIBS})
 
 # Some builds of xxHash pick AVX2 or AVX-512 as they run. The hashes are the same.
 include(CheckCXXSymbolExists)

@@ -39,5 +39,6 @@ void run_store(Flags& flags, Console& console);
 void run_data(Flags& flags, Console& console);
 void run_export(Flags& flags, Console& console);
 void run_inspect(Flags& flags, Console& console);
+void run_doctor(Flags& flags, Console& console);
 
 }  // namespace graft::cli

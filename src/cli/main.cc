@@ -32,6 +32,7 @@ constexpr std::array kCommands = {
     Command{"inspect", "Describe a model or an adapter", run_inspect},
     Command{"export", "Write a model or an adapter for llama.cpp, Ollama or transformers",
             run_export},
+    Command{"doctor", "Describe the hardware, and check each operation on it", run_doctor},
 };
 
 std::string overview() {

@@ -54,6 +54,8 @@ struct RankGroup {
   int size = 1;
   /// Null for a rank that is alone, and while a run is only planned.
   Communicator* comm = nullptr;
+  /// For the backend's memory. On the CPU it is the same.
+  Communicator* device = comm;
 
   bool alone() const { return size == 1; }
 };

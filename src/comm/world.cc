@@ -28,10 +28,11 @@ Neighbours find_neighbours(const RankGroup& group) {
   struct Seat {
     std::uint64_t machine;
     cpu_set_t cores;
+    int rank;
   };
   std::array<char, 256> host{};
   ::gethostname(host.data(), host.size() - 1);
-  Seat own{hash_text(host.data()), {}};
+  Seat own{hash_text(host.data()), {}, group.rank};
   ::sched_getaffinity(0, sizeof own.cores, &own.cores);
   cpu_set_t bound{};
   Neighbours result{0, 0};
@@ -41,11 +42,13 @@ Neighbours find_neighbours(const RankGroup& group) {
     CPU_AND(&common, &seat.cores, &own.cores);
     CPU_OR(&bound, &bound, &seat.cores);
     ++result.ranks;
+    result.place += seat.rank < group.rank ? 1 : 0;
     result.ranks_on_cores += CPU_COUNT(&common) > 0 ? 1 : 0;
   }
   cpu_set_t offered{};
   ::sched_getaffinity(::getppid(), sizeof offered, &offered);
-  return {result.ranks, std::max(result.ranks_on_cores, 1), CPU_COUNT(&bound), CPU_COUNT(&offered)};
+  return {result.ranks, std::max(result.ranks_on_cores, 1), CPU_COUNT(&bound), CPU_COUNT(&offered),
+          result.place};
 }
 
 constexpr char kInputError = 'i';

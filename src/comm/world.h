@@ -16,6 +16,8 @@ struct Neighbours {
   /// The cores that the ranks are bound to, and those that their launcher had to give.
   int bound_cores = 0;
   int offered_cores = 0;
+  /// This rank's place among them.
+  int place = 0;
 };
 
 /// All ranks of a job, and how they agree. Unless it says otherwise, a function waits for all.

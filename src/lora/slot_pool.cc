@@ -4,6 +4,7 @@
 #include <cmath>
 #include <cstring>
 
+#include "backend/transfers.h"
 #include "base/arithmetic.h"
 #include "base/error.h"
 #include "base/units.h"
@@ -112,8 +113,13 @@ void check_pool_fits(const SlotLayout& layout, Index slots, Index available) {
       slots, format_bytes_rounded_up(layout.bytes()), format_bytes(std::max<Index>(available, 0)));
 }
 
-SlotPool::SlotPool(SlotLayout layout, Index slots)
-    : layout_(std::move(layout)), slots_(slots), memory_(allocate_host(bytes())), ranks_(slots) {}
+SlotPool::SlotPool(SlotLayout layout, Index slots, Backend* device)
+    : layout_(std::move(layout)),
+      slots_(slots),
+      memory_(allocate_host(bytes())),
+      device_(device != nullptr && device->transfers() != nullptr ? device : nullptr),
+      on_device_(device_ != nullptr ? device_->allocate(bytes()) : nullptr),
+      ranks_(slots) {}
 
 std::byte* SlotPool::slot(Index index) const {
   if (index < 0 || index >= slots_) fail_input("there is no slot {} among {}", index, slots_);
@@ -136,6 +142,7 @@ void SlotPool::clear_remains(Index index, const AdapterData& next) {
 
 std::vector<Lora> SlotPool::begin_landing(Index index, const AdapterData& adapter) {
   std::byte* memory = slot(index);
+  if (device_ != nullptr) memory = on_device_.get() + index * layout_.bytes();
   clear_remains(index, adapter);
   std::vector<Lora> loras(layout_.modules().size());
   for (const LoraPair& pair : adapter.pairs) {
@@ -157,12 +164,19 @@ void SlotPool::land_part(Index index, const LoraPair& pair, LoraAbKind kind,
                       pair.rank() * row, layout_.max_rank() * row});
 }
 
+void SlotPool::end_landing(Index index) const {
+  if (device_ == nullptr) return;
+  write_bytes(*device_, {slot(index), static_cast<std::size_t>(layout_.bytes())},
+              on_device_.get() + index * layout_.bytes());
+}
+
 std::vector<Lora> SlotPool::land(Index index, const AdapterData& adapter) {
   std::vector<Lora> loras = begin_landing(index, adapter);
   for (const LoraPair& pair : adapter.pairs) {
     land_part(index, pair, LoraAbKind::A, {pair.a.type, pair.a.bytes});
     land_part(index, pair, LoraAbKind::B, {pair.b.type, pair.b.bytes});
   }
+  end_landing(index);
   return loras;
 }
 

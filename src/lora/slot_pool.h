@@ -4,6 +4,7 @@
 #include <span>
 #include <vector>
 
+#include "backend/backend.h"
 #include "base/function_ref.h"
 #include "base/hash.h"
 #include "graft/lora.h"
@@ -59,20 +60,23 @@ void check_pool_fits(const SlotLayout& layout, Index slots, Index available);
 /// Equal slots in one allocation. Different threads may use different slots at once.
 class SlotPool {
  public:
-  SlotPool(SlotLayout layout, Index slots);
+  /// For a `device` with a memory of its own, adapters land on the host and are then copied there.
+  SlotPool(SlotLayout layout, Index slots, Backend* device = nullptr);
 
   const SlotLayout& layout() const { return layout_; }
   Index slots() const { return slots_; }
   Index bytes() const { return slots_ * layout_.bytes(); }
+  /// On the host.
   std::byte* slot(Index index) const;
 
   /// Overwrites a slot with `adapter`, which has passed the layout's `check`, and whose factors are
   /// in the order of the model's files. Gives them by module, at their true ranks.
   std::vector<Lora> land(Index index, const AdapterData& adapter);
 
-  /// Its two halves. The first reads no values, and the second takes them in any parts.
+  /// Its steps. The first reads no values, and the second takes them in any parts.
   std::vector<Lora> begin_landing(Index index, const AdapterData& adapter);
   void land_part(Index index, const LoraPair& pair, LoraAbKind kind, const FactorPart& part) const;
+  void end_landing(Index index) const;
 
  private:
   void clear_remains(Index index, const AdapterData& next);
@@ -80,6 +84,9 @@ class SlotPool {
   SlotLayout layout_;
   Index slots_;
   Buffer memory_;
+  /// Both null on the CPU.
+  Backend* device_;
+  Buffer on_device_;
   /// For each slot that has been used, each module's rank in it.
   std::vector<std::vector<Index>> ranks_;
 };

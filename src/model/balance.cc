@@ -43,20 +43,16 @@ RouterTraining start_routers(Pass& pass, const ModelSpec& spec, MoeCombineGradie
   return {strategy, zeros(), zeros(), static_cast<float>(balance_scale * routers.factor())};
 }
 
-double read_balance_loss(const RouterTraining& routers, const ModelSpec& spec, const Batch& batch,
-                         Backend& backend, std::vector<float>& host) {
-  const Index size = routers.counts.size();
-  host.resize(2 * size);
-  backend.download(routers.counts, std::span(host).first(size));
-  backend.download(routers.probabilities, std::span(host).last(size));
+double balance_loss_of(std::span<const float> counts, std::span<const float> probabilities,
+                       const ModelSpec& spec, const Batch& batch) {
+  const Routers routers = count_routers(spec);
   double total = 0;
-  const float* counts = host.data();
-  for (const Span& span : batch.spans) {
-    const float* end = counts + routers.counts.cols;
-    total += std::inner_product(counts, end, counts + size, 0.0) / static_cast<double>(span.length);
-    counts = end;
+  for (Index i = 0; i < std::ssize(batch.spans); ++i) {
+    const auto own = counts.subspan(i * routers.experts, routers.experts);
+    total += std::inner_product(own.begin(), own.end(), &probabilities[i * routers.experts], 0.0) /
+             static_cast<double>(batch.spans[i].length);
   }
-  return total * count_routers(spec).factor();
+  return total * routers.factor();
 }
 
 }  // namespace graft

@@ -4,7 +4,7 @@
 // layers with experts, f is how often a token takes an expert and p the expert's mean probability.
 // The loss is the number of experts times dot(f, p), which under even load is the top-k.
 
-#include <vector>
+#include <span>
 
 #include "families/model_spec.h"
 #include "ops/experts.h"
@@ -15,8 +15,8 @@ namespace graft {
 RouterTraining start_routers(Pass& pass, const ModelSpec& spec, MoeCombineGradientStrategy strategy,
                              float balance_scale);
 
-/// The sum of each sequence's loss times its tokens. `host` is scratch memory.
-double read_balance_loss(const RouterTraining& routers, const ModelSpec& spec, const Batch& batch,
-                         Backend& backend, std::vector<float>& host);
+/// The sum of each sequence's loss times its tokens. It takes the routers' sums.
+double balance_loss_of(std::span<const float> counts, std::span<const float> probabilities,
+                       const ModelSpec& spec, const Batch& batch);
 
 }  // namespace graft

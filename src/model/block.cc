@@ -185,7 +185,7 @@ void run_block(Pass& pass, const BlockContext& block, BlockState& state) {
                ends_in_shares ? block.output_share : Matrix{});
   if (block.spec.per_layer_input.width > 0) add_per_layer_input(pass, block, state);
   if (spec.scales_stream) {
-    scale_stream(pass, state.hidden, pass.read_factor(block[Role::StreamScale].weight.value));
+    scale_stream(pass, state.hidden, 1, block[Role::StreamScale].weight.value);
   }
   if (!block.output_share || ends_in_shares) return;
   const bool has_all = !pass.splits_tensors() || pass.peers->tensor.rank == 0;

@@ -12,18 +12,25 @@ Decoder::Decoder(const ModelSpec& spec, const Weights& weights, Backend& backend
       backend_(backend),
       share_(std::move(share)),
       own_blocks_(share_.blocks.value_or(Range{0, std::ssize(spec.blocks)})),
-      blocks_(spec.blocks.size()) {}
+      blocks_(spec.blocks.size()),
+      result_(backend),
+      partial_output_(backend),
+      counts_(backend),
+      probabilities_(backend) {}
 
-std::span<const float> Decoder::score(const Batch& batch) { return run(batch, Goal::Score, {}); }
-
-std::span<const float> Decoder::train(const Batch& batch, const BackwardSettings& settings) {
-  const std::span<const float> logprobs = forward(batch, settings);
-  backward();
-  return logprobs;
+std::span<const float> Decoder::score(const Batch& batch) {
+  run(batch, Goal::Score, {});
+  return results();
 }
 
-std::span<const float> Decoder::forward(const Batch& batch, const BackwardSettings& settings) {
-  return run(batch, Goal::Train, settings);
+std::span<const float> Decoder::train(const Batch& batch, const BackwardSettings& settings) {
+  forward(batch, settings);
+  backward();
+  return results();
+}
+
+void Decoder::forward(const Batch& batch, const BackwardSettings& settings) {
+  run(batch, Goal::Train, settings);
 }
 
 void Decoder::backward() {
@@ -35,7 +42,8 @@ std::span<const float> Decoder::logits(const Batch& batch, const Weights* weight
   const std::unique_ptr<Decoder, void (*)(Decoder*)> reset(
       this, [](Decoder* decoder) { decoder->stand_in_ = nullptr; });
   stand_in_ = weights;
-  return run(batch, Goal::Logits, {});
+  run(batch, Goal::Logits, {});
+  return results();
 }
 
 PassMemory Decoder::measure(const Batch& batch, const BackwardSettings& settings) {
@@ -69,31 +77,38 @@ void Decoder::reserve(const PassMemory& memory) {
   grow(scratch_, reserved_.scratch, memory.scratch);
 }
 
-std::span<const float> Decoder::run(const Batch& batch, Goal goal,
-                                    const BackwardSettings& settings) {
-  balance_loss_ = 0;
+void Decoder::run(const Batch& batch, Goal goal, const BackwardSettings& settings) {
+  batch_ = &batch;
   pass_.reset();
   finish_sends();
-  if (batch.size() == 0) return {};
+  // This ends the last pass's, whose memory is about to be used again.
+  for (Readback* values : {&result_, &partial_output_, &counts_, &probabilities_})
+    values->start({});
+  if (batch.size() == 0) return;
   reserve(measure(batch, goal, settings));
   saved_.rewind(0);
   scratch_.rewind(0);
+  if (goal == Goal::Logits && batch.size() == std::ssize(batch.spans)) backend_.expect_repeat();
   Pass& pass = pass_.emplace(&backend_, backend_.compute_type(), batch, saved_, scratch_, tape_);
-  const Matrix result = run_forward(pass, goal, settings);
-  const auto download = [this](const Matrix& from, std::vector<float>& to) {
-    to.resize(from.size());
-    if (from) backend_.download(from, to);
-  };
-  download(result, result_);
-  download(last_share_, partial_output_);
-  if (has_head() && routers_ != nullptr && routers_->counts) {
-    balance_loss_ = read_balance_loss(*routers_, spec_, batch, backend_, tallies_);
+  result_.start(run_forward(pass, goal, settings));
+  partial_output_.start(last_share_);
+  if (has_head() && routers_ != nullptr) {
+    counts_.start(routers_->counts);
+    probabilities_.start(routers_->probabilities);
   }
-  return result_;
+}
+
+std::span<const float> Decoder::results() {
+  const std::span<const float> counts = counts_.finish();
+  balance_loss_ =
+      counts.empty() ? 0 : balance_loss_of(counts, probabilities_.finish(), spec_, *batch_);
+  partial_values_ = partial_output_.finish();
+  return result_.finish();
 }
 
 void Decoder::begin_pass(Pass& pass, const BackwardSettings& settings) {
   tape_.clear();
+  pass.vocabulary_slice = backend_.grain().vocabulary_slice;
   pass.peers = &share_.peers;
   pass.peers->traffic = {};
   state_ = BlockState::make(pass, spec_);

@@ -4,6 +4,7 @@
 #include <span>
 #include <vector>
 
+#include "backend/transfers.h"
 #include "graft/moe.h"
 #include "model/stage_link.h"
 
@@ -65,16 +66,17 @@ class Decoder {
   /// The same, and adds the loss's gradient to those of the weights that train.
   std::span<const float> train(const Batch& batch, const BackwardSettings& settings);
 
-  /// The two halves of `train`. `batch` must last until the second. A stage without the head gives
-  /// no log-probabilities.
-  std::span<const float> forward(const Batch& batch, const BackwardSettings& settings);
+  /// The parts of `train`, for which `batch` must last. Only the third waits for the device, and
+  /// only for the forward pass. A stage without the head gives no log-probabilities.
+  void forward(const Batch& batch, const BackwardSettings& settings);
   void backward();
+  std::span<const float> results();
 
   /// Waits until the other stages have all that this one sent.
   void finish_sends() { link_.finish(share_.peers.stages); }
 
   /// After `train`, if the share keeps it: see ShardStepResult.
-  std::span<const float> partial_output() const { return partial_output_; }
+  std::span<const float> partial_output() const { return partial_values_; }
   /// Of the latest pass or measurement.
   const Traffic& traffic() const { return share_.peers.traffic; }
 
@@ -105,7 +107,7 @@ class Decoder {
   };
 
   PassMemory measure(const Batch& batch, Goal goal, const BackwardSettings& settings);
-  std::span<const float> run(const Batch& batch, Goal goal, const BackwardSettings& settings);
+  void run(const Batch& batch, Goal goal, const BackwardSettings& settings);
   void begin_pass(Pass& pass, const BackwardSettings& settings);
   Matrix run_forward(Pass& pass, Goal goal, const BackwardSettings& settings);
   void run_backward(Pass& pass);
@@ -140,9 +142,12 @@ class Decoder {
   RouterTraining* routers_ = nullptr;
   Matrix last_share_;
 
-  std::vector<float> result_;
-  std::vector<float> partial_output_;
-  std::vector<float> tallies_;
+  const Batch* batch_ = nullptr;
+  Readback result_;
+  Readback partial_output_;
+  Readback counts_;
+  Readback probabilities_;
+  std::span<const float> partial_values_;
   double balance_loss_ = 0;
 };
 

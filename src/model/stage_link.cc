@@ -36,7 +36,7 @@ std::span<std::byte> bytes_of(const Matrix& dense) {
 void StageLink::send(Pass& pass, const Matrix& values, int distance) {
   const RankGroup& stages = pass.peers->stages;
   if (!values || !pass.computes()) return;
-  tickets_.push_back(stages.comm->send(bytes_of(values), stages.rank + distance));
+  tickets_.push_back(stages.device->send(bytes_of(values), stages.rank + distance));
 }
 
 void StageLink::receive(Pass& pass, const Matrix& values, int distance) {
@@ -44,7 +44,7 @@ void StageLink::receive(Pass& pass, const Matrix& values, int distance) {
   if (!values) return;
   pass.peers->traffic.stages += std::ssize(bytes_of(values));
   if (!pass.computes()) return;
-  tickets_.push_back(stages.comm->receive(bytes_of(values), stages.rank + distance));
+  tickets_.push_back(stages.device->receive(bytes_of(values), stages.rank + distance));
   finish(stages);
 }
 
@@ -66,7 +66,7 @@ void StageLink::send_gradient(Pass& pass, const BlockState& state, const RouterT
 }
 
 void StageLink::finish(const RankGroup& stages) {
-  for (const Ticket ticket : tickets_) stages.comm->wait(ticket);
+  for (const Ticket ticket : tickets_) stages.device->wait(ticket);
   tickets_.clear();
 }
 

@@ -2,6 +2,8 @@
 
 #include <algorithm>
 
+#include "backend/shared_tensor.h"
+#include "backend/transfers.h"
 #include "base/error.h"
 #include "lora/adapter.h"
 
@@ -84,17 +86,17 @@ bool Weights::trains(int block) const {
 }
 
 Matrix Weights::share(const StoredTensor& tensor, Backend& backend) {
-  Matrix matrix = tensor.matrix();
-  matrix.data = buffers_.emplace_back(backend.share(tensor.bytes)).get();
-  return matrix;
+  SharedTensor shared(backend, tensor);
+  buffers_.push_back(std::move(shared.holder));
+  return shared.matrix;
 }
 
 Matrix Weights::copy_as_f32(const StoredTensor& tensor, Backend& backend) {
   const std::vector<float> values = tensor.to_f32();
-  buffers_.push_back(backend.allocate(storage_bytes(DType::F32, std::ssize(values))));
-  const Matrix matrix = as_matrix(buffers_.back().get(), DType::F32, tensor.shape);
-  backend.upload(values, matrix);
-  return matrix;
+  const Buffer memory = backend.allocate(storage_bytes(DType::F32, std::ssize(values)));
+  buffers_.push_back(memory);
+  write_bytes(backend, std::as_bytes(std::span(values)), memory.get());
+  return as_matrix(memory.get(), DType::F32, tensor.shape);
 }
 
 }  // namespace graft

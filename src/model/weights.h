@@ -63,7 +63,7 @@ class Weights {
   std::vector<std::vector<Parameter>> parts_;
   /// Each role's module: first for those outside the blocks, then for each block.
   std::vector<std::array<int, kRoleCount>> roles_;
-  std::vector<Buffer> buffers_;
+  std::vector<std::shared_ptr<const void>> buffers_;
 };
 
 }  // namespace graft

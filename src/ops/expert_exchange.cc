@@ -19,7 +19,7 @@ void exchange_rows(Pass& pass, const Matrix& from, std::span<const Range> sent, 
   const Index row_bytes = float_bytes(from.type, from.cols);
   pass.peers->traffic.experts += (to.rows - received[group.rank].count) * row_bytes;
   if (!pass.computes()) return;
-  group.comm->wait(group.comm->all_to_all(from.data, sent, to.data, received, row_bytes));
+  group.device->wait(group.device->all_to_all(from.data, sent, to.data, received, row_bytes));
 }
 
 // Sends each row of the dispatch its token's row of `tokens`.

@@ -7,9 +7,6 @@
 namespace graft {
 namespace {
 
-// A slice's logits for a thousand tokens stay in the last-level cache.
-constexpr Index kSlice = 1536;
-
 // The logits from `first` on, as many as `logits` has columns.
 void compute_logits(Pass& pass, const Matrix& x, const Matrix& u, const Head& head,
                     const Matrix& logits, Index first) {
@@ -25,10 +22,10 @@ void compute_logits(Pass& pass, const Matrix& x, const Matrix& u, const Head& he
 template <class Body>
 void for_slices(Pass& pass, const Matrix& x, const Matrix& u, const Head& head, const Body& body) {
   const Index vocabulary = head.module.weight.value.rows;
-  for (Index first = 0; first < vocabulary; first += kSlice) {
+  for (Index first = 0; first < vocabulary; first += pass.vocabulary_slice) {
     const ArenaScope scope(pass.scratch);
     const Matrix logits =
-        pass.scratch.take(DType::F32, x.rows, std::min(kSlice, vocabulary - first));
+        pass.scratch.take(DType::F32, x.rows, std::min(pass.vocabulary_slice, vocabulary - first));
     compute_logits(pass, x, u, head, logits, first);
     body(first, logits);
   }

@@ -43,8 +43,8 @@ void write_stream(Pass& pass, const Value& x, Stream& stream);
 Value view_stream(Pass& pass, const Stream& stream, Index first, Index count);
 /// The whole stream as it is now, in the compute type.
 Value copy_stream(Pass& pass, const Stream& stream);
-/// Multiplies it in place.
-void scale_stream(Pass& pass, const Stream& stream, float factor);
+/// Multiplies it in place, also by the one f32 value of `stored_factor` if that is given.
+void scale_stream(Pass& pass, const Stream& stream, float factor, const Matrix& stored_factor = {});
 
 /// The rows of the stream that the batch asks about.
 Value select_outputs(Pass& pass, const Stream& stream);

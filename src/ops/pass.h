@@ -71,13 +71,6 @@ class Pass {
     if (backend_ != nullptr) backend_->download(from, to);
   }
 
-  /// The one value of an f32 matrix, or 1 when nothing is computed.
-  float read_factor(const Matrix& matrix) {
-    float value = 1;
-    download(matrix, {&value, 1});
-    return value;
-  }
-
   /// Memory that lasts until the backward pass, if there is one.
   Matrix take(DType type, Index rows, Index cols) {
     return (recording ? saved : scratch).take(type, rows, cols);
@@ -125,6 +118,7 @@ class Pass {
   Arena& scratch;
   Tape& tape;
   bool recording = false;
+  Index vocabulary_slice = kCpuGrain.vocabulary_slice;
   /// Null is a rank that is alone.
   Peers* peers = nullptr;
 

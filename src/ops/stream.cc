@@ -48,12 +48,16 @@ Value copy_stream(Pass& pass, const Stream& stream) {
   return read_stream(pass, stream, 0, saved_copy(pass, stream.data));
 }
 
-void scale_stream(Pass& pass, const Stream& stream, float factor) {
-  pass.run(Copy{.from = stream.data, .to = stream.data, .scale = factor});
+void scale_stream(Pass& pass, const Stream& stream, float factor, const Matrix& stored_factor) {
+  Matrix for_each_row = stored_factor;
+  for_each_row.rows = stream.data.rows;
+  for_each_row.row_stride = 0;
+  const auto scale = [factor, for_each_row](Pass& now, const Matrix& values) {
+    now.run(Copy{.from = values, .to = values, .scale = factor, .row_scales = for_each_row});
+  };
+  scale(pass, stream.data);
   if (!pass.recording || !stream.needs_gradient) return;
-  pass.tape.record([gradient = stream.gradient, factor](Pass& back) {
-    back.run(Copy{.from = gradient, .to = gradient, .scale = factor});
-  });
+  pass.tape.record([scale, gradient = stream.gradient](Pass& back) { scale(back, gradient); });
 }
 
 }  // namespace graft

@@ -13,7 +13,7 @@ void sum_in_place(Pass& pass, const Matrix& values) {
   const RankGroup& group = pass.peers->tensor;
   pass.peers->traffic.tensor += all_reduce_bytes(float_bytes(DType::F32, sums.size()), group.size);
   if (pass.computes()) {
-    group.comm->wait(group.comm->all_reduce({sums.floats(), std::size_t(sums.size())}));
+    group.device->wait(group.device->all_reduce({sums.floats(), std::size_t(sums.size())}));
   }
   if (!as_it_lies) pass.run(Copy{.from = sums, .to = values});
 }

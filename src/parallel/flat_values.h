@@ -1,6 +1,6 @@
 #pragma once
 
-#include "backend/backend.h"
+#include "backend/transfers.h"
 #include "base/range.h"
 
 // Operations on long runs of values, each a matrix of one row.
@@ -36,8 +36,8 @@ inline void clear_values(Backend& backend, const Matrix& values) {
   in_rows(values.cols, [&](const auto& as_rows) { backend.run(Fill{as_rows(values), 0}); });
 }
 
-/// For f32 values in host memory.
-inline std::span<float> host_span(const Matrix& values) {
+/// For dense f32 values.
+inline std::span<float> span_of(const Matrix& values) {
   return {values.floats(), static_cast<std::size_t>(values.cols)};
 }
 
@@ -49,6 +49,11 @@ struct Memories {
   Backend& home;
 
   bool offloads() const { return &device != &home; }
+
+  /// Memory of the home that the device copies from or to.
+  Buffer allocate_staging(Index bytes) const {
+    return offloads() ? device.transfers()->allocate_pinned(bytes) : home.allocate(bytes);
+  }
 };
 
 /// The address of what is only planned. Like a counting arena's, it is never followed.

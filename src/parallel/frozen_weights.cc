@@ -1,5 +1,7 @@
 #include "parallel/frozen_weights.h"
 
+#include "base/arithmetic.h"
+
 namespace graft {
 
 FrozenWeights::FrozenWeights(const TrainedTensors& tensors, const ModelShare& share,
@@ -53,22 +55,19 @@ Index FrozenWeights::whole_bytes(const Bundle& bundle) {
 Matrix FrozenWeights::hold_whole(LocalMatrix& local) {
   FrozenMatrix& matrix = local.matrix;
   if (!pool_) return matrix.view(no_memory().get(), nullptr);
-  const auto on_device = [this](std::span<const std::byte> bytes) {
-    return buffers_.emplace_back(memories_.device.share(bytes)).get();
-  };
   if (matrix.is_whole_rows()) {
-    const StoredTensor& rows = taken_.emplace_back(matrix.take(*pool_)).tensor;
-    Matrix view = rows.matrix();
-    view.data = on_device(rows.bytes);
-    return view;
+    return shared_.emplace_back(memories_.device, taken_.emplace_back(matrix.take(*pool_)).tensor)
+        .matrix;
   }
-  std::byte* codes = buffers_.emplace_back(allocate_host(matrix.bytes())).get();
-  const Index code_bytes = matrix.rows() * matrix.row_bytes(0);
-  for (int table = 0; table < matrix.tables(); ++table) {
-    matrix.fill(table, {0, matrix.rows()}, codes + table * code_bytes, *pool_);
-  }
-  std::byte* shared = on_device({codes, static_cast<std::size_t>(matrix.bytes())});
-  return matrix.view(shared, shared + code_bytes);
+  const Index code_bytes = round_up(matrix.rows() * matrix.row_bytes(0), sizeof(float));
+  const Index bytes = code_bytes + matrix.rows() * matrix.row_bytes(1);
+  const Buffer memory = buffers_.emplace_back(memories_.device.allocate(bytes));
+  fill_from_host(memories_.device, memory.get(), bytes, [&](std::byte* codes) {
+    for (int table = 0; table < matrix.tables(); ++table) {
+      matrix.fill(table, {0, matrix.rows()}, codes + table * code_bytes, *pool_);
+    }
+  });
+  return matrix.view(memory.get(), memory.get() + code_bytes);
 }
 
 void FrozenWeights::bind_matrices(Bundle& bundle, std::byte* address) {

@@ -3,6 +3,7 @@
 #include <deque>
 #include <vector>
 
+#include "backend/shared_tensor.h"
 #include "model/weights.h"
 #include "parallel/flat_values.h"
 #include "parallel/shard_layout.h"
@@ -46,6 +47,7 @@ class FrozenWeights {
   Index vector_bytes_ = 0;
   std::vector<Buffer> buffers_;
   std::deque<QuantizedTensor> taken_;
+  std::vector<SharedTensor> shared_;
 };
 
 }  // namespace graft

@@ -69,7 +69,7 @@ GradientFlow::GradientFlow(const ShardLayout& layout, const Mesh& mesh, Memories
     };
     make_room(shared_, shared_length(bundle, tensor_));
     if (!layout.in_place) make_room(slots_[slot_of(index)], bundle.length);
-    if (memories.offloads()) make_room(device_slots_[std::min(index, 1)], bundle.length);
+    if (memories.offloads()) make_room(device_slots_[slot_of(index)], bundle.length);
   }
 }
 
@@ -86,8 +86,8 @@ Index GradientFlow::home_bytes() const {
 }
 
 Index GradientFlow::device_bytes() const {
-  return float_bytes(DType::F32,
-                     device_slots_[0].length + device_slots_[1].length + shared_.length);
+  return float_bytes(DType::F32, device_slots_[0].length + device_slots_[1].length +
+                                     device_slots_[2].length + shared_.length);
 }
 
 void GradientFlow::count_traffic(Index passes, Traffic& traffic) const {
@@ -109,7 +109,10 @@ void GradientFlow::allocate(const Matrix& gradient) {
   const auto allocate = [](Backend& backend, Slot& slot) {
     if (slot.length > 0) slot.memory = backend.allocate(float_bytes(DType::F32, slot.length));
   };
-  for (Slot& slot : slots_) allocate(memories_.home, slot);
+  for (Slot& slot : slots_) {
+    if (slot.length > 0)
+      slot.memory = memories_.allocate_staging(float_bytes(DType::F32, slot.length));
+  }
   for (Slot& slot : device_slots_) allocate(memories_.device, slot);
   allocate(memories_.device, shared_);
   for (Reducer* reducer : {&shards_, &replicas_, &tied_}) reducer->allocate();
@@ -123,12 +126,13 @@ Matrix GradientFlow::at_home(int bundle) const {
 
 Matrix GradientFlow::on_device(int bundle) const {
   if (!memories_.offloads()) return at_home(bundle);
-  return flat(device_slots_[std::min(bundle, 1)].memory.get(), DType::F32,
+  return flat(device_slots_[slot_of(bundle)].memory.get(), DType::F32,
               layout_.bundles[bundle].length);
 }
 
 void GradientFlow::open(int bundle) {
   if (layout_.in_place || (bundle == 0 && std::exchange(outer_is_open_, true))) return;
+  if (arriving_ && slot_of(arriving_->bundle) == slot_of(bundle)) finish_arriving();
   if (scattering_ && slot_of(scattering_->bundle) == slot_of(bundle)) finish_scattering();
   clear_values(memories_.device, on_device(bundle));
 }
@@ -137,9 +141,26 @@ void GradientFlow::close(int bundle, bool last_pass) {
   const Bundle& tensors = layout_.bundles[bundle];
   if (tensors.trained.empty() || (layout_.in_place && !last_pass)) return;
   sum_over_holders(bundle);
+  if (!memories_.offloads()) return scatter(bundle, last_pass);
+  // The copy runs beside the next block's work.
+  finish_arriving();
+  arriving_ = {bundle, last_pass};
+  copy_ = memories_.device.transfers()->start_download(
+      on_device(bundle).data, std::as_writable_bytes(span_of(at_home(bundle))));
+}
+
+void GradientFlow::finish_arriving() {
+  if (!arriving_) return;
+  const auto [bundle, last_pass] = *arriving_;
+  arriving_.reset();
+  memories_.device.transfers()->wait(copy_);
+  scatter(bundle, last_pass);
+}
+
+void GradientFlow::scatter(int bundle, bool last_pass) {
+  const Bundle& tensors = layout_.bundles[bundle];
   finish_scattering();
   const Matrix sums = at_home(bundle);
-  if (memories_.offloads()) memories_.device.download(on_device(bundle), host_span(sums));
   if (const LocalTensor* tied = bundle == 0 ? tied_tensor() : nullptr) {
     const Matrix both = slice(sums, {tied->offset, tied->cut.size()});
     tied_.start(both);
@@ -164,7 +185,7 @@ void GradientFlow::sum_over_holders(int bundle) {
   for_shared_runs(tensors, tensor_, [&](Range run, Range place) {
     copy_values(device, slice(own, run), slice(sums, place));
   });
-  tensor_.comm->wait(tensor_.comm->all_reduce(host_span(sums)));
+  tensor_.device->wait(tensor_.device->all_reduce(span_of(sums)));
   for_shared_runs(tensors, tensor_, [&](Range run, Range place) {
     copy_values(device, slice(sums, place), slice(own, run));
   });
@@ -184,6 +205,7 @@ void GradientFlow::start_replicas(int bundle) {
 void GradientFlow::finish_step() {
   close(0, true);
   outer_is_open_ = false;
+  finish_arriving();
   finish_scattering();
   const RankGroup& replicas = layout_.spread.replicas;
   if (replicas.alone()) return;

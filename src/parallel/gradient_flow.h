@@ -48,6 +48,8 @@ class GradientFlow {
   Matrix at_home(int bundle) const;
   const LocalTensor* tied_tensor() const;
   void sum_over_holders(int bundle);
+  void finish_arriving();
+  void scatter(int bundle, bool last_pass);
   void finish_scattering();
   void start_replicas(int bundle);
 
@@ -57,12 +59,15 @@ class GradientFlow {
   Memories memories_;
   Matrix gradient_{no_memory().get()};
   std::array<Slot, 3> slots_;
-  std::array<Slot, 2> device_slots_;
+  std::array<Slot, 3> device_slots_;
   /// Has room for every rank's runs that several hold.
   Slot shared_;
   Reducer shards_;
   Reducer replicas_;
   Reducer tied_;
+  /// On its way from a device that the shards are not on.
+  std::optional<Scattering> arriving_;
+  Transfers::Ticket copy_ = 0;
   std::optional<Scattering> scattering_;
   bool outer_is_open_ = false;
   std::vector<Ticket> tickets_;

@@ -45,4 +45,22 @@ Mesh::Mesh(const RankLayout& ranks, const RankGroup& world)
   if (is_end) ends = {stages.rank == 0 ? 0 : 1, 2, comm};
 }
 
+void Mesh::connect_gpus(Backend& backend, bool shards_stay_on_host) {
+  const auto connect = [&](RankGroup& group, Pattern pattern = Pattern::All) {
+    if (group.alone()) return;
+    group.device =
+        communicators_.emplace_back(graft::connect_gpus(group, backend, pattern, *gpu_bytes_))
+            .get();
+  };
+  connect(tensor);
+  connect(experts);
+  connect(stages, Pattern::Neighbours);
+  if (shards_stay_on_host) return;
+  for (RankGroup* group : {&ends, &weights.shards, &weights.replicas, &expert_weights.shards,
+                           &expert_weights.replicas}) {
+    connect(*group);
+    group->comm = group->device;
+  }
+}
+
 }  // namespace graft

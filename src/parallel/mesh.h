@@ -4,7 +4,7 @@
 #include <string>
 #include <vector>
 
-#include "comm/communicator.h"
+#include "comm/gpu_links.h"
 
 namespace graft {
 
@@ -39,6 +39,12 @@ struct Mesh {
   /// Waits for all ranks, unless `world` has no communicator.
   Mesh(const RankLayout& ranks, const RankGroup& world);
 
+  /// Gives the groups communicators for a GPU's memory, and waits for all ranks. The groups that
+  /// move shards use nothing else from then on, unless those stay on the host.
+  void connect_gpus(Backend& backend, bool shards_stay_on_host);
+  /// What those have received.
+  Index gpu_bytes() const { return *gpu_bytes_; }
+
   RankLayout layout;
   /// It is the first rank, which writes the result.
   bool leads = true;
@@ -53,6 +59,7 @@ struct Mesh {
 
  private:
   std::vector<std::shared_ptr<Communicator>> communicators_;
+  std::shared_ptr<Index> gpu_bytes_ = std::make_shared<Index>();
 };
 
 }  // namespace graft

@@ -29,13 +29,16 @@ void PassPipeline::train(std::span<const Batch> batches, std::size_t count,
   for (std::size_t pass = 0; pass < count + ahead && goes_on; ++pass) {
     Decoder& decoder = decoder_of(pass);
     if (pass < batches.size()) {
-      goes_on = on_forward(pass, decoder.forward(batches[pass], settings), decoder);
+      decoder.forward(batches[pass], settings);
     } else if (pass < count) {
       decoder.forward(filler_, for_nothing);
     }
-    if (pass < ahead) continue;
-    weights_.set_last_pass(pass - ahead + 1 == count);
-    decoder_of(pass - ahead).backward();
+    if (pass >= ahead) {
+      weights_.set_last_pass(pass - ahead + 1 == count);
+      decoder_of(pass - ahead).backward();
+    }
+    // Only now, so that a GPU has the backward pass to work on while the host waits.
+    if (pass < batches.size()) goes_on = on_forward(pass, decoder.results(), decoder);
   }
   finish_sends();
   weights_.finish_step();

@@ -135,8 +135,9 @@ void RankWeights::load_frozen(int threads, Reporter& reporter) {
     for (int index = 0; index < std::ssize(layout.bundles); ++index) {
       const Bundle& bundle = layout.bundles[index];
       if (!layout.in_place) {
-        frozen_.read_shard(bundle, bundle.frozen_bytes[layout.spread.shards.rank],
-                           spread.frozen_shard.get() + bundle.frozen_shard_offset);
+        const Range own = bundle.frozen_bytes[layout.spread.shards.rank];
+        fill_from_host(memories_.home, spread.frozen_shard.get() + bundle.frozen_shard_offset,
+                       own.count, [&](std::byte* to) { frozen_.read_shard(bundle, own, to); });
       }
       bind_bundle(spread, index);
       tensors_.model().release_files();

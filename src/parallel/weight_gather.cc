@@ -11,13 +11,13 @@ WeightGather::WeightGather(const ShardLayout& layout, Memories memories,
   const bool own_slots = settings.keeps_blocks || !settings.limits_gathers;
   slots_.resize(own_slots ? layout.bundles.size()
                           : std::min<std::size_t>(layout.bundles.size(), 3));
-  device_slots_.resize(memories.offloads() ? 2 : 0);
+  device_slots_.resize(memories.offloads() ? 3 : 0);
   for (int bundle = 0; bundle < std::ssize(layout.bundles); ++bundle) {
     const auto make_room = [&](Slot& slot) {
       slot.bytes = std::max(slot.bytes, layout.bundles[bundle].gathered_bytes);
     };
     make_room(slots_[slot_of(bundle)]);
-    if (memories.offloads()) make_room(device_slots_[std::min(bundle, 1)]);
+    if (memories.offloads()) make_room(device_slots_[device_slot_of(bundle)]);
   }
 }
 
@@ -32,7 +32,9 @@ Index WeightGather::slot_bytes() const {
 }
 
 Index WeightGather::device_bytes() const {
-  return device_slots_.empty() ? 0 : device_slots_[0].bytes + device_slots_[1].bytes;
+  Index bytes = 0;
+  for (const Slot& slot : device_slots_) bytes += slot.bytes;
+  return bytes;
 }
 
 Index WeightGather::received_bytes(Index passes) const {
@@ -58,12 +60,12 @@ Index WeightGather::received_bytes(Index passes) const {
 void WeightGather::allocate(const std::byte* frozen, const Matrix& values) {
   frozen_ = frozen;
   values_ = values;
-  for (Slot& slot : slots_) slot.memory = memories_.home.allocate(slot.bytes);
+  for (Slot& slot : slots_) slot.memory = memories_.allocate_staging(slot.bytes);
   for (Slot& slot : device_slots_) slot.memory = memories_.device.allocate(slot.bytes);
 }
 
 std::byte* WeightGather::address(int bundle) const {
-  return (memories_.offloads() ? device_slots_[std::min(bundle, 1)] : slots_[slot_of(bundle)])
+  return (memories_.offloads() ? device_slots_[device_slot_of(bundle)] : slots_[slot_of(bundle)])
       .memory.get();
 }
 
@@ -77,13 +79,24 @@ void WeightGather::acquire(int bundle, int direction) {
     if (next > 0 && next < std::ssize(layout_.bundles)) start(next);
   }
   finish(slots_[slot_of(bundle)]);
-  if (memories_.offloads()) upload(bundle);
+  if (!memories_.offloads()) return;
+  upload(bundle);
+  memories_.device.transfers()->hold_operations_for(device_slots_[device_slot_of(bundle)].copy);
+  // The next block's copy runs beside this block's work.
+  if (const int next = bundle + direction;
+      bundle > 0 && next > 0 && next < std::ssize(layout_.bundles)) {
+    finish(slots_[slot_of(next)]);
+    upload(next);
+  }
 }
 
 void WeightGather::start(int bundle) {
   const Bundle& tensors = layout_.bundles[bundle];
   const RankGroup& group = layout_.spread.shards;
   Slot& slot = slots_[slot_of(bundle)];
+  if (slot.copy != 0 && (slot.bundle != bundle || !slot.has_values)) {
+    memories_.device.transfers()->wait(std::exchange(slot.copy, 0));
+  }
   if (slot.bundle != bundle) {
     finish(slot);
     slot.bundle = bundle;
@@ -119,11 +132,12 @@ void WeightGather::finish(Slot& slot) const {
 }
 
 void WeightGather::upload(int bundle) {
-  Slot& slot = device_slots_[std::min(bundle, 1)];
+  Slot& slot = device_slots_[device_slot_of(bundle)];
   if (slot.bundle == bundle && slot.has_values) return;
-  const Index words = layout_.bundles[bundle].gathered_bytes / float_bytes(DType::F32, 1);
-  memories_.device.upload(host_span(flat(slots_[slot_of(bundle)].memory.get(), DType::F32, words)),
-                          flat(slot.memory.get(), DType::F32, words));
+  Slot& source = slots_[slot_of(bundle)];
+  const auto bytes = static_cast<std::size_t>(layout_.bundles[bundle].gathered_bytes);
+  source.copy = slot.copy =
+      memories_.device.transfers()->start_upload({source.memory.get(), bytes}, slot.memory.get());
   slot.bundle = bundle;
   slot.has_values = true;
 }

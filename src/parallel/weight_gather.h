@@ -44,9 +44,12 @@ class WeightGather {
     int bundle = -1;
     bool has_values = false;
     std::vector<Ticket> tickets;
+    /// To the device, from this slot or into it.
+    Transfers::Ticket copy = 0;
   };
 
   std::size_t slot_of(int bundle) const;
+  static std::size_t device_slot_of(int bundle) { return bundle == 0 ? 0 : 1 + bundle % 2; }
   void start(int bundle);
   void start_values(const Bundle& bundle, Slot& slot);
   void finish(Slot& slot) const;

@@ -4,7 +4,6 @@
 #include <numeric>
 
 #include "api/runtime.h"
-#include "base/machine.h"
 #include "base/units.h"
 #include "lora/targets.h"
 
@@ -90,22 +89,32 @@ Capacity plan_capacity(const ServerOptions& options, const Checkpoint& model,
   const ModelSpec& spec = model.spec();
   const Index max_length = wanted_length(options, spec);
 
-  const Index limit = options.memory_limit.value_or(available_memory());
-  const Index fixed = kProgramBytes + model.weight_bytes() +
+  // A GPU has the weights by now. Mapped files do not count as used.
+  const bool on_gpu = backend.transfers() != nullptr;
+  const Index limit =
+      options.memory_limit.value_or(backend.free_memory() + (on_gpu ? model.weight_bytes() : 0));
+  const Index fixed = (on_gpu ? 0 : kProgramBytes) + model.weight_bytes() +
                       step_bytes(spec, weights, backend, options.max_num_seqs);
   if (options.memory_limit && fixed >= limit) {
     fail_input("the weights and a step need {}, which is more than --memory-limit",
                format_bytes_rounded_up(fixed));
   }
+  if (on_gpu && fixed >= limit) {
+    fail_input(
+        "the weights and a step need {}, and the GPU has {} for them; use --quantize, a lower "
+        "--max-num-seqs, or --device cpu",
+        format_bytes_rounded_up(fixed), format_bytes(limit));
+  }
   // Mapped weights that do not fit are read again from the disk, which is slow but works.
-  Index left = options.memory_limit ? limit - fixed : std::max(limit - fixed, limit / 4);
+  const bool takes_all = options.memory_limit || on_gpu;
+  Index left = takes_all ? limit - fixed : std::max(limit - fixed, limit / 4);
   const PagedCache::Costs costs = PagedCache::costs(spec, backend);
   const Index one_sequence = pages_for(max_length) * costs.page + costs.state;
   Capacity capacity = plan_slots_within(options, model, pinned, left - one_sequence);
   capacity.max_length = max_length;
   check_pool_fits(capacity.layout, capacity.slots, left);
   left -= capacity.slots * capacity.layout.bytes();
-  if (!options.memory_limit) left /= 2;
+  if (!takes_all) left /= 2;
 
   capacity.limits = share_cache(costs, left, options.max_num_seqs, capacity.max_length);
   const Index tokens = capacity.limits.pages * kPageTokens;

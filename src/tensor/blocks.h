@@ -24,7 +24,7 @@ struct Half {
   Bytes<2> bytes;
 
   static Half of(float value) { return std::bit_cast<Half>(f32_to_f16(value)); }
-  float get() const { return f16_to_f32(std::bit_cast<std::uint16_t>(bytes)); }
+  constexpr float get() const { return f16_to_f32(bytes[0] | bytes[1] << 8); }
 };
 
 /// Fields of `Bits` bits. The lowest bits of `Run` bytes hold `Run` consecutive fields, the next
@@ -38,7 +38,9 @@ struct Fields {
   static constexpr int byte_of(int i) { return i / (Run * 8 / Bits) * Run + i % Run; }
   static constexpr int shift_of(int i) { return i / Run % (8 / Bits) * Bits; }
 
-  int operator[](int i) const { return (bytes[byte_of(i)] >> shift_of(i)) & ((1 << Bits) - 1); }
+  constexpr int operator[](int i) const {
+    return (bytes[byte_of(i)] >> shift_of(i)) & ((1 << Bits) - 1);
+  }
   /// Stores the lowest bits of `value` in a field that is still zero.
   void put(int i, int value) { bytes[byte_of(i)] |= (value & ((1 << Bits) - 1)) << shift_of(i); }
   /// The same for every field, from bit `first_bit` of each value on.
@@ -75,14 +77,14 @@ struct Q8Zero : Layout<DType::Q8_0, 32, -128, 127> {
   /// Not ranks, but the codes themselves.
   Bytes<32> codes;
 
-  float scale(int /*group*/) const { return unit.get(); }
+  constexpr float scale(int /*group*/) const { return unit.get(); }
 };
 
 struct Q4Zero : Layout<DType::Q4_0, 32, -8, 7> {
   Half unit;
   Fields<32, 4, 16> low;
 
-  float scale(int /*group*/) const { return unit.get(); }
+  constexpr float scale(int /*group*/) const { return unit.get(); }
 };
 
 struct Q4One : Layout<DType::Q4_1, 32, 0, 15> {
@@ -90,8 +92,8 @@ struct Q4One : Layout<DType::Q4_1, 32, 0, 15> {
   Half shift_unit;
   Fields<32, 4, 16> low;
 
-  float scale(int /*group*/) const { return unit.get(); }
-  float shift(int /*group*/) const { return shift_unit.get(); }
+  constexpr float scale(int /*group*/) const { return unit.get(); }
+  constexpr float shift(int /*group*/) const { return shift_unit.get(); }
 };
 
 struct Q5Zero : Layout<DType::Q5_0, 32, -16, 15> {
@@ -99,7 +101,7 @@ struct Q5Zero : Layout<DType::Q5_0, 32, -16, 15> {
   Fields<32, 1, 1> high;
   Fields<32, 4, 16> low;
 
-  float scale(int /*group*/) const { return unit.get(); }
+  constexpr float scale(int /*group*/) const { return unit.get(); }
 };
 
 struct Q5One : Layout<DType::Q5_1, 32, 0, 31> {
@@ -108,8 +110,8 @@ struct Q5One : Layout<DType::Q5_1, 32, 0, 31> {
   Fields<32, 1, 1> high;
   Fields<32, 4, 16> low;
 
-  float scale(int /*group*/) const { return unit.get(); }
-  float shift(int /*group*/) const { return shift_unit.get(); }
+  constexpr float scale(int /*group*/) const { return unit.get(); }
+  constexpr float shift(int /*group*/) const { return shift_unit.get(); }
 };
 
 // In the blocks of 256 values, a group's scale is a multiple of `unit`. `kMultiples` is the
@@ -124,8 +126,10 @@ struct Q2K : Layout<DType::Q2_K, 16, 0, 3> {
   Half unit;
   Half shift_unit;
 
-  float scale(int group) const { return unit.get() * static_cast<float>(multiples[group]); }
-  float shift(int group) const {
+  constexpr float scale(int group) const {
+    return unit.get() * static_cast<float>(multiples[group]);
+  }
+  constexpr float shift(int group) const {
     return -(shift_unit.get() * static_cast<float>(multiples[kGroups + group]));
   }
   void put_multiple(int group, int multiple) { multiples.put(group, multiple); }
@@ -141,7 +145,7 @@ struct Q3K : Layout<DType::Q3_K, 16, -4, 3> {
   Fields<16, 2, 4> high_multiples;
   Half unit;
 
-  float scale(int group) const {
+  constexpr float scale(int group) const {
     return unit.get() * static_cast<float>(low_multiples[group] + 16 * high_multiples[group] - 32);
   }
   void put_multiple(int group, int multiple) {
@@ -155,7 +159,7 @@ struct Q3K : Layout<DType::Q3_K, 16, -4, 3> {
 struct SixBitPairs {
   Bytes<12> bytes;
 
-  int get(int kind, int group) const {
+  constexpr int get(int kind, int group) const {
     const int own = bytes[4 * kind + group % 4];
     if (group < 4) return own & 63;
     return ((bytes[4 + group] >> (4 * kind)) & 15) + 16 * (own >> 6);
@@ -174,8 +178,10 @@ struct SixBitLayout : Layout<Type, 32, 0, Most> {
   Half shift_unit;
   SixBitPairs multiples;
 
-  float scale(int group) const { return unit.get() * static_cast<float>(multiples.get(0, group)); }
-  float shift(int group) const {
+  constexpr float scale(int group) const {
+    return unit.get() * static_cast<float>(multiples.get(0, group));
+  }
+  constexpr float shift(int group) const {
     return -(shift_unit.get() * static_cast<float>(multiples.get(1, group)));
   }
   void put_multiple(int group, int multiple) { multiples.put(0, group, multiple); }
@@ -199,7 +205,7 @@ struct Q6K : Layout<DType::Q6_K, 16, -32, 31> {
   Bytes<16> multiples;
   Half unit;
 
-  float scale(int group) const {
+  constexpr float scale(int group) const {
     return unit.get() * static_cast<float>(static_cast<std::int8_t>(multiples[group]));
   }
   void put_multiple(int group, int multiple) { multiples[group] = multiple; }
@@ -211,7 +217,7 @@ struct Iq4Nl : Layout<DType::IQ4_NL, 32, -127, 113> {
   Half unit;
   Fields<32, 4, 16> low;
 
-  float scale(int /*group*/) const { return unit.get(); }
+  constexpr float scale(int /*group*/) const { return unit.get(); }
 };
 
 struct Iq4Xs : Layout<DType::IQ4_XS, 32, -127, 113> {
@@ -223,7 +229,7 @@ struct Iq4Xs : Layout<DType::IQ4_XS, 32, -127, 113> {
   Fields<8, 4, 1> low_multiples;
   Fields<256, 4, 16> low;
 
-  float scale(int group) const {
+  constexpr float scale(int group) const {
     return unit.get() * static_cast<float>(low_multiples[group] + 16 * high_multiples[group] - 32);
   }
   void put_multiple(int group, int multiple) {
@@ -239,7 +245,7 @@ struct MxFp4 : Layout<DType::MXFP4, 32, -12, 12> {
   Fields<32, 4, 16> low;
 
   /// 2^(exponent - 128). The two smallest are subnormal.
-  float scale(int /*group*/) const {
+  constexpr float scale(int /*group*/) const {
     return std::bit_cast<float>(exponent < 2 ? 1U << (21 + exponent) : (exponent - 1U) << 23);
   }
 };
@@ -250,7 +256,7 @@ template <class Block>
 concept HasHighBits = requires(Block block) { block.high; };
 
 template <class Block>
-int code_at(const Block& block, int i) {
+constexpr int code_at(const Block& block, int i) {
   if constexpr (Block::kType == DType::Q8_0) {
     return static_cast<std::int8_t>(block.codes[i]);
   } else if constexpr (HasLevels<Block>) {
@@ -267,9 +273,9 @@ struct Tag {
   static_assert(sizeof(Block) == block_size(Block::kType).bytes && alignof(Block) == 1);
 };
 
-/// Calls `body(Tag<Block>())` with the layout of `type`.
+/// Calls `body(Tag<Block>())` with the layout of `type`, which has one.
 template <class Body>
-auto with_layout(DType type, const Body& body) {
+constexpr auto visit_layout(DType type, const Body& body) {
   switch (type) {
     case DType::Q8_0:
       return body(Tag<Q8Zero>());
@@ -296,9 +302,16 @@ auto with_layout(DType type, const Body& body) {
     case DType::IQ4_XS:
       return body(Tag<Iq4Xs>());
     default:
-      ensure(type == DType::MXFP4, "a type whose blocks hold their own scales");
       return body(Tag<MxFp4>());
   }
+}
+
+/// The same, after a check that it has.
+template <class Body>
+auto with_layout(DType type, const Body& body) {
+  ensure(is_quantized(type) && is_self_contained(type),
+         "a type whose blocks hold their own scales");
+  return visit_layout(type, body);
 }
 
 }  // namespace graft::blocks

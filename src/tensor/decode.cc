@@ -1,7 +1,6 @@
 #include "tensor/decode.h"
 
 #include <algorithm>
-#include <limits>
 
 #include "tensor/blocks.h"
 #include "tensor/scales.h"
@@ -34,15 +33,8 @@ void decode_from(DType type, const std::byte* stored, Index position, std::span<
   });
 }
 
-// E4M3 has no infinity, and one NaN of each sign. Otherwise it is f16 with another bias.
-float fp8_to_f32(unsigned code) {
-  if ((code & 0x7f) == 0x7f) return std::numeric_limits<float>::quiet_NaN();
-  return 256 * f16_to_f32(static_cast<std::uint16_t>((code & 0x80) << 8 | (code & 0x7f) << 7));
-}
-
 float unscaled(const Matrix& matrix, Index position) {
-  if (matrix.type == DType::FP8)
-    return fp8_to_f32(std::to_integer<unsigned>(matrix.data[position]));
+  if (matrix.type == DType::FP8) return e4m3_to_f32(matrix.data[position]);
   const auto pair = std::to_integer<unsigned>(matrix.data[position / 2]);
   if (matrix.type == DType::FP4) return kFp4Levels[position % 2 == 0 ? pair & 15 : pair >> 4];
   return kNf4Levels[position % 2 == 0 ? pair >> 4 : pair & 15];

@@ -16,15 +16,6 @@ std::string_view dtype_name(DType type) {
   return kNames.at(static_cast<std::size_t>(type));
 }
 
-float f16_to_f32(std::uint16_t bits) {
-  const std::uint32_t sign = std::uint32_t{bits & 0x8000U} << 16;
-  const std::uint32_t rest = std::uint32_t{bits & 0x7fffU} << 13;
-  if ((bits & 0x7c00) == 0x7c00) return std::bit_cast<float>(sign | 0x7f800000 | rest);
-  // The product moves the exponent's bias from 15 to 127, and normalises subnormals.
-  const float magnitude = std::bit_cast<float>(rest) * 0x1p112F;
-  return std::bit_cast<float>(sign | std::bit_cast<std::uint32_t>(magnitude));
-}
-
 std::uint16_t f32_to_f16(float value) {
   const auto bits = std::bit_cast<std::uint32_t>(value);
   const std::uint32_t sign = (bits >> 16) & 0x8000;

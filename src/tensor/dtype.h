@@ -103,7 +103,7 @@ constexpr std::int64_t storage_bytes(DType type, std::int64_t elements) {
   return (elements + block.values - 1) / block.values * block.bytes;
 }
 
-inline float bf16_to_f32(std::uint16_t bits) {
+constexpr float bf16_to_f32(std::uint16_t bits) {
   return std::bit_cast<float>(std::uint32_t{bits} << 16);
 }
 
@@ -114,7 +114,14 @@ inline std::uint16_t f32_to_bf16(float value) {
   return static_cast<std::uint16_t>((bits + 0x7fff + ((bits >> 16) & 1)) >> 16);
 }
 
-float f16_to_f32(std::uint16_t bits);
+constexpr float f16_to_f32(std::uint16_t bits) {
+  const std::uint32_t sign = std::uint32_t{bits & 0x8000U} << 16;
+  const std::uint32_t rest = std::uint32_t{bits & 0x7fffU} << 13;
+  if ((bits & 0x7c00) == 0x7c00) return std::bit_cast<float>(sign | 0x7f800000 | rest);
+  // The product moves the exponent's bias from 15 to 127, and normalises subnormals.
+  const float magnitude = std::bit_cast<float>(rest) * 0x1p112F;
+  return std::bit_cast<float>(sign | std::bit_cast<std::uint32_t>(magnitude));
+}
 
 /// Rounds to nearest even; overflows to infinity.
 std::uint16_t f32_to_f16(float value);

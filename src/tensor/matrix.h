@@ -13,7 +13,7 @@ struct Scales;
 
 /// A two-dimensional view of a backend's memory. One of its strides is 1. A default one means
 /// "absent" wherever an argument is optional. The data need not be aligned: files are used in
-/// place.
+/// place. What is `constexpr` here and in the operations, a GPU's kernels may call.
 struct Matrix {
   std::byte* data = nullptr;
   DType type = DType::F32;
@@ -28,41 +28,49 @@ struct Matrix {
   /// For the types that are not self-contained.
   const Scales* scales = nullptr;
 
-  static Matrix dense(void* data, DType type, Index rows, Index cols) {
-    return {static_cast<std::byte*>(data), type, rows, cols, cols, 1};
+  static constexpr Matrix dense(std::byte* data, DType type, Index rows, Index cols) {
+    return {data, type, rows, cols, cols, 1};
+  }
+  template <class Value>
+  static Matrix dense(Value* data, DType type, Index rows, Index cols) {
+    return dense(static_cast<std::byte*>(static_cast<void*>(data)), type, rows, cols);
   }
 
-  explicit operator bool() const { return data != nullptr; }
-  bool row_major() const { return col_stride == 1; }
-  Index size() const { return rows * cols; }
+  constexpr explicit operator bool() const { return data != nullptr; }
+  constexpr bool row_major() const { return col_stride == 1; }
+  constexpr Index size() const { return rows * cols; }
 
   /// How many values lie between `data` and this one.
-  Index position(Index row, Index col = 0) const {
+  constexpr Index position(Index row, Index col = 0) const {
     return offset + row * row_stride + col * col_stride;
   }
 
   /// Only for floats: a quantised value has no address.
-  std::byte* at(Index row, Index col = 0) const {
+  constexpr std::byte* at(Index row, Index col = 0) const {
     return data + float_bytes(type, row * row_stride + col * col_stride);
   }
 
   /// The start of a row of an f32 matrix that we allocated ourselves.
   float* floats(Index row = 0) const { return reinterpret_cast<float*>(at(row)); }
 
-  Matrix transposed() const {
+  constexpr Matrix transposed() const {
     return {data, type, cols, rows, col_stride, row_stride, offset, scales};
   }
 
   /// Slices of an absent matrix are absent.
-  Matrix block(Index row, Index row_count, Index col, Index col_count) const {
+  constexpr Matrix block(Index row, Index row_count, Index col, Index col_count) const {
     if (data == nullptr) return {};
     if (is_quantized(type)) {
       return {data, type, row_count, col_count, row_stride, col_stride, position(row, col), scales};
     }
     return {at(row, col), type, row_count, col_count, row_stride, col_stride};
   }
-  Matrix row_range(Index first, Index count) const { return block(first, count, 0, cols); }
-  Matrix col_range(Index first, Index count) const { return block(0, rows, first, count); }
+  constexpr Matrix row_range(Index first, Index count) const {
+    return block(first, count, 0, cols);
+  }
+  constexpr Matrix col_range(Index first, Index count) const {
+    return block(0, rows, first, count);
+  }
 };
 
 /// A weight, or a factor of an adapter.

@@ -3,6 +3,7 @@
 #include <algorithm>
 #include <array>
 #include <cstring>
+#include <limits>
 
 #include "tensor/stored_tensor.h"
 
@@ -33,12 +34,19 @@ inline constexpr std::array<float, 16> kFp4Levels = {0.0F,  0.5F,  1.0F,  1.5F, 
 inline constexpr Index kFp4Tile = 32;
 
 /// 2^(exponent - 127). E8M0 has no zero, and its largest byte is NaN.
-inline float e8m0_to_f32(std::byte exponent) {
+constexpr float e8m0_to_f32(std::byte exponent) {
   const auto bits = std::to_integer<std::uint32_t>(exponent);
   return std::bit_cast<float>(bits << 23 | (bits == 0 || bits == 255 ? 1U << 22 : 0U));
 }
 
-/// The factors of an FP8, NF4 or FP4 tensor, in host memory that something else owns. The tensor is
+/// E4M3 has no infinity, and one NaN of each sign. Otherwise it is f16 with another bias.
+constexpr float e4m3_to_f32(std::byte value) {
+  const auto code = std::to_integer<unsigned>(value);
+  if ((code & 0x7f) == 0x7f) return std::numeric_limits<float>::quiet_NaN();
+  return 256 * f16_to_f32(static_cast<std::uint16_t>((code & 0x80) << 8 | (code & 0x7f) << 7));
+}
+
+/// The factors of an FP8, NF4 or FP4 tensor, in memory that something else owns. The tensor is
 /// cut into tiles, the last of which may be cut short, and each has one factor.
 struct Scales {
   /// NF4 ignores rows: it takes the whole tensor for one. Its tiles hold whole bytes.
@@ -74,11 +82,11 @@ void repack_as_mxfp4(const StoredTensor& tensor, Index first_row, Index rows, st
 /// Walks consecutive values of a tensor, one stretch with a common scale at a time.
 class Stretches {
  public:
-  Stretches(const Scales& scales, Index position, Index count)
+  constexpr Stretches(const Scales& scales, Index position, Index count)
       : scales_(scales), position_(scales.origin + position), count_(count) {}
 
   /// Moves to the first stretch, or the next. False if there is none.
-  bool next() {
+  constexpr bool next() {
     first_ = end_;
     if (first_ == count_) return false;
     Index tile_end = first_ + scales_.tile_cols;
@@ -98,8 +106,9 @@ class Stretches {
   }
 
   /// Counted from `position`.
-  Index first() const { return first_; }
-  Index end() const { return end_; }
+  constexpr Index first() const { return first_; }
+  constexpr Index end() const { return end_; }
+  constexpr Index tile() const { return tile_; }
 
   float scale() const {
     if (scales_.exponents != nullptr) return e8m0_to_f32(scales_.exponents[tile_]);
@@ -110,15 +119,16 @@ class Stretches {
     return float_at(DType::F32, scales_.levels, code) * factor + scales_.shift;
   }
 
- private:
   /// A division takes longer than decoding a tile, and most divisors are powers of two.
-  static Index quotient(Index value, Index divisor) {
+  static constexpr Index quotient(Index value, Index divisor) {
     if ((divisor & (divisor - 1)) == 0) {
-      return value >> std::countr_zero(static_cast<std::uint64_t>(divisor));
+      // A float's exponent is the logarithm. nvcc has no countr_zero for a GPU.
+      return value >> ((std::bit_cast<std::uint32_t>(static_cast<float>(divisor)) >> 23) - 127);
     }
     return value < divisor ? 0 : value / divisor;
   }
 
+ private:
   static float float_at(DType type, const std::byte* values, Index index) {
     const std::byte* stored = values + float_bytes(type, index);
     if (type == DType::F32) {

@@ -83,9 +83,6 @@ void announce_ranks(const World& world, const TrainOptions& options, const RankL
     reporter.notice(fmt::format("{} ranks: {}", layout.ranks, layout.description()));
   }
   warn_of_layout(options.parallel, layout, reporter);
-  if (options.parallel.memory.offload_to_cpu) {
-    reporter.warning("--offload-to-cpu has nothing to move, since the device is the CPU");
-  }
   if (const std::int64_t step_rows = std::min(options.batch_size, rows);
       step_rows < layout.data()) {
     reporter.warning(

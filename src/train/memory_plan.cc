@@ -134,11 +134,16 @@ MemoryPlan MemoryPlanner::fitting(const MemoryNeeds& needs) const {
                 ? "; --method lora needs far less"
                 : "; --quantize q4_k, a quantised GGUF file or a lower --rank needs less";
   }
+  if (needs.on_gpu) {
+    ways += needs.offloads ? ". Or use --device cpu"
+                           : ". Or use --offload-to-cpu, more --ranks, or --device cpu";
+  }
   fail_input(
-      "this run needs {} of memory, of which {} for weights and optimizer state and {} for "
+      "this run needs {} of {}memory, of which {} for weights and optimizer state and {} for "
       "activations, but has {}. {}",
-      format_bytes_rounded_up(plan.total_bytes), format_bytes(needs.fixed_bytes),
-      format_bytes(needs.passes_in_flight * plan.pass.total()), format_bytes(needs.limit), ways);
+      format_bytes_rounded_up(plan.total_bytes), needs.on_gpu ? "the GPU's " : "",
+      format_bytes(needs.fixed_bytes), format_bytes(needs.passes_in_flight * plan.pass.total()),
+      format_bytes(needs.limit), ways);
 }
 
 }  // namespace graft

@@ -29,6 +29,8 @@ struct MemoryNeeds {
   /// Under Auto, recompute at least this many blocks.
   int least_recomputed = 0;
   bool full_tuning = false;
+  bool on_gpu = false;
+  bool offloads = false;
 };
 
 struct MemoryPlan {

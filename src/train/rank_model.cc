@@ -29,11 +29,9 @@ Batch RankModel::empty_batch() const {
 }
 
 Index RankModel::preferred_tokens(Index step_tokens) const {
-  // Each pass packs the weights anew. From these sizes on that is little beside the products, which
-  // in bf16 take half the time.
-  Index tokens = memories_.device.compute_type() == DType::F32 ? 512 : 1024;
+  Index tokens = memories_.device.grain().pass_tokens;
   tokens *= pass_size_factor(tensors_.model().spec());
-  // Gathering them anew costs more.
+  // Each pass gathers the weights anew.
   constexpr Index kShardedFactor = 4;
   if (layout_.shards > 1 || memories_.offloads()) tokens *= kShardedFactor;
   if (layout_.stages == 1) return tokens;
@@ -64,7 +62,9 @@ MemoryNeeds RankModel::needs(const Workload& workload, Index limit,
       .preferred_tokens = earlier ? earlier->micro_tokens : preferred_tokens(workload.step_tokens),
       .checkpointing = options_.checkpointing,
       .least_recomputed = earlier ? earlier->recomputed_blocks : 0,
-      .full_tuning = tensors_.adapter() == nullptr};
+      .full_tuning = tensors_.adapter() == nullptr,
+      .on_gpu = memories_.device.transfers() != nullptr,
+      .offloads = memories_.offloads()};
 }
 
 void RankModel::start(const MemoryPlan& plan, const TensorSource& values, int threads,

@@ -79,6 +79,7 @@ RunRecord RunRecord::read(const Path& file, const TrainOptions& options) try {
       .unix_time = json.at("unix_time"),
       .steps = json.at("steps"),
       .precision = chosen.at("precision") == "bf16" ? Precision::BF16 : Precision::F32,
+      .on_gpu = chosen.value("device", "cpu") == "cuda",
       .micro_tokens = chosen.at("micro-tokens"),
       .recomputed_blocks = chosen.at("recomputed-blocks"),
       .layout = chosen.value("layout", "")};
@@ -103,6 +104,7 @@ void RunRecord::write(const Path& file, const TrainOptions& options) const {
                 {{"precision", precision_name(precision)},
                  {"micro-tokens", micro_tokens},
                  {"recomputed-blocks", recomputed_blocks}}}};
+  if (on_gpu) json["chosen"]["device"] = "cuda";
   if (!layout.empty()) json["chosen"]["layout"] = layout;
   write_file_atomically(file, dump_json(json, 2) + "\n");
 }
@@ -128,6 +130,10 @@ void RunRecord::check_continues(const RunRecord& earlier, const Path& folder,
   if (precision != earlier.precision) {
     reporter.warning(fmt::format("--precision changes from {} to {}, which changes rounding",
                                  precision_name(earlier.precision), precision_name(precision)));
+  }
+  if (on_gpu != earlier.on_gpu) {
+    reporter.warning(
+        fmt::format("--device changes to {}, which changes rounding", on_gpu ? "cuda" : "cpu"));
   }
   if (layout != earlier.layout) {
     const auto shown = [](const std::string& own) { return own.empty() ? "one process" : own; };

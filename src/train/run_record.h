@@ -21,6 +21,7 @@ struct RunRecord {
   std::int64_t unix_time = 0;
   std::int64_t steps = 0;
   Precision precision = Precision::F32;
+  bool on_gpu = false;
   std::int64_t micro_tokens = 0;
   int recomputed_blocks = 0;
   /// Empty for one process.

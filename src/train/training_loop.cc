@@ -5,7 +5,6 @@
 #include <utility>
 
 #include "base/hash.h"
-#include "base/machine.h"
 #include "train/options.h"
 
 namespace graft {
@@ -49,6 +48,7 @@ TrainingLoop::TrainingLoop(const TrainOptions& options, const TrainedTensors& te
       eval_data_(eval_data != nullptr ? *eval_data : data),
       world_(world),
       mesh_(mesh),
+      device_(memories.device),
       order_(split_rows(options, data, eval_data, eval_rows_), options.batch_size, options.shuffle,
              options.seed),
       rate_(make_schedule(options, order_.steps_per_epoch())),
@@ -65,8 +65,9 @@ const MemoryPlan& TrainingLoop::plan(const std::optional<MemoryPlan>& earlier) {
       .longest_eval_sequence = total_size(eval_data_, eval_rows_).longest_sequence,
       .step_tokens =
           std::min(all.tokens, largest_row * ceil_div(options_.batch_size, mesh_.data.size))};
-  const Index limit = options_.memory_limit ? *options_.memory_limit
-                                            : available_memory() / world_.neighbours().ranks;
+  const int sharing = device_.transfers() != nullptr ? 1 : world_.neighbours().ranks;
+  const Index limit =
+      options_.memory_limit ? *options_.memory_limit : device_.free_memory() / sharing;
   const MemoryNeeds needs = model_.needs(workload, limit, earlier);
   world_.together([&] { plan_ = model_.planner().fitting(needs); });
   const MemoryPlan agreed = strictest(gather_values(world_.group(), plan_));
@@ -105,6 +106,7 @@ TrainingLoop::Tally TrainingLoop::run_passes(std::span<const std::int64_t> rows,
       .balance_scale =
           static_cast<float>(options_.router_aux_loss / static_cast<double>(size.tokens))};
   const TransferTotals before = world_.totals();
+  const Index gpu_bytes_before = mesh_.gpu_bytes();
   const std::size_t passes = cut_passes(data_, rows, model_.empty_batch(),
                                         derive_key(hash_text("dropout", options_.seed), number));
   Tally tally;
@@ -120,8 +122,9 @@ TrainingLoop::Tally TrainingLoop::run_passes(std::span<const std::int64_t> rows,
   };
   model_.pipeline.train(std::span(batches_).first(passes_), passes, backward, on_forward);
   tally.squared_norm = model_.parameters.squared_gradient_norm();
-  tally.transfers = {world_.totals().received_bytes - before.received_bytes,
-                     world_.totals().wait_seconds - before.wait_seconds};
+  tally.transfers = {
+      world_.totals().received_bytes - before.received_bytes + mesh_.gpu_bytes() - gpu_bytes_before,
+      world_.totals().wait_seconds - before.wait_seconds};
   return tally;
 }
 

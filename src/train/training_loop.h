@@ -64,6 +64,7 @@ class TrainingLoop {
   const Dataset& eval_data_;
   World& world_;
   const Mesh& mesh_;
+  Backend& device_;
   RowList eval_rows_;
   RowOrder order_;
   LearningRate rate_;

@@ -10,6 +10,10 @@ import pytest
 
 pytest.register_assert_rewrite("servers", "sharded_runs", "training_runs")
 
+# `--device auto` is the CPU here, whatever the machine has. test_gpu*.py ask for a GPU themselves.
+if os.environ.get("GRAFT_TEST_DEVICE") != "cuda":
+    os.environ["CUDA_VISIBLE_DEVICES"] = ""
+
 
 @pytest.fixture(scope="session")
 def build_dir():

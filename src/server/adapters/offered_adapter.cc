@@ -88,6 +88,7 @@ std::shared_ptr<const ServedAdapter> OfferedAdapter::land(SlotPool& pool, Index 
   store_.puller().read(opening_, land_part);
   read_is_unfinished_ = false;
   if (refusal) std::rethrow_exception(refusal);
+  pool.end_landing(slot);
   return checked_->served;
 }
 

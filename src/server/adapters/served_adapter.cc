@@ -2,7 +2,6 @@
 
 #include <algorithm>
 
-#include "api/runtime.h"
 #include "model/adapter_order.h"
 #include "train/run_record.h"
 
@@ -27,11 +26,6 @@ void check_finite(const SavedModule& saved, const ModuleSpec& module) {
   }
 }
 
-RuntimeOptions on_one_thread(RuntimeOptions runtime) {
-  runtime.threads = 1;
-  return runtime;
-}
-
 }  // namespace
 
 std::shared_ptr<const ServedAdapter> CheckedAdapter::land(SlotPool& pool, Index slot) && {
@@ -39,11 +33,11 @@ std::shared_ptr<const ServedAdapter> CheckedAdapter::land(SlotPool& pool, Index 
   return std::move(served);
 }
 
-AdapterLoader::AdapterLoader(const Checkpoint& files, const Checkpoint& running,
-                             const RuntimeOptions& runtime, ChatOptions chat, Reporter& reporter)
+AdapterLoader::AdapterLoader(const Checkpoint& files, const Checkpoint& running, Backend& backend,
+                             ChatOptions chat, Reporter& reporter)
     : files_(files),
       running_(running),
-      backend_(make_backend(on_one_thread(runtime), Purpose::Inference)),
+      backend_(backend),
       chat_(std::move(chat)),
       reporter_(reporter),
       first_warnings_(reporter),
@@ -138,8 +132,7 @@ CheckedAdapter AdapterLoader::accept(AdapterData adapter, const Digest& digest,
   name_version(*served);
   if (!adapter.saved.empty()) {
     const AdapterData whole_modules{.saved = adapter.saved, .storage = adapter.storage};
-    const std::scoped_lock lock(backend_mutex_);
-    served->weights.emplace(Weights::load(running_, &whole_modules, *backend_));
+    served->weights.emplace(Weights::load(running_, &whole_modules, backend_));
     served->storage = adapter.storage;
   }
   return {std::move(adapter), served};

@@ -39,9 +39,9 @@ struct ServedAdapter {
   /// Of the weights, which is what the cache goes by.
   Digest digest{};
   Index rank = 0;
-  /// With whole saved modules: the model's weights with those in place, and what holds their bytes.
-  std::optional<Weights> weights;
+  /// With whole saved modules: what holds their bytes, and the model's weights with them in place.
   std::shared_ptr<const void> storage;
+  std::optional<Weights> weights;
   /// Empty if the model has no tokenizer.
   std::optional<ChatFormat> chat;
   /// Of all that decides its answers: the model, the weights and the chat templates.
@@ -66,7 +66,7 @@ class AdapterLoader {
  public:
   /// `files` is the model as it was opened, and `running` as it runs. Both must outlive the
   /// adapters.
-  AdapterLoader(const Checkpoint& files, const Checkpoint& running, const RuntimeOptions& runtime,
+  AdapterLoader(const Checkpoint& files, const Checkpoint& running, Backend& backend,
                 ChatOptions chat, Reporter& reporter);
 
   const std::shared_ptr<const ServedAdapter>& base() const { return base_; }
@@ -103,8 +103,7 @@ class AdapterLoader {
 
   const Checkpoint& files_;
   const Checkpoint& running_;
-  std::mutex backend_mutex_;
-  std::shared_ptr<Backend> backend_;
+  Backend& backend_;
   ChatOptions chat_;
   Reporter& reporter_;
   FirstWarnings first_warnings_;

@@ -95,7 +95,8 @@ void run(const std::vector<std::string>& words) {
   SlotPool pool({model.modules(), find_slot_targets(model.modules(), split(words[4])),
                  std::stoi(words[3]), slot_type(runtime.precision)},
                 1);
-  server::AdapterLoader loader(model, model, runtime, {}, quiet);
+  const auto backend = make_host_backend(runtime, Purpose::Inference);
+  server::AdapterLoader loader(model, model, *backend, {}, quiet);
   const Fabric kind = words[5] == "shm" ? Fabric::Shm : Fabric::Tcp;
   fabric::Puller puller(kind, kTimeout);
   server::PeerStores peers({&words[6], 1}, "", puller, quiet);

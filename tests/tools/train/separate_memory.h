@@ -4,7 +4,7 @@
 
 #include <algorithm>
 
-#include "backend/backend.h"
+#include "backend/transfers.h"
 #include "base/arithmetic.h"
 #include "base/error.h"
 
@@ -12,7 +12,7 @@ namespace graft::testing {
 
 /// A device of limited memory that the host cannot touch: it is unreadable except during an
 /// operation. It refuses operands that lie outside it. Another backend does the arithmetic.
-class SeparateMemoryBackend final : public Backend {
+class SeparateMemoryBackend final : public Backend, private Transfers {
  public:
   SeparateMemoryBackend(Backend& arithmetic, Index capacity)
       : arithmetic_(arithmetic), capacity_(capacity), memory_(allocate_host(kAddresses)) {
@@ -21,6 +21,10 @@ class SeparateMemoryBackend final : public Backend {
 
   std::string description() const override { return "a separate memory"; }
   DType compute_type() const override { return arithmetic_.compute_type(); }
+
+  Index free_memory() const override { return capacity_ - used_; }
+
+  Transfers* transfers() override { return this; }
 
   Buffer allocate(Index bytes) override {
     if (used_ + bytes > capacity_) fail("the device is out of memory");
@@ -87,6 +91,17 @@ class SeparateMemoryBackend final : public Backend {
 
  private:
   static constexpr Index kAddresses = Index{1} << 28;
+
+  Buffer allocate_pinned(Index bytes) override { return allocate_host(bytes); }
+  Ticket start_upload(std::span<const std::byte> from, std::byte* to) override {
+    unlocked([&] { std::ranges::copy(from, to); });
+    return 0;
+  }
+  Ticket start_download(const std::byte* from, std::span<std::byte> to) override {
+    return start_upload({from, to.size()}, to.data());
+  }
+  void hold_operations_for(Ticket /*ticket*/) override {}
+  void wait(Ticket /*ticket*/) override {}
 
   void require_here(std::initializer_list<Matrix> operands) const {
     for (const Matrix& matrix : operands) {

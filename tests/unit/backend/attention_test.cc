@@ -24,6 +24,8 @@ struct AttentionCase {
   float soft_cap = 0;
   Index chunk = 0;
   bool sinks = false;
+  /// Rows at multiples of 16 bytes, which a GPU's tensor cores need.
+  bool aligned = false;
 };
 
 std::string describe(const AttentionCase& c) {
@@ -40,7 +42,10 @@ class AttentionTrial {
  public:
   /// Queries, keys and values are columns of one matrix, as a fused projection leaves them.
   AttentionTrial(DType compute, const AttentionCase& c)
-      : trace_(__FILE__, __LINE__, describe(c)), trial_(compute), sharpness_(c.sharpness) {
+      : trace_(__FILE__, __LINE__, describe(c)),
+        trial_(compute),
+        sharpness_(c.sharpness),
+        storage_{.gap = c.aligned ? 8 : 3} {
     Index tokens = 0;
     for (const Index length : c.lengths) {
       spans_.push_back({tokens, length});
@@ -49,7 +54,7 @@ class AttentionTrial {
     const Index width = c.heads.count * c.heads.size;
     const Index key_width = c.heads.key_count * c.heads.size;
     const Index value_width = c.heads.key_count * c.heads.value_size;
-    const Matrix fused = trial_.random(compute, tokens, width + key_width + value_width);
+    const Matrix fused = trial_.random(compute, tokens, width + key_width + value_width, storage_);
     op_ = {.q = fused.col_range(0, width),
            .k = fused.col_range(width, key_width),
            .v = fused.col_range(width + key_width, value_width),
@@ -57,7 +62,7 @@ class AttentionTrial {
            .head_size = c.heads.size,
            .scale = static_cast<float>(c.sharpness / std::sqrt(c.heads.size)),
            .window = c.window,
-           .out = trial_.blank(compute, tokens, c.heads.count * c.heads.value_size),
+           .out = trial_.blank(compute, tokens, c.heads.count * c.heads.value_size, storage_),
            .log_sum = trial_.blank(DType::F32, tokens, c.heads.count),
            .soft_cap = c.soft_cap,
            .chunk = c.chunk,
@@ -75,7 +80,7 @@ class AttentionTrial {
       pages += ceil_div(pasts[i] + spans_[i].length, kPageTokens);
     }
     pages_ = trial_.distinct(pages, pages);
-    op_.k = trial_.blank(op_.k.type, pages * kPageTokens, op_.k.cols);
+    op_.k = trial_.blank(op_.k.type, pages * kPageTokens, op_.k.cols, storage_);
     op_.v = trial_.blank(op_.k.type, pages * kPageTokens, op_.v.cols, {.gap = 0});
     if (!op_.sinks) op_.log_sum = {};
     Index used = 0;
@@ -119,7 +124,9 @@ class AttentionTrial {
 
   void forward_and_backward() {
     forward();
-    const auto like = [&](const Matrix& m) { return trial_.blank(m.type, m.rows, m.cols); };
+    const auto like = [&](const Matrix& m) {
+      return trial_.blank(m.type, m.rows, m.cols, storage_);
+    };
     const AttentionBackward back{
         op_,         like(op_.out), like(op_.q),
         like(op_.k), like(op_.v),   op_.sinks ? trial_.random_vector(op_.heads()) : Matrix{}};
@@ -145,18 +152,19 @@ class AttentionTrial {
   ::testing::ScopedTrace trace_;
   Trial trial_;
   double sharpness_;
+  Storage storage_;
   std::vector<Span> spans_;
   std::vector<std::int32_t> pages_;
   Attention op_;
 };
 
-TEST_P(CpuBackendTest, AttentionAroundTheEdgesOfTiles) {
+TEST_P(BackendTest, AttentionAroundTheEdgesOfTiles) {
   for (const Index length : {1, 2, 5, 6, 7, 15, 16, 17, 33, 47, 49, 63, 64, 65, 129, 257, 520}) {
     AttentionTrial(compute(), {{length > 200 ? 1 : 2, 1, 24}, {length}}).forward_and_backward();
   }
 }
 
-TEST_P(CpuBackendTest, AttentionWithGroupedHeadsOfAnySize) {
+TEST_P(BackendTest, AttentionWithGroupedHeadsOfAnySize) {
   for (const Heads heads : {Heads{1, 1, 2},
                             {6, 2, 6},
                             {3, 3, 24},
@@ -170,7 +178,7 @@ TEST_P(CpuBackendTest, AttentionWithGroupedHeadsOfAnySize) {
   }
 }
 
-TEST_P(CpuBackendTest, AttentionWithHeadsOfAnOddSize) {
+TEST_P(BackendTest, AttentionWithHeadsOfAnOddSize) {
   for (const Heads heads : {Heads{2, 1, 1}, {4, 2, 7}, {1, 1, 65}}) {
     AttentionTrial(compute(), {heads, {3, 70}}).forward_and_backward();
   }
@@ -179,13 +187,13 @@ TEST_P(CpuBackendTest, AttentionWithHeadsOfAnOddSize) {
   cached.forward();
 }
 
-TEST_P(CpuBackendTest, AttentionWithinAWindow) {
+TEST_P(BackendTest, AttentionWithinAWindow) {
   for (const Index window : {1, 2, 7, 16, 63, 64, 65, 130, 1000}) {
     AttentionTrial(compute(), {{4, 2, 10}, {9, 201}, window}).forward_and_backward();
   }
 }
 
-TEST_P(CpuBackendTest, AttentionWithASoftCap) {
+TEST_P(BackendTest, AttentionWithASoftCap) {
   for (const float cap : {0.05F, 1.5F, 50.0F}) {
     for (const Index window : {0, 7}) {
       const AttentionCase capped{{4, 2, 10}, {1, 9, 140}, window, 4, cap};
@@ -197,7 +205,7 @@ TEST_P(CpuBackendTest, AttentionWithASoftCap) {
   }
 }
 
-TEST_P(CpuBackendTest, AttentionWithValuesOfAnotherSize) {
+TEST_P(BackendTest, AttentionWithValuesOfAnotherSize) {
   for (const Heads heads :
        {Heads{2, 2, 6, 1}, {4, 2, 10, 7}, {3, 1, 7, 18}, {2, 2, 192, 128}, {2, 1, 48, 70}}) {
     AttentionTrial(compute(), {heads, {3, 70}}).forward_and_backward();
@@ -208,7 +216,7 @@ TEST_P(CpuBackendTest, AttentionWithValuesOfAnotherSize) {
   AttentionTrial(compute(), {{2, 2, 10, 6}, {520}}).forward_and_backward();
 }
 
-TEST_P(CpuBackendTest, AttentionWithinChunks) {
+TEST_P(BackendTest, AttentionWithinChunks) {
   for (const Index chunk : {1, 2, 7, 63, 64, 65, 130, 1000}) {
     for (const Index window : {0, 20}) {
       const AttentionCase c{
@@ -221,7 +229,7 @@ TEST_P(CpuBackendTest, AttentionWithinChunks) {
   }
 }
 
-TEST_P(CpuBackendTest, AttentionWithSinks) {
+TEST_P(BackendTest, AttentionWithSinks) {
   for (const Index window : {0, 7}) {
     const AttentionCase c{
         .heads = {6, 2, 10, 12}, .lengths = {1, 9, 140}, .window = window, .sinks = true};
@@ -234,7 +242,7 @@ TEST_P(CpuBackendTest, AttentionWithSinks) {
       .forward_and_backward();
 }
 
-TEST_P(CpuBackendTest, AttentionWithExtremeSinks) {
+TEST_P(BackendTest, AttentionWithExtremeSinks) {
   for (const float sink : {-kInfinity, -200.0F, 200.0F, kNan}) {
     AttentionTrial trial(compute(), {.heads = {2, 1, 8}, .lengths = {70}, .sinks = true});
     set(trial.op().sinks, 0, 1, sink);
@@ -243,7 +251,7 @@ TEST_P(CpuBackendTest, AttentionWithExtremeSinks) {
 }
 
 // With few groups open, some queries see nothing at all.
-TEST_P(CpuBackendTest, AttentionToSelectedKeys) {
+TEST_P(BackendTest, AttentionToSelectedKeys) {
   for (const Index group : {1, 3, 4, 64, 100}) {
     for (const double share : {0.03, 0.6}) {
       SCOPED_TRACE(fmt::format("group {}, share {}", group, share));
@@ -263,7 +271,7 @@ TEST_P(CpuBackendTest, AttentionToSelectedKeys) {
 }
 
 // A value that was read would leave its NaN in the output, even with a weight of zero.
-TEST_P(CpuBackendTest, AttentionSkipsPagesThatNoQuerySees) {
+TEST_P(BackendTest, AttentionSkipsPagesThatNoQuerySees) {
   for (const bool by_chunk : {false, true}) {
     AttentionTrial trial(compute(),
                          {.heads = {4, 2, 10}, .lengths = {40}, .chunk = by_chunk ? 140 : 0});
@@ -275,7 +283,7 @@ TEST_P(CpuBackendTest, AttentionSkipsPagesThatNoQuerySees) {
 }
 
 // Enough work for the pages of one token's past to be shared among the threads.
-TEST_P(CpuBackendTest, AttentionOfManyHeadsToOneLongPast) {
+TEST_P(BackendTest, AttentionOfManyHeadsToOneLongPast) {
   for (const bool sparse : {false, true}) {
     AttentionTrial trial(compute(),
                          {.heads = {70, 1, 200, 168}, .lengths = {1, 1, 2, 0}, .sinks = sparse});
@@ -286,18 +294,18 @@ TEST_P(CpuBackendTest, AttentionOfManyHeadsToOneLongPast) {
   }
 }
 
-TEST_P(CpuBackendTest, AttentionWithMorePartialSumsThanFitAtOnce) {
+TEST_P(BackendTest, AttentionWithMorePartialSumsThanFitAtOnce) {
   AttentionTrial trial(compute(), {{64, 1, 2, 2050}, std::vector<Index>(10, 1)});
   trial.use_cache({128, 129, 130, 131, 132, 133, 134, 135, 3, 140});
   trial.forward();
 }
 
-TEST_P(CpuBackendTest, AttentionWithEmptySpans) {
+TEST_P(BackendTest, AttentionWithEmptySpans) {
   AttentionTrial(compute(), {{2, 1, 8}, {}}).forward_and_backward();
   AttentionTrial(compute(), {{2, 1, 8}, {0, 5, 0, 3}}).forward_and_backward();
 }
 
-TEST_P(CpuBackendTest, AttentionReadsAPagedCache) {
+TEST_P(BackendTest, AttentionReadsAPagedCache) {
   for (const Heads heads : {Heads{2, 2, 6}, {6, 2, 64}, {7, 1, 80}}) {
     for (const Index window : {0, 5, 70}) {
       AttentionTrial decoding(compute(), {heads, {1, 1, 1, 1, 1, 1}, window});
@@ -310,7 +318,7 @@ TEST_P(CpuBackendTest, AttentionReadsAPagedCache) {
   }
 }
 
-TEST_P(CpuBackendTest, AttentionReadsACacheInBf16) {
+TEST_P(BackendTest, AttentionReadsACacheInBf16) {
   for (const Heads heads : {Heads{3, 1, 7}, {8, 2, 64, 40}, {9, 1, 16}}) {
     AttentionTrial trial(compute(), {heads, {1, 66, 1, 3}});
     trial.use_cache({130, 17, 0, 190}, true);
@@ -318,7 +326,7 @@ TEST_P(CpuBackendTest, AttentionReadsACacheInBf16) {
   }
 }
 
-TEST_P(CpuBackendTest, AttentionOfSingleTokensTakesEveryOption) {
+TEST_P(BackendTest, AttentionOfSingleTokensTakesEveryOption) {
   for (const Index chunk : {0, 150}) {
     for (const double share : {1.0, 0.3, 0.0}) {
       AttentionTrial trial(compute(), {.heads = {6, 2, 20, 33},
@@ -333,7 +341,7 @@ TEST_P(CpuBackendTest, AttentionOfSingleTokensTakesEveryOption) {
   }
 }
 
-TEST_P(CpuBackendTest, AttentionSurvivesScoresWhoseExponentialsOverflow) {
+TEST_P(BackendTest, AttentionSurvivesScoresWhoseExponentialsOverflow) {
   const AttentionCase sharp{{4, 2, 16}, {150, 1}, 0, 600};
   AttentionTrial(compute(), sharp).forward_and_backward();
   AttentionTrial cached(compute(), sharp);
@@ -341,19 +349,66 @@ TEST_P(CpuBackendTest, AttentionSurvivesScoresWhoseExponentialsOverflow) {
   cached.forward();
 }
 
-TEST_P(CpuBackendTest, AttentionKeepsNanVisibleAndWithinItsSpan) {
+TEST_P(BackendTest, AlignedAttentionOfEveryWidth) {
+  for (const Heads heads :
+       {Heads{1, 1, 8}, {6, 2, 64}, {2, 2, 80, 24}, {3, 1, 128}, {2, 2, 192, 128}, {2, 1, 256}}) {
+    const AttentionCase c{.heads = heads, .lengths = {1, 65, 0, 17, 130}, .aligned = true};
+    AttentionTrial(compute(), c).forward_and_backward();
+    AttentionTrial cached(compute(), c);
+    cached.use_cache({200, 63, 5, 0, 30});
+    cached.forward();
+  }
+}
+
+TEST_P(BackendTest, AlignedAttentionTakesEveryOption) {
+  const AttentionCase cases[] = {{.window = 1},      {.window = 70},
+                                 {.sharpness = 600}, {.soft_cap = 1.5F},
+                                 {.chunk = 50},      {.window = 20, .chunk = 130, .sinks = true}};
+  for (AttentionCase c : cases) {
+    for (const double share : {1.0, 0.1}) {
+      c.heads = {4, 2, 16};
+      c.lengths = {9, 1, 200};
+      c.aligned = true;
+      AttentionTrial whole(compute(), c);
+      AttentionTrial cached(compute(), c);
+      cached.use_cache({60, 300, 5});
+      if (share < 1) whole.select(4, share, 64, 128);
+      if (share < 1) cached.select(4, share, 64, 128);
+      whole.forward_and_backward();
+      cached.forward();
+    }
+  }
+}
+
+// A GPU deals the pages of a few long pasts out to several blocks.
+TEST_P(BackendTest, AlignedAttentionOfSingleTokensToLongPasts) {
+  for (const Index window : {0, 100, 700}) {
+    AttentionTrial trial(compute(), {.heads = {8, 2, 32},
+                                     .lengths = {1, 1, 2},
+                                     .window = window,
+                                     .sinks = window > 0,
+                                     .aligned = true});
+    trial.use_cache({2200, 0, 1023});
+    trial.forward();
+  }
+}
+
+TEST_P(BackendTest, AttentionKeepsNanVisibleAndWithinItsSpan) {
   for (Matrix Attention::*input : {&Attention::q, &Attention::k, &Attention::v}) {
     for (const Index length : {1, 70}) {
       for (const float cap : {0.0F, 1.5F}) {
-        AttentionTrial trial(compute(), {{4, 2, 16}, {5, length, 9}, 0, 4, cap});
-        set(trial.op().*input, 5, 3, kNan);
-        trial.forward();
+        for (const bool aligned : {false, true}) {
+          AttentionTrial trial(compute(),
+                               {{4, 2, 16}, {5, length, 9}, 0, 4, cap, 0, false, aligned});
+          set(trial.op().*input, 5, 3, kNan);
+          trial.forward();
+        }
       }
     }
   }
 }
 
-TEST_P(CpuBackendTest, RopeTableAtFarPositions) {
+TEST_P(BackendTest, RopeTableAtFarPositions) {
   const std::vector<std::int32_t> positions{0, 1, 2, 511, 0, 8191, 131071, 1000003};
   for (const Index pairs : {1, 3, 32, 41}) {
     std::vector<float> frequencies(pairs);
@@ -364,7 +419,7 @@ TEST_P(CpuBackendTest, RopeTableAtFarPositions) {
   }
 }
 
-TEST_P(CpuBackendTest, RopeOnWholeAndPartHeads) {
+TEST_P(BackendTest, RopeOnWholeAndPartHeads) {
   for (const auto& [head_size, turned] :
        {std::array<Index, 2>{2, 2}, {6, 6}, {24, 10}, {64, 64}, {80, 66}, {128, 128}, {530, 522}}) {
     for (const Index tokens : {1, 131}) {

@@ -18,6 +18,12 @@ inline Integers blank_integers(Trial& trial, Index count) {
   return integers_in(trial.blank(DType::F32, 1, count));
 }
 
+inline Integers integers_of(Trial& trial, const std::vector<std::int32_t>& values) {
+  const Integers integers = blank_integers(trial, std::ssize(values));
+  std::ranges::copy(values, integers.begin());
+  return integers;
+}
+
 inline Route make_route(Trial& trial, const RoutingRule& rule, Index tokens) {
   const Route op{.rule = rule,
                  .logits = trial.blank(DType::F32, tokens, rule.experts),

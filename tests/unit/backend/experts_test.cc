@@ -84,7 +84,7 @@ class Case {
   std::vector<Parameter> down_;
 };
 
-TEST_P(CpuBackendTest, Experts) {
+TEST_P(BackendTest, Experts) {
   const Shape shapes[] = {
       {.name = "one token", .tokens = 1, .rule = {6, 3}},
       {.name = "every expert", .rule = {3, 3}, .gate_up_parts = 2, .rank = 3},

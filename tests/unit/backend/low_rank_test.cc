@@ -5,7 +5,7 @@
 namespace graft::testing {
 namespace {
 
-TEST_P(CpuBackendTest, LowRankUpdatesOfMixedShapes) {
+TEST_P(BackendTest, LowRankUpdatesOfMixedShapes) {
   for (const DType stored : {compute(), DType::BF16}) {
     for (const DType result : {compute(), DType::F32}) {
       SCOPED_TRACE(fmt::format("{} factors, {} result", dtype_name(stored), dtype_name(result)));
@@ -30,7 +30,7 @@ TEST_P(CpuBackendTest, LowRankUpdatesOfMixedShapes) {
   }
 }
 
-TEST_P(CpuBackendTest, MatmulAddsToAResultOfTheComputeType) {
+TEST_P(BackendTest, MatmulAddsToAResultOfTheComputeType) {
   for (const auto& [m, n, k] : {std::array<Index, 3>{2, 19, 5}, {13, 130, 16}, {100, 70, 1700}}) {
     Trial trial(compute());
     Product product{.out = trial.random(compute(), m, n), .accumulate = true};

@@ -109,7 +109,7 @@ class Dice {
 constexpr std::array<Index, 24> kEdges{1,  2,  3,  4,  5,  6,  7,  8,  9,  13, 15, 16,
                                        17, 31, 32, 33, 47, 48, 49, 63, 64, 65, 95, 97};
 
-TEST_P(CpuBackendTest, MatmulTakesEveryTypeAndLayout) {
+TEST_P(BackendTest, MatmulTakesEveryTypeAndLayout) {
   for (const auto& [m, n, k] : {std::array<Index, 3>{1, 1, 1}, {3, 37, 71}, {19, 67, 35}}) {
     for (const DType type : kStoredTypes) {
       for (const Target target : {Target::Compute, Target::F32, Target::F32ColumnMajor}) {
@@ -122,7 +122,7 @@ TEST_P(CpuBackendTest, MatmulTakesEveryTypeAndLayout) {
   }
 }
 
-TEST_P(CpuBackendTest, MatmulAroundTheEdgesOfTiles) {
+TEST_P(BackendTest, MatmulAroundTheEdgesOfTiles) {
   Dice dice;
   for (const Index m : kEdges) {
     for (int i = 0; i < 12; ++i) {
@@ -132,7 +132,7 @@ TEST_P(CpuBackendTest, MatmulAroundTheEdgesOfTiles) {
   }
 }
 
-TEST_P(CpuBackendTest, MatmulAroundTheEdgesOfBlocks) {
+TEST_P(BackendTest, MatmulAroundTheEdgesOfBlocks) {
   Dice dice;
   for (const Index size : {255, 256, 257, 511, 513, 1025, 2049}) {
     compare_cases(compute(), {dice.product(size, 19, {21})});
@@ -143,7 +143,7 @@ TEST_P(CpuBackendTest, MatmulAroundTheEdgesOfBlocks) {
   compare_cases(compute(), {dice.product(50, 200, {1601, 16})});
 }
 
-TEST_P(CpuBackendTest, MatmulKeepsLongSumsInF32) {
+TEST_P(BackendTest, MatmulKeepsLongSumsInF32) {
   for (const bool by_columns : {false, true}) {
     const TermCase weight{7000, DType::BF16, false, by_columns};
     compare_cases(compute(), {{7, 50, {weight, {16}}, Target::Compute, 0.5F, true}});
@@ -151,7 +151,7 @@ TEST_P(CpuBackendTest, MatmulKeepsLongSumsInF32) {
   }
 }
 
-TEST_P(CpuBackendTest, MatmulOfLongAndShortSumsOverSeveralChunksOfRows) {
+TEST_P(BackendTest, MatmulOfLongAndShortSumsOverSeveralChunksOfRows) {
   const std::vector<TermCase> terms{{1541}, {70, DType::F32, false, true}};
   compare_cases(compute(), {{50, 9, terms, Target::Compute, 0.5F, true},
                             {50, 5, {{21}}, Target::F32, 1, false, true},
@@ -160,7 +160,7 @@ TEST_P(CpuBackendTest, MatmulOfLongAndShortSumsOverSeveralChunksOfRows) {
                             {50, 50, terms, Target::F32ColumnMajor, 0.5F, false, true}});
 }
 
-TEST_P(CpuBackendTest, MatmulOfAFewTokens) {
+TEST_P(BackendTest, MatmulOfAFewTokens) {
   for (const DType type : kStoredTypes) {
     for (const bool by_columns : {false, true}) {
       for (Index m = 1; m <= 5; ++m) {
@@ -173,7 +173,7 @@ TEST_P(CpuBackendTest, MatmulOfAFewTokens) {
   }
 }
 
-TEST_P(CpuBackendTest, MatmulInTheShapesOfLora) {
+TEST_P(BackendTest, MatmulInTheShapesOfLora) {
   for (const Index rank : {3, 16}) {
     const TermCase down{1537, DType::F32, false, true};
     compare_cases(compute(), {{50, rank, {down}, Target::Compute, 0.5F}});
@@ -184,7 +184,7 @@ TEST_P(CpuBackendTest, MatmulInTheShapesOfLora) {
   }
 }
 
-TEST_P(CpuBackendTest, MatmulOfSeveralTermsAndProducts) {
+TEST_P(BackendTest, MatmulOfSeveralTermsAndProducts) {
   Dice dice;
   for (int terms = 1; terms <= Product::kMaxTerms; ++terms) {
     std::vector<ProductCase> cases;
@@ -199,7 +199,7 @@ TEST_P(CpuBackendTest, MatmulOfSeveralTermsAndProducts) {
   compare_cases(compute(), {dice.product(29, 70, {301, 7, 600, 1, 255})});
 }
 
-TEST_P(CpuBackendTest, MatmulOfProductsThatShareAFactorAndAnOutputsRows) {
+TEST_P(BackendTest, MatmulOfProductsThatShareAFactorAndAnOutputsRows) {
   for (const Index tokens : {2, 45}) {
     Trial trial(compute());
     const Matrix x = trial.random(compute(), tokens, 75);
@@ -213,7 +213,7 @@ TEST_P(CpuBackendTest, MatmulOfProductsThatShareAFactorAndAnOutputsRows) {
   }
 }
 
-TEST_P(CpuBackendTest, MatmulOfNothing) {
+TEST_P(BackendTest, MatmulOfNothing) {
   compare_cases(compute(), {});
   compare_cases(compute(), {{0, 9, {{5}}}, {9, 0, {{5}}}, {7, 9, {{5}}}});
   compare_cases(compute(), {{7, 9, {{0}, {5}}}});
@@ -221,7 +221,7 @@ TEST_P(CpuBackendTest, MatmulOfNothing) {
   compare_cases(compute(), {{7, 9, {{0}}, Target::Compute}});
 }
 
-TEST_P(CpuBackendTest, MatmulSpreadsNanAndInfinityToTheirRowAndColumnOnly) {
+TEST_P(BackendTest, MatmulSpreadsNanAndInfinityToTheirRowAndColumnOnly) {
   for (const Index m : {3, 20}) {
     for (const DType type : kStoredTypes) {
       for (const bool by_columns : {false, true}) {

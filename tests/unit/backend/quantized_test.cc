@@ -134,7 +134,7 @@ TEST(QuantizedKernels, DecodeAnyBytesToTheBitsOfThePlainLoops) {
   }
 }
 
-TEST_P(CpuBackendTest, MatmulTakesSlicesOfEveryQuantizedTypeInBothLayouts) {
+TEST_P(BackendTest, MatmulTakesSlicesOfEveryQuantizedTypeInBothLayouts) {
   for (const DType type : types_up_to(DType::FP4)) {
     for (const auto& [m, n, k, first] :
          {std::array<Index, 4>{1, 1, 1, 5}, {3, 37, 301, 0}, {7, 70, 271, 37}, {50, 19, 35, 250}}) {
@@ -151,7 +151,7 @@ TEST_P(CpuBackendTest, MatmulTakesSlicesOfEveryQuantizedTypeInBothLayouts) {
   }
 }
 
-TEST_P(CpuBackendTest, MatmulOfQuantizedWeightsAcrossSlabsAndBlocksOfColumns) {
+TEST_P(BackendTest, MatmulOfQuantizedWeightsAcrossSlabsAndBlocksOfColumns) {
   for (const DType type : {DType::Q4_K, DType::NF4}) {
     for (const auto& [m, n, k] :
          {std::array<Index, 3>{2, 9, 2100}, {50, 17, 1700}, {5, 1100, 150}, {50, 600, 21}}) {
@@ -170,7 +170,7 @@ TEST_P(CpuBackendTest, MatmulOfQuantizedWeightsAcrossSlabsAndBlocksOfColumns) {
   }
 }
 
-TEST_P(CpuBackendTest, CopyDecodesEveryQuantizedType) {
+TEST_P(BackendTest, CopyDecodesEveryQuantizedType) {
   const std::vector<std::int32_t> ids = {2, 0, 2};
   for (const DType type : types_up_to(DType::FP4)) {
     SCOPED_TRACE(dtype_name(type));
@@ -250,7 +250,7 @@ void expect_int8_product(QuantizedTrial& trial, const Matrix& x, const Matrix& w
   }
 }
 
-TEST_P(CpuBackendTest, Int8DotsRoundOnlyTheActivations) {
+TEST_P(BackendTest, Int8DotsRoundOnlyTheActivations) {
   for (const DType type : types_up_to(DType::MXFP4)) {
     SCOPED_TRACE(dtype_name(type));
     QuantizedTrial trial(compute());
@@ -267,7 +267,7 @@ TEST_P(CpuBackendTest, Int8DotsRoundOnlyTheActivations) {
   }
 }
 
-TEST_P(CpuBackendTest, Int8DotsTakeMoreRowsThanAreRoundedAtOnce) {
+TEST_P(BackendTest, Int8DotsTakeMoreRowsThanAreRoundedAtOnce) {
   QuantizedTrial trial(compute());
   for (const Index rows : {513, 590}) {
     expect_int8_product(trial, trial.random(compute(), rows, 64), trial.weight(DType::Q4_1, 3, 64));
@@ -275,7 +275,7 @@ TEST_P(CpuBackendTest, Int8DotsTakeMoreRowsThanAreRoundedAtOnce) {
 }
 
 // These activations lose nothing by being rounded.
-TEST_P(CpuBackendTest, Int8DotsJoinOtherTermsAndProducts) {
+TEST_P(BackendTest, Int8DotsJoinOtherTermsAndProducts) {
   for (const Index rows : {2, 70}) {
     QuantizedTrial trial(compute());
     const Matrix x = trial.random(compute(), rows, 256);
@@ -315,7 +315,7 @@ TEST_P(CpuBackendTest, Int8DotsJoinOtherTermsAndProducts) {
   }
 }
 
-TEST_P(CpuBackendTest, Int8DotsDoNotSaturate) {
+TEST_P(BackendTest, Int8DotsDoNotSaturate) {
   for (const DType type : types_up_to(DType::MXFP4)) {
     SCOPED_TRACE(dtype_name(type));
     QuantizedTrial trial(compute());
@@ -343,7 +343,7 @@ TEST_P(CpuBackendTest, Int8DotsDoNotSaturate) {
   }
 }
 
-TEST_P(CpuBackendTest, Int8DotsKeepValuesThatAreNotFiniteInSightAndInTheirRow) {
+TEST_P(BackendTest, Int8DotsKeepValuesThatAreNotFiniteInSightAndInTheirRow) {
   for (const DType type : {DType::Q8_0, DType::Q4_K}) {
     QuantizedTrial trial(compute());
     const Matrix x = trial.random(compute(), 3, 256);
@@ -358,7 +358,7 @@ TEST_P(CpuBackendTest, Int8DotsKeepValuesThatAreNotFiniteInSightAndInTheirRow) {
   }
 }
 
-TEST_P(CpuBackendTest, Int8DotsLeaveOtherProductsAndTermsInFloats) {
+TEST_P(BackendTest, Int8DotsLeaveOtherProductsAndTermsInFloats) {
   QuantizedTrial trial(compute());
   const Matrix blocks = trial.weight(DType::Q8_0, 64, 96);
   const Matrix whole = blocks.col_range(0, 64).transposed();

@@ -140,7 +140,7 @@ struct DeltaTrial {
   DeltaRuleBackward back;
 };
 
-TEST_P(CpuBackendTest, Convolution) {
+TEST_P(BackendTest, Convolution) {
   const auto compare = [](ConvolutionTrial&& c) {
     const Tolerance taps = sum_of(2 * c.op.taps());
     c.trial.compare(c.op, {{"y", c.op.y, taps}});
@@ -158,7 +158,7 @@ TEST_P(CpuBackendTest, Convolution) {
   compare({compute(), {30, 11}, 1043, 4, 1});
 }
 
-TEST_P(CpuBackendTest, DeltaRule) {
+TEST_P(BackendTest, DeltaRule) {
   DeltaTrial(compute(), {1}, {1, 1, 3, 2}).compare();
   DeltaTrial(compute(), {5, 1, 2, 31, 32, 33}, {2, 4, 7, 5}).compare();
   DeltaTrial(compute(), {129, 3, 257, 128}, {2, 6, 19, 11, true}).compare();
@@ -166,7 +166,7 @@ TEST_P(CpuBackendTest, DeltaRule) {
   DeltaTrial(compute(), {140}, {1, 2, 128, 128}).compare();
 }
 
-TEST_P(CpuBackendTest, DeltaRuleWithACache) {
+TEST_P(BackendTest, DeltaRuleWithACache) {
   for (const Heads& heads : {Heads{2, 4, 7, 5, true}, Heads{1, 2, 33, 147}}) {
     DeltaTrial c(compute(), {1, 1, 2, 70, 40, 1}, heads);
     c.op.snapshots = {};
@@ -175,7 +175,7 @@ TEST_P(CpuBackendTest, DeltaRuleWithACache) {
   }
 }
 
-TEST_P(CpuBackendTest, DeltaRuleWithStrongDecays) {
+TEST_P(BackendTest, DeltaRuleWithStrongDecays) {
   DeltaTrial always(compute(), {150}, {1, 4, 16, 9});
   always.trial.randomize(always.op.decay_log, 1, 6);
   always.compare();
@@ -187,7 +187,7 @@ TEST_P(CpuBackendTest, DeltaRuleWithStrongDecays) {
   seldom.compare();
 }
 
-TEST_P(CpuBackendTest, DeltaRuleWithOneKeyAtFullStrength) {
+TEST_P(BackendTest, DeltaRuleWithOneKeyAtFullStrength) {
   DeltaTrial c(compute(), {150}, {1, 2, 16, 9});
   for (Index row = 1; row < 150; ++row) {
     c.trial.run(Copy{c.op.k.row_range(0, 1), c.op.k.row_range(row, 1)});
@@ -197,7 +197,7 @@ TEST_P(CpuBackendTest, DeltaRuleWithOneKeyAtFullStrength) {
   c.compare();
 }
 
-TEST_P(CpuBackendTest, DeltaRuleWithZeroKeysAndQueries) {
+TEST_P(BackendTest, DeltaRuleWithZeroKeysAndQueries) {
   DeltaTrial c(compute(), {40}, {1, 1, 8, 8});
   c.trial.randomize(c.op.k.row_range(3, 2), 0, 0);
   c.trial.randomize(c.op.q.row_range(4, 2), 0, 0);

@@ -35,7 +35,7 @@ Route with_extras(Trial& trial, Route op) {
   return op;
 }
 
-TEST_P(CpuBackendTest, Routing) {
+TEST_P(BackendTest, Routing) {
   for (const RoutingRule& rule : kRules) {
     for (const bool extras : {false, true}) {
       SCOPED_TRACE(fmt::format("rule {}, extras {}", &rule - kRules, extras));
@@ -125,7 +125,7 @@ TEST(Routing, HasTheGradientOfFiniteDifferences) {
 
 constexpr Span kSpans[] = {{0, 1}, {1, 40}, {41, 9}};
 
-TEST_P(CpuBackendTest, BalancingLoss) {
+TEST_P(BackendTest, BalancingLoss) {
   Trial trial(compute());
   const TallyBalance op{trial.random(kF32, 50, 7), 3, kSpans, trial.blank(kF32, 3, 7),
                         trial.random(kF32, 3, 7)};
@@ -151,11 +151,11 @@ TEST(BalancingLoss, HasTheGradientOfFiniteDifferences) {
   expect_gradient(forward, op.probabilities, back.counts, op.logits, back.dlogits);
 }
 
-TEST_P(CpuBackendTest, Combine) {
+TEST_P(BackendTest, Combine) {
   for (const Index width : {1, 33, 600}) {
     for (const bool plain : {false, true}) {
       Trial trial(compute());
-      std::vector<std::int32_t> places = trial.distinct(27, 27);
+      const Integers places = integers_of(trial, trial.distinct(27, 27));
       const Combine op{trial.random(compute(), 27, width), plain ? Integers{} : places,
                        plain ? Matrix{} : trial.random(kF32, 9, 3),
                        trial.random(plain ? compute() : kF32, 9, width), !plain};
@@ -164,9 +164,9 @@ TEST_P(CpuBackendTest, Combine) {
   }
 }
 
-TEST_P(CpuBackendTest, CombineSumsInTheOrderOfTheSlots) {
+TEST_P(BackendTest, CombineSumsInTheOrderOfTheSlots) {
   Trial trial(compute());
-  std::vector<std::int32_t> places = {2, 0, 1};
+  const Integers places = integers_of(trial, {2, 0, 1});
   const Combine op{trial.blank(compute(), 3, 1), places, {}, trial.blank(kF32, 1, 1)};
   // Only in this order does the 1 survive.
   set(op.rows, 2, 0, 0x1p30F);
@@ -198,13 +198,14 @@ float plane_dot(const Matrix& left, const Matrix& right) {
   return lanes[0];
 }
 
-TEST_P(CpuBackendTest, CombineGradientKeepsItsOrderToTheBit) {
+TEST_P(BackendTest, CombineGradientKeepsItsOrderToTheBit) {
   constexpr Index kTokens = 3;
   Index differences = 0;
   for (const Index width : {1, 31, 32, 77, 512, 1100}) {
     for (const Index chosen : {1, 8, 11}) {
       Trial trial(compute());
-      std::vector<std::int32_t> places = trial.distinct(kTokens * chosen, kTokens * chosen);
+      const Integers places =
+          integers_of(trial, trial.distinct(kTokens * chosen, kTokens * chosen));
       const CombineGradient serial{Serial,
                                    trial.random(chosen == 8 ? compute() : kF32, kTokens, width),
                                    trial.random(compute(), kTokens * chosen, width), places,
@@ -232,7 +233,7 @@ TEST_P(CpuBackendTest, CombineGradientKeepsItsOrderToTheBit) {
   EXPECT_GT(differences, 50);
 }
 
-TEST_P(CpuBackendTest, CombineGradientsDifferWhereAChainLosesSmallTerms) {
+TEST_P(BackendTest, CombineGradientsDifferWhereAChainLosesSmallTerms) {
   Trial trial(compute());
   CombineGradient op{
       Serial, trial.blank(kF32, 1, 33), trial.blank(compute(), 1, 33), {}, trial.blank(kF32, 1, 1)};

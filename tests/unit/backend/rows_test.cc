@@ -28,7 +28,7 @@ void for_each_size(DType compute, const Body& body) {
   }
 }
 
-TEST_P(CpuBackendTest, CopyConvertsAndTransposes) {
+TEST_P(BackendTest, CopyConvertsAndTransposes) {
   for (const DType from_type : {DType::F32, DType::F16, DType::BF16}) {
     for (const DType to_type : {DType::F32, compute()}) {
       for (int layout = 0; layout < 4; ++layout) {
@@ -47,7 +47,7 @@ TEST_P(CpuBackendTest, CopyConvertsAndTransposes) {
   }
 }
 
-TEST_P(CpuBackendTest, CopyScales) {
+TEST_P(BackendTest, CopyScales) {
   for_each_size(compute(), [&](Trial& trial, Index rows, Index cols) {
     const Matrix from = trial.random(DType::BF16, rows, cols);
     const Matrix to = trial.blank(DType::F32, rows, cols);
@@ -58,7 +58,7 @@ TEST_P(CpuBackendTest, CopyScales) {
   });
 }
 
-TEST_P(CpuBackendTest, CopyScalesEachRow) {
+TEST_P(BackendTest, CopyScalesEachRow) {
   for_each_size(compute(), [&](Trial& trial, Index rows, Index cols) {
     if (rows == 0) return;
     const std::vector<std::int32_t> places = trial.distinct(rows, rows + 4);
@@ -71,7 +71,7 @@ TEST_P(CpuBackendTest, CopyScalesEachRow) {
   });
 }
 
-TEST_P(CpuBackendTest, CopyReadsEveryHalfPrecisionValue) {
+TEST_P(BackendTest, CopyReadsEveryHalfPrecisionValue) {
   for (const DType type : {DType::F16, DType::BF16}) {
     std::vector<std::uint16_t> bits(1 << 16);
     for (std::size_t i = 0; i < bits.size(); ++i) bits[i] = i;
@@ -81,7 +81,7 @@ TEST_P(CpuBackendTest, CopyReadsEveryHalfPrecisionValue) {
   }
 }
 
-TEST_P(CpuBackendTest, CopyRoundsTiesToEvenAndKeepsNan) {
+TEST_P(BackendTest, CopyRoundsTiesToEvenAndKeepsNan) {
   // Ties, their neighbours, the largest number, and NaNs that a careless carry would make finite.
   std::array<std::uint32_t, 9> bits{0x3f808000, 0x3f818000, 0x3f808001, 0xbf807fff, 0x7f7fffff,
                                     0x7f800001, 0x7fffffff, 0xffffffff, 0xff800000};
@@ -90,7 +90,7 @@ TEST_P(CpuBackendTest, CopyRoundsTiesToEvenAndKeepsNan) {
   trial.compare(op, {{"to", op.to}});
 }
 
-TEST_P(CpuBackendTest, CopyGathersAndScattersRows) {
+TEST_P(BackendTest, CopyGathersAndScattersRows) {
   for (const bool column_major : {false, true}) {
     for_each_size(compute(), [&](Trial& trial, Index rows, Index cols) {
       if (rows == 0) return;
@@ -110,7 +110,7 @@ TEST_P(CpuBackendTest, CopyGathersAndScattersRows) {
   }
 }
 
-TEST_P(CpuBackendTest, FillAndColumnSums) {
+TEST_P(BackendTest, FillAndColumnSums) {
   for_each_size(compute(), [](Trial& trial, Index rows, Index cols) {
     const Fill fill{trial.blank(DType::F32, rows, cols), 0.3F};
     trial.compare(fill, {{"to", fill.to}});
@@ -146,7 +146,7 @@ void compare_norm(Trial& trial, const NormBackward& op) {
                      {"dbias", op.dbias, over_rows}});
 }
 
-TEST_P(CpuBackendTest, NormOfRowsAndHeads) {
+TEST_P(BackendTest, NormOfRowsAndHeads) {
   for (const bool centered : {false, true}) {
     for (const Index groups : {1, 3}) {
       SCOPED_TRACE(fmt::format("centered {}, {} groups", centered, groups));
@@ -178,7 +178,7 @@ TEST_P(CpuBackendTest, NormOfRowsAndHeads) {
   }
 }
 
-TEST_P(CpuBackendTest, NormWithAnOffsetAddedToAStream) {
+TEST_P(BackendTest, NormWithAnOffsetAddedToAStream) {
   for_each_size(compute(), [&](Trial& trial, Index rows, Index width) {
     Norm op = make_norm(trial, compute(), trial.random(compute(), rows, 2 * width), width, false);
     trial.randomize(op.weight, -2, 0);
@@ -196,7 +196,7 @@ TEST_P(CpuBackendTest, NormWithAnOffsetAddedToAStream) {
   });
 }
 
-TEST_P(CpuBackendTest, NormOfGroupsWithWeightsOfTheirOwn) {
+TEST_P(BackendTest, NormOfGroupsWithWeightsOfTheirOwn) {
   for (const bool centered : {false, true}) {
     for_each_size(compute(), [&](Trial& trial, Index rows, Index width) {
       const Matrix x = trial.random(DType::F32, rows, 3 * width);
@@ -217,7 +217,7 @@ TEST_P(CpuBackendTest, NormOfGroupsWithWeightsOfTheirOwn) {
   }
 }
 
-TEST_P(CpuBackendTest, NormOfExtremeRows) {
+TEST_P(BackendTest, NormOfExtremeRows) {
   for (const bool centered : {false, true}) {
     Trial trial(compute());
     const Matrix x = trial.random(DType::F32, 5, 77);
@@ -246,7 +246,7 @@ void compare_activation(Trial& trial, Nonlinearity function, const Matrix& x, bo
   trial.compare(back, {{"dx", back.dx, slope}, {"dup", back.dup, value}});
 }
 
-TEST_P(CpuBackendTest, ActivationWithAndWithoutAGate) {
+TEST_P(BackendTest, ActivationWithAndWithoutAGate) {
   for (const Nonlinearity function :
        {Nonlinearity::Silu, Nonlinearity::GeluTanh, Nonlinearity::Sigmoid}) {
     for (const bool gated : {false, true}) {
@@ -260,7 +260,7 @@ TEST_P(CpuBackendTest, ActivationWithAndWithoutAGate) {
   }
 }
 
-TEST_P(CpuBackendTest, ActivationOfExtremeValues) {
+TEST_P(BackendTest, ActivationOfExtremeValues) {
   constexpr std::array kValues{0.0F, 1e-30F, 12.0F, 87.0F, 89.0F, 105.0F, 1e4F, 1e10F, kNan};
   for (const Nonlinearity function :
        {Nonlinearity::Silu, Nonlinearity::GeluTanh, Nonlinearity::Sigmoid}) {
@@ -274,7 +274,7 @@ TEST_P(CpuBackendTest, ActivationOfExtremeValues) {
   }
 }
 
-TEST_P(CpuBackendTest, SoftCapInPlaceKeepsTheDigitsOfSmallValues) {
+TEST_P(BackendTest, SoftCapInPlaceKeepsTheDigitsOfSmallValues) {
   const Tolerance relative{0, 8 * kRoundF32};
   for (const double range : {1e-4, 15.0, 400.0}) {
     for_each_size(compute(), [&](Trial& trial, Index rows, Index cols) {
@@ -290,7 +290,7 @@ TEST_P(CpuBackendTest, SoftCapInPlaceKeepsTheDigitsOfSmallValues) {
   trial.compare(Activation{Nonlinearity::SoftCap, x, {}, x, 30}, {{"extremes", x, relative}});
 }
 
-TEST_P(CpuBackendTest, DropoutFollowsItsKeys) {
+TEST_P(BackendTest, DropoutFollowsItsKeys) {
   for (const float rate : {0.0F, 0.3F}) {
     for_each_size(compute(), [&](Trial& trial, Index rows, Index cols) {
       std::vector<std::uint64_t> keys(rows);
@@ -342,7 +342,7 @@ void compare_loss(Trial& trial, DType compute, const Matrix& logits, Indices lab
                      {"mixture", op.mixture, sum_of(2)}});
 }
 
-TEST_P(CpuBackendTest, LossOverSlicesOfTheVocabulary) {
+TEST_P(BackendTest, LossOverSlicesOfTheVocabulary) {
   for (const bool with_gradient : {false, true}) {
     for_each_size(compute(), [&](Trial& trial, Index tokens, Index slice) {
       const Index vocabulary = 2 * slice + (slice + 1) / 2;
@@ -357,7 +357,7 @@ TEST_P(CpuBackendTest, LossOverSlicesOfTheVocabulary) {
   }
 }
 
-TEST_P(CpuBackendTest, LossOfExtremeLogits) {
+TEST_P(BackendTest, LossOfExtremeLogits) {
   Trial trial(compute());
   const std::vector<std::int32_t> labels{3, 50, 50, 3, 50, 50};
   const Matrix logits = trial.random(DType::F32, 6, 60);
@@ -370,7 +370,7 @@ TEST_P(CpuBackendTest, LossOfExtremeLogits) {
   compare_loss(trial, compute(), logits, labels, 25, true);
 }
 
-TEST_P(CpuBackendTest, LossOfALogitThatIsNotFiniteIsNotFinite) {
+TEST_P(BackendTest, LossOfALogitThatIsNotFiniteIsNotFinite) {
   for (const float bad : {kNan, kInfinity}) {
     Trial trial(compute());
     const std::vector<std::int32_t> labels{3, 3, 3, 3, 3};
@@ -394,7 +394,7 @@ TEST_P(CpuBackendTest, LossOfALogitThatIsNotFiniteIsNotFinite) {
 
 constexpr std::array<Index, 7> kVectorSizes{0, 1, 7, 16, 33, 4099, 140001};
 
-TEST_P(CpuBackendTest, SumSquaresOfLongVectors) {
+TEST_P(BackendTest, SumSquaresOfLongVectors) {
   for (const Index size : kVectorSizes) {
     SCOPED_TRACE(size);
     Trial trial(compute());
@@ -408,7 +408,7 @@ TEST_P(CpuBackendTest, SumSquaresOfLongVectors) {
   }
 }
 
-TEST_P(CpuBackendTest, UpdateByAdamWAndSgd) {
+TEST_P(BackendTest, UpdateByAdamWAndSgd) {
   for (const bool adam : {false, true}) {
     for (const Index size : kVectorSizes) {
       SCOPED_TRACE(fmt::format("adam {}, size {}", adam, size));

@@ -22,7 +22,7 @@ const std::vector<Span> kPlainSpans{{0, 2}, {2, 140}, {142, 0}, {142, 1}, {143, 
 const std::vector<Span> kCachedSpans{{0, 60, 101, kFirstPages}, {60, 1, 89, kSecondPages}};
 constexpr Index kKeyRows = 5 * kPageTokens;
 
-TEST_P(CpuBackendTest, PoolsKeys) {
+TEST_P(BackendTest, PoolsKeys) {
   const std::vector<float> frequencies{1, 0.3F, 0.01F};
   for (const auto* spans : {&kPlainSpans, &kCachedSpans}) {
     for (const auto& [group, size] : {std::pair{1, 6}, {3, 19}, {5, 70}}) {
@@ -44,7 +44,7 @@ Matrix whole_numbers(Trial& trial, DType type, Index rows, Index cols) {
   return m;
 }
 
-TEST_P(CpuBackendTest, SelectsGroups) {
+TEST_P(BackendTest, SelectsGroups) {
   for (const auto* spans : {&kPlainSpans, &kCachedSpans}) {
     for (const auto& [group, size] : {std::pair{1, 3}, {3, 19}, {4, 70}}) {
       Trial trial(compute());

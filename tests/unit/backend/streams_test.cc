@@ -15,7 +15,7 @@ constexpr Index kWidths[] = {1, 7, 16, 37, 130};
 constexpr Index kRows = 70;
 constexpr Index kStreams = 3;
 
-TEST_P(CpuBackendTest, MixesStreams) {
+TEST_P(BackendTest, MixesStreams) {
   for (const Index width : kWidths) {
     Trial trial(compute());
     const auto all = [&] { return trial.blank(compute(), kRows, kStreams * width); };
@@ -31,7 +31,7 @@ TEST_P(CpuBackendTest, MixesStreams) {
   }
 }
 
-TEST_P(CpuBackendTest, WritesStreams) {
+TEST_P(BackendTest, WritesStreams) {
   for (const Index width : kWidths) {
     Trial trial(compute());
     const WriteStreams op{trial.random(kF32, kRows, width), trial.blank(compute(), kRows, kStreams),
@@ -63,7 +63,7 @@ GateValuesBackward backward_of(Trial& trial, const GateValues& op) {
   return {op.queries, op.keys, op.values, dy, like(op.y), like(op.y), like(op.values)};
 }
 
-TEST_P(CpuBackendTest, GatesValues) {
+TEST_P(BackendTest, GatesValues) {
   for (const Index width : kWidths) {
     Trial trial(compute());
     const GateValues op = gated_values(trial, compute(), kRows, width);

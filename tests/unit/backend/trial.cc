@@ -8,7 +8,7 @@
 #include <cstring>
 #include <numeric>
 
-#include "backend/cpu/cpu_backend.h"
+#include "backend/contenders.h"
 #include "backend/reference/reference_backend.h"
 #include "base/arithmetic.h"
 #include "base/error.h"
@@ -18,26 +18,6 @@ namespace {
 
 constexpr Index kGuardBytes = 256;
 constexpr int kNanInEveryType = 0xff;
-
-struct Contender {
-  std::unique_ptr<Backend> one_thread;
-  std::unique_ptr<Backend> three_threads;
-};
-
-std::vector<Contender> make_contenders(DType compute) {
-  std::vector<Contender> all;
-  for (const Isa isa : supported_isas()) {
-    all.push_back({make_cpu_backend(compute, isa, 1), make_cpu_backend(compute, isa, 3)});
-  }
-  return all;
-}
-
-/// Shared by all cases, so that each meets what the others left in a backend's scratch memory.
-const std::vector<Contender>& contenders(DType compute) {
-  static const std::vector<Contender> kF32 = make_contenders(DType::F32);
-  static const std::vector<Contender> kBf16 = make_contenders(DType::BF16);
-  return compute == DType::F32 ? kF32 : kBf16;
-}
 
 /// `m` or its transpose: the one whose rows are consecutive in memory.
 Matrix as_stored(const Matrix& m) { return m.row_major() ? m : m.transposed(); }
@@ -107,14 +87,15 @@ Matrix Trial::blank(DType type, Index rows, Index cols, Storage storage) {
   if (storage.column_major) std::swap(rows, cols);
   const Index stride = cols + storage.gap;
   const Index elements = rows == 0 ? 0 : (rows - 1) * stride + cols;
-  const Index size = kGuardBytes + storage_bytes(type, elements) + (storage.unaligned ? 1 : 0);
+  const Index size =
+      kGuardBytes + storage_bytes(type, elements) + (storage.unaligned && !tests_gpu() ? 1 : 0);
   const Index page = ::sysconf(_SC_PAGESIZE);
   const Buffer memory = allocate_host(round_up(size, page) + page);
   std::byte* end = memory.get() + round_up(size, page);
   ensure(::mprotect(end, page, PROT_NONE) == 0, "a guard page");
   std::byte* begin = end - size;
   std::memset(begin, kNanInEveryType, size);
-  regions_.push_back({memory, {begin, end}});
+  regions_.push_back({memory, {begin, end}, open_to_contenders({memory.get(), end})});
   const Matrix lines{begin + kGuardBytes, type, rows, cols, stride, 1};
   return storage.column_major ? lines.transposed() : lines;
 }
@@ -155,17 +136,19 @@ void Trial::compare_runs(FunctionRef<void(Backend&)> action, const std::vector<O
   expected.reserve(outputs.size());
   for (const Output& output : outputs) expected.push_back(values_of(output.matrix));
 
-  for (const auto& [one_thread, three_threads] : contenders(compute_)) {
-    SCOPED_TRACE(one_thread->description());
+  for (const auto& [first, second] : contenders(compute_)) {
+    SCOPED_TRACE(first->description());
     restore(before);
-    action(*one_thread);
+    action(*first);
+    finish(*first);
     for (std::size_t i = 0; i < outputs.size(); ++i) expect_close(outputs[i], expected[i]);
     const Snapshot alone = save();
     erase(outputs);
     EXPECT_TRUE(holds(all_but_outputs)) << "memory outside the outputs changed";
     restore(before);
-    action(*three_threads);
-    EXPECT_TRUE(holds(alone)) << "three threads give other bits than one";
+    action(*second);
+    finish(*second);
+    EXPECT_TRUE(holds(alone)) << "a second run gives other bits";
   }
   restore(after);
 }
@@ -193,7 +176,7 @@ bool Trial::holds(const Snapshot& snapshot) const {
   return true;
 }
 
-INSTANTIATE_TEST_SUITE_P(, CpuBackendTest, ::testing::Values(DType::F32, DType::BF16),
+INSTANTIATE_TEST_SUITE_P(, BackendTest, ::testing::Values(DType::F32, DType::BF16),
                          [](const auto& test) { return std::string(dtype_name(test.param)); });
 
 }  // namespace graft::testing

@@ -74,8 +74,8 @@ class Trial {
     reference_->run(op);
   }
 
-  /// Expects the CPU backend, with each instruction set, to give the reference's outputs and to
-  /// change nothing else, and its bits not to depend on the number of threads. Where the reference
+  /// Expects each contender to give the reference's outputs and to
+  /// change nothing else, and to give the same bits twice. Where the reference
   /// is not finite, any such value will do. Leaves the reference's results for the next operation.
   template <class Op>
   void compare(const Op& op, const std::vector<Output>& outputs) {
@@ -90,6 +90,7 @@ class Trial {
   struct Region {
     Buffer memory;
     std::span<std::byte> bytes;
+    Buffer mapping;
   };
   using Snapshot = std::vector<std::vector<std::byte>>;
 
@@ -103,9 +104,9 @@ class Trial {
   Random random_{1};
 };
 
-/// Tests of the CPU backend, run once for each compute type. Each reports its first failure only,
+/// Tests of the contenders, run once for each compute type. Each reports its first failure only,
 /// so cases go from small to large.
-class CpuBackendTest : public ::testing::TestWithParam<DType> {
+class BackendTest : public ::testing::TestWithParam<DType> {
  protected:
   static DType compute() { return GetParam(); }
 };

@@ -1,0 +1,64 @@
+# The kernels are compiled to fat binaries and held as data. All else is ordinary C++ that loads the
+# driver at run time, so the project needs nvcc and the toolkit's headers, but links none of it.
+set(GRAFT_HAS_CUDA OFF)
+if(GRAFT_CUDA)
+  set(cache_folder $ENV{XDG_CACHE_HOME})
+  if(NOT cache_folder)
+    set(cache_folder $ENV{HOME}/.cache)
+  endif()
+  find_program(GRAFT_NVCC nvcc HINTS $ENV{CUDA_HOME}/bin PATHS /usr/local/cuda/bin ${cache_folder}/graft/cuda/bin)
+endif()
+if(NOT GRAFT_CUDA OR NOT GRAFT_NVCC)
+  return()
+endif()
+
+get_filename_component(toolkit ${GRAFT_NVCC}/../.. ABSOLUTE)
+file(GLOB target_folders ${toolkit}/targets/*/include)
+foreach(header cuda cublasLt nccl)
+  find_path(GRAFT_${header}_FOLDER ${header}.h HINTS ${toolkit}/include ${target_folders})
+  if(NOT GRAFT_${header}_FOLDER)
+    message(WARNING "${GRAFT_NVCC} comes without ${header}.h, so this build has no CUDA backend")
+    return()
+  endif()
+  list(APPEND header_folders ${GRAFT_${header}_FOLDER})
+endforeach()
+file(STRINGS ${GRAFT_cuda_FOLDER}/cuda.h version REGEX "^#define CUDA_VERSION ")
+string(REGEX REPLACE ".* ([0-9]+)[0-9][0-9][0-9]$" "\\1" GRAFT_CUDA_MAJOR "${version}")
+if(GRAFT_CUDA_MAJOR LESS 12)
+  message(WARNING "CUDA ${GRAFT_CUDA_MAJOR} has no C++20, so this build has no CUDA backend")
+  return()
+endif()
+set(GRAFT_HAS_CUDA ON)
+add_library(graft_cuda_headers INTERFACE)
+target_include_directories(graft_cuda_headers SYSTEM INTERFACE ${header_folders})
+
+# graft_embed_kernels(TARGET SOURCE...) gives TARGET the function kernel_images.
+function(graft_embed_kernels target)
+  # sm_80's code runs on sm_86 and sm_89 too. The driver compiles the PTX for later chips.
+  set(flags -fatbin -std=c++20 -O3 --expt-relaxed-constexpr --fmad=false -Xfatbin=-compress=false
+    -gencode=arch=compute_80,code=[sm_80,compute_80] -gencode=arch=compute_80,code=sm_90
+    -I${PROJECT_SOURCE_DIR}/src -I${PROJECT_SOURCE_DIR}/include)
+  if(GRAFT_WERROR)
+    list(APPEND flags -Werror=all-warnings)
+  endif()
+  foreach(source IN LISTS ARGN)
+    get_filename_component(name ${source} NAME_WE)
+    set(image ${CMAKE_CURRENT_BINARY_DIR}/${name}.fatbin)
+    add_custom_command(OUTPUT ${image}
+      COMMAND ${GRAFT_NVCC} ${flags} -MD -MF ${image}.d -o ${image} ${source}
+      DEPENDS ${source} DEPFILE ${image}.d COMMENT "Building kernels ${name}.fatbin" VERBATIM)
+    list(APPEND images ${image})
+    string(APPEND data ".balign 16\ngraft_${name}_image: .incbin \"${image}\"\n")
+    string(APPEND names "extern \"C\" const char graft_${name}_image[];\n")
+    string(APPEND list "graft_${name}_image, ")
+  endforeach()
+  set(holder ${CMAKE_CURRENT_BINARY_DIR}/kernel_images.cc)
+  file(CONFIGURE OUTPUT ${holder} CONTENT "#include <vector>
+asm(R\"(.pushsection .rodata\n${data}.popsection)\");
+${names}namespace graft::cuda {
+std::vector<const void*> kernel_images() { return {${list}}; }
+}
+")
+  set_source_files_properties(${holder} PROPERTIES OBJECT_DEPENDS "${images}")
+  target_sources(${target} PRIVATE ${holder})
+endfunction()

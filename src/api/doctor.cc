@@ -1,0 +1,77 @@
+#include "graft/doctor.h"
+
+#include <algorithm>
+
+#include "api/runtime.h"
+#include "backend/examination/examination.h"
+#include "base/error.h"
+#include "base/machine.h"
+#include "base/units.h"
+#include "comm/gpu_links.h"
+
+namespace graft {
+namespace {
+
+DeviceCheck check_device(Backend& backend, Precision precision) {
+  DeviceCheck result{backend.description(), precision};
+  for (Finding& finding : examine(backend, Thoroughness::Full)) {
+    result.checks.push_back({std::move(finding.operations), finding.error, finding.allowed});
+  }
+  return result;
+}
+
+std::vector<Gpu> usable_gpus(bool required, std::vector<std::string>& lines) try {
+  std::vector<Gpu> gpus = find_gpus();
+  for (const Gpu& gpu : gpus) {
+    lines.push_back(fmt::format("GPU {}: {}, sm_{}, {}{}{}", gpu.number, gpu.name, gpu.architecture,
+                                format_bytes(gpu.memory),
+                                gpu.obstacle.empty() ? "" : "; not usable: ", gpu.obstacle));
+  }
+  const std::string first_obstacle = gpus.front().obstacle;
+  std::erase_if(gpus, [](const Gpu& gpu) { return !gpu.obstacle.empty(); });
+  if (gpus.empty() && required) fail_input("{}; use --device cpu", first_obstacle);
+  lines.push_back("Libraries: " + gpu_software());
+  try {
+    if (gpus.size() > 1) require_nccl();
+  } catch (const InputError& error) {
+    lines.push_back(fmt::format("One GPU at a time: {}", error.what()));
+  }
+  return gpus;
+} catch (const InputError& error) {
+  if (required) throw;
+  lines.push_back(fmt::format("No GPU in use: {}", error.what()));
+  return {};
+}
+
+}  // namespace
+
+bool Diagnosis::passed() const {
+  return std::ranges::all_of(devices, [](const DeviceCheck& device) {
+    return std::ranges::all_of(device.checks, &OperationCheck::passed);
+  });
+}
+
+Diagnosis diagnose(const RuntimeOptions& options) {
+  if (options.precision == Precision::Int8)
+    fail_input("there are checks for f32 and bf16, and none for int8");
+  Diagnosis result{{fmt::format("Host: {} cores, {} of memory free", usable_cores(),
+                                format_bytes(available_memory()))}};
+  std::vector<Gpu> gpus;
+  if (options.device != Device::Cpu)
+    gpus = usable_gpus(options.device == Device::Cuda, result.hardware);
+  for (const Precision precision : {Precision::F32, Precision::BF16}) {
+    if (options.precision != Precision::Auto && options.precision != precision) continue;
+    if (options.device != Device::Cuda) {
+      const auto cpu = make_host_backend({.precision = precision, .threads = options.threads},
+                                         Purpose::Training);
+      result.devices.push_back(check_device(*cpu, precision));
+    }
+    for (const Gpu& gpu : gpus) {
+      result.devices.push_back(
+          check_device(*make_cuda_backend(slot_type(precision), gpu), precision));
+    }
+  }
+  return result;
+}
+
+}  // namespace graft

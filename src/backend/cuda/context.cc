@@ -1,0 +1,102 @@
+#include "backend/cuda/context.h"
+
+#include <algorithm>
+#include <cstring>
+
+#include "base/error.h"
+#include "base/units.h"
+
+namespace graft::cuda {
+
+int attribute(CUdevice device, CUdevice_attribute name) {
+  int value = 0;
+  check(driver().cuDeviceGetAttribute(&value, name, device), "describe itself");
+  return value;
+}
+
+Context::Context(Gpu gpu) : gpu_(std::move(gpu)) {
+  if (!gpu_.obstacle.empty()) fail_input("{}; use --device cpu", gpu_.obstacle);
+  CUdevice device = 0;
+  check(driver().cuDeviceGet(&device, gpu_.number), "answer");
+  CUcontext handle = nullptr;
+  const CUresult opened = driver().cuDevicePrimaryCtxRetain(&handle, device);
+  if (opened == CUDA_ERROR_OUT_OF_MEMORY) {
+    fail_input("other programs fill the memory of the {}; see nvidia-smi, or use --device cpu",
+               gpu_.name);
+  }
+  check(opened, "start");
+  handle_ = {handle,
+             [device](CUcontext /*handle*/) { driver().cuDevicePrimaryCtxRelease(device); }};
+  multiprocessors_ = attribute(device, CU_DEVICE_ATTRIBUTE_MULTIPROCESSOR_COUNT);
+  enter();
+  load_kernels();
+}
+
+Context::~Context() { enter(); }
+
+// All at once: loading one later would wait for the GPU, which may be waiting for another rank.
+void Context::load_kernels() {
+  for (const void* image : kernel_images()) {
+    CUmodule module = nullptr;
+    check(driver().cuModuleLoadData(&module, image), "load graft's kernels");
+    modules_.emplace_back(module);
+  }
+#define GRAFT_KERNEL_SYMBOL(name, Argument) "graft_" #name,
+  for (const char* name : {GRAFT_CUDA_KERNELS(GRAFT_KERNEL_SYMBOL)}) {
+#undef GRAFT_KERNEL_SYMBOL
+    CUfunction function = nullptr;
+    CUresult result = CUDA_ERROR_NOT_FOUND;
+    for (std::size_t i = 0; i < modules_.size() && result == CUDA_ERROR_NOT_FOUND; ++i) {
+      result = driver().cuModuleGetFunction(&function, modules_[i].get(), name);
+    }
+    check(result, "find a kernel");
+    check(driver().cuFuncSetAttribute(function, CU_FUNC_ATTRIBUTE_MAX_DYNAMIC_SHARED_SIZE_BYTES,
+                                      kMostSharedBytes),
+          "give a kernel its shared memory");
+    functions_.push_back(function);
+  }
+}
+
+Index Context::free_memory() const {
+  enter();
+  std::size_t free = 0;
+  std::size_t total = 0;
+  check(driver().cuMemGetInfo(&free, &total), "tell its memory");
+  return static_cast<Index>(free);
+}
+
+void Context::check_allocation(CUresult result, Index bytes) const {
+  if (result != CUDA_ERROR_OUT_OF_MEMORY) return check(result, "allocate memory");
+  fail(
+      "the {} is out of memory: {} more is needed, and {} of {} is free. Use --quantize, a lower "
+      "--memory-limit, or --device cpu; in training also --offload-to-cpu or more --ranks",
+      gpu_.name, format_bytes_rounded_up(bytes), format_bytes(free_memory()),
+      format_bytes(gpu_.memory));
+}
+
+Buffer Context::allocate(Index bytes) {
+  enter();
+  CUdeviceptr address = 0;
+  check_allocation(driver().cuMemAlloc(&address, bytes), bytes);
+  return {as_pointer(address), [self = shared_from_this()](std::byte* memory) {
+            self->enter();
+            driver().cuMemFree(device_address(memory));
+          }};
+}
+
+Buffer Context::allocate_pinned(Index bytes) {
+  enter();
+  void* address = nullptr;
+  const CUresult result = driver().cuMemHostAlloc(&address, std::max<Index>(bytes, 1), 0);
+  if (result == CUDA_ERROR_OUT_OF_MEMORY) {
+    fail("cannot pin {} of the host's memory for the GPU", format_bytes_rounded_up(bytes));
+  }
+  check(result, "pin memory");
+  std::memset(address, 0, bytes);
+  return {static_cast<std::byte*>(address), [self = shared_from_this()](std::byte* memory) {
+            self->enter();
+            driver().cuMemFreeHost(memory);
+          }};
+}
+
+}  // namespace graft::cuda

@@ -1,0 +1,65 @@
+#include <dlfcn.h>
+
+#include <algorithm>
+
+#include "backend/cuda/blas.h"
+#include "backend/gpu.h"
+#include "base/error.h"
+
+namespace graft {
+namespace cuda {
+namespace {
+
+constexpr int kOldestArchitecture = 80;
+
+Gpu describe(int number) {
+  CUdevice device = 0;
+  check(driver().cuDeviceGet(&device, number), "answer");
+  std::array<char, 256> name{};
+  std::size_t memory = 0;
+  CUuuid identity{};
+  check(driver().cuDeviceGetName(name.data(), name.size() - 1, device), "tell its name");
+  check(driver().cuDeviceTotalMem(&memory, device), "tell its memory");
+  check(driver().cuDeviceGetUuid(&identity, device), "tell its identity");
+  Gpu gpu{number, name.data(),
+          10 * attribute(device, CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MAJOR) +
+              attribute(device, CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MINOR),
+          static_cast<Index>(memory)};
+  std::ranges::copy(identity.bytes, gpu.identity.begin());
+  if (gpu.architecture < kOldestArchitecture) {
+    gpu.obstacle = fmt::format("the {} is sm_{}, and graft needs sm_{} (Ampere) or later", gpu.name,
+                               gpu.architecture, kOldestArchitecture);
+  } else if (attribute(device, CU_DEVICE_ATTRIBUTE_MEMORY_POOLS_SUPPORTED) == 0) {
+    gpu.obstacle = fmt::format(
+        "the {} has no memory pools; a virtual GPU gets them with unified memory", gpu.name);
+  }
+  return gpu;
+}
+
+}  // namespace
+}  // namespace cuda
+
+std::vector<Gpu> find_gpus() {
+  int count = 0;
+  cuda::check(cuda::driver().cuDeviceGetCount(&count), "answer");
+  if (count == 0) fail_input("NVIDIA's driver finds no GPU; use --device cpu");
+  std::vector<Gpu> gpus;
+  gpus.reserve(count);
+  for (int number = 0; number < count; ++number) gpus.push_back(cuda::describe(number));
+  return gpus;
+}
+
+bool may_have_gpu() {
+  const char* visible = std::getenv("CUDA_VISIBLE_DEVICES");
+  const bool hidden = visible != nullptr && (*visible == '\0' || *visible == '-');
+  return !hidden && ::dlopen(cuda::kDriverLibrary, RTLD_LAZY) != nullptr;
+}
+
+std::string gpu_software() {
+  int version = 0;
+  cuda::check(cuda::driver().cuDriverGetVersion(&version), "tell its driver");
+  return fmt::format("driver for CUDA {}.{}, cuBLASLt {}", version / 1000, version % 1000 / 10,
+                     cuda::Blas::version());
+}
+
+}  // namespace graft

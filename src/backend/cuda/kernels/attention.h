@@ -1,0 +1,85 @@
+#pragma once
+
+// What the plain attention kernels and those for tensor cores share. Positions count within a
+// sequence.
+
+#include <cfloat>
+
+#include "backend/cuda/kernels/functions.h"
+
+namespace graft::cuda {
+
+/// The earliest key that the query at `position` may see.
+__device__ inline Index first_key(const Attention& op, Index position) {
+  const Index in_window = op.window > 0 ? position - op.window + 1 : 0;
+  return most(in_window, op.chunk > 0 ? position / op.chunk * op.chunk : 0);
+}
+
+/// One past the latest query that may see the key at `position`.
+__device__ inline Index end_of_queries(const Attention& op, const Span& span, Index position) {
+  const Index end = op.window > 0 ? least(span.length, position + op.window) : span.length;
+  return op.chunk > 0 ? least(end, (position / op.chunk + 1) * op.chunk) : end;
+}
+
+__device__ inline bool is_selected(const KeySelection& selection, Index token, Index position) {
+  if (selection.bits == nullptr) return true;
+  const auto group = static_cast<unsigned>(position) / static_cast<unsigned>(selection.group);
+  return (selection.bits[token * selection.words + group / 32] >> (group % 32) & 1) != 0;
+}
+
+__device__ inline Index key_row(const Span& span, Index position) {
+  return GroupedKeys::row(span, position);
+}
+
+/// The keys from `first` to `end` that fall to this block's split. Splits meet where pages do.
+struct KeyRange {
+  Index first;
+  Index end;
+
+  __device__ KeyRange(Index all_first, Index all_end, int splits) {
+    const Index first_page = all_first / kPageTokens;
+    const Index each = ceil_div(ceil_div(all_end, kPageTokens) - first_page, splits);
+    const Index start = (first_page + each * blockIdx.z) * kPageTokens;
+    first = most(all_first, start);
+    end = least(all_end, start + each * kPageTokens);
+  }
+};
+
+/// The end of a softmax whose terms, each exp(score - max), add up to `sum`.
+struct SoftmaxEnd {
+  /// Turns a term into its share.
+  float factor;
+  float log_sum;
+
+  __device__ SoftmaxEnd(float max, float sum, float sink) {
+    const float largest = fmaxf(max, sink);
+    const float shrink = expf(max - largest);
+    const float total = fmaf(sum, shrink, expf(sink - largest));
+    factor = total == 0 ? 0 : shrink / total;
+    log_sum = largest + logf(total);
+  }
+};
+
+/// A running maximum starts here, not at -infinity, so that differences from it are numbers.
+inline constexpr float kNoScore = -FLT_MAX / 2;
+
+__device__ inline float sink_of(const Attention& op, Index head) {
+  return op.sinks ? load(op.sinks, 0, head) : -INFINITY;
+}
+
+/// Where this block's split leaves a query's result.
+struct SplitResult {
+  SoftmaxEnd end;
+  Row out;
+
+  __device__ SplitResult(const AttentionWork& job, Index token, Index head, float max, float sum,
+                         bool writes_log_sum)
+      : end(max, sum, job.splits == 1 ? sink_of(job.op, head) : -INFINITY),
+        out(group_of(job.out, token, head * job.splits + blockIdx.z, job.op.value_size())) {
+    if (writes_log_sum && job.log_sum) {
+      store(job.log_sum, token, head * job.splits + blockIdx.z, end.log_sum);
+    }
+  }
+};
+
+}  // namespace graft::cuda

@@ -1,0 +1,274 @@
+#pragma once
+
+// Every kernel, and the one argument that it takes. Most take an operation as it is, with its spans
+// and scales moved to the device. Both the host and the kernels include this.
+
+#include "backend/experts.h"
+#include "backend/recurrence.h"
+#include "backend/selection.h"
+#include "backend/streams.h"
+
+namespace graft::cuda {
+
+inline constexpr int kWarp = 32;
+/// No block has more.
+inline constexpr int kBlockThreads = 256;
+/// The values that a thread moves at once: 16 bytes of bf16.
+inline constexpr int kRun = 8;
+/// What every chip from sm_80 on gives a block that asks.
+inline constexpr int kMostSharedBytes = 96 << 10;
+
+struct RowCopy {
+  Copy op;
+  /// If rows are written more than once: the first step for each, and each step's next, or -1.
+  Indices firsts;
+  Indices next;
+};
+
+/// Bit for bit, since they may be integers.
+struct WordCopy {
+  std::span<const float> from;
+  float* to = nullptr;
+};
+
+/// partials[i] = the sum of from * times over the i-th run of `rows_each` rows.
+struct ColumnPartials {
+  Matrix from;
+  Matrix times;  // optional
+  Index rows_each = 0;
+  Matrix partials;
+};
+
+/// sums += the sum of the rows of `partials`, each of which has all of its values.
+struct PartialSums {
+  Matrix partials;
+  Matrix sums;
+  bool accumulate = true;
+};
+
+struct SquarePartials {
+  Matrix values;
+  Matrix partials;  // [blocks, 1]
+};
+
+/// Update, with what the host works out in double precision.
+struct UpdateStep {
+  Update op;
+  float rate = 0;
+  float decay = 0;
+  float first_share = 0;  // 1 - beta
+  float second_share = 0;
+  float first_correction = 0;  // 1 / (1 - beta^step)
+  float second_correction = 0;
+  float epsilon = 0;
+};
+
+/// A block's share of a product is this many rows and columns.
+inline constexpr int kTile = 128;
+inline constexpr int kTileSharedBytes = 4 * kTile * 144;
+/// A team sums a column for this many rows.
+inline constexpr int kFewRows = 4;
+
+/// The output is row-major, and either factor may be of any type.
+struct TileProduct {
+  Product product;
+  Matrix addend;  // optional, f32
+};
+
+struct GroupedTerm {
+  Matrix a;                   // [rows, k]
+  const Matrix* b = nullptr;  // [k, n] for each expert
+};
+
+/// A product in which each expert's rows meet its own right factors.
+struct GroupedProduct {
+  Integers starts;
+  Matrix out;
+  std::array<GroupedTerm, 3> terms;
+  int term_count = 0;
+  float alpha = 1;
+  Matrix bias;  // optional, [experts, n]
+};
+
+/// out[expert] += left' right, over the expert's rows.
+struct GroupedGradient {
+  Integers starts;
+  Matrix left;
+  Matrix right;
+  const Matrix* out = nullptr;
+};
+
+struct GroupedSums {
+  Integers starts;
+  Matrix from;
+  Matrix sums;  // [experts, cols], added to
+};
+
+struct ExpertGating {
+  ExpertGate gate;
+  Matrix wide;
+  Matrix gated;
+  Matrix dgated;  // for the backward pass, with dwide
+  Matrix dwide;
+};
+
+struct LowRankWork {
+  std::span<const LowRankUpdate> updates;
+  Matrix inner;  // [updates * kMostRows, the largest rank], f32
+};
+
+struct RouteGradient {
+  RouteBackward op;
+  Matrix dscales;  // optional, [tokens, experts]: each token's part
+};
+
+struct Tally {
+  TallyBalance op;
+  Matrix counts;  // both [tokens, experts]
+  Matrix shares;
+};
+
+/// sums[span] += the sum of its rows.
+struct SpanSums {
+  std::span<const Span> spans;
+  Matrix from;
+  Matrix sums;
+};
+
+/// Few queries with a long past leave most of a GPU idle, so their keys are dealt out in `splits`.
+struct AttentionWork {
+  Attention op;
+  int splits = 1;
+  /// With several splits, each one's result, in f32: [tokens, heads * splits * value_size] and
+  /// [tokens, heads * splits]. With one, the operation's own.
+  Matrix out;
+  Matrix log_sum;
+};
+
+struct AttentionGradient {
+  AttentionBackward op;
+  Matrix means;   // [tokens, heads], f32: dout . out
+  Matrix dsinks;  // optional, as means: each token's part
+};
+
+/// The tensor-core attention kernels, for heads of up to `Width` values.
+template <int Width>
+struct FlashShape {
+  static constexpr int kThreads = 128;
+  /// The queries, or in one kernel the keys, that a block keeps.
+  static constexpr int kKept = 64;
+  /// The others pass by this many at a time.
+  static constexpr int kForwardPassing = Width > 128 ? 32 : 64;
+  static constexpr int kBackwardPassing = Width > 128 ? 16 : 64;
+  /// Registers hold the keys' and values' gradients for this many columns.
+  static constexpr int kGradientColumns = Width > 128 ? 128 : Width;
+  static constexpr int kForwardBytes = (kKept + 4 * kForwardPassing) * Width * 2;
+  static constexpr int kBackwardBytes = (2 * kKept + 4 * kBackwardPassing) * Width * 2;
+};
+
+struct ConvolutionGradient {
+  ConvolutionBackward op;
+  Matrix dsums;  // [tokens, channels], f32: the gradient before the function
+  Index rows_each = 0;
+  Matrix partials;  // [runs of rows_each rows, channels * taps]
+};
+
+/// This many lanes share a row or a column of the delta rule's memory.
+inline constexpr int kDeltaLanes = 8;
+inline constexpr int kDeltaThreads = 128;
+inline constexpr int kLargestDeltaHead = 256;
+
+/// All f32, with a row for each token.
+struct DeltaWork {
+  DeltaRule op;
+  Matrix q;  // of unit length, and the queries then scaled
+  Matrix k;
+  Matrix kept;  // [tokens, heads]
+  Matrix strength;
+  /// If given, as v: it gets v - k S, and nothing else is written.
+  Matrix errors;
+};
+
+struct DeltaGradient {
+  DeltaRuleBackward op;
+  DeltaWork work;
+  Matrix derrors;  // as v
+  /// [tokens, heads * key_size]: what the queries and keys get through what they read of earlier
+  /// tokens, and the keys through what they write for later ones.
+  Matrix dq;
+  Matrix dk_read;
+  Matrix dk_written;
+  /// In the snapshots' rows, [.., heads * key_size]: each row of a snapshot times its gradient.
+  Matrix anchors;
+  /// [tokens, heads]: how much a token adds to the gradient of log(kept) of the one after it. Then
+  /// its parts of the gradients of decay_log, and of decay_bias.
+  Matrix steps;
+  Matrix dbias;
+};
+
+struct GroupChoice {
+  SelectGroups op;
+  Index first_row = 0;
+  Matrix scores;  // [rows of this launch, groups], f32
+};
+
+// clang-format off
+#define GRAFT_CUDA_KERNELS(X) \
+  X(copy, RowCopy) X(copy_words, WordCopy) \
+  X(fill, Fill) X(activate, Activation) X(activate_backward, ActivationBackward) \
+  X(drop_out, Dropout) X(rope_table, RopeTable) X(rope, Rope) X(update, UpdateStep) \
+  X(column_partials, ColumnPartials) X(add_partials, PartialSums) \
+  X(square_partials, SquarePartials) X(span_sums, SpanSums) X(grouped_sums, GroupedSums) \
+  X(norm, Norm) X(norm_backward, NormBackward) \
+  X(fold_logits, FoldLogits) X(finish_loss, FinishLoss) X(logit_gradient, LogitGradient) \
+  X(tiles_bf16, TileProduct) X(tiles_f32, TileProduct) \
+  X(grouped_tiles_bf16, GroupedProduct) X(grouped_tiles_f32, GroupedProduct) \
+  X(grouped_gradient_bf16, GroupedGradient) X(grouped_gradient_f32, GroupedGradient) \
+  X(few_rows, Product) X(grouped_few_rows, GroupedProduct) \
+  X(low_rank_down, LowRankWork) X(low_rank_up, LowRankWork) \
+  X(attend, AttentionWork) X(merge_splits, AttentionWork) X(attention_means, AttentionGradient) \
+  X(query_gradient, AttentionGradient) X(key_gradient, AttentionGradient) \
+  X(flash_64, AttentionWork) X(flash_128, AttentionWork) X(flash_256, AttentionWork) \
+  X(flash_queries_64, AttentionGradient) X(flash_keys_64, AttentionGradient) \
+  X(flash_queries_128, AttentionGradient) X(flash_keys_128, AttentionGradient) \
+  X(flash_queries_256, AttentionGradient) X(flash_keys_256, AttentionGradient) \
+  X(route, Route) X(route_backward, RouteGradient) X(tally, Tally) \
+  X(balance_gradient, BalanceGradient) X(dispatch, Dispatch) X(gate_experts, ExpertGating) \
+  X(combine, Combine) X(combine_gradient_serial, CombineGradient) \
+  X(combine_gradient_plane, CombineGradient) \
+  X(convolve, Convolution) X(keep_past_inputs, Convolution) \
+  X(convolution_slopes, ConvolutionGradient) X(convolution_input_gradient, ConvolutionGradient) \
+  X(convolution_weight_partials, ConvolutionGradient) \
+  X(delta_prepare, DeltaWork) X(delta_columns, DeltaWork) X(delta_columns_backward, DeltaGradient) \
+  X(delta_rows, DeltaGradient) X(delta_rows_backward, DeltaGradient) \
+  X(delta_tokens, DeltaGradient) X(delta_decays, DeltaGradient) X(delta_keys, DeltaGradient) \
+  X(pool_keys, PoolKeys) X(score_groups, GroupChoice) X(choose_groups, GroupChoice) \
+  X(mix_streams, MixStreams) X(mix_streams_backward, MixStreamsBackward) \
+  X(write_streams, WriteStreams) X(write_streams_backward, WriteStreamsBackward) \
+  X(gate_values, GateValues) X(gate_values_backward, GateValuesBackward)
+// clang-format on
+
+enum class KernelId : std::uint8_t {
+#define GRAFT_KERNEL_ID(name, Argument) name,
+  GRAFT_CUDA_KERNELS(GRAFT_KERNEL_ID)
+#undef GRAFT_KERNEL_ID
+};
+
+template <class Taken>
+struct Kernel {
+  using Argument = Taken;
+  KernelId id;
+};
+
+namespace kernel {
+#define GRAFT_KERNEL_NAME(name, Argument) inline constexpr Kernel<Argument> name{KernelId::name};
+GRAFT_CUDA_KERNELS(GRAFT_KERNEL_NAME)
+#undef GRAFT_KERNEL_NAME
+}  // namespace kernel
+
+/// Work that comes in runs of unequal length is cut into tiles that stay within their run. Run
+/// `index`, which begins at `first`, has those from this number on. Some numbers are left over, but
+/// any block finds its run by bisection, with no table.
+constexpr Index first_tile(Index first, Index index, Index tile) { return first / tile + index; }
+
+}  // namespace graft::cuda

@@ -1,0 +1,74 @@
+#include "backend/cuda/launcher.h"
+
+#include "tensor/scales.h"
+
+namespace graft::cuda {
+
+void Launcher::begin() {
+  queue_->begin_operation();
+  workspace_.rewind(0);
+  if (workspace_.peak() <= capacity_) return;
+  const Index bytes = workspace_.peak() + workspace_.peak() / 8;
+  workspace_ = {};
+  capacity_ = -1;
+  workspace_ =
+      Arena(queue_->allocate(bytes), bytes, [this](Index more) { return queue_->allocate(more); });
+  capacity_ = bytes;
+}
+
+Matrix Launcher::take(DType type, Index rows, Index cols) {
+  return workspace_.take(type, rows, round_up(cols, kRun)).col_range(0, cols);
+}
+
+std::span<const Span> Launcher::staged(std::span<const Span> spans) {
+  pages_.clear();
+  for (const Span& span : spans) pages_.insert(pages_.end(), span.pages.begin(), span.pages.end());
+  Indices pages = staged(Indices(pages_));
+  spans_.assign(spans.begin(), spans.end());
+  for (Span& span : spans_) {
+    span.pages = pages.first(span.pages.size());
+    pages = pages.subspan(span.pages.size());
+  }
+  return queue_->stage(std::span<const Span>(spans_));
+}
+
+Matrix Launcher::staged(Matrix matrix) {
+  if (matrix.scales == nullptr) return matrix;
+  Scales scales = *matrix.scales;
+  clear_padding(scales);
+  matrix.scales = staged(std::span<const Scales>(&scales, 1)).data();
+  return matrix;
+}
+
+const Matrix* Launcher::staged_matrices(Index count, FunctionRef<Matrix(Index)> matrix_of) {
+  matrices_.clear();
+  for (Index i = 0; i < count; ++i) clear_padding(matrices_.emplace_back(staged(matrix_of(i))));
+  return staged(std::span<const Matrix>(matrices_)).data();
+}
+
+void Launcher::convert(const Matrix& from, const Matrix& to) {
+  if (!from.row_major() && !to.row_major()) return convert(from.transposed(), to.transposed());
+  launch(kernel::copy, over_runs(to), {{.from = staged(from), .to = to}});
+}
+
+Index Launcher::rows_per_partial(Index rows) {
+  constexpr Index kLeastRows = 32;
+  constexpr Index kMostPartials = 256;
+  return std::max(kLeastRows, ceil_div(rows, kMostPartials));
+}
+
+void Launcher::add_column_sums(const Matrix& from, const Matrix& times, const Matrix& sums) {
+  if (from.size() == 0) return;
+  const ArenaScope temporaries(workspace_);
+  const Index each = rows_per_partial(from.rows);
+  const Matrix partials = workspace_.take(DType::F32, ceil_div(from.rows, each), from.cols);
+  launch(kernel::column_partials, over_values(partials), {from, times, each, partials});
+  add_partials(
+      {Matrix::dense(partials.data, DType::F32, partials.size() / sums.cols, sums.cols), sums});
+}
+
+void Launcher::add_partials(const PartialSums& sums) {
+  launch(kernel::add_partials, over_teams(sums.sums.size(), sums.partials.rows), sums);
+}
+
+}  // namespace graft::cuda

@@ -1,0 +1,160 @@
+#include "backend/cuda/queue.h"
+
+#include <cstring>
+#include <limits>
+
+#include "base/error.h"
+
+namespace graft::cuda {
+namespace {
+
+// Enough to share one copy of their tables, and few enough that the GPU starts soon.
+constexpr int kCommandsAtOnce = 32;
+constexpr Index kMostTableBytes = 12 << 20;
+constexpr auto kGemm = static_cast<KernelId>(0xff);
+
+/// Its argument follows it.
+struct Command {
+  Grid grid;
+  std::uint32_t kernel;
+  std::uint32_t argument_bytes;
+};
+static_assert(std::has_unique_object_representations_v<Command>);
+
+}  // namespace
+
+Queue::Queue(const Gpu& gpu)
+    : context_(std::make_shared<Context>(gpu)),
+      stream_(make_stream()),
+      mark_(make_event()),
+      blas_(*context_),
+      tables_(*context_) {}
+
+Queue::~Queue() {
+  context_->enter();
+  driver().cuStreamSynchronize(stream_.get());
+}
+
+void Queue::add_launch(KernelId id, const Grid& grid, std::span<const std::byte> argument) {
+  constexpr Index kMostOthers = 65535;
+  const auto [x, y, z] = grid.blocks;
+  if (x == 0 || y == 0 || z == 0) return;
+  if (x > std::numeric_limits<int>::max() || y > kMostOthers || z > kMostOthers ||
+      grid.shared_bytes > kMostSharedBytes) {
+    fail("an operation of this model is too large for one launch on a GPU; use --device cpu");
+  }
+  const std::scoped_lock lock(mutex_);
+  add(id, grid, argument);
+}
+
+bool Queue::multiply(Gemm gemm) {
+  const std::scoped_lock lock(mutex_);
+  context_->enter();
+  if (!blas_.takes(gemm)) return false;
+  clear_padding(gemm);
+  add(kGemm, {}, std::as_bytes(std::span(&gemm, 1)));
+  return true;
+}
+
+void Queue::add(KernelId id, const Grid& grid, std::span<const std::byte> argument) {
+  const Command command{grid, static_cast<std::uint32_t>(id),
+                        static_cast<std::uint32_t>(argument.size())};
+  for (const std::span<const std::byte> part :
+       {std::span<const std::byte>(std::as_bytes(std::span(&command, 1))), argument}) {
+    commands_.insert(commands_.end(), part.begin(), part.end());
+  }
+  if (++command_count_ >= kCommandsAtOnce && !may_repeat_) flush();
+}
+
+void Queue::issue() {
+  for (std::byte* next = commands_.data(); next != commands_.data() + commands_.size();) {
+    Command command{};
+    std::memcpy(&command, next, sizeof command);
+    void* argument = next + sizeof command;
+    next += sizeof command + command.argument_bytes;
+    const auto id = static_cast<KernelId>(command.kernel);
+    if (id == kGemm) {
+      Gemm gemm;
+      std::memcpy(&gemm, argument, sizeof gemm);
+      blas_.run(gemm, stream_.get());
+      continue;
+    }
+    const auto& [blocks, threads, shared_bytes] = command.grid;
+    check(
+        driver().cuLaunchKernel(context_->function(id), blocks[0], blocks[1], blocks[2], threads[0],
+                                threads[1], 1, shared_bytes, stream_.get(), &argument, nullptr),
+        "start a kernel");
+  }
+}
+
+void Queue::flush() {
+  context_->enter();
+  if (command_count_ == 0) return;
+  const bool may_be_graph = std::exchange(may_repeat_, false);
+  // Commands that failed are not tried again.
+  const auto forget = [](Queue* queue) {
+    queue->commands_.clear();
+    queue->command_count_ = 0;
+  };
+  const std::unique_ptr<Queue, decltype(forget)> at_the_end(this, forget);
+  tables_.send(stream_.get());
+  if (!may_be_graph) return issue();
+  graphs_.run(commands_, stream_.get(), [this] { issue(); });
+}
+
+void Queue::begin_operation() {
+  if (tables_.bytes() > kMostTableBytes) finish();
+}
+
+void Queue::finish() {
+  append([](CUstream /*stream*/) {});
+  check(driver().cuStreamSynchronize(stream_.get()), "compute");
+  const std::scoped_lock lock(mutex_);
+  tables_.clear();
+}
+
+void Queue::expect_repeat() {
+  // So that the step's tables lie where they lay before. The last step has been read by now.
+  finish();
+  const std::scoped_lock lock(mutex_);
+  may_repeat_ = true;
+}
+
+Buffer Queue::allocate(Index bytes) {
+  bytes = std::max<Index>(bytes, 1);
+  CUdeviceptr address = 0;
+  append([&](CUstream stream) {
+    context_->check_allocation(driver().cuMemAllocAsync(&address, bytes, stream), bytes);
+    check(driver().cuMemsetD8Async(address, 0, bytes, stream), "clear memory");
+  });
+  return {as_pointer(address), [self = shared_from_this()](std::byte* memory) {
+            try {
+              self->append([&](CUstream stream) {
+                driver().cuMemFreeAsync(device_address(memory), stream);
+              });
+            } catch (const Error&) {
+              // The GPU has failed, and its next use will say so.
+            }
+          }};
+}
+
+void Queue::append(FunctionRef<void(CUstream)> call) {
+  const std::scoped_lock lock(mutex_);
+  flush();
+  call(stream_.get());
+}
+
+void Queue::precede(CUstream other) {
+  append([&](CUstream stream) {
+    check(driver().cuEventRecord(mark_.get(), stream), "mark its work");
+    check(driver().cuStreamWaitEvent(other, mark_.get(), 0), "order its work");
+  });
+}
+
+void Queue::await(CUevent event) {
+  append([&](CUstream stream) {
+    check(driver().cuStreamWaitEvent(stream, event, 0), "order its work");
+  });
+}
+
+}  // namespace graft::cuda

@@ -1,0 +1,20 @@
+#include "backend/gpu.h"
+#include "base/error.h"
+
+namespace graft {
+namespace {
+
+[[noreturn]] void refuse() {
+  fail_input(
+      "this build of graft has no CUDA backend; install the CUDA toolkit (12 or later, with nvcc, "
+      "cuBLAS and NCCL's header) and build again");
+}
+
+}  // namespace
+
+std::vector<Gpu> find_gpus() { refuse(); }
+bool may_have_gpu() { return false; }
+std::string gpu_software() { refuse(); }
+std::unique_ptr<Backend> make_cuda_backend(DType /*compute_type*/, const Gpu& /*gpu*/) { refuse(); }
+
+}  // namespace graft

@@ -1,0 +1,65 @@
+#include "graft/doctor.h"
+
+#include <fmt/format.h>
+
+#include "base/error.h"
+#include "cli/command.h"
+#include "cli/common_flags.h"
+#include "cli/json_text.h"
+
+namespace graft::cli {
+namespace {
+
+const char* name_of(Precision precision) { return precision == Precision::F32 ? "f32" : "bf16"; }
+
+std::string diagnosis_as_text(const Diagnosis& diagnosis) {
+  std::string text = fmt::format("{}\n", fmt::join(diagnosis.hardware, "\n"));
+  for (const auto& [device, precision, checks] : diagnosis.devices) {
+    text += fmt::format("\n{} in {}, against the reference:\n", device, name_of(precision));
+    for (const OperationCheck& check : checks) {
+      text += fmt::format("  {:36}{:7}{:.1e} of {:.1e} allowed\n", check.operations,
+                          check.passed() ? "ok" : "WRONG", check.error, check.allowed);
+    }
+  }
+  return text;
+}
+
+std::string diagnosis_as_json(const Diagnosis& diagnosis) {
+  std::vector<std::string> hardware;
+  std::vector<std::string> all;
+  hardware.reserve(diagnosis.hardware.size());
+  for (const std::string& line : diagnosis.hardware) hardware.push_back(json_string(line));
+  for (const auto& [device, precision, checks] : diagnosis.devices) {
+    for (const OperationCheck& check : checks) {
+      all.push_back(fmt::format(
+          R"({{"device": {}, "precision": "{}", "operations": {}, "error": {}, "allowed": {}, "passed": {}}})",
+          json_string(device), name_of(precision), json_string(check.operations),
+          json_number(check.error), json_number(check.allowed), check.passed()));
+    }
+  }
+  return fmt::format("{{\"passed\": {}, \"hardware\": [{}], \"checks\": [{}]}}\n",
+                     diagnosis.passed(), fmt::join(hardware, ", "), fmt::join(all, ", "));
+}
+
+}  // namespace
+
+void run_doctor(Flags& flags, Console& console) {
+  RuntimeOptions options;
+  bool json = false;
+  flags.add_choice("--device", options.device,
+                   {{"auto", Device::Auto}, {"cpu", Device::Cpu}, {"cuda", Device::Cuda}},
+                   "What to check (auto: the CPU and each GPU)");
+  flags.add_choice("--precision", options.precision,
+                   {{"auto", Precision::Auto}, {"f32", Precision::F32}, {"bf16", Precision::BF16}},
+                   "(auto: both)");
+  add_threads_flag(flags, options.threads);
+  flags.add("--json", json, "Print one JSON object");
+  flags.parse();
+
+  const Diagnosis diagnosis = diagnose(options);
+  console.print(json ? diagnosis_as_json(diagnosis) : diagnosis_as_text(diagnosis));
+  if (!diagnosis.passed())
+    fail("some operations give wrong results here; do not use that device, and please report this");
+}
+
+}  // namespace graft::cli

@@ -1,0 +1,43 @@
+#pragma once
+
+// The part of CUDA C++ that the kernels use, for an ordinary compiler. It is included before them.
+
+#include <bit>
+#include <cstdint>
+
+// NOLINTBEGIN(bugprone-reserved-identifier, readability-identifier-naming)
+#define __device__
+#define __global__
+#define __grid_constant__
+#define __launch_bounds__(...)
+#define __noinline__
+// One block runs at a time.
+#define __shared__ static
+
+struct uint3 {
+  unsigned x, y, z;
+};
+struct alignas(16) uint4 {
+  unsigned x, y, z, w;
+};
+struct alignas(16) float4 {
+  float x, y, z, w;
+};
+
+#pragma GCC visibility push(hidden)
+extern uint3 threadIdx;
+extern uint3 blockIdx;
+extern uint3 blockDim;
+extern uint3 gridDim;
+
+void __syncthreads();
+void __syncwarp();
+float __shfl_xor_sync(unsigned lanes, float value, int apart);
+unsigned __ballot_sync(unsigned lanes, bool holds);
+unsigned __reduce_add_sync(unsigned lanes, unsigned value);
+#pragma GCC visibility pop
+
+inline bool __any_sync(unsigned lanes, bool holds) { return __ballot_sync(lanes, holds) != 0; }
+inline bool __all_sync(unsigned lanes, bool holds) { return __ballot_sync(lanes, holds) == lanes; }
+inline int __popc(unsigned bits) { return std::popcount(bits); }
+// NOLINTEND(bugprone-reserved-identifier, readability-identifier-naming)
