@@ -4,7 +4,7 @@ file(GLOB kernels CONFIGURE_DEPENDS cpu/kernels/*.cc)
 graft_vector_code(graft_backend ${kernels})
 
 if(GRAFT_HAS_CUDA)
-  target_link_libraries(graft_backend PUBLIC graft_cuda_headers)
+  target_link_libraries(graft_backend PUBLIC graft_cuda_headers Boost::headers)
   file(GLOB kernels CONFIGURE_DEPENDS cuda/kernels/*.cu)
   graft_embed_kernels(graft_backend ${kernels})
   set(unused no_cuda.cc)

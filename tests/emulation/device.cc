@@ -219,10 +219,8 @@ void require_on_device(const void* start, std::size_t bytes) {
           "bytes that lie within one of its allocations");
 }
 
-void require_no_host_addresses([[maybe_unused]] std::span<const std::byte> bytes,
-                               [[maybe_unused]] bool is_table) {
-// Otherwise padding may hold anything.
-#if __has_builtin(__builtin_clear_padding)
+void require_no_host_addresses(std::span<const std::byte> bytes,
+                               bool is_table) {
   const std::scoped_lock lock(device().mutex);
   if (is_table && device().has_mapped) return;
   for (std::size_t at = 0; at + sizeof(void*) <= bytes.size(); at += sizeof(void*)) {
@@ -236,7 +234,6 @@ void require_no_host_addresses([[maybe_unused]] std::span<const std::byte> bytes
     require(::mincore(word - address % ::getpagesize(), 1, &resident) != 0,
             "no address of the host's memory");
   }
-#endif
 }
 
 }  // namespace graft::emulation

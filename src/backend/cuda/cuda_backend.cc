@@ -77,15 +77,13 @@ class CudaBackend final : public Backend {
     Index rank = 0;
     Index inputs = 0;
     Index outputs = 0;
-    updates_.assign(op.updates.begin(), op.updates.end());
-    for (LowRankUpdate& update : updates_) {
+    for (const LowRankUpdate& update : op.updates) {
       rank = std::max(rank, update.a.rows);
       inputs = std::max(inputs, update.x.cols);
       outputs = std::max(outputs, update.y.cols);
-      clear_padding(update);
     }
-    const Index count = std::ssize(updates_);
-    const LowRankWork work{gpu_.staged(std::span<const LowRankUpdate>(updates_)),
+    const Index count = std::ssize(op.updates);
+    const LowRankWork work{gpu_.staged(op.updates),
                            gpu_.take(DType::F32, count * kFewRows, rank)};
     gpu_.launch(kernel::low_rank_down, over_teams(rank, inputs).times(count), work);
     gpu_.launch(kernel::low_rank_up, over_items(outputs).times(count), work);
@@ -224,7 +222,6 @@ class CudaBackend final : public Backend {
   std::unique_ptr<RecurrentOperations> recurrence_ = make_recurrence(gpu_);
   std::unique_ptr<SelectionOperations> selection_ = make_selection(gpu_);
   std::unique_ptr<StreamOperations> streams_ = make_streams(gpu_);
-  std::vector<LowRankUpdate> updates_;
   std::vector<std::int32_t> order_;
   std::vector<std::int32_t> firsts_;
   std::vector<std::int32_t> next_;

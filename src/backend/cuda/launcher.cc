@@ -33,16 +33,13 @@ std::span<const Span> Launcher::staged(std::span<const Span> spans) {
 }
 
 Matrix Launcher::staged(Matrix matrix) {
-  if (matrix.scales == nullptr) return matrix;
-  Scales scales = *matrix.scales;
-  clear_padding(scales);
-  matrix.scales = staged(std::span<const Scales>(&scales, 1)).data();
+  if (matrix.scales != nullptr) matrix.scales = staged(std::span(matrix.scales, 1)).data();
   return matrix;
 }
 
 const Matrix* Launcher::staged_matrices(Index count, FunctionRef<Matrix(Index)> matrix_of) {
   matrices_.clear();
-  for (Index i = 0; i < count; ++i) clear_padding(matrices_.emplace_back(staged(matrix_of(i))));
+  for (Index i = 0; i < count; ++i) matrices_.push_back(staged(matrix_of(i)));
   return staged(std::span<const Matrix>(matrices_)).data();
 }
 

@@ -19,7 +19,6 @@ struct Command {
   std::uint32_t kernel;
   std::uint32_t argument_bytes;
 };
-static_assert(std::has_unique_object_representations_v<Command>);
 
 }  // namespace
 
@@ -47,22 +46,20 @@ void Queue::add_launch(KernelId id, const Grid& grid, std::span<const std::byte>
   add(id, grid, argument);
 }
 
-bool Queue::multiply(Gemm gemm) {
+bool Queue::multiply(const Gemm& gemm) {
   const std::scoped_lock lock(mutex_);
   context_->enter();
   if (!blas_.takes(gemm)) return false;
-  clear_padding(gemm);
-  add(kGemm, {}, std::as_bytes(std::span(&gemm, 1)));
+  add(kGemm, {}, plain_bytes(gemm));
   return true;
 }
 
 void Queue::add(KernelId id, const Grid& grid, std::span<const std::byte> argument) {
   const Command command{grid, static_cast<std::uint32_t>(id),
                         static_cast<std::uint32_t>(argument.size())};
-  for (const std::span<const std::byte> part :
-       {std::span<const std::byte>(std::as_bytes(std::span(&command, 1))), argument}) {
-    commands_.insert(commands_.end(), part.begin(), part.end());
-  }
+  const auto header = plain_bytes(command);
+  commands_.insert(commands_.end(), header.begin(), header.end());
+  commands_.insert(commands_.end(), argument.begin(), argument.end());
   if (++command_count_ >= kCommandsAtOnce && !may_repeat_) flush();
 }
 

@@ -5,17 +5,10 @@
 #include "backend/cuda/blas.h"
 #include "backend/cuda/graphs.h"
 #include "backend/cuda/launch.h"
+#include "backend/cuda/plain_bytes.h"
 #include "backend/cuda/tables.h"
 
 namespace graft::cuda {
-
-/// Padding would make equal values differ as bytes. A compiler without this loses only graphs.
-template <class Value>
-void clear_padding([[maybe_unused]] Value& value) {
-#if __has_builtin(__builtin_clear_padding)
-  __builtin_clear_padding(&value);
-#endif
-}
 
 /// The stream that operations run on. Commands are written down, and handed over a few dozen at a
 /// time, or a whole step at once if it may be a graph. One thread adds commands; any may do the
@@ -31,20 +24,26 @@ class Queue : public std::enable_shared_from_this<Queue> {
 
   /// A grid of no blocks does nothing.
   template <class Argument>
-  void launch(Kernel<Argument> kernel, const Grid& grid, std::type_identity_t<Argument> argument) {
-    clear_padding(argument);
-    add_launch(kernel.id, grid, std::as_bytes(std::span(&argument, 1)));
+  void launch(Kernel<Argument> kernel, const Grid& grid, const std::type_identity_t<Argument>& argument) {
+    add_launch(kernel.id, grid, plain_bytes(argument));
   }
 
   /// False, with nothing done, if cuBLASLt does not take it.
-  bool multiply(Gemm gemm);
+  bool multiply(const Gemm& gemm);
 
   /// A copy on the device, until the next operation begins.
   template <class Value>
   std::span<const Value> stage(std::span<const Value> values) {
     if (values.empty()) return {};
+    std::span<const std::byte> bytes = std::as_bytes(values);
+    if constexpr (std::is_class_v<Value>) {
+      table_.resize(bytes.size());
+      std::byte* next = table_.data();
+      for (const Value& value : values) next = std::ranges::copy(plain_bytes(value), next).out;
+      bytes = table_;
+    }
     const std::scoped_lock lock(mutex_);
-    return {reinterpret_cast<const Value*>(tables_.add(std::as_bytes(values))), values.size()};
+    return {reinterpret_cast<const Value*>(tables_.add(bytes)), values.size()};
   }
 
   /// These three go between operations. The first waits only if the tables have grown large.
@@ -75,6 +74,7 @@ class Queue : public std::enable_shared_from_this<Queue> {
   Owned<CUevent> mark_;
   Blas blas_;
   Tables tables_;
+  std::vector<std::byte> table_;
   Graphs graphs_;
   std::vector<std::byte> commands_;
   int command_count_ = 0;

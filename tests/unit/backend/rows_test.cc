@@ -4,6 +4,8 @@
 
 #include <array>
 #include <cmath>
+#include <cstring>
+#include <numeric>
 
 #include "backend/trial.h"
 
@@ -73,10 +75,9 @@ TEST_P(BackendTest, CopyScalesEachRow) {
 
 TEST_P(BackendTest, CopyReadsEveryHalfPrecisionValue) {
   for (const DType type : {DType::F16, DType::BF16}) {
-    std::vector<std::uint16_t> bits(1 << 16);
-    for (std::size_t i = 0; i < bits.size(); ++i) bits[i] = i;
     Trial trial(compute());
-    const Copy op{Matrix::dense(bits.data(), type, 256, 256), trial.blank(DType::F32, 256, 256)};
+    const Copy op{trial.blank(type, 256, 256, {.gap = 0}), trial.blank(DType::F32, 256, 256)};
+    std::iota(reinterpret_cast<std::uint16_t*>(op.from.data), reinterpret_cast<std::uint16_t*>(op.from.at(256)), 0);
     trial.compare(op, {{"to", op.to}});
   }
 }
@@ -86,7 +87,8 @@ TEST_P(BackendTest, CopyRoundsTiesToEvenAndKeepsNan) {
   std::array<std::uint32_t, 9> bits{0x3f808000, 0x3f818000, 0x3f808001, 0xbf807fff, 0x7f7fffff,
                                     0x7f800001, 0x7fffffff, 0xffffffff, 0xff800000};
   Trial trial(compute());
-  const Copy op{Matrix::dense(bits.data(), DType::F32, 1, 9), trial.blank(compute(), 1, 9)};
+  const Copy op{trial.blank(DType::F32, 1, 9), trial.blank(compute(), 1, 9)};
+  std::memcpy(op.from.data, bits.data(), sizeof bits);
   trial.compare(op, {{"to", op.to}});
 }
 

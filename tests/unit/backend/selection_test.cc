@@ -5,6 +5,7 @@
 #include <cmath>
 #include <cstring>
 
+#include "backend/contenders.h"
 #include "backend/trial.h"
 #include "base/arithmetic.h"
 #include "base/error.h"
@@ -59,6 +60,7 @@ TEST_P(BackendTest, SelectsGroups) {
       trial.compare_runs(
           [&](Backend& backend) {
             backend.run(op);
+            finish(backend);
             for (Index row = 0; row < tokens; ++row) {
               for (Index i = 0; i < bits.cols; ++i) {
                 set(bits, row, i, static_cast<float>(op.words_of(row)[i / 32] >> i % 32 & 1));
