@@ -22,7 +22,7 @@ demo: build
 	scripts/demo
 
 test:
-	@scripts/setup build test reference
+	@scripts/setup build test reference cuda
 	@cmake --preset release $(CMAKE_ARGS) >/dev/null
 	cmake --build build
 	$(CTEST) --test-dir build --parallel $$(nproc)
@@ -35,7 +35,7 @@ bench: build
 	$(REFERENCE)/python bench/run.py $(PARTS)
 
 configure-sanitize:
-	@scripts/setup build test clang
+	@scripts/setup build test clang cuda
 	@cmake --preset sanitize >/dev/null
 
 sanitize: configure-sanitize
@@ -71,4 +71,4 @@ format:
 	PATH="$(REFERENCE):$$PATH" scripts/lint --fix
 
 clean:
-	rm -rf build build-sanitize build-race .mypy_cache .pytest_cache .ruff_cache
+	rm -rf build build-sanitize build-race build-gpu .mypy_cache .pytest_cache .ruff_cache

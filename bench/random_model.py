@@ -1,4 +1,7 @@
-"""Saves a model with transformers' initial weights, in bf16, from its config in JSON."""
+"""Saves a model with transformers' initial weights, in bf16, from its config in JSON.
+
+A third argument names a device to draw them on, which for billions of weights saves minutes.
+"""
 
 import json
 import sys
@@ -7,7 +10,8 @@ import torch
 from transformers import AutoConfig, AutoModelForCausalLM
 
 if __name__ == "__main__":
-    config, folder = sys.argv[1:]
+    config, folder, device = [*sys.argv[1:], "cpu"][:3]
     torch.manual_seed(0)
-    model = AutoModelForCausalLM.from_config(AutoConfig.for_model(**json.loads(config)))
+    with torch.device(device):
+        model = AutoModelForCausalLM.from_config(AutoConfig.for_model(**json.loads(config)))
     model.to(torch.bfloat16).save_pretrained(folder)

@@ -149,6 +149,8 @@ def run_part(part: str, setup: Setup, args: argparse.Namespace) -> None:
 
 def main() -> None:
     args = parse_arguments()
+    # These compare CPUs. gpu.py has the rest.
+    os.environ["CUDA_VISIBLE_DEVICES"] = ""
     build = Path(os.environ.get("GRAFT_BUILD", BENCH.parent / "build")).resolve()
     with tempfile.TemporaryDirectory(prefix="graft-bench-") as temporary:
         setup = Setup(build, model_folder(args.model), args.keep or Path(temporary))

@@ -24,6 +24,7 @@ def main() -> None:
     parser.add_argument("--compile", type=int, metavar="LIMIT", help="the first step's own limit")
     parser.add_argument("--targets", default="all-linear", help="as Graft names them")
     parser.add_argument("--experts", help="transformers' experts_implementation")
+    parser.add_argument("--device", default="cpu")
     args = parser.parse_args()
 
     torch.manual_seed(0)
@@ -40,22 +41,24 @@ def main() -> None:
         target_modules="all-linear" if modules == ["all-linear"] else modules,
         target_parameters=EXPERTS if "experts" in names else None,
     )
-    model = get_peft_model(base, lora)
+    model = get_peft_model(base.to(args.device), lora)
     trained = [parameter for parameter in model.parameters() if parameter.requires_grad]
     optimizer = torch.optim.AdamW(trained, lr=2e-4, weight_decay=0.0, fused=True)
     forward = torch.compile(model) if args.compile else model
 
     rows = [json.loads(line)["input_ids"] for line in args.data.read_text().splitlines()]
-    for step, ids in enumerate(torch.tensor(rows).split(args.rows)):
+    for step, ids in enumerate(torch.tensor(rows, device=args.device).split(args.rows)):
         # With no handler, the alarm ends the process even in the middle of a kernel.
         signal.alarm(args.compile if args.compile and step == 0 else args.step_limit)
         started = time.perf_counter()
-        with torch.autocast("cpu", dtype=torch.bfloat16, enabled=bf16):
+        with torch.autocast(args.device, dtype=torch.bfloat16, enabled=bf16):
             loss = forward(input_ids=ids, labels=ids, use_cache=False).loss
         loss.backward()
         torch.nn.utils.clip_grad_norm_(trained, 1.0)
         optimizer.step()
         optimizer.zero_grad()
+        if args.device == "cuda":
+            torch.cuda.synchronize()
         seconds = time.perf_counter() - started
         print(json.dumps({"loss": loss.item(), "seconds": seconds}), flush=True)
     signal.alarm(0)

@@ -219,8 +219,7 @@ void require_on_device(const void* start, std::size_t bytes) {
           "bytes that lie within one of its allocations");
 }
 
-void require_no_host_addresses(std::span<const std::byte> bytes,
-                               bool is_table) {
+void require_no_host_addresses(std::span<const std::byte> bytes, bool is_table) {
   const std::scoped_lock lock(device().mutex);
   if (is_table && device().has_mapped) return;
   for (std::size_t at = 0; at + sizeof(void*) <= bytes.size(); at += sizeof(void*)) {

@@ -49,6 +49,30 @@ def graft(build_dir):
     return run
 
 
+@pytest.fixture
+def emulated_gpu(build_dir, monkeypatch):
+    """Gives programs four emulated GPUs. Its keywords set GRAFT_EMULATED_* variables."""
+
+    def configure(**settings):
+        for name, value in settings.items():
+            monkeypatch.setenv(f"GRAFT_EMULATED_{name.upper()}", str(value))
+
+    folder = build_dir / "tests" / "emulation"
+    assert (folder / "libcuda.so.1").exists(), "the build has no CUDA backend"
+    monkeypatch.setenv("LD_LIBRARY_PATH", str(folder), prepend=":")
+    monkeypatch.delenv("CUDA_VISIBLE_DEVICES", raising=False)
+    configure(gpus=4)
+    return configure
+
+
+@pytest.fixture
+def gpu(request):
+    """The flags for a GPU: the machine's own if GRAFT_TEST_DEVICE is cuda, or an emulated one."""
+    if os.environ.get("GRAFT_TEST_DEVICE") != "cuda":
+        request.getfixturevalue("emulated_gpu")
+    return ("--device", "cuda")
+
+
 @pytest.fixture(scope="session")
 def tiny_model(tmp_path_factory):
     """tiny_models.make_model, built once for each set of arguments. Copy one before changing it."""

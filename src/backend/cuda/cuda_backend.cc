@@ -83,8 +83,7 @@ class CudaBackend final : public Backend {
       outputs = std::max(outputs, update.y.cols);
     }
     const Index count = std::ssize(op.updates);
-    const LowRankWork work{gpu_.staged(op.updates),
-                           gpu_.take(DType::F32, count * kFewRows, rank)};
+    const LowRankWork work{gpu_.staged(op.updates), gpu_.take(DType::F32, count * kFewRows, rank)};
     gpu_.launch(kernel::low_rank_down, over_teams(rank, inputs).times(count), work);
     gpu_.launch(kernel::low_rank_up, over_items(outputs).times(count), work);
   }

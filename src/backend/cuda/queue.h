@@ -24,7 +24,8 @@ class Queue : public std::enable_shared_from_this<Queue> {
 
   /// A grid of no blocks does nothing.
   template <class Argument>
-  void launch(Kernel<Argument> kernel, const Grid& grid, const std::type_identity_t<Argument>& argument) {
+  void launch(Kernel<Argument> kernel, const Grid& grid,
+              const std::type_identity_t<Argument>& argument) {
     add_launch(kernel.id, grid, plain_bytes(argument));
   }
 

@@ -77,7 +77,8 @@ TEST_P(BackendTest, CopyReadsEveryHalfPrecisionValue) {
   for (const DType type : {DType::F16, DType::BF16}) {
     Trial trial(compute());
     const Copy op{trial.blank(type, 256, 256, {.gap = 0}), trial.blank(DType::F32, 256, 256)};
-    std::iota(reinterpret_cast<std::uint16_t*>(op.from.data), reinterpret_cast<std::uint16_t*>(op.from.at(256)), 0);
+    std::iota(reinterpret_cast<std::uint16_t*>(op.from.data),
+              reinterpret_cast<std::uint16_t*>(op.from.at(256)), 0);
     trial.compare(op, {{"to", op.to}});
   }
 }
