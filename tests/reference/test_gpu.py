@@ -57,7 +57,7 @@ def test_bf16_is_as_accurate_as_autocast(gpu_job, family):
 @pytest.mark.parametrize(
     ("family", "kind", "sizes"),
     [
-        ("llama", "q4_k", {"hidden_size": 256, "intermediate_size": 256, "vocab_size": 99}),
+        ("llama", "q4_k", {"hidden_size": 768, "intermediate_size": 256, "vocab_size": 99}),
         ("qwen3_moe", "nf4", {"hidden_size": 64, "moe_intermediate_size": 96}),
         ("gpt_oss", "q8_0", {"hidden_size": 64, "intermediate_size": 96}),
     ],

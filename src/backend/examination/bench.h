@@ -49,6 +49,8 @@ class Bench {
   }
   void run(const Product& product) { run(Matmul{{&product, 1}}); }
 
+  void upload(std::span<const float> from, const Matrix& to) { backend_.upload(from, to); }
+
   /// See Finding::error. Both must have been through the same case.
   double error_against(Bench& reference);
 

@@ -59,6 +59,7 @@ void rows(Bench& bench) {
   bench.run(Copy{.from = x, .to = bench.like(table), .to_rows = ids, .accumulate = true});
   bench.run(Dropout{x, bench.like(x), keys, 7, 0.3F});
   bench.run(Fill{bench.like(table), 0.5F});
+  bench.upload(std::vector{1.0F, 2.0F, 3.0F}, bench.f32(1, 3));
 }
 
 void norms(Bench& bench) {
