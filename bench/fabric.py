@@ -160,7 +160,7 @@ class Publishing:
         )
 
     def peer(self) -> Sequence[float]:
-        """The medians of saving, converting and starting to the first token. Stopping is left out."""
+        """The medians of saving, converting, and starting up to the first token."""
         model, adapter = self.setup.work / "base.gguf", self.setup.work / "peer-adapter.gguf"
         self.setup.graft("export", self.setup.model, "-o", model, "--format", "gguf", "--overwrite")
         script = (*self.cores[0], sys.executable, BENCH / "fabric_peer.py", self.setup.model)

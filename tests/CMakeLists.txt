@@ -50,7 +50,7 @@ if(GRAFT_HAS_CUDA)
     add_test(NAME backend_cuda_${type}
       COMMAND backend_test --gtest_brief=1 --gtest_filter=BackendTest.*/${type}-*Int8*)
     set_tests_properties(backend_cuda_${type} PROPERTIES FAIL_REGULAR_EXPRESSION " 0 tests" ENVIRONMENT
-      "GRAFT_TEST_DEVICE=cuda;LD_LIBRARY_PATH=${PROJECT_BINARY_DIR}/tests/emulation")
+      "GRAFT_TEST_DEVICE=cuda;GRAFT_EMULATED_MEMORY=128000000;LD_LIBRARY_PATH=${PROJECT_BINARY_DIR}/tests/emulation")
   endforeach()
 else()
   # The CUDA backend is part of what must pass.

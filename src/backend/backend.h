@@ -20,6 +20,8 @@ struct Grain {
   Index pass_tokens;
   /// The logits of this many ids exist at once.
   Index vocabulary_slice;
+  /// Whether operations take what workspace.h says.
+  bool has_workspace = false;
 };
 
 /// Each pass packs the weights anew. From these sizes on that is little beside the products, which
@@ -27,7 +29,7 @@ struct Grain {
 inline constexpr Grain kCpuGrain{512, 1536};
 inline constexpr Grain kCpuBf16Grain{1024, 1536};
 /// Enough tiles for a few rounds over all multiprocessors.
-inline constexpr Grain kGpuGrain{8192, 8192};
+inline constexpr Grain kGpuGrain{8192, 8192, true};
 
 /// A device, with its memory and its operations. Shapes are checked above this interface, and
 /// operations take effect in the order of their calls, perhaps after the calls return. One thread

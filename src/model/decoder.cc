@@ -56,7 +56,7 @@ PassMemory Decoder::measure(const Batch& batch, Goal goal, const BackwardSetting
   Pass rehearsal(nullptr, backend_.compute_type(), batch, saved, scratch, tape_);
   run_forward(rehearsal, goal, settings);
   run_backward(rehearsal);
-  return {saved.peak(), scratch.peak()};
+  return {saved.peak(), scratch.peak(), backend_.grain().has_workspace ? rehearsal.workspace : 0};
 }
 
 void Decoder::reserve(const PassMemory& memory) {

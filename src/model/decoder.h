@@ -24,8 +24,10 @@ struct BackwardSettings {
 struct PassMemory {
   Index saved = 0;
   Index scratch = 0;
+  /// The backend takes this itself.
+  Index workspace = 0;
 
-  Index total() const { return saved + scratch; }
+  Index total() const { return saved + scratch + workspace; }
 };
 
 enum class Direction : std::uint8_t { Forward, Backward };

@@ -2,6 +2,7 @@
 
 #include "backend/backend.h"
 #include "backend/checks.h"
+#include "backend/workspace.h"
 #include "ops/batch.h"
 #include "ops/peers.h"
 #include "ops/tape.h"
@@ -54,6 +55,8 @@ class Pass {
 
   template <class Op>
   void run(const Op& op) {
+    if constexpr (requires { workspace_bytes(op); })
+      workspace = std::max(workspace, workspace_bytes(op));
     if (backend_ == nullptr) return;
     check(op, compute);
     backend_->run(op);
@@ -119,6 +122,8 @@ class Pass {
   Tape& tape;
   bool recording = false;
   Index vocabulary_slice = kCpuGrain.vocabulary_slice;
+  /// The most that one operation has needed so far, if on a GPU.
+  Index workspace = 0;
   /// Null is a rank that is alone.
   Peers* peers = nullptr;
 

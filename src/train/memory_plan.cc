@@ -71,7 +71,7 @@ MemoryPlan MemoryPlanner::measure(const MemoryNeeds& needs, Index micro_tokens,
     pass.scratch = std::max(pass.scratch, eval.scratch);
   }
   return {micro_tokens, recomputed, pass,
-          kProgramBytes + needs.fixed_bytes + needs.passes_in_flight * pass.total() +
+          (needs.on_gpu ? 0 : kProgramBytes) + needs.fixed_bytes + needs.passes_in_flight * pass.total() +
               workspace_bytes(spec_, tokens)};
 }
 

@@ -229,6 +229,8 @@ void require_no_host_addresses(std::span<const std::byte> bytes, bool is_table) 
     if (address >> 40 == 0 || address >> 48 != 0 || device().holds(address) ||
         covers(device().mapped, address, 0))
       continue;
+    // A small integer beside the upper half of an old address.
+    if (static_cast<std::uint32_t>(address) < 1 << 20) continue;
     unsigned char resident = 0;
     require(::mincore(word - address % ::getpagesize(), 1, &resident) != 0,
             "no address of the host's memory");

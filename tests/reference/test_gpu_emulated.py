@@ -1,4 +1,4 @@
-"""What needs a machine made to order: several GPUs, faulty ones, and a trace of the driver's calls."""
+"""What needs a machine made to order: several GPUs, faulty ones, and a trace of their calls."""
 
 import collections
 import ctypes.util

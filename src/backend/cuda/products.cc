@@ -9,8 +9,6 @@ namespace graft::cuda {
 namespace {
 
 constexpr Index kLongestShortSum = 64;
-// A larger product is cut, so that its temporaries stay small.
-constexpr Index kMostTemporaryValues = Index{1} << 26;
 
 bool is_long(const Term& term) { return term.a.cols > kLongestShortSum; }
 
@@ -70,15 +68,16 @@ Product part_of(Product product, Range rows, Range cols) {
 
 /// Halves a product whose temporaries would be too large, and tells whether it did.
 bool multiply_halves(Launcher& gpu, const Product& product) {
+  // In f32, at most a quarter of what free_memory keeps back.
+  const Index most_values = std::min(Index{1} << 26, gpu.queue().context().gpu().memory / 256);
   const Index m = product.out.rows;
   const Index n = product.out.cols;
   const auto is_huge = [&](Matrix Term::*factor) {
     return std::ranges::any_of(product.terms(), [&](const Term& term) {
-      return (term.*factor).type != gpu.compute_type() &&
-             (term.*factor).size() > kMostTemporaryValues;
+      return (term.*factor).type != gpu.compute_type() && (term.*factor).size() > most_values;
     });
   };
-  const bool sums_are_huge = !sums_in_place(product) && m * n > kMostTemporaryValues;
+  const bool sums_are_huge = !sums_in_place(product) && m * n > most_values;
   const bool cuts_cols = n > kTile && (is_huge(&Term::b) || (sums_are_huge && n >= m));
   const bool cuts_rows = m > kTile && (is_huge(&Term::a) || sums_are_huge);
   if (!cuts_cols && !cuts_rows) return false;

@@ -213,6 +213,13 @@ TEST_P(BackendTest, MatmulOfProductsThatShareAFactorAndAnOutputsRows) {
   }
 }
 
+// A GPU with little memory cuts these: for their f32 sums, and for the copy of a factor.
+TEST_P(BackendTest, MatmulWithLargeTemporaries) {
+  compare_cases(compute(), {{20, 900, {{600, DType::F16}}}});
+  compare_cases(compute(), {{20, 900, {{600, DType::F16}}, Target::F32ColumnMajor}});
+  compare_cases(compute(), {{800, 700, {{65}, {2}}, Target::Compute, 1, true}});
+}
+
 TEST_P(BackendTest, MatmulOfNothing) {
   compare_cases(compute(), {});
   compare_cases(compute(), {{0, 9, {{5}}}, {9, 0, {{5}}}, {7, 9, {{5}}}});
