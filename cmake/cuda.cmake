@@ -35,8 +35,9 @@ target_include_directories(graft_cuda_headers SYSTEM INTERFACE ${header_folders}
 
 # graft_embed_kernels(TARGET SOURCE...) gives TARGET the function kernel_images.
 function(graft_embed_kernels target)
-  # sm_80's code runs on sm_86 and sm_89 too. The driver compiles the PTX for later chips.
-  set(flags -fatbin -std=c++20 -O3 --expt-relaxed-constexpr --fmad=false -Xfatbin=-compress=false
+  # sm_80's code runs on sm_86 and sm_89 too. The driver compiles the PTX for later chips, and the
+  # tests' emulation reads it, so it is not compressed.
+  set(flags -std=c++20 -O3 --expt-relaxed-constexpr --fmad=false -Xfatbin=-compress=false
     -gencode=arch=compute_80,code=[sm_80,compute_80] -gencode=arch=compute_80,code=sm_90
     -I${PROJECT_SOURCE_DIR}/src -I${PROJECT_SOURCE_DIR}/include)
   if(GRAFT_WERROR)
@@ -46,7 +47,8 @@ function(graft_embed_kernels target)
     get_filename_component(name ${source} NAME_WE)
     set(image ${CMAKE_CURRENT_BINARY_DIR}/${name}.fatbin)
     add_custom_command(OUTPUT ${image}
-      COMMAND ${GRAFT_NVCC} ${flags} -MD -MF ${image}.d -o ${image} ${source}
+      COMMAND ${PROJECT_SOURCE_DIR}/scripts/cached-nvcc ${cache_folder}/graft/kernels ${image} ${source}
+        ${GRAFT_NVCC} ${flags}
       DEPENDS ${source} DEPFILE ${image}.d COMMENT "Building kernels ${name}.fatbin" VERBATIM)
     list(APPEND images ${image})
     string(APPEND data ".balign 16\ngraft_${name}_image: .incbin \"${image}\"\n")

@@ -63,7 +63,7 @@ MemoryNeeds RankModel::needs(const Workload& workload, Index limit,
       .checkpointing = options_.checkpointing,
       .least_recomputed = earlier ? earlier->recomputed_blocks : 0,
       .full_tuning = tensors_.adapter() == nullptr,
-      .on_gpu = memories_.device.transfers() != nullptr,
+      .on_gpu = memories_.device.transfers() != nullptr || memories_.device.grain().has_workspace,
       .offloads = memories_.offloads()};
 }
 
