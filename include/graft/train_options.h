@@ -85,6 +85,9 @@ struct TrainOptions {
 
   ParallelOptions parallel;
   PublishOptions publish;
+
+  /// Rows of a step that begin alike compute that part once, wherever the gradient stays the same.
+  bool share_prefixes = true;
 };
 
 /// One line of metrics.jsonl.

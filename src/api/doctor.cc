@@ -29,7 +29,7 @@ std::vector<Gpu> usable_gpus(bool required, std::vector<std::string>& lines) try
   }
   const std::string first_obstacle = gpus.front().obstacle;
   std::erase_if(gpus, [](const Gpu& gpu) { return !gpu.obstacle.empty(); });
-  if (gpus.empty() && required) fail_input("{}; use --device cpu", first_obstacle);
+  if (gpus.empty() && required) fail_input("{}", first_obstacle);
   lines.push_back("Libraries: " + gpu_software());
   try {
     if (gpus.size() > 1) require_nccl();

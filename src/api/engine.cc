@@ -58,6 +58,7 @@ class Engine::State {
         generator_(checkpoint_.spec(), decoder_, *backend_, cache_budget(checkpoint_, *backend_)),
         text_(model.path(), checkpoint_.spec(), options.chat,
               options.adapter ? Internals::of(*options.adapter).folder : Path(), reporter) {
+    if (backend_->transfers() != nullptr) reporter.notice("Running on " + backend_->description());
     const auto in_blocks = [](const auto& entry) {
       return is_quantized(entry.first) && is_self_contained(entry.first);
     };

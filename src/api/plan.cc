@@ -60,6 +60,10 @@ TrainingPlan plan_training(const std::string& model, const TrainOptions& options
   if (offloads && !on_gpu) {
     reporter.warning("--offload-to-cpu has nothing to move without --device cuda");
   }
+  if (on_gpu && !cluster.device_memory && !options.memory_limit) {
+    reporter.warning(
+        "without --device-memory, each GPU counts as having its share of this host's memory");
+  }
   const LayoutPlanner::Setting setting = settle(cluster, options, outline.spec());
   const LayoutPlanner planner(options, tensors, {*device, offloads && on_gpu ? *host : *device},
                               setting);

@@ -33,16 +33,18 @@ std::optional<Gpu> choose_gpu(const RuntimeOptions& options, Index resident, Rep
     const std::vector<Gpu> gpus = find_gpus();
     // A launcher may show each rank only its own.
     const Gpu& gpu = gpus[place % gpus.size()];
-    if (!gpu.obstacle.empty()) fail_input("{}; use --device cpu", gpu.obstacle);
+    if (!gpu.obstacle.empty()) fail_input("{}", gpu.obstacle);
     gpu_software();
-    // Activations and the cache need their share.
-    if (!insists && resident > gpu.memory - gpu.memory / 5) {
-      fail_input("{} of weights leave too little of the {} that the {} has; see --quantize",
-                 format_bytes(resident), format_bytes(gpu.memory), gpu.name);
+    if (insists) return gpu;
+    // The libraries, activations and the cache need their share.
+    constexpr Index kLibraryBytes = 64 << 20;
+    if (const Index free = free_memory_of(gpu); resident + kLibraryBytes > free - free / 5) {
+      fail_input("{} of weights leave too little of the {} that is free on the {}; see --quantize",
+                 format_bytes(resident), format_bytes(free), gpu.name);
     }
     return gpu;
   } catch (const InputError& error) {
-    if (insists) throw;
+    if (insists) fail_input("{}. Or use --device cpu", error.what());
     reporter.notice(fmt::format("Using the CPU: {}", error.what()));
     return std::nullopt;
   }

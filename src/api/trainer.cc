@@ -157,6 +157,7 @@ class Trainer::State {
 
   void open_inputs() {
     if (steps_done_ > 0) earlier_ = RunRecord::read(folder_->record_path(), options_);
+    if (earlier_ && !earlier_->shares_prefixes) options_.share_prefixes = false;
     if (earlier_) unix_time_ = earlier_->unix_time;
     RuntimeOptions& runtime = runtime_ = options_.runtime;
     if (earlier_ && runtime.device == Device::Auto)
@@ -232,6 +233,7 @@ class Trainer::State {
             .steps = total_steps(),
             .precision = precision(),
             .on_gpu = gpu_.has_value(),
+            .shares_prefixes = loop_->shares_prefixes(),
             .micro_tokens = plan_.micro_tokens,
             .recomputed_blocks = plan_.recomputed_blocks,
             .layout = layout};

@@ -33,7 +33,7 @@ inline constexpr Grain kGpuGrain{8192, 8192, true};
 
 /// A device, with its memory and its operations. Shapes are checked above this interface, and
 /// operations take effect in the order of their calls, perhaps after the calls return. One thread
-/// uses a backend at a time, but any may allocate, share and free.
+/// uses a backend at a time, but any may allocate, share, view and free.
 class Backend {
  public:
   virtual ~Backend() = default;

@@ -82,11 +82,7 @@ void check_span(const Span& span, const Attention& op) {
     ensure(group > 0 && ceil_div(span.past + span.length, group) <= 32 * words,
            "a selection to have a bit for each group of keys");
   }
-  if (span.pages.empty()) {
-    ensure(span.past == 0, "a span with a past to have a cache");
-    ensure(op.k.rows == op.q.rows, "a key for each query where there is no cache");
-    return;
-  }
+  if (span.pages.empty()) return;
   const Index needed = ceil_div(span.past + span.length, kPageTokens);
   ensure(std::ssize(span.pages) >= needed, "a span to have a page for each of its positions");
   ensure(all_below(span.pages.first(needed), op.k.rows / kPageTokens),
@@ -209,12 +205,19 @@ void check(const Attention& op, DType compute) {
   ensure(!op.log_sum || is(op.log_sum, DType::F32, op.q.rows, op.heads()),
          "a log-sum for each token and head");
   Index next = 0;
+  Index keys = 0;
   for (const Span& span : op.spans) {
     ensure(span.begin == next, "each span to begin where the last one ended");
     check_span(span, op);
+    ensure(!span.pages.empty() || span.first_key_row() == keys,
+           "each span's keys to follow the last one's");
+    keys += span.key_count();
     next += span.length;
   }
   ensure(next == op.q.rows, "the spans to cover the queries");
+  const auto lacks_cache = [](const Span& span) { return span.pages.empty(); };
+  ensure(keys == op.k.rows || std::ranges::none_of(op.spans, lacks_cache),
+         "a key for each position where there is no cache");
 }
 
 void check(const AttentionBackward& op, DType compute) {

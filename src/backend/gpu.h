@@ -30,6 +30,9 @@ std::vector<Gpu> find_gpus();
 /// Whether the machine has NVIDIA's driver, and the user has not hidden all GPUs.
 bool may_have_gpu();
 
+/// Throws InputError for a GPU with an obstacle, or one that others have taken.
+Index free_memory_of(const Gpu& gpu);
+
 /// Such as "driver for CUDA 13.0, cuBLASLt 13.1.0".
 std::string gpu_software();
 

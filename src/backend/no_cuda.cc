@@ -14,6 +14,7 @@ namespace {
 
 std::vector<Gpu> find_gpus() { refuse(); }
 bool may_have_gpu() { return false; }
+Index free_memory_of(const Gpu& /*gpu*/) { refuse(); }
 std::string gpu_software() { refuse(); }
 std::unique_ptr<Backend> make_cuda_backend(DType /*compute_type*/, const Gpu& /*gpu*/) { refuse(); }
 

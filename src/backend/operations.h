@@ -152,14 +152,24 @@ inline constexpr Index kPageTokens = 64;
 struct Span {
   Index begin = 0;
   Index length = 0;
-  /// The position of the first of these rows. Not 0 only with a cache, which holds the earlier
-  /// keys.
+  /// The position of the first of these rows.
   Index past = 0;
   /// With a cache, position p is in its row pages[p / kPageTokens] * kPageTokens + p % kPageTokens.
-  /// Without one this is empty, and position p is row begin + p.
+  /// Without one this is empty, and the spans' keys follow one another, each with its past.
   Indices pages;
   /// With a cache, the sequence's row in each recurrent state. It counts as zero if `past` is 0.
   Index state_row = 0;
+  /// Without a cache, the sum of the pasts of the spans before it.
+  Index earlier_pasts = 0;
+
+  /// Without a cache.
+  constexpr Index first_key_row() const { return begin + earlier_pasts; }
+  constexpr Index key_count() const { return past + length; }
+
+  constexpr Index key_row(Index position) const {
+    if (pages.empty()) return first_key_row() + position;
+    return pages[position / kPageTokens] * kPageTokens + position % kPageTokens;
+  }
 };
 
 /// The keys that each query may see, beside the other rules. Key position p is in group
@@ -180,7 +190,7 @@ inline double soft_cap_slope(double capped, double cap) {
 /// Causal attention within each span. The spans tile the rows of q, in order.
 struct Attention {
   Matrix q;  // [tokens, heads * head_size], compute
-  Matrix k;  // [tokens or cache rows, key_heads * head_size], compute or, in a cache, bf16
+  Matrix k;  // [keys or cache rows, key_heads * head_size], compute or, in a cache, bf16
   Matrix v;  // [as k, key_heads * value_size]. Head h reads key head h / (heads / key_heads)
   std::span<const Span> spans;
   Index head_size = 0;

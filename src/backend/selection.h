@@ -15,12 +15,8 @@ struct GroupedKeys {
 
   Index tokens() const { return spans.empty() ? 0 : spans.back().begin + spans.back().length; }
 
-  static constexpr Index row(const Span& span, Index position) {
-    if (span.pages.empty()) return span.begin + position;
-    return span.pages[position / kPageTokens] * kPageTokens + position % kPageTokens;
-  }
   constexpr Index group_row(const Span& span, Index index) const {
-    return row(span, (index + 1) * group - 1);
+    return span.key_row((index + 1) * group - 1);
   }
 };
 

@@ -34,6 +34,12 @@ void add_length_flags(Flags& flags, TrainOptions& options) {
     options.shuffle = !in_order;
   };
   flags.add_action("--no-shuffle", keep_order, "Take the rows in file order");
+  const auto keep_apart = [&options](std::string_view text) {
+    bool apart = false;
+    read_value(text, apart);
+    options.share_prefixes = !apart;
+  };
+  flags.add_action("--no-share-prefixes", keep_apart, "Compute each row whole, however it begins");
 }
 
 void add_optimizer_flags(Flags& flags, TrainOptions& options) {

@@ -42,6 +42,11 @@ class Communicator {
   virtual Ticket send(std::span<const std::byte> bytes, int to) = 0;
   virtual Ticket receive(std::span<std::byte> bytes, int from) = 0;
 
+  /// Sends and receives between these two go on together, even where transfers otherwise take
+  /// turns. None may be waited for before the end. Ending twice does nothing.
+  virtual void begin_exchange() {}
+  virtual void end_exchange() {}
+
   virtual void wait(Ticket ticket) = 0;
 };
 

@@ -97,11 +97,12 @@ void write_safetensors(const Path& file, std::span<const TensorToWrite> tensors,
   write_one_file(file, list, metadata, writer);
 }
 
-void write_safetensors(const Path& file, std::span<const OutputTensor> tensors) {
+void write_safetensors(const Path& file, std::span<const OutputTensor> tensors,
+                       const Metadata& metadata) {
   TensorList list;
   for (const OutputTensor& tensor : tensors) list.push_back(&tensor);
   TensorWriter writer;
-  write_one_file(file, list, {{"format", "pt"}}, writer);
+  write_one_file(file, list, metadata, writer);
 }
 
 void write_model_weights(const Path& folder, std::span<const OutputTensor> tensors,

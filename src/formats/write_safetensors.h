@@ -1,6 +1,7 @@
 #pragma once
 
 #include <cstdint>
+#include <map>
 #include <span>
 #include <string>
 #include <vector>
@@ -15,7 +16,8 @@ struct IntegerVector {
 };
 
 /// Writes one file atomically. The same tensors, in any order, give the same bytes.
-void write_safetensors(const Path& file, std::span<const OutputTensor> tensors);
+void write_safetensors(const Path& file, std::span<const OutputTensor> tensors,
+                       const std::map<std::string, std::string>& metadata = {{"format", "pt"}});
 
 /// Writes model.safetensors or, if the tensors take more than `shard_bytes`, shards and their
 /// index. A larger tensor gets a shard of its own. Each file is written atomically. The first

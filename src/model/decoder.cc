@@ -148,7 +148,8 @@ Matrix Decoder::run_forward(Pass& pass, Goal goal, const BackwardSettings& setti
     if (pass.recording && share_.earlier_stages_train) state_.expect_all_gradients();
   }
   forward_blocks(pass);
-  if (!has_head()) link_.send_state(pass, state_, routers_);
+  if (!has_head())
+    link_.send_state(pass, state_, routers_, settings.backward_follows && takes_gradient());
   head_mark_ = tape_.mark();
   if (outputs == 0) return {};
 
@@ -167,7 +168,7 @@ void Decoder::run_backward(Pass& pass) {
   if (routers_ == nullptr) return;
   routers_->tallies = false;
   acquire(pass, kNoBlock, Direction::Backward);
-  if (!has_head() && (share_.earlier_stages_train || share_.stage_trains)) {
+  if (takes_gradient()) {
     finish_sends();
     link_.receive_gradient(pass, state_, *routers_);
   }

@@ -18,6 +18,8 @@ struct BackwardSettings {
   MoeCombineGradientStrategy combine_gradient = MoeCombineGradientStrategy::Serial;
   /// What a sequence's balancing loss counts in the loss, for each of its tokens.
   float balance_scale = 0;
+  /// In a pipeline: an earlier pass's `backward` comes right after this `forward`.
+  bool backward_follows = false;
 };
 
 /// The memory that a pass takes.
@@ -117,6 +119,9 @@ class Decoder {
   void backward_blocks(Pass& pass);
   void acquire(const Pass& pass, int block, Direction direction) const;
   bool has_head() const { return own_blocks_.end() == std::ssize(blocks_); }
+  bool takes_gradient() const {
+    return !has_head() && (share_.earlier_stages_train || share_.stage_trains);
+  }
   bool is_recomputed(int block) const { return block - own_blocks_.first < recomputed_blocks_; }
   BlockContext context(int block) const {
     return {spec_, stand_in_ != nullptr ? *stand_in_ : weights_, rope_tables_, block, routers_};

@@ -45,20 +45,30 @@ void StageLink::receive(Pass& pass, const Matrix& values, int distance) {
   pass.peers->traffic.stages += std::ssize(bytes_of(values));
   if (!pass.computes()) return;
   tickets_.push_back(stages.device->receive(bytes_of(values), stages.rank + distance));
-  finish(stages);
+}
+
+void StageLink::end_receiving(Pass& pass) {
+  if (!pass.computes()) return;
+  pass.peers->stages.device->end_exchange();
+  finish(pass.peers->stages);
 }
 
 void StageLink::receive_state(Pass& pass, const BlockState& state, const RouterTraining* routers) {
   for_state(state, routers, [&](const Matrix& values) { receive(pass, values, -1); });
+  end_receiving(pass);
 }
 
-void StageLink::send_state(Pass& pass, const BlockState& state, const RouterTraining* routers) {
+void StageLink::send_state(Pass& pass, const BlockState& state, const RouterTraining* routers,
+                           bool gradient_follows) {
+  // Meanwhile the next stage sends that gradient, so neither transfer can wait for the other.
+  if (gradient_follows && pass.computes()) pass.peers->stages.device->begin_exchange();
   for_state(state, routers, [&](const Matrix& values) { send(pass, values, 1); });
 }
 
 void StageLink::receive_gradient(Pass& pass, const BlockState& state,
                                  const RouterTraining& routers) {
   for_gradient(state, routers, [&](const Matrix& values) { receive(pass, values, 1); });
+  end_receiving(pass);
 }
 
 void StageLink::send_gradient(Pass& pass, const BlockState& state, const RouterTraining& routers) {

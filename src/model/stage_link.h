@@ -13,7 +13,9 @@ namespace graft {
 class StageLink {
  public:
   void receive_state(Pass& pass, const BlockState& state, const RouterTraining* routers);
-  void send_state(Pass& pass, const BlockState& state, const RouterTraining* routers);
+  /// If an earlier pass's `gradient_follows`, they travel together.
+  void send_state(Pass& pass, const BlockState& state, const RouterTraining* routers,
+                  bool gradient_follows);
   void receive_gradient(Pass& pass, const BlockState& state, const RouterTraining& routers);
   void send_gradient(Pass& pass, const BlockState& state, const RouterTraining& routers);
 
@@ -23,6 +25,7 @@ class StageLink {
  private:
   void send(Pass& pass, const Matrix& values, int distance);
   void receive(Pass& pass, const Matrix& values, int distance);
+  void end_receiving(Pass& pass);
 
   std::vector<Ticket> tickets_;
 };

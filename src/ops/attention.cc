@@ -2,6 +2,8 @@
 
 #include <cmath>
 
+#include "ops/branches.h"
+
 namespace graft {
 namespace {
 
@@ -15,6 +17,41 @@ void scale_rows(Pass& pass, const Matrix& x, float scale, Index period) {
     const float factor = 1 + scale * std::log1p(static_cast<float>(periods(first)));
     pass.run(Copy{.from = rows, .to = rows, .scale = factor});
   }
+}
+
+Attention for_some(Pass& pass, Attention op, const Branches& branches) {
+  op.q = branches.own(op.q);
+  op.k = branches.gather(pass, op.k);
+  op.v = branches.gather(pass, op.v);
+  op.spans = branches.spans;
+  op.out = branches.own(op.out);
+  op.log_sum = branches.own(op.log_sum);
+  return op;
+}
+
+void run_in_batch(Pass& pass, const Attention& op) {
+  if (!pass.batch.has_branches()) return pass.run(op);
+  // A rehearsal's sequence can be longer than any real one.
+  ensure(op.selection.bits == nullptr || !pass.computes(),
+         "no shared prefixes in sparse attention");
+  for_branches(pass, [&](const Branches& branches) { pass.run(for_some(pass, op, branches)); });
+}
+
+void run_in_batch(Pass& pass, const AttentionBackward& op) {
+  if (!pass.batch.has_branches()) return pass.run(op);
+  const ArenaScope temporaries(pass.scratch);
+  const GatheredGradient dk(pass, op.dk);
+  const GatheredGradient dv(pass, op.dv);
+  for_branches(pass, [&](const Branches& branches) {
+    const AttentionBackward some{
+        for_some(pass, op.forward, branches), branches.own(op.dout),           branches.own(op.dq),
+        branches.take(pass, op.dk.cols),      branches.take(pass, op.dv.cols), op.dsinks};
+    pass.run(some);
+    dk.add(pass, branches, some.dk);
+    dv.add(pass, branches, some.dv);
+  });
+  dk.finish(pass);
+  dv.finish(pass);
 }
 
 }  // namespace
@@ -134,11 +171,12 @@ Value attend(Pass& pass, const Value& q, const Value& k, const Value& v,
   if (out.gradient != nullptr) {
     op.log_sum = pass.saved.take(DType::F32, q.data.rows, op.heads());
     pass.tape.record([op, q, k, v, out, dsinks = settings.sinks.gradient](Pass& back) {
-      back.run(AttentionBackward{op, out.gradient->matrix, back.gradient_or_spare(q),
-                                 back.gradient_or_spare(k), back.gradient_or_spare(v), dsinks});
+      run_in_batch(back,
+                   AttentionBackward{op, out.gradient->matrix, back.gradient_or_spare(q),
+                                     back.gradient_or_spare(k), back.gradient_or_spare(v), dsinks});
     });
   }
-  pass.run(op);
+  run_in_batch(pass, op);
   return out;
 }
 

@@ -2,7 +2,15 @@
 
 #include <algorithm>
 
+#include "base/error.h"
+
 namespace graft {
+
+Index predicting_tokens(std::span<const TokenId> labels) {
+  Index length = std::ssize(labels) - 1;
+  while (length > 0 && labels[length] == kNoLabel) --length;
+  return std::max<Index>(length, 0);
+}
 
 void Batch::clear() {
   tokens.clear();
@@ -10,6 +18,7 @@ void Batch::clear() {
   spans.clear();
   sequence_lengths.clear();
   earlier_tokens.clear();
+  sequence_rows.clear();
   output_rows.clear();
   labels.clear();
   cache_rows.clear();
@@ -19,17 +28,28 @@ void Batch::clear() {
 }
 
 void Batch::add_labelled(std::span<const TokenId> sequence,
-                         std::span<const TokenId> sequence_labels, std::uint64_t key) {
-  // The last labelled token, and any after it, predict nothing.
-  Index length = std::ssize(sequence) - 1;
-  while (length > 0 && sequence_labels[length] == kNoLabel) --length;
-  if (length <= 0) return;
-  const Index predicting = length;
-  if (whole_sequences) length = std::ssize(sequence);
-  spans.push_back({.begin = size(), .length = length});
+                         std::span<const TokenId> sequence_labels, std::uint64_t key,
+                         Index shared) {
+  const Index predicting = predicting_tokens(sequence_labels);
+  if (predicting == 0) return;
+  const Index length = whole_sequences ? std::ssize(sequence) : predicting;
+  const Index before = spans.empty() ? 0 : spans.back().key_count();
+  ensure(shared <= before && shared < predicting, "a shared prefix to lie within both sequences");
+  const Index first_before = std::ssize(sequence_rows) - before;
+  for (Index position = 0; position < shared; ++position) {
+    const std::int32_t row = sequence_rows[first_before + position];
+    ensure(tokens[row] == sequence[position] && sequence_labels[position + 1] == kNoLabel,
+           "shared tokens to be the same, and to predict nothing");
+    sequence_rows.push_back(row);
+  }
+  spans.push_back({.begin = size(),
+                   .length = length - shared,
+                   .past = shared,
+                   .earlier_pasts = first_before + before - size()});
   earlier_tokens.emplace_back();
   sequence_lengths.push_back(std::ssize(sequence));
-  for (std::int32_t position = 0; position < length; ++position) {
+  for (auto position = static_cast<std::int32_t>(shared); position < length; ++position) {
+    sequence_rows.push_back(static_cast<std::int32_t>(size()));
     token_keys.push_back(derive_key(key, position));
     const TokenId label = position < predicting ? sequence_labels[position + 1] : kNoLabel;
     if (label != kNoLabel) {

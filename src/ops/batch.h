@@ -34,6 +34,10 @@ struct AdapterRun {
   }
 };
 
+/// How many of a sequence's tokens a pass needs: the last labelled one, and any after it, predict
+/// nothing.
+Index predicting_tokens(std::span<const TokenId> labels);
+
 /// The tokens of one pass, flat and never padded, and which of them are asked about.
 struct Batch {
   std::vector<TokenId> tokens;
@@ -43,6 +47,9 @@ struct Batch {
   std::vector<Index> sequence_lengths;
   /// For each span, its sequence's tokens that are in the cache.
   std::vector<std::span<const TokenId>> earlier_tokens;
+  /// Without a cache: for each span in turn, the row of each of its positions, those of its past
+  /// too.
+  std::vector<std::int32_t> sequence_rows;
 
   /// The rows that reach the head, ascending, and for a loss the token that follows each.
   std::vector<std::int32_t> output_rows;
@@ -63,14 +70,18 @@ struct Batch {
   bool whole_sequences = false;
 
   Index size() const { return std::ssize(tokens); }
+  /// Whether some span has a past in the rows of others.
+  bool has_branches() const { return sequence_rows.size() > tokens.size(); }
 
   /// Empties it, but keeps its memory and its settings.
   void clear();
 
   /// Adds a sequence to train or score. `sequence_labels` are unshifted, with kNoLabel for none.
-  /// `key` makes its dropout the same wherever in a batch it lands.
+  /// `key` makes its dropout the same wherever in a batch it lands. Its first `shared` tokens,
+  /// which predict nothing, are those of the sequence added before it, and get no rows of their
+  /// own.
   void add_labelled(std::span<const TokenId> sequence, std::span<const TokenId> sequence_labels,
-                    std::uint64_t key = 0);
+                    std::uint64_t key = 0, Index shared = 0);
 
   /// Adds the `count` tokens of a sequence that follow its first `past`, which are in the cache.
   /// The sequence's last token is an output. `sequence` and `pages` must outlive the pass.

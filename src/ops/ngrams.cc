@@ -52,6 +52,7 @@ void for_look_ups(const Batch& batch, const NgramHashes& hashes, const Visit& vi
     const Span& span = batch.spans[i];
     const auto token_at = [&](Index position) {
       if (position < 0) return hashes.end_token;
+      if (batch.has_branches()) return batch.tokens[batch.sequence_rows[span.key_row(position)]];
       return position < span.past ? batch.earlier_tokens[i][position]
                                   : batch.tokens[span.begin + position - span.past];
     };

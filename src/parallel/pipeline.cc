@@ -22,14 +22,16 @@ void PassPipeline::reserve(const PassMemory& memory) {
 
 void PassPipeline::train(std::span<const Batch> batches, std::size_t count,
                          const BackwardSettings& settings, OnForward on_forward) {
+  BackwardSettings own = settings;
   BackwardSettings for_nothing = settings;
   for_nothing.loss_scale = for_nothing.balance_scale = 0;
   const std::size_t ahead = decoders_.size() - 1;
   bool goes_on = true;
   for (std::size_t pass = 0; pass < count + ahead && goes_on; ++pass) {
     Decoder& decoder = decoder_of(pass);
+    own.backward_follows = for_nothing.backward_follows = pass >= ahead;
     if (pass < batches.size()) {
-      decoder.forward(batches[pass], settings);
+      decoder.forward(batches[pass], own);
     } else if (pass < count) {
       decoder.forward(filler_, for_nothing);
     }

@@ -91,8 +91,12 @@ Capacity plan_capacity(const ServerOptions& options, const Checkpoint& model,
 
   // A GPU has the weights by now. Mapped files do not count as used.
   const bool on_gpu = backend.transfers() != nullptr;
-  const Index limit =
-      options.memory_limit.value_or(backend.free_memory() + (on_gpu ? model.weight_bytes() : 0));
+  const Index available = backend.free_memory() + (on_gpu ? model.weight_bytes() : 0);
+  const Index limit = options.memory_limit.value_or(available);
+  if (on_gpu && limit > available) {
+    fail_input("--memory-limit is {}, and the GPU has {} to give", format_bytes(limit),
+               format_bytes(available));
+  }
   const Index fixed = (on_gpu ? 0 : kProgramBytes) + model.weight_bytes() +
                       step_bytes(spec, weights, backend, options.max_num_seqs);
   if (options.memory_limit && fixed >= limit) {

@@ -32,10 +32,8 @@ std::optional<Gpu> agree_on_gpus(World& world, const std::optional<Gpu>& own, bo
     world.together([&] {
       if (some_lack_one) fail_input("only some ranks have a GPU that can be used");
       if (distinct < identities.size()) {
-        fail_input(
-            "{} ranks have {} GPU{}, and each needs its own; start fewer ranks, or use --device "
-            "cpu",
-            identities.size(), distinct, distinct == 1 ? "" : "s");
+        fail_input("{} ranks have {} GPU{}, and each needs its own; start fewer ranks",
+                   identities.size(), distinct, distinct == 1 ? "" : "s");
       }
       require_nccl();
     });

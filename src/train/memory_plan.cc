@@ -32,6 +32,16 @@ Batch batch_of(Index tokens, Batch batch) {
   return batch;
 }
 
+// A branch that gathers all tokens, and whose own is the only one that they predict.
+Batch branching_batch_of(Index tokens, const Batch& settings) {
+  Batch batch = batch_of(tokens - 1, settings);
+  const std::vector<TokenId> sequence(tokens + 1);
+  std::vector<TokenId> labels(sequence.size(), kNoLabel);
+  labels.back() = 0;
+  batch.add_labelled(sequence, labels, 0, tokens - 1);
+  return batch;
+}
+
 Index workspace_bytes(const ModelSpec& spec, Index tokens) {
   Index width = spec.streams.count * spec.hidden;
   for (const BlockSpec& block : spec.blocks) {
@@ -66,13 +76,18 @@ MemoryPlan MemoryPlanner::measure(const MemoryNeeds& needs, Index micro_tokens,
   PassMemory pass = decoder_.measure(
       batch_of(tokens, settings_),
       {.recomputed_blocks = recomputed, .balance_scale = settings_.whole_sequences ? 1.0F : 0});
+  if (needs.has_branches && tokens > 1) {
+    const PassMemory branching =
+        decoder_.measure(branching_batch_of(tokens, settings_), {.recomputed_blocks = recomputed});
+    pass.scratch = std::max(pass.scratch, branching.scratch);
+  }
   if (needs.longest_eval_sequence > tokens) {
     const PassMemory eval = decoder_.measure_score(batch_of(needs.longest_eval_sequence, {}));
     pass.scratch = std::max(pass.scratch, eval.scratch);
   }
   return {micro_tokens, recomputed, pass,
-          (needs.on_gpu ? 0 : kProgramBytes) + needs.fixed_bytes + needs.passes_in_flight * pass.total() +
-              workspace_bytes(spec_, tokens)};
+          (needs.on_gpu ? 0 : kProgramBytes) + needs.fixed_bytes +
+              needs.passes_in_flight * pass.total() + workspace_bytes(spec_, tokens)};
 }
 
 MemoryPlan MemoryPlanner::best(const MemoryNeeds& needs) const {
@@ -135,8 +150,8 @@ MemoryPlan MemoryPlanner::fitting(const MemoryNeeds& needs) const {
                 : "; --quantize q4_k, a quantised GGUF file or a lower --rank needs less";
   }
   if (needs.on_gpu) {
-    ways += needs.offloads ? ". Or use --device cpu"
-                           : ". Or use --offload-to-cpu, more --ranks, or --device cpu";
+    ways += needs.offloaded_bytes > 0 ? ". Or use --device cpu"
+                                      : ". Or use --offload-to-cpu, more --ranks, or --device cpu";
   }
   fail_input(
       "this run needs {} of {}memory, of which {} for weights and optimizer state and {} for "

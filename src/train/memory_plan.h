@@ -29,8 +29,11 @@ struct MemoryNeeds {
   /// Under Auto, recompute at least this many blocks.
   int least_recomputed = 0;
   bool full_tuning = false;
+  /// See Batch.
+  bool has_branches = false;
   bool on_gpu = false;
-  bool offloads = false;
+  /// What offloading keeps on the host, or 0.
+  Index offloaded_bytes = 0;
 };
 
 struct MemoryPlan {

@@ -227,6 +227,7 @@ Json shared_settings(const TrainOptions& options) {
                        {"publish", options.publish.urls},
                        {"publish-every", if_any(options.publish.every)},
                        {"resume", options.resume},
+                       {"no-share-prefixes", !options.share_prefixes},
                        {"shard", name(parallel.shard, {"full", "grad-op", "none", "hybrid"})},
                        {"shard-group", if_any(parallel.shard_group)},
                        {"tensor-parallel", parallel.tensor_parallel},

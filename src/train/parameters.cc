@@ -2,6 +2,7 @@
 
 #include <algorithm>
 #include <cmath>
+#include <mutex>
 #include <numeric>
 
 namespace graft {
@@ -68,10 +69,36 @@ TensorSource Parameters::whole(Quantity quantity) const {
     ensure(piece.values.count == element_count(piece.tensor->whole->shape), "whole tensors");
     offsets[piece.tensor->whole] = piece.shard_offset;
   }
-  return [offsets = std::move(offsets), host = view(quantity)](const TrainedTensor& tensor) {
-    const float* first = reinterpret_cast<const float*>(host.get()) + offsets.at(&tensor);
-    return LazyTensor::of(
-        StoredTensor::of({first, first + element_count(tensor.shape)}, tensor.shape));
+  return [offsets = std::move(offsets), reader = reader(quantity)](const TrainedTensor& tensor) {
+    return reader(offsets.at(&tensor), tensor.shape);
+  };
+}
+
+Parameters::Reader Parameters::reader(Quantity quantity) const {
+  const Matrix& all = vector_of(quantity);
+  if (home_.transfers() == nullptr) {
+    return [first = all.floats()](Index offset, const Shape& shape) {
+      return LazyTensor::of(
+          StoredTensor::of({first + offset, first + offset + element_count(shape)}, shape));
+    };
+  }
+  // The host may have far less memory than its GPUs together, so it holds one tensor at a time.
+  struct Latest {
+    std::mutex mutex;
+    Index offset = -1;
+    Buffer values;
+  };
+  return [&home = home_, all, latest = std::make_shared<Latest>()](Index offset,
+                                                                   const Shape& shape) {
+    const auto decode = [&home, latest, offset, own = slice(all, {offset, element_count(shape)}),
+                         width = shape.back()](Index row, std::span<float> values) {
+      const std::scoped_lock lock(latest->mutex);
+      if (latest->offset != offset) latest->values = home.view(own);
+      latest->offset = offset;
+      std::copy_n(reinterpret_cast<const float*>(latest->values.get()) + row * width, values.size(),
+                  values.begin());
+    };
+    return LazyTensor{.shape = shape, .decode = decode};
   };
 }
 

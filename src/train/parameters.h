@@ -27,6 +27,9 @@ class Parameters {
   void read(Quantity quantity, const TensorSource& source);
   /// In host memory, until the next update. The pieces say what lies where.
   Buffer view(Quantity quantity) const { return home_.view(vector_of(quantity)); }
+  /// The same for the values from an offset on, which a GPU gives only as they are read.
+  using Reader = std::function<LazyTensor(Index offset, const Shape& shape)>;
+  Reader reader(Quantity quantity) const;
   /// The same as whole tensors, for a rank that is alone.
   TensorSource whole(Quantity quantity) const;
 

@@ -28,17 +28,31 @@ Batch RankModel::empty_batch() const {
           .whole_sequences = options_.router_aux_loss > 0};
 }
 
-Index RankModel::preferred_tokens(Index step_tokens) const {
+bool RankModel::shares_prefixes(Index longest_sequence) const {
+  const auto picks_keys = [=](const BlockSpec& block) {
+    const auto* mixer = std::get_if<AttentionSpec>(&block.mixer);
+    return mixer != nullptr && mixer->indexer.heads > 0 && longest_sequence > mixer->indexer.budget;
+  };
+  // Dropout, the balancing loss and the partial output each tell one row's tokens from another's.
+  return options_.share_prefixes && options_.dropout == 0 && options_.router_aux_loss == 0 &&
+         !options_.parallel.keep_partial_output &&
+         std::ranges::none_of(tensors_.model().spec().blocks, picks_keys);
+}
+
+Index RankModel::preferred_tokens(const Workload& workload) const {
   Index tokens = memories_.device.grain().pass_tokens;
   tokens *= pass_size_factor(tensors_.model().spec());
   // Each pass gathers the weights anew.
   constexpr Index kShardedFactor = 4;
   if (layout_.shards > 1 || memories_.offloads()) tokens *= kShardedFactor;
+  // Each pass also computes a shared prefix anew.
+  constexpr Index kPrefixFactor = 4;
+  tokens = std::max(tokens, kPrefixFactor * workload.shared_tokens);
   if (layout_.stages == 1) return tokens;
   // With this many passes for each stage, a pipeline idles for under a fifth of a step.
   constexpr Index kPassesPerStage = 4;
-  return std::clamp(step_tokens / (kPassesPerStage * layout_.stages), kSmallestEfficientTokens,
-                    tokens);
+  return std::clamp(workload.step_tokens / (kPassesPerStage * layout_.stages),
+                    kSmallestEfficientTokens, tokens);
 }
 
 MemoryNeeds RankModel::needs(const Workload& workload, Index limit,
@@ -59,12 +73,13 @@ MemoryNeeds RankModel::needs(const Workload& workload, Index limit,
       .longest_eval_sequence = workload.longest_eval_sequence,
       .step_tokens = workload.step_tokens,
       .micro_tokens = options_.micro_tokens,
-      .preferred_tokens = earlier ? earlier->micro_tokens : preferred_tokens(workload.step_tokens),
+      .preferred_tokens = earlier ? earlier->micro_tokens : preferred_tokens(workload),
       .checkpointing = options_.checkpointing,
       .least_recomputed = earlier ? earlier->recomputed_blocks : 0,
       .full_tuning = tensors_.adapter() == nullptr,
+      .has_branches = workload.shared_tokens > 0,
       .on_gpu = memories_.device.transfers() != nullptr || memories_.device.grain().has_workspace,
-      .offloads = memories_.offloads()};
+      .offloaded_bytes = memories_.offloads() ? all - memory.offload_device : 0};
 }
 
 void RankModel::start(const MemoryPlan& plan, const TensorSource& values, int threads,

@@ -14,6 +14,8 @@ struct Workload {
   Index longest_eval_sequence = 0;
   /// No step gives it more.
   Index step_tokens = 0;
+  /// The longest prefix that rows are seen to share.
+  Index shared_tokens = 0;
 };
 
 /// All that one rank holds in order to train. It takes no memory until `start`, and so also serves
@@ -31,6 +33,9 @@ class RankModel {
   /// With the run's settings.
   Batch empty_batch() const;
 
+  /// Whether rows may share prefixes: the user allows it, and it changes nothing but rounding.
+  bool shares_prefixes(Index longest_sequence) const;
+
   /// Takes the memory and reads this rank's weights. It involves no other rank.
   void start(const MemoryPlan& plan, const TensorSource& values, int threads, Reporter& reporter);
 
@@ -39,7 +44,7 @@ class RankModel {
   PassPipeline pipeline;
 
  private:
-  Index preferred_tokens(Index step_tokens) const;
+  Index preferred_tokens(const Workload& workload) const;
 
   const TrainOptions& options_;
   const TrainedTensors& tensors_;

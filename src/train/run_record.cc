@@ -80,6 +80,7 @@ RunRecord RunRecord::read(const Path& file, const TrainOptions& options) try {
       .steps = json.at("steps"),
       .precision = chosen.at("precision") == "bf16" ? Precision::BF16 : Precision::F32,
       .on_gpu = chosen.value("device", "cpu") == "cuda",
+      .shares_prefixes = chosen.value("share-prefixes", false),
       .micro_tokens = chosen.at("micro-tokens"),
       .recomputed_blocks = chosen.at("recomputed-blocks"),
       .layout = chosen.value("layout", "")};
@@ -105,6 +106,7 @@ void RunRecord::write(const Path& file, const TrainOptions& options) const {
                  {"micro-tokens", micro_tokens},
                  {"recomputed-blocks", recomputed_blocks}}}};
   if (on_gpu) json["chosen"]["device"] = "cuda";
+  if (shares_prefixes) json["chosen"]["share-prefixes"] = true;
   if (!layout.empty()) json["chosen"]["layout"] = layout;
   write_file_atomically(file, dump_json(json, 2) + "\n");
 }
@@ -135,6 +137,8 @@ void RunRecord::check_continues(const RunRecord& earlier, const Path& folder,
     reporter.warning(
         fmt::format("--device changes to {}, which changes rounding", on_gpu ? "cuda" : "cpu"));
   }
+  if (shares_prefixes != earlier.shares_prefixes)
+    reporter.warning("--no-share-prefixes is new, and changes rounding");
   if (layout != earlier.layout) {
     const auto shown = [](const std::string& own) { return own.empty() ? "one process" : own; };
     reporter.warning(fmt::format("the ranks change from {} to {}, which changes rounding",

@@ -22,6 +22,7 @@ struct RunRecord {
   std::int64_t steps = 0;
   Precision precision = Precision::F32;
   bool on_gpu = false;
+  bool shares_prefixes = false;
   std::int64_t micro_tokens = 0;
   int recomputed_blocks = 0;
   /// Empty for one process.

@@ -6,6 +6,7 @@
 #include "base/error.h"
 #include "base/json.h"
 #include "formats/safetensors.h"
+#include "formats/write_safetensors.h"
 #include "train/tensor_pieces.h"
 
 namespace graft {
@@ -76,19 +77,16 @@ std::string_view suffix_of(Quantity quantity) {
 }
 
 void write_shard(const Path& save, const RankGroup& world, const Parameters& parameters) {
-  std::vector<Buffer> views;
-  std::vector<TensorToWrite> tensors;
+  std::vector<OutputTensor> tensors;
   Json index = {
       {"format", kFormat}, {"rank", world.rank}, {"ranks", world.size}, {"pieces", Json::array()}};
   for (const Quantity quantity : parameters.quantities()) {
-    const auto* all =
-        reinterpret_cast<const float*>(views.emplace_back(parameters.view(quantity)).get());
+    const Parameters::Reader read = parameters.reader(quantity);
     for (const TensorPiece& piece : parameters.pieces()) {
       const auto& [tensor, values, offset, owned] = piece;
       if (!owned) continue;
       tensors.push_back(
-          {piece_name(tensor->whole->name, values.first, quantity),
-           StoredTensor::of({all + offset, all + offset + values.count}, {values.count})});
+          {piece_name(tensor->whole->name, values.first, quantity), read(offset, {values.count})});
       if (quantity == Quantity::Value) index["pieces"].push_back(describe_piece(piece));
     }
   }

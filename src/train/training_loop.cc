@@ -5,6 +5,8 @@
 #include <utility>
 
 #include "base/hash.h"
+#include "base/machine.h"
+#include "base/units.h"
 #include "train/options.h"
 
 namespace graft {
@@ -54,8 +56,27 @@ TrainingLoop::TrainingLoop(const TrainOptions& options, const TrainedTensors& te
       rate_(make_schedule(options, order_.steps_per_epoch())),
       model_(options, tensors, mesh, memories) {}
 
+std::optional<SharedPrefixes> TrainingLoop::share_prefixes(
+    std::span<const std::int64_t> rows) const {
+  if (!shares_prefixes_) return std::nullopt;
+  // LongRoPE turns a long row's prefix by other angles.
+  SharedPrefixes shared(data_, rows, model_.weights.share().spec.long_rope.trained_length);
+  return shared.longest() > 0 ? std::optional(std::move(shared)) : std::nullopt;
+}
+
+Index TrainingLoop::longest_shared_prefix() {
+  constexpr std::int64_t kStepsSeen = 16;
+  Index longest = 0;
+  for (std::int64_t step = 0; step < std::min(kStepsSeen, order_.steps_per_epoch()); ++step) {
+    if (const auto shared = share_prefixes(order_.rows_of_step(step)))
+      longest = std::max(longest, shared->longest());
+  }
+  return longest;
+}
+
 const MemoryPlan& TrainingLoop::plan(const std::optional<MemoryPlan>& earlier) {
   const RowSize all = total_size(data_, order_.rows());
+  shares_prefixes_ = model_.shares_prefixes(all.longest_sequence);
   Index largest_row = 0;
   for (const std::int64_t row : order_.rows()) {
     largest_row = std::max(largest_row, data_.size(row).tokens);
@@ -64,12 +85,25 @@ const MemoryPlan& TrainingLoop::plan(const std::optional<MemoryPlan>& earlier) {
       .longest_sequence = all.longest_sequence,
       .longest_eval_sequence = total_size(eval_data_, eval_rows_).longest_sequence,
       .step_tokens =
-          std::min(all.tokens, largest_row * ceil_div(options_.batch_size, mesh_.data.size))};
-  const int sharing = device_.transfers() != nullptr ? 1 : world_.neighbours().ranks;
-  const Index limit =
-      options_.memory_limit ? *options_.memory_limit : device_.free_memory() / sharing;
+          std::min(all.tokens, largest_row * ceil_div(options_.batch_size, mesh_.data.size)),
+      .shared_tokens = longest_shared_prefix()};
+  const Index host_share = available_memory() / world_.neighbours().ranks;
+  Index limit = options_.memory_limit.value_or(host_share);
+  if (device_.transfers() != nullptr) {
+    limit = std::min(options_.memory_limit.value_or(std::numeric_limits<Index>::max()),
+                     device_.free_memory());
+  }
   const MemoryNeeds needs = model_.needs(workload, limit, earlier);
-  world_.together([&] { plan_ = model_.planner().fitting(needs); });
+  world_.together([&] {
+    if (needs.offloaded_bytes > host_share) {
+      fail_input(
+          "--offload-to-cpu needs {} of the host's memory for each rank, but has {}; use more "
+          "machines, "
+          "--quantize or --method lora",
+          format_bytes_rounded_up(needs.offloaded_bytes), format_bytes(host_share));
+    }
+    plan_ = model_.planner().fitting(needs);
+  });
   const MemoryPlan agreed = strictest(gather_values(world_.group(), plan_));
   plan_ = model_.planner().measure(needs, agreed.micro_tokens, agreed.recomputed_blocks);
   pass_tokens_ = std::min(workload.step_tokens, plan_.micro_tokens);
@@ -77,13 +111,18 @@ const MemoryPlan& TrainingLoop::plan(const std::optional<MemoryPlan>& earlier) {
 }
 
 std::size_t TrainingLoop::cut_passes(const Dataset& data, std::span<const std::int64_t> rows,
-                                     Batch batch, std::uint64_t key) {
+                                     Batch batch, std::uint64_t key, bool trains) {
   passes_ = 0;
   const RowList own = deal_rows(data, rows, mesh_.data.size, mesh_.data.rank);
-  for_each_pass(data, own, pass_tokens_, key, batch, [&] {
+  const auto keep = [&] {
     if (passes_ == batches_.size()) batches_.emplace_back();
     batches_[passes_++] = batch;
-  });
+  };
+  if (const auto shared = trains ? share_prefixes(own) : std::nullopt) {
+    shared->for_each_pass(pass_tokens_, batch, keep);
+  } else {
+    for_each_pass(data, own, pass_tokens_, key, batch, keep);
+  }
   return std::ranges::max(gather_values(mesh_.data, passes_));
 }
 
@@ -107,8 +146,9 @@ TrainingLoop::Tally TrainingLoop::run_passes(std::span<const std::int64_t> rows,
           static_cast<float>(options_.router_aux_loss / static_cast<double>(size.tokens))};
   const TransferTotals before = world_.totals();
   const Index gpu_bytes_before = mesh_.gpu_bytes();
-  const std::size_t passes = cut_passes(data_, rows, model_.empty_batch(),
-                                        derive_key(hash_text("dropout", options_.seed), number));
+  const std::size_t passes =
+      cut_passes(data_, rows, model_.empty_batch(),
+                 derive_key(hash_text("dropout", options_.seed), number), true);
   Tally tally;
   partial_output_.clear();
   const auto on_forward = [&](std::size_t pass, auto logprobs, const Decoder& decoder) {
@@ -214,7 +254,7 @@ double TrainingLoop::validation_loss(Reporter& reporter) {
   for (Index first = 0; first < std::ssize(eval_rows_); first += chunk) {
     const Index rows = std::min(chunk, std::ssize(eval_rows_) - first);
     const std::size_t passes =
-        cut_passes(eval_data_, std::span(eval_rows_).subspan(first, rows), {}, 0);
+        cut_passes(eval_data_, std::span(eval_rows_).subspan(first, rows), {}, 0, false);
     const auto on_forward = [&](std::size_t pass, auto logprobs, const Decoder& /*decoder*/) {
       count(pass, logprobs, tally);
       const auto done = first + rows * static_cast<Index>(pass) / static_cast<Index>(passes);

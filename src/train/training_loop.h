@@ -1,7 +1,7 @@
 #pragma once
 
 #include "comm/world.h"
-#include "data/batching.h"
+#include "data/shared_prefixes.h"
 #include "train/rank_model.h"
 #include "train/schedule.h"
 
@@ -26,6 +26,8 @@ class TrainingLoop {
   /// Settles on passes that every rank has room for, and gives this rank's memory with those. Keeps
   /// a resumed run's `earlier` plan if that fits. Throws InputError on all ranks if none does.
   const MemoryPlan& plan(const std::optional<MemoryPlan>& earlier);
+  /// After `plan`: whether rows that begin alike share that part.
+  bool shares_prefixes() const { return shares_prefixes_; }
 
   /// Takes the step with this number, from 1. If its loss or its gradient is not finite, the
   /// metrics say so and the weights stay as they were. They also do, and there are no metrics, if
@@ -52,7 +54,11 @@ class TrainingLoop {
                             const Dataset* eval_data, RowList& eval_rows);
   /// Fills `batches_` with this rank's passes, and gives the most that any rank has.
   std::size_t cut_passes(const Dataset& data, std::span<const std::int64_t> rows, Batch batch,
-                         std::uint64_t key);
+                         std::uint64_t key, bool trains);
+  /// Nothing unless some of the rows share.
+  std::optional<SharedPrefixes> share_prefixes(std::span<const std::int64_t> rows) const;
+  /// In the first few steps.
+  Index longest_shared_prefix();
   void count(std::size_t pass, std::span<const float> logprobs, Tally& tally) const;
   Tally run_passes(std::span<const std::int64_t> rows, std::int64_t number,
                    FunctionRef<bool(double)> go_on);
@@ -71,6 +77,7 @@ class TrainingLoop {
   RankModel model_;
   MemoryPlan plan_;
   Index pass_tokens_ = 0;
+  bool shares_prefixes_ = false;
   /// Only the first `passes_` are in use; the others keep their memory.
   std::vector<Batch> batches_;
   std::size_t passes_ = 0;

@@ -1,6 +1,7 @@
 // A stand-in for NCCL, with the calls that Graft makes, as nccl.h documents them. Processes pass
 // files in a folder that the id names. As with NCCL, a transfer holds up its stream until the other
-// side has taken part, and only those of one group go on together.
+// side has taken part, and only those of one group go on together. All others take turns, in the
+// order of their calls, which is what NCCL asks its users to be ready for.
 
 #pragma GCC visibility push(default)
 #include <nccl.h>
@@ -155,6 +156,11 @@ ncclResult_t ncclCommAbort(ncclComm_t comm) {
   return ncclSuccess;
 }
 
+ncclResult_t ncclCommGetAsyncError(ncclComm_t /*comm*/, ncclResult_t* state) {
+  *state = setting("LINK_FAILS", 0) == 0 ? ncclSuccess : ncclRemoteError;
+  return ncclSuccess;
+}
+
 ncclResult_t ncclCommDestroy(ncclComm_t comm) { return ncclCommAbort(comm); }
 
 ncclResult_t ncclGroupStart() {
@@ -164,8 +170,14 @@ ncclResult_t ncclGroupStart() {
 
 ncclResult_t ncclGroupEnd() {
   if (group.depth == 0) return ncclInvalidUsage;
-  if (--group.depth == 0 && !group.parts.empty())
-    enqueue(group.stream, together(std::exchange(group.parts, {})));
+  if (--group.depth > 0 || group.parts.empty()) return ncclSuccess;
+  static long started = 0;
+  static long ended = 0;
+  enqueue(group.stream, [turn = started++, all = together(std::exchange(group.parts, {}))] {
+    if (turn != ended || !all()) return false;
+    ++ended;
+    return true;
+  });
   return ncclSuccess;
 }
 

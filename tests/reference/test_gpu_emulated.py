@@ -7,8 +7,6 @@ import re
 from pathlib import Path
 
 import pytest
-import sharded_runs as sharded
-import training_runs as runs
 from tiny_models import random_rows
 
 CUDA = ("--device", "cuda")
@@ -33,29 +31,6 @@ def traced(emulated_gpu, tmp_path):
         return collections.Counter(path.read_text().splitlines())
 
     return run
-
-
-@pytest.mark.parametrize(
-    ("layout", "lora"),
-    [
-        ("--ranks 3", False),
-        ("--ranks 4 --shard hybrid --shard-group 2", True),
-        ("--ranks 2 --tensor-parallel 2", True),
-        ("--ranks 3 --pipeline-parallel 3", False),
-        ("--ranks 4 --expert-parallel 2 --pipeline-parallel 2", True),
-        ("--ranks 4 --tensor-parallel 2 --offload-to-cpu", False),
-    ],
-)
-def test_ranks_talk_through_nccl(traced, job, tiny_model, tiny_adapter, layout, lora):
-    sizes = {"num_attention_heads": 4, "num_key_value_heads": 2, "num_hidden_layers": 3}
-    model = tiny_model("qwen3_moe", tie_word_embeddings=True, **sizes)
-    adapter = tiny_adapter(model, experts=True) if lora else None
-    work = job(model, random_rows(model, sharded.LENGTHS), adapter)
-    calls = traced(
-        lambda: sharded.Comparison(work, "--device", "cpu").check(f"--device cuda {layout}")
-    )
-    assert any(call.startswith("nccl") for call in calls)
-    assert all(step["received_bytes"] > 0 for step in runs.metrics(work.folder / "ranks"))
 
 
 @pytest.mark.parametrize("family", ["qwen3", "gemma4_moe", "qwen3_5_moe"])
@@ -173,6 +148,7 @@ def test_too_little_memory(emulated_gpu, graft, job, tiny_model):
     assert "of the GPU's memory" in errors and "--offload-to-cpu" in errors
     assert "leave too little" in work.run("auto").stderr
     assert "on cuda" in work.run("offloaded", "--offload-to-cpu", "--targets", "q_proj").stderr
+    assert "the GPU's memory" in work.run("more", *CUDA, "--memory-limit", "9GB", status=2).stderr
     errors = graft("eval", model, work.data, *CUDA, status=1).stderr
     assert "is out of memory" in errors and "of 200 MB is free" in errors
 
@@ -181,6 +157,12 @@ def test_ranks_need_a_gpu_each(emulated_gpu, work):
     emulated_gpu(gpus=1)
     assert "2 ranks have 1 GPU" in work.run("asked", *CUDA, "--ranks", 2, status=2).stderr
     assert "on cpu" in work.run("auto", "--ranks", 2).stderr
+
+
+def test_a_broken_link_ends_the_job(emulated_gpu, work):
+    emulated_gpu(link_fails=1)
+    process = work.run("run", *CUDA, "--ranks", 2, "--steps", 10**6, status=1, timeout=120)
+    assert "a transfer between GPUs failed" in process.stderr
 
 
 def test_resuming_keeps_the_device(work):

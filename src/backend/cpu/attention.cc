@@ -207,7 +207,7 @@ class QueryBlock {
   }
 
   Matrix head_rows(const Matrix& matrix, Index size, const KeyTile& keys) const {
-    return matrix.block(key_row(span_, keys.first), keys.count, key_head_ * size, size);
+    return matrix.block(span_.key_row(keys.first), keys.count, key_head_ * size, size);
   }
 
   std::byte* take_slot() { return std::exchange(memory_, memory_ + slot_bytes_); }
@@ -371,7 +371,7 @@ void AttentionRunner::run(const AttentionBackward& op) {
     starts_.push_back(next);
     const Index tasks = forward.key_heads() * backward_parts(forward, span);
     next.task += tasks;
-    next.row += tasks * span.length;
+    next.row += tasks * span.key_count();
   }
   workers_.reserve_own(QueryBlock::kSlots * QueryBlock::slot_bytes(forward));
   const Index partial_bytes = storage_bytes(DType::F32, next.row * width);
@@ -382,7 +382,7 @@ void AttentionRunner::run(const AttentionBackward& op) {
                 : Matrix{};
   // A task's sums for dk, and beside them for dv.
   const auto partial_sums = [&](std::size_t index, Index within) {
-    const Index length = forward.spans[index].length;
+    const Index length = forward.spans[index].key_count();
     return Matrix::dense(memory, DType::F32, next.row, width)
         .row_range(starts_[index].row + within * length, length);
   };
@@ -402,9 +402,9 @@ void AttentionRunner::run(const AttentionBackward& op) {
 
   const auto blend = workers_.kernels.row.blend;
   workers_.for_rows(op.dk.rows, op.dk.cols + op.dv.cols, [&](Index row) {
-    const auto after = std::ranges::upper_bound(forward.spans, row, {}, &Span::begin);
+    const auto after = std::ranges::upper_bound(forward.spans, row, {}, &Span::first_key_row);
     const std::size_t index = after - forward.spans.begin() - 1;
-    const Index token = row - forward.spans[index].begin;
+    const Index token = row - forward.spans[index].first_key_row();
     const Index parts = backward_parts(forward, forward.spans[index]);
     for (Index head = 0; head < forward.key_heads(); ++head) {
       const Matrix total = partial_sums(index, head * parts);

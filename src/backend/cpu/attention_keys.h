@@ -33,12 +33,6 @@ struct KeyTile {
   }
 };
 
-/// Where a position's key and value lie.
-inline Index key_row(const Span& span, Index position) {
-  if (span.pages.empty()) return span.begin + position;
-  return span.pages[position / kPageTokens] * kPageTokens + position % kPageTokens;
-}
-
 /// The `count` queries of a span from `first` on, where each token has `group` of them.
 class VisibleKeys {
  public:

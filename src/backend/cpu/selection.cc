@@ -52,7 +52,7 @@ class CpuSelection final : public SelectionOperations {
     const auto& [keys, spans, group] = op.grouped;
     const Matrix key = Matrix::dense(own, DType::F32, 1, keys.cols);
     for (Index i = 0; i < group; ++i) {
-      rows_.blend(row_of(keys, GroupedKeys::row(span, first + i)), 1 / static_cast<float>(group),
+      rows_.blend(row_of(keys, span.key_row(first + i)), 1 / static_cast<float>(group),
                   row_of(key, 0), i > 0 ? 1 : 0, keys.cols);
     }
     rows_.norm(

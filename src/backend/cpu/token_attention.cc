@@ -30,7 +30,7 @@ void TokenAttention::run(const Attention& op, const Span& span, Index part, cons
   }
 
   VisibleKeys(op, span, 1, 0, 1).for_tiles(part, parts(op, span), [&](const KeyTile& keys) {
-    const Index row = key_row(span, keys.first);
+    const Index row = span.key_row(keys.first);
     kernels_.score(q, op.k.row_range(row, keys.count), scores);
     if (op.soft_cap != 0) {
       rows_.activation({Nonlinearity::SoftCap, all_scores, {}, all_scores, op.soft_cap / op.scale},

@@ -51,12 +51,11 @@ const Flash* flash_for(const Attention& op, std::initializer_list<Matrix> gradie
   return found != kFlashes.end() ? found : nullptr;
 }
 
-Grid over_kept_rows(const Attention& op, Index rows_each, Index shared_bytes) {
+Grid over_kept_rows(const Attention& op, Index rows, Index shared_bytes) {
   using Shape = FlashShape<64>;
-  return {
-      {first_tile(op.q.rows * rows_each, std::ssize(op.spans), Shape::kKept), op.key_heads(), 1},
-      {Shape::kThreads, 1},
-      shared_bytes};
+  return {{first_tile(rows, std::ssize(op.spans), Shape::kKept), op.key_heads(), 1},
+          {Shape::kThreads, 1},
+          shared_bytes};
 }
 
 // It follows the longest past only in powers of two, so that a step's graph lasts.
@@ -76,9 +75,9 @@ int split_count(const Attention& op, Index blocks, Index wanted_blocks) {
 void attend(Launcher& gpu, Attention op) {
   if (op.q.rows == 0) return;
   const Flash* flash = flash_for(op);
-  Grid grid = flash != nullptr
-                  ? over_kept_rows(op, op.heads() / op.key_heads(), flash->forward_bytes)
-                  : over_warps(op.q.rows, op.value_size()).times(op.heads());
+  Grid grid = flash != nullptr ? over_kept_rows(op, op.q.rows * op.heads() / op.key_heads(),
+                                                flash->forward_bytes)
+                               : over_warps(op.q.rows, op.value_size()).times(op.heads());
   const Index wanted_blocks = gpu.multiprocessors() * (flash != nullptr ? 4 : 32);
   const int splits = split_count(op, grid.blocks[0] * grid.blocks[1], wanted_blocks);
   grid.blocks[2] = splits;
@@ -107,16 +106,18 @@ void attend_backward(Launcher& gpu, AttentionBackward op) {
   if (op.dsinks) gpu.add_column_sums(job.dsinks, {}, op.dsinks);
 
   if (const Flash* flash = flash_for(forward, {op.dout, op.dq, op.dk, op.dv})) {
-    gpu.launch(
-        flash->queries,
-        over_kept_rows(forward, forward.heads() / forward.key_heads(), flash->backward_bytes), job);
-    Grid over_keys = over_kept_rows(forward, 1, flash->backward_bytes);
+    gpu.launch(flash->queries,
+               over_kept_rows(forward, tokens * forward.heads() / forward.key_heads(),
+                              flash->backward_bytes),
+               job);
+    Grid over_keys = over_kept_rows(forward, forward.k.rows, flash->backward_bytes);
     over_keys.blocks[2] = flash->column_parts;
     return gpu.launch(flash->keys, over_keys, job);
   }
-  const Grid over_tokens = over_warps(tokens, forward.head_size + forward.value_size());
-  gpu.launch(kernel::query_gradient, over_tokens.times(forward.heads()), job);
-  gpu.launch(kernel::key_gradient, over_tokens.times(forward.key_heads()), job);
+  const Index sums = forward.head_size + forward.value_size();
+  gpu.launch(kernel::query_gradient, over_warps(tokens, sums).times(forward.heads()), job);
+  gpu.launch(kernel::key_gradient, over_warps(forward.k.rows, sums).times(forward.key_heads()),
+             job);
 }
 
 }  // namespace graft::cuda

@@ -29,10 +29,8 @@ const Functions& blas() {
   static const Functions kLoaded = [] {
     const SharedLibrary library(
         fmt::format("libcublasLt.so.{}", CUBLAS_VER_MAJOR), toolkit_folders(),
-        fmt::format(
-            "a GPU needs cuBLAS {}; install it and name its folder in LD_LIBRARY_PATH, or use "
-            "--device cpu",
-            CUBLAS_VER_MAJOR));
+        fmt::format("a GPU needs cuBLAS {}; install it and name its folder in LD_LIBRARY_PATH",
+                    CUBLAS_VER_MAJOR));
     Functions functions;
     GRAFT_BLAS_FUNCTIONS(GRAFT_BIND_FUNCTION)
     return functions;

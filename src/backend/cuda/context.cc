@@ -14,21 +14,31 @@ int attribute(CUdevice device, CUdevice_attribute name) {
   return value;
 }
 
-Context::Context(Gpu gpu) : gpu_(std::move(gpu)) {
-  if (!gpu_.obstacle.empty()) fail_input("{}; use --device cpu", gpu_.obstacle);
+std::shared_ptr<CUctx_st> open_context(const Gpu& gpu) {
+  if (!gpu.obstacle.empty()) fail_input("{}", gpu.obstacle);
   CUdevice device = 0;
-  check(driver().cuDeviceGet(&device, gpu_.number), "answer");
+  check(driver().cuDeviceGet(&device, gpu.number), "answer");
   CUcontext handle = nullptr;
   const CUresult opened = driver().cuDevicePrimaryCtxRetain(&handle, device);
-  if (opened == CUDA_ERROR_OUT_OF_MEMORY) {
-    fail_input("other programs fill the memory of the {}; see nvidia-smi, or use --device cpu",
-               gpu_.name);
+  if (opened == CUDA_ERROR_OUT_OF_MEMORY || opened == CUDA_ERROR_DEVICE_UNAVAILABLE) {
+    fail_input("other programs have taken the {}; see nvidia-smi", gpu.name);
   }
   check(opened, "start");
-  handle_ = {handle,
-             [device](CUcontext /*handle*/) { driver().cuDevicePrimaryCtxRelease(device); }};
+  driver().cuCtxSetCurrent(handle);
+  return {handle, [device](CUcontext /*handle*/) { driver().cuDevicePrimaryCtxRelease(device); }};
+}
+
+Index free_memory_here() {
+  std::size_t free = 0;
+  std::size_t total = 0;
+  check(driver().cuMemGetInfo(&free, &total), "tell its memory");
+  return static_cast<Index>(free);
+}
+
+Context::Context(Gpu gpu) : gpu_(std::move(gpu)), handle_(open_context(gpu_)) {
+  CUdevice device = 0;
+  check(driver().cuDeviceGet(&device, gpu_.number), "answer");
   multiprocessors_ = attribute(device, CU_DEVICE_ATTRIBUTE_MULTIPROCESSOR_COUNT);
-  enter();
   load_kernels();
 }
 
@@ -59,17 +69,14 @@ void Context::load_kernels() {
 
 Index Context::free_memory() const {
   enter();
-  std::size_t free = 0;
-  std::size_t total = 0;
-  check(driver().cuMemGetInfo(&free, &total), "tell its memory");
-  return static_cast<Index>(free);
+  return free_memory_here();
 }
 
 void Context::check_allocation(CUresult result, Index bytes) const {
   if (result != CUDA_ERROR_OUT_OF_MEMORY) return check(result, "allocate memory");
   fail(
-      "the {} is out of memory: {} more is needed, and {} of {} is free. Use --quantize, a lower "
-      "--memory-limit, or --device cpu; in training also --offload-to-cpu or more --ranks",
+      "the {} is out of memory: {} more is needed, and {} of {} is free. See nvidia-smi for other "
+      "programs; a model takes less with --quantize, and --device cpu takes none",
       gpu_.name, format_bytes_rounded_up(bytes), format_bytes(free_memory()),
       format_bytes(gpu_.memory));
 }

@@ -11,6 +11,10 @@ namespace graft::cuda {
 
 int attribute(CUdevice device, CUdevice_attribute name);
 
+/// Also points this thread's calls at it. Throws InputError if the GPU cannot be had.
+std::shared_ptr<CUctx_st> open_context(const Gpu& gpu);
+Index free_memory_here();
+
 /// One GPU, with the kernels loaded. Any thread may use it.
 class Context : public std::enable_shared_from_this<Context> {
  public:

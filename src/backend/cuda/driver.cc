@@ -16,20 +16,15 @@ std::string error_text(const Driver& functions, CUresult result) {
 Driver load() {
   constexpr int kMajor = CUDA_VERSION / 1000;
   const SharedLibrary library(
-      kDriverLibrary, {},
-      fmt::format(
-          "a GPU needs NVIDIA's driver, for CUDA {} or later; install it, or use --device cpu",
-          kMajor));
+      kDriverLibrary, {}, fmt::format("a GPU needs NVIDIA's driver, for CUDA {} or later", kMajor));
   Driver functions;
   GRAFT_DRIVER_FUNCTIONS(GRAFT_BIND_FUNCTION)
   const CUresult started = functions.cuInit(0);
   if (started == CUDA_ERROR_NO_DEVICE) {
-    fail_input(
-        "NVIDIA's driver finds no GPU; see nvidia-smi and CUDA_VISIBLE_DEVICES, or use --device "
-        "cpu");
+    fail_input("NVIDIA's driver finds no GPU; see nvidia-smi and CUDA_VISIBLE_DEVICES");
   }
   if (started != CUDA_SUCCESS) {
-    fail_input("NVIDIA's driver does not start ({}); see nvidia-smi, or use --device cpu",
+    fail_input("NVIDIA's driver does not start ({}); see nvidia-smi",
                error_text(functions, started));
   }
   int version = 0;
@@ -57,7 +52,7 @@ void check(CUresult result, const char* what) {
 std::vector<Path> toolkit_folders() {
   const char* home = std::getenv("CUDA_HOME");
   const Path toolkit = home != nullptr ? home : "/usr/local/cuda";
-  return {toolkit / "lib64", toolkit / "lib"};
+  return {toolkit / "lib64", toolkit / "lib", GRAFT_TOOLKIT "/lib64", GRAFT_TOOLKIT "/lib"};
 }
 
 Owned<CUstream> make_stream() {

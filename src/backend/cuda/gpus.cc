@@ -42,7 +42,7 @@ Gpu describe(int number) {
 std::vector<Gpu> find_gpus() {
   int count = 0;
   cuda::check(cuda::driver().cuDeviceGetCount(&count), "answer");
-  if (count == 0) fail_input("NVIDIA's driver finds no GPU; use --device cpu");
+  if (count == 0) fail_input("NVIDIA's driver finds no GPU");
   std::vector<Gpu> gpus;
   gpus.reserve(count);
   for (int number = 0; number < count; ++number) gpus.push_back(cuda::describe(number));
@@ -53,6 +53,11 @@ bool may_have_gpu() {
   const char* visible = std::getenv("CUDA_VISIBLE_DEVICES");
   const bool hidden = visible != nullptr && (*visible == '\0' || *visible == '-');
   return !hidden && ::dlopen(cuda::kDriverLibrary, RTLD_LAZY) != nullptr;
+}
+
+Index free_memory_of(const Gpu& gpu) {
+  const auto context = cuda::open_context(gpu);
+  return cuda::free_memory_here();
 }
 
 std::string gpu_software() {

@@ -1,7 +1,5 @@
 #include "backend/cuda/launcher.h"
 
-#include "tensor/scales.h"
-
 namespace graft::cuda {
 
 void Launcher::begin() {
@@ -39,7 +37,14 @@ Matrix Launcher::staged(Matrix matrix) {
 
 const Matrix* Launcher::staged_matrices(Index count, FunctionRef<Matrix(Index)> matrix_of) {
   matrices_.clear();
-  for (Index i = 0; i < count; ++i) matrices_.push_back(staged(matrix_of(i)));
+  scales_.clear();
+  for (Index i = 0; i < count; ++i) {
+    if (const Scales* own = matrices_.emplace_back(matrix_of(i)).scales) scales_.push_back(*own);
+  }
+  const Scales* next = staged(std::span<const Scales>(scales_)).data();
+  for (Matrix& matrix : matrices_) {
+    if (matrix.scales != nullptr) matrix.scales = next++;
+  }
   return staged(std::span<const Matrix>(matrices_)).data();
 }
 

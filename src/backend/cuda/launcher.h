@@ -4,6 +4,7 @@
 
 #include "backend/cuda/queue.h"
 #include "tensor/arena.h"
+#include "tensor/scales.h"
 
 namespace graft::cuda {
 
@@ -61,6 +62,7 @@ class Launcher {
   std::vector<std::int32_t> pages_;
   std::vector<Span> spans_;
   std::vector<Matrix> matrices_;
+  std::vector<Scales> scales_;
 };
 
 }  // namespace graft::cuda

@@ -127,6 +127,26 @@ void packed_attention(Bench& bench) {
   }
 }
 
+void shared_prefix(Bench& bench) {
+  const Index past = bench.scaled(30);
+  const std::array spans{Span{0, 3, past},
+                         Span{.begin = 3, .length = 2, .past = 1, .earlier_pasts = past}};
+  for (const Index size : {12, 32}) {
+    const Attention op{bench.values(5, size),
+                       bench.values(past + 6, size),
+                       bench.values(past + 6, size),
+                       spans,
+                       size,
+                       0.4F,
+                       0,
+                       bench.values(5, size),
+                       bench.f32(5, 1)};
+    bench.run(op);
+    bench.run(AttentionBackward{op, bench.like(op.out), bench.like(op.q), bench.like(op.k),
+                                bench.like(op.v)});
+  }
+}
+
 void paged_attention(Bench& bench) {
   const std::span<const Span> spans = bench.spans({1, 3}, {bench.scaled(520), 62});
   for (const Index size : {12, 32}) {
@@ -170,6 +190,7 @@ constexpr std::array kCases{Case{"products, with LoRA and gradients", lora_layer
                             Case{"activations", activations},
                             Case{"RoPE", rope},
                             Case{"attention on packed rows", packed_attention},
+                            Case{"attention to a shared prefix", shared_prefix},
                             Case{"attention to a paged cache", paged_attention},
                             Case{"cross-entropy", loss},
                             Case{"AdamW and the gradient's norm", optimizer}};

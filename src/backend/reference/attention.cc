@@ -59,9 +59,7 @@ std::vector<Index> visible_rows(const Attention& op, const Span& span, Index off
   std::vector<Index> rows;
   for (Index p = 0; p <= last; ++p) {
     if (!sees(op, span.begin + offset, last, p)) continue;
-    rows.push_back(span.pages.empty()
-                       ? span.begin + p
-                       : span.pages[p / kPageTokens] * kPageTokens + p % kPageTokens);
+    rows.push_back(span.key_row(p));
   }
   return rows;
 }

@@ -16,7 +16,7 @@ void pool(const PoolKeys& op, const Span& span, Index index) {
   double squares = 0;
   for (Index col = 0; col < keys.cols; ++col) {
     for (Index position = index * group; position < (index + 1) * group; ++position) {
-      key[col] += get(keys, GroupedKeys::row(span, position), col) / static_cast<double>(group);
+      key[col] += get(keys, span.key_row(position), col) / static_cast<double>(group);
     }
     squares += key[col] * key[col];
   }

@@ -1,7 +1,8 @@
 #include <nccl.h>
 
 #include <algorithm>
-#include <optional>
+#include <condition_variable>
+#include <thread>
 
 #include "backend/cuda/cuda_backend.h"
 #include "backend/cuda/side_stream.h"
@@ -14,7 +15,7 @@ namespace {
 // clang-format off
 #define GRAFT_NCCL_FUNCTIONS(X) \
   X(ncclGetErrorString) X(ncclGetLastError) X(ncclGetUniqueId) X(ncclCommInitRank) \
-  X(ncclCommDestroy) X(ncclCommAbort) X(ncclGroupStart) X(ncclGroupEnd) \
+  X(ncclCommDestroy) X(ncclCommAbort) X(ncclCommGetAsyncError) X(ncclGroupStart) X(ncclGroupEnd) \
   X(ncclSend) X(ncclRecv) X(ncclBroadcast) X(ncclAllGather) X(ncclAllReduce)
 // clang-format on
 
@@ -27,7 +28,7 @@ const Nccl& nccl() {
     const SharedLibrary library(
         "libnccl.so.2", cuda::toolkit_folders(),
         "several GPUs need NCCL 2.13 or later; install it and name its folder in "
-        "LD_LIBRARY_PATH, or use --device cpu");
+        "LD_LIBRARY_PATH");
     Nccl functions;
     GRAFT_NCCL_FUNCTIONS(GRAFT_BIND_FUNCTION)
     return functions;
@@ -41,52 +42,49 @@ void check_nccl(ncclResult_t result) {
        nccl().ncclGetLastError(nullptr));
 }
 
-/// One of NCCL's communicators, with the stream that its transfers run on, one after the other.
-class Channel {
+/// Ends the process if NCCL reports a broken link. Its kernels would wait for ever, and so would
+/// the host, while MPI's heartbeats told the other ranks that all is well.
+std::jthread watch(ncclComm_t comm) {
+  return std::jthread([comm](const std::stop_token& stop) {
+    std::mutex mutex;
+    std::condition_variable_any never;
+    std::unique_lock lock(mutex);
+    while (!never.wait_for(lock, stop, std::chrono::seconds(1),
+                           [&] { return stop.stop_requested(); })) {
+      ncclResult_t state = ncclSuccess;
+      nccl().ncclCommGetAsyncError(comm, &state);
+      if (state == ncclSuccess || state == ncclInProgress) continue;
+      fmt::print(stderr, "error: a transfer between GPUs failed: {}. Go on with --resume\n",
+                 nccl().ncclGetErrorString(state));
+      std::_Exit(1);
+    }
+  });
+}
+
+/// Its transfers run on one stream, one after the other.
+class NcclCommunicator final : public Communicator {
  public:
-  Channel(const RankGroup& group, const std::shared_ptr<cuda::Queue>& queue) : stream_(queue) {
+  NcclCommunicator(const RankGroup& group, Backend& backend, Pattern pattern, Index& received_bytes)
+      : group_(group),
+        backend_(backend),
+        received_bytes_(received_bytes),
+        stream_(cuda::queue_of(backend)) {
     ncclUniqueId id{};
     if (group.rank == 0) check_nccl(nccl().ncclGetUniqueId(&id));
     check_nccl(
         nccl().ncclCommInitRank(&comm_, group.size, gather_values(group, id).front(), group.rank));
+    watcher_ = watch(comm_);
+    if (pattern == Pattern::Neighbours) greet_neighbours();
   }
-  Channel(const Channel&) = delete;
-  Channel& operator=(const Channel&) = delete;
+  NcclCommunicator(const NcclCommunicator&) = delete;
+  NcclCommunicator& operator=(const NcclCommunicator&) = delete;
 
   // After a failure, transfers may be waiting for a rank that will never come.
-  ~Channel() {
-    if (std::uncaught_exceptions() > 0) {
-      nccl().ncclCommAbort(comm_);
-    } else {
-      stream_.finish();
-      nccl().ncclCommDestroy(comm_);
-    }
-  }
-
-  /// What `post` starts goes on together.
-  Ticket start(FunctionRef<void(ncclComm_t, CUstream)> post) {
-    return stream_.start([&](CUstream stream) {
-      check_nccl(nccl().ncclGroupStart());
-      post(comm_, stream);
-      check_nccl(nccl().ncclGroupEnd());
-    });
-  }
-
-  cuda::SideStream& stream() { return stream_; }
-
- private:
-  cuda::SideStream stream_;
-  ncclComm_t comm_ = nullptr;
-};
-
-class NcclCommunicator final : public Communicator {
- public:
-  NcclCommunicator(const RankGroup& group, Backend& backend, Pattern pattern, Index& received_bytes)
-      : group_(group), backend_(backend), received_bytes_(received_bytes) {
-    channels_[0].emplace(group, cuda::queue_of(backend));
-    if (pattern != Pattern::Neighbours) return;
-    channels_[1].emplace(group, cuda::queue_of(backend));
-    greet_neighbours();
+  ~NcclCommunicator() override {
+    const bool failed = std::uncaught_exceptions() > 0;
+    if (!failed) stream_.finish();
+    watcher_ = {};
+    failed ? nccl().ncclCommAbort(comm_) : nccl().ncclCommDestroy(comm_);
   }
 
   std::unique_ptr<Communicator> split(int color) override {
@@ -108,7 +106,7 @@ class NcclCommunicator final : public Communicator {
                  ranges[rank].first == ranges[0].first + rank * ranges[0].count;
       if (rank != group_.rank) received_bytes_ += ranges[rank].count;
     }
-    return start(0, [&](ncclComm_t comm, CUstream stream) {
+    return start([&](ncclComm_t comm, CUstream stream) {
       if (is_even && ranges[0].count > 0) {
         return check_nccl(nccl().ncclAllGather(own, whole + ranges[0].first, ranges[0].count,
                                                ncclUint8, comm, stream));
@@ -124,7 +122,7 @@ class NcclCommunicator final : public Communicator {
 
   Ticket all_to_all(const std::byte* from, std::span<const Range> sent, std::byte* to,
                     std::span<const Range> received, Index unit) override {
-    return start(0, [&](ncclComm_t comm, CUstream stream) {
+    return start([&](ncclComm_t comm, CUstream stream) {
       for (int rank = 0; rank < group_.size; ++rank) {
         if (const Range part = sent[rank]; part.count > 0) {
           check_nccl(nccl().ncclSend(from + part.first * unit, part.count * unit, ncclUint8, rank,
@@ -142,64 +140,86 @@ class NcclCommunicator final : public Communicator {
   Ticket all_reduce(std::span<float> values) override {
     if (values.empty()) return 0;
     received_bytes_ += all_reduce_bytes(std::ssize(std::as_bytes(values)), group_.size);
-    return start(0, [&](ncclComm_t comm, CUstream stream) {
+    return start([&](ncclComm_t comm, CUstream stream) {
       check_nccl(nccl().ncclAllReduce(values.data(), values.data(), values.size(), ncclFloat32,
                                       ncclSum, comm, stream));
     });
   }
 
-  Ticket send(std::span<const std::byte> bytes, int to) override {
-    return start(channel_between(group_.rank, to), [&](ncclComm_t comm, CUstream stream) {
-      check_nccl(nccl().ncclSend(bytes.data(), bytes.size(), ncclUint8, to, comm, stream));
-    });
-  }
+  Ticket send(std::span<const std::byte> bytes, int to) override { return add({bytes, {}, to}); }
 
   Ticket receive(std::span<std::byte> bytes, int from) override {
     received_bytes_ += std::ssize(bytes);
-    return start(channel_between(from, group_.rank), [&](ncclComm_t comm, CUstream stream) {
-      check_nccl(nccl().ncclRecv(bytes.data(), bytes.size(), ncclUint8, from, comm, stream));
+    return add({{}, bytes, from});
+  }
+
+  void begin_exchange() override { is_exchanging_ = true; }
+
+  void end_exchange() override {
+    is_exchanging_ = false;
+    if (messages_.empty()) return;
+    start([&](ncclComm_t comm, CUstream stream) {
+      for (const auto& [sent, received, peer] : messages_) {
+        if (!sent.empty())
+          check_nccl(nccl().ncclSend(sent.data(), sent.size(), ncclUint8, peer, comm, stream));
+        if (received.empty()) continue;
+        check_nccl(
+            nccl().ncclRecv(received.data(), received.size(), ncclUint8, peer, comm, stream));
+      }
     });
+    messages_.clear();
   }
 
   void wait(Ticket ticket) override {
-    channel(ticket % 2).stream().hold_operations_for(ticket / 2);
+    ensure(ticket <= last_, "an exchange to end before it is waited for");
+    stream_.hold_operations_for(ticket);
   }
 
  private:
-  Channel& channel(std::size_t number) { return channels_.at(number).value(); }
+  struct Message {
+    std::span<const std::byte> sent;
+    std::span<std::byte> received;
+    int peer = 0;
+  };
 
-  /// A ticket's lowest bit is its channel.
-  Ticket start(std::size_t number, FunctionRef<void(ncclComm_t, CUstream)> post) {
-    return 2 * channel(number).start(post) + number;
+  /// What `post` starts goes on together.
+  Ticket start(FunctionRef<void(ncclComm_t, CUstream)> post) {
+    return last_ = stream_.start([&](CUstream stream) {
+      check_nccl(nccl().ncclGroupStart());
+      post(comm_, stream);
+      check_nccl(nccl().ncclGroupEnd());
+    });
   }
 
-  // A send holds up its stream until it is received. On one stream, two stages that each send
-  // before they receive would wait for ever.
-  std::size_t channel_between(int sender, int receiver) const {
-    return channels_[1] && receiver < sender ? 1 : 0;
+  Ticket add(const Message& message) {
+    const Ticket ticket = last_ + 1;
+    messages_.push_back(message);
+    if (!is_exchanging_) end_exchange();
+    return ticket;
   }
 
   // NCCL connects two ranks on their first transfer, and the host waits for the other meanwhile.
   void greet_neighbours() {
-    const Buffer memory = backend_.allocate(2);
-    for (const int step : {1, -1}) {
-      Channel& way = channel(step > 0 ? 0 : 1);
-      const Range ranks{0, group_.size};
-      way.stream().wait(way.start([&](ncclComm_t comm, CUstream stream) {
-        if (ranks.contains(group_.rank + step))
-          check_nccl(nccl().ncclSend(memory.get(), 1, ncclUint8, group_.rank + step, comm, stream));
-        if (ranks.contains(group_.rank - step))
-          check_nccl(
-              nccl().ncclRecv(memory.get() + 1, 1, ncclUint8, group_.rank - step, comm, stream));
-      }));
+    const Buffer memory = backend_.allocate(3);
+    begin_exchange();
+    for (const int step : {-1, 1}) {
+      if (!Range{0, group_.size}.contains(group_.rank + step)) continue;
+      add({{memory.get() + 1, 1}, {memory.get() + 1 + step, 1}, group_.rank + step});
     }
+    end_exchange();
+    stream_.wait(last_);
   }
 
   RankGroup group_;
   Backend& backend_;
   Index& received_bytes_;
   std::unique_ptr<Communicator> own_host_;
-  std::array<std::optional<Channel>, 2> channels_;
+  cuda::SideStream stream_;
+  ncclComm_t comm_ = nullptr;
+  std::jthread watcher_;
+  Ticket last_ = 0;
+  bool is_exchanging_ = false;
+  std::vector<Message> messages_;
 };
 
 }  // namespace

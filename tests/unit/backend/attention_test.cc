@@ -98,6 +98,17 @@ class AttentionTrial {
     }
   }
 
+  /// Gives each span's keys a past, without a cache.
+  void add_pasts(const std::vector<Index>& pasts) {
+    Index earlier = 0;
+    for (std::size_t i = 0; i < spans_.size(); ++i) {
+      spans_[i].past = pasts[i];
+      spans_[i].earlier_pasts = std::exchange(earlier, earlier + pasts[i]);
+    }
+    op_.k = trial_.random(op_.k.type, op_.q.rows + earlier, op_.k.cols, storage_);
+    op_.v = trial_.random(op_.v.type, op_.k.rows, op_.v.cols, storage_);
+  }
+
   /// For one key head.
   void read_values_from_keys() { op_.v = op_.k.col_range(0, op_.v.cols); }
 
@@ -298,6 +309,21 @@ TEST_P(BackendTest, AttentionWithMorePartialSumsThanFitAtOnce) {
   AttentionTrial trial(compute(), {{64, 1, 2, 2050}, std::vector<Index>(10, 1)});
   trial.use_cache({128, 129, 130, 131, 132, 133, 134, 135, 3, 140});
   trial.forward();
+}
+
+TEST_P(BackendTest, AttentionToAPastWithoutACache) {
+  for (const bool aligned : {false, true}) {
+    for (const auto& [window, chunk] : {std::pair{0, 0}, {9, 0}, {0, 70}}) {
+      AttentionTrial trial(compute(), {.heads = {4, 2, 16},
+                                       .lengths = {40, 1, 3, 70},
+                                       .window = window,
+                                       .chunk = chunk,
+                                       .sinks = true,
+                                       .aligned = aligned});
+      trial.add_pasts({0, 200, 63, 100});
+      trial.forward_and_backward();
+    }
+  }
 }
 
 TEST_P(BackendTest, AttentionWithEmptySpans) {

@@ -88,7 +88,12 @@ TEST_F(Checks, CopyRows) {
   const Matrix table = f32(100000, 4);
   const Matrix rows = bf16(3, 4);
   expect_exact(Copy{f32(3, 4), rows}, {&Copy::to});
-  expect_exact(Copy{.from = f32(3, 4), .to = rows, .row_scales = f32(3, 1)}, {&Copy::row_scales});
+  Copy scaled{.from = f32(3, 4), .to = rows, .row_scales = f32(3, 1)};
+  expect_refused(scaled,
+                 {[](Copy& c) { --c.row_scales.rows; }, [](Copy& c) { --c.row_scales.cols; },
+                  [](Copy& c) { c.row_scales.type = DType::F16; }});
+  scaled.row_scales.row_stride = 0;
+  EXPECT_TRUE(passes(scaled)) << "one scale for all rows";
   EXPECT_TRUE(passes(Copy{table, rows, Rows{99999, 0, 0}}));
   EXPECT_FALSE(passes(Copy{table, rows, Rows{100000, 0, 0}}));
   EXPECT_FALSE(passes(Copy{table, rows, Rows{0, -1, 0}}));

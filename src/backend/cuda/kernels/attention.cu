@@ -95,7 +95,7 @@ GRAFT_KERNEL_WITH(attend, kWarp) {
     const bool sees = key >= keys.first && key < keys.end && is_selected(op.selection, token, key);
     const unsigned seen = __ballot_sync(kAllLanes, sees);
     if (seen == 0) continue;
-    const Index first_row = key_row(span, first);
+    const Index first_row = span.key_row(first);
     const float score =
         sees ? heads.score(heads.q(token, head), heads.k(first_row + lane(), key_head)) : -INFINITY;
     const float new_max = fmaxf(max, warp_max(score));
@@ -153,11 +153,13 @@ GRAFT_KERNEL_WITH(query_gradient, kWarp) {
   const Heads heads{op};
   const Index token = blockIdx.x;
   const Index head = blockIdx.y;
-  const Index begin = span_of(op.spans, token).begin;
+  const Span& span = span_of(op.spans, token);
+  const Index begin = span.first_key_row();
+  const Index position = span.past + token - span.begin;
   const WeightedSum dq(0, op.head_size);
-  for (Index first = begin + first_key(op, token - begin); first <= token; first += kWarp) {
+  for (Index first = begin + first_key(op, position); first <= begin + position; first += kWarp) {
     const Index key = first + lane();
-    const bool sees = key <= token && is_selected(op.selection, token, key - begin);
+    const bool sees = key <= begin + position && is_selected(op.selection, token, key - begin);
     const Meeting meeting = sees ? meet(job, heads, token, head, key) : Meeting{};
     dq.add(1, __ballot_sync(kAllLanes, sees), meeting.dscore,
            [&](int other) { return heads.k(first + other, head / heads.group); });
@@ -170,14 +172,17 @@ GRAFT_KERNEL_WITH(key_gradient, kWarp) {
   const Heads heads{op};
   const Index key = blockIdx.x;
   const Index key_head = blockIdx.y;
-  const Span& span = span_of(op.spans, key);
-  const Index end = span.begin + end_of_queries(op, span, key - span.begin);
+  const Span& span = op.spans[last_at_most(std::ssize(op.spans), key,
+                                           [&](Index i) { return op.spans[i].first_key_row(); })];
+  const Index position = key - span.first_key_row();
+  const Index start = span.begin + most(position - span.past, 0);
+  const Index end = span.begin + end_of_queries(op, span, position) - span.past;
   const WeightedSum dk(0, op.head_size);
   const WeightedSum dv(op.head_size, heads.value_size);
   for (Index head = key_head * heads.group; head < (key_head + 1) * heads.group; ++head) {
-    for (Index first = key; first < end; first += kWarp) {
+    for (Index first = start; first < end; first += kWarp) {
       const Index token = first + lane();
-      const bool sees = token < end && is_selected(op.selection, token, key - span.begin);
+      const bool sees = token < end && is_selected(op.selection, token, position);
       const Meeting meeting = sees ? meet(job, heads, token, head, key) : Meeting{};
       const unsigned seen = __ballot_sync(kAllLanes, sees);
       dk.add(1, seen, meeting.dscore, [&](int other) { return heads.q(first + other, head); });

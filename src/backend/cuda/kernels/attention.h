@@ -17,7 +17,8 @@ __device__ inline Index first_key(const Attention& op, Index position) {
 
 /// One past the latest query that may see the key at `position`.
 __device__ inline Index end_of_queries(const Attention& op, const Span& span, Index position) {
-  const Index end = op.window > 0 ? least(span.length, position + op.window) : span.length;
+  const Index end =
+      op.window > 0 ? least(span.key_count(), position + op.window) : span.key_count();
   return op.chunk > 0 ? least(end, (position / op.chunk + 1) * op.chunk) : end;
 }
 
@@ -25,10 +26,6 @@ __device__ inline bool is_selected(const KeySelection& selection, Index token, I
   if (selection.bits == nullptr) return true;
   const auto group = static_cast<unsigned>(position) / static_cast<unsigned>(selection.group);
   return (selection.bits[token * selection.words + group / 32] >> (group % 32) & 1) != 0;
-}
-
-__device__ inline Index key_row(const Span& span, Index position) {
-  return GroupedKeys::row(span, position);
 }
 
 /// The keys from `first` to `end` that fall to this block's split. Splits meet where pages do.

@@ -232,7 +232,7 @@ __device__ inline void for_key_tiles(const Attention& op, const KeptQueries& que
   };
   const auto fetch = [&](int start) {
     if (start >= end) return;
-    const Index row = key_row(queries.span(), start);
+    const Index row = queries.span().key_row(start);
     tile(start, 0).fetch_rows(op.k, row, blockIdx.y, op.head_size, first - start, end - start);
     tile(start, 1).fetch_rows(op.v, row, blockIdx.y, value_size, first - start, end - start);
   };

@@ -71,7 +71,8 @@ class KeyGradients {
         op_(job.op.forward),
         span_(span),
         first_key_(first_key),
-        count_(static_cast<int>(least(kKept, span.length - first_key))),
+        count_(static_cast<int>(least(kKept, span.key_count() - first_key))),
+        start_(static_cast<int>(most(first_key, span.past))),
         end_(static_cast<int>(end_of_queries(op_, span, first_key + count_ - 1))) {
 #pragma unroll
     for (int half = 0; half < 2; ++half) {
@@ -82,16 +83,16 @@ class KeyGradients {
   }
 
   __device__ void run() {
-    const Index row = span_.begin + first_key_;
+    const Index row = span_.first_key_row() + first_key_;
     keys().fetch_rows(op_.k, row, blockIdx.y, op_.head_size, 0, count_);
     values().fetch_rows(op_.v, row, blockIdx.y, value_size_, 0, count_);
     const auto group = static_cast<int>(op_.heads() / op_.key_heads());
     const int first_head = static_cast<int>(blockIdx.y) * group;
-    Step step{first_head, first_key_, 0};
+    Step step{first_head, start_, 0};
     fetch(step);
-    while (step.head < first_head + group) {
+    while (start_ < end_ && step.head < first_head + group) {
       const bool wraps = step.start + kPassing >= end_;
-      const Step next{step.head + (wraps ? 1 : 0), wraps ? first_key_ : step.start + kPassing,
+      const Step next{step.head + (wraps ? 1 : 0), wraps ? start_ : step.start + kPassing,
                       1 - step.pair};
       finish_copies();
       __syncthreads();
@@ -99,6 +100,8 @@ class KeyGradients {
       if (warp() * 16 < count_) add(step);
       step = next;
     }
+    // No query may see them.
+    finish_copies();
 #pragma unroll
     for (int half = 0; half < 2; ++half) {
       if (strip_row(half) >= count_) continue;
@@ -136,7 +139,7 @@ class KeyGradients {
   }
 
   __device__ void fetch(const Step& step) const {
-    const Index row = span_.begin + step.start;
+    const Index row = span_.begin + step.start - span_.past;
     step.queries().fetch_rows(op_.q, row, step.head, op_.head_size, 0, end_ - step.start);
     step.dout().fetch_rows(job_.op.dout, row, step.head, value_size_, 0, end_ - step.start);
   }
@@ -144,7 +147,7 @@ class KeyGradients {
   __device__ void add(const Step& step) {
     Strip<kPassing> scores = multiply_heads(keys(), step.queries());
     to_scores<kPassing>(scores, op_);
-    const Index begin = span_.begin;
+    const Index begin = span_.begin - span_.past;
     const auto selected = [&](int half, int query) {
       return is_selected(op_.selection, begin + query, sight_.first[half]);
     };
@@ -165,7 +168,8 @@ class KeyGradients {
   const Span& span_;
   int first_key_;
   int count_;
-  /// Of the queries that see any of these keys.
+  /// The positions of the queries that see any of these keys.
+  int start_;
   int end_;
   Index value_size_ = op_.value_size();
   Sight sight_{};
@@ -175,9 +179,13 @@ class KeyGradients {
 
 template <int Width>
 __device__ inline void key_gradient_in_tiles(const AttentionGradient& job) {
-  const SpanTile tile = span_tile(job.op.forward.spans, blockIdx.x, FlashShape<Width>::kKept);
-  if (tile.first >= tile.span.length) return;
-  KeyGradients<Width>(job, tile.span, static_cast<int>(tile.first)).run();
+  constexpr int kKept = FlashShape<Width>::kKept;
+  const std::span<const Span> spans = job.op.forward.spans;
+  const auto start = [=](Index i) { return first_tile(spans[i].first_key_row(), i, kKept); };
+  const Index index = last_at_most(std::ssize(spans), blockIdx.x, start);
+  const Index first = (blockIdx.x - start(index)) * kKept;
+  if (first >= spans[index].key_count()) return;
+  KeyGradients<Width>(job, spans[index], static_cast<int>(first)).run();
 }
 
 constexpr int kThreads = FlashShape<64>::kThreads;

@@ -26,7 +26,7 @@ GRAFT_KERNEL_WITH(pool_keys, kWarp) {
   for_team_columns(size, 1, [&](Index col) {
     float sum = 0;
     for (Index position = first; position < token.seen; ++position) {
-      sum += load(grouped.keys, GroupedKeys::row(token.span, position), col);
+      sum += load(grouped.keys, token.span.key_row(position), col);
     }
     key[col] = sum / static_cast<float>(grouped.group);
     squares = fmaf(key[col], key[col], squares);
@@ -44,7 +44,7 @@ GRAFT_KERNEL_WITH(pool_keys, kWarp) {
       const float other = col < pairs ? -normalized(col + pairs) : normalized(col - pairs);
       value = job.magnitude * static_cast<float>(value * cos(angle) + other * sin(angle));
     }
-    store(grouped.keys, GroupedKeys::row(token.span, token.seen - 1), col, value);
+    store(grouped.keys, token.span.key_row(token.seen - 1), col, value);
   });
 }
 
