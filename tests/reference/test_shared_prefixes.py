@@ -13,7 +13,7 @@ APART = "--no-share-prefixes"
 
 
 def branching_rows(model):
-    """A tree of prefixes in no order, with twins, a row within another, and labels in a shared part."""
+    """A tree of prefixes in no order, with twins, a row within another, and shared labels."""
     generator = random.Random(0)
 
     def draw(count):
@@ -88,7 +88,7 @@ def test_a_shared_token_is_computed_once_in_a_pass(branching):
     distinct = len({tuple(ids[: end + 1]) for ids in inputs for end in range(len(ids))})
     hidden = json.loads((job.model / "config.json").read_text())["hidden_size"]
     saved = (received("apart", APART) - received("shared")) / (4 * hidden)
-    # A row computes for itself the tokens that predict its labels: here at most 23 that others have.
+    # A row computes the tokens that predict its labels: here at most 23 that others have.
     assert distinct <= sum(map(len, inputs)) - saved <= distinct + 23
 
 
