@@ -7,7 +7,7 @@ from pathlib import Path
 
 from harness import BENCH, NO_TRIMMING, Setup, measure, megabytes, peer_threads, report
 
-SIDES = ("graft", "peer")
+SIDES = ("graft", "int8", "peer")
 
 
 def split(setup: Setup, table: Path) -> tuple[Path, Path]:
@@ -28,11 +28,18 @@ def run(setup: Setup, table: Path, sides: Sequence[str]) -> None:
             side, f"trained in {seconds:,.0f} s, {megabytes(peak_bytes)}, exact match {score:.1%}"
         )
 
-    if "graft" in sides:
-        trained = setup.train("banking77", training, "--lr", 5e-4)
+    for side, precision in (("graft", "auto"), ("int8", "int8")):
+        if side not in sides:
+            continue
+        trained = setup.train("banking77", training, "--lr", 5e-4, "--precision", precision)
         flags = ("--adapter", setup.work / "banking77", "--exact-match", "--json")
         scores = setup.graft("eval", setup.model, validation, *flags)
-        show("Graft", trained.seconds, trained.peak_bytes, scores.last_json()["exact_match"])
+        show(
+            f"Graft, {precision}",
+            trained.seconds,
+            trained.peak_bytes,
+            scores.last_json()["exact_match"],
+        )
     if "peer" in sides:
         files = (setup.model, training, validation, setup.work / "banking77-peer")
         environment = NO_TRIMMING | peer_threads(setup.peak("f32")["threads"])

@@ -2,6 +2,9 @@
 
 speed        tokens/s and peak memory of a LoRA step, beside transformers + PEFT
 avx2         the same, with both sides held to AVX2
+prefixes     a step whose 16 rows share 400 tokens, beside computing each row whole
+threads      a step on two threads, beside one
+gsm8k        validation loss after training in int8, beside floats; needs --jsonl
 memory       activation memory of a row of 5,120 tokens against one of 512
 large-data   peak memory when training from a text file of 1 GB
 quantized    training and decoding on BF16, Q8_0 and Q4_K weights of Qwen3-0.6B's shape
@@ -29,6 +32,7 @@ import mixtures
 import quantized
 import serving
 import sharding
+import shortcuts
 import speed
 from harness import BENCH, Setup
 from huggingface_hub import snapshot_download
@@ -38,6 +42,9 @@ import fabric
 PARTS = (
     "speed",
     "avx2",
+    "prefixes",
+    "threads",
+    "gsm8k",
     "memory",
     "large-data",
     "quantized",
@@ -88,16 +95,22 @@ def parse_arguments() -> argparse.Namespace:
     add = parser.add_argument_group("large-data").add_argument
     add("--megabytes", type=positive, default=1000, help="the file's size (1000)")
 
+    add = parser.add_argument_group("gsm8k").add_argument
+    add("--jsonl", type=Path, help="1,000 or more of the set's rows, with question and answer")
+
     add = parser.add_argument_group("banking77").add_argument
     add("--csv", type=Path, help="the set's train.csv, with the columns text and category")
     add("--sides", nargs="+", choices=banking77.SIDES, default=banking77.SIDES)
 
     args = parser.parse_args()
-    args.parts = args.parts or [part for part in PARTS if args.csv or part != "banking77"]
+    files = {"banking77": args.csv, "gsm8k": args.jsonl}
+    args.parts = args.parts or [part for part in PARTS if files.get(part, True)]
     if unknown := [part for part in args.parts if part not in PARTS]:
         parser.error(f"there is no part {unknown[0]}; choose from {', '.join(PARTS)}")
     if "banking77" in args.parts and not (args.csv and args.csv.is_file()):
         parser.error("banking77 needs --csv with the path of the set's train.csv")
+    if "gsm8k" in args.parts and not (args.jsonl and args.jsonl.is_file()):
+        parser.error("gsm8k needs --jsonl with the path of the set's training rows")
     return args
 
 
@@ -117,6 +130,12 @@ def run_part(part: str, setup: Setup, args: argparse.Namespace) -> None:
             print("  This processor has no AVX2.")
         case "avx2":
             speed.Comparison(setup, options, speed.AVX2).run()
+        case "prefixes":
+            shortcuts.prefixes(setup)
+        case "threads":
+            shortcuts.threads(setup)
+        case "gsm8k":
+            shortcuts.int8_quality(setup, args.jsonl)
         case "memory":
             memory.activations(setup)
         case "large-data":

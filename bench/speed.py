@@ -126,15 +126,25 @@ class Comparison:
         cores = f"{self.peak['threads']} threads, {self.peak['isa']}, {self.precision}"
         report("multiply-add peak", f"{self.peak['gflops']:,.0f} GFLOP/s ({cores})")
 
+        ours = self.graft("Graft", self.precision, self.peak["gflops"])
+        int8 = None
+        if self.peak["isa"] in ("avx512-vnni", "avx512-bf16"):
+            int8 = self.graft("Graft, int8", "int8", self.setup.peak("int8", self.cap)["gflops"])
+        self.compare_with_peers(ours, int8)
+
+    def graft(self, label: str, precision: str, peak: float) -> Result:
         flags = ("--batch-size", ROWS, "--rank", RANK, "--no-shuffle", "--warmup", 0)
         own = ("--threads", self.peak["threads"], "--targets", self.workload.targets)
-        finished = self.setup.train("speed", self.data, *flags, *own, environment=self.cap)
-        ours = Result.of(self.setup.metrics("speed"), finished.peak_bytes)
-        report("Graft", str(ours))
-        report("share of the peak", f"{ours.speed() * flops / 1e9 / self.peak['gflops']:.1%}")
-        self.compare_with_peers(ours)
+        finished = self.setup.train(
+            "speed", self.data, *flags, *own, "--precision", precision, environment=self.cap
+        )
+        result = Result.of(self.setup.metrics("speed"), finished.peak_bytes)
+        report(label, str(result))
+        rate = result.speed() * self.workload.flops_per_token(self.setup.config()) / 1e9
+        report("share of the peak", f"{rate / peak:.1%} of {peak:,.0f}")
+        return result
 
-    def compare_with_peers(self, ours: Result) -> None:
+    def compare_with_peers(self, ours: Result, int8: Result | None) -> None:
         ways = [
             Way(precision, experts)
             for precision in ("f32", "bf16")
@@ -148,7 +158,8 @@ class Comparison:
             limit = ("--compile", self.options.compile_limit)
             if compiled := self.peer(f"{best}, torch.compile", best, NO_TRIMMING, *limit):
                 peers.append(compiled)
-        if any(not math.isclose(ours.first_loss, peer.first_loss, rel_tol=0.02) for peer in peers):
+        others = [*peers, *filter(None, [int8])]
+        if any(not math.isclose(ours.first_loss, one.first_loss, rel_tol=0.02) for one in others):
             raise SystemExit("The first losses differ, so the two sides did not do the same work.")
 
         # A heap that is never trimmed may fragment, which must not count against the peer.
@@ -157,8 +168,10 @@ class Comparison:
             least = min(peer.peak_bytes for peer in [plain, *eager.values()])
             report("memory / leanest eager peer's", f"{ours.peak_bytes / least:.2f}")
         if peers:
-            ratio = ours.speed() / max(peer.speed() for peer in peers)
-            report("speed / fastest peer's", f"{ratio:.2f}")
+            fastest = max(peer.speed() for peer in peers)
+            report("speed / fastest peer's", f"{ours.speed() / fastest:.2f}")
+            if int8:
+                report("the same in int8", f"{int8.speed() / fastest:.2f}")
 
     def peer(self, label: str, way: Way, malloc: Environment, *flags: object) -> Result | None:
         command = [sys.executable, BENCH / "speed_peer.py", self.setup.model, self.data]

@@ -88,6 +88,19 @@ struct TrainOptions {
 
   /// Rows of a step that begin alike compute that part once, wherever the gradient stays the same.
   bool share_prefixes = true;
+  /// Time each operation, for `Trainer::profile`. A GPU then runs them one at a time.
+  bool profile = false;
+};
+
+/// All the calls of one kind of operation.
+struct OperationTime {
+  std::string name;
+  std::int64_t calls = 0;
+  double seconds = 0;
+  /// What its products need. 0 if they are not counted.
+  double flops = 0;
+  /// What the same threads reach in the same type, with nothing to load. 0 if not measured.
+  double peak_flops_per_second = 0;
 };
 
 /// One line of metrics.jsonl.

@@ -65,6 +65,10 @@ class Trainer {
 
   std::vector<LocalParameter> local_parameters() const;
 
+  /// With `TrainOptions::profile`: where this rank's steps have spent their time so far, longest
+  /// first and with the rest last. On a CPU it takes a second or two, to measure the peaks.
+  std::vector<OperationTime> profile() const;
+
  private:
   class State;
   std::unique_ptr<State> state_;

@@ -17,6 +17,7 @@
 #include "train/agreement.h"
 #include "train/gpu_choice.h"
 #include "train/options.h"
+#include "train/profiling.h"
 #include "train/publishing.h"
 #include "train/run_record.h"
 #include "train/run_saves.h"
@@ -96,6 +97,7 @@ class Trainer::State {
       metrics.eval_loss = loop_->validation_loss(reporter_);
     }
     metrics.seconds = std::chrono::duration<double>(Clock::now() - start).count();
+    step_seconds_ += metrics.seconds;
     world_.on_leader([&] { folder_->log(metrics); });
     if (!std::isfinite(metrics.eval_loss.value_or(0))) {
       fail_diverged("the validation loss is", metrics.step);
@@ -128,6 +130,11 @@ class Trainer::State {
     saved_time_ = Clock::now();
   }
 
+  std::vector<OperationTime> profile() const {
+    if (!options_.profile) return {};
+    return list_times(profile_, step_seconds_, backend_->compute_type(), gpu_ ? 0 : threads_);
+  }
+
   std::vector<LocalParameter> local_parameters() {
     return list_local_parameters(loop_->model().parameters.pieces(), base(),
                                  options_.parallel.memory.use_orig_params);
@@ -136,6 +143,7 @@ class Trainer::State {
  private:
   const Checkpoint& base() const { return Internals::of(model_).checkpoint; }
   Precision precision() const {
+    if (runtime_.precision == Precision::Int8) return Precision::Int8;
     return backend_->compute_type() == DType::BF16 ? Precision::BF16 : Precision::F32;
   }
 
@@ -159,6 +167,11 @@ class Trainer::State {
     if (steps_done_ > 0) earlier_ = RunRecord::read(folder_->record_path(), options_);
     if (earlier_ && !earlier_->shares_prefixes) options_.share_prefixes = false;
     if (earlier_) unix_time_ = earlier_->unix_time;
+    if (earlier_ && earlier_->precision == Precision::Int8 &&
+        options_.runtime.precision == Precision::Auto) {
+      const bool on_gpu = options_.runtime.device == Device::Cuda;
+      options_.runtime.precision = on_gpu ? Precision::BF16 : Precision::Int8;
+    }
     RuntimeOptions& runtime = runtime_ = options_.runtime;
     if (earlier_ && runtime.device == Device::Auto)
       runtime.device = earlier_->on_gpu ? Device::Cuda : Device::Cpu;
@@ -192,6 +205,9 @@ class Trainer::State {
         home_ = make_host_backend({.precision = Precision::F32, .threads = threads_},
                                   Purpose::Training);
     });
+    if (!options_.profile) return;
+    backend_->set_profile(&profile_);
+    if (home_) home_->set_profile(&profile_);
   }
 
   void agree_on_inputs() {
@@ -201,6 +217,8 @@ class Trainer::State {
     require_same(world_, "--eval-data", eval_data_ ? eval_data_->fingerprint() : 0);
     require_same(world_, "adapter to start from", adapter_ ? adapter_fingerprint(*adapter_) : 0);
     require_same(world_, "precision; set --precision", static_cast<std::uint64_t>(precision()));
+    require_same(world_, "float type beside int8; set GRAFT_ISA",
+                 static_cast<std::uint64_t>(backend_->compute_type()));
     if (layout_.tensor > 1) {
       // A tensor group computes its routing on every rank, and all must round alike.
       if (gpu_) {
@@ -328,9 +346,13 @@ class Trainer::State {
 
   void announce(const MemoryPlan& plan) {
     reporter_.notice(fmt::format(
-        "Training {} parameters on {} rows for {} step{}, in {} on {}", tensors_->value_count(),
+        "Training {} parameters on {} rows for {} step{}, in {}{} on {}", tensors_->value_count(),
         loop_->training_rows(), total_steps(), total_steps() == 1 ? "" : "s",
-        precision() == Precision::BF16 ? "bf16" : "f32", backend_->description()));
+        precision() == Precision::Int8 ? "int8 and " : "",
+        backend_->compute_type() == DType::BF16 ? "bf16" : "f32", backend_->description()));
+    if (precision() == Precision::Int8 && best_isa() < Isa::Avx512Vnni) {
+      reporter_.warning("--precision int8 gains little or nothing without AVX-512 VNNI");
+    }
     announce_ranks(world_, options_, layout_, loop_->training_rows(), reporter_);
     reporter_.notice(fmt::format(
         "Memory: at most {}{}, with passes of {} tokens and {} of {} blocks "
@@ -390,6 +412,8 @@ class Trainer::State {
   int threads_ = 1;
   RuntimeOptions runtime_;
   std::optional<Gpu> gpu_;
+  Profile profile_;
+  double step_seconds_ = 0;
   std::unique_ptr<Backend> backend_;
   /// Null unless the shards are offloaded.
   std::unique_ptr<Backend> home_;
@@ -449,6 +473,8 @@ void Trainer::end_publish_waits_when(std::function<bool()> gives_up) {
 std::span<const ShardStepResult> Trainer::shard_results() const {
   return state_->loop().shard_results();
 }
+
+std::vector<OperationTime> Trainer::profile() const { return state_->profile(); }
 
 std::vector<LocalParameter> Trainer::local_parameters() const { return state_->local_parameters(); }
 

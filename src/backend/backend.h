@@ -9,6 +9,7 @@
 namespace graft {
 
 class ExpertOperations;
+class Profile;
 class RecurrentOperations;
 class SelectionOperations;
 class StreamOperations;
@@ -61,6 +62,13 @@ class Backend {
   /// lists. A device that pays for each launch can then replay them as one.
   virtual void expect_repeat() {}
 
+  /// Waits until the operations called so far have run.
+  virtual void finish() {}
+
+  /// Where callers of `run_profiled` add up their operations' times. Null for nowhere.
+  Profile* profile() const { return profile_; }
+  void set_profile(Profile* profile) { profile_ = profile; }
+
   /// Zeroed memory.
   virtual Buffer allocate(Index bytes) = 0;
 
@@ -111,6 +119,7 @@ class Backend {
 
  private:
   Grain grain_ = kCpuGrain;
+  Profile* profile_ = nullptr;
 };
 
 }  // namespace graft

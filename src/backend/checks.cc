@@ -46,11 +46,13 @@ void check_product(const Product& product, DType compute) {
          "a product's bias to be a vector as wide as its row-major output");
   ensure(product.term_count > 0 && product.term_count <= Product::kMaxTerms,
          "a product to have between one and kMaxTerms terms");
-  for (const auto& [a, b] : product.terms()) {
+  for (const auto& [a, b, in_bytes] : product.terms()) {
     ensure(has_either_layout(a) && has_either_layout(b), "a term to have two factors");
     ensure(a.type == compute, "a term's left factor to be in the compute type");
     ensure(a.rows == out.rows && a.cols == b.rows && b.cols == out.cols,
            "a term's shapes to be [m, k] and [k, n] for an output of [m, n]");
+    ensure(!in_bytes || (a.row_major() && out.row_major()),
+           "a term in bytes to have a row-major left factor and output");
   }
 }
 

@@ -19,8 +19,16 @@ namespace graft {
 using Indices = std::span<const std::int32_t>;
 
 struct Term {
+  static constexpr Index kByteGroup = 64;
+  /// A group whose values are all smaller than this counts as zeros.
+  static constexpr float kLeastRounded = 1e-36F;
+
   Matrix a;  // [m, k], compute, either layout
   Matrix b;  // [k, n], any, either layout; rounded to the compute type as it is read
+  /// The tuned CPU path then rounds each kByteGroup neighbours along k, of both factors, to whole
+  /// multiples of a 127th of their largest, and sums their products exactly. Others ignore it.
+  /// `a` and the product's output must be row-major.
+  bool in_bytes = false;
 };
 
 /// out = alpha * (a0 b0 + a1 b1 + ...) + bias. A layer and its LoRA update are one such sum.
@@ -34,11 +42,17 @@ struct Product {
   Matrix bias;              // optional, [1, n]; out must be row-major
   bool accumulate = false;  // add to out
 
-  Product& add(const Matrix& a, const Matrix& b) {
-    term_list.at(term_count++) = {a, b};
+  Product& add(const Matrix& a, const Matrix& b, bool in_bytes = false) {
+    term_list.at(term_count++) = {a, b, in_bytes};
     return *this;
   }
   std::span<const Term> terms() const { return std::span(term_list).first(term_count); }
+  bool has_bytes() const {
+    for (const Term& term : terms()) {
+      if (term.in_bytes) return true;
+    }
+    return false;
+  }
 };
 
 /// Products that do not depend on one another, and so can share the threads.

@@ -3,6 +3,7 @@
 #include "cli/command.h"
 #include "cli/common_flags.h"
 #include "cli/local_ranks.h"
+#include "cli/profile_table.h"
 #include "cli/signals.h"
 #include "cli/train_flags.h"
 #include "graft/trainer.h"
@@ -105,8 +106,13 @@ Outcome train(const std::string& name, const TrainOptions& options, const Job& j
   });
   console.follow(kTask, static_cast<double>(trainer.steps_done()));
   const Tally tally = take_steps(trainer, job, signals, reporter);
-  return trainer.finished() ? Outcome{true, tally.summary()}
-                            : Outcome{false, stop(trainer, options)};
+  Outcome outcome{trainer.finished(),
+                  trainer.finished() ? tally.summary() : stop(trainer, options)};
+  // All ranks measure their peaks at once, as they have run.
+  if (const auto times = trainer.profile(); !times.empty() && job.rank() == 0) {
+    console.print_text(profile_table(times));
+  }
+  return outcome;
 }
 
 // The first rank speaks for all, and gives the job its status. A launcher would kill it at the
@@ -135,6 +141,7 @@ void run_train(Flags& flags, Console& console) {
       .also("-o")
       .required();
   given.add(flags);
+  flags.add("--profile", given.options.profile, "At the end, show where the steps' time went");
   // It waits until the ranks can tell one another.
   std::exception_ptr wrong_flags;
   try {

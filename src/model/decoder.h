@@ -20,6 +20,8 @@ struct BackwardSettings {
   float balance_scale = 0;
   /// In a pipeline: an earlier pass's `backward` comes right after this `forward`.
   bool backward_follows = false;
+  /// `--precision int8`.
+  bool frozen_in_bytes = false;
 };
 
 /// The memory that a pass takes.

@@ -10,7 +10,9 @@ namespace {
 // The logits from `first` on, as many as `logits` has columns.
 void compute_logits(Pass& pass, const Matrix& x, const Matrix& u, const Head& head,
                     const Matrix& logits, Index first) {
-  pass.run(linear_product(x, u, head.module, logits, first));
+  Product product = linear_product(x, u, head.module, logits, first);
+  product.term_list[0].in_bytes = pass.frozen_in_bytes && !head.module.weight.trains();
+  pass.run(product);
   // A batch of several adapters takes the whole vocabulary at once.
   const AdaptedOutput output{&head.module, logits};
   add_run_updates(pass, x, {&output, 1});

@@ -18,7 +18,9 @@ struct Group {
   Value x;
   std::array<Layer, kMaxLinears> all;
   std::size_t count = 0;
+  bool frozen_in_bytes = false;
 
+  bool in_bytes(const Parameter& weight) const { return frozen_in_bytes && !weight.trains(); }
   std::span<Layer> layers() { return std::span(all).first(count); }
   std::span<const Layer> layers() const { return std::span(all).first(count); }
 };
@@ -57,7 +59,7 @@ void forward(Pass& pass, Group& group, bool accumulate) {
       Product& product = products.add({.out = layer.y.data.col_range(first, count),
                                        .bias = module.bias.value.col_range(first, count),
                                        .accumulate = accumulate});
-      product.add(group.x.data, part.value.transposed());
+      product.add(group.x.data, part.value.transposed(), group.in_bytes(part));
       if (module.lora)
         product.add(layer.u, module.lora.b.value.row_range(first, count).transposed());
     });
@@ -83,8 +85,8 @@ void backward(Pass& pass, const Group& group) {
   Products after_du;
   // Layers in parts have more terms than one product takes.
   std::array<Product, 2> dx_sums{Product{.out = dx}, Product{.out = dx, .accumulate = true}};
-  const auto add_to_dx = [&](const Matrix& left, const Matrix& right) {
-    dx_sums[dx_sums[0].term_count < Product::kMaxTerms ? 0 : 1].add(left, right);
+  const auto add_to_dx = [&](const Matrix& left, const Matrix& right, bool in_bytes) {
+    dx_sums[dx_sums[0].term_count < Product::kMaxTerms ? 0 : 1].add(left, right, in_bytes);
   };
   std::array<Matrix, kMaxLinears> du;
   for (std::size_t i = 0; i < group.count; ++i) {
@@ -94,14 +96,14 @@ void backward(Pass& pass, const Group& group) {
     const Lora& lora = module->lora;
     for_each_part(*module, [&](const Parameter& part, Index first) {
       const Matrix dpart = dy.col_range(first, part.value.rows);
-      add_to_dx(dpart, part.value);
+      add_to_dx(dpart, part.value, group.in_bytes(part));
       if (part.trains()) before_du.add(weight_gradient(part.gradient, dpart, x));
     });
     if (module->bias.trains()) pass.run(ColumnSums{dy, module->bias.gradient});
     if (!lora) continue;
     du[i] = pass.scratch.take(pass.compute, u.rows, u.cols);
     before_du.add({.out = du[i], .alpha = lora.scale}).add(dy, lora.b.value);
-    if (pass.batch.dropout == 0) add_to_dx(du[i], lora.a.value);
+    if (pass.batch.dropout == 0) add_to_dx(du[i], lora.a.value, false);
     if (!lora.trains()) continue;
     before_du.add(weight_gradient(lora.b.gradient, dy, u));
     after_du.add(weight_gradient(lora.a.gradient, du[i], lora_input(pass, x, *module, keys)));
@@ -123,9 +125,9 @@ void record(Pass& pass, const Group& group) {
   pass.tape.record([group](Pass& back) { backward(back, group); });
 }
 
-std::array<Value, kMaxLinears> linear_as(DType type, Pass& pass, const Value& x,
+std::array<Value, kMaxLinears> linear_as(DType type, Pass& pass, Group group,
                                          std::initializer_list<const Module*> modules) {
-  Group group{.x = x};
+  const Value& x = group.x;
   std::array<Value, kMaxLinears> outputs;
   for (const Module* module : modules) {
     const Matrix y = pass.take(type, x.data.rows, output_count(*module));
@@ -142,11 +144,11 @@ std::array<Value, kMaxLinears> linear_as(DType type, Pass& pass, const Value& x,
 
 std::array<Value, kMaxLinears> linear(Pass& pass, const Value& x,
                                       std::initializer_list<const Module*> modules) {
-  return linear_as(pass.compute, pass, x, modules);
+  return linear_as(pass.compute, pass, {.x = x, .frozen_in_bytes = pass.frozen_in_bytes}, modules);
 }
 
 Value linear_f32(Pass& pass, const Value& x, const Module& module) {
-  return linear_as(DType::F32, pass, x, {&module})[0];
+  return linear_as(DType::F32, pass, {.x = x}, {&module})[0];
 }
 
 void add_linear(Pass& pass, const Value& x, const Module& module, Stream& stream) {
@@ -155,7 +157,10 @@ void add_linear(Pass& pass, const Value& x, const Module& module, Stream& stream
     y.gradient->matrix = stream.gradient;
     stream.needs_gradient = true;
   }
-  Group group{.x = x, .all = {Layer{.module = &module, .y = y}}, .count = 1};
+  Group group{.x = x,
+              .all = {Layer{.module = &module, .y = y}},
+              .count = 1,
+              .frozen_in_bytes = pass.frozen_in_bytes};
   forward(pass, group, true);
   record(pass, group);
 }

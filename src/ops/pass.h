@@ -2,6 +2,7 @@
 
 #include "backend/backend.h"
 #include "backend/checks.h"
+#include "backend/profile.h"
 #include "backend/workspace.h"
 #include "ops/batch.h"
 #include "ops/peers.h"
@@ -59,7 +60,7 @@ class Pass {
       workspace = std::max(workspace, workspace_bytes(op));
     if (backend_ == nullptr) return;
     check(op, compute);
-    backend_->run(op);
+    run_profiled(*backend_, op);
   }
   void run(const Product& product) { run(Matmul{{&product, 1}}); }
 
@@ -121,6 +122,8 @@ class Pass {
   Arena& scratch;
   Tape& tape;
   bool recording = false;
+  /// Whether linear layers multiply by their frozen weights in bytes.
+  bool frozen_in_bytes = false;
   Index vocabulary_slice = kCpuGrain.vocabulary_slice;
   /// The most that one operation has needed so far, if on a GPU.
   Index workspace = 0;

@@ -98,9 +98,8 @@ void check_combinations(const TrainOptions& options) {
   refuse(full && options.dropout > 0, "--dropout", "with --method full");
   refuse(full && options.runtime.quantize != Quantize::None, "--quantize",
          "with --method full, which freezes no weight");
-  if (options.runtime.precision == Precision::Int8) {
-    fail_input("--precision int8 is for inference; train in auto, bf16 or f32");
-  }
+  refuse(full && options.runtime.precision == Precision::Int8, "--precision int8",
+         "with --method full, which freezes no weight");
   refuse(full && continues, "--init-adapter", "with --method full");
   refuse(options.steps && options.epochs, "--epochs", "with --steps");
   refuse(options.resume && options.overwrite, "--overwrite", "with --resume");

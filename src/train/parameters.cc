@@ -5,6 +5,8 @@
 #include <mutex>
 #include <numeric>
 
+#include "backend/profile.h"
+
 namespace graft {
 namespace {
 
@@ -104,7 +106,7 @@ Parameters::Reader Parameters::reader(Quantity quantity) const {
 
 double Parameters::sum_squares(const Matrix& vector, std::span<const Range> ranges) {
   for (Index i = 0; i < std::ssize(ranges); ++i) {
-    home_.run(SumSquares{slice(vector, ranges[i]), slice(sums_, {i, 1})});
+    run_profiled(home_, SumSquares{slice(vector, ranges[i]), slice(sums_, {i, 1})});
   }
   home_.download(sums_, host_sums_);
   return std::accumulate(host_sums_.begin(), host_sums_.end(), 0.0);
@@ -124,7 +126,7 @@ void Parameters::update(Update rule) {
     rule.gradient = slice(weights_.gradient(), range);
     rule.first_moment = slice(moments_[0], range);
     rule.second_moment = slice(moments_[1], range);
-    home_.run(rule);
+    run_profiled(home_, rule);
   };
   std::ranges::for_each(decaying_, update_range);
   rule.weight_decay = 0;

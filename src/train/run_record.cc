@@ -16,7 +16,13 @@ std::uint64_t read_hex(const Json& text) {
 }
 
 const char* precision_name(Precision precision) {
+  if (precision == Precision::Int8) return "int8";
   return precision == Precision::BF16 ? "bf16" : "f32";
+}
+
+Precision read_precision(const Json& name) {
+  if (name == "int8") return Precision::Int8;
+  return name == "bf16" ? Precision::BF16 : Precision::F32;
 }
 
 void check_same_settings(const Json& saved, const TrainOptions& options, const Path& file) {
@@ -72,18 +78,17 @@ RunRecord RunRecord::read(const Path& file, const TrainOptions& options) try {
   }
   check_same_settings(json.at("settings"), options, file);
   const Json& chosen = json.at("chosen");
-  RunRecord record = {
-      .model = json.at("model"),
-      .model_fingerprint = read_hex(json.at("model_fingerprint")),
-      .data_fingerprint = read_hex(json.at("data_fingerprint")),
-      .unix_time = json.at("unix_time"),
-      .steps = json.at("steps"),
-      .precision = chosen.at("precision") == "bf16" ? Precision::BF16 : Precision::F32,
-      .on_gpu = chosen.value("device", "cpu") == "cuda",
-      .shares_prefixes = chosen.value("share-prefixes", false),
-      .micro_tokens = chosen.at("micro-tokens"),
-      .recomputed_blocks = chosen.at("recomputed-blocks"),
-      .layout = chosen.value("layout", "")};
+  RunRecord record = {.model = json.at("model"),
+                      .model_fingerprint = read_hex(json.at("model_fingerprint")),
+                      .data_fingerprint = read_hex(json.at("data_fingerprint")),
+                      .unix_time = json.at("unix_time"),
+                      .steps = json.at("steps"),
+                      .precision = read_precision(chosen.at("precision")),
+                      .on_gpu = chosen.value("device", "cpu") == "cuda",
+                      .shares_prefixes = chosen.value("share-prefixes", false),
+                      .micro_tokens = chosen.at("micro-tokens"),
+                      .recomputed_blocks = chosen.at("recomputed-blocks"),
+                      .layout = chosen.value("layout", "")};
   if (record.micro_tokens < 1 || record.recomputed_blocks < 0) {
     fail_input("{} is damaged: its memory plan is out of range", file.string());
   }

@@ -238,5 +238,4 @@ def test_int8_rounds_a_few_tokens_and_is_only_for_quantised_inference(job, graft
     )
     assert torch.equal(auto, int8)
     assert 1e-4 < (int8 - exact).abs().max() < 0.1
-    assert "is for inference" in run.run("run", "--precision", "int8", status=2).stderr
     assert "no effect" in graft("eval", model.folder, run.data, "--precision", "int8").stderr

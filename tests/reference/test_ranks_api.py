@@ -140,5 +140,5 @@ def test_offloading_trains_on_a_device_that_cannot_hold_the_weights(
     capacity = (model / "model.safetensors").stat().st_size * 3 // 4
     arguments = (work, 1, method, "adamw", 1e-3, 1)
     assert on_device(*arguments, capacity=capacity)[0] == on_device(*arguments, offload="off")[0]
-    with pytest.raises(AssertionError, match="of the GPU.*Or use --offload-to-cpu"):
+    with pytest.raises(AssertionError, match=r"of the GPU.*Or use --offload-to-cpu"):
         on_device(*arguments, offload="off", capacity=capacity)

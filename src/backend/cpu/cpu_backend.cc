@@ -5,6 +5,7 @@
 #include <numeric>
 
 #include "backend/cpu/attention.h"
+#include "backend/cpu/byte_matmul.h"
 #include "backend/cpu/groups.h"
 #include "backend/cpu/int8_matmul.h"
 #include "backend/cpu/kernels/low_rank.h"
@@ -40,9 +41,14 @@ class CpuBackend final : public HostBackend {
   }
 
   void run(const Matmul& op) override {
-    if (device_.dots == QuantizedDots::Float) return matmul_.run(op);
-    matmul_.run(int8_matmul_.take_from(op));
-    int8_matmul_.run();
+    const Matmul rest = byte_matmul_.take_from(op);
+    if (device_.dots == QuantizedDots::Float) {
+      matmul_.run(rest);
+    } else {
+      matmul_.run(int8_matmul_.take_from(rest));
+      int8_matmul_.run();
+    }
+    byte_matmul_.run();
   }
 
   void run(const Attention& op) override { attention_.run(op); }
@@ -186,6 +192,7 @@ class CpuBackend final : public HostBackend {
   const LowRankKernel low_rank_ = low_rank_kernel(device_.isa);
   MatmulRunner matmul_;
   Int8MatmulRunner int8_matmul_{workers_, device_.isa};
+  ByteMatmulRunner byte_matmul_{workers_, device_.isa};
   AttentionRunner attention_{workers_, device_.isa};
   std::shared_ptr<ExpertOperations> experts_ = make_experts(device_);
   std::shared_ptr<RecurrentOperations> recurrence_ = make_recurrence(device_);
@@ -199,10 +206,6 @@ class CpuBackend final : public HostBackend {
 std::unique_ptr<Backend> make_cpu_backend(DType compute_type, Isa isa, int threads,
                                           QuantizedDots dots) {
   return std::make_unique<cpu::CpuBackend>(compute_type, isa, threads, dots);
-}
-
-double run_multiply_adds(DType compute_type, Isa isa, Index rounds) {
-  return cpu::product_kernels(isa, compute_type).spin(rounds);
 }
 
 }  // namespace graft

@@ -21,8 +21,4 @@ enum class QuantizedDots : std::uint8_t {
 std::unique_ptr<Backend> make_cpu_backend(DType compute_type, Isa isa, int threads,
                                           QuantizedDots dots = QuantizedDots::Float);
 
-/// Runs `rounds` rounds of nothing but the multiply-add instruction that the products use, on the
-/// calling thread, and returns the floating-point operations done. Timing it gives the core's peak.
-double run_multiply_adds(DType compute_type, Isa isa, Index rounds);
-
 }  // namespace graft

@@ -16,7 +16,7 @@ constexpr Index kRowsInHand = 512;
 constexpr Index kLeastChunkRows = 64;
 
 bool suits_int8(const Term& term) {
-  const auto& [a, b] = term;
+  const auto& [a, b, in_bytes] = term;
   if (!is_quantized(b.type) || !is_self_contained(b.type)) return false;
   const Index block = block_values(b.type);
   return a.row_major() && b.row_stride == 1 && b.rows > 0 && b.rows % block == 0 &&

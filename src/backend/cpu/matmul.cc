@@ -183,7 +183,7 @@ void MatmulRunner::run_task(Index round, Index task, int worker) {
 
   if (plan.unpacked) {
     std::memset(sums.data, 0, sums.size() * 4);
-    for (const auto& [a, b] : product.terms()) {
+    for (const auto& [a, b, in_bytes] : product.terms()) {
       add_dots_any(workers_, {a, b.col_range(col, out.cols)}, sums);
     }
     kernels.finish(sums, whole);

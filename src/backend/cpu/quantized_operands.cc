@@ -55,7 +55,7 @@ void pack_any(const Workers& workers, const Matrix& b, const Panels& to) {
 }
 
 void add_dots_any(const Workers& workers, const Term& term, const Matrix& sums) {
-  const auto& [a, b] = term;
+  const auto& [a, b, in_bytes] = term;
   if (!is_quantized(b.type)) return workers.kernels.product.add_dots(term, sums);
   constexpr Index kColumns = 4;
   constexpr Index kDepth = DecodeBuffer::kValues / kColumns;

@@ -65,6 +65,8 @@ class CudaBackend final : public Backend {
     queue_->finish();
   }
 
+  void finish() override { queue_->finish(); }
+
   void run(const Matmul& op) override {
     for (const Product& product : op.products) {
       gpu_.begin();

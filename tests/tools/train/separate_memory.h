@@ -60,7 +60,8 @@ class SeparateMemoryBackend final : public Backend, private Transfers {
 
   void run(const Matmul& op) override {
     for (const Product& product : op.products) {
-      for (const auto& [a, b] : product.terms()) require_here({a, b, product.out, product.bias});
+      for (const auto& [a, b, in_bytes] : product.terms())
+        require_here({a, b, product.out, product.bias});
     }
     pass_on(op, {});
   }

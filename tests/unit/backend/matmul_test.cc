@@ -236,7 +236,7 @@ TEST_P(BackendTest, MatmulSpreadsNanAndInfinityToTheirRowAndColumnOnly) {
         SCOPED_TRACE(describe(c));
         Trial trial(compute());
         const Product product = make_product(trial, compute(), c);
-        const auto& [a, b] = product.terms().front();
+        const auto& [a, b, in_bytes] = product.terms().front();
         set(a, 1, 44, kNan);
         set(b, 0, 36, kNan);
         set(b, 44, 5, kInfinity);

@@ -297,7 +297,7 @@ TEST_P(BackendTest, Int8DotsJoinOtherTermsAndProducts) {
     const auto value = [&](Index row, Index col) {
       const Product& product = products[col / 70];
       double sum = 0;
-      for (const auto& [a, b] : product.terms()) {
+      for (const auto& [a, b, in_bytes] : product.terms()) {
         for (Index i = 0; i < a.cols; ++i) sum += get(a, row, i) * value_at(b, i, col % 70);
       }
       return sum / 2 + (product.bias ? get(product.bias, 0, col % 70) : 0) +

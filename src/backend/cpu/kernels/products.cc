@@ -10,7 +10,7 @@ namespace {
 
 // A tile's sums take three quarters of the vector registers.
 constexpr int kTileRows = 6;
-constexpr int kTileVectors = HWY_TARGET == HWY_AVX3 || HWY_ARCH_ARM_A64 ? 4 : 2;
+constexpr int kTileVectors = kPanelVectors;
 
 // The ways to multiply words. A word is taken in `kParts` parts, each with one instruction.
 struct F32Words {

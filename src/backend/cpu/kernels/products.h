@@ -71,7 +71,7 @@ struct ProductKernels {
   /// sums += a b without packing, for a row-major `a` and a column-major `b`.
   void (*add_dots)(const Term& term, const Matrix& sums);
   void (*finish)(const Matrix& sums, const Epilogue& epilogue);
-  /// See run_multiply_adds.
+  /// Runs nothing but the multiply-add instruction, and gives the operations done.
   double (*spin)(Index rounds);
 
   Index panel_width(Index cols) const {

@@ -1,0 +1,29 @@
+#include "backend/cpu/peak.h"
+
+#include <algorithm>
+#include <chrono>
+#include <numeric>
+
+#include "backend/cpu/kernels/byte_products.h"
+#include "base/thread_pool.h"
+
+namespace graft {
+
+double measure_peak(DType compute_type, bool in_bytes, int threads) {
+  constexpr Index kRounds = 10'000'000;
+  const Isa isa = best_isa();
+  const auto spin = in_bytes ? cpu::byte_kernels(isa, compute_type).spin
+                             : cpu::product_kernels(isa, compute_type).spin;
+  ThreadPool pool(threads);
+  std::vector<double> operations(threads);
+  double best = 0;
+  for (int trial = 0; trial < 10; ++trial) {
+    const auto start = std::chrono::steady_clock::now();
+    pool.run(threads, [&](Index task, int /*worker*/) { operations[task] = spin(kRounds); });
+    const std::chrono::duration<double> time = std::chrono::steady_clock::now() - start;
+    best = std::max(best, std::reduce(operations.begin(), operations.end()) / time.count());
+  }
+  return best;
+}
+
+}  // namespace graft

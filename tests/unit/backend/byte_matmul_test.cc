@@ -1,0 +1,169 @@
+#include <fmt/core.h>
+
+#include <algorithm>
+#include <cmath>
+
+#include "backend/cpu/cpu_backend.h"
+#include "backend/trial.h"
+
+namespace graft::testing {
+namespace {
+
+using Values = std::vector<double>;
+
+// Row-major, as `Term` says that a left factor is read.
+Values read_factor(const Matrix& m, DType compute, bool in_bytes) {
+  Trial trial(compute);
+  const Matrix own = trial.blank(compute, m.rows, m.cols);
+  Values values;
+  for (Index row = 0; row < m.rows; ++row) {
+    for (Index col = 0; col < m.cols; ++col) set(own, row, col, get(m, row, col));
+    for (Index first = 0; first < m.cols; first += 64) {
+      const Index end = std::min(first + 64, m.cols);
+      float largest = 0;
+      for (Index col = first; col < end; ++col)
+        largest = std::max(largest, std::abs(get(own, row, col)));
+      for (Index col = first; col < end; ++col) {
+        const float value = get(own, row, col);
+        const bool rounds = in_bytes && largest > 0;
+        values.push_back(rounds ? std::nearbyint(value * (127 / largest)) * (largest / 127.0)
+                                : value);
+      }
+    }
+  }
+  return values;
+}
+
+Values expected_output(const Product& product, DType compute) {
+  const Matrix& out = product.out;
+  Values sums(out.size());
+  for (const auto& [a, b, in_bytes] : product.terms()) {
+    const Values left = read_factor(a, compute, in_bytes);
+    const Values right = read_factor(b.transposed(), compute, in_bytes);
+    for (Index i = 0; i < out.size(); ++i) {
+      for (Index k = 0; k < a.cols; ++k) {
+        sums[i] +=
+            product.alpha * left[i / out.cols * a.cols + k] * right[i % out.cols * a.cols + k];
+      }
+    }
+  }
+  for (Index i = 0; i < out.size(); ++i) {
+    if (product.bias) sums[i] += get(product.bias, 0, i % out.cols);
+    if (product.accumulate) sums[i] += get(out, i / out.cols, i % out.cols);
+  }
+  return sums;
+}
+
+Values values_of(const Matrix& m) {
+  Values values;
+  for (Index i = 0; i < m.size(); ++i) values.push_back(get(m, i / m.cols, i % m.cols));
+  return values;
+}
+
+// Each instruction set must be within `tolerance`, and give the same bits on any number of threads.
+void expect_products(DType compute, const std::vector<Product>& products, double tolerance) {
+  check(Matmul{products}, compute);
+  std::vector<Values> before;
+  std::vector<Values> expected;
+  for (const Product& product : products) {
+    before.push_back(values_of(product.out));
+    expected.push_back(expected_output(product, compute));
+  }
+  const auto run = [&](Isa isa, int threads) {
+    for (std::size_t p = 0; p < products.size(); ++p) {
+      const Matrix& out = products[p].out;
+      for (Index i = 0; i < out.size(); ++i)
+        set(out, i / out.cols, i % out.cols, static_cast<float>(before[p][i]));
+    }
+    make_cpu_backend(compute, isa, threads)->run(Matmul{products});
+    std::vector<Values> results;
+    results.reserve(products.size());
+    for (const Product& product : products) results.push_back(values_of(product.out));
+    return results;
+  };
+  for (const Isa isa : supported_isas()) {
+    const std::vector<Values> results = run(isa, 1);
+    for (std::size_t p = 0; p < products.size(); ++p) {
+      const double stored = products[p].out.type == DType::BF16 ? kRoundBf16 : 0;
+      for (std::size_t i = 0; i < results[p].size(); ++i) {
+        ASSERT_NEAR(results[p][i], expected[p][i], tolerance + stored * std::abs(expected[p][i]))
+            << isa_name(isa) << ", product " << p << " at " << i;
+      }
+    }
+    ASSERT_TRUE(run(isa, 3) == results) << isa_name(isa);
+  }
+}
+
+TEST_P(BackendTest, ByteProductsOfEveryShapeAndLayout) {
+  for (const auto& [m, n, k] :
+       {std::array<Index, 3>{1, 1, 1}, {7, 17, 63}, {48, 64, 64}, {101, 70, 131}, {5, 131, 1091}}) {
+    for (const DType type : {DType::F32, DType::F16, DType::BF16}) {
+      for (const bool by_columns : {false, true}) {
+        SCOPED_TRACE(fmt::format("{} x {} x {}, {}, {}", m, n, k, dtype_name(type), by_columns));
+        Trial trial(compute());
+        Product product{.out = trial.blank(by_columns ? compute() : DType::F32, m, n)};
+        product.add(trial.random(compute(), m, k), trial.random(type, k, n, {by_columns, 3, true}),
+                    true);
+        expect_products(compute(), {product}, sum_of(k).absolute);
+      }
+    }
+  }
+}
+
+TEST_P(BackendTest, ByteProductsJoinOtherTermsAndProducts) {
+  constexpr Index kRows = 53;
+  Trial trial(compute());
+  const Matrix x = trial.random(compute(), kRows, 130);
+  trial.randomize(x.block(2, 1, 64, 64), 0, 0);
+  std::vector<Product> products;
+  for (Index i = 0; i < 6; ++i) {
+    const Index cols = 40 + 15 * i;
+    Product& product =
+        products.emplace_back(Product{.out = trial.random(DType::F32, kRows, cols),
+                                      .alpha = 0.5F,
+                                      .bias = i < 3 ? trial.random_vector(cols) : Matrix{},
+                                      .accumulate = i % 2 == 1});
+    const auto add = [&](const Matrix& a, bool in_bytes) {
+      product.add(a, trial.random(DType::BF16, a.cols, cols), in_bytes);
+    };
+    add(x, i != 2);
+    // Odd ranks and column-major factors run beside the others.
+    add(trial.random(compute(), kRows, 3 + i, {.column_major = i == 3}), false);
+    if (i > 3) add(trial.random(compute(), kRows, 70), true);
+    if (i > 3) add(trial.random(compute(), kRows, 16), false);
+  }
+  expect_products(compute(), products, sum_of(256).absolute);
+}
+
+// Every scale is 1 and every sum below 2^24, so the result is the integers' own.
+TEST_P(BackendTest, ByteProductsAreExactAtTheExtremes) {
+  constexpr Index kDepth = 1024;
+  Trial trial(compute());
+  const Matrix a = trial.blank(compute(), 4, kDepth);
+  for (Index k = 0; k < kDepth; ++k) {
+    const std::array<bool, 4> positive{true, false, k % 2 == 0, k % 4 < 2};
+    for (Index row = 0; row < a.rows; ++row) set(a, row, k, positive[row] ? 127 : -127);
+  }
+  expect_products(compute(),
+                  {Product{.out = trial.blank(DType::F32, 4, 4)}.add(a, a.transposed(), true)}, 0);
+}
+
+TEST_P(BackendTest, ByteProductsKeepWhatIsNotFinite) {
+  for (const float bad : {kNan, kInfinity, -kInfinity}) {
+    Trial trial(compute());
+    const Matrix out = trial.blank(DType::F32, 3, 5);
+    const Product product = Product{.out = out}.add(trial.random(compute(), 3, 70),
+                                                    trial.random(DType::BF16, 70, 5), true);
+    set(product.term_list[0].a, 1, 9, bad);
+    set(product.term_list[0].b, 66, 2, bad);
+    for (const Isa isa : supported_isas()) {
+      make_cpu_backend(compute(), isa, 1)->run(Matmul{{&product, 1}});
+      for (Index i = 0; i < out.size(); ++i) {
+        EXPECT_EQ(std::isfinite(get(out, i / 5, i % 5)), i / 5 != 1 && i % 5 != 2) << isa_name(isa);
+      }
+    }
+  }
+}
+
+}  // namespace
+}  // namespace graft::testing
