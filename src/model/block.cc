@@ -7,6 +7,7 @@
 #include "model/ngrams.h"
 #include "model/sublayer.h"
 #include "ops/hyper_connections.h"
+#include "ops/output_rows.h"
 #include "ops/tensor_shards.h"
 
 namespace graft {
@@ -62,6 +63,17 @@ void add_sublayer(Pass& pass, const BlockContext& block, const Choice& choice,
   pass.run(Fill{sum.data, 0});
   run(gated_mean(pass, to_mix, projected[0], block[roles.gates_up], count), sum);
   write_streams(pass, sum, projected[1], state.hidden);
+}
+
+// Whether the block's feed-forward may leave out the tokens that reach no head. Up to half, the
+// copies take less memory than that saves, so a plan for all tokens still holds.
+bool skips_prompts(const Pass& pass, const BlockContext& block) {
+  const ModelSpec& spec = block.spec;
+  const Index outputs = std::ssize(pass.batch.output_rows);
+  return block.index + 1 == std::ssize(spec.blocks) && pass.batch.cache.empty() && outputs > 0 &&
+         2 * outputs <= pass.batch.size() && spec.streams.count == 0 && !pass.splits_tensors() &&
+         !block.output_share &&
+         std::holds_alternative<DenseFeedForwardSpec>(spec.blocks.back().feed_forward);
 }
 
 void add_per_layer_input(Pass& pass, const BlockContext& block, BlockState& state) {
@@ -181,8 +193,16 @@ void run_block(Pass& pass, const BlockContext& block, BlockState& state) {
   add_sublayer(pass, block, spec.mixer, kAroundMixer, state);
   const bool ends_in_shares = pass.splits_tensors() && !spec.output_norms && !spec.scales_stream &&
                               block.spec.streams.count + block.spec.per_layer_input.width == 0;
-  add_sublayer(pass, block, spec.feed_forward, kAroundFeedForward, state,
-               ends_in_shares ? block.output_share : Matrix{});
+  if (skips_prompts(pass, block)) {
+    on_output_rows(pass, state.hidden, [&](Stream& outputs) {
+      BlockState own{.hidden = outputs};
+      add_sublayer(pass, block, spec.feed_forward, kAroundFeedForward, own);
+      outputs = own.hidden;
+    });
+  } else {
+    add_sublayer(pass, block, spec.feed_forward, kAroundFeedForward, state,
+                 ends_in_shares ? block.output_share : Matrix{});
+  }
   if (block.spec.per_layer_input.width > 0) add_per_layer_input(pass, block, state);
   if (spec.scales_stream) {
     scale_stream(pass, state.hidden, 1, block[Role::StreamScale].weight.value);

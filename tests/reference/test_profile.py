@@ -19,6 +19,10 @@ def table(process):
     return {name: [float(figure) for figure in figures] for name, *figures in rows}
 
 
+def products(rows):
+    return 1e9 * sum(row[3] for name, row in rows.items() if name.startswith("matmul"))
+
+
 @pytest.fixture
 def one_row(job, tiny_model):
     def build(family):
@@ -38,8 +42,7 @@ def test_it_counts_the_products_that_pytorch_does(one_row):
     # A trained head's logits are computed twice.
     linear = counts[torch.ops.aten.mm] + counts.get(torch.ops.aten.addmm, 0)
     linear += 2 * 40 * config.hidden_size * config.vocab_size
-    products = sum(row[3] for name, row in rows.items() if name.startswith("matmul"))
-    assert products * 1e9 == pytest.approx(linear, rel=1e-3)
+    assert products(rows) == pytest.approx(linear, rel=1e-3)
 
     windows = [config.sliding_window if "sliding" in kind else 40 for kind in config.layer_types]
     keys = sum(min(seen, window) for seen in range(1, 41) for window in windows)
@@ -49,6 +52,32 @@ def test_it_counts_the_products_that_pytorch_does(one_row):
     assert len(rows["attention backward"]) == 6, "with a rate and its share of the peak"
     shares = [row[2] if len(row) > 2 else row[1] for row in rows.values()]
     assert sum(shares) == pytest.approx(100, abs=0.05 * len(shares))
+
+
+def test_the_last_feed_forward_leaves_out_a_long_prompt(job, tiny_model, tiny_adapter):
+    model = tiny_model("qwen3")
+    ids = list(range(3, 44))
+    work = job(model, [{"input_ids": ids, "labels": [tiny_models.NO_LABEL] * 31 + ids[31:]}])
+    reference = work.reference()
+    config = reference.config
+    with FlopCounterMode(display=False) as counter:
+        reference(torch.tensor([ids[:-1]]), logits_to_keep=10).logits.sum().backward()
+    counts = counter.get_flop_counts()["Global"]
+    whole = counts[torch.ops.aten.mm] + counts.get(torch.ops.aten.addmm, 0)
+    whole += 2 * 10 * config.hidden_size * config.vocab_size
+    left_out = 2 * 30 * 3 * 3 * config.hidden_size * config.intermediate_size
+    assert products(table(work.run("count", *ONE_STEP, "--profile"))) == pytest.approx(
+        whole - left_out, rel=1e-3
+    )
+
+    # Only the last layer trains, so nothing before it takes a gradient.
+    last = f"layers.{config.num_hidden_layers - 1}.mlp.down_proj"
+    for index, adapter in enumerate([None, tiny_adapter(model, target_modules=(last,))]):
+        work.adapter = adapter
+        expected = runs.reference_gradient(work.reference(), work.rows)
+        for checkpointing in ("on", "off"):
+            actual = work.gradient(f"{index}-{checkpointing}", "--checkpointing", checkpointing)
+            runs.assert_tensors_match(actual, expected)
 
 
 @pytest.mark.parametrize("device", ["cpu", "cuda"])
