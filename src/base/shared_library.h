@@ -32,5 +32,6 @@ class SharedLibrary {
 #define GRAFT_SYMBOL(name) GRAFT_SYMBOL_AS_WRITTEN(name)
 #define GRAFT_SYMBOL_AS_WRITTEN(name) #name
 /// For a list of functions: a member for each, and its binding from `library` into `functions`.
+// NOLINTNEXTLINE(bugprone-macro-parentheses)
 #define GRAFT_DECLARE_FUNCTION(name) decltype(&::name) name = nullptr;
 #define GRAFT_BIND_FUNCTION(name) library.bind(functions.name, GRAFT_SYMBOL(name));

@@ -29,7 +29,9 @@ set_source_files_properties(${kernels} PROPERTIES LANGUAGE CXX COMPILE_OPTIONS "
 graft_stand_in(cuda 1 blocks.cc device.cc driver.cc instructions.cc kernels.cc ${kernels})
 target_link_libraries(emulated_cuda PRIVATE Boost::context Threads::Threads)
 graft_stand_in(cublasLt ${GRAFT_CUDA_MAJOR} blas.cc)
-target_compile_options(emulated_cublasLt PRIVATE -fopenmp-simd)
+# Sanitizers keep its loop from being vectorised.
+target_compile_options(emulated_cublasLt
+  PRIVATE -fopenmp-simd $<$<CXX_COMPILER_ID:Clang>:-Wno-pass-failed>)
 graft_stand_in(nccl 2 nccl.cc)
 target_link_libraries(emulated_cublasLt PRIVATE emulated_cuda)
 target_link_libraries(emulated_nccl PRIVATE emulated_cuda)

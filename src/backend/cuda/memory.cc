@@ -32,7 +32,7 @@ Transfers::Ticket Memory::start_upload(std::span<const std::byte> from, std::byt
   const auto copy = [&](CUstream stream) {
     check(driver().cuMemcpyHtoDAsync(device_address(to), from.data(), from.size(), stream), "copy");
   };
-  return 2 * streams_[kUp]->start(copy) + kUp;
+  return 2 * streams_[Up]->start(copy) + Up;
 }
 
 Transfers::Ticket Memory::start_download(const std::byte* from, std::span<std::byte> to) {
@@ -40,7 +40,7 @@ Transfers::Ticket Memory::start_download(const std::byte* from, std::span<std::b
   const auto copy = [&](CUstream stream) {
     check(driver().cuMemcpyDtoHAsync(to.data(), device_address(from), to.size(), stream), "copy");
   };
-  return 2 * streams_[kDown]->start(copy) + kDown;
+  return 2 * streams_[Down]->start(copy) + Down;
 }
 
 void Memory::hold_operations_for(Ticket ticket) {

@@ -23,7 +23,7 @@ class Memory final : public Transfers {
 
  private:
   /// A ticket's lowest bit is its direction.
-  enum Direction : std::uint8_t { kUp, kDown };
+  enum Direction : std::uint8_t { Up, Down };
 
   std::shared_ptr<Queue> queue_;
   std::array<std::shared_ptr<SideStream>, 2> streams_;

@@ -161,7 +161,7 @@ struct FlashShape {
   static constexpr int kForwardPassing = Width > 128 ? 32 : 64;
   static constexpr int kBackwardPassing = Width > 128 ? 16 : 64;
   /// Registers hold the keys' and values' gradients for this many columns.
-  static constexpr int kGradientColumns = Width > 128 ? 128 : Width;
+  static constexpr int kGradientColumns = Width > 128 ? Width / 2 : Width;
   static constexpr int kForwardBytes = (kKept + 4 * kForwardPassing) * Width * 2;
   static constexpr int kBackwardBytes = (2 * kKept + 4 * kBackwardPassing) * Width * 2;
 };

@@ -188,7 +188,7 @@ __device__ inline void key_gradient_in_tiles(const AttentionGradient& job) {
   KeyGradients<Width>(job, spans[index], static_cast<int>(first)).run();
 }
 
-constexpr int kThreads = FlashShape<64>::kThreads;
+[[maybe_unused]] constexpr int kThreads = FlashShape<64>::kThreads;
 
 }  // namespace
 
