@@ -19,19 +19,6 @@ bool same_rows(const Matrix& one, const Matrix& other) {
   return key(one) == key(other);
 }
 
-// Asks for one of `parts` shares of a matrix in the second cache. The hardware does not foresee
-// short runs that lie far apart.
-void prefetch_share(const Matrix& matrix, Index part, Index parts) {
-  constexpr Index kLineBytes = 64;
-  if (!is_self_contained(matrix.type)) return;
-  const Matrix runs = matrix.row_major() ? matrix : matrix.transposed();
-  const Index bytes = storage_bytes(runs.type, runs.cols);
-  for (Index run = runs.rows * part / parts; run < runs.rows * (part + 1) / parts; ++run) {
-    const std::byte* start = runs.data + storage_bytes(runs.type, runs.position(run));
-    for (Index at = 0; at < bytes; at += kLineBytes) __builtin_prefetch(start + at, 0, 2);
-  }
-}
-
 }  // namespace
 
 ByteMatmulRunner::ByteMatmulRunner(Workers& workers, Isa isa)
@@ -172,19 +159,11 @@ void ByteMatmulRunner::run_task(Index task, int worker) {
   }
   if (count > 0) workers_.kernels.product.multiply(std::span(float_terms).first(count), {sums});
 
-  const Index strips = ceil_div(out.rows, kernels_.strip_rows);
-  const Index next_cols = std::clamp<Index>(product.out.cols - col - width_, 0, width_);
-  for (Index strip = 0; strip < strips; ++strip) {
-    prefetch_share(out, strip, strips);
-    for (int i = 0; i < product.term_count; ++i) {
-      const auto& [a, b, in_bytes] = product.term_list[i];
-      if (!in_bytes) continue;
-      if (next_cols > 0) {
-        prefetch_share(b.col_range(col + width_, next_cols), chunk * strips + strip,
-                       chunks * strips);
-      }
-      kernels_.multiply(job.strips[i] + (row / kernels_.strip_rows + strip) * strip_bytes(a),
-                        panels[i], group_count(a.cols), sums.floats(strip * kernels_.strip_rows));
+  for (int i = 0; i < product.term_count; ++i) {
+    const Term& term = product.term_list[i];
+    for (Index at = 0; term.in_bytes && at < out.rows; at += kernels_.strip_rows) {
+      kernels_.multiply(job.strips[i] + (row + at) / kernels_.strip_rows * strip_bytes(term.a),
+                        panels[i], group_count(term.a.cols), sums.floats(at));
     }
   }
   workers_.kernels.product.finish(sums, {.out = out,

@@ -127,7 +127,6 @@ void round_strip(const Matrix& a, std::byte* strip) {
     auto* group = reinterpret_cast<StripGroup*>(strip);
     Index at = 0;
     for (; at + kGroup <= a.cols; at += kGroup) {
-      prefetch_ahead<float_bytes(Compute, kGroup)>(from, float_bytes(Compute, at) + 4096);
       round_group<Sums>({from + float_bytes(Compute, at), Compute}, *group++, row);
     }
     if (at == a.cols) continue;
