@@ -44,7 +44,8 @@ def check_alone_and_together(served, model, adapters):
         for name in references:
             next(others.enter_context(served.complete(name, [5, 6], stream=True, **ENDLESS)))
         together = list(threads.map(ask, references))
-        assert served.metric("sequences_running") >= len(references)
+        # One that outgrows LongRoPE's short positions waits a step to be read again.
+        eventually(lambda: served.metric("sequences_running") >= len(references))
     for name, choices in zip(references, together, strict=True):
         check(name, choices)
     eventually(lambda: served.metric("sequences_running") == 0)
