@@ -68,7 +68,7 @@ std::unique_ptr<Backend> make_inference_backend(const RuntimeOptions& options,
 std::unique_ptr<Backend> make_host_backend(const RuntimeOptions& options, Purpose purpose) {
   const Isa isa = best_isa();
   const bool fastest = options.precision == Precision::Auto || options.precision == Precision::Int8;
-  const bool bf16 = options.precision == Precision::BF16 || (fastest && isa == Isa::Avx512Bf16);
+  const bool bf16 = options.precision == Precision::BF16 || (fastest && multiplies_bf16(isa));
   const bool int8 = fastest && purpose == Purpose::Inference;
   return make_cpu_backend(bf16 ? DType::BF16 : DType::F32, isa, thread_count(options),
                           int8 ? QuantizedDots::Int8 : QuantizedDots::Float);

@@ -350,8 +350,8 @@ class Trainer::State {
         loop_->training_rows(), total_steps(), total_steps() == 1 ? "" : "s",
         precision() == Precision::Int8 ? "int8 and " : "",
         backend_->compute_type() == DType::BF16 ? "bf16" : "f32", backend_->description()));
-    if (precision() == Precision::Int8 && best_isa() < Isa::Avx512Vnni) {
-      reporter_.warning("--precision int8 gains little or nothing without AVX-512 VNNI");
+    if (precision() == Precision::Int8 && !multiplies_bytes(best_isa())) {
+      reporter_.warning("--precision int8 gains little or nothing without VNNI or Arm's dot products");
     }
     announce_ranks(world_, options_, layout_, loop_->training_rows(), reporter_);
     reporter_.notice(fmt::format(

@@ -24,6 +24,8 @@ void await_change(const std::atomic<T>& value, T seen) {
     if (round >= kSpins) std::this_thread::yield();
 #if defined(__x86_64__)
     __builtin_ia32_pause();
+#elif defined(__aarch64__)
+    asm volatile("isb");
 #endif
   }
   value.wait(seen, std::memory_order_acquire);
@@ -63,13 +65,14 @@ void ThreadPool::stop() {
   for (std::thread& thread : threads_) thread.join();
 }
 
-void ThreadPool::run(std::int64_t count, Body body) {
+void ThreadPool::run(std::int64_t count, Body body, Order order) {
   if (count <= 1 || size() == 1) {
     for (std::int64_t task = 0; task < count; ++task) body(task, 0);
     return;
   }
   ensure(count <= std::numeric_limits<std::int32_t>::max(), "fewer than 2^31 tasks");
   body_ = &body;
+  order_.store(order, std::memory_order_relaxed);
   unfinished_.store(static_cast<std::int32_t>(count), std::memory_order_relaxed);
   for (int worker = 0; worker < size(); ++worker) {
     const std::uint64_t begin = count * worker / size();
@@ -97,10 +100,13 @@ void ThreadPool::serve(int worker) {
 
 void ThreadPool::drain(int worker) {
   std::int32_t finished = 0;
+  // A late worker may see another loop's order, which costs only locality.
+  const bool meeting = order_.load(std::memory_order_relaxed) == Order::Meeting;
   for (int offset = 0; offset < size(); ++offset) {
-    Share& share = shares_[(worker + offset) % size()];
+    const int owner = (worker + (worker % 2 == 0 ? offset : size() - offset)) % size();
+    const bool falls = meeting && owner % 2 == 1;
     // body_ is read only after a claim, which keeps its loop from ending.
-    while (const auto task = claim(share.range, offset == 0)) {
+    while (const auto task = claim(shares_[owner].range, (offset == 0) != falls)) {
       try {
         (*body_)(*task, worker);
       } catch (...) {

@@ -20,6 +20,13 @@ class ThreadPool {
  public:
   using Body = FunctionRef<void(std::int64_t task, int worker)>;
 
+  enum class Order : std::uint8_t {
+    Rising,
+    /// Each two workers start at opposite ends of their joint share and go on until they meet. So
+    /// neither jumps, and what one has prepared for a run of tasks is seldom prepared by both.
+    Meeting,
+  };
+
   explicit ThreadPool(int threads);
   ThreadPool(const ThreadPool&) = delete;
   ThreadPool& operator=(const ThreadPool&) = delete;
@@ -29,7 +36,7 @@ class ThreadPool {
 
   /// Calls `body` for each task in [0, count), then rethrows one exception if any was thrown.
   /// Loops neither nest nor overlap.
-  void run(std::int64_t count, Body body);
+  void run(std::int64_t count, Body body, Order order = Order::Rising);
 
  private:
   struct alignas(64) Share {
@@ -43,6 +50,7 @@ class ThreadPool {
 
   std::vector<Share> shares_;
   const Body* body_ = nullptr;
+  std::atomic<Order> order_{Order::Rising};
   alignas(64) std::atomic<std::uint32_t> loops_{0};
   std::atomic<bool> stopping_{false};
   alignas(64) std::atomic<std::int32_t> unfinished_{0};

@@ -85,6 +85,18 @@ void join_parts(const Kernels& kernels, const Attention& op, Index row, Index he
   write_output(kernels, op, row, head, row_of(parts, 0), all);
 }
 
+// Which of its gradients a task takes from a block of queries. Each sum keeps its order under any
+// such division, so this one may follow the threads.
+struct BackwardShare {
+  bool queries = true;
+  bool keys = true;
+  // Of each `ways` pages, the one at `way`.
+  Index way = 0;
+  Index ways = 1;
+
+  bool has_page_of(Index key) const { return key / kPageTokens % ways == way; }
+};
+
 // Up to kQueryBlock queries that read one key head. Taking all heads of a token before the next
 // token shares the keys among them, and wastes less above the diagonal.
 class QueryBlock {
@@ -120,9 +132,8 @@ class QueryBlock {
   void forward(Index part, Index parts, const Matrix& partial) {
     const Panels queries = pack(gather(op_.q, op_.head_size).transposed(), take_slot());
     const Matrix scores = take_tile(DType::F32);
-    const Matrix weights = take_tile(kernels_.compute);
     const Matrix sums = take_zeros(value_size_);
-    std::byte* packed_weights = take_slot();
+    std::byte* weights = take_slot();
     std::byte* packed_values = take_slot();
     PerQuery maxima;
     maxima.fill(std::numeric_limits<float>::lowest());
@@ -130,9 +141,9 @@ class QueryBlock {
     PerQuery corrections{};
 
     keys_.for_tiles(part, parts, [&](const KeyTile& keys) {
-      const ScoreTile tile = score_tile(keys, queries, scores, weights);
-      kernels_.softmax.fold_scores(tile, maxima.data(), totals.data(), corrections.data());
-      multiply(by_query(tile.weights, packed_weights),
+      kernels_.softmax.fold_scores(score_tile(keys, queries, scores),
+                                   {maxima.data(), totals.data(), corrections.data()}, weights);
+      multiply(by_query(weights),
                pack(head_rows(op_.v, value_size_, keys), packed_values),
                {.out = sums, .addend = sums, .addend_scales = corrections.data()});
     });
@@ -150,10 +161,11 @@ class QueryBlock {
     }
   }
 
-  // Writes the queries' gradient, and adds to dk and dv, which are f32 and one head of the span.
+  // Does `share` of this: writes the queries' gradient, and adds to dk and dv, which are f32 and
+  // one head of the span.
   // `sink_terms`, if given, gets each token's and head's term of the sinks' gradient.
-  void backward(const AttentionBackward& op, const Matrix& dk, const Matrix& dv,
-                const Matrix& sink_terms) {
+  void backward(const AttentionBackward& op, const BackwardShare& share, const Matrix& dk,
+                const Matrix& dv, const Matrix& sink_terms) {
     const Matrix q = gather(op_.q, op_.head_size);
     const Matrix dout = gather(op.dout, value_size_);
     const Panels q_across = pack(q.transposed(), take_slot());
@@ -162,10 +174,10 @@ class QueryBlock {
     const Panels dout_down = pack(dout, take_slot());
     const Matrix scores = take_tile(DType::F32);
     const Matrix weights = take_tile(kernels_.compute);
-    const Matrix all_dweights = take_tile(DType::F32);
-    const Matrix all_dscores = take_tile(kernels_.compute);
+    const Matrix dweights = take_tile(DType::F32);
+    const Matrix dscores = take_tile(kernels_.compute);
     const Matrix dq = take_zeros(op_.head_size);
-    std::byte* packed_dscores = take_slot();
+    std::byte* dscore_panel = kernels_.compute == DType::F32 ? dscores.data : take_slot();
     std::byte* packed_keys = take_slot();
     PerQuery log_sums{};
     PerQuery deltas{};
@@ -175,23 +187,27 @@ class QueryBlock {
       log_sums[i] = std::max(op_.log_sum.floats(row)[head], std::numeric_limits<float>::lowest());
       deltas[i] =
           kernels_.row.dot(row_of(dout, i), query_row(op_.out, value_size_, i), value_size_);
-      if (!sink_terms) continue;
+      if (!sink_terms || !share.queries) continue;
       sink_terms.floats(row)[head] = -std::exp(op_.sinks.floats()[head] - log_sums[i]) * deltas[i];
     }
 
     keys_.for_tiles(0, 1, [&](const KeyTile& keys) {
-      const ScoreTile tile = score_tile(keys, q_across, scores, weights);
-      const Matrix dweights = all_dweights.row_range(0, keys.count);
-      const Matrix dscores = all_dscores.row_range(0, keys.count);
-      multiply(by_key(head_rows(op_.v, value_size_, keys)), dout_across, {.out = dweights});
-      kernels_.softmax.score_gradient(tile, log_sums.data(), deltas.data(), dweights, dscores);
-      add_product(Words::rows_of(tile.weights), dout_down, dv.row_range(keys.first, keys.count));
-      add_product(Words::rows_of(dscores), q_down, dk.row_range(keys.first, keys.count));
-      add_product(by_query(dscores, packed_dscores),
-                  pack(head_rows(op_.k, op_.head_size, keys), packed_keys), dq);
+      if (!share.has_page_of(keys.first)) return;
+      const ScoreTile tile = score_tile(keys, q_across, scores);
+      multiply(by_key(head_rows(op_.v, value_size_, keys)), dout_across,
+               {.out = dweights.row_range(0, keys.count)});
+      kernels_.softmax.score_gradient(tile, {log_sums.data(), deltas.data(), dweights.floats(),
+                                             weights.data, dscores.data, dscore_panel});
+      if (share.keys) {
+        add_product(Words::rows_of(weights), dout_down, dv.row_range(keys.first, keys.count));
+        add_product(Words::rows_of(dscores), q_down, dk.row_range(keys.first, keys.count));
+      }
+      if (!share.queries) return;
+      add_product(by_query(dscore_panel), pack(head_rows(op_.k, op_.head_size, keys), packed_keys),
+                  dq);
     });
 
-    for (Index i = 0; i < count_; ++i) {
+    for (Index i = 0; share.queries && i < count_; ++i) {
       kernels_.row.blend(row_of(dq, i), 1, query_row(op.dq, op_.head_size, i), 0, op_.head_size);
     }
   }
@@ -213,7 +229,8 @@ class QueryBlock {
   std::byte* take_slot() { return std::exchange(memory_, memory_ + slot_bytes_); }
 
   Matrix take_tile(DType type) {
-    return Matrix::dense(take_slot(), type, kPageTokens, round_up(count_, kernels_.product.lanes));
+    return Matrix::dense(take_slot(), type, kPageTokens, kQueryBlock)
+        .col_range(0, round_up(count_, kernels_.product.lanes));
   }
 
   Matrix take_zeros(Index size) {
@@ -253,13 +270,8 @@ class QueryBlock {
     return panels.as_left();
   }
 
-  // A tile as the left operand of a sum over its keys. In f32 it already is one.
-  Words by_query(const Matrix& tile, std::byte* memory) const {
-    if (tile.type == DType::F32) return Panels{tile.data, tile.rows, tile.cols}.as_left();
-    const Panels panels = {memory, word_count(tile.type, tile.rows), tile.cols};
-    kernels_.product.pack(tile, panels);
-    return panels.as_left();
-  }
+  // A softmax's panel as the left operand of a sum over its keys.
+  static Words by_query(std::byte* panel) { return Panels{panel, 0, kQueryBlock}.as_left(); }
 
   void multiply(const Words& a, const Panels& b, const Epilogue& epilogue) const {
     const PackedTerm term = {a, b};
@@ -270,17 +282,14 @@ class QueryBlock {
     multiply(a, b, {.out = sums, .addend = sums});
   }
 
-  ScoreTile score_tile(const KeyTile& keys, const Panels& queries, const Matrix& scores,
-                       const Matrix& weights) const {
+  ScoreTile score_tile(const KeyTile& keys, const Panels& queries, const Matrix& scores) const {
     const ScoreTile tile = {.scores = scores.row_range(0, keys.count),
                             .scale = op_.scale,
                             .seen = keys.seen,
-                            .weights = weights.row_range(0, keys.count),
                             .soft_cap = op_.soft_cap / op_.scale};
     multiply(by_key(head_rows(op_.k, op_.head_size, keys)), queries, {.out = tile.scores});
-    if (tile.soft_cap != 0) {
-      const Matrix all = Matrix::dense(tile.scores.data, DType::F32, 1, tile.scores.size());
-      kernels_.row.activation({Nonlinearity::SoftCap, all, {}, all, tile.soft_cap}, 0);
+    for (Index key = 0; tile.soft_cap != 0 && key < keys.count; ++key) {
+      kernels_.row.activation({Nonlinearity::SoftCap, scores, {}, scores, tile.soft_cap}, key);
     }
     return tile;
   }
@@ -387,16 +396,29 @@ void AttentionRunner::run(const AttentionBackward& op) {
         .row_range(starts_[index].row + within * length, length);
   };
 
-  workers_.pool.run(next.task, [&](Index task, int worker) {
+  // With threads to spare, `ways` tasks take the keys' gradients and as many the queries'. Each
+  // side then computes the scores, which makes seven products of five.
+  const Index spare = workers_.pool.size() / std::max<Index>(next.task, 1);
+  const Index ways = std::max<Index>(spare, 1);
+  const Index pieces = spare > 1 ? 2 * ways : 1;
+  workers_.pool.run(next.task * pieces, [&](Index piece, int worker) {
+    const Index task = piece / pieces;
     const std::size_t index = span_of_task(task);
     const Span& span = forward.spans[index];
     const Index parts = backward_parts(forward, span);
     const Index within = task - starts_[index].task;
+    const Index way = piece % ways;
+    const bool keys = piece % pieces < ways;
+    const BackwardShare share =
+        keys ? BackwardShare{pieces == 1, true, way, ways} : BackwardShare{.keys = false};
     const Matrix sums = partial_sums(index, within);
-    std::fill_n(sums.floats(), sums.size(), 0.0F);
-    for (Index block = within % parts; block < block_count(forward, span); block += parts) {
+    for (Index key = 0; keys && key < sums.rows; ++key) {
+      if (share.has_page_of(key)) std::memset(sums.floats(key), 0, width * sizeof(float));
+    }
+    for (Index block = within % parts + (keys ? 0 : way * parts); block < block_count(forward, span);
+         block += keys ? parts : ways * parts) {
       QueryBlock(workers_.kernels, forward, span, within / parts, block, workers_.own(worker))
-          .backward(op, sums.col_range(0, size), sums.col_range(size, value_size), sink_terms);
+          .backward(op, share, sums.col_range(0, size), sums.col_range(size, value_size), sink_terms);
     }
   });
 

@@ -7,10 +7,10 @@
 namespace graft::cpu {
 namespace {
 
-// Whole strips on every instruction set, whose sums fit the first cache.
-constexpr Index kTaskRows = 48;
-// Weights pass through floats this many values of each column at a time.
-constexpr Index kSlabDepth = 8 * Term::kByteGroup;
+// Whole strips on every instruction set.
+constexpr Index kTaskRows = 24;
+// Weights pass through this much memory as floats. Then it holds a strip's sums.
+constexpr Index kSlabBytes = 128 << 10;
 
 Index group_count(Index depth) { return ceil_div(depth, Term::kByteGroup); }
 
@@ -64,18 +64,23 @@ Index ByteMatmulRunner::panel_bytes(const Term& term) const {
 void ByteMatmulRunner::run() {
   if (jobs_.empty()) return;
   round_rows();
+  Index all_cols = 0;
+  for (const Job& job : jobs_) all_cols += job.product.out.cols;
   Index tasks = 0;
   Index most_bytes = 0;
   for (Job& job : jobs_) {
-    job.first_task = tasks;
-    tasks += ceil_div(job.product.out.cols, width_) * ceil_div(job.product.out.rows, kTaskRows);
-    Index bytes = 0;
+    const Matrix& out = job.product.out;
+    Index bytes = width_;
     for (const Term& term : job.product.terms()) bytes += panel_bytes(term);
-    most_bytes = std::max(most_bytes, bytes);
+    job.block_cols = workers_.block_cols(out.cols, bytes / width_, all_cols, workers_.pool.size());
+    job.first_task = tasks;
+    tasks += ceil_div(out.cols, job.block_cols) * ceil_div(out.rows, kTaskRows);
+    most_bytes = std::max(most_bytes, bytes * (job.block_cols / width_));
   }
-  workers_.reserve_own(float_bytes(DType::F32, kSlabDepth * width_) + most_bytes);
-  std::ranges::fill(held_, HeldPanel{});
-  workers_.pool.run(tasks, [this](Index task, int worker) { run_task(task, worker); });
+  workers_.reserve_own(kSlabBytes + most_bytes);
+  std::ranges::fill(held_, HeldBlock{});
+  workers_.pool.run(
+      tasks, [this](Index task, int worker) { run_task(task, worker); }, ThreadPool::Order::Meeting);
 }
 
 void ByteMatmulRunner::round_rows() {
@@ -112,18 +117,30 @@ void ByteMatmulRunner::round_rows() {
   });
 }
 
-void ByteMatmulRunner::pack(const Term& term, const Matrix& b, std::byte* floats,
-                            std::byte* panel) const {
+void ByteMatmulRunner::round_block(const Matrix& b, float factor, std::byte* floats,
+                                   std::byte* panels) const {
   const DType compute = workers_.kernels.compute;
-  if (!term.in_bytes) return pack_any(workers_, b, {panel, word_count(compute, b.rows), width_});
-  for (Index first = 0; first < b.rows; first += kSlabDepth) {
-    const Index depth = std::min(kSlabDepth, b.rows - first);
-    const Index groups = group_count(depth);
-    if (b.cols < width_ || depth % Term::kByteGroup != 0) {
-      std::memset(floats, 0, float_bytes(compute, groups * Term::kByteGroup * width_));
+  // A slab follows the order in which the weights are stored.
+  const Index slab_cols = b.row_major() ? round_up(b.cols, width_) : width_;
+  const Index slab_groups = kSlabBytes / float_bytes(compute, Term::kByteGroup * slab_cols);
+  const Index all_groups = group_count(b.rows);
+  for (Index col = 0; col < b.cols; col += slab_cols) {
+    for (Index first = 0; first < all_groups; first += slab_groups) {
+      const Index groups = std::min(slab_groups, all_groups - first);
+      const Index row = first * Term::kByteGroup;
+      const Matrix slab = b.block(row, std::min(groups * Term::kByteGroup, b.rows - row), col,
+                                  std::min(slab_cols, b.cols - col));
+      const Panels wide = {floats, word_count(compute, groups * Term::kByteGroup), width_};
+      if (slab.size() < groups * Term::kByteGroup * slab_cols) {
+        std::memset(floats, 0, wide.bytes(slab_cols));
+      }
+      pack_any(workers_, slab, wide);
+      for (Index panel = 0; panel < slab_cols / width_; ++panel) {
+        const Index group = (col / width_ + panel) * all_groups + first;
+        kernels_.round_panel(floats + panel * wide.panel_bytes(), groups, factor,
+                             panels + group * kernels_.panel_group_bytes);
+      }
     }
-    pack_any(workers_, b.row_range(first, depth), {floats, word_count(compute, depth), width_});
-    kernels_.round_panel(floats, groups, panel + group_count(first) * kernels_.panel_group_bytes);
   }
 }
 
@@ -132,44 +149,54 @@ void ByteMatmulRunner::run_task(Index task, int worker) {
   const Product& product = job.product;
   const Index chunks = ceil_div(product.out.rows, kTaskRows);
   const Index chunk = (task - job.first_task) % chunks;
-  const Index row = chunk * kTaskRows;
-  const Index col = (task - job.first_task) / chunks * width_;
-  const Matrix out = product.out.block(row, std::min(kTaskRows, product.out.rows - row), col,
-                                       std::min(width_, product.out.cols - col));
+  const Index col = (task - job.first_task) / chunks * job.block_cols;
+  const Index cols = std::min(job.block_cols, product.out.cols - col);
   const bool packed = std::exchange(held_[worker].task, task - chunk) == task - chunk;
 
-  // The slab of floats is free once the panels are packed.
   std::byte* const floats = workers_.own(worker);
-  const Matrix sums = Matrix::dense(floats, DType::F32, out.rows, width_).col_range(0, out.cols);
-  std::array<std::byte*, Product::kMaxTerms> panels{};
-  std::array<PackedTerm, Product::kMaxTerms> float_terms;
-  std::size_t count = 0;
-  std::byte* memory = floats + float_bytes(DType::F32, kSlabDepth * width_);
+  std::array<Panels, Product::kMaxTerms> panels;
+  std::byte* memory = floats + kSlabBytes;
   for (int i = 0; i < product.term_count; ++i) {
-    const Term& term = product.term_list[i];
-    panels[i] = std::exchange(memory, memory + panel_bytes(term));
-    if (!packed) pack(term, term.b.col_range(col, out.cols), floats, panels[i]);
-    if (term.in_bytes) continue;
-    float_terms[count++] = {Words::rows_of(term.a.row_range(row, out.rows)),
-                            {panels[i], word_count(term.a.type, term.a.cols), width_}};
-  }
-  // The kernel adds to whole strips and panels, where stale bytes could be slow subnormal numbers.
-  if (count == 0 || out.size() < kTaskRows * width_) {
-    std::memset(floats, 0, float_bytes(DType::F32, kTaskRows * width_));
-  }
-  if (count > 0) workers_.kernels.product.multiply(std::span(float_terms).first(count), {sums});
-
-  for (int i = 0; i < product.term_count; ++i) {
-    const Term& term = product.term_list[i];
-    for (Index at = 0; term.in_bytes && at < out.rows; at += kernels_.strip_rows) {
-      kernels_.multiply(job.strips[i] + (row + at) / kernels_.strip_rows * strip_bytes(term.a),
-                        panels[i], group_count(term.a.cols), sums.floats(at));
+    const auto& [a, b, in_bytes] = product.term_list[i];
+    panels[i] = {memory, word_count(a.type, a.cols), width_};
+    memory += ceil_div(cols, width_) * panel_bytes(product.term_list[i]);
+    if (packed) continue;
+    if (in_bytes) {
+      round_block(b.col_range(col, cols), product.alpha, floats, panels[i].data);
+    } else {
+      pack_any(workers_, b.col_range(col, cols), panels[i]);
     }
   }
-  workers_.kernels.product.finish(sums, {.out = out,
-                                         .alpha = product.alpha,
-                                         .addend = product.accumulate ? out : Matrix{},
-                                         .bias = product.bias.col_range(col, out.cols).floats()});
+
+  const Index end = std::min((chunk + 1) * kTaskRows, product.out.rows);
+  for (Index row = chunk * kTaskRows; row < end; row += kernels_.strip_rows) {
+    const Matrix out = product.out.block(row, std::min(kernels_.strip_rows, end - row), col, cols);
+    multiply_strip(job, panels, row, floats,
+                   {.out = out, .alpha = product.alpha, .bias = product.bias.col_range(col, cols).floats()});
+  }
+}
+
+void ByteMatmulRunner::multiply_strip(const Job& job, std::span<const Panels> panels, Index row,
+                                      std::byte* memory, Epilogue epilogue) const {
+  const Matrix& out = epilogue.out;
+  const Matrix sums = Matrix::dense(memory, DType::F32, out.rows, kByteSumCols).col_range(0, out.cols);
+  std::array<PackedTerm, Product::kMaxTerms> float_terms;
+  std::size_t count = 0;
+  bool started = false;
+  for (int i = 0; i < job.product.term_count; ++i) {
+    const Matrix& a = job.product.term_list[i].a;
+    if (job.product.term_list[i].in_bytes) {
+      kernels_.multiply(job.strips[i] + row / kernels_.strip_rows * strip_bytes(a), panels[i].data,
+                        group_count(a.cols), sums, std::exchange(started, true));
+    } else {
+      float_terms[count++] = {Words::rows_of(a.row_range(row, out.rows)), panels[i]};
+    }
+  }
+  for (Index r = 0; job.product.accumulate && r < out.rows; ++r) {
+    workers_.kernels.row.blend(row_of(out, r), 1, row_of(sums, r), started ? 1 : 0, out.cols);
+  }
+  if (started || job.product.accumulate) epilogue.addend = sums;
+  workers_.kernels.product.multiply(std::span(float_terms).first(count), epilogue);
 }
 
 }  // namespace graft::cpu

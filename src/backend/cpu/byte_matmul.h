@@ -7,9 +7,9 @@
 
 namespace graft::cpu {
 
-/// Runs the products that have terms in bytes. A worker rounds one panel of each `b` into its
-/// second-level cache, and runs rows past it. The float terms, which are LoRA's, start the same
-/// sums, so the output is written once.
+/// Runs the products that have terms in bytes. A worker rounds a block of columns of each `b` into
+/// its second-level cache, and runs strips of rows past it. The float terms, which are LoRA's, end
+/// the same sums, so the output is written once.
 class ByteMatmulRunner {
  public:
   ByteMatmulRunner(Workers& workers, Isa isa);
@@ -23,11 +23,12 @@ class ByteMatmulRunner {
     Product product;
     /// The rounded `a` of each term in bytes.
     std::array<std::byte*, Product::kMaxTerms> strips{};
+    Index block_cols = 0;
     Index first_task = 0;
   };
 
-  struct alignas(64) HeldPanel {
-    /// The first task of the panel that a worker holds.
+  struct alignas(64) HeldBlock {
+    /// The first task of the block that a worker holds.
     Index task = -1;
   };
 
@@ -35,15 +36,17 @@ class ByteMatmulRunner {
   Index strip_bytes(const Matrix& a) const;
   Index panel_bytes(const Term& term) const;
   void round_rows();
-  void pack(const Term& term, const Matrix& b, std::byte* floats, std::byte* panel) const;
+  void round_block(const Matrix& b, float factor, std::byte* floats, std::byte* panels) const;
   void run_task(Index task, int worker);
+  void multiply_strip(const Job& job, std::span<const Panels> panels, Index row, std::byte* memory,
+                      Epilogue epilogue) const;
 
   Workers& workers_;
   const ByteKernels kernels_;
   const Index width_;
   std::vector<Job> jobs_;
   std::vector<Product> rest_;
-  std::vector<HeldPanel> held_;
+  std::vector<HeldBlock> held_;
 };
 
 }  // namespace graft::cpu

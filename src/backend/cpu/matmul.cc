@@ -1,7 +1,5 @@
 #include "backend/cpu/matmul.h"
 
-#include <unistd.h>
-
 #include <cstring>
 
 #include "backend/cpu/quantized_operands.h"
@@ -11,9 +9,7 @@ namespace {
 
 // A whole number of tiles and of vectors, on every instruction set.
 constexpr Index kChunkRows = 48;
-constexpr Index kMinBlockCols = 64;
-constexpr Index kMaxBlockCols = 512;
-constexpr Index kSumsBytes = kChunkRows * kMaxBlockCols * 4;
+constexpr Index kSumsBytes = kChunkRows * kMostBlockCols * 4;
 // Up to here, reading `b` again for each row is quicker than packing it.
 constexpr Index kUnpackedRows = 3;
 // A longer sum is cut into slabs, so that a tile's rows of `a` stay in the first cache and a block
@@ -21,11 +17,6 @@ constexpr Index kUnpackedRows = 3;
 constexpr Index kSlabWords = 800;
 // With one chunk of rows, `b` is used once. Thin slabs then keep it in the first cache.
 constexpr Index kThinSlabWords = 64;
-
-Index second_cache_bytes() {
-  const Index bytes = ::sysconf(_SC_LEVEL2_CACHE_SIZE);
-  return bytes > 0 ? bytes : 512 << 10;
-}
 
 // Packing favours a large `b`, and stores favour a row-major output. LoRA's dB = dY' u is
 // therefore taken as its transpose, u' dY.
@@ -65,12 +56,12 @@ void scatter(const Matrix& sums, const Product& product, const Matrix& out) {
 }  // namespace
 
 MatmulRunner::MatmulRunner(Workers& workers)
-    : workers_(workers), block_bytes_(second_cache_bytes() / 2), held_(workers.pool.size()) {
+    : workers_(workers), held_(workers.pool.size()) {
   constexpr std::size_t kUsualProducts = 16;
   plans_.reserve(kUsualProducts);
 }
 
-MatmulRunner::Plan MatmulRunner::make_plan(const Product& product) const {
+MatmulRunner::Plan MatmulRunner::make_plan(const Product& product, Index all_cols) const {
   const DType compute = workers_.kernels.compute;
   Plan plan{.product = better_transposed(product) ? transposed(product) : product};
   const Matrix& out = plan.product.out;
@@ -87,12 +78,12 @@ MatmulRunner::Plan MatmulRunner::make_plan(const Product& product) const {
   plan.slab_words = round_up(ceil_div(words, slabs), 16);
   plan.slabs = ceil_div(words, plan.slab_words);
 
-  Index cols = block_bytes_ / (plan.slab_words * kWordBytes);
   // Without chunks of rows to share out, each thread needs blocks of its own.
-  if (plan.chunks == 1) cols = std::min(cols, out.cols / (2 * Index{workers_.pool.size()}));
-  const Index panel = workers_.kernels.product.widest_panel;
-  cols = std::clamp(cols / panel * panel, kMinBlockCols, kMaxBlockCols);
-  plan.block_cols = round_up(ceil_div(out.cols, ceil_div(out.cols, cols)), panel);
+  const Index threads = workers_.pool.size();
+  const Index column_bytes = plan.slab_words * kWordBytes;
+  plan.block_cols = plan.chunks == 1
+                        ? workers_.block_cols(out.cols, column_bytes, out.cols, 2 * threads)
+                        : workers_.block_cols(out.cols, column_bytes, all_cols, threads);
   return plan;
 }
 
@@ -140,10 +131,12 @@ void MatmulRunner::prepare_shared_memory() {
 
 void MatmulRunner::run(const Matmul& op) {
   plans_.clear();
+  Index all_cols = 0;
+  for (const Product& product : op.products) all_cols += product.out.cols;
   Index packed_words = 0;
   for (const Product& product : op.products) {
     if (product.out.size() == 0) continue;
-    const Plan& plan = plans_.emplace_back(make_plan(product));
+    const Plan& plan = plans_.emplace_back(make_plan(product, all_cols));
     packed_words = std::max(packed_words, plan.slab_words * plan.block_cols);
   }
   prepare_shared_memory();
@@ -155,7 +148,9 @@ void MatmulRunner::run(const Matmul& op) {
       tasks += ceil_div(plan.product.out.cols, plan.block_cols) * plan.chunks;
     }
     std::ranges::fill(held_, PackedBlock{});
-    workers_.pool.run(tasks, [&](Index task, int worker) { run_task(round, task, worker); });
+    // Weights that are used once arrive soonest in the order of their addresses.
+    workers_.pool.run(tasks, [&](Index task, int worker) { run_task(round, task, worker); },
+                      plans_[0].chunks > 1 ? ThreadPool::Order::Meeting : ThreadPool::Order::Rising);
     ++round;
     std::erase_if(plans_, [round](const Plan& plan) { return plan.rounds() == round; });
   }

@@ -48,14 +48,13 @@ class MatmulRunner {
     Index task = -1;
   };
 
-  Plan make_plan(const Product& product) const;
+  Plan make_plan(const Product& product, Index all_cols) const;
   void prepare_shared_memory();
   void run_task(Index round, Index task, int worker);
   void multiply_slab(const Plan& plan, Index slab, const Block& block,
                      const Epilogue& epilogue) const;
 
   Workers& workers_;
-  Index block_bytes_;
   std::vector<Plan> plans_;
   std::vector<PackedBlock> held_;
 };

@@ -66,12 +66,23 @@ class Workers {
     });
   }
 
+  /// Cuts `cols` columns into blocks of whole panels, each of which a worker packs into its
+  /// second-level cache. `all_cols`, of all products that run together, make `blocks` if they can.
+  Index block_cols(Index cols, Index column_bytes, Index all_cols, Index blocks) const {
+    constexpr Index kLeastCols = 64;
+    const Index panel = kernels.product.widest_panel;
+    const Index wanted = std::min(block_bytes_ / column_bytes, ceil_div(all_cols, blocks) + panel - 1);
+    const Index most = std::clamp(wanted / panel * panel, kLeastCols, kMostBlockCols);
+    return round_up(ceil_div(cols, ceil_div(cols, most)), panel);
+  }
+
   const Kernels kernels;
   const QuantizedKernels quantized;
   ThreadPool pool;
   Workspace shared;
 
  private:
+  Index block_bytes_ = second_cache_bytes() / 2;
   Workspace own_;
   Index own_bytes_ = 0;
 };

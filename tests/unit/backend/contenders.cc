@@ -18,7 +18,9 @@ std::vector<Contender> make_contenders(DType compute) {
   }
   std::vector<Contender> all;
   for (const Isa isa : supported_isas()) {
-    all.push_back({make_cpu_backend(compute, isa, 1), make_cpu_backend(compute, isa, 3)});
+    // Some operations are cut in another way when threads outnumber their tasks.
+    const int threads = isa == supported_isas().back() ? 16 : 3;
+    all.push_back({make_cpu_backend(compute, isa, 1), make_cpu_backend(compute, isa, threads)});
   }
   return all;
 }

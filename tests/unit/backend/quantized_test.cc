@@ -217,7 +217,7 @@ std::vector<float> product_with(Isa isa, int threads, QuantizedDots dots, const 
 
 bool has_tiles(Isa isa, DType type) {
   const bool whole_bytes = type == DType::Q8_0 || type == DType::IQ4_NL || type == DType::IQ4_XS;
-  return isa >= (whole_bytes ? Isa::Avx512Vnni : Isa::Avx2);
+  return isa >= Isa::Avx2 && isa < Isa::NeonDot && (!whole_bytes || multiplies_bytes(isa));
 }
 
 void expect_int8_product(QuantizedTrial& trial, const Matrix& x, const Matrix& weight) {

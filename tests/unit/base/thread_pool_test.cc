@@ -2,9 +2,11 @@
 
 #include <gtest/gtest.h>
 
+#include <array>
 #include <atomic>
 #include <chrono>
 #include <latch>
+#include <numeric>
 #include <stdexcept>
 #include <thread>
 #include <vector>
@@ -13,11 +15,13 @@ namespace graft {
 namespace {
 
 TEST(ThreadPool, RunsEachTaskOnceInLoopAfterLoop) {
-  for (const int threads : {1, 2, 5}) {
+  for (const int threads : {1, 2, 5, 64}) {
     ThreadPool pool(threads);
     for (int count = 0; count < 200; ++count) {
       std::vector<int> runs(count);
-      pool.run(count, [&](std::int64_t task, int /*worker*/) { ++runs.at(task); });
+      pool.run(
+          count, [&](std::int64_t task, int /*worker*/) { ++runs.at(task); },
+          count % 3 == 0 ? ThreadPool::Order::Meeting : ThreadPool::Order::Rising);
       ASSERT_EQ(runs, std::vector(count, 1)) << threads << " threads";
     }
   }
@@ -51,6 +55,26 @@ TEST(ThreadPool, TakesOverTheShareOfAWorkerThatIsHeldUp) {
       others.count_down();
     });
     EXPECT_TRUE(others.try_wait());
+  }
+}
+
+TEST(ThreadPool, LetsTwoWorkersMeetWithoutAJump) {
+  constexpr int kTasks = 100;
+  for (const int slow : {0, 1}) {
+    ThreadPool pool(2);
+    std::latch together(2);
+    std::latch others(kTasks - 1);
+    std::array<std::vector<std::int64_t>, 2> taken;
+    const auto body = [&](std::int64_t task, int worker) {
+      if (taken.at(worker).empty()) together.arrive_and_wait();
+      taken.at(worker).push_back(worker == 0 ? task : kTasks - 1 - task);
+      if (worker == slow) return others.wait();
+      others.count_down();
+    };
+    pool.run(kTasks, body, ThreadPool::Order::Meeting);
+    std::vector<std::int64_t> in_a_row(kTasks - 1);
+    std::iota(in_a_row.begin(), in_a_row.end(), 0);
+    EXPECT_EQ(taken.at(1 - slow), in_a_row);
   }
 }
 

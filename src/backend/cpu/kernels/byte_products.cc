@@ -1,29 +1,31 @@
 #include "backend/cpu/kernels/byte_products.h"
 
-#include <limits>
+#include <bit>
 
 #undef HWY_TARGET_INCLUDE
 #define HWY_TARGET_INCLUDE "backend/cpu/kernels/byte_products.cc"
 #include <hwy/foreach_target.h>
 
 #include "backend/cpu/kernels/blocks-inl.h"
+#include "backend/cpu/kernels/instructions-inl.h"
 
 HWY_BEFORE_NAMESPACE();
 namespace graft::cpu::HWY_NAMESPACE {
 namespace {
 
-constexpr int kStripRows = HWY_TARGET == HWY_AVX3 ? 6 : 4;
 constexpr Index kPanelCols = kPanelVectors * kLanes;
 constexpr int kGroup = Term::kByteGroup;
 constexpr int kGroupWords = kGroup / kWordBytes;
 
+// Which four values of a group share a word does not matter, as long as both factors agree. These
+// are the four that lie in one lane of the group's vectors, so none crosses lanes.
+template <int Rows>
 struct StripGroup {
-  std::int8_t codes[kStripRows][kGroup];
+  std::int32_t codes[Rows][kGroupWords];
   float scales[8];
 };
 
 struct PanelGroup {
-  /// Four neighbours along the summed axis in each word.
   std::int32_t codes[kGroupWords][kPanelCols];
   /// What each column's sum starts at.
   std::int32_t starts[kPanelCols];
@@ -32,6 +34,7 @@ struct PanelGroup {
 
 // The ways to add the products of each word's four bytes. All are exact for codes from -127 to 127.
 struct SignedSums {
+  static constexpr int kRows = kPanelVectors == 4 && !GRAFT_NEON ? 6 : 4;
   static constexpr int kOffset = 0;
 
   static HWY_INLINE Ints add(Ints sum, Ints codes, Ints weights) {
@@ -52,6 +55,9 @@ struct SignedSums {
     asm("" : "+v"(sum.raw));
     return sum;
 #else
+#if GRAFT_NEON
+    codes = hn::Broadcast<0>(codes);
+#endif
     const hn::Repartition<std::int16_t, IntTag> halves;
     const auto left = hn::BitCast(halves, codes);
     const auto right = hn::BitCast(halves, weights);
@@ -64,153 +70,176 @@ struct SignedSums {
   }
 };
 
-#if HWY_TARGET == HWY_AVX3
-struct VnniSums {
-  /// Added to the left codes, which the instruction takes as unsigned.
-  static constexpr int kOffset = 128;
+#if GRAFT_BYTE_DOTS
+struct NativeSums {
+  static constexpr int kRows = 6;
+  /// Added to the left codes.
+  static constexpr int kOffset = kFirstFactorOffset;
 
   static HWY_INLINE Ints add(Ints sum, Ints codes, Ints weights) {
-    asm("vpdpbusd %2, %1, %0" : "+v"(sum.raw) : "v"(codes.raw), "v"(weights.raw));
-    return sum;
+    return add_byte_dots(sum, codes, weights);
   }
 };
 #endif
 
 // Without their sign, floats order as their bits do, with infinity and NaN last.
-HWY_INLINE Floats largest_of(const Floats* values, int count) {
-  Ints magnitudes = hn::Zero(IntTag());
-#pragma GCC unroll 16
-  for (int i = 0; i < count; ++i) {
-    magnitudes = hn::Max(magnitudes, hn::BitCast(IntTag(), hn::Abs(values[i])));
-  }
-  return hn::BitCast(FloatTag(), magnitudes);
-}
-
-// Rounds the values of a group. A scale that is not finite makes NaN of the group's zeros.
-class Rounder {
+template <DType Compute>
+class Largest {
  public:
-  HWY_INLINE explicit Rounder(Floats largest)
-      : usable_(hn::And(largest > splat(Term::kLeastRounded),
-                        largest <= splat(std::numeric_limits<float>::max()))),
-        factor_(splat(127) / largest) {}
+  HWY_INLINE Largest() : bits_(hn::Zero(Tag())) {}
 
-  HWY_INLINE Ints operator()(Floats values) const {
-    return hn::NearestInt(hn::IfThenElseZero(usable_, values * factor_));
+  HWY_INLINE void add(Floats words) {
+    const Bits unsigned_words =
+        bits_of(words) & hn::Set(BitsTag(), Compute == DType::F32 ? 0x7fffffff : 0x7fff7fff);
+    bits_ = hn::Max(bits_, hn::BitCast(Tag(), unsigned_words));
+  }
+
+  HWY_INLINE Ints of_each_word() const {
+    const Ints words = hn::BitCast(IntTag(), bits_);
+    if constexpr (Compute == DType::F32) return words;
+    return hn::Max(hn::ShiftLeft<16>(words), words & hn::Set(IntTag(), ~0xffff));
   }
 
  private:
-  hn::Mask<FloatTag> usable_;
-  Floats factor_;
+  using Tag =
+      hn::Repartition<std::conditional_t<Compute == DType::F32, std::int32_t, std::int16_t>, IntTag>;
+
+  hn::Vec<Tag> bits_;
 };
 
-template <class Sums>
-HWY_INLINE void round_group(Row from, StripGroup& to, Index row) {
-  constexpr int kVectors = kGroup / kLanes;
-  Floats values[kVectors];
-  unrolled<kVectors, 1>([&](int i) GRAFT_LAMBDA { values[i] = load(from, i * kLanes); });
-  const Floats largest = hn::BitCast(
-      FloatTag(), hn::MaxOfLanes(IntTag(), hn::BitCast(IntTag(), largest_of(values, kVectors))));
-  to.scales[row] = hn::GetLane(largest) * (1.0F / 127);
-  const Rounder round(largest);
-  const hn::Rebind<std::int8_t, IntTag> bytes;
-  const auto offset = hn::Set(bytes, static_cast<std::int8_t>(Sums::kOffset));
-  unrolled<kVectors, 1>([&](int i) GRAFT_LAMBDA {
-    hn::StoreU(hn::DemoteTo(bytes, round(values[i])) + offset, bytes, to.codes[row] + i * kLanes);
+// The codes, plus `Offset`, of four values in each lane, whose words are `step` apart. A group that
+// is not finite gets arbitrary codes, and its scale makes the product not finite.
+template <DType Compute, int Offset>
+HWY_INLINE Ints round_four(Row from, Index at, Index step, Floats factor) {
+  // Adding this rounds to nearest even, and leaves the code plus 128 in the lowest byte.
+  constexpr float kShifter = 0x1.8p23F + 128;
+  constexpr std::uint32_t kAbove = std::bit_cast<std::uint32_t>(0x1.8p23F);
+  Bits four = hn::Set(BitsTag(), -(kAbove + (kAbove << 8)));
+  unrolled<kWordBytes, 1>([&](auto i) GRAFT_LAMBDA {
+    Floats values = load(from, at + (Compute == DType::F32 ? i : i / 2) * step);
+    if constexpr (Compute == DType::BF16) values = i % 2 == 0 ? low_bf16(values) : high_bf16(values);
+    four += hn::ShiftLeft<8 * i>(bits_of(values * factor + splat(kShifter)));
+  });
+  return hn::BitCast(IntTag(), Offset == 0 ? four ^ hn::Set(BitsTag(), 0x80808080) : four);
+}
+
+template <class Sums, DType Compute>
+HWY_INLINE void round_group(Row from, StripGroup<Sums::kRows>& to, Index row) {
+  Largest<Compute> seen;
+  unrolled<word_count(Compute, kGroup), kLanes>([&](int at) GRAFT_LAMBDA {
+    seen.add(load(from, at));
+  });
+  const auto largest =
+      std::bit_cast<float>(hn::GetLane(hn::MaxOfLanes(IntTag(), seen.of_each_word())));
+  to.scales[row] = largest * (1.0F / 127);
+  const Floats factor = splat(largest > Term::kLeastRounded ? 127 / largest : 0);
+  unrolled<kGroupWords, kLanes>([&](int at) GRAFT_LAMBDA {
+    hn::StoreU(round_four<Compute, Sums::kOffset>(from, at, kGroupWords, factor), IntTag(),
+               to.codes[row] + at);
   });
 }
 
 template <class Sums, DType Compute>
 void round_strip(const Matrix& a, std::byte* strip) {
-  for (Index row = 0; row < kStripRows; ++row) {
+  constexpr Index kGroupBytes = float_bytes(Compute, kGroup);
+  const Index bytes = float_bytes(Compute, a.cols);
+  const Index ahead = float_bytes(Compute, 2 * a.row_stride);
+  for (Index row = 0; row < Sums::kRows; ++row) {
     // Rows that are missing repeat the last one.
-    std::byte* from = a.at(std::min(row, a.rows - 1));
-    auto* group = reinterpret_cast<StripGroup*>(strip);
+    const std::byte* from = a.at(std::min(row, a.rows - 1));
+    auto* group = reinterpret_cast<StripGroup<Sums::kRows>*>(strip);
     Index at = 0;
-    for (; at + kGroup <= a.cols; at += kGroup) {
-      round_group<Sums>({from + float_bytes(Compute, at), Compute}, *group++, row);
+    for (; at + kGroupBytes <= bytes; at += kGroupBytes) {
+      prefetch_ahead<kGroupBytes>(from + at, ahead);
+      round_group<Sums, Compute>(f32_row(from + at), *group++, row);
     }
-    if (at == a.cols) continue;
-    std::byte padded[float_bytes(Compute, kGroup)] = {};
-    std::memcpy(padded, from + float_bytes(Compute, at), float_bytes(Compute, a.cols - at));
-    round_group<Sums>({padded, Compute}, *group, row);
+    if (at == bytes) continue;
+    std::byte padded[kGroupBytes] = {};
+    std::memcpy(padded, from + at, bytes - at);
+    round_group<Sums, Compute>(f32_row(padded), *group, row);
   }
 }
 
 template <class Sums, DType Compute>
-HWY_INLINE void round_columns(Row from, PanelGroup& to, Index col) {
-  Floats values[kGroup];
-  for (Index word = 0; word < word_count(Compute, kGroup); ++word) {
-    const Floats words = load(from, word * kPanelCols + col);
-    if constexpr (Compute == DType::F32) {
-      values[word] = words;
-    } else {
-      values[2 * word] = low_bf16(words);
-      values[2 * word + 1] = high_bf16(words);
-    }
-  }
-  const Floats largest = largest_of(values, kGroup);
-  store(largest * splat(1.0F / 127), f32_row(to.scales), col);
-  const Rounder round(largest);
+HWY_INLINE void round_columns(Row from, float scale, PanelGroup& to, Index col) {
+  Largest<Compute> seen;
+  constexpr Index kWords = word_count(Compute, kGroup);
+#pragma GCC unroll 8
+  for (Index word = 0; word < kWords; ++word) seen.add(load(from, word * kPanelCols + col));
+  const Floats largest = hn::BitCast(FloatTag(), seen.of_each_word());
+  store(largest * splat(scale), f32_row(to.scales), col);
+  const Floats factor =
+      hn::IfThenElseZero(largest > splat(Term::kLeastRounded), splat(127) / largest);
   Ints total = hn::Zero(IntTag());
   for (int word = 0; word < kGroupWords; ++word) {
-    Bits four = hn::Zero(BitsTag());
-    unrolled<kWordBytes, 1>([&](auto i) GRAFT_LAMBDA {
-      const Ints codes = round(values[word * kWordBytes + i]);
-      total += codes;
-      four = hn::ShiftRight<8>(four) | hn::ShiftLeft<24>(hn::BitCast(BitsTag(), codes));
-    });
-    hn::StoreU(hn::BitCast(IntTag(), four), IntTag(), to.codes[word] + col);
+    const Ints codes =
+        round_four<Compute, 0>(from, word * kPanelCols + col, kGroupWords * kPanelCols, factor);
+    hn::StoreU(codes, IntTag(), to.codes[word] + col);
+    if constexpr (Sums::kOffset != 0) total = Sums::add(total, hn::Set(IntTag(), 0x01010101), codes);
   }
   hn::StoreU(total * hn::Set(IntTag(), -Sums::kOffset), IntTag(), to.starts + col);
 }
 
 template <class Sums, DType Compute>
-void round_panel(const std::byte* floats, Index groups, std::byte* panel) {
+void round_panel(const std::byte* floats, Index groups, float factor, std::byte* panel) {
   for (Index group = 0; group < groups; ++group) {
     const Row from = f32_row(floats + float_bytes(Compute, group * kGroup * kPanelCols));
     for (Index col = 0; col < kPanelCols; col += kLanes) {
-      round_columns<Sums, Compute>(from, reinterpret_cast<PanelGroup*>(panel)[group], col);
+      round_columns<Sums, Compute>(from, factor / 127, reinterpret_cast<PanelGroup*>(panel)[group],
+                                   col);
     }
   }
 }
 
-template <class Body>
+template <class Sums, class Body>
 HWY_INLINE void for_tile(const Body& body) {
-  unrolled<kStripRows * kPanelVectors, 1>(
+  unrolled<Sums::kRows * kPanelVectors, 1>(
       [&](int i) GRAFT_LAMBDA { body(i / kPanelVectors, i % kPanelVectors); });
 }
 
-// The integer sums take the registers, and the float sums stay in the first cache, whose ports are
-// otherwise idle.
+// The micro-kernel. The integer sums take the registers, and the float sums stay in the first
+// cache, whose ports are otherwise idle.
 template <class Sums>
-void multiply(const std::byte* strip, const std::byte* panel, Index groups, float* sums) {
-  for (Index group = 0; group < groups; ++group) {
-    const StripGroup& a = reinterpret_cast<const StripGroup*>(strip)[group];
-    const PanelGroup& b = reinterpret_cast<const PanelGroup*>(panel)[group];
-    prefetch_ahead<sizeof a>(&a, 4 * sizeof a);
-    Ints dots[kStripRows][kPanelVectors];
-    for_tile([&](int r, int v)
-                 GRAFT_LAMBDA { dots[r][v] = hn::LoadU(IntTag(), b.starts + v * kLanes); });
+HWY_INLINE void add_group(const StripGroup<Sums::kRows>& a, const PanelGroup& b, const float* before,
+                          float* sums) {
+  Ints dots[Sums::kRows][kPanelVectors];
+  for_tile<Sums>([&](int r, int v)
+                     GRAFT_LAMBDA { dots[r][v] = hn::LoadU(IntTag(), b.starts + v * kLanes); });
 #pragma GCC unroll 1
-    for (int word = 0; word < kGroupWords; ++word) {
-      Ints weights[kPanelVectors];
-      unrolled<kPanelVectors, 1>([&](int v) GRAFT_LAMBDA {
-        weights[v] = hn::LoadU(IntTag(), b.codes[word] + v * kLanes);
-      });
-      for_tile([&](int r, int v) GRAFT_LAMBDA {
-        std::int32_t four = 0;
-        std::memcpy(&four, a.codes[r] + word * kWordBytes, kWordBytes);
-        dots[r][v] = Sums::add(dots[r][v], hn::Set(IntTag(), four), weights[v]);
-      });
-    }
-    Floats scales[kPanelVectors];
-    unrolled<kPanelVectors, 1>(
-        [&](int v) GRAFT_LAMBDA { scales[v] = load(f32_row(b.scales), v * kLanes); });
-    for_tile([&](int r, int v) GRAFT_LAMBDA {
-      const Row row = f32_row(sums + r * kPanelCols);
-      const Floats dot = hn::ConvertTo(FloatTag(), dots[r][v]) * scales[v];
-      store(hn::MulAdd(dot, splat(a.scales[r]), load(row, v * kLanes)), row, v * kLanes);
+  for (int word = 0; word < kGroupWords; ++word) {
+    Ints weights[kPanelVectors];
+    unrolled<kPanelVectors, 1>([&](int v) GRAFT_LAMBDA {
+      weights[v] = hn::LoadU(IntTag(), b.codes[word] + v * kLanes);
     });
+    for_tile<Sums>([&](int r, int v) GRAFT_LAMBDA {
+      const Ints codes = hn::BitCast(IntTag(), load_one(a.codes[r] + word));
+      dots[r][v] = Sums::add(dots[r][v], codes, weights[v]);
+    });
+  }
+  Floats scales[kPanelVectors];
+  unrolled<kPanelVectors, 1>(
+      [&](int v) GRAFT_LAMBDA { scales[v] = load(f32_row(b.scales), v * kLanes); });
+  for_tile<Sums>([&](int r, int v) GRAFT_LAMBDA {
+    const Index at = r * kByteSumCols + v * kLanes;
+    const Floats dot = hn::ConvertTo(FloatTag(), dots[r][v]) * scales[v];
+    store(hn::MulAdd(dot, splat(a.scales[r]), load(f32_row(before), at)), f32_row(sums), at);
+  });
+}
+
+template <class Sums>
+void multiply(const std::byte* strip, const std::byte* panels, Index groups, const Matrix& sums,
+              bool add) {
+  alignas(64) static constexpr float kZeros[Sums::kRows * kByteSumCols] = {};
+  const auto* a = reinterpret_cast<const StripGroup<Sums::kRows>*>(strip);
+  const auto* b = reinterpret_cast<const PanelGroup*>(panels);
+  float* const end = sums.floats() + sums.cols;
+  for (float* tile = sums.floats(); tile < end; tile += kPanelCols) {
+    const float* before = add ? tile : kZeros;
+    for (Index group = 0; group < groups; ++group) {
+      // The last panel asks for the next strip.
+      if (end - tile <= kPanelCols) prefetch_ahead<sizeof *a>(a + group, groups * sizeof *a);
+      add_group<Sums>(a[group], *b++, std::exchange(before, tile), tile);
+    }
   }
 }
 
@@ -219,21 +248,21 @@ double spin(Index rounds) {
   // Volatile, so that the compiler can neither foresee nor drop the work.
   volatile std::int32_t unknown = 0;
   const Ints codes = hn::Set(IntTag(), unknown);
-  Ints sums[kStripRows][kPanelVectors];
-  for_tile([&](int r, int v) GRAFT_LAMBDA { sums[r][v] = hn::Set(IntTag(), unknown); });
+  Ints sums[Sums::kRows][kPanelVectors];
+  for_tile<Sums>([&](int r, int v) GRAFT_LAMBDA { sums[r][v] = hn::Set(IntTag(), unknown); });
   for (Index round = 0; round < rounds; ++round) {
-    for_tile([&](int r, int v)
-                 GRAFT_LAMBDA { sums[r][v] = Sums::add(sums[r][v], codes, sums[r][v]); });
+    for_tile<Sums>([&](int r, int v)
+                       GRAFT_LAMBDA { sums[r][v] = Sums::add(sums[r][v], codes, sums[r][v]); });
   }
-  for_tile([&](int r, int v) GRAFT_LAMBDA { unknown = hn::GetLane(sums[r][v]); });
-  return 2.0 * kStripRows * kPanelCols * kWordBytes * static_cast<double>(rounds);
+  for_tile<Sums>([&](int r, int v) GRAFT_LAMBDA { unknown = hn::GetLane(sums[r][v]); });
+  return 2.0 * Sums::kRows * kPanelCols * kWordBytes * static_cast<double>(rounds);
 }
 
 template <class Sums>
 ByteKernels table(DType compute) {
   const bool f32 = compute == DType::F32;
-  return {.strip_rows = kStripRows,
-          .strip_group_bytes = sizeof(StripGroup),
+  return {.strip_rows = Sums::kRows,
+          .strip_group_bytes = sizeof(StripGroup<Sums::kRows>),
           .panel_group_bytes = sizeof(PanelGroup),
           .round_strip = f32 ? round_strip<Sums, DType::F32> : round_strip<Sums, DType::BF16>,
           .round_panel = f32 ? round_panel<Sums, DType::F32> : round_panel<Sums, DType::BF16>,
@@ -242,8 +271,8 @@ ByteKernels table(DType compute) {
 }
 
 ByteKernels make_byte_kernels([[maybe_unused]] Isa isa, DType compute) {
-#if HWY_TARGET == HWY_AVX3
-  if (isa >= Isa::Avx512Vnni) return table<VnniSums>(compute);
+#if GRAFT_BYTE_DOTS
+  if (multiplies_bytes(isa)) return table<NativeSums>(compute);
 #endif
   return table<SignedSums>(compute);
 }

@@ -7,6 +7,9 @@
 
 namespace graft::cpu {
 
+/// Not a power of two, so that a tile's rows fall into different sets of the first cache.
+inline constexpr Index kByteSumCols = kMostBlockCols + 64;
+
 struct ByteKernels {
   /// A left operand is [strip of rows][group], and a right one [panel of columns][group]. A panel
   /// is as wide as the float kernels' widest.
@@ -16,10 +19,12 @@ struct ByteKernels {
 
   /// Fills a strip from the row-major `a`, which has at most a strip's rows.
   void (*round_strip)(const Matrix& a, std::byte* strip);
-  /// Fills `groups` groups of a panel from a float panel of that depth.
-  void (*round_panel)(const std::byte* floats, Index groups, std::byte* panel);
-  /// sums += strip * panel, where `sums` is dense.
-  void (*multiply)(const std::byte* strip, const std::byte* panel, Index groups, float* sums);
+  /// Fills `groups` groups of a panel from `factor` times a float panel of that depth.
+  void (*round_panel)(const std::byte* floats, Index groups, float factor, std::byte* panel);
+  /// Writes strip * panels to `sums`, or adds it. `sums` has room for a whole strip and whole
+  /// panels, in rows of kByteSumCols.
+  void (*multiply)(const std::byte* strip, const std::byte* panels, Index groups, const Matrix& sums,
+                   bool add);
   /// As ProductKernels::spin.
   double (*spin)(Index rounds);
 };

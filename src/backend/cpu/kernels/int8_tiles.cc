@@ -4,6 +4,7 @@
 #define HWY_TARGET_INCLUDE "backend/cpu/kernels/int8_tiles.cc"
 #include <hwy/foreach_target.h>
 
+#include "backend/cpu/kernels/instructions-inl.h"
 #include "backend/cpu/kernels/pack-inl.h"
 #include "backend/cpu/kernels/rounding-inl.h"
 
@@ -44,19 +45,16 @@ struct ShortSums {
   }
 };
 
-#if HWY_TARGET == HWY_AVX3
 struct VnniSums {
   template <class Block>
   static constexpr bool kTakes = true;
 
   static std::int32_t start(CodeSums sums, int center) { return -center * sums.total(); }
   static HWY_INLINE Ints add(Ints sum, Ints weights, Ints codes) {
-    asm("vpdpbusd %2, %1, %0" : "+v"(sum.raw) : "v"(weights.raw), "v"(codes.raw));
-    return sum;
+    return add_byte_dots(sum, weights, codes);
   }
   static HWY_INLINE Ints total(Ints sum) { return sum; }
 };
-#endif
 
 // One row's activations for one group of the weights.
 template <int Group>
@@ -264,11 +262,8 @@ Int8Tiles table(DType weights) {
   });
 }
 
-Int8Tiles make_int8_tiles([[maybe_unused]] Isa isa, DType weights) {
-#if HWY_TARGET == HWY_AVX3
-  if (isa >= Isa::Avx512Vnni) return table<VnniSums>(weights);
-#endif
-  return table<ShortSums>(weights);
+Int8Tiles make_int8_tiles(Isa isa, DType weights) {
+  return multiplies_bytes(isa) ? table<VnniSums>(weights) : table<ShortSums>(weights);
 }
 
 #else

@@ -14,25 +14,42 @@ namespace graft::cpu {
 /// Attention takes this many queries at a time, against at most one page of keys.
 inline constexpr Index kQueryBlock = 64;
 
-/// Keys down and queries across, so that a softmax needs no sums across a vector.
+/// Keys down and queries across, so that a softmax needs no sums across a vector. Every row of a
+/// tile, or of what is made from it, has room for kQueryBlock values or words.
 struct ScoreTile {
   Matrix scores;  // [keys, whole vectors of queries], f32: q.k
   float scale = 1;
   /// [2, kQueryBlock]: a query sees key k if bit k % 32 of its word in row k / 32 is set. Null if
   /// every query sees every key.
   const std::uint32_t* seen = nullptr;
-  Matrix weights;  // compute, as scores
   /// The cap that the scores went through, in their own unit, before `scale`. 0 for none.
   float soft_cap = 0;
 };
 
+/// A query's softmax over the keys so far.
+struct RunningSoftmax {
+  float* maxima;
+  float* totals;
+  /// Written: they scale what was summed before.
+  float* corrections;
+};
+
+/// dscores = scale * weights * (dweights - deltas), times the soft cap's slope.
+struct ScoreGradient {
+  const float* log_sums;
+  const float* deltas;
+  const float* dweights;
+  /// Written, in the compute type, with a row for each key.
+  std::byte* weights;
+  std::byte* dscores;
+  /// In bf16, the same again as a panel, whose words run along the keys.
+  std::byte* dscore_panel;
+};
+
 struct SoftmaxKernels {
-  /// One step of each query's running softmax. `corrections` scale what was summed before.
-  void (*fold_scores)(const ScoreTile& tile, float* maxima, float* totals, float* corrections);
-  /// Rebuilds the weights, and gives dscores = scale * weights * (dweights - deltas), times the
-  /// soft cap's slope.
-  void (*score_gradient)(const ScoreTile& tile, const float* log_sums, const float* deltas,
-                         const Matrix& dweights, const Matrix& dscores);
+  /// One step of each query's running softmax. The weights are written as a panel.
+  void (*fold_scores)(const ScoreTile& tile, const RunningSoftmax& softmax, std::byte* weights);
+  void (*score_gradient)(const ScoreTile& tile, const ScoreGradient& op);
   void (*fold_logits)(const FoldLogits& op, Index row);
   void (*logit_gradient)(const LogitGradient& op, Index row);
 };
@@ -65,14 +82,14 @@ struct RowKernels {
   void (*update)(const Update& op, Index first, Index count);
 };
 
-SoftmaxKernels softmax_kernels(Isa isa);
+SoftmaxKernels softmax_kernels(Isa isa, DType compute);
 RowKernels row_kernels(Isa isa);
 
 struct Kernels {
   Kernels(Isa isa, DType compute_type)
       : compute(compute_type),
         product(product_kernels(isa, compute_type)),
-        softmax(softmax_kernels(isa)),
+        softmax(softmax_kernels(isa, compute_type)),
         row(row_kernels(isa)) {}
 
   DType compute;

@@ -2,6 +2,7 @@
 #define HWY_TARGET_INCLUDE "backend/cpu/kernels/products.cc"
 #include <hwy/foreach_target.h>
 
+#include "backend/cpu/kernels/instructions-inl.h"
 #include "backend/cpu/kernels/pack-inl.h"
 
 HWY_BEFORE_NAMESPACE();
@@ -22,13 +23,7 @@ struct F32Words {
   }
   static HWY_INLINE Floats part(Floats words, int /*index*/) { return words; }
   static HWY_INLINE Floats multiply_add(Floats a, Floats b, Floats sum) {
-#if HWY_TARGET == HWY_AVX2 || HWY_TARGET == HWY_AVX3
-    // Left to choose among the instruction's forms, GCC moves the sums between registers.
-    asm("vfmadd231ps %2, %1, %0" : "+v"(sum.raw) : "v"(a.raw), "v"(b.raw));
-    return sum;
-#else
-    return hn::MulAdd(a, b, sum);
-#endif
+    return add_f32_products(sum, a, b);
   }
 };
 
@@ -39,18 +34,14 @@ struct WidenedBf16Words : F32Words {
   }
 };
 
-#if HWY_TARGET == HWY_AVX3
+#if GRAFT_BF16_DOTS
 struct NativeBf16Words : F32Words {
   static constexpr int kValuesPerPart = 2;
-  // Like the multiplication, it takes subnormal numbers for zero.
   static HWY_INLINE void store_bf16(Floats first, Floats second, std::byte* to) {
-    asm("vcvtne2ps2bf16 %0, %1, %0" : "+v"(first.raw) : "v"(second.raw));
-    store(first, f32_row(to), 0);
+    store(narrow_to_bf16(first, second), f32_row(to), 0);
   }
-  // The intrinsic would need a target that Highway lacks.
   static HWY_INLINE Floats multiply_add(Floats a, Floats b, Floats sum) {
-    asm("vdpbf16ps %2, %1, %0" : "+v"(sum.raw) : "v"(a.raw), "v"(b.raw));
-    return sum;
+    return add_bf16_dots(sum, a, b);
   }
 };
 #endif
@@ -112,21 +103,22 @@ class Tile {
 
   // For a whole tile without a bias, and with any addend in f32.
   HWY_INLINE void finish_directly(const Epilogue& epilogue, Index row, Index col) {
-    const Floats alpha = splat(epilogue.alpha);
-    for_each([&](int /*row*/, int /*vector*/, Floats& sum) GRAFT_LAMBDA { sum *= alpha; });
+    // In attention's short sums, each needless multiplication would cost 3%.
+    if (epilogue.alpha != 1) {
+      const Floats alpha = splat(epilogue.alpha);
+      for_each([&](int /*row*/, int /*vector*/, Floats& sum) GRAFT_LAMBDA { sum *= alpha; });
+    }
     if (epilogue.addend) {
       const Index stride = epilogue.addend.row_stride;
       const float* addend = epilogue.addend.floats() + row * stride + col;
       const float* scales = epilogue.addend_scales;
-      const auto add_scaled = [&](const auto& scale_of) GRAFT_LAMBDA {
-        for_each([&](int r, int v, Floats& sum) GRAFT_LAMBDA {
-          sum = hn::MulAdd(splat(scale_of(r)), load(f32_row(addend + r * stride), v * kLanes), sum);
-        });
-      };
       if (scales != nullptr) {
-        add_scaled([&](int r) { return scales[row + r]; });
+        for_each([&](int r, int v, Floats& sum) GRAFT_LAMBDA {
+          sum = hn::MulAdd(splat(scales[row + r]), load(f32_row(addend + r * stride), v * kLanes), sum);
+        });
       } else {
-        add_scaled([](int /*row*/) { return 1.0F; });
+        for_each([&](int r, int v, Floats& sum)
+                     GRAFT_LAMBDA { sum += load(f32_row(addend + r * stride), v * kLanes); });
       }
     }
     const Index stride = epilogue.out.row_stride;
@@ -175,9 +167,7 @@ class Tile {
       }
 #pragma GCC unroll 6
       for (int r = 0; r < Rows; ++r) {
-        float word = 0;
-        std::memcpy(&word, a[r] + at, kWordBytes);
-        const Floats left = Arithmetic::part(splat(word), part);
+        const Floats left = Arithmetic::part(load_one(a[r] + at), part);
 #pragma GCC unroll 4
         for (int v = 0; v < Vectors; ++v) {
           sums_[r][v] = Arithmetic::multiply_add(left, right[v], sums_[r][v]);
@@ -325,8 +315,8 @@ ProductKernels table() {
 
 ProductKernels make_product_kernels([[maybe_unused]] Isa isa, DType compute) {
   if (compute == DType::F32) return table<F32Words, DType::F32>();
-#if HWY_TARGET == HWY_AVX3
-  if (isa == Isa::Avx512Bf16) return table<NativeBf16Words, DType::BF16>();
+#if GRAFT_BF16_DOTS
+  if (multiplies_bf16(isa)) return table<NativeBf16Words, DType::BF16>();
 #endif
   return table<WidenedBf16Words, DType::BF16>();
 }

@@ -31,22 +31,17 @@ class CapSlope {
 };
 
 // One vector of queries of a tile. Its scores are minus infinity for keys that they do not see.
+template <bool Masked>
 class ScoreColumn {
  public:
   HWY_INLINE ScoreColumn(const ScoreTile& tile, Index query)
-      : first_keys_(hn::Zero(BitsTag())),
-        last_keys_(hn::Zero(BitsTag())),
-        scores_(f32_row(tile.scores.at(0, query))),
-        stride_(tile.scores.row_stride),
-        masked_(tile.seen != nullptr) {
-    if (!masked_) return;
-    first_keys_ = hn::LoadU(BitsTag(), tile.seen + query);
-    last_keys_ = hn::LoadU(BitsTag(), tile.seen + kQueryBlock + query);
-  }
+      : first_keys_(Masked ? hn::LoadU(BitsTag(), tile.seen + query) : hn::Zero(BitsTag())),
+        last_keys_(Masked ? hn::LoadU(BitsTag(), tile.seen + kQueryBlock + query) : first_keys_),
+        scores_(f32_row(tile.scores.at(0, query))) {}
 
   HWY_INLINE Floats at(Index key) const {
-    const Floats scores = load(scores_, key * stride_);
-    if (!masked_) return scores;
+    const Floats scores = load(scores_, key * kQueryBlock);
+    if constexpr (!Masked) return scores;
     const auto seen =
         hn::TestBit(key < 32 ? first_keys_ : last_keys_, hn::Set(BitsTag(), 1U << (key & 31)));
     return hn::IfThenElse(hn::RebindMask(FloatTag(), seen), scores, splat(-kInfinity));
@@ -56,55 +51,149 @@ class ScoreColumn {
   Bits first_keys_;
   Bits last_keys_;
   Row scores_;
-  Index stride_;
-  bool masked_;
 };
 
-void fold_scores(const ScoreTile& tile, float* maxima, float* totals, float* corrections) {
+// The high half is the nearest bf16, with ties away from zero: one instruction in place of six.
+// Any NaN here stems from a bf16 or from arithmetic, so no carry reaches its exponent.
+HWY_INLINE Bits nearest(Floats values) { return bits_of(values) + hn::Set(BitsTag(), 0x8000); }
+
+// A word for each lane, of its value in both.
+HWY_INLINE Floats pair_down(Bits first, Bits second) {
+  return floats_of(hn::ShiftRight<16>(first) | (second & hn::Set(BitsTag(), 0xffff0000)));
+}
+
+// The values of both, one after the other.
+HWY_INLINE Floats pair_across(Bits first, Bits second) {
+  const hn::Repartition<std::uint16_t, FloatTag> halves;
+  return hn::BitCast(FloatTag(),
+                     hn::ConcatOdd(halves, hn::BitCast(halves, second), hn::BitCast(halves, first)));
+}
+
+template <DType Compute, bool Masked>
+HWY_NOINLINE void fold_tile(const ScoreTile& tile, const RunningSoftmax& softmax,
+                            std::byte* weights) {
   const Floats scale = splat(tile.scale * kLog2E);
   const Index keys = tile.scores.rows;
-  const Index stride = tile.weights.row_stride;
   for (Index query = 0; query < tile.scores.cols; query += kLanes) {
-    const ScoreColumn scores(tile, query);
-    const Row weights = row_of(tile.weights, 0, query);
-    const Floats old_max = load(f32_row(maxima), query);
-    Floats max = old_max;
-    for (Index key = 0; key < keys; ++key) max = hn::Max(max, scores.at(key));
+    const ScoreColumn<Masked> scores(tile, query);
+    const Floats old_max = load(f32_row(softmax.maxima), query);
+    Floats even_max = hn::Max(old_max, scores.at(keys - 1));
+    Floats odd_max = old_max;
+    for (Index key = 0; key + 1 < keys; key += 2) {
+      even_max = hn::Max(even_max, scores.at(key));
+      odd_max = hn::Max(odd_max, scores.at(key + 1));
+    }
+    const Floats max = hn::Max(even_max, odd_max);
+    const auto weight_of = [&](Index key)
+                               GRAFT_LAMBDA { return exp2((scores.at(key) - max) * scale); };
+    const Row out = f32_row(weights + query * kWordBytes);
     Floats total = splat(0);
-    for (Index key = 0; key < keys; ++key) {
-      const Floats weight = exp2((scores.at(key) - max) * scale);
-      total += weight;
-      store(weight, weights, key * stride);
+    for (Index key = 0; key < keys; key += 2) {
+      const Floats first = weight_of(key);
+      const Floats second = key + 1 < keys ? weight_of(key + 1) : splat(0);
+      total += first + second;
+      if constexpr (Compute == DType::F32) {
+        store(first, out, key * kQueryBlock);
+        store(second, out, (key + 1) * kQueryBlock);
+      } else {
+        store(pair_down(nearest(first), nearest(second)), out, key / 2 * kQueryBlock);
+      }
     }
     const Floats correction = exp2((old_max - max) * scale);
-    store(max, f32_row(maxima), query);
-    store(hn::MulAdd(correction, load(f32_row(totals), query), total), f32_row(totals), query);
-    store(correction, f32_row(corrections), query);
+    const Row totals = f32_row(softmax.totals);
+    store(max, f32_row(softmax.maxima), query);
+    store(hn::MulAdd(correction, load(totals, query), total), totals, query);
+    store(correction, f32_row(softmax.corrections), query);
   }
 }
 
-void score_gradient(const ScoreTile& tile, const float* log_sums, const float* deltas,
-                    const Matrix& dweights, const Matrix& dscores) {
-  const Floats scale = splat(tile.scale);
-  const CapSlope slope(tile.soft_cap);
+template <DType Compute>
+void fold_scores(const ScoreTile& tile, const RunningSoftmax& softmax, std::byte* weights) {
+  (tile.seen ? fold_tile<Compute, true> : fold_tile<Compute, false>)(tile, softmax, weights);
+}
+
+struct Gradients {
+  Floats weights;
+  Floats dscores;
+};
+
+template <bool Masked>
+class GradientColumn {
+ public:
+  HWY_INLINE GradientColumn(const ScoreTile& tile, const ScoreGradient& op, Index query)
+      : scores_(tile, query),
+        scale_(splat(tile.scale)),
+        log_sum_(load(f32_row(op.log_sums), query)),
+        delta_(load(f32_row(op.deltas), query)),
+        dweights_(f32_row(op.dweights + query)),
+        slope_(tile.soft_cap) {}
+
+  HWY_INLINE Gradients at(Index key) const {
+    const Floats score = scores_.at(key);
+    // Rounding of a huge log_sum must not lift a weight above 1. The comparison keeps NaN.
+    const Floats exponent = hn::MulSub(score, scale_, log_sum_) * splat(kLog2E);
+    const Floats weight = exp2(hn::IfThenZeroElse(exponent > splat(0), exponent));
+    const Floats pull = load(dweights_, key * kQueryBlock) - delta_;
+    return {weight, slope_.times(scale_ * weight * pull, score)};
+  }
+
+ private:
+  ScoreColumn<Masked> scores_;
+  Floats scale_;
+  Floats log_sum_;
+  Floats delta_;
+  Row dweights_;
+  CapSlope slope_;
+};
+
+template <bool Masked>
+HWY_NOINLINE void f32_gradient(const ScoreTile& tile, const ScoreGradient op) {
   const Index keys = tile.scores.rows;
-  const Index stride = tile.scores.row_stride;
   for (Index query = 0; query < tile.scores.cols; query += kLanes) {
-    const ScoreColumn scores(tile, query);
-    const Row weights = row_of(tile.weights, 0, query);
-    const Row from = f32_row(dweights.at(0, query));
-    const Row to = {dscores.at(0, query), weights.type};
-    const Floats log_sum = load(f32_row(log_sums), query);
-    const Floats delta = load(f32_row(deltas), query);
+    const GradientColumn<Masked> column(tile, op, query);
     for (Index key = 0; key < keys; ++key) {
-      const Floats score = scores.at(key);
-      // Rounding of a huge log_sum must not lift a weight above 1. The comparison keeps NaN.
-      const Floats exponent = hn::MulSub(score, scale, log_sum) * splat(kLog2E);
-      const Floats weight = exp2(hn::IfThenZeroElse(exponent > splat(0), exponent));
-      store(weight, weights, key * stride);
-      store(slope.times(scale * weight * (load(from, key * stride) - delta), score), to,
-            key * stride);
+      const Gradients own = column.at(key);
+      store(own.weights, f32_row(op.weights), key * kQueryBlock + query);
+      store(own.dscores, f32_row(op.dscores), key * kQueryBlock + query);
     }
+  }
+}
+
+// Two keys and two vectors of queries at a time, which fill whole words in either direction.
+template <bool Masked>
+HWY_NOINLINE void bf16_gradient(const ScoreTile& tile, const ScoreGradient op) {
+  const Index keys = tile.scores.rows;
+  const Index queries = tile.scores.cols;
+  for (Index query = 0; query < queries; query += 2 * kLanes) {
+    const GradientColumn<Masked> left(tile, op, query);
+    const GradientColumn<Masked> right(tile, op, std::min(query + kLanes, queries - kLanes));
+    const auto write_row = [&](Index key, Bits(&dscores)[2]) GRAFT_LAMBDA {
+      const Gradients first = left.at(key);
+      const Gradients second = right.at(key);
+      dscores[0] = nearest(first.dscores);
+      dscores[1] = nearest(second.dscores);
+      const Index word = (key * kQueryBlock + query) / 2;
+      store(pair_across(nearest(first.weights), nearest(second.weights)), f32_row(op.weights), word);
+      store(pair_across(dscores[0], dscores[1]), f32_row(op.dscores), word);
+    };
+    for (Index key = 0; key < keys; key += 2) {
+      Bits upper[2];
+      Bits lower[2] = {hn::Zero(BitsTag()), hn::Zero(BitsTag())};
+      write_row(key, upper);
+      if (key + 1 < keys) write_row(key + 1, lower);
+      const Index word = key / 2 * kQueryBlock + query;
+      store(pair_down(upper[0], lower[0]), f32_row(op.dscore_panel), word);
+      store(pair_down(upper[1], lower[1]), f32_row(op.dscore_panel), word + kLanes);
+    }
+  }
+}
+
+template <DType Compute>
+void score_gradient(const ScoreTile& tile, const ScoreGradient& op) {
+  if constexpr (Compute == DType::F32) {
+    (tile.seen ? f32_gradient<true> : f32_gradient<false>)(tile, op);
+  } else {
+    (tile.seen ? bf16_gradient<true> : bf16_gradient<false>)(tile, op);
   }
 }
 
@@ -171,8 +260,11 @@ void logit_gradient(const LogitGradient& op, Index row) {
   });
 }
 
-SoftmaxKernels make_softmax_kernels() {
-  return {fold_scores, score_gradient, fold_logits, logit_gradient};
+SoftmaxKernels make_softmax_kernels(DType compute) {
+  const bool f32 = compute == DType::F32;
+  return {f32 ? fold_scores<DType::F32> : fold_scores<DType::BF16>,
+          f32 ? score_gradient<DType::F32> : score_gradient<DType::BF16>, fold_logits,
+          logit_gradient};
 }
 
 }  // namespace
@@ -182,7 +274,7 @@ HWY_AFTER_NAMESPACE();
 #if HWY_ONCE
 namespace graft::cpu {
 
-SoftmaxKernels softmax_kernels(Isa isa) { return GRAFT_BUILD_FOR(isa, make_softmax_kernels)(); }
+SoftmaxKernels softmax_kernels(Isa isa, DType compute) { return GRAFT_BUILD_FOR(isa, make_softmax_kernels)(compute); }
 
 }  // namespace graft::cpu
 #endif
