@@ -97,6 +97,8 @@ struct ExpertLayer {
   float scale = 1;
   /// With LoRA and a backward pass: [rows, rank], compute. It keeps scale * x a'.
   Matrix u;
+  /// As in Term, for the products with `parts`.
+  bool in_bytes = false;
 
   Index inputs() const { return parts.front().value.cols; }
   Index outputs(Index experts) const {

@@ -24,14 +24,15 @@ double visible_pairs(const Attention& op) {
 }
 
 // `passes` is 1 forward, and 2 backward, where a trained weight is in one more product.
-double expert_flops(const Experts& op, int passes) {
+Work expert_work(const Experts& op, int passes) {
   Index values = 0;
   for (const ExpertLayer* layer : {&op.gate_up, &op.down}) {
     const Index outputs = layer->outputs(op.rows.experts());
     values += (layer->parts.front().trains() ? passes : 1) * layer->inputs() * outputs;
     values += passes * layer->rank() * (layer->inputs() + outputs);
   }
-  return 2 * static_cast<double>(values * std::ssize(op.rows.tokens));
+  return {2 * static_cast<double>(values * std::ssize(op.rows.tokens)),
+          op.down.in_bytes ? "int8" : "", op.down.in_bytes};
 }
 
 }  // namespace
@@ -54,8 +55,8 @@ Work work_of(const Attention& op) {
 }
 
 Work work_of(const AttentionBackward& op) { return {2 * work_of(op.forward).flops}; }
-Work work_of(const Experts& op) { return {expert_flops(op, 1)}; }
-Work work_of(const ExpertsBackward& op) { return {expert_flops(op.forward, 2)}; }
+Work work_of(const Experts& op) { return expert_work(op, 1); }
+Work work_of(const ExpertsBackward& op) { return expert_work(op.forward, 2); }
 
 std::string Profile::Entry::name() const {
   // GCC's and Clang's signatures both end in "Op = graft::AttentionBackward]".

@@ -53,9 +53,13 @@ void balance(Pass& pass, const Value& logits, const Mixture& mixture) {
 ExpertLayer layer_of(Pass& pass, const Module& module, Index kept_rows) {
   const Lora& lora = module.lora;
   const bool keeps_u = lora && kept_rows > 0;
-  return {module.parts, module.bias,
-          lora.a,       lora.b,
-          lora.scale,   keeps_u ? pass.saved.take(pass.compute, kept_rows, lora.rank()) : Matrix{}};
+  return {.parts = module.parts,
+          .bias = module.bias,
+          .a = lora.a,
+          .b = lora.b,
+          .scale = lora.scale,
+          .u = keeps_u ? pass.saved.take(pass.compute, kept_rows, lora.rank()) : Matrix{},
+          .in_bytes = pass.frozen_in_bytes && !module.parts.front().trains()};
 }
 
 // `op` has all but its layers and its wide values.

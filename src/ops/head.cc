@@ -71,6 +71,8 @@ void frozen_head_loss(Pass& pass, const Value& x, const Head& head, Indices labe
   for_slices(pass, x.data, {}, head, [&](Index first, const Matrix& logits) {
     const Matrix weights = pass.scratch.take(pass.compute, logits.rows, logits.cols);
     pass.run(FoldLogits{logits, first, labels, state, weights, mixture, head.soft_cap});
+    // Never in bytes: where the rows share a large mean, the label's row cancels it and leaves the
+    // rounding. On GPT-2 that tripled the gradient's error.
     pass.run(Product{.out = mixture, .accumulate = true}.add(weights,
                                                              weight.row_range(first, logits.cols)));
   });

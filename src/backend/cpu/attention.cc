@@ -140,6 +140,7 @@ class QueryBlock {
     PerQuery totals{};
     PerQuery corrections{};
 
+    fetch(op_.out, value_size_);
     keys_.for_tiles(part, parts, [&](const KeyTile& keys) {
       kernels_.softmax.fold_scores(score_tile(keys, queries, scores),
                                    {maxima.data(), totals.data(), corrections.data()}, weights);
@@ -168,6 +169,7 @@ class QueryBlock {
                 const Matrix& dv, const Matrix& sink_terms) {
     const Matrix q = gather(op_.q, op_.head_size);
     const Matrix dout = gather(op.dout, value_size_);
+    fetch(op_.out, value_size_);
     const Panels q_across = pack(q.transposed(), take_slot());
     const Panels q_down = pack(q, take_slot());
     const Panels dout_across = pack(dout.transposed(), take_slot());
@@ -191,6 +193,7 @@ class QueryBlock {
       sink_terms.floats(row)[head] = -std::exp(op_.sinks.floats()[head] - log_sums[i]) * deltas[i];
     }
 
+    if (share.queries) fetch(op.dq, op_.head_size);
     keys_.for_tiles(0, 1, [&](const KeyTile& keys) {
       if (!share.has_page_of(keys.first)) return;
       const ScoreTile tile = score_tile(keys, q_across, scores);
@@ -239,7 +242,16 @@ class QueryBlock {
     return zeros;
   }
 
+  // A head's rows are too short for the processor to fetch them ahead by itself.
+  void fetch(const Matrix& matrix, Index size) const {
+    for (Index i = 0; i < count_; ++i) {
+      const std::byte* row = query_row(matrix, size, i).data;
+      for (Index at = 0; at < float_bytes(matrix.type, size); at += 64) __builtin_prefetch(row + at, 0, 2);
+    }
+  }
+
   Matrix gather(const Matrix& from, Index size) {
+    fetch(from, size);
     const Matrix rows = Matrix::dense(take_slot(), from.type, count_, size);
     for (Index i = 0; i < count_; ++i) {
       std::memcpy(rows.at(i), query_row(from, size, i).data, float_bytes(from.type, size));

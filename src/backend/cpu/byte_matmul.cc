@@ -187,7 +187,7 @@ void ByteMatmulRunner::multiply_strip(const Job& job, std::span<const Panels> pa
     const Matrix& a = job.product.term_list[i].a;
     if (job.product.term_list[i].in_bytes) {
       kernels_.multiply(job.strips[i] + row / kernels_.strip_rows * strip_bytes(a), panels[i].data,
-                        group_count(a.cols), sums, std::exchange(started, true));
+                        group_count(a.cols), sums, std::exchange(started, true), out);
     } else {
       float_terms[count++] = {Words::rows_of(a.row_range(row, out.rows)), panels[i]};
     }

@@ -16,7 +16,7 @@ Index padded_cols(DType type, Index cols) {
 
 // One expert's share of a layer.
 struct Layer {
-  Layer(const ExpertLayer& all, Index experts, Index expert) : scale(all.scale) {
+  Layer(const ExpertLayer& all, Index experts, Index expert) : scale(all.scale), in_bytes(all.in_bytes) {
     const auto own = [&](const Parameter& stacked) {
       const Index rows = stacked.value.rows / experts;
       return stacked.row_range(expert * rows, rows);
@@ -33,6 +33,7 @@ struct Layer {
   Parameter a;
   Parameter b;
   float scale;
+  bool in_bytes;
 };
 
 // Some consecutive rows of one expert.
@@ -101,7 +102,7 @@ class Run {
       const Index cols = part.value.rows;
       Product& product =
           add({.out = y.col_range(first, cols), .bias = layer.bias.value.col_range(first, cols)});
-      product.add(x, part.value.transposed());
+      product.add(x, part.value.transposed(), layer.in_bytes);
       if (layer.a.value) product.add(u, layer.b.value.row_range(first, cols).transposed());
       first += cols;
     }
@@ -118,7 +119,7 @@ class Run {
     for (const Parameter& part : layer.parts) {
       const Matrix dpart = dy.col_range(first, part.value.rows);
       add_gradient(part, dpart, x);
-      dx_sum.add(dpart, part.value);
+      dx_sum.add(dpart, part.value, layer.in_bytes);
       first += dpart.cols;
     }
     if (layer.bias.trains()) crew_.backend.run(ColumnSums{dy, layer.bias.gradient});

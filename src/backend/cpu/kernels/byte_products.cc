@@ -228,14 +228,20 @@ HWY_INLINE void add_group(const StripGroup<Sums::kRows>& a, const PanelGroup& b,
 
 template <class Sums>
 void multiply(const std::byte* strip, const std::byte* panels, Index groups, const Matrix& sums,
-              bool add) {
+              bool add, const Matrix& out) {
   alignas(64) static constexpr float kZeros[Sums::kRows * kByteSumCols] = {};
   const auto* a = reinterpret_cast<const StripGroup<Sums::kRows>*>(strip);
   const auto* b = reinterpret_cast<const PanelGroup*>(panels);
+  const Index out_bytes = float_bytes(out.type, kPanelCols);
+  const Index out_stride = float_bytes(out.type, out.row_stride);
   float* const end = sums.floats() + sums.cols;
   for (float* tile = sums.floats(); tile < end; tile += kPanelCols) {
     const float* before = add ? tile : kZeros;
+    const std::byte* place = out.at(0, tile - sums.floats());
     for (Index group = 0; group < groups; ++group) {
+      for (Index at = 0; group < out.rows && at < out_bytes; at += kLineBytes) {
+        prefetch(place, group * out_stride + at);
+      }
       // The last panel asks for the next strip.
       if (end - tile <= kPanelCols) prefetch_ahead<sizeof *a>(a + group, groups * sizeof *a);
       add_group<Sums>(a[group], *b++, std::exchange(before, tile), tile);

@@ -7,14 +7,13 @@
 #endif
 
 #include <algorithm>
+#include <array>
 
 #include "backend/cpu/kernels/vectors-inl.h"
 #include "base/error.h"
 
 HWY_BEFORE_NAMESPACE();
 namespace graft::cpu::HWY_NAMESPACE {
-
-inline constexpr Index kLineBytes = 64;
 
 /// Asks for a block's lines one by one in the order of their addresses, ahead of their use. On Zen
 /// 4, weights then arrive twice as fast as when they are asked for in bursts, into the first cache.
@@ -27,7 +26,7 @@ class ReadAhead {
   /// Keeps pace with the use of `Bytes` more.
   template <Index Bytes>
   HWY_INLINE void advance() {
-#pragma GCC unroll 2
+#pragma GCC unroll 4
     for (Index done = 0; done < Bytes; done += kLineBytes) {
       prefetch(block_, run_ + at_);
       at_ += std::min(Bytes, kLineBytes);
@@ -70,6 +69,25 @@ HWY_INLINE Floats join_bf16(Floats first, Floats second) {
   return floats_of(hn::ShiftRight<16>(bits_of(first)) | bits_of(second));
 }
 
+/// Two whole vectors of words from two rows of bf16. Interleaving works within blocks of 128 bits,
+/// so the rows' halves of blocks are first put in the order that it undoes.
+HWY_INLINE void interleave_rows(const std::byte* first, const std::byte* second, std::byte* to) {
+  const hn::Repartition<std::uint16_t, FloatTag> halves;
+  const auto spread = [&](const std::byte* from) GRAFT_LAMBDA {
+    HWY_ALIGN static constexpr auto kOrder = [] {
+      std::array<std::int32_t, kLanes> order{};
+      for (int i = 0; i < kLanes; ++i) order[i] = i / 4 * 2 + i % 2 + (i & 2) * kLanes / 4;
+      return order;
+    }();
+    const auto order = hn::SetTableIndices(FloatTag(), kOrder.data());
+    return hn::BitCast(halves, hn::TableLookupLanes(load_bytes(FloatTag(), from), order));
+  };
+  const auto upper = spread(first);
+  const auto lower = spread(second);
+  store(hn::BitCast(FloatTag(), hn::InterleaveLower(halves, upper, lower)), f32_row(to), 0);
+  store(hn::BitCast(FloatTag(), hn::InterleaveUpper(halves, upper, lower)), f32_row(to), kLanes);
+}
+
 /// For a row-major `b`, whose rows already run along the panels.
 template <DType Compute, DType Stored>
 HWY_NOINLINE void pack_rows(const Matrix& b, const Panels& to) {
@@ -87,8 +105,20 @@ HWY_NOINLINE void pack_rows(const Matrix& b, const Panels& to) {
     const bool reads_ahead = row + kRowsAhead < b.rows;
     const bool has_second = row + 1 < b.rows;
     std::byte* out = to.data + word * width * kWordBytes;
+    Index done = 0;
+    if constexpr (Compute == DType::BF16 && Stored == Compute) {
+      constexpr Index kWidth = kPanelVectors * kLanes;
+      for (; has_second && width == kWidth && done + kWidth <= cols; done += kWidth) {
+        if (reads_ahead) ahead.advance<2 * storage_bytes(Stored, kWidth)>();
+        for (Index col = 0; col < kWidth; col += 2 * kLanes) {
+          interleave_rows(from + 2 * col, from + stride + 2 * col, out + col * kWordBytes);
+        }
+        from += storage_bytes(Stored, kWidth);
+        out += panel_bytes;
+      }
+    }
     Index within = 0;
-    for_vectors(cols, [&](Index col, auto extent) GRAFT_LAMBDA {
+    for_vectors(cols - done, [&](Index col, auto extent) GRAFT_LAMBDA {
       if (reads_ahead) ahead.advance<storage_bytes(Stored, kDepth * kLanes)>();
       Floats values = load({from, Stored}, col, extent);
       if constexpr (Compute == DType::BF16) {
