@@ -7,8 +7,9 @@ FILES ?=
 TARGETS ?=
 SECONDS = 600
 CTEST := ctest --output-on-failure --no-tests=error --timeout 900
+ARM_PYTEST := GRAFT_BUILD=build-arm/emulated $(REFERENCE)/python -m pytest --numprocesses auto
 
-.PHONY: build demo test sanitize race churn fuzz bench lint format clean configure-sanitize
+.PHONY: build demo test sanitize race churn arm fuzz bench lint format clean configure-sanitize
 .NOTPARALLEL:
 
 # A first build leaves the tests out, so that it needs none of their libraries.
@@ -53,6 +54,15 @@ race:
 	  tests/reference/test_publish.py tests/reference/test_peer_faults.py \
 	  -k "not real_model and not sharded"
 
+arm:
+	@scripts/setup build arm reference
+	@cmake --preset arm $(CMAKE_ARGS) >/dev/null
+	cmake --build build-arm --target graft base_test backend_test
+	$(CTEST) --test-dir build-arm --tests-regex '^(base|backend)$$'
+	$(ARM_PYTEST) tests/reference/test_parity.py -k "(qwen3_5 or qwen3_moe) and (probabilities or autocast) and not instruction"
+	QEMU_CPU=neoverse-n1 GRAFT_ISA=neon-dot $(ARM_PYTEST) tests/reference/test_int8_training.py -k rounding
+	QEMU_CPU=cortex-a53 build-arm/emulated/graft doctor
+
 churn: build
 	@scripts/setup reference
 	GRAFT_CHURN="1000 128 300" $(REFERENCE)/python -m pytest -s tests/reference/test_serve_churn.py
@@ -71,4 +81,4 @@ format:
 	PATH="$(REFERENCE):$$PATH" scripts/lint --fix
 
 clean:
-	rm -rf build build-sanitize build-race build-gpu .mypy_cache .pytest_cache .ruff_cache
+	rm -rf build build-sanitize build-race build-arm build-gpu .mypy_cache .pytest_cache .ruff_cache

@@ -1,13 +1,21 @@
 """One epoch of LoRA on BANKING77 (Casanueva et al., 2020), scored on every tenth row."""
 
+import contextlib
 import csv
 import sys
 from collections.abc import Sequence
 from pathlib import Path
 
-from harness import BENCH, NO_TRIMMING, Setup, measure, megabytes, peer_threads, report
+from harness import BENCH, NO_TRIMMING, Setup, measure, parse_lines, peer_threads, report
+from turns import PausedJob, paused_job
 
 SIDES = ("graft", "int8", "peer")
+PRECISIONS = {"graft": "auto", "int8": "int8"}
+LAYOUTS = ("grouped", "padding-free", "packed")
+# Length grouping sorts 50 steps at a time. Before them come those that warm up.
+TRIAL_STEPS = 50
+WARM_STEPS = 3
+STEPS_A_TURN = 5
 
 
 def split(setup: Setup, table: Path) -> tuple[Path, Path]:
@@ -20,29 +28,64 @@ def split(setup: Setup, table: Path) -> tuple[Path, Path]:
     return setup.write_rows("training", training), setup.write_rows("validation", rows[::10])
 
 
-def run(setup: Setup, table: Path, sides: Sequence[str]) -> None:
+class Peer:
+    def __init__(self, setup: Setup) -> None:
+        self.setup = setup
+        self.environment = NO_TRIMMING | peer_threads(setup.peak("f32")["threads"])
+
+    def command(self, action: str, data: Path, *flags: object) -> list[object]:
+        files = (self.setup.model, data, self.setup.work / "peer")
+        return [sys.executable, BENCH / "banking77_peer.py", action, *files, *flags]
+
+    def best_flags(self, training: Path, *, compiles: bool) -> tuple[str, ...]:
+        """Times the start of each way. Compiling is tried where every step has one shape."""
+        ways: list[tuple[str, ...]] = [("--layout", layout) for layout in LAYOUTS]
+        ways += [("--layout", "packed", "--compile")] if compiles else []
+        rates = {}
+        for way in ways:
+            command = self.command("train", training, *way, "--steps", WARM_STEPS + TRIAL_STEPS)
+            log = parse_lines(measure(command, self.environment).checked().output)
+            first, last = log[WARM_STEPS - 1], log[-1]
+            rates[way] = (last["tokens"] - first["tokens"]) / (last["at"] - first["at"])
+            report(f"trial of {' '.join(way)}", f"{rates[way]:,.0f} tokens/s")
+        return max(rates, key=lambda way: rates[way])
+
+    def score(self, validation: Path) -> float:
+        scored = measure(self.command("score", validation), self.environment)
+        return float(scored.last_json()["exact_match"])
+
+
+def graft_score(setup: Setup, adapter: Path, validation: Path) -> float:
+    flags = ("--adapter", adapter, "--exact-match", "--json")
+    return float(setup.graft("eval", setup.model, validation, *flags).last_json()["exact_match"])
+
+
+def run(setup: Setup, table: Path, sides: Sequence[str], *, compiles: bool) -> None:
+    """The sides take turns, and each one's time is the sum of its own, from command to exit."""
     training, validation = split(setup, table)
+    peer = Peer(setup)
+    best = peer.best_flags(training, compiles=compiles) if "peer" in sides else ()
+    jobs: dict[str, PausedJob] = {}
+    with contextlib.ExitStack() as stack:
+        for side in sides:
+            folder, output = setup.work / side, setup.work / f"{side}.out"
+            if side == "peer":
+                job = paused_job(peer.command("train", training, *best), peer.environment, output)
+            else:
+                command = [setup.build / "graft", "train", setup.model, training, "-o", folder]
+                command += ["--overwrite", "--lr", "5e-4", "--precision", PRECISIONS[side]]
+                (folder / "metrics.jsonl").unlink(missing_ok=True)
+                job = paused_job(command, {}, output, folder / "metrics.jsonl")
+            jobs[side] = stack.enter_context(job)
+            jobs[side].advance(STEPS_A_TURN)
+        while [side for side, paused in jobs.items() if paused.advance(STEPS_A_TURN)]:
+            pass
 
-    def show(side: str, seconds: float, peak_bytes: int, score: float) -> None:
-        report(
-            side, f"trained in {seconds:,.0f} s, {megabytes(peak_bytes)}, exact match {score:.1%}"
-        )
-
-    for side, precision in (("graft", "auto"), ("int8", "int8")):
-        if side not in sides:
-            continue
-        trained = setup.train("banking77", training, "--lr", 5e-4, "--precision", precision)
-        flags = ("--adapter", setup.work / "banking77", "--exact-match", "--json")
-        scores = setup.graft("eval", setup.model, validation, *flags)
-        show(
-            f"Graft, {precision}",
-            trained.seconds,
-            trained.peak_bytes,
-            scores.last_json()["exact_match"],
-        )
-    if "peer" in sides:
-        files = (setup.model, training, validation, setup.work / "banking77-peer")
-        environment = NO_TRIMMING | peer_threads(setup.peak("f32")["threads"])
-        peer = measure([sys.executable, BENCH / "banking77_peer.py", *files], environment)
-        result = peer.last_json()
-        show("peer", result["seconds"], peer.peak_bytes, result["exact_match"])
+    for side, ended in jobs.items():
+        own = side != "peer"
+        score = graft_score(setup, setup.work / side, validation) if own else peer.score(validation)
+        seconds = sum(ended.seconds)
+        text = f"{ended.lines()} steps in {seconds:,.0f} s, exact match {score:.1%}"
+        if own and "peer" in jobs:
+            text += f", {sum(jobs['peer'].seconds) / seconds:.2f} times as fast"
+        report(f"Graft, {PRECISIONS[side]}" if own else f"peer, {' '.join(best)}", text)

@@ -48,7 +48,8 @@ def compare(setup: Setup, args: argparse.Namespace) -> None:
     peer = [sys.executable, BENCH / "speed_peer.py", setup.model, data, "bf16", "--rows", ROWS]
     peer += ["--rank", RANK, "--device", args.peer_device]
     speeds = []
-    for label, more in [("peer", []), ("peer, torch.compile", ["--compile", args.compile_limit])]:
+    compiling = ["--compile", "--compile-limit", args.compile_limit]
+    for label, more in [("peer", []), ("peer, torch.compile", compiling)]:
         if more and args.compile_limit == 0:
             continue
         finished = measure([*peer, *more])

@@ -1,4 +1,4 @@
-"""Speed and memory of models with experts or the delta rule."""
+"""Speed and memory on random weights of other shapes: experts, the delta rule and a long row."""
 
 import dataclasses
 import json
@@ -7,10 +7,11 @@ import sys
 from functools import partial
 from typing import Any
 
+import gpu
 import quantized
 import random_gguf
 from harness import BENCH, Setup, measure, megabytes, report
-from speed import RANK, TOKENS, Comparison, Options, Workload
+from speed import RANK, TOKENS, Comparison, Options, Workload, flops_per_token
 
 ATTENTION = "q_proj,k_proj,v_proj,o_proj"
 COMMON = {
@@ -95,6 +96,11 @@ def experts(setup: Setup, options: Options) -> None:
 
 def hybrid(setup: Setup, options: Options) -> None:
     Comparison(with_model(setup, QWEN3_5), options, {}, Workload(hybrid_flops)).run()
+
+
+def long_row(setup: Setup, options: Options) -> None:
+    workload = Workload(partial(flops_per_token, tokens=2048), rows=1, tokens=2048)
+    Comparison(with_model(setup, gpu.SHAPES["qwen3-0.6b"]), options, {}, workload).run()
 
 
 def large_model(setup: Setup, shape: random_gguf.Shape = random_gguf.QWEN3_30B_A3B) -> None:

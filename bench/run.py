@@ -2,8 +2,9 @@
 
 speed        tokens/s and peak memory of a LoRA step, beside transformers + PEFT
 avx2         the same, with both sides held to AVX2
+long-row     the same, on one row of 2,048 tokens and Qwen3-0.6B's shape
 prefixes     a step whose 16 rows share 400 tokens, beside computing each row whole
-threads      a step on two threads, beside one
+threads      a step on two threads, beside one; on 64; and beside a busy neighbour
 gsm8k        validation loss after training in int8, beside floats; needs --jsonl
 memory       activation memory of a row of 5,120 tokens against one of 512
 large-data   peak memory when training from a text file of 1 GB
@@ -18,7 +19,7 @@ publish      from a training step to its first token, beside saving and restarti
 ranks        full tuning on 2 ranks of one thread, beside PyTorch's FSDP over gloo
 overlap      how long those ranks wait, over TCP, with and without polling and MemoryConfig's fields
 rank-memory  the fullest rank's memory, beside one process's and `graft plan`'s
-banking77    wall time and exact match on BANKING77, beside PEFT; needs --csv
+banking77    wall time and exact match on BANKING77, beside TRL; needs --csv
 """
 
 import argparse
@@ -42,6 +43,7 @@ import fabric
 PARTS = (
     "speed",
     "avx2",
+    "long-row",
     "prefixes",
     "threads",
     "gsm8k",
@@ -62,6 +64,7 @@ PARTS = (
 )
 # These write their own models, of random weights.
 SHAPES = {
+    "long-row": "Qwen3-0.6B's shape",
     "quantized": "Qwen3-0.6B's shape",
     "large-model": "Llama-3-8B's shape",
     "experts": "a Qwen3-MoE shape",
@@ -86,10 +89,13 @@ def parse_arguments() -> argparse.Namespace:
     add("--model", default=MODEL, help="a Llama's folder or hub name (%(default)s)")
     add("--keep", type=Path, metavar="DIR", help="keep the data and the results here")
 
-    add = parser.add_argument_group("speed, avx2, experts, hybrid, ranks and overlap").add_argument
+    add = parser.add_argument_group(
+        "speed, avx2, long-row, experts, hybrid, ranks and overlap"
+    ).add_argument
     add("--steps", type=positive, default=8, help="timed steps, after two that warm up (8)")
+    add("--turns", type=positive, default=8, help="then, steps in turn with the best peer (8)")
     add("--variants", nargs="*", choices=speed.VARIANTS, default=speed.VARIANTS, help="of the peer")
-    add("--step-limit", type=positive, default=60, help="seconds that a peer's step may take (60)")
+    add("--step-limit", type=positive, default=90, help="seconds that a peer's step may take (90)")
     add("--compile-limit", type=positive, default=1800, help="seconds for torch.compile (1800)")
 
     add = parser.add_argument_group("large-data").add_argument
@@ -122,7 +128,9 @@ def model_folder(name: str) -> Path:
 
 
 def run_part(part: str, setup: Setup, args: argparse.Namespace) -> None:
-    options = speed.Options(args.steps, args.variants, args.step_limit, args.compile_limit)
+    options = speed.Options(
+        args.steps, args.variants, args.step_limit, args.compile_limit, args.turns
+    )
     match part:
         case "speed":
             speed.Comparison(setup, options, {}).run()
@@ -130,6 +138,8 @@ def run_part(part: str, setup: Setup, args: argparse.Namespace) -> None:
             print("  This processor has no AVX2.")
         case "avx2":
             speed.Comparison(setup, options, speed.AVX2).run()
+        case "long-row":
+            mixtures.long_row(setup, options)
         case "prefixes":
             shortcuts.prefixes(setup)
         case "threads":
@@ -163,7 +173,7 @@ def run_part(part: str, setup: Setup, args: argparse.Namespace) -> None:
         case "rank-memory":
             sharding.memory(setup)
         case "banking77":
-            banking77.run(setup, args.csv, args.sides)
+            banking77.run(setup, args.csv, args.sides, compiles="compile" in args.variants)
 
 
 def main() -> None:

@@ -1,30 +1,43 @@
 """What doing less work, or cheaper work, gains over Graft's own plain step."""
 
+import contextlib
 import json
 import random
 import statistics
+import subprocess
+import sys
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 
 from harness import Setup, report
+from turns import paused_job
 
-ROUNDS = 2
-STEPS = 3
+TURNS = 8
+# One warms up, and one is cut short.
+STEPS = TURNS + 2
 
 
-def compare(setup: Setup, data: Path, sides: dict[str, tuple[object, ...]]) -> None:
-    """The two sides take turns. Each run's first step warms up."""
-    seconds: dict[str, list[float]] = {name: [] for name in sides}
-    losses = {}
-    for _ in range(ROUNDS):
-        for name, flags in sides.items():
-            setup.train("shortcuts", data, "--steps", STEPS, "--no-shuffle", *flags)
-            log = setup.metrics("shortcuts")
-            seconds[name] += [step["seconds"] for step in log[1:]]
-            losses[name] = log[0]["loss"]
-    medians = [statistics.median(times) for times in seconds.values()]
-    for name, median in zip(sides, medians, strict=True):
-        report(name, f"{median:.2f} s a step, first loss {losses[name]:.4f}")
-    report("speed-up", f"{medians[0] / medians[1]:.2f}")
+def compare(setup: Setup, data: Path, sides: Mapping[str, Sequence[object]]) -> None:
+    """The sides take a step each in turn, and are compared with the first."""
+    with contextlib.ExitStack() as stack:
+        jobs = {}
+        for index, (name, flags) in enumerate(sides.items()):
+            folder = setup.work / f"shortcut-{index}"
+            log = folder / "metrics.jsonl"
+            log.unlink(missing_ok=True)
+            command = [setup.build / "graft", "train", setup.model, data, "-o", folder]
+            arguments = [*command, "--overwrite", "--no-shuffle", *flags]
+            job = paused_job(arguments, {}, folder.with_suffix(".out"), log)
+            jobs[name] = stack.enter_context(job)
+            jobs[name].run(1)
+        for _ in range(TURNS):
+            for paused in jobs.values():
+                paused.take_turn()
+    base = next(iter(jobs.values())).seconds
+    for name, ended in jobs.items():
+        ratio = statistics.median(old / new for old, new in zip(base, ended.seconds, strict=True))
+        step = f"{statistics.median(ended.seconds):.2f} s a step"
+        report(name, f"{step}, speed {ratio:.2f}, first loss {ended.steps()[0]['loss']:.4f}")
 
 
 def prefixes(setup: Setup) -> None:
@@ -34,12 +47,21 @@ def prefixes(setup: Setup) -> None:
     answers = [generator.choices(ids, k=40) for _ in range(16 * STEPS)]
     rows = [{"input_ids": system + own, "labels": [-100] * 400 + own} for own in answers]
     sides = {"each row whole": ("--no-share-prefixes",), "shared prefix": ()}
-    compare(setup, setup.write_rows("prefixes", rows), {**sides})
+    compare(setup, setup.write_rows("prefixes", rows), sides)
 
 
 def threads(setup: Setup) -> None:
-    sides = {f"--threads {count}": ("--batch-size", 2, "--threads", count) for count in (1, 2)}
-    compare(setup, setup.random_rows(2 * STEPS, 512), {**sides})
+    sides = {
+        f"--threads {count}": ("--batch-size", 2, "--threads", count) for count in (1, 2, 8, 64)
+    }
+    data = setup.random_rows(2 * STEPS, 512)
+    compare(setup, data, sides)
+    report("beside a program that never rests", "")
+    with subprocess.Popen([sys.executable, "-c", "while True: pass"]) as neighbour:
+        try:
+            compare(setup, data, {name: sides[name] for name in ("--threads 1", "--threads 2")})
+        finally:
+            neighbour.kill()
 
 
 def int8_quality(setup: Setup, problems: Path) -> None:

@@ -1,11 +1,13 @@
 """Training speed and peak memory, beside transformers + PEFT on the same rows and cores."""
 
+import contextlib
 import math
 import signal
 import statistics
 import sys
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
+from pathlib import Path
 from typing import Any
 
 from harness import (
@@ -19,6 +21,7 @@ from harness import (
     peer_threads,
     report,
 )
+from turns import paused_job
 
 ROWS = 2
 TOKENS = 512
@@ -41,6 +44,7 @@ class Options:
     variants: Sequence[str]
     step_limit: int
     compile_limit: int
+    turns: int
 
 
 @dataclass(frozen=True)
@@ -59,27 +63,28 @@ class Way:
 
 @dataclass(frozen=True)
 class Result:
-    # Of the timed steps.
-    seconds: list[float]
+    # Tokens a second, of the timed steps.
+    rates: list[float]
     first_loss: float
     peak_bytes: int
 
     @classmethod
-    def of(cls, log: list[Any], peak_bytes: int) -> "Result":
-        return cls([step["seconds"] for step in log[WARM_STEPS:]], log[0]["loss"], peak_bytes)
+    def of(cls, log: list[Any], tokens: int, peak_bytes: int) -> "Result":
+        rates = [tokens / step["seconds"] for step in log[WARM_STEPS:]]
+        return cls(rates, log[0]["loss"], peak_bytes)
 
     def speed(self) -> float:
-        return ROWS * TOKENS / statistics.median(self.seconds)
+        return statistics.median(self.rates)
 
     def __str__(self) -> str:
-        slowest, fastest = (ROWS * TOKENS / pick(self.seconds) for pick in (max, min))
+        slowest, fastest = min(self.rates), max(self.rates)
         return (
             f"{self.speed():,.1f} tokens/s ({slowest:,.1f} to {fastest:,.1f}), "
             f"{megabytes(self.peak_bytes)}, first loss {self.first_loss:.4f}"
         )
 
 
-def flops_per_token(config: Any) -> float:
+def flops_per_token(config: Any, tokens: int = TOKENS) -> float:
     """The products that a LoRA step on a Llama needs. Work that is done twice counts once."""
     hidden, width = config["hidden_size"], config["intermediate_size"]
     head_size = config.get("head_dim") or hidden // config["num_attention_heads"]
@@ -90,7 +95,7 @@ def flops_per_token(config: Any) -> float:
     # forward and four backward, each over half of the row on average.
     frozen = 2 * sum(inputs * outputs for inputs, outputs in linears)
     lora = 3 * sum(RANK * (inputs + outputs) for inputs, outputs in linears)
-    attention = 6 * queries * TOKENS / 2
+    attention = 6 * queries * tokens / 2
     head = 2 * hidden * config["vocab_size"]
     return float(2 * (config["num_hidden_layers"] * (frozen + lora + attention) + head))
 
@@ -103,6 +108,22 @@ class Workload:
     targets: str = "all-linear"
     # The ways in which transformers can run the experts, if there are any.
     experts: Sequence[str | None] = (None,)
+    rows: int = ROWS
+    tokens: int = TOKENS
+
+
+@dataclass(frozen=True)
+class Side:
+    """A program to time, but for its data. Graft has a `folder`, and the peer prints its steps."""
+
+    label: str
+    program: Sequence[object]
+    flags: Sequence[object]
+    environment: Environment
+    folder: Path | None = None
+
+    def command(self, data: Path) -> list[object]:
+        return [*self.program, data, *self.flags]
 
 
 class Comparison:
@@ -113,80 +134,113 @@ class Comparison:
         self.workload = workload or Workload()
         self.options = options
         self.cap = cap
-        self.steps = WARM_STEPS + options.steps
-        self.data = setup.random_rows(ROWS * self.steps, TOKENS)
-        self.peak = setup.peak("f32", cap)
-        self.precision = "bf16" if self.peak["isa"] == "avx512-bf16" else "f32"
-        if self.precision == "bf16":
-            self.peak = setup.peak("bf16", cap)
+        self.tokens = self.workload.rows * self.workload.tokens
+        self.data = self.rows_for(WARM_STEPS + options.steps)
+        self.flops = self.workload.flops_per_token(setup.config())
+        self.machine = setup.peak("f32", cap)
+        self.precision = "bf16" if self.machine["bf16"] else "f32"
+
+    def rows_for(self, steps: int) -> Path:
+        return self.setup.random_rows(self.workload.rows * steps, self.workload.tokens)
 
     def run(self) -> None:
-        flops = self.workload.flops_per_token(self.setup.config())
-        report("step", f"{ROWS} x {TOKENS} tokens, {flops / 1e9:.3f} GFLOP a token")
-        cores = f"{self.peak['threads']} threads, {self.peak['isa']}, {self.precision}"
-        report("multiply-add peak", f"{self.peak['gflops']:,.0f} GFLOP/s ({cores})")
+        shape = f"{self.workload.rows} x {self.workload.tokens} tokens"
+        report("step", f"{shape}, {self.flops / 1e9:.3f} GFLOP a token")
+        report("processor", f"{self.machine['threads']} threads, {self.machine['isa']}")
+        precisions = [self.precision, *(["int8"] if self.machine["int8"] else [])]
+        ours = [self.graft(precision) for precision in precisions]
+        peaks = [self.setup.peak(precision, self.cap)["gflops"] for precision in precisions]
+        results = [self.time_graft(side, peak) for side, peak in zip(ours, peaks, strict=True)]
+        if peer := self.fastest_peer(results):
+            self.take_turns(peer, ours, peaks)
 
-        ours = self.graft("Graft", self.precision, self.peak["gflops"])
-        int8 = None
-        if self.peak["isa"] in ("avx512-vnni", "avx512-bf16"):
-            int8 = self.graft("Graft, int8", "int8", self.setup.peak("int8", self.cap)["gflops"])
-        self.compare_with_peers(ours, int8)
+    def graft(self, precision: str) -> Side:
+        folder = self.setup.work / f"speed-{precision}"
+        flags = ["-o", folder, "--overwrite", "--batch-size", self.workload.rows, "--rank", RANK]
+        flags += ["--no-shuffle", "--warmup", 0, "--threads", self.machine["threads"]]
+        flags += ["--targets", self.workload.targets, "--precision", precision]
+        program = [self.setup.build / "graft", "train", self.setup.model]
+        return Side(f"Graft, {precision}", program, flags, self.cap, folder)
 
-    def graft(self, label: str, precision: str, peak: float) -> Result:
-        flags = ("--batch-size", ROWS, "--rank", RANK, "--no-shuffle", "--warmup", 0)
-        own = ("--threads", self.peak["threads"], "--targets", self.workload.targets)
-        finished = self.setup.train(
-            "speed", self.data, *flags, *own, "--precision", precision, environment=self.cap
-        )
-        result = Result.of(self.setup.metrics("speed"), finished.peak_bytes)
-        report(label, str(result))
-        rate = result.speed() * self.workload.flops_per_token(self.setup.config()) / 1e9
-        report("share of the peak", f"{rate / peak:.1%} of {peak:,.0f}")
+    def peer(self, label: str, way: Way, malloc: Environment, *more: object) -> Side:
+        flags = ["--rows", self.workload.rows, "--rank", RANK, "--targets", self.workload.targets]
+        program = [sys.executable, BENCH / "speed_peer.py", self.setup.model]
+        environment = {**self.cap, **malloc, **peer_threads(self.machine["threads"])}
+        return Side(f"peer, {label}", program, [*flags, *way.arguments(), *more], environment)
+
+    def share(self, rates: Sequence[float], peak: float) -> str:
+        usual, best = (pick(rates) * self.flops / 1e9 / peak for pick in (statistics.median, max))
+        return f"{usual:.1%} of the peak of {peak:,.0f} G/s, and {best:.1%} at best"
+
+    def time_graft(self, side: Side, peak: float) -> Result:
+        finished = measure(side.command(self.data), side.environment).checked()
+        log = self.setup.metrics(str(side.folder))
+        result = Result.of(log, self.tokens, finished.peak_bytes)
+        report(side.label, str(result))
+        report("", self.share(result.rates, peak))
         return result
 
-    def compare_with_peers(self, ours: Result, int8: Result | None) -> None:
-        ways = [
-            Way(precision, experts)
-            for precision in ("f32", "bf16")
-            if precision in self.options.variants
-            for experts in self.workload.experts
-        ]
-        eager = {way: result for way in ways if (result := self.peer(str(way), way, NO_TRIMMING))}
-        best = max(eager, key=lambda way: eager[way].speed(), default=Way(self.precision))
-        peers = list(eager.values())
-        if "compile" in self.options.variants:
-            limit = ("--compile", self.options.compile_limit)
-            if compiled := self.peer(f"{best}, torch.compile", best, NO_TRIMMING, *limit):
-                peers.append(compiled)
-        others = [*peers, *filter(None, [int8])]
-        if any(not math.isclose(ours.first_loss, one.first_loss, rel_tol=0.02) for one in others):
-            raise SystemExit("The first losses differ, so the two sides did not do the same work.")
-
-        # A heap that is never trimmed may fragment, which must not count against the peer.
-        if eager and (plain := self.peer(f"{best}, default malloc", best, {})):
-            peers.append(plain)
-            least = min(peer.peak_bytes for peer in [plain, *eager.values()])
-            report("memory / leanest eager peer's", f"{ours.peak_bytes / least:.2f}")
-        if peers:
-            fastest = max(peer.speed() for peer in peers)
-            report("speed / fastest peer's", f"{ours.speed() / fastest:.2f}")
-            if int8:
-                report("the same in int8", f"{int8.speed() / fastest:.2f}")
-
-    def peer(self, label: str, way: Way, malloc: Environment, *flags: object) -> Result | None:
-        command = [sys.executable, BENCH / "speed_peer.py", self.setup.model, self.data]
-        settings = ["--rows", ROWS, "--rank", RANK, "--step-limit", self.options.step_limit]
-        settings += ["--targets", self.workload.targets, *way.arguments()]
-        environment = {**self.cap, **malloc, **peer_threads(self.peak["threads"])}
-        finished = measure([*command, *settings, *flags], environment)
+    def time_peer(self, side: Side) -> Result | None:
+        compiles = "--compile" in side.flags
+        limits = ["--step-limit", self.options.step_limit]
+        limits += ["--compile-limit", self.options.compile_limit]
+        finished = measure([*side.command(self.data), *limits], side.environment)
         log = parse_lines(finished.output)
         if finished.status == -signal.SIGALRM:
-            limit = self.options.compile_limit if flags and not log else self.options.step_limit
-            report(f"peer, {label}", f"cut short: step {len(log) + 1} took over {limit} s")
+            limit = self.options.compile_limit if compiles and not log else self.options.step_limit
+            report(side.label, f"cut short: step {len(log) + 1} took over {limit} s")
             return None
-        if flags and finished.status != 0:
-            report(f"peer, {label}", f"failed: {finished.errors.strip().splitlines()[-1]:.200}")
+        if compiles and finished.status != 0:
+            report(side.label, f"failed: {finished.errors.strip().splitlines()[-1]:.200}")
             return None
-        result = Result.of(log, finished.checked().peak_bytes)
-        report(f"peer, {label}", str(result))
+        result = Result.of(log, self.tokens, finished.checked().peak_bytes)
+        report(side.label, str(result))
         return result
+
+    def fastest_peer(self, ours: Sequence[Result]) -> Side | None:
+        tried: list[tuple[Way, Side, Result]] = []
+
+        def attempt(label: str, way: Way, malloc: Environment, *flags: object) -> None:
+            side = self.peer(label, way, malloc, *flags)
+            if result := self.time_peer(side):
+                tried.append((way, side, result))
+
+        for precision in ("f32", "bf16"):
+            for experts in self.workload.experts if precision in self.options.variants else ():
+                attempt(str(Way(precision, experts)), Way(precision, experts), NO_TRIMMING)
+        best = max(tried, key=lambda one: one[2].speed())[0] if tried else Way(self.precision)
+        if tried:
+            # A heap that is never trimmed may fragment, which must not count against the peer.
+            attempt(f"{best}, default malloc", best, {})
+            least = min(result.peak_bytes for _, _, result in tried)
+            report("memory / leanest eager peer's", f"{ours[0].peak_bytes / least:.2f}")
+        if "compile" in self.options.variants:
+            attempt(f"{best}, torch.compile", best, NO_TRIMMING, "--compile")
+        losses = [result.first_loss for result in (*ours, *(one[2] for one in tried))]
+        if any(not math.isclose(losses[0], loss, rel_tol=0.02) for loss in losses):
+            raise SystemExit("The first losses differ, so the two sides did not do the same work.")
+        return max(tried, key=lambda one: one[2].speed())[1] if tried else None
+
+    def take_turns(self, peer: Side, ours: Sequence[Side], peaks: Sequence[float]) -> None:
+        """The ratios come from here, since a shared host's speed drifts between whole runs."""
+        data = self.rows_for(WARM_STEPS + self.options.turns + 1)
+        with contextlib.ExitStack() as stack:
+            jobs = []
+            for index, side in enumerate([peer, *ours]):
+                log = side.folder / "metrics.jsonl" if side.folder else None
+                if log:
+                    log.unlink()
+                output = self.setup.work / f"turns-{index}.out"
+                job = paused_job(side.command(data), side.environment, output, log)
+                jobs.append(stack.enter_context(job))
+                jobs[-1].run(WARM_STEPS)
+            for _ in range(self.options.turns):
+                for paused in jobs:
+                    paused.take_turn()
+        theirs, *others = ([self.tokens / seconds for seconds in one.seconds] for one in jobs)
+        report(f"in turns: {peer.label}", f"{statistics.median(theirs):,.1f} tokens/s")
+        for side, rates, peak in zip(ours, others, peaks, strict=True):
+            ratio = statistics.median(own / other for own, other in zip(rates, theirs, strict=True))
+            speed = f"{statistics.median(rates):,.1f} tokens/s"
+            report(f"in turns: {side.label}", f"{speed}, {ratio:.2f} times the peer's")
+            report("", self.share(rates, peak))

@@ -21,7 +21,8 @@ def main() -> None:
     parser.add_argument("--rows", type=int, required=True, help="rows a step")
     parser.add_argument("--rank", type=int, required=True)
     parser.add_argument("--step-limit", type=int, default=0, help="seconds, then SIGALRM")
-    parser.add_argument("--compile", type=int, metavar="LIMIT", help="the first step's own limit")
+    parser.add_argument("--compile", action="store_true")
+    parser.add_argument("--compile-limit", type=int, default=0, help="for the step that compiles")
     parser.add_argument("--targets", default="all-linear", help="as Graft names them")
     parser.add_argument("--experts", help="transformers' experts_implementation")
     parser.add_argument("--device", default="cpu")
@@ -49,7 +50,7 @@ def main() -> None:
     rows = [json.loads(line)["input_ids"] for line in args.data.read_text().splitlines()]
     for step, ids in enumerate(torch.tensor(rows, device=args.device).split(args.rows)):
         # With no handler, the alarm ends the process even in the middle of a kernel.
-        signal.alarm(args.compile if args.compile and step == 0 else args.step_limit)
+        signal.alarm(args.compile_limit if args.compile and step == 0 else args.step_limit)
         started = time.perf_counter()
         with torch.autocast(args.device, dtype=torch.bfloat16, enabled=bf16):
             loss = forward(input_ids=ids, labels=ids, use_cache=False).loss

@@ -29,21 +29,29 @@ class PausedJob:
 
     def signal(self, number: int) -> None:
         for pid in family_of(self.process.pid):
-            os.kill(pid, number)
+            with contextlib.suppress(ProcessLookupError):
+                os.kill(pid, number)
 
     def lines(self) -> int:
         return self.log.read_bytes().count(b"\n") if self.log.exists() else 0
 
-    def run(self, steps: int) -> float:
+    def run(self, steps: int, *, may_end: bool = False) -> float:
         wanted = self.lines() + steps
         started = time.perf_counter()
         self.signal(signal.SIGCONT)
-        while self.lines() < wanted:
-            if self.process.poll() is not None:
-                raise SystemExit(f"A benchmark's program ended early:\n{self.errors.read_text()}")
+        while self.lines() < wanted and self.process.poll() is None:
             time.sleep(0.01)
-        self.signal(signal.SIGSTOP)
+        if self.process.poll() is None:
+            self.signal(signal.SIGSTOP)
+        elif self.process.returncode != 0 or not may_end:
+            raise SystemExit(f"A benchmark's program ended early:\n{self.errors.read_text()}")
         return time.perf_counter() - started
+
+    def advance(self, steps: int) -> bool:
+        """A turn of a job that runs to its end. Says whether more is left."""
+        if self.process.poll() is None:
+            self.seconds.append(self.run(steps, may_end=True))
+        return self.process.poll() is None
 
     def take_turn(self) -> None:
         self.seconds.append(self.run(1))

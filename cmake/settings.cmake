@@ -25,6 +25,10 @@ if(CMAKE_CXX_COMPILER_ID STREQUAL "GNU" AND GRAFT_UNITY)
   # It takes a joined source for a header.
   add_compile_options($<$<COMPILE_LANGUAGE:CXX>:-Wno-subobject-linkage>)
 endif()
+if(CMAKE_CXX_COMPILER_ID STREQUAL "GNU" AND CMAKE_SYSTEM_PROCESSOR STREQUAL "aarch64")
+  # Notes on how GCC 9 passed arguments.
+  add_compile_options(-Wno-psabi)
+endif()
 if(GRAFT_WERROR)
   add_compile_options(-Werror)
 endif()

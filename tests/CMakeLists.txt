@@ -43,6 +43,14 @@ endforeach()
 # The decoder's tests generate with the real cache.
 target_link_libraries(model_test PRIVATE graft_infer)
 
+# The reference tests start the program by its path.
+if(CMAKE_CROSSCOMPILING_EMULATOR)
+  list(JOIN CMAKE_CROSSCOMPILING_EMULATOR "' '" emulator)
+  file(GENERATE OUTPUT ${PROJECT_BINARY_DIR}/emulated/graft
+    CONTENT "#!/bin/sh\nexec '${emulator}' '$<TARGET_FILE:graft>' \"$@\"\n"
+    FILE_PERMISSIONS OWNER_READ OWNER_WRITE OWNER_EXECUTE)
+endif()
+
 if(GRAFT_HAS_CUDA)
   add_subdirectory(emulation)
   target_compile_definitions(backend_test PRIVATE GRAFT_HAS_CUDA)

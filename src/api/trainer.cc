@@ -351,7 +351,8 @@ class Trainer::State {
         precision() == Precision::Int8 ? "int8 and " : "",
         backend_->compute_type() == DType::BF16 ? "bf16" : "f32", backend_->description()));
     if (precision() == Precision::Int8 && !multiplies_bytes(best_isa())) {
-      reporter_.warning("--precision int8 gains little or nothing without VNNI or Arm's dot products");
+      reporter_.warning(
+          "--precision int8 gains little or nothing without VNNI or Arm's dot products");
     }
     announce_ranks(world_, options_, layout_, loop_->training_rows(), reporter_);
     reporter_.notice(fmt::format(

@@ -1,6 +1,7 @@
 """`--precision int8` in training, beside PyTorch with the same rounding."""
 
 import json
+import os
 
 import pytest
 import sharded_runs as sharded
@@ -11,7 +12,7 @@ from torch.nn import functional
 
 INT8 = ("--precision", "int8")
 # Without BF16 instructions, all else is f32.
-NO_BF16 = {"GRAFT_ISA": "avx512-vnni"}
+NO_BF16 = {"GRAFT_ISA": os.environ.get("GRAFT_ISA", "avx512-vnni")}
 
 
 def rounded(x):
@@ -86,6 +87,12 @@ def test_threads_and_recomputing_change_no_bit(lora_job):
         job.train("one", *flags, "--threads", 1, "--checkpointing", "off"),
         job.train("three", *flags, "--threads", 3, "--checkpointing", "on"),
     )
+
+
+def test_routed_experts_are_in_bytes(lora_job):
+    profile = lora_job("qwen3_moe").run("run", *INT8, "--steps", 1, "--profile").stdout
+    assert "experts, int8" in profile
+    assert "experts backward, int8" in profile
 
 
 def test_over_ranks(lora_job):

@@ -144,8 +144,7 @@ class QueryBlock {
     keys_.for_tiles(part, parts, [&](const KeyTile& keys) {
       kernels_.softmax.fold_scores(score_tile(keys, queries, scores),
                                    {maxima.data(), totals.data(), corrections.data()}, weights);
-      multiply(by_query(weights),
-               pack(head_rows(op_.v, value_size_, keys), packed_values),
+      multiply(by_query(weights), pack(head_rows(op_.v, value_size_, keys), packed_values),
                {.out = sums, .addend = sums, .addend_scales = corrections.data()});
     });
 
@@ -246,7 +245,8 @@ class QueryBlock {
   void fetch(const Matrix& matrix, Index size) const {
     for (Index i = 0; i < count_; ++i) {
       const std::byte* row = query_row(matrix, size, i).data;
-      for (Index at = 0; at < float_bytes(matrix.type, size); at += 64) __builtin_prefetch(row + at, 0, 2);
+      for (Index at = 0; at < float_bytes(matrix.type, size); at += 64)
+        __builtin_prefetch(row + at, 0, 2);
     }
   }
 
@@ -427,10 +427,11 @@ void AttentionRunner::run(const AttentionBackward& op) {
     for (Index key = 0; keys && key < sums.rows; ++key) {
       if (share.has_page_of(key)) std::memset(sums.floats(key), 0, width * sizeof(float));
     }
-    for (Index block = within % parts + (keys ? 0 : way * parts); block < block_count(forward, span);
-         block += keys ? parts : ways * parts) {
+    for (Index block = within % parts + (keys ? 0 : way * parts);
+         block < block_count(forward, span); block += keys ? parts : ways * parts) {
       QueryBlock(workers_.kernels, forward, span, within / parts, block, workers_.own(worker))
-          .backward(op, share, sums.col_range(0, size), sums.col_range(size, value_size), sink_terms);
+          .backward(op, share, sums.col_range(0, size), sums.col_range(size, value_size),
+                    sink_terms);
     }
   });
 

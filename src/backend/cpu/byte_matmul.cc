@@ -80,7 +80,8 @@ void ByteMatmulRunner::run() {
   workers_.reserve_own(kSlabBytes + most_bytes);
   std::ranges::fill(held_, HeldBlock{});
   workers_.pool.run(
-      tasks, [this](Index task, int worker) { run_task(task, worker); }, ThreadPool::Order::Meeting);
+      tasks, [this](Index task, int worker) { run_task(task, worker); },
+      ThreadPool::Order::Meeting);
 }
 
 void ByteMatmulRunner::round_rows() {
@@ -171,15 +172,17 @@ void ByteMatmulRunner::run_task(Index task, int worker) {
   const Index end = std::min((chunk + 1) * kTaskRows, product.out.rows);
   for (Index row = chunk * kTaskRows; row < end; row += kernels_.strip_rows) {
     const Matrix out = product.out.block(row, std::min(kernels_.strip_rows, end - row), col, cols);
-    multiply_strip(job, panels, row, floats,
-                   {.out = out, .alpha = product.alpha, .bias = product.bias.col_range(col, cols).floats()});
+    multiply_strip(
+        job, panels, row, floats,
+        {.out = out, .alpha = product.alpha, .bias = product.bias.col_range(col, cols).floats()});
   }
 }
 
 void ByteMatmulRunner::multiply_strip(const Job& job, std::span<const Panels> panels, Index row,
                                       std::byte* memory, Epilogue epilogue) const {
   const Matrix& out = epilogue.out;
-  const Matrix sums = Matrix::dense(memory, DType::F32, out.rows, kByteSumCols).col_range(0, out.cols);
+  const Matrix sums =
+      Matrix::dense(memory, DType::F32, out.rows, kByteSumCols).col_range(0, out.cols);
   std::array<PackedTerm, Product::kMaxTerms> float_terms;
   std::size_t count = 0;
   bool started = false;

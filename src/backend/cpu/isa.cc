@@ -19,8 +19,9 @@
 namespace graft {
 namespace {
 
-constexpr std::array<std::string_view, 8> kNames = {
-    "portable", "avx2", "avx2-vnni", "avx512", "avx512-vnni", "avx512-bf16", "neon-dot", "neon-bf16"};
+constexpr std::array<std::string_view, 8> kNames = {"portable", "avx2",        "avx2-vnni",
+                                                    "avx512",   "avx512-vnni", "avx512-bf16",
+                                                    "neon-dot", "neon-bf16"};
 
 #if defined(__x86_64__)
 constexpr Isa kLastCap = Isa::Avx512Bf16;

@@ -55,8 +55,7 @@ void scatter(const Matrix& sums, const Product& product, const Matrix& out) {
 
 }  // namespace
 
-MatmulRunner::MatmulRunner(Workers& workers)
-    : workers_(workers), held_(workers.pool.size()) {
+MatmulRunner::MatmulRunner(Workers& workers) : workers_(workers), held_(workers.pool.size()) {
   constexpr std::size_t kUsualProducts = 16;
   plans_.reserve(kUsualProducts);
 }
@@ -149,8 +148,9 @@ void MatmulRunner::run(const Matmul& op) {
     }
     std::ranges::fill(held_, PackedBlock{});
     // Weights that are used once arrive soonest in the order of their addresses.
-    workers_.pool.run(tasks, [&](Index task, int worker) { run_task(round, task, worker); },
-                      plans_[0].chunks > 1 ? ThreadPool::Order::Meeting : ThreadPool::Order::Rising);
+    workers_.pool.run(
+        tasks, [&](Index task, int worker) { run_task(round, task, worker); },
+        plans_[0].chunks > 1 ? ThreadPool::Order::Meeting : ThreadPool::Order::Rising);
     ++round;
     std::erase_if(plans_, [round](const Plan& plan) { return plan.rounds() == round; });
   }

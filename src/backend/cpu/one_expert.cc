@@ -16,7 +16,8 @@ Index padded_cols(DType type, Index cols) {
 
 // One expert's share of a layer.
 struct Layer {
-  Layer(const ExpertLayer& all, Index experts, Index expert) : scale(all.scale), in_bytes(all.in_bytes) {
+  Layer(const ExpertLayer& all, Index experts, Index expert)
+      : scale(all.scale), in_bytes(all.in_bytes) {
     const auto own = [&](const Parameter& stacked) {
       const Index rows = stacked.value.rows / experts;
       return stacked.row_range(expert * rows, rows);

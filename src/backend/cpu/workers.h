@@ -71,7 +71,8 @@ class Workers {
   Index block_cols(Index cols, Index column_bytes, Index all_cols, Index blocks) const {
     constexpr Index kLeastCols = 64;
     const Index panel = kernels.product.widest_panel;
-    const Index wanted = std::min(block_bytes_ / column_bytes, ceil_div(all_cols, blocks) + panel - 1);
+    const Index wanted =
+        std::min(block_bytes_ / column_bytes, ceil_div(all_cols, blocks) + panel - 1);
     const Index most = std::clamp(wanted / panel * panel, kLeastCols, kMostBlockCols);
     return round_up(ceil_div(cols, ceil_div(cols, most)), panel);
   }

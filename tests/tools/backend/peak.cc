@@ -21,6 +21,7 @@ int main(int count, char** values) {
   const int threads = arguments.size() > 1 ? std::stoi(arguments[1]) : usable_cores();
   const double peak =
       measure_peak(type == "bf16" ? DType::BF16 : DType::F32, type == "int8", threads);
-  fmt::print("{{\"isa\": \"{}\", \"threads\": {}, \"gflops\": {:.1f}}}\n", isa_name(best_isa()),
-             threads, peak / 1e9);
+  const Isa isa = best_isa();
+  fmt::print(R"({{"isa": "{}", "bf16": {}, "int8": {}, "threads": {}, "gflops": {:.1f}}}{})",
+             isa_name(isa), multiplies_bf16(isa), multiplies_bytes(isa), threads, peak / 1e9, '\n');
 }

@@ -4,6 +4,7 @@
 #include <cmath>
 
 #include "backend/cpu/cpu_backend.h"
+#include "backend/expert_cases.h"
 #include "backend/trial.h"
 
 namespace graft::testing {
@@ -95,8 +96,12 @@ void expect_products(DType compute, const std::vector<Product>& products, double
 }
 
 TEST_P(BackendTest, ByteProductsOfEveryShapeAndLayout) {
-  for (const auto& [m, n, k] :
-       {std::array<Index, 3>{1, 1, 1}, {7, 17, 63}, {48, 64, 64}, {101, 70, 131}, {5, 131, 1091}}) {
+  for (const auto& [m, n, k] : {std::array<Index, 3>{1, 1, 1},
+                                {7, 17, 63},
+                                {48, 64, 64},
+                                {101, 70, 131},
+                                {5, 131, 1091},
+                                {13, 1100, 200}}) {
     for (const DType type : {DType::F32, DType::F16, DType::BF16}) {
       for (const bool by_columns : {false, true}) {
         SCOPED_TRACE(fmt::format("{} x {} x {}, {}, {}", m, n, k, dtype_name(type), by_columns));
@@ -163,6 +168,47 @@ TEST_P(BackendTest, ByteProductsKeepWhatIsNotFinite) {
       }
     }
   }
+}
+
+// One expert, which every token takes, is its layers' products with the gate between them.
+TEST_P(BackendTest, ExpertsMultiplyInBytes) {
+  constexpr Index kTokens = 29;
+  constexpr Index kHidden = 70;
+  constexpr Index kWidth = 90;
+  Trial trial(compute());
+  const auto like = [&](Index cols) { return trial.blank(compute(), kTokens, cols); };
+  const Route route = make_route(trial, {.experts = 1, .chosen = 1}, kTokens);
+  const Dispatch dispatch = make_dispatch(trial, route);
+  trial.run(route);
+  trial.run(dispatch);
+  const Parameter gate_up{trial.random(DType::BF16, 2 * kWidth, kHidden)};
+  const Parameter down{trial.random(DType::BF16, kHidden, kWidth)};
+  const ExpertsBackward op{{.x = trial.random(compute(), kTokens, kHidden),
+                            .rows = dispatch.rows,
+                            .gate_up = {.parts = {&gate_up, 1}, .in_bytes = true},
+                            .down = {.parts = {&down, 1}, .in_bytes = true},
+                            .wide = like(2 * kWidth),
+                            .out = like(kHidden)},
+                           trial.random(compute(), kTokens, kHidden),
+                           like(kHidden)};
+  const auto backend = make_cpu_backend(compute(), best_isa(), 2);
+  backend->run(op.forward);
+  backend->run(op);
+
+  const auto times = [&](const Matrix& a, const Matrix& b) {
+    const Product product = Product{.out = like(b.cols)}.add(a, b, true);
+    backend->run(Matmul{{&product, 1}});
+    return product.out;
+  };
+  const Matrix wide = times(op.forward.x, gate_up.value.transposed());
+  const Activation gate{op.forward.gate.function, wide.col_range(0, kWidth),
+                        wide.col_range(kWidth, kWidth), like(kWidth)};
+  backend->run(gate);
+  EXPECT_EQ(values_of(op.forward.out), values_of(times(gate.y, down.value.transposed())));
+  const Matrix dwide = like(2 * kWidth);
+  backend->run(ActivationBackward{gate.function, gate.x, gate.up, times(op.dy, down.value),
+                                  dwide.col_range(0, kWidth), dwide.col_range(kWidth, kWidth)});
+  EXPECT_EQ(values_of(op.drows), values_of(times(dwide, gate_up.value)));
 }
 
 }  // namespace

@@ -101,8 +101,8 @@ class Largest {
   }
 
  private:
-  using Tag =
-      hn::Repartition<std::conditional_t<Compute == DType::F32, std::int32_t, std::int16_t>, IntTag>;
+  using Tag = hn::Repartition<std::conditional_t<Compute == DType::F32, std::int32_t, std::int16_t>,
+                              IntTag>;
 
   hn::Vec<Tag> bits_;
 };
@@ -117,7 +117,8 @@ HWY_INLINE Ints round_four(Row from, Index at, Index step, Floats factor) {
   Bits four = hn::Set(BitsTag(), -(kAbove + (kAbove << 8)));
   unrolled<kWordBytes, 1>([&](auto i) GRAFT_LAMBDA {
     Floats values = load(from, at + (Compute == DType::F32 ? i : i / 2) * step);
-    if constexpr (Compute == DType::BF16) values = i % 2 == 0 ? low_bf16(values) : high_bf16(values);
+    if constexpr (Compute == DType::BF16)
+      values = i % 2 == 0 ? low_bf16(values) : high_bf16(values);
     four += hn::ShiftLeft<8 * i>(bits_of(values * factor + splat(kShifter)));
   });
   return hn::BitCast(IntTag(), Offset == 0 ? four ^ hn::Set(BitsTag(), 0x80808080) : four);
@@ -126,9 +127,8 @@ HWY_INLINE Ints round_four(Row from, Index at, Index step, Floats factor) {
 template <class Sums, DType Compute>
 HWY_INLINE void round_group(Row from, StripGroup<Sums::kRows>& to, Index row) {
   Largest<Compute> seen;
-  unrolled<word_count(Compute, kGroup), kLanes>([&](int at) GRAFT_LAMBDA {
-    seen.add(load(from, at));
-  });
+  unrolled<word_count(Compute, kGroup), kLanes>([&](int at)
+                                                    GRAFT_LAMBDA { seen.add(load(from, at)); });
   const auto largest =
       std::bit_cast<float>(hn::GetLane(hn::MaxOfLanes(IntTag(), seen.of_each_word())));
   to.scales[row] = largest * (1.0F / 127);
@@ -175,7 +175,8 @@ HWY_INLINE void round_columns(Row from, float scale, PanelGroup& to, Index col) 
     const Ints codes =
         round_four<Compute, 0>(from, word * kPanelCols + col, kGroupWords * kPanelCols, factor);
     hn::StoreU(codes, IntTag(), to.codes[word] + col);
-    if constexpr (Sums::kOffset != 0) total = Sums::add(total, hn::Set(IntTag(), 0x01010101), codes);
+    if constexpr (Sums::kOffset != 0)
+      total = Sums::add(total, hn::Set(IntTag(), 0x01010101), codes);
   }
   hn::StoreU(total * hn::Set(IntTag(), -Sums::kOffset), IntTag(), to.starts + col);
 }
@@ -200,25 +201,24 @@ HWY_INLINE void for_tile(const Body& body) {
 // The micro-kernel. The integer sums take the registers, and the float sums stay in the first
 // cache, whose ports are otherwise idle.
 template <class Sums>
-HWY_INLINE void add_group(const StripGroup<Sums::kRows>& a, const PanelGroup& b, const float* before,
-                          float* sums) {
+HWY_INLINE void add_group(const StripGroup<Sums::kRows>& a, const PanelGroup& b,
+                          const float* before, float* sums) {
   Ints dots[Sums::kRows][kPanelVectors];
   for_tile<Sums>([&](int r, int v)
                      GRAFT_LAMBDA { dots[r][v] = hn::LoadU(IntTag(), b.starts + v * kLanes); });
 #pragma GCC unroll 1
   for (int word = 0; word < kGroupWords; ++word) {
     Ints weights[kPanelVectors];
-    unrolled<kPanelVectors, 1>([&](int v) GRAFT_LAMBDA {
-      weights[v] = hn::LoadU(IntTag(), b.codes[word] + v * kLanes);
-    });
+    unrolled<kPanelVectors, 1>(
+        [&](int v) GRAFT_LAMBDA { weights[v] = hn::LoadU(IntTag(), b.codes[word] + v * kLanes); });
     for_tile<Sums>([&](int r, int v) GRAFT_LAMBDA {
       const Ints codes = hn::BitCast(IntTag(), load_one(a.codes[r] + word));
       dots[r][v] = Sums::add(dots[r][v], codes, weights[v]);
     });
   }
   Floats scales[kPanelVectors];
-  unrolled<kPanelVectors, 1>(
-      [&](int v) GRAFT_LAMBDA { scales[v] = load(f32_row(b.scales), v * kLanes); });
+  unrolled<kPanelVectors, 1>([&](int v)
+                                 GRAFT_LAMBDA { scales[v] = load(f32_row(b.scales), v * kLanes); });
   for_tile<Sums>([&](int r, int v) GRAFT_LAMBDA {
     const Index at = r * kByteSumCols + v * kLanes;
     const Floats dot = hn::ConvertTo(FloatTag(), dots[r][v]) * scales[v];

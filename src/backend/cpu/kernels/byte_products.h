@@ -23,8 +23,8 @@ struct ByteKernels {
   void (*round_panel)(const std::byte* floats, Index groups, float factor, std::byte* panel);
   /// Writes strip * panels to `sums`, or adds it. `sums` has room for a whole strip and whole
   /// panels, in rows of kByteSumCols. Meanwhile `out`, of the same shape, is fetched for writing.
-  void (*multiply)(const std::byte* strip, const std::byte* panels, Index groups, const Matrix& sums,
-                   bool add, const Matrix& out);
+  void (*multiply)(const std::byte* strip, const std::byte* panels, Index groups,
+                   const Matrix& sums, bool add, const Matrix& out);
   /// As ProductKernels::spin.
   double (*spin)(Index rounds);
 };

@@ -1,5 +1,5 @@
-// The multiply-adds that Highway has no target for. They are assembly, so that one build of a kernel
-// serves processors with and without them. Included once per instruction set.
+// The multiply-adds that Highway has no target for. They are assembly, so that one build of a
+// kernel serves processors with and without them. Included once per instruction set.
 #if defined(GRAFT_INSTRUCTIONS_INL_H) == defined(HWY_TARGET_TOGGLE)
 #ifdef GRAFT_INSTRUCTIONS_INL_H
 #undef GRAFT_INSTRUCTIONS_INL_H
@@ -16,13 +16,8 @@
 #define GRAFT_BYTE_DOTS (HWY_TARGET == HWY_AVX2 || HWY_TARGET == HWY_AVX3 || GRAFT_NEON)
 #define GRAFT_BF16_DOTS (HWY_TARGET == HWY_AVX3 || GRAFT_NEON)
 
-// GNU's assembler keeps a directive for the rest of the file, so there it may only add.
-#undef GRAFT_ARM_ALLOW
-#if HWY_COMPILER_CLANG
-#define GRAFT_ARM_ALLOW(extension) ".arch armv8.6-a\n"
-#else
-#define GRAFT_ARM_ALLOW(extension) ".arch_extension " extension "\n"
-#endif
+// GNU's assembler keeps this for the rest of the file, so it covers what the compiler may emit too.
+#define GRAFT_ARM_EXTENDED ".arch armv8.6-a+crypto+sve2\n"
 
 HWY_BEFORE_NAMESPACE();
 namespace graft::cpu::HWY_NAMESPACE {
@@ -57,7 +52,7 @@ HWY_INLINE Floats add_f32_products(Floats sum, Floats one, Floats each) {
 /// Needs `multiplies_bf16`. It takes subnormal numbers for zero.
 HWY_INLINE Floats add_bf16_dots(Floats sum, Floats one, Floats each) {
 #if GRAFT_NEON
-  asm(GRAFT_ARM_ALLOW("bf16") "bfdot %0.4s, %2.8h, %1.2h[0]"
+  asm(GRAFT_ARM_EXTENDED "bfdot %0.4s, %2.8h, %1.2h[0]"
       : "+w"(sum.raw)
       : "w"(one.raw), "w"(each.raw));
 #else
@@ -69,7 +64,7 @@ HWY_INLINE Floats add_bf16_dots(Floats sum, Floats one, Floats each) {
 /// Both vectors' values as bf16, rounded to nearest even. Needs `multiplies_bf16`.
 HWY_INLINE Floats narrow_to_bf16(Floats first, Floats second) {
 #if GRAFT_NEON
-  asm(GRAFT_ARM_ALLOW("bf16") "bfcvtn %0.4h, %0.4s\nbfcvtn2 %0.8h, %1.4s"
+  asm(GRAFT_ARM_EXTENDED "bfcvtn %0.4h, %0.4s\nbfcvtn2 %0.8h, %1.4s"
       : "+&w"(first.raw)
       : "w"(second.raw));
 #else
@@ -88,7 +83,7 @@ inline constexpr int kFirstFactorOffset = GRAFT_NEON ? 0 : 128;
 HWY_INLINE hn::Vec<IntTag> add_byte_dots(hn::Vec<IntTag> sum, hn::Vec<IntTag> first,
                                          hn::Vec<IntTag> second) {
 #if GRAFT_NEON
-  asm(GRAFT_ARM_ALLOW("dotprod") "sdot %0.4s, %2.16b, %1.4b[0]"
+  asm(GRAFT_ARM_EXTENDED "sdot %0.4s, %2.16b, %1.4b[0]"
       : "+w"(sum.raw)
       : "w"(first.raw), "w"(second.raw));
 #elif HWY_TARGET == HWY_AVX2

@@ -114,7 +114,8 @@ class Tile {
       const float* scales = epilogue.addend_scales;
       if (scales != nullptr) {
         for_each([&](int r, int v, Floats& sum) GRAFT_LAMBDA {
-          sum = hn::MulAdd(splat(scales[row + r]), load(f32_row(addend + r * stride), v * kLanes), sum);
+          sum = hn::MulAdd(splat(scales[row + r]), load(f32_row(addend + r * stride), v * kLanes),
+                           sum);
         });
       } else {
         for_each([&](int r, int v, Floats& sum)

@@ -65,8 +65,8 @@ HWY_INLINE Floats pair_down(Bits first, Bits second) {
 // The values of both, one after the other.
 HWY_INLINE Floats pair_across(Bits first, Bits second) {
   const hn::Repartition<std::uint16_t, FloatTag> halves;
-  return hn::BitCast(FloatTag(),
-                     hn::ConcatOdd(halves, hn::BitCast(halves, second), hn::BitCast(halves, first)));
+  return hn::BitCast(
+      FloatTag(), hn::ConcatOdd(halves, hn::BitCast(halves, second), hn::BitCast(halves, first)));
 }
 
 template <DType Compute, bool Masked>
@@ -173,7 +173,8 @@ HWY_NOINLINE void bf16_gradient(const ScoreTile& tile, const ScoreGradient op) {
       dscores[0] = nearest(first.dscores);
       dscores[1] = nearest(second.dscores);
       const Index word = (key * kQueryBlock + query) / 2;
-      store(pair_across(nearest(first.weights), nearest(second.weights)), f32_row(op.weights), word);
+      store(pair_across(nearest(first.weights), nearest(second.weights)), f32_row(op.weights),
+            word);
       store(pair_across(dscores[0], dscores[1]), f32_row(op.dscores), word);
     };
     for (Index key = 0; key < keys; key += 2) {
@@ -274,7 +275,9 @@ HWY_AFTER_NAMESPACE();
 #if HWY_ONCE
 namespace graft::cpu {
 
-SoftmaxKernels softmax_kernels(Isa isa, DType compute) { return GRAFT_BUILD_FOR(isa, make_softmax_kernels)(compute); }
+SoftmaxKernels softmax_kernels(Isa isa, DType compute) {
+  return GRAFT_BUILD_FOR(isa, make_softmax_kernels)(compute);
+}
 
 }  // namespace graft::cpu
 #endif
