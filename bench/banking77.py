@@ -12,8 +12,6 @@ from turns import PausedJob, paused_job
 SIDES = ("graft", "int8", "peer")
 PRECISIONS = {"graft": "auto", "int8": "int8"}
 LAYOUTS = ("grouped", "padding-free", "packed")
-# Length grouping sorts 50 steps at a time. Before them come those that warm up.
-TRIAL_STEPS = 50
 WARM_STEPS = 3
 STEPS_A_TURN = 5
 
@@ -38,17 +36,24 @@ class Peer:
         return [sys.executable, BENCH / "banking77_peer.py", action, *files, *flags]
 
     def best_flags(self, training: Path, *, compiles: bool) -> tuple[str, ...]:
-        """Times the start of each way. Compiling is tried where every step has one shape."""
+        """The way whose start promises the earliest end. Compiling needs steps of one shape."""
         ways: list[tuple[str, ...]] = [("--layout", layout) for layout in LAYOUTS]
         ways += [("--layout", "packed", "--compile")] if compiles else []
-        rates = {}
+        totals = {}
         for way in ways:
-            command = self.command("train", training, *way, "--steps", WARM_STEPS + TRIAL_STEPS)
-            log = parse_lines(measure(command, self.environment).checked().output)
-            first, last = log[WARM_STEPS - 1], log[-1]
-            rates[way] = (last["tokens"] - first["tokens"]) / (last["at"] - first["at"])
-            report(f"trial of {' '.join(way)}", f"{rates[way]:,.0f} tokens/s")
-        return max(rates, key=lambda way: rates[way])
+            # Length grouping sorts 50 steps at a time, and the others' steps are alike.
+            steps = 50 if "grouped" in way else 15
+            command = self.command("train", training, *way, "--steps", WARM_STEPS + steps)
+            trial = measure(command, self.environment)
+            label = f"trial of {' '.join(way)}"
+            if "--compile" in way and trial.status != 0:
+                report(label, f"failed: {trial.errors.strip().splitlines()[-1]:.200}")
+                continue
+            log = parse_lines(trial.checked().output)
+            each = (log[-1]["at"] - log[WARM_STEPS - 1]["at"]) / steps
+            totals[way] = trial.seconds + each * (log[-1]["steps"] - len(log))
+            report(label, f"{log[-1]['steps']} steps of {each:.2f} s, {totals[way]:,.0f} s in all")
+        return min(totals, key=lambda way: totals[way])
 
     def score(self, validation: Path) -> float:
         scored = measure(self.command("score", validation), self.environment)

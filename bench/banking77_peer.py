@@ -18,7 +18,7 @@ from trl import SFTConfig, SFTTrainer
 
 BF16 = bool(torch.cpu.get_capabilities().get("avx512_bf16"))
 Row = dict[str, str]
-# A row has 54 tokens on average, so each way takes about 16 rows a step.
+# A row has about 52 tokens, so each way takes about 16 rows a step.
 LAYOUTS: dict[str, dict[str, Any]] = {
     "grouped": {"train_sampling_strategy": "group_by_length", "per_device_train_batch_size": 16},
     "padding-free": {"padding_free": True, "max_length": None, "per_device_train_batch_size": 16},
@@ -32,9 +32,9 @@ LAYOUTS: dict[str, dict[str, Any]] = {
 
 
 class StepLines(TrainerCallback):  # type: ignore[misc]
-    def on_log(self, *_: Any, logs: dict[str, Any], **__: Any) -> None:
+    def on_log(self, *_: Any, logs: dict[str, Any], train_dataloader: Any, **__: Any) -> None:
         if "loss" in logs:
-            line = {"loss": logs["loss"], "tokens": logs["num_tokens"], "at": time.perf_counter()}
+            line = {"loss": logs["loss"], "steps": len(train_dataloader), "at": time.perf_counter()}
             print(json.dumps(line), flush=True)
 
 

@@ -110,7 +110,11 @@ def parse_arguments() -> argparse.Namespace:
 
     args = parser.parse_args()
     files = {"banking77": args.csv, "gsm8k": args.jsonl}
-    args.parts = args.parts or [part for part in PARTS if files.get(part, True)]
+    if not args.parts:
+        args.parts = [part for part in PARTS if files.get(part, True)]
+        for part, flag in (("banking77", "--csv"), ("gsm8k", "--jsonl")):
+            if part not in args.parts:
+                print(f"{part}: left out, since it needs {flag}")
     if unknown := [part for part in args.parts if part not in PARTS]:
         parser.error(f"there is no part {unknown[0]}; choose from {', '.join(PARTS)}")
     if "banking77" in args.parts and not (args.csv and args.csv.is_file()):

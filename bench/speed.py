@@ -149,10 +149,13 @@ class Comparison:
         report("processor", f"{self.machine['threads']} threads, {self.machine['isa']}")
         precisions = [self.precision, *(["int8"] if self.machine["int8"] else [])]
         ours = [self.graft(precision) for precision in precisions]
-        peaks = [self.setup.peak(precision, self.cap)["gflops"] for precision in precisions]
-        results = [self.time_graft(side, peak) for side, peak in zip(ours, peaks, strict=True)]
+
+        def peaks() -> list[float]:
+            return [self.setup.peak(precision, self.cap)["gflops"] for precision in precisions]
+
+        results = [self.time_graft(side, peak) for side, peak in zip(ours, peaks(), strict=True)]
         if peer := self.fastest_peer(results):
-            self.take_turns(peer, ours, peaks)
+            self.take_turns(peer, ours, peaks())
 
     def graft(self, precision: str) -> Side:
         folder = self.setup.work / f"speed-{precision}"

@@ -12,7 +12,8 @@ namespace graft {
 enum class Device { Auto, Cpu, Cuda };
 
 /// The type of the matrix products' inputs. `Auto` is bf16 where the hardware multiplies it. `Int8`
-/// is `Auto` for inference: it adds 8-bit products of a few tokens with quantised weights.
+/// is `Auto` with 8-bit products: in training with all frozen weights, and in inference, where
+/// `Auto` has them too, with quantised ones.
 enum class Precision { Auto, F32, BF16, Int8 };
 
 /// The type that the frozen weights of the blocks' linear layers are put in while they load.

@@ -48,6 +48,12 @@ Index SharedPrefixes::longest() const {
   return entries_.empty() ? 0 : std::ranges::max_element(entries_, {}, &Entry::shared)->shared;
 }
 
+Index SharedPrefixes::distinct_tokens() const {
+  Index tokens = 0;
+  for (const Entry& entry : entries_) tokens += entry.length - entry.shared;
+  return tokens;
+}
+
 Index SharedPrefixes::count_passes(Index max_tokens) const {
   Index passes = 0;
   Index size = 0;

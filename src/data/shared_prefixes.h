@@ -14,6 +14,8 @@ class SharedPrefixes {
 
   /// 0 if none share.
   Index longest() const;
+  /// What one pass over the whole step would compute.
+  Index distinct_tokens() const;
 
   /// As for_each_pass, where a shared token counts once in each pass. There is no dropout.
   void for_each_pass(Index max_tokens, Batch& batch, FunctionRef<void()> run) const;

@@ -52,6 +52,13 @@ Index workspace_bytes(const ModelSpec& spec, Index tokens) {
   return storage_bytes(DType::F32, tokens * width);
 }
 
+// In proportion to a step's time. Running a block again adds about half to it.
+double cost_of(const MemoryPlan& plan, const MemoryNeeds& needs) {
+  const auto tokens = static_cast<double>(std::max(plan.micro_tokens, needs.longest_sequence));
+  const double fresh = std::max(tokens - static_cast<double>(needs.shared_tokens), 1.0);
+  return tokens / fresh * (1 + 0.5 * plan.recomputed_blocks / std::max(needs.blocks, 1));
+}
+
 }  // namespace
 
 Index pass_size_factor(const ModelSpec& spec) {
@@ -76,7 +83,7 @@ MemoryPlan MemoryPlanner::measure(const MemoryNeeds& needs, Index micro_tokens,
   PassMemory pass = decoder_.measure(
       batch_of(tokens, settings_),
       {.recomputed_blocks = recomputed, .balance_scale = settings_.whole_sequences ? 1.0F : 0});
-  if (needs.has_branches && tokens > 1) {
+  if (needs.shared_tokens > 0 && tokens > 1) {
     const PassMemory branching =
         decoder_.measure(branching_batch_of(tokens, settings_), {.recomputed_blocks = recomputed});
     pass.scratch = std::max(pass.scratch, branching.scratch);
@@ -94,17 +101,28 @@ MemoryPlan MemoryPlanner::best(const MemoryNeeds& needs) const {
   int recomputed = needs.checkpointing == Checkpointing::Auto ? needs.least_recomputed : 0;
   if (needs.checkpointing == Checkpointing::On) recomputed = needs.blocks;
   MemoryPlan plan = measure(needs, needs.micro_tokens.value_or(needs.preferred_tokens), recomputed);
+  std::vector<MemoryPlan> larger;
   const auto shrink_passes_to = [&](Index floor) {
     while (plan.total_bytes > needs.limit && !needs.micro_tokens &&
            plan.micro_tokens > std::max(floor, needs.longest_sequence)) {
-      plan = measure(needs, std::max(plan.micro_tokens / 2, needs.longest_sequence),
-                     plan.recomputed_blocks);
+      if (needs.shared_tokens > 0) larger.push_back(plan);
+      const Index halved = (plan.micro_tokens + needs.shared_tokens) / 2;
+      plan = measure(needs, std::max(halved, needs.longest_sequence), plan.recomputed_blocks);
     }
   };
+  const auto recomputing = [&](MemoryPlan own) {
+    while (own.total_bytes > needs.limit && needs.checkpointing == Checkpointing::Auto &&
+           own.recomputed_blocks < needs.blocks) {
+      own = measure(needs, own.micro_tokens, own.recomputed_blocks + 1);
+    }
+    return own;
+  };
   shrink_passes_to(kSmallestEfficientTokens * pass_size_factor(spec_));
-  while (plan.total_bytes > needs.limit && needs.checkpointing == Checkpointing::Auto &&
-         plan.recomputed_blocks < needs.blocks) {
-    plan = measure(needs, plan.micro_tokens, plan.recomputed_blocks + 1);
+  plan = recomputing(plan);
+  for (const MemoryPlan& tried : larger) {
+    const MemoryPlan other = recomputing(tried);
+    if (other.total_bytes <= needs.limit && cost_of(other, needs) < cost_of(plan, needs))
+      plan = other;
   }
   shrink_passes_to(1);
   return plan;
@@ -130,6 +148,7 @@ std::string MemoryPlanner::remedy(MemoryNeeds needs) const {
     MemoryNeeds shorter = needs;
     const Index length = (fitting + too_long) / 2;
     shorter.longest_sequence = std::min(length, needs.longest_sequence);
+    shorter.shared_tokens = std::min(length, needs.shared_tokens);
     shorter.longest_eval_sequence = std::min(length, needs.longest_eval_sequence);
     (fits(shorter) ? fitting : too_long) = length;
   }

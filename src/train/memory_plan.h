@@ -29,8 +29,8 @@ struct MemoryNeeds {
   /// Under Auto, recompute at least this many blocks.
   int least_recomputed = 0;
   bool full_tuning = false;
-  /// See Batch.
-  bool has_branches = false;
+  /// The longest prefix that rows share, which each pass computes anew.
+  Index shared_tokens = 0;
   bool on_gpu = false;
   /// What offloading keeps on the host, or 0.
   Index offloaded_bytes = 0;
@@ -58,7 +58,7 @@ class MemoryPlanner {
       : spec_(spec), decoder_(decoder), settings_(std::move(settings)) {}
 
   /// The fastest plan that fits: smaller passes first, then recomputing as few blocks as will do.
-  /// If none does, the smallest.
+  /// Shared prefixes may make recomputing the cheaper way. If none fits, the smallest.
   MemoryPlan best(const MemoryNeeds& needs) const;
   /// The same, but throws InputError, saying what would fit, if none does.
   MemoryPlan fitting(const MemoryNeeds& needs) const;

@@ -45,14 +45,17 @@ Index RankModel::preferred_tokens(const Workload& workload) const {
   // Each pass gathers the weights anew.
   constexpr Index kShardedFactor = 4;
   if (layout_.shards > 1 || memories_.offloads()) tokens *= kShardedFactor;
-  // Each pass also computes a shared prefix anew.
-  constexpr Index kPrefixFactor = 4;
-  tokens = std::max(tokens, kPrefixFactor * workload.shared_tokens);
+  // Each pass also computes a shared prefix anew. Later steps may be a little larger than those
+  // seen.
+  const auto prefix_times = [&](Index factor) {
+    return std::min(factor * workload.shared_tokens, workload.distinct_tokens * 9 / 8);
+  };
+  tokens = std::max(tokens, prefix_times(4));
   if (layout_.stages == 1) return tokens;
   // With this many passes for each stage, a pipeline idles for under a fifth of a step.
   constexpr Index kPassesPerStage = 4;
   return std::clamp(workload.step_tokens / (kPassesPerStage * layout_.stages),
-                    kSmallestEfficientTokens, tokens);
+                    std::max(kSmallestEfficientTokens, prefix_times(2)), tokens);
 }
 
 MemoryNeeds RankModel::needs(const Workload& workload, Index limit,
@@ -77,7 +80,7 @@ MemoryNeeds RankModel::needs(const Workload& workload, Index limit,
       .checkpointing = options_.checkpointing,
       .least_recomputed = earlier ? earlier->recomputed_blocks : 0,
       .full_tuning = tensors_.adapter() == nullptr,
-      .has_branches = workload.shared_tokens > 0,
+      .shared_tokens = workload.shared_tokens,
       .on_gpu = memories_.device.transfers() != nullptr || memories_.device.grain().has_workspace,
       .offloaded_bytes = memories_.offloads() ? all - memory.offload_device : 0};
 }

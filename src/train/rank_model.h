@@ -14,8 +14,9 @@ struct Workload {
   Index longest_eval_sequence = 0;
   /// No step gives it more.
   Index step_tokens = 0;
-  /// The longest prefix that rows are seen to share.
+  /// The longest prefix that rows are seen to share, and the most that such a step computes.
   Index shared_tokens = 0;
+  Index distinct_tokens = 0;
 };
 
 /// All that one rank holds in order to train. It takes no memory until `start`, and so also serves

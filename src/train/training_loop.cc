@@ -64,14 +64,14 @@ std::optional<SharedPrefixes> TrainingLoop::share_prefixes(
   return shared.longest() > 0 ? std::optional(std::move(shared)) : std::nullopt;
 }
 
-Index TrainingLoop::longest_shared_prefix() {
+void TrainingLoop::note_sharing(Workload& workload) {
   constexpr std::int64_t kStepsSeen = 16;
-  Index longest = 0;
   for (std::int64_t step = 0; step < std::min(kStepsSeen, order_.steps_per_epoch()); ++step) {
-    if (const auto shared = share_prefixes(order_.rows_of_step(step)))
-      longest = std::max(longest, shared->longest());
+    if (const auto shared = share_prefixes(order_.rows_of_step(step))) {
+      workload.shared_tokens = std::max(workload.shared_tokens, shared->longest());
+      workload.distinct_tokens = std::max(workload.distinct_tokens, shared->distinct_tokens());
+    }
   }
-  return longest;
 }
 
 const MemoryPlan& TrainingLoop::plan(const std::optional<MemoryPlan>& earlier) {
@@ -81,12 +81,12 @@ const MemoryPlan& TrainingLoop::plan(const std::optional<MemoryPlan>& earlier) {
   for (const std::int64_t row : order_.rows()) {
     largest_row = std::max(largest_row, data_.size(row).tokens);
   }
-  const Workload workload = {
+  Workload workload = {
       .longest_sequence = all.longest_sequence,
       .longest_eval_sequence = total_size(eval_data_, eval_rows_).longest_sequence,
       .step_tokens =
-          std::min(all.tokens, largest_row * ceil_div(options_.batch_size, mesh_.data.size)),
-      .shared_tokens = longest_shared_prefix()};
+          std::min(all.tokens, largest_row * ceil_div(options_.batch_size, mesh_.data.size))};
+  note_sharing(workload);
   const Index host_share = available_memory() / world_.neighbours().ranks;
   Index limit = options_.memory_limit.value_or(host_share);
   if (device_.transfers() != nullptr) {

@@ -57,8 +57,8 @@ class TrainingLoop {
                          std::uint64_t key, bool trains);
   /// Nothing unless some of the rows share.
   std::optional<SharedPrefixes> share_prefixes(std::span<const std::int64_t> rows) const;
-  /// In the first few steps.
-  Index longest_shared_prefix();
+  /// From the first few steps.
+  void note_sharing(Workload& workload);
   void count(std::size_t pass, std::span<const float> logprobs, Tally& tally) const;
   Tally run_passes(std::span<const std::int64_t> rows, std::int64_t number,
                    FunctionRef<bool(double)> go_on);

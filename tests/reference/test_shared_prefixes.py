@@ -2,6 +2,7 @@
 
 import json
 import random
+import re
 
 import pytest
 import sharded_runs as sharded
@@ -90,6 +91,30 @@ def test_a_shared_token_is_computed_once_in_a_pass(branching):
     saved = (received("apart", APART) - received("shared")) / (4 * hidden)
     # A row computes the tokens that predict its labels: here at most 23 that others have.
     assert distinct <= sum(map(len, inputs)) - saved <= distinct + 23
+
+
+def test_a_memory_limit_or_a_pipeline_keeps_a_long_prefix_shared(job, tiny_model):
+    model = tiny_model("qwen3", num_hidden_layers=8, layer_types=None, max_position_embeddings=4096)
+    generator = random.Random(0)
+    ids = range(3, tiny_models.vocabulary(model))
+    document = generator.choices(ids, k=1500)
+    answers = [generator.choices(ids, k=60) for _ in range(8)]
+    rows = [{"input_ids": document + own, "labels": [NO_LABEL] * 1500 + own} for own in answers]
+    work = job(model, rows)
+
+    def plan(*flags):
+        notices = work.run("run", "--steps", 1, "--overwrite", *flags).stderr
+        found = re.search(r"at most (\d+) MB.*passes of (\d+) tokens and (\d+) of", notices)
+        return [int(figure) for figure in found.groups()]
+
+    # One pass over the step has this many tokens. Smaller ones would each repeat the document.
+    distinct = 1499 + 8 * 60
+    assert distinct <= plan()[1] < 1.25 * distinct
+    assert plan("--ranks", 2, "--pipeline-parallel", 2)[1] >= distinct
+    row_by_row, _, _ = plan("--micro-tokens", 1560)
+    _, tokens, recomputed = plan("--memory-limit", f"{row_by_row}MB")
+    assert tokens >= distinct
+    assert 0 < recomputed < 8
 
 
 @pytest.mark.parametrize(

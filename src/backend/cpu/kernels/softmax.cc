@@ -53,9 +53,12 @@ class ScoreColumn {
   Row scores_;
 };
 
-// The high half is the nearest bf16, with ties away from zero: one instruction in place of six.
-// Any NaN here stems from a bf16 or from arithmetic, so no carry reaches its exponent.
-HWY_INLINE Bits nearest(Floats values) { return bits_of(values) + hn::Set(BitsTag(), 0x8000); }
+// As round_high_half, without its care for NaN. Any here stems from a bf16 or from arithmetic, so
+// its low half is zero and carries nothing.
+HWY_INLINE Bits nearest(Floats values) {
+  const Bits bits = bits_of(values);
+  return bits + (hn::ShiftRight<16>(bits) & hn::Set(BitsTag(), 1)) + hn::Set(BitsTag(), 0x7fff);
+}
 
 // A word for each lane, of its value in both.
 HWY_INLINE Floats pair_down(Bits first, Bits second) {
@@ -91,7 +94,7 @@ HWY_NOINLINE void fold_tile(const ScoreTile& tile, const RunningSoftmax& softmax
     for (Index key = 0; key < keys; key += 2) {
       const Floats first = weight_of(key);
       const Floats second = key + 1 < keys ? weight_of(key + 1) : splat(0);
-      total += first + second;
+      total = total + first + second;
       if constexpr (Compute == DType::F32) {
         store(first, out, key * kQueryBlock);
         store(second, out, (key + 1) * kQueryBlock);
