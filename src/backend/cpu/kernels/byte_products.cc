@@ -34,7 +34,7 @@ struct PanelGroup {
 
 // The ways to add the products of each word's four bytes. All are exact for codes from -127 to 127.
 struct SignedSums {
-  static constexpr int kRows = kPanelVectors == 4 && !GRAFT_NEON ? 6 : 4;
+  static constexpr int kRows = HWY_TARGET == HWY_AVX3 ? 6 : 4;
   static constexpr int kOffset = 0;
 
   static HWY_INLINE Ints add(Ints sum, Ints codes, Ints weights) {
