@@ -149,13 +149,15 @@ class Comparison:
         report("processor", f"{self.machine['threads']} threads, {self.machine['isa']}")
         precisions = [self.precision, *(["int8"] if self.machine["int8"] else [])]
         ours = [self.graft(precision) for precision in precisions]
-
-        def peaks() -> list[float]:
-            return [self.setup.peak(precision, self.cap)["gflops"] for precision in precisions]
-
-        results = [self.time_graft(side, peak) for side, peak in zip(ours, peaks(), strict=True)]
+        early = [self.setup.peak(precision, self.cap)["gflops"] for precision in precisions]
+        results = [self.time_graft(side) for side in ours]
+        rates = [result.rates for result in results]
         if peer := self.fastest_peer(results):
-            self.take_turns(peer, ours, peaks())
+            rates = self.take_turns(peer, ours)
+        for precision, first, own in zip(precisions, early, rates, strict=True):
+            # A busy host lowers the peak, which would flatter the share.
+            peak = max(first, self.setup.peak(precision, self.cap)["gflops"])
+            report(f"share of the peak in {precision}", self.share(own, peak))
 
     def graft(self, precision: str) -> Side:
         folder = self.setup.work / f"speed-{precision}"
@@ -173,14 +175,13 @@ class Comparison:
 
     def share(self, rates: Sequence[float], peak: float) -> str:
         usual, best = (pick(rates) * self.flops / 1e9 / peak for pick in (statistics.median, max))
-        return f"{usual:.1%} of the peak of {peak:,.0f} G/s, and {best:.1%} at best"
+        return f"{usual:.1%} of {peak:,.0f} G/s, and {best:.1%} at best"
 
-    def time_graft(self, side: Side, peak: float) -> Result:
+    def time_graft(self, side: Side) -> Result:
         finished = measure(side.command(self.data), side.environment).checked()
         log = self.setup.metrics(str(side.folder))
         result = Result.of(log, self.tokens, finished.peak_bytes)
         report(side.label, str(result))
-        report("", self.share(result.rates, peak))
         return result
 
     def time_peer(self, side: Side) -> Result | None:
@@ -224,7 +225,7 @@ class Comparison:
             raise SystemExit("The first losses differ, so the two sides did not do the same work.")
         return max(tried, key=lambda one: one[2].speed())[1] if tried else None
 
-    def take_turns(self, peer: Side, ours: Sequence[Side], peaks: Sequence[float]) -> None:
+    def take_turns(self, peer: Side, ours: Sequence[Side]) -> list[list[float]]:
         """The ratios come from here, since a shared host's speed drifts between whole runs."""
         data = self.rows_for(WARM_STEPS + self.options.turns + 1)
         with contextlib.ExitStack() as stack:
@@ -242,8 +243,8 @@ class Comparison:
                     paused.take_turn()
         theirs, *others = ([self.tokens / seconds for seconds in one.seconds] for one in jobs)
         report(f"in turns: {peer.label}", f"{statistics.median(theirs):,.1f} tokens/s")
-        for side, rates, peak in zip(ours, others, peaks, strict=True):
+        for side, rates in zip(ours, others, strict=True):
             ratio = statistics.median(own / other for own, other in zip(rates, theirs, strict=True))
             speed = f"{statistics.median(rates):,.1f} tokens/s"
             report(f"in turns: {side.label}", f"{speed}, {ratio:.2f} times the peer's")
-            report("", self.share(rates, peak))
+        return others
