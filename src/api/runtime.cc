@@ -10,6 +10,7 @@
 #include "base/units.h"
 #include "checkpoint/held_weight.h"
 #include "model/adapter_order.h"
+#include "text/tokenizer_files.h"
 
 namespace graft {
 
@@ -93,21 +94,19 @@ AdapterData adapter_for(const Adapter& adapter, const Checkpoint& model) {
   return adapter_in_stored_order(state.data, model);
 }
 
+AnswerStream answer_stream(const ChatFormat& chat, std::span<const TokenId> prompt, bool raw) {
+  // So that the first word of a continued text keeps its leading space.
+  constexpr std::size_t kContextTokens = 8;
+  return {chat.assets().tokenizer, raw ? std::nullopt : chat.channels(),
+          prompt.last(raw ? std::min(kContextTokens, prompt.size()) : 0)};
+}
+
 std::vector<TokenId> configured_end_tokens(const Checkpoint& model) {
   if (model.gguf() != nullptr) {
     const std::vector<Index> ids = model.config().integers("eos_token_id");
     return {ids.begin(), ids.end()};
   }
-  const Path& folder = model.path();
-  std::vector<TokenId> tokens;
-  for (const char* name : {"generation_config.json", "config.json"}) {
-    if (!std::filesystem::exists(folder / name)) continue;
-    // A number iterates as a list of one.
-    for (const Json& id : read_json_object(folder / name).value("eos_token_id", Json())) {
-      if (id.is_number_integer()) tokens.push_back(id);
-    }
-  }
-  return tokens;
+  return configured_token_ids(model.path(), "eos_token_id", model.spec().vocabulary);
 }
 
 }  // namespace graft

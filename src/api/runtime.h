@@ -8,6 +8,8 @@
 #include "graft/model.h"
 #include "graft/options.h"
 #include "lora/adapter.h"
+#include "text/answer_stream.h"
+#include "text/chat_format.h"
 
 namespace graft {
 
@@ -41,6 +43,9 @@ inline DType slot_type(Precision precision) {
 
 /// The adapter in the order of `model`'s files. Throws InputError if it was opened for another.
 AdapterData adapter_for(const Adapter& adapter, const Checkpoint& model);
+
+/// What turns the tokens that answer `prompt` into text.
+AnswerStream answer_stream(const ChatFormat& chat, std::span<const TokenId> prompt, bool raw);
 
 /// The end tokens of a model that has no tokenizer.
 std::vector<TokenId> configured_end_tokens(const Checkpoint& model);

@@ -21,23 +21,6 @@ StoredTensor CheckpointContents::keep(std::vector<float> values, Shape shape) {
   return StoredTensor::of(*kept, std::move(shape));
 }
 
-bool CheckpointContents::is_spare(std::string_view name) const {
-  const std::vector<BlockSpec>& blocks = architecture.spec.blocks;
-  name = bare_name(name);
-  if (predicts_further_tokens(name, architecture)) return true;
-  for (std::size_t block = 0; block < blocks.size(); ++block) {
-    const auto* attention = std::get_if<AttentionSpec>(&blocks[block].mixer);
-    if (attention == nullptr || !attention->reuses_keys) continue;
-    for (const char part : {'k', 'v'}) {
-      if (name.starts_with(fmt::format("layers.{}.self_attn.{}_", block, part)) ||
-          name.starts_with(fmt::format("blk.{}.attn_{}", block, part))) {
-        return true;
-      }
-    }
-  }
-  return false;
-}
-
 ModelSpec read_model_spec(const Path& path) {
   if (is_gguf_file(path)) return read_architecture(read_gguf_config(Gguf::open(path)).config).spec;
   return read_architecture(read_folder_config(path)).spec;

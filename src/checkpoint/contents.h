@@ -47,10 +47,6 @@ struct CheckpointContents {
   /// The size of those that `keep` made.
   Index copied_bytes = 0;
 
-  /// Whether an unread tensor is one that released files hold and no reader uses: the keys and
-  /// values of a block that takes another's.
-  bool is_spare(std::string_view name) const;
-
   StoredTensor keep(std::vector<float> values, Shape shape);
 };
 

@@ -2,7 +2,6 @@
 
 #include <algorithm>
 
-#include "base/arithmetic.h"
 #include "base/error.h"
 
 namespace graft {
@@ -22,15 +21,6 @@ void check_constants(TensorFinder& finder, const ModuleSpec& table, const ModelS
 }
 
 }  // namespace
-
-std::string ngram_shard_name(const ModuleSpec& table, Index shard) {
-  return fmt::format("{}.shard_{}.weight", table.name, shard);
-}
-
-Index ngram_shard_rows(const ModuleSpec& table, const Architecture& architecture) {
-  constexpr Index kMaxShards = 65536;
-  return ceil_div(table.in, architecture.text_config.size("split_ngram_parts", 512, kMaxShards));
-}
 
 std::vector<IntegerVector> ngram_constants(const ModuleSpec& table, const ModelSpec& spec) {
   const std::optional<NgramSpec>& ngrams = spec.blocks.at(table.block).ngrams;

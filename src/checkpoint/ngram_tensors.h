@@ -3,15 +3,11 @@
 #include <vector>
 
 #include "checkpoint/tensor_finder.h"
+#include "families/saved_layout.h"
 #include "formats/write_safetensors.h"
 
 // A folder holds a table of n-grams in shards, beside the constants of its hashes.
 namespace graft {
-
-std::string ngram_shard_name(const ModuleSpec& table, Index shard);
-
-/// How many rows transformers saves in each shard but the last.
-Index ngram_shard_rows(const ModuleSpec& table, const Architecture& architecture);
 
 std::vector<IntegerVector> ngram_constants(const ModuleSpec& table, const ModelSpec& spec);
 

@@ -4,6 +4,7 @@
 #include "base/error.h"
 #include "checkpoint/checkpoint.h"
 #include "checkpoint/ngram_tensors.h"
+#include "families/saved_layout.h"
 #include "formats/model_files.h"
 
 namespace graft {
@@ -51,7 +52,8 @@ void report_unread(const Path& folder, const CheckpointContents& model, Reporter
     // A wrapper's vision tower is expected; a stray tensor in the text model's blocks is not.
     const bool is_vision = !wrapper.empty() && !bare_name(name).starts_with("layers.");
     // Activations are never rounded to FP8, so they need no scale.
-    const bool is_spare = model.is_spare(name) || name.ends_with("activation_scale");
+    const bool is_spare =
+        is_spare_tensor(name, model.architecture) || name.ends_with("activation_scale");
     if (!is_vision && !is_derived_tensor(name) && !is_spare) surprising.push_back(name);
   }
   if (!wrapper.empty()) {

@@ -6,6 +6,7 @@
 #include "base/error.h"
 #include "checkpoint/lazy_module.h"
 #include "families/gguf/family.h"
+#include "families/saved_layout.h"
 
 namespace graft {
 namespace {
@@ -180,7 +181,8 @@ class GgufReader {
       reporter.notice("using the text model of this file, without images or sound");
     }
     const auto stray = std::ranges::find_if(remaining_, [&](const std::string& name) {
-      return !is_tower(name) && !drafts_.contains(name) && !model_.is_spare(name);
+      return !is_tower(name) && !drafts_.contains(name) &&
+             !is_spare_tensor(name, model_.architecture);
     });
     if (stray == remaining_.end()) return;
     reporter.warning(fmt::format(

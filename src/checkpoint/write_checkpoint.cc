@@ -7,17 +7,13 @@
 
 #include "base/error.h"
 #include "base/json.h"
+#include "base/paths.h"
 #include "checkpoint/ngram_tensors.h"
 
 namespace graft {
 namespace {
 
 constexpr const char* kGenerationFile = "generation_config.json";
-
-bool is_file(const Path& path) {
-  std::error_code ignored;
-  return is_regular_file(path, ignored);
-}
 
 ViewTensor typed(std::string name, const LazyTensor& values, const Checkpoint& like,
                  std::optional<DType> type, std::optional<ModuleId> module = {}) {

@@ -1,11 +1,11 @@
 #include "data/records.h"
 
 #include <algorithm>
-#include <cctype>
 #include <utility>
 
 #include "base/error.h"
 #include "base/json.h"
+#include "base/strings.h"
 #include "data/encoding.h"
 #include "text/chat_messages.h"
 
@@ -21,7 +21,7 @@ std::size_t skip_space(TextInput& input, std::size_t offset) {
 
 /// In lower case, and from before any `.gz`.
 std::string extension_of(std::string path) {
-  for (char& letter : path) letter = static_cast<char>(std::tolower(letter & 0xFF));
+  path = lower_case(path);
   if (path.ends_with(".gz")) path.resize(path.size() - 3);
   return Path(path).extension();
 }

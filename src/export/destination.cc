@@ -10,6 +10,7 @@
 #include <utility>
 
 #include "base/error.h"
+#include "base/paths.h"
 #include "base/units.h"
 #include "formats/gguf.h"
 #include "formats/model_files.h"
@@ -23,29 +24,6 @@ namespace fs = std::filesystem;
 
 constexpr std::string_view kStagingPrefix = ".graft-export.";
 constexpr const char* kConfigFile = "config.json";
-
-bool is_present(const Path& path) {
-  std::error_code ignored;
-  return fs::exists(fs::symlink_status(path, ignored));
-}
-
-bool is_folder(const Path& path) {
-  std::error_code ignored;
-  return fs::is_directory(path, ignored);
-}
-
-bool is_same(const Path& left, const Path& right) {
-  std::error_code ignored;
-  return fs::equivalent(left, right, ignored);
-}
-
-std::vector<Path> entries_of(const Path& folder) {
-  std::vector<Path> entries;
-  std::error_code error;
-  fs::directory_iterator entry(folder, error);
-  for (; !error && entry != end(entry); entry.increment(error)) entries.push_back(entry->path());
-  return entries;
-}
 
 bool is_staging(const Path& path) {
   const std::string name = path.filename();
@@ -112,7 +90,7 @@ void check_output_file(const Path& path, std::span<const Path> inputs, bool over
   if (!is_present(path)) return;
   for (const Path& input : inputs) {
     for (const Path& file : files_of(input)) {
-      if (is_same(file, path)) refuse_input(path);
+      if (is_same_file(file, path)) refuse_input(path);
     }
   }
   std::error_code ignored;
@@ -127,11 +105,11 @@ void check_output_folder(const Path& path, std::span<const Path> inputs, bool ov
   if (!is_present(path)) return;
   if (!is_folder(path)) fail_input("{} is a file; --format hf needs a folder", path.string());
   for (const Path& input : inputs) {
-    if (is_same(input, path)) refuse_input(path);
+    if (is_same_file(input, path)) refuse_input(path);
     // The source may be made of links into this folder.
     for (const Path& file : files_of(input)) {
       std::error_code ignored;
-      if (is_same(fs::canonical(file, ignored).parent_path(), path) && is_folder(input)) {
+      if (is_same_file(fs::canonical(file, ignored).parent_path(), path) && is_folder(input)) {
         refuse_input(path);
       }
     }

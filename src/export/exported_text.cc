@@ -3,15 +3,14 @@
 #include "base/error.h"
 #include "base/json.h"
 #include "text/chat_format.h"
+#include "text/tokenizer_files.h"
 
 namespace graft {
 
 TemplateSet chosen_templates(const ChatOptions& options, const Path& adapter) {
-  constexpr std::size_t kMaxBytes = std::size_t{1} << 20;
   if (options.template_file.empty())
     return adapter.empty() ? TemplateSet() : load_templates(adapter);
-  std::string source = read_file(options.template_file, kMaxBytes);
-  if (source.starts_with("\xEF\xBB\xBF")) source.erase(0, 3);
+  const std::string source = read_given_template(options.template_file);
   // Parsing it here gives its faults the file's name.
   const ChatTemplate parsed(source, options.template_file.string());
   return {{"default", source}};

@@ -24,6 +24,10 @@ bool interleaves_gates(const ModelSpec& spec, const ModuleSpec& module);
 /// Whether a tensor belongs to the layers that guess further tokens, which only speed up sampling.
 bool predicts_further_tokens(std::string_view name, const Architecture& architecture);
 
+/// Whether a file may hold this tensor although the model has no use for it: those of the layers
+/// that guess further tokens, and the keys and values of a block that reuses another's.
+bool is_spare_tensor(std::string_view name, const Architecture& architecture);
+
 /// How `save_pretrained` writes a text model of this `model_type`.
 ExpertLayout saved_expert_layout(std::string_view family);
 
@@ -35,6 +39,15 @@ std::string expert_tensor_name(const ModuleSpec& module, Index expert, std::stri
 
 /// A tensor's name in memory as `layout` saves it.
 std::string saved_name(std::string name, ExpertLayout layout);
+
+/// A module's name in the numbered layout as the separate one has it, and back.
+std::string separate_name(std::string name);
+std::string numbered_name(std::string name);
+
+std::string ngram_shard_name(const ModuleSpec& table, Index shard);
+
+/// How many rows transformers saves in each shard but the last.
+Index ngram_shard_rows(const ModuleSpec& table, const Architecture& architecture);
 
 /// What a tensor's names have in common in all containers and layouts.
 std::string tensor_key(std::string_view name);

@@ -9,6 +9,7 @@
 #include <vector>
 
 #include "base/error.h"
+#include "base/strings.h"
 #include "base/units.h"
 #include "formats/gguf.h"
 #include "formats/hub_cache.h"
@@ -33,13 +34,6 @@ Path path_variable(std::initializer_list<const char*> names, const Path& fallbac
   std::string value = variable(names);
   if (value == "~" || value.starts_with("~/")) value.replace(0, 1, variable({"HOME"}));
   return value.empty() ? fallback : Path(value);
-}
-
-std::string lower_case(std::string text) {
-  for (char& letter : text) {
-    letter = static_cast<char>(std::tolower(static_cast<unsigned char>(letter)));
-  }
-  return text;
 }
 
 std::string find_token(const Path& home) {

@@ -14,7 +14,7 @@
 // depends on the release and the model.
 namespace graft {
 
-enum class ExpertLayout : std::uint8_t {
+enum class FactorLayout : std::uint8_t {
   /// lora_A reads the inputs, as on a linear layer.
   Straight,
   /// lora_A is the transpose of B, and lora_B of A.
@@ -26,17 +26,17 @@ inline constexpr const char* kWrittenPeftVersion = "0.19.1";
 
 /// What the PEFT of this `peft_version`, empty if missing, does on transformers 5. Nothing for a
 /// version that is malformed, or from between two releases that differ.
-std::optional<ExpertLayout> layout_of_version(std::string_view version, const ModuleSpec& module,
+std::optional<FactorLayout> layout_of_version(std::string_view version, const ModuleSpec& module,
                                               const Architecture& model);
 
 /// lora_A's and lora_B's.
-std::pair<Shape, Shape> peft_shapes(const ModuleSpec& module, Index rank, ExpertLayout layout);
+std::pair<Shape, Shape> peft_shapes(const ModuleSpec& module, Index rank, FactorLayout layout);
 
 /// A LoraPair's factors from tensors of those shapes, and back.
 std::pair<StoredTensor, StoredTensor> from_peft_layout(const StoredTensor& lora_a,
                                                        const StoredTensor& lora_b, Index experts,
-                                                       ExpertLayout layout, FactorStore& store);
+                                                       FactorLayout layout, FactorStore& store);
 std::pair<LazyTensor, LazyTensor> in_peft_layout(const StoredTensor& a, const StoredTensor& b,
-                                                 ExpertLayout layout);
+                                                 FactorLayout layout);
 
 }  // namespace graft

@@ -4,6 +4,8 @@
 #include <array>
 
 #include "base/error.h"
+#include "base/paths.h"
+#include "families/saved_layout.h"
 #include "formats/safetensors.h"
 
 namespace graft {
@@ -24,18 +26,6 @@ constexpr std::array kEndings = {
 
 // In the order in which PEFT wraps them, so the first is the innermost `base_layer`.
 constexpr std::array kExpertParameters = {".gate_up_proj", ".down_proj"};
-
-// Where transformers 4 had one module for each expert's w1, w2 and w3.
-constexpr std::string_view kOldBlock = ".block_sparse_moe.";
-constexpr std::string_view kNewBlock = ".mlp.";
-constexpr std::array<std::pair<std::string_view, std::string_view>, 3> kOldLayers = {
-    {{".w1", ".gate_proj"}, {".w2", ".down_proj"}, {".w3", ".up_proj"}}};
-
-bool replace(std::string& name, std::string_view from, std::string_view to) {
-  const std::size_t place = name.find(from);
-  if (place != std::string::npos) name.replace(place, from.size(), to);
-  return place != std::string::npos;
-}
 
 // Takes one part out of a dotted name, if it is there.
 bool remove_part(std::string& name, std::string_view part) {
@@ -86,11 +76,6 @@ std::optional<Place> place_of(std::string name, const PeftConfig& config) {
   return Place{*module, slot};
 }
 
-bool is_file(const Path& path) {
-  std::error_code ignored;
-  return is_regular_file(path, ignored);
-}
-
 Safetensors open_weights(const Path& folder) {
   if (!is_file(folder / kAdapterWeightsFile) && is_file(folder / "adapter_model.bin")) {
     fail_input(
@@ -133,22 +118,13 @@ const std::string& PeftModule::example() const {
 }
 
 std::string module_key(std::string_view name) {
-  std::string key(bare_name(name));
-  if (!replace(key, kOldBlock, kNewBlock)) return key;
-  for (const auto& [old_name, new_name] : kOldLayers) {
-    if (key.ends_with(old_name)) replace(key, old_name, new_name);
-  }
-  return key;
+  return separate_name(std::string(bare_name(name)));
 }
 
 std::string PeftFolder::trained_name(std::string_view key) const {
   if (const auto found = modules.find(key); found != modules.end()) return found->second.name;
-  std::string name = prefix + std::string(key);
-  if (!has_old_names || !replace(name, kNewBlock, kOldBlock)) return name;
-  for (const auto& [old_name, new_name] : kOldLayers) {
-    if (name.ends_with(new_name)) replace(name, new_name, old_name);
-  }
-  return name;
+  const std::string name = prefix + std::string(key);
+  return has_old_names ? numbered_name(name) : name;
 }
 
 std::optional<PeftFolder::Settings> PeftFolder::settings(const PeftModule& module) const {

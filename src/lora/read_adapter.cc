@@ -251,7 +251,7 @@ class Resolver {
       return LoraPair{id, checked(*found.a, {rank, module.in}, id),
                       checked(*found.b, {module.out, rank}, id), alpha};
     }
-    const ExpertLayout layout = layout_ ? *layout_ : layout_by_version(id);
+    const FactorLayout layout = layout_ ? *layout_ : layout_by_version(id);
     const auto shapes = peft_shapes(module, checked_rank(found, own, module.experts), layout);
     const auto [a, b] =
         from_peft_layout(checked(*found.a, shapes.first, id), checked(*found.b, shapes.second, id),
@@ -260,14 +260,14 @@ class Resolver {
   }
 
   // One release wrote the whole file, so any layer that is not square shows the layout of all.
-  std::optional<ExpertLayout> layout_by_shape(ModuleId id) const {
+  std::optional<FactorLayout> layout_by_shape(ModuleId id) const {
     const ModuleSpec& module = spec(id);
     if (module.kind != ModuleKind::Experts || module.in == module.out || !stored(id).a) return {};
-    return stored(id).a->tensor.shape[1] == module.out ? ExpertLayout::Crossed
-                                                       : ExpertLayout::Straight;
+    return stored(id).a->tensor.shape[1] == module.out ? FactorLayout::Crossed
+                                                       : FactorLayout::Straight;
   }
 
-  ExpertLayout layout_by_version(ModuleId id) const {
+  FactorLayout layout_by_version(ModuleId id) const {
     const std::string& version = peft_.config.version;
     if (const auto layout = layout_of_version(version, spec(id), model_.architecture())) {
       return *layout;
@@ -355,7 +355,7 @@ class Resolver {
   const PeftModule nothing_{};
   /// It was trained where each expert's layers were modules.
   bool has_expert_layers_ = false;
-  std::optional<ExpertLayout> layout_;
+  std::optional<FactorLayout> layout_;
 };
 
 }  // namespace

@@ -3,6 +3,7 @@
 #include <cmath>
 
 #include "model/sublayer.h"
+#include "ops/hyper_connections.h"
 #include "ops/tensor_shards.h"
 
 namespace graft {
@@ -46,7 +47,7 @@ void run_beside_dense(Pass& pass, const BlockContext& block, const ExpertsSpec& 
 
   const Value logits =
       linear_f32(pass, input(Role::RouterNorm, {settings.epsilon}), block[Role::Router]);
-  scale_value(pass, logits, static_cast<float>(1 / std::sqrt(block.spec.hidden)));
+  scale(pass, logits, static_cast<float>(1 / std::sqrt(block.spec.hidden)));
   const Value mixed = sum_shares(
       pass, mix_experts(pass, input(Role::ExpertsNorm, settings), logits, mixture_of(block, spec)));
 

@@ -237,12 +237,4 @@ void add_weighted(Pass& pass, const Value& x, const Value& logit, const RouterTr
   });
 }
 
-void scale_value(Pass& pass, const Value& x, float factor) {
-  pass.run(Copy{.from = x.data, .to = x.data, .scale = factor});
-  if (x.gradient == nullptr) return;
-  pass.tape.record([x, factor](Pass& back) {
-    back.run(Copy{.from = x.gradient->matrix, .to = x.gradient->matrix, .scale = factor});
-  });
-}
-
 }  // namespace graft

@@ -47,7 +47,4 @@ void add_experts(Pass& pass, const Value& x, const Value& logits, const Mixture&
 void add_weighted(Pass& pass, const Value& x, const Value& logit, const RouterTraining* training,
                   Stream& stream);
 
-/// Multiplies `x` in place.
-void scale_value(Pass& pass, const Value& x, float factor);
-
 }  // namespace graft

@@ -2,6 +2,7 @@
 
 #include <algorithm>
 
+#include "api/runtime.h"
 #include "infer/sampler.h"
 #include "text/stop_strings.h"
 #include "text/utf8.h"
@@ -10,8 +11,6 @@ namespace graft::server {
 namespace {
 
 constexpr std::chrono::milliseconds kPatience{50};
-// So that an answer's first word keeps its leading space.
-constexpr std::size_t kContextTokens = 8;
 
 SamplingOptions with_some_tokens(SamplingOptions sampling) {
   sampling.max_tokens = std::max<Index>(sampling.max_tokens, 1);
@@ -52,8 +51,7 @@ class Generation::Answer final : public SequenceOwner {
         length_(std::ssize(prompt)),
         penalties_(settings_.rules, prompt) {
     if (const std::optional<ChatFormat>& chat = adapter_->chat) {
-      text_.emplace(chat->assets().tokenizer, settings_.raw ? std::nullopt : chat->channels(),
-                    prompt.last(settings_.raw ? std::min(kContextTokens, prompt.size()) : 0));
+      text_.emplace(answer_stream(*chat, prompt, settings_.raw));
     }
     if (settings_.grammar) constraint_.emplace(*settings_.grammar, *tokens, settings_.end_tokens);
   }

@@ -12,11 +12,10 @@
 #include "text/chat_dialect.h"
 #include "text/chat_encoder.h"
 #include "text/chat_messages.h"
+#include "text/tokenizer_files.h"
 
 namespace graft {
 namespace {
-
-constexpr std::size_t kMaxGivenTemplateBytes = std::size_t{1} << 20;
 
 // The generation prompt ends before the space, so that an answer's first word is a usual token.
 constexpr std::string_view kPlainTemplate = R"({%- if tools -%}
@@ -97,9 +96,7 @@ struct ChatFormat::Parts {
 
 std::string ChatFormat::Parts::choose_templates(Reporter& reporter) {
   if (!settings.template_file.empty()) {
-    std::string source = read_file(settings.template_file, kMaxGivenTemplateBytes);
-    if (source.starts_with("\xEF\xBB\xBF")) source.erase(0, 3);
-    templates["default"] = std::move(source);
+    templates["default"] = read_given_template(settings.template_file);
     return settings.template_file.string();
   }
   templates = settings.adapter_templates;

@@ -4,6 +4,7 @@
 #include <array>
 #include <cctype>
 
+#include "base/strings.h"
 #include "text/tokenizer/pre_tokenizer.h"
 
 namespace graft {
@@ -128,8 +129,7 @@ bool is_end_token_text(std::string_view text) {
 }
 
 bool is_stripped_by_name(std::string_view model_name) {
-  std::string lower(model_name);
-  for (char& letter : lower) letter = static_cast<char>(std::tolower(letter & 0xFF));
+  const std::string lower = lower_case(model_name);
   return lower.find("phi-3") != std::string::npos || lower.find("phi3") != std::string::npos;
 }
 

@@ -9,6 +9,7 @@
 #include <vector>
 
 #include "base/function_ref.h"
+#include "base/strings.h"
 #include "base/token.h"
 
 namespace graft {
@@ -54,7 +55,5 @@ std::vector<std::pair<std::string, std::string>> spell_merges(std::span<const Pi
                                                               std::span<const PieceMerge> merges);
 
 std::vector<std::string> texts_of(std::span<const Piece> pieces);
-
-std::string replace_all(std::string_view text, std::string_view from, std::string_view to);
 
 }  // namespace graft

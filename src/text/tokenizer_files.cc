@@ -13,9 +13,33 @@ constexpr std::size_t kMaxTemplateFileBytes = std::size_t{16} << 20;
 
 }  // namespace
 
-bool is_present(const Path& path) {
-  std::error_code ignored;
-  return std::filesystem::exists(std::filesystem::symlink_status(path, ignored));
+std::vector<TokenId> configured_token_ids(const Path& folder, const std::string& key,
+                                          std::int64_t vocabulary) {
+  std::vector<TokenId> ids;
+  for (const char* file : {"config.json", "generation_config.json"}) {
+    const Json config = read_if_present(folder / file);
+    const Json* value = member(config, key);
+    if (const Json* inner = member(config, "text_config"); inner != nullptr && value == nullptr) {
+      value = member(*inner, key);
+    }
+    if (value == nullptr) continue;
+    // A number iterates as a list of one.
+    for (const Json& id : *value) {
+      if (!id.is_number_integer()) {
+        fail_input("{}: {} must be a token id or a list of them", (folder / file).string(), key);
+      }
+      if (id.is_number_unsigned() && std::cmp_less(id.get<std::uint64_t>(), vocabulary))
+        ids.push_back(id.get<TokenId>());
+    }
+  }
+  return ids;
+}
+
+std::string read_given_template(const Path& path) {
+  constexpr std::size_t kMaxBytes = std::size_t{1} << 20;
+  std::string source = read_file(path, kMaxBytes);
+  if (source.starts_with("\xEF\xBB\xBF")) source.erase(0, 3);
+  return source;
 }
 
 void require_tokenizer(const Path& folder) {

@@ -3,9 +3,10 @@
 #include <string>
 #include <vector>
 
-#include "base/file.h"
 #include "base/function_ref.h"
 #include "base/json_fwd.h"
+#include "base/paths.h"
+#include "base/token.h"
 #include "text/format_names.h"
 
 // The files of a Hugging Face folder that are about text.
@@ -21,9 +22,6 @@ inline constexpr const char* kTemplateFile = "chat_template.jinja";
 inline constexpr const char* kTemplateJsonFile = "chat_template.json";
 inline constexpr const char* kTemplateFolder = "additional_chat_templates";
 
-/// True of a broken link too, which is then reported and not passed over.
-bool is_present(const Path& path);
-
 /// Throws InputError unless the folder has a tokenizer.json or a tokenizer.model.
 void require_tokenizer(const Path& folder);
 
@@ -37,6 +35,13 @@ const Json* member(const Json& object, const std::string& key);
 void reading(const Path& path, FunctionRef<void(const Json&)> read);
 
 std::string read_template_file(const Path& path);
+
+/// The file of `--chat-template`.
+std::string read_given_template(const Path& path);
+
+/// The ids below `vocabulary` that the model's two configs have under `key`, as one id or a list.
+std::vector<TokenId> configured_token_ids(const Path& folder, const std::string& key,
+                                          std::int64_t vocabulary);
 
 std::vector<Path> additional_template_files(const Path& folder);
 

@@ -8,6 +8,7 @@ import pytest
 import tiny_models
 import torch
 import transformers
+from test_configs import load_wrapper, make_wrapper
 from tiny_models import FAMILIES, greedy, random_rows
 
 
@@ -63,6 +64,18 @@ def test_many_prompts_end_at_any_end_token_and_keep_their_order(generate, tiny_m
         assert not set(answer[:-1]) & set(ends)
         assert answer[-1] in ends or len(answer) == 20
     assert len({len(answer) for answer in answers}) > 10
+
+
+def test_a_wrapped_model_ends_at_its_text_configs_token(generate, tiny_model, tmp_path):
+    model = make_wrapper(tmp_path / "model", "gemma3", tiny_model("gemma3"))
+    prompt = random_prompts(tiny_model("gemma3"), [9])[0]
+    first = greedy(load_wrapper(model), prompt, 1)
+    (model / "generation_config.json").unlink()
+    config = json.loads((model / "config.json").read_text())
+    config.pop("eos_token_id", None)
+    config["text_config"]["eos_token_id"] = first[0]
+    (model / "config.json").write_text(json.dumps(config))
+    assert generate(model, [prompt], "--max-tokens", 5) == [first]
 
 
 def test_long_prompt_and_long_answer(generate, tiny_model):

@@ -1,5 +1,7 @@
 #include "server/http/connection.h"
 
+#include "base/strings.h"
+
 #include <fmt/core.h>
 #include <netdb.h>
 #include <poll.h>
@@ -37,13 +39,6 @@ bool await(int file, short events, Clock::time_point deadline) {
 }
 
 bool must_retry() { return errno == EAGAIN || errno == EINTR; }
-
-std::string lowered(std::string_view text) {
-  std::string result(text);
-  for (char& letter : result)
-    letter = static_cast<char>(std::tolower(static_cast<unsigned char>(letter)));
-  return result;
-}
 
 std::string path_of(std::string_view target) {
   target = target.substr(0, target.find('?'));
@@ -123,12 +118,12 @@ std::optional<RequestHead> Connection::read_head() {
   parse_until([](const Parser& parser) { return parser.is_header_done(); });
   const auto& request = parser_->get();
   RequestHead head{request.method_string(), path_of(request.target())};
-  for (const auto& field : request) head.headers[lowered(field.name_string())] = field.value();
+  for (const auto& field : request) head.headers[lower_case(field.name_string())] = field.value();
   return head;
 }
 
 std::string Connection::read_body() {
-  if (!parser_->is_done() && lowered(parser_->get()[http::field::expect]) == "100-continue") {
+  if (!parser_->is_done() && lower_case(parser_->get()[http::field::expect]) == "100-continue") {
     send("HTTP/1.1 100 Continue\r\n\r\n");
   }
   parser_->eager(true);

@@ -3,20 +3,12 @@
 #include <charconv>
 #include <optional>
 
+#include "base/strings.h"
 #include "text/tokenizer/byte_alphabet.h"
 #include "text/utf8.h"
 
 namespace graft {
 namespace {
-
-std::string replace_all(std::string_view text, std::string_view pattern, std::string_view by) {
-  std::string result;
-  for (std::size_t at = 0; !pattern.empty() && (at = text.find(pattern)) != std::string::npos;) {
-    result.append(text.substr(0, at)).append(by);
-    text.remove_prefix(at + pattern.size());
-  }
-  return result += text;
-}
 
 // An added token may have characters outside the alphabet; then it stands for its own text.
 std::string alphabet_bytes(std::string_view token) {

@@ -5,6 +5,7 @@
 #include <cmath>
 
 #include "backend/cpu/cpu_backend.h"
+#include "backend/finite_differences.h"
 #include "backend/reference/reference_backend.h"
 #include "backend/trial.h"
 #include "base/error.h"
@@ -253,40 +254,12 @@ TEST(Recurrence, ACacheContinuesAtAnyCut) {
   }
 }
 
-/// Expects `gradient` to be that of sum(output * doutput) at `input`, by central differences.
-template <class Op>
-void expect_gradient(Trial& trial, const Op& op, const Matrix& output, const Matrix& doutput,
-                     const Matrix& input, const Matrix& gradient) {
-  constexpr float kStep = 0x1p-8F;
-  constexpr double kTolerance = 2e-4;
-  const auto objective = [&](Index row, Index col, float value) {
-    set(input, row, col, value);
-    trial.run(op);
-    double sum = 0;
-    for (Index i = 0; i < output.rows; ++i) {
-      for (Index j = 0; j < output.cols; ++j) sum += double{get(output, i, j)} * get(doutput, i, j);
-    }
-    return sum;
-  };
-  double largest = 0;
-  for (Index row = 0; row < input.rows; ++row) {
-    for (Index col = 0; col < input.cols; ++col) {
-      const float value = get(input, row, col);
-      const double rise = objective(row, col, value + kStep) - objective(row, col, value - kStep);
-      set(input, row, col, value);
-      ASSERT_NEAR(get(gradient, row, col), rise / (2 * kStep), kTolerance) << row << ", " << col;
-      largest = std::max(largest, std::abs(rise / (2 * kStep)));
-    }
-  }
-  EXPECT_GT(largest, 100 * kTolerance) << "the gradient is too small to be tested";
-}
-
 TEST(Recurrence, GradientOfAConvolution) {
   ConvolutionTrial c(kF32, {7, 1, 3}, 3, 3, 2);
   c.trial.run(Fill{c.back.dweight});
   c.trial.run(c.back);
-  expect_gradient(c.trial, c.op, c.op.y, c.back.dy, c.op.x, c.back.dx);
-  expect_gradient(c.trial, c.op, c.op.y, c.back.dy, c.op.weight, c.back.dweight);
+  expect_gradient([&] { c.trial.run(c.op); }, c.op.y, c.back.dy, c.op.x, c.back.dx);
+  expect_gradient([&] { c.trial.run(c.op); }, c.op.y, c.back.dy, c.op.weight, c.back.dweight);
 }
 
 TEST(Recurrence, GradientOfTheDeltaRule) {
@@ -297,13 +270,13 @@ TEST(Recurrence, GradientOfTheDeltaRule) {
     c.trial.run(Fill{ddecay_log});
     c.trial.run(Fill{ddecay_bias});
     c.trial.run(c.back);
-    expect_gradient(c.trial, op, op.out, dout, op.q, dq);
-    expect_gradient(c.trial, op, op.out, dout, op.k, dk);
-    expect_gradient(c.trial, op, op.out, dout, op.v, dv);
-    expect_gradient(c.trial, op, op.out, dout, op.strength, dstrength);
-    expect_gradient(c.trial, op, op.out, dout, op.decay, ddecay);
-    expect_gradient(c.trial, op, op.out, dout, op.decay_log, ddecay_log);
-    expect_gradient(c.trial, op, op.out, dout, op.decay_bias, ddecay_bias);
+    expect_gradient([&] { c.trial.run(c.op); }, op.out, dout, op.q, dq);
+    expect_gradient([&] { c.trial.run(c.op); }, op.out, dout, op.k, dk);
+    expect_gradient([&] { c.trial.run(c.op); }, op.out, dout, op.v, dv);
+    expect_gradient([&] { c.trial.run(c.op); }, op.out, dout, op.strength, dstrength);
+    expect_gradient([&] { c.trial.run(c.op); }, op.out, dout, op.decay, ddecay);
+    expect_gradient([&] { c.trial.run(c.op); }, op.out, dout, op.decay_log, ddecay_log);
+    expect_gradient([&] { c.trial.run(c.op); }, op.out, dout, op.decay_bias, ddecay_bias);
   }
 }
 
