@@ -6,6 +6,7 @@ option(GRAFT_FUZZ "Build the libFuzzer targets (needs Clang)" OFF)
 option(GRAFT_MPI "Train over many processes, if MPI is found" ON)
 option(GRAFT_FABRIC "Move adapters between machines, if libfabric's headers are found" ON)
 option(GRAFT_CUDA "Run on NVIDIA's GPUs, if nvcc is found" ON)
+option(GRAFT_PYTHON "Build the Python module (needs nanobind)" OFF)
 option(GRAFT_UNITY "Compile each folder as one unit; turn off for an editor's index" ON)
 option(GRAFT_WERROR "Treat warnings as errors" OFF)
 set(GRAFT_SANITIZE "" CACHE STRING "Sanitizers to build with, such as address,undefined")
@@ -18,12 +19,19 @@ include(cmake/layer.cmake)
 # Lowest first: a layer includes only from those before it. scripts/check_layers.py holds that.
 set(GRAFT_LAYERS
   base tensor backend comm ops formats text families checkpoint lora export model data parallel infer
-  fabric train api server cli)
+  fabric report train api server cli)
 foreach(layer IN LISTS GRAFT_LAYERS)
   if(EXISTS ${CMAKE_CURRENT_SOURCE_DIR}/src/${layer}/CMakeLists.txt)
     add_subdirectory(src/${layer})
   endif()
 endforeach()
+
+if(GRAFT_PYTHON)
+  add_subdirectory(python)
+endif()
+if(NOT SKBUILD)
+  include(cmake/install.cmake)
+endif()
 
 if(GRAFT_TESTS OR GRAFT_FUZZ)
   enable_testing()

@@ -5,11 +5,14 @@ CMAKE_ARGS ?=
 PARTS ?=
 FILES ?=
 TARGETS ?=
+PREFIX ?= /usr/local
+DIST ?= dist
 SECONDS = 600
+WITH_PYTHON := -DGRAFT_PYTHON=ON -DPython_EXECUTABLE=$(REFERENCE)/python
 CTEST := ctest --output-on-failure --no-tests=error --timeout 900
 ARM_PYTEST := GRAFT_BUILD=build-arm/emulated $(REFERENCE)/python -m pytest --numprocesses auto
 
-.PHONY: build demo test sanitize race churn arm fuzz bench lint format clean configure-sanitize
+.PHONY: build install deb wheel demo test sanitize race churn arm fuzz bench lint format clean configure-sanitize
 .NOTPARALLEL:
 
 # A first build leaves the tests out, so that it needs none of their libraries.
@@ -19,12 +22,25 @@ build:
 	  $(CMAKE_ARGS) >/dev/null
 	cmake --build build --target graft
 
+install: build
+	cmake --build build --target graft_shared
+	cmake --install build --prefix $(PREFIX)
+
+deb: build
+	@scripts/setup package
+	cmake --build build
+	cpack --config build/CPackConfig.cmake -B $(DIST)
+
+wheel:
+	@scripts/setup build cuda
+	scripts/wheel $(DIST)
+
 demo: build
 	scripts/demo
 
 test:
-	@scripts/setup build test reference cuda
-	@cmake --preset release $(CMAKE_ARGS) >/dev/null
+	@scripts/setup build test reference cuda package
+	@cmake --preset release $(WITH_PYTHON) $(CMAKE_ARGS) >/dev/null
 	cmake --build build
 	$(CTEST) --test-dir build --parallel $$(nproc)
 	$(REFERENCE)/python -m pytest tests/reference --numprocesses auto --maxprocesses 8 --dist loadfile
@@ -36,8 +52,8 @@ bench: build
 	$(REFERENCE)/python bench/run.py $(PARTS)
 
 configure-sanitize:
-	@scripts/setup build test clang cuda
-	@cmake --preset sanitize >/dev/null
+	@scripts/setup build test clang cuda reference
+	@cmake --preset sanitize $(WITH_PYTHON) >/dev/null
 
 sanitize: configure-sanitize
 	cmake --build build-sanitize --target unit fuzz
@@ -81,4 +97,4 @@ format:
 	PATH="$(REFERENCE):$$PATH" scripts/lint --fix
 
 clean:
-	rm -rf build build-sanitize build-race build-arm build-gpu .mypy_cache .pytest_cache .ruff_cache
+	rm -rf build build-sanitize build-race build-arm build-gpu build-wheel dist .mypy_cache .pytest_cache .ruff_cache

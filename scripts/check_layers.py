@@ -23,6 +23,7 @@ LAYERS = [
     "parallel",
     "infer",
     "fabric",
+    "report",
     "train",
     "api",
     "server",

@@ -90,6 +90,8 @@ struct TrainOptions {
   bool share_prefixes = true;
   /// Time each operation, for `Trainer::profile`. A GPU then runs them one at a time.
   bool profile = false;
+  /// The rows that `Trainer::close` answers for the report, at most 64. 3 by default.
+  std::optional<std::int64_t> report_samples;
 };
 
 /// All the calls of one kind of operation.

@@ -25,6 +25,7 @@ struct LocalParameter {
 ///
 ///     Trainer trainer(model, options, reporter);
 ///     while (!trainer.finished()) trainer.step();
+///     std::move(trainer).close();
 class Trainer {
  public:
   /// Reads the data, plans memory and claims the output folder. Whatever can be refused is refused
@@ -49,7 +50,7 @@ class Trainer {
   /// false, the step is given up, and the run is as it was before it.
   std::optional<StepMetrics> step(const std::function<bool(double share)>& go_on);
 
-  /// Writes the result so far, and all that is needed to resume from here.
+  /// Writes the result so far with its report, and all that is needed to resume from here.
   void save();
 
   /// Hands the adapter as it is now to the servers of `TrainOptions::publish`, and waits a while
@@ -68,6 +69,10 @@ class Trainer {
   /// With `TrainOptions::profile`: where this rank's steps have spent their time so far, longest
   /// first and with the rest last. On a CPU it takes a second or two, to measure the peaks.
   std::vector<OperationTime> profile() const;
+
+  /// Frees the run's memory. If it has finished, the first rank then answers a few rows with the
+  /// model from before and after, for report.html, unless `go_on` says no meanwhile.
+  void close(const std::function<bool()>& go_on = {}) &&;
 
  private:
   class State;

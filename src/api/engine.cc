@@ -11,7 +11,7 @@
 #include "infer/generator.h"
 #include "infer/scoring.h"
 #include "text/chat_messages.h"
-#include "train/run_record.h"
+#include "train/prompt_flags.h"
 
 namespace graft {
 namespace {
@@ -72,10 +72,7 @@ class Engine::State {
   void warn_if_unlike_training() {
     if (std::exchange(compared_with_training_, true)) return;
     const Path run = options_.adapter ? Internals::of(*options_.adapter).folder : model_.path();
-    for (const std::string& flag : chat_flags_left_out(read_prompt_flags(run), options_.chat)) {
-      reporter_.warning(
-          fmt::format("{} was trained with {}, which is not in use now", run.string(), flag));
-    }
+    warn_of_flags_left_out(run.string(), read_prompt_flags(run), options_.chat, reporter_);
   }
 
   TextFrontEnd& text() { return text_; }
@@ -158,12 +155,8 @@ class Engine::State {
 
   AnswerStream& stream_of(std::map<std::size_t, AnswerStream>& streams, std::size_t index,
                           const Prompt& prompt) {
-    constexpr std::size_t kContextTokens = 8;
-    const std::size_t context = prompt.raw ? std::min(kContextTokens, prompt.token_ids.size()) : 0;
-    return streams
-        .try_emplace(index, text_.chat().assets().tokenizer,
-                     prompt.raw ? std::nullopt : text_.chat().channels(),
-                     std::span(prompt.token_ids).last(context))
+    if (const auto found = streams.find(index); found != streams.end()) return found->second;
+    return streams.emplace(index, answer_stream(text_.chat(), prompt.token_ids, prompt.raw))
         .first->second;
   }
 

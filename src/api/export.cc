@@ -7,7 +7,7 @@
 #include "base/error.h"
 #include "checkpoint/gguf_view.h"
 #include "graft/export.h"
-#include "train/run_record.h"
+#include "train/prompt_flags.h"
 
 namespace graft {
 namespace {

@@ -1,6 +1,7 @@
 #include "graft/plan.h"
 
 #include "api/runtime.h"
+#include "api/text_front_end.h"
 #include "base/error.h"
 #include "base/machine.h"
 #include "formats/hub.h"
@@ -13,7 +14,6 @@ namespace {
 
 LayoutPlanner::Setting settle(const Cluster& cluster, const TrainOptions& options,
                               const ModelSpec& spec) {
-  constexpr Index kDefaultLength = 8192;
   constexpr Index kMaxLength = 1 << 24;
   if (cluster.ranks < 1 || cluster.ranks > kMaxRanks) {
     fail_input("--ranks must be from 1 to {}", kMaxRanks);
@@ -22,8 +22,7 @@ LayoutPlanner::Setting settle(const Cluster& cluster, const TrainOptions& option
   if (cluster.device_memory && options.memory_limit) {
     fail_input("--memory-limit has no effect with --device-memory; leave one out");
   }
-  const Index length =
-      options.data.max_length.value_or(std::min(kDefaultLength, spec.max_positions));
+  const Index length = max_length_of(options.data, spec.max_positions);
   if (length < 2 || length > kMaxLength)
     fail_input("--max-length must be from 2 to {}", kMaxLength);
   const int on_node = std::min(cluster.ranks_per_node.value_or(cluster.ranks), cluster.ranks);

@@ -7,11 +7,11 @@
 #include "base/error.h"
 
 namespace graft {
-namespace {
 
-constexpr std::int64_t kDefaultMaxLength = 8192;
-
-}  // namespace
+std::int64_t max_length_of(const DataOptions& data, Index max_positions) {
+  constexpr std::int64_t kDefaultMaxLength = 8192;
+  return data.max_length.value_or(std::min<std::int64_t>(kDefaultMaxLength, max_positions));
+}
 
 TextFrontEnd::TextFrontEnd(Path model, const ModelSpec& spec, const ChatOptions& options,
                            Path adapter, Reporter& reporter, std::optional<std::int64_t> unix_time)
@@ -64,8 +64,7 @@ void TextFrontEnd::warn_if_chat_options(std::string_view what) const {
 }
 
 DataSettings TextFrontEnd::settings(const DataOptions& data, int threads) const {
-  const std::int64_t max_length =
-      data.max_length.value_or(std::min<std::int64_t>(kDefaultMaxLength, max_positions_));
+  const std::int64_t max_length = max_length_of(data, max_positions_);
   if (max_length > max_positions_) {
     const std::string excess = fmt::format("--max-length {} is more than the model's {} positions",
                                            max_length, max_positions_);

@@ -8,6 +8,9 @@
 
 namespace graft {
 
+/// `--max-length`, with its default.
+std::int64_t max_length_of(const DataOptions& data, Index max_positions);
+
 /// Turns a model's text into tokens. The tokenizer and template load on first need, since rows of
 /// `input_ids` need neither.
 class TextFrontEnd {
@@ -18,6 +21,7 @@ class TextFrontEnd {
 
   bool has_tokenizer() const;
   const ChatFormat& chat();
+  bool is_loaded() const { return chat_.has_value(); }
 
   /// Both warn about chat options that had no effect on the rows.
   Dataset load(const DataOptions& data, int threads, bool keep_questions = false);

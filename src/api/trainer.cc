@@ -6,6 +6,7 @@
 
 #include "api/internals.h"
 #include "api/runtime.h"
+#include "api/samples.h"
 #include "api/text_front_end.h"
 #include "backend/cpu/isa.h"
 #include "base/hash.h"
@@ -14,7 +15,9 @@
 #include "families/gguf/family.h"
 #include "model/adapter_order.h"
 #include "parallel/layout_choice.h"
+#include "report/run_reports.h"
 #include "train/agreement.h"
+#include "train/describe_run.h"
 #include "train/gpu_choice.h"
 #include "train/options.h"
 #include "train/profiling.h"
@@ -98,7 +101,10 @@ class Trainer::State {
     }
     metrics.seconds = std::chrono::duration<double>(Clock::now() - start).count();
     step_seconds_ += metrics.seconds;
-    world_.on_leader([&] { folder_->log(metrics); });
+    world_.on_leader([&] {
+      folder_->log(metrics);
+      reports_->log(metrics);
+    });
     if (!std::isfinite(metrics.eval_loss.value_or(0))) {
       fail_diverged("the validation loss is", metrics.step);
     }
@@ -127,7 +133,32 @@ class Trainer::State {
     if (saved_step_ != steps_done_) saves_->save(steps_done_);
     saved_step_ = steps_done_;
     if (with_result) saves_->write_result(steps_done_);
+    if (reports_) reports_->write(steps_done_, {.note = "They are added when the run has ended."});
     saved_time_ = Clock::now();
+  }
+
+  static void close(std::unique_ptr<State> state, const std::function<bool()>& go_on) {
+    if (!state->reports_ || state->steps_done_ < state->total_steps()) return;
+    SampleQuestions questions = state->sample_questions();
+    const std::int64_t step = state->steps_done_;
+    const Model model = state->model_;
+    TrainOptions options = state->options_;
+    options.runtime = state->runtime_;
+    options.runtime.device = state->gpu_ ? Device::Cuda : Device::Cpu;
+    Reporter& reporter = state->reporter_;
+    // MPI stays up, and the folder locked.
+    const Job job = state->job_;
+    const RunFolder folder = std::move(*state->folder_);
+    RunReports reports = std::move(*state->reports_);
+    state.reset();
+    if (questions.prompts.empty()) return reports.write(step, questions.answers);
+    try {
+      reporter.notice("Answering a few rows, for the report");
+      const auto answers = answer_samples(std::move(questions), model, options, go_on);
+      if (answers) reports.write(step, *answers);
+    } catch (const std::exception& error) {
+      reporter.warning(fmt::format("the report has no sample answers: {}", error.what()));
+    }
   }
 
   std::vector<OperationTime> profile() const {
@@ -145,6 +176,44 @@ class Trainer::State {
   Precision precision() const {
     if (runtime_.precision == Precision::Int8) return Precision::Int8;
     return backend_->compute_type() == DType::BF16 ? Precision::BF16 : Precision::F32;
+  }
+
+  std::string arithmetic() const {
+    return fmt::format("{}{}", precision() == Precision::Int8 ? "int8 and " : "",
+                       backend_->compute_type() == DType::BF16 ? "bf16" : "f32");
+  }
+
+  SampleQuestions sample_questions() const {
+    const auto none = [this](std::string_view why) {
+      if (options_.report_samples > 0) {
+        reporter_.warning(fmt::format("--report-samples has no effect, since {}", why));
+      }
+      return SampleQuestions{.answers = {.note = fmt::format("There are none, since {}.", why)}};
+    };
+    const std::int64_t count = options_.report_samples.value_or(kDefaultReportSamples);
+    if (count == 0) return none("--report-samples is 0");
+    if (!tokenizer_) return none("the rows are token ids");
+    const Index room = options_.memory_limit.value_or(available_memory() / 2);
+    if (layout_.ranks > 1 && base().weight_bytes() > room) {
+      return none("the model is too large for one rank");
+    }
+    SampleQuestions questions =
+        choose_samples(eval_data_ ? *eval_data_ : *data_, loop_->sample_rows(), count, *tokenizer_);
+    if (questions.prompts.empty()) return none("the rows' prompts are too long");
+    questions.answers.note = loop_->validation_rows() > 0
+                                 ? "Greedy answers to validation rows."
+                                 : "Greedy answers to rows that it was trained on. With "
+                                   "--eval-fraction or --eval-data they are new to it.";
+    return questions;
+  }
+
+  Facts facts() const {
+    return {{"Trained parameters", std::to_string(tensors_->value_count())},
+            {"Training rows", std::to_string(loop_->training_rows())},
+            {"Validation rows", std::to_string(loop_->validation_rows())},
+            {"Precision", arithmetic()},
+            {"Device", backend_->description()},
+            {"Ranks", layout_.ranks > 1 ? layout_.description() : "1"}};
   }
 
   void claim_folder() {
@@ -283,6 +352,8 @@ class Trainer::State {
     world_.on_leader([&] {
       folder_->begin();
       record.write(folder_->record_path(), options_);
+      reports_.emplace(folder_->metrics_path(), describe_run(options_, record, facts()),
+                       earlier_.has_value(), reporter_);
     });
     require_shared_file(world_, folder_->record_path());
     // The process may have died between the save and the result.
@@ -335,6 +406,7 @@ class Trainer::State {
       eval.path = options_.eval_data;
       eval_data_.emplace(text.load(eval, threads_));
     }
+    if (text.is_loaded()) tokenizer_ = text.chat().assets().tokenizer;
     if (data_->uses_template()) {
       templates_ = text.chat().templates();
       stop_tokens_.assign(text.chat().stop_tokens().begin(), text.chat().stop_tokens().end());
@@ -345,11 +417,10 @@ class Trainer::State {
   }
 
   void announce(const MemoryPlan& plan) {
-    reporter_.notice(fmt::format(
-        "Training {} parameters on {} rows for {} step{}, in {}{} on {}", tensors_->value_count(),
-        loop_->training_rows(), total_steps(), total_steps() == 1 ? "" : "s",
-        precision() == Precision::Int8 ? "int8 and " : "",
-        backend_->compute_type() == DType::BF16 ? "bf16" : "f32", backend_->description()));
+    reporter_.notice(fmt::format("Training {} parameters on {} rows for {} step{}, in {} on {}",
+                                 tensors_->value_count(), loop_->training_rows(), total_steps(),
+                                 total_steps() == 1 ? "" : "s", arithmetic(),
+                                 backend_->description()));
     if (precision() == Precision::Int8 && !multiplies_bytes(best_isa())) {
       reporter_.warning(
           "--precision int8 gains little or nothing without VNNI or Arm's dot products");
@@ -426,12 +497,16 @@ class Trainer::State {
   /// Absent if the model has no tokenizer.
   std::optional<TemplateSet> templates_;
   std::vector<TokenId> stop_tokens_;
+  /// Absent if the rows needed none.
+  std::optional<Tokenizer> tokenizer_;
   std::optional<TrainedTensors> tensors_;
   std::optional<Mesh> mesh_;
   std::optional<TrainingLoop> loop_;
   MemoryPlan plan_;
   std::optional<RunSaves> saves_;
   std::optional<Publishing> publishing_;
+  /// The first rank's.
+  std::optional<RunReports> reports_;
 };
 
 Trainer::Trainer(const Model& model, const TrainOptions& options, Reporter& reporter)
@@ -476,6 +551,10 @@ std::span<const ShardStepResult> Trainer::shard_results() const {
 }
 
 std::vector<OperationTime> Trainer::profile() const { return state_->profile(); }
+
+void Trainer::close(const std::function<bool()>& go_on) && {
+  State::close(std::move(state_), [&] { return !go_on || go_on(); });
+}
 
 std::vector<LocalParameter> Trainer::local_parameters() const { return state_->local_parameters(); }
 

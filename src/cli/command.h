@@ -1,5 +1,7 @@
 #pragma once
 
+#include <span>
+
 #include "cli/console.h"
 #include "cli/flags.h"
 #include "graft/error.h"
@@ -29,6 +31,16 @@ struct Finished {
   int status = 0;
 };
 
+struct Command {
+  std::string_view name;
+  const char* summary;
+  void (*run)(Flags&, Console&);
+};
+
+std::span<const Command> all_commands();
+/// Without its positional arguments.
+std::vector<FlagUsage> list_flags(const Command& command, Console& console);
+
 void run_train(Flags& flags, Console& console);
 void run_plan(Flags& flags, Console& console);
 void run_eval(Flags& flags, Console& console);
@@ -40,5 +52,6 @@ void run_data(Flags& flags, Console& console);
 void run_export(Flags& flags, Console& console);
 void run_inspect(Flags& flags, Console& console);
 void run_doctor(Flags& flags, Console& console);
+void run_completion(Flags& flags, Console& console);
 
 }  // namespace graft::cli

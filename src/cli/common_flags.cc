@@ -29,7 +29,9 @@ void add_model_argument(Flags& flags, std::string& model) {
 }
 
 void add_data_argument(Flags& flags, DataOptions& data) {
-  flags.add("DATA", data.path, "JSON Lines, JSON, CSV, TSV or text; - for standard input")
+  flags
+      .add("DATA", data.path,
+           "JSON Lines, JSON, CSV, TSV, text, Parquet or Arrow; - for standard input")
       .required();
 }
 

@@ -3,6 +3,7 @@
 #include <yaml-cpp/eventhandler.h>
 #include <yaml-cpp/yaml.h>
 
+#include <algorithm>
 #include <cmath>
 #include <sstream>
 #include <utility>
@@ -96,16 +97,16 @@ void append_json(const YAML::Node& node, int depth, std::string& json) {
 ConfigEntry read_entry(const YAML::Node& key, const YAML::Node& value) {
   if (!key.IsScalar()) refuse(key, "a key must be a name");
   ConfigEntry entry{.key = key.Scalar(), .line = key.Mark().line + 1};
+  const auto is_plain = [](const YAML::Node& item) { return item.IsScalar(); };
   if (value.IsScalar()) {
     entry.form = ConfigEntry::Form::Scalar;
     entry.value = value.Scalar();
-  } else if (value.IsMap()) {
-    entry.form = ConfigEntry::Form::Mapping;
+  } else if (value.IsMap() || !std::all_of(value.begin(), value.end(), is_plain)) {
+    entry.form = value.IsMap() ? ConfigEntry::Form::Mapping : ConfigEntry::Form::Nested;
     append_json(value, 1, entry.value);
   } else if (value.IsSequence()) {
     entry.form = ConfigEntry::Form::List;
     for (const YAML::Node& item : value) {
-      if (!item.IsScalar()) refuse(value, "a list's items must be plain values");
       entry.value += (entry.value.empty() ? "" : ",") + item.Scalar();
       check_size(value, entry.value.size());
     }

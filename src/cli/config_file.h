@@ -9,12 +9,13 @@ namespace graft::cli {
 
 /// One top-level key of a YAML file.
 struct ConfigEntry {
-  enum class Form { Empty, Scalar, List, Mapping };
+  /// `Nested` is a list of more than plain values.
+  enum class Form { Empty, Scalar, List, Mapping, Nested };
 
   std::string key;
   int line = 0;
   Form form = Form::Empty;
-  /// As a command line would spell it: a list with commas, a mapping as JSON.
+  /// As a command line would spell it: a list with commas, anything deeper as JSON.
   std::string value;
 };
 

@@ -1,25 +1,22 @@
 #include "cli/flags.h"
 
 #include <algorithm>
-#include <cctype>
 #include <cstdlib>
 #include <map>
 
 #include "base/error.h"
+#include "base/strings.h"
 #include "cli/arguments.h"
 #include "cli/config_file.h"
 #include "cli/suggestion.h"
+#include "cli/trl_config.h"
 
 namespace graft::cli {
 namespace {
 
 /// "--max-length", "max_length" and "Max-Length" are one key.
 std::string config_key(std::string_view name) {
-  std::string key;
-  for (const unsigned char letter : name.substr(name.starts_with("--") ? 2 : 0)) {
-    key += letter == '_' ? '-' : static_cast<char>(std::tolower(letter));
-  }
-  return key;
+  return replace_all(lower_case(name.substr(name.starts_with("--") ? 2 : 0)), "_", "-");
 }
 
 /// No shell reads a config file, so `~/` is expanded here.
@@ -94,7 +91,7 @@ Flag& Flags::add_action(std::string_view usage, std::function<void(std::string_v
 }
 
 void Flags::add_config() {
-  add("--config FILE", config_, "YAML with the flags' names as keys; flags win");
+  add("--config FILE", config_, "YAML with the flags' names as keys, or TRL's; flags win");
 }
 
 void Flags::parse() {
@@ -126,8 +123,13 @@ void Flags::refuse_if_given(std::string_view name, std::string_view when) const 
 void Flags::apply_arguments() {
   const Arguments arguments = sort_arguments(flags_, arguments_);
   if (arguments.help) {
+    std::vector<FlagUsage> named;
+    for (const Flag& flag : flags_) {
+      if (!flag.is_positional()) named.push_back(flag);
+    }
     throw HelpWanted{
-        fmt::format("{}.\n\nUsage: {}\n{}", summary_, usage(command_, flags_), describe(flags_))};
+        fmt::format("{}.\n\nUsage: {}\n{}", summary_, usage(command_, flags_), describe(flags_)),
+        std::move(named)};
   }
   if (!arguments.others.empty()) {
     const std::string& word = arguments.others.front();
@@ -160,7 +162,12 @@ void Flags::apply_config() {
     overridden.push_back(flag.given || (!flag.alternative.empty() && given(flag.alternative)));
   }
   std::map<std::string, int> lines;
-  for (const ConfigEntry& entry : read_config_file(config_, reporter_)) {
+  std::vector<ConfigEntry> entries = read_config_file(config_, reporter_);
+  if (is_trl_config(entries)) {
+    const auto typed = [this](std::string_view name) { return given(name); };
+    entries = from_trl_config(entries, config_, typed, reporter_);
+  }
+  for (const ConfigEntry& entry : entries) {
     const std::string place = fmt::format("{}, line {}", config_, entry.line);
     const std::string key = config_key(entry.key);
     const std::size_t index = std::ranges::find(keys, key) - keys.begin();
@@ -173,6 +180,9 @@ void Flags::apply_config() {
       fail_input("{}: {} is already set on line {}; keep one", place, key, first->second);
     }
     Flag& flag = flags_[index];
+    if (entry.form == ConfigEntry::Form::Nested) {
+      fail_input("{}: a list's items must be plain values", place);
+    }
     if (entry.form == ConfigEntry::Form::Mapping && flag.placeholder != "JSON") {
       fail_input("{}: {} takes a value, not keys of its own; quote text that has a colon or braces",
                  place, key);

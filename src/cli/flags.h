@@ -14,13 +14,17 @@
 
 namespace graft::cli {
 
-/// One row of a command's table of flags.
-struct Flag {
+/// A flag as the help shows it.
+struct FlagUsage {
   /// "--rank", or "MODEL" for a positional argument.
   std::string name;
   /// What the help shows for the value, such as "N". Empty for a switch.
   std::string placeholder;
   std::string help;
+};
+
+/// One row of a command's table of flags.
+struct Flag : FlagUsage {
   std::string section;
   /// Reads and stores a value. Throws InputError.
   std::function<void(std::string_view)> set;
@@ -57,6 +61,7 @@ struct Flag {
 /// Thrown by Flags::parse for --help.
 struct HelpWanted {
   std::string text;
+  std::vector<FlagUsage> flags;
 };
 
 /// A command's flags, each bound to a variable that must live until `parse` returns.
@@ -97,7 +102,8 @@ class Flags {
   Flag& add_action(std::string_view usage, std::function<void(std::string_view)> set,
                    std::string_view help);
 
-  /// Adds --config, a YAML file that sets the flags that the command line does not.
+  /// Adds --config, a YAML file that sets the flags that the command line does not. It may be
+  /// a file for TRL.
   void add_config();
 
   /// Throws HelpWanted or InputError.

@@ -2,7 +2,6 @@
 #include <unistd.h>
 
 #include <algorithm>
-#include <array>
 #include <new>
 
 #include "base/error.h"
@@ -14,33 +13,12 @@
 namespace graft::cli {
 namespace {
 
-struct Command {
-  std::string_view name;
-  const char* summary;
-  void (*run)(Flags&, Console&);
-};
-
-constexpr std::array kCommands = {
-    Command{"train", "Fine-tune a model on a data file", run_train},
-    Command{"plan", "Work out a run's memory and traffic, for any number of ranks", run_plan},
-    Command{"eval", "Score a model on a data file", run_eval},
-    Command{"generate", "Answer a prompt, or each row of a file", run_generate},
-    Command{"chat", "Talk with a model", run_chat},
-    Command{"serve", "Serve a model and its adapters to OpenAI clients", run_serve},
-    Command{"store", "Keep adapters in memory, for servers to read by RDMA", run_store},
-    Command{"data", "Show a data file as the model will see it", run_data},
-    Command{"inspect", "Describe a model or an adapter", run_inspect},
-    Command{"export", "Write a model or an adapter for llama.cpp, Ollama or transformers",
-            run_export},
-    Command{"doctor", "Describe the hardware, and check each operation on it", run_doctor},
-};
-
 std::string overview() {
   std::string text =
       "Graft fine-tunes open language models, and serves the results.\n\nUsage: graft COMMAND "
       "...\n\n";
-  for (const Command& command : kCommands) {
-    text += fmt::format("  {:10}{}\n", command.name, command.summary);
+  for (const Command& command : all_commands()) {
+    text += fmt::format("  {:12}{}\n", command.name, command.summary);
   }
   return text +
          "\ngraft COMMAND --help lists a command's flags; graft --version gives the version.\n";
@@ -57,7 +35,7 @@ void dispatch(std::vector<std::string> words, Console& console) {
     return;
   }
   std::vector<std::string> names;
-  for (const Command& command : kCommands) {
+  for (const Command& command : all_commands()) {
     names.emplace_back(command.name);
     if (command.name != name) continue;
     Flags flags(name, command.summary, {words.begin() + 1, words.end()}, console);

@@ -97,7 +97,10 @@ Outcome train(const std::string& name, const TrainOptions& options, const Job& j
     });
   }
   Trainer trainer(*model, options, reporter, job);
-  if (trainer.finished()) return {true, "The run had already finished."};
+  if (trainer.finished()) {
+    std::move(trainer).close();
+    return {true, "The run had already finished."};
+  }
   // A run that was stopped earlier still waits, since its signal has had another meaning.
   trainer.end_publish_waits_when([&] {
     if (!trainer.finished()) return false;
@@ -112,6 +115,8 @@ Outcome train(const std::string& name, const TrainOptions& options, const Job& j
   if (const auto times = trainer.profile(); !times.empty() && job.rank() == 0) {
     console.print_text(profile_table(times));
   }
+  on_stop = nullptr;
+  std::move(trainer).close([&] { return !signals.stop_requested(); });
   return outcome;
 }
 
@@ -135,11 +140,7 @@ void run_train(Flags& flags, Console& console) {
   std::string model;
   TrainFlags given;
   const TrainOptions& options = given.options;
-  add_model_argument(flags, model);
-  add_data_argument(flags, given.options.data);
-  flags.add("--output DIR", given.options.output, "The folder for the result, saves and metrics")
-      .also("-o")
-      .required();
+  given.add_files(flags, model);
   given.add(flags);
   flags.add("--profile", given.options.profile, "At the end, show where the steps' time went");
   // It waits until the ranks can tell one another.

@@ -102,6 +102,7 @@ void add_saving_flags(Flags& flags, TrainOptions& options) {
       .instead_of("--eval-data");
   flags.add("--eval-every N", options.eval_every, "Steps between validations (an epoch)");
   flags.add("--save-every N", options.save_every, "Steps between saves (30 minutes)");
+  flags.add("--report-samples N", options.report_samples, "Rows that report.html answers (3)");
   flags.add("--resume", options.resume, "Go on from the newest save in DIR, if there is one")
       .instead_of("--overwrite");
   flags.add("--overwrite", options.overwrite, "Replace the run in DIR").instead_of("--resume");
@@ -148,6 +149,14 @@ void add_rank_flags(Flags& flags, ParallelOptions& options, std::optional<int>& 
 }
 
 }  // namespace
+
+void TrainFlags::add_files(Flags& flags, std::string& model) {
+  add_model_argument(flags, model);
+  add_data_argument(flags, options.data);
+  flags.add("--output DIR", options.output, "The folder for the result, saves and metrics")
+      .also("-o")
+      .required();
+}
 
 void TrainFlags::add(Flags& flags) {
   flags.add_config();

@@ -12,6 +12,8 @@ struct TrainFlags {
   TrainOptions options;
   std::optional<int> ranks;
 
+  /// MODEL, DATA and the output, which a plan does not need.
+  void add_files(Flags& flags, std::string& model);
   void add(Flags& flags);
   /// After parsing, refuses those that could have no effect.
   void check(const Flags& flags) const;

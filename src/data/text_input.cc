@@ -1,5 +1,6 @@
 #include "data/text_input.h"
 
+#include <fcntl.h>
 #include <sys/stat.h>
 #include <unistd.h>
 #include <zlib.h>
@@ -11,6 +12,7 @@
 
 #include "base/error.h"
 #include "base/file.h"
+#include "data/columnar_input.h"
 #include "data/encoding.h"
 
 namespace graft {
@@ -28,15 +30,10 @@ struct Signature {
 };
 
 constexpr std::string_view kExport = "export it as JSON Lines or CSV";
-constexpr std::string_view kFromDatasets =
-    "write it as JSON Lines, for instance with `to_json` of the datasets library";
 constexpr std::string_view kSaveAsCsv = "save the sheet as CSV UTF-8";
 constexpr std::string_view kUnpack = "unpack it first, since only gzip is read directly";
 
 constexpr std::array kSignatures = {
-    Signature{"PAR1\x15", "a Parquet file", kFromDatasets},
-    Signature{"ARROW1\0"sv, "an Arrow file", kFromDatasets},
-    Signature{"\xFF\xFF\xFF\xFF", "an Arrow file", kFromDatasets},
     Signature{"Obj\x01", "an Avro file", kExport},
     Signature{"SQLite format 3\0"sv, "an SQLite database", kExport},
     Signature{"\x93NUMPY", "a NumPy file", kExport},
@@ -67,9 +64,6 @@ void refuse_known_formats(std::string_view head, const std::string& name) {
       fail_input("{} is {}, not data as text; {}", name, signature.what, signature.way_out);
     }
   }
-  if (head.starts_with("PAR1") && holds("\0"sv)) {
-    fail_input("{} is a Parquet file, not data as text; {}", name, kFromDatasets);
-  }
 }
 
 // Fixed-width exports leave NULs in text. Those spoil only their rows, which are then named.
@@ -92,15 +86,11 @@ class TextInput::Source {
  public:
   Source(const std::string& path, std::string name, Reporter& reporter)
       : name_(std::move(name)), reporter_(reporter) {
-    const FileDescriptor opened = path == "-" ? FileDescriptor() : open_for_reading(path);
-    const int descriptor = opened ? opened.get() : STDIN_FILENO;
-    struct stat status {};
-    if (::fstat(descriptor, &status) == 0 && S_ISREG(status.st_mode)) size_ = status.st_size;
-    file_.reset(::gzdopen(::dup(descriptor), "rb"));
-    if (!file_) fail_input("cannot read {}: {}", name_, errno_text());
-    ::gzbuffer(file_.get(), kBlockBytes);
-    ahead_ = read_block();
-    refuse_known_formats(ahead_, name_);
+    if (path != "-" && ColumnarInput::is_folder_of_rows(path)) {
+      open_columns("a folder of rows", path, -1);
+    } else {
+      open_file(path);
+    }
     transcoder_.emplace(ahead_, name_);
   }
 
@@ -114,6 +104,33 @@ class TextInput::Source {
   std::int64_t bytes_read() const { return size_ > 0 ? ::gzoffset(file_.get()) : unpacked_; }
 
  private:
+  void open_file(const std::string& path) {
+    const FileDescriptor opened = path == "-" ? FileDescriptor() : open_for_reading(path);
+    const int descriptor = opened ? opened.get() : STDIN_FILENO;
+    struct stat status {};
+    if (::fstat(descriptor, &status) == 0 && S_ISREG(status.st_mode)) size_ = status.st_size;
+    start_reading(descriptor);
+    const std::string_view kind = ColumnarInput::kind_of_file(ahead_);
+    if (kind.empty()) return refuse_known_formats(ahead_, name_);
+    if (size_ == 0 || ::gzdirect(file_.get()) == 0) {
+      fail_input("{} is {}, which cannot be piped or gzipped; name the file itself", name_, kind);
+    }
+    open_columns(kind, path, descriptor);
+  }
+
+  void open_columns(std::string_view kind, const Path& path, int descriptor) {
+    columns_.emplace(fmt::format("cannot read {}, {}", name_, kind), path, descriptor);
+    size_ = unpacked_ = 0;
+    start_reading(columns_->rows());
+  }
+
+  void start_reading(int descriptor) {
+    file_.reset(::gzdopen(::fcntl(descriptor, F_DUPFD_CLOEXEC, 0), "rb"));
+    if (!file_) fail_input("cannot read {}: {}", name_, errno_text());
+    ::gzbuffer(file_.get(), kBlockBytes);
+    ahead_ = read_block();
+  }
+
   std::string read_block() {
     std::string block(kBlockBytes, '\0');
     const int count = ::gzread(file_.get(), block.data(), kBlockBytes);
@@ -124,6 +141,7 @@ class TextInput::Source {
       fail_input("{}: the gzip data is {}; fetch or pack the file again", name_,
                  status == Z_BUF_ERROR ? "cut off" : "damaged");
     }
+    if (columns_ && std::cmp_less(count, kBlockBytes)) columns_->check_whole();
     block.resize(static_cast<std::size_t>(count));
     unpacked_ += count;
     return block;
@@ -131,6 +149,7 @@ class TextInput::Source {
 
   std::string name_;
   Reporter& reporter_;
+  std::optional<ColumnarInput> columns_;
   std::unique_ptr<gzFile_s, CloseGzip> file_;
   std::optional<Transcoder> transcoder_;
   std::string ahead_;

@@ -18,7 +18,8 @@ class TextInput {
  public:
   static constexpr int kEnd = -1;
 
-  /// `path` is a file, or "-" for standard input. Throws InputError unless it holds text.
+  /// `path` is a file, or "-" for standard input. Parquet and Arrow come as JSON Lines. Throws
+  /// InputError for anything else that is not text.
   TextInput(const std::string& path, Reporter& reporter);
   TextInput(const TextInput&) = delete;
   TextInput& operator=(const TextInput&) = delete;

@@ -1,6 +1,7 @@
 #include "formats/http.h"
 
 #include <curl/curl.h>
+#include <unistd.h>
 
 #include <array>
 #include <cctype>
@@ -109,6 +110,19 @@ std::string failure_of(CURLcode code, const char* detail, const PostOptions& opt
   return *detail != '\0' ? detail : curl_easy_strerror(code);
 }
 
+// A libcurl that came in the wheel expects the certificates where the system that built it had
+// them.
+const char* other_ca_bundle() {
+  const char* expected = curl_version_info(CURLVERSION_NOW)->cainfo;
+  if (expected == nullptr || ::access(expected, R_OK) == 0) return nullptr;
+  for (const char* bundle :
+       {"/etc/ssl/certs/ca-certificates.crt", "/etc/pki/tls/certs/ca-bundle.crt",
+        "/etc/ssl/ca-bundle.pem", "/etc/ssl/cert.pem"}) {
+    if (::access(bundle, R_OK) == 0) return bundle;
+  }
+  return nullptr;
+}
+
 }  // namespace
 
 HttpClient::HttpClient(HttpOptions options)
@@ -136,7 +150,8 @@ HttpResponse HttpClient::get(const std::string& url, std::uint64_t first_byte, c
   set(CURLOPT_WRITEFUNCTION, receive);
   set(CURLOPT_WRITEDATA, &transfer);
   if (first_byte > 0) set(CURLOPT_RANGE, fmt::format("{}-", first_byte).c_str());
-  if (!options_.ca_bundle.empty()) set(CURLOPT_CAINFO, options_.ca_bundle.c_str());
+  const char* bundle = options_.ca_bundle.empty() ? other_ca_bundle() : options_.ca_bundle.c_str();
+  if (bundle != nullptr) set(CURLOPT_CAINFO, bundle);
   if (!options_.bearer_token.empty()) {
     // libcurl withholds this once a redirect changes the host, the port or the scheme.
     set(CURLOPT_HTTPAUTH, CURLAUTH_BEARER);
@@ -185,6 +200,7 @@ PostReply post_json(const std::string& url, std::string_view body, const PostOpt
   set(CURLOPT_NOPROGRESS, 0L);
   set(CURLOPT_XFERINFOFUNCTION, ask_to_go_on);
   set(CURLOPT_XFERINFODATA, &exchange);
+  if (const char* bundle = other_ca_bundle()) set(CURLOPT_CAINFO, bundle);
   if (!options.bearer_token.empty()) {
     set(CURLOPT_HTTPAUTH, CURLAUTH_BEARER);
     set(CURLOPT_XOAUTH2_BEARER, options.bearer_token.c_str());

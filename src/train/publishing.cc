@@ -4,7 +4,7 @@
 
 #include "model/adapter_order.h"
 #include "train/options.h"
-#include "train/run_record.h"
+#include "train/prompt_flags.h"
 #include "train/tensor_pieces.h"
 
 namespace graft {

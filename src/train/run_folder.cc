@@ -11,6 +11,7 @@
 #include <fstream>
 
 #include "base/error.h"
+#include "base/paths.h"
 #include "base/units.h"
 
 namespace graft {
@@ -40,16 +41,6 @@ constexpr std::array<const char*, 13> kOtherOutput = {"adapter_config.json",
                                                       kMetrics,
                                                       "run.json"};
 
-bool present(const Path& path) {
-  std::error_code unknown;
-  return fs::exists(fs::symlink_status(path, unknown));
-}
-
-bool same_file(const Path& left, const Path& right) {
-  std::error_code missing;
-  return fs::equivalent(left, right, missing);
-}
-
 void remove_path(const Path& path) {
   std::error_code error;
   fs::remove_all(path, error);
@@ -65,14 +56,10 @@ void remove_save(const Path& save) {
   remove_path(unfinished(save));
 }
 
-std::vector<Path> entries_of(const Path& folder) {
-  std::error_code missing;
-  return {fs::directory_iterator(folder, missing), fs::directory_iterator()};
-}
-
 // Of files that no run wrote, only an adapter's may be replaced, and only on request.
 void check_foreign_files(const Path& folder, const std::vector<Path>& files, bool overwrite) {
-  const bool adapter = present(folder / "adapter_config.json") && !present(folder / "config.json");
+  const bool adapter =
+      is_present(folder / "adapter_config.json") && !is_present(folder / "config.json");
   if (adapter && overwrite) return;
   std::string names;
   for (const Path& file : files) names += (names.empty() ? "" : ", ") + file.filename().string();
@@ -89,21 +76,21 @@ std::string number(double value) {
 }  // namespace
 
 RunFolder::RunFolder(const TrainOptions& options, const Path& model) : path_(options.output) {
-  if (!present(path_)) return;
+  if (!is_present(path_)) return;
   const std::string name = path_.string();
   if (!fs::is_directory(path_)) fail_input("{} is not a folder; choose another with -o", name);
   lock();
   const std::vector<Path> earlier = earlier_output();
   for (const Path& input : {model, options.init_adapter, Path(options.data.path),
                             Path(options.eval_data), options.chat.template_file}) {
-    const auto is_input = [&](const Path& path) { return same_file(path, input); };
+    const auto is_input = [&](const Path& path) { return is_same_file(path, input); };
     if (is_input(path_) || std::ranges::any_of(earlier, is_input)) {
       fail_input("the output in {} would replace {}, which this run reads; choose another folder",
                  name, input.string());
     }
   }
   if (earlier.empty()) return;
-  if (!present(record_path())) check_foreign_files(path_, earlier, options.overwrite);
+  if (!is_present(record_path())) check_foreign_files(path_, earlier, options.overwrite);
   if (options.overwrite) return;
   if (!options.resume) {
     fail_input(
@@ -113,7 +100,7 @@ RunFolder::RunFolder(const TrainOptions& options, const Path& model) : path_(opt
   if (const std::vector<std::int64_t> steps = saved_steps(); !steps.empty()) {
     resumed_step_ = steps.back();
   } else if (std::ranges::any_of(kResults,
-                                 [&](const char* file) { return present(path_ / file); })) {
+                                 [&](const char* file) { return is_present(path_ / file); })) {
     fail_input("{} holds a result but no save to resume from; use --overwrite to start again",
                name);
   }
@@ -131,6 +118,8 @@ void RunFolder::lock() {
 Path RunFolder::save_path(std::int64_t step) const {
   return path_ / kSaves / fmt::format("{}{}", kSavePrefix, step);
 }
+
+Path RunFolder::metrics_path() const { return path_ / kMetrics; }
 
 Path RunFolder::draft_path(std::int64_t step) const { return unfinished(save_path(step)); }
 
@@ -152,7 +141,7 @@ std::vector<Path> RunFolder::earlier_output() const {
   for (const char* name : kResults) paths.push_back(path_ / name);
   for (const std::int64_t step : saved_steps()) paths.push_back(save_path(step));
   for (const char* name : kOtherOutput) paths.push_back(path_ / name);
-  std::erase_if(paths, [](const Path& path) { return !present(path); });
+  std::erase_if(paths, [](const Path& path) { return !is_present(path); });
   return paths;
 }
 
@@ -162,7 +151,7 @@ void RunFolder::check_space(std::int64_t save_bytes, std::int64_t result_bytes,
   // A new save and a new result are whole before an old one goes.
   const std::int64_t peak = (kSavesKept + 1) * save_bytes + 2 * result_bytes;
   Path existing = fs::absolute(path_);
-  while (!present(existing)) existing = existing.parent_path();
+  while (!is_present(existing)) existing = existing.parent_path();
   std::error_code unknown;
   const std::uintmax_t free = fs::space(existing, unknown).available;
   if (!unknown && free < static_cast<std::uintmax_t>(bytes)) {
@@ -204,7 +193,7 @@ void RunFolder::begin() {
 }
 
 void RunFolder::open_metrics() {
-  const Path file = path_ / kMetrics;
+  const Path file = metrics_path();
   // Steps after the save will be taken again.
   off_t kept = 0;
   std::ifstream lines(file, std::ios::binary);
@@ -219,8 +208,7 @@ void RunFolder::open_metrics() {
   }
 }
 
-void RunFolder::log(const StepMetrics& metrics) {
-  if (!metrics_) open_metrics();
+std::string metrics_line(const StepMetrics& metrics) {
   const auto if_any = [&](const char* key, std::optional<double> value) {
     return value ? fmt::format(R"(, "{}": {})", key, number(*value)) : "";
   };
@@ -228,7 +216,7 @@ void RunFolder::log(const StepMetrics& metrics) {
       metrics.received_bytes ? fmt::format(R"(, "received_bytes": {})", *metrics.received_bytes) +
                                    if_any("wait_seconds", metrics.wait_seconds)
                              : "";
-  const std::string line = fmt::format(
+  return fmt::format(
       R"({{"step": {}, "loss": {}, "grad_norm": {}, "lr": {}, "samples": {}, "tokens": {}, )"
       R"("target_tokens": {}, "seconds": {}{}}})"
       "\n",
@@ -236,12 +224,17 @@ void RunFolder::log(const StepMetrics& metrics) {
       metrics.samples, metrics.tokens, metrics.target_tokens, number(metrics.seconds),
       if_any("aux_loss", metrics.aux_loss) + if_any("eval_loss", metrics.eval_loss) + transfers +
           if_any("publish_seconds", metrics.publish_seconds));
-  write_all(metrics_, std::as_bytes(std::span(line)), path_ / kMetrics);
+}
+
+void RunFolder::log(const StepMetrics& metrics) {
+  if (!metrics_) open_metrics();
+  const std::string line = metrics_line(metrics);
+  write_all(metrics_, std::as_bytes(std::span(line)), metrics_path());
 }
 
 void RunFolder::begin_save(std::int64_t step) {
   if (metrics_ && ::fsync(metrics_.get()) != 0) {
-    fail("cannot write {}: {}", (path_ / kMetrics).string(), errno_text());
+    fail("cannot write {}: {}", metrics_path().string(), errno_text());
   }
   make_folder(draft_path(step));
 }

@@ -8,6 +8,9 @@
 
 namespace graft {
 
+/// A step as metrics.jsonl has it.
+std::string metrics_line(const StepMetrics& metrics);
+
 /// A run's output folder, locked against other runs:
 ///
 ///     run.json  metrics.jsonl  (the result)  saves/step-N/
@@ -23,6 +26,7 @@ class RunFolder {
 
   const Path& path() const { return path_; }
   Path record_path() const { return path_ / "run.json"; }
+  Path metrics_path() const;
   Path save_path(std::int64_t step) const;
   Path draft_path(std::int64_t step) const;
 

@@ -36,11 +36,4 @@ struct RunRecord {
   void check_continues(const RunRecord& earlier, const Path& folder, Reporter& reporter) const;
 };
 
-/// The flags that shape a run's prompts, as a JSON object. Empty if there are none, or no run.
-std::string prompt_flags(const TrainOptions& options);
-std::string read_prompt_flags(const Path& folder);
-
-/// Those of them that a conversation rendered with `chat` lacks.
-std::vector<std::string> chat_flags_left_out(std::string_view flags, const ChatOptions& chat);
-
 }  // namespace graft

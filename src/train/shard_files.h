@@ -1,7 +1,7 @@
 #pragma once
 
 // A save of several ranks is a safetensors file from each, with the pieces that it owns. A piece
-// says where in its whole tensor it lies, so any other layout can read it. docs/sharding.md has the
+// says where in its whole tensor it lies, so any other layout can read it. docs/formats.md has the
 // format.
 
 #include <memory>

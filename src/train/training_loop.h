@@ -21,6 +21,10 @@ class TrainingLoop {
   std::int64_t steps_per_epoch() const { return order_.steps_per_epoch(); }
   std::int64_t training_rows() const { return std::ssize(order_.rows()); }
   std::int64_t validation_rows() const { return std::ssize(eval_rows_); }
+  /// The rows that are held out or, without any, those that are trained on.
+  std::span<const std::int64_t> sample_rows() const {
+    return eval_rows_.empty() ? order_.rows() : eval_rows_;
+  }
   RankModel& model() { return model_; }
 
   /// Settles on passes that every rank has room for, and gives this rank's memory with those. Keeps

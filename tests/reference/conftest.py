@@ -3,7 +3,9 @@ import functools
 import itertools
 import json
 import os
+import shutil
 import subprocess
+import sys
 from pathlib import Path
 
 import pytest
@@ -13,11 +15,15 @@ pytest.register_assert_rewrite("servers", "sharded_runs", "training_runs")
 # `--device auto` is the CPU here, whatever the machine has. test_gpu*.py ask for a GPU themselves.
 if os.environ.get("GRAFT_TEST_DEVICE") != "cuda":
     os.environ["CUDA_VISIBLE_DEVICES"] = ""
+os.environ["GRAFT_PYTHON"] = sys.executable
+
+BUILD = Path(os.environ.get("GRAFT_BUILD", Path(__file__).parents[2] / "build")).resolve()
+sys.path.insert(0, str(BUILD / "python"))
 
 
 @pytest.fixture(scope="session")
 def build_dir():
-    return Path(os.environ.get("GRAFT_BUILD", Path(__file__).parents[2] / "build")).resolve()
+    return BUILD
 
 
 @pytest.fixture(scope="session")
@@ -208,3 +214,19 @@ def store(build_dir, tmp_path):
             return started
 
         yield start
+
+
+@pytest.fixture
+def page():
+    """A tab of headless Chromium."""
+    from playwright.sync_api import expect, sync_playwright
+
+    program = shutil.which("chromium")
+    assert program, "Chromium is missing; run scripts/setup test"
+    with sync_playwright() as playwright:
+        # It reaches nothing but the loopback address.
+        flags = ["--no-proxy-server", "--host-resolver-rules=MAP * ~NOTFOUND, EXCLUDE 127.0.0.1"]
+        browser = playwright.chromium.launch(executable_path=program, args=flags)
+        expect.set_options(timeout=60_000)
+        yield browser.new_page()
+        browser.close()

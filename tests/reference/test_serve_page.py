@@ -1,25 +1,9 @@
 """The page at /, in headless Chromium."""
 
-import shutil
-
-import pytest
 import tiny_models
-from playwright.sync_api import expect, sync_playwright
+from playwright.sync_api import expect
 
 MARKUP = "<img src=x onerror=alert(1)>"
-
-
-@pytest.fixture
-def page():
-    program = shutil.which("chromium")
-    assert program, "Chromium is missing; run scripts/setup test"
-    with sync_playwright() as playwright:
-        # It reaches nothing but the loopback address.
-        flags = ["--no-proxy-server", "--host-resolver-rules=MAP * ~NOTFOUND, EXCLUDE 127.0.0.1"]
-        browser = playwright.chromium.launch(executable_path=program, args=flags)
-        expect.set_options(timeout=60_000)
-        yield browser.new_page()
-        browser.close()
 
 
 def test_answers_side_by_side(serve, page, tmp_path):

@@ -3,7 +3,7 @@
 #include <algorithm>
 
 #include "model/adapter_order.h"
-#include "train/run_record.h"
+#include "train/prompt_flags.h"
 
 namespace graft::server {
 namespace {
@@ -83,9 +83,7 @@ AdapterData AdapterLoader::prepare(const AdapterData& read, const std::string& s
                 [this](const SavedModule& saved) { return changes_nothing(saved, files_); });
   for (const SavedModule& saved : adapter.saved)
     check_finite(saved, files_.modules()[saved.module]);
-  for (const std::string& flag : chat_flags_left_out(prompt_flags, chat_)) {
-    reporter.warning(fmt::format("{} was trained with {}, which is not in use now", source, flag));
-  }
+  warn_of_flags_left_out(source, prompt_flags, chat_, reporter);
   return adapter;
 }
 

@@ -8,7 +8,7 @@
 #include "base/units.h"
 #include "server/http/connection.h"
 #include "text/tokenizer_files.h"
-#include "train/run_record.h"
+#include "train/prompt_flags.h"
 
 namespace graft::server {
 namespace {

@@ -1,0 +1,1 @@
+eval "$(graft completion bash)"

@@ -1,0 +1,217 @@
+import contextlib
+import json
+import math
+import weakref
+from collections.abc import Callable, Generator, Mapping, Sequence
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any, Literal, Self, TypedDict, TypeVar, Unpack, overload
+
+from graft import _native
+from graft._data import Data, as_file
+from graft._display import Display
+from graft._errors import InputError
+from graft._gguf import GgufView
+from graft._options import (
+    EvalOptions,
+    ExportOptions,
+    ModelOptions,
+    PathLike,
+    Recompute,
+    RowSamplingOptions,
+    SamplingOptions,
+    as_words,
+    check_names,
+)
+from graft._worker import Worker
+
+Result = TypeVar("Result")
+
+
+class Message(TypedDict):
+    role: str
+    content: str
+
+
+Prompt = str | Sequence[Message] | Sequence[Mapping[str, str]]
+
+
+@dataclass(frozen=True)
+class Completion:
+    text: str
+    # With the end token, if one was reached.
+    token_ids: list[int]
+    # False if a length limit cut the answer short.
+    reached_end: bool
+
+
+@dataclass(frozen=True)
+class Evaluation:
+    # The mean over trained tokens.
+    loss: float
+    rows: int
+    target_tokens: int
+    # These two are None unless they were asked for.
+    exact_match: float | None
+    logprobs: list[list[float]] | None = field(repr=False)
+
+    @property
+    def perplexity(self) -> float:
+        try:
+            return math.exp(self.loss)
+        except OverflowError:
+            return math.inf
+
+
+@dataclass(frozen=True)
+class Export:
+    output: Path
+    weight_bytes: int
+    modelfile: Path | None
+    # What rounding did to a merged adapter's change: the share undone, and the noise added.
+    change_lost: float | None
+    noise: float | None
+
+
+def prompt_as_json(prompt: Prompt, *, raw: bool) -> str:
+    if isinstance(prompt, str):
+        return json.dumps(prompt if raw else [{"role": "user", "content": prompt}])
+    if raw:
+        raise InputError("raw=True continues a text, and cannot take messages")
+    messages: list[Any] = list(prompt)
+    for message in messages:
+        is_plain = isinstance(message, Mapping) and message.keys() == {"role", "content"}
+        if not is_plain or not all(isinstance(value, str) for value in message.values()):
+            raise InputError(
+                f"a message has a `role` and a `content` of text, unlike {message!r:.100}; "
+                "generate_many takes several prompts, and rows with tools"
+            )
+    return json.dumps([dict(message) for message in messages])
+
+
+class Model:
+    """A checkpoint, opened in place, with or without an adapter.
+
+    `name` is a Hugging Face folder, a GGUF file, or `org/name[:file.gguf]` on the hub. Calls from
+    several threads take turns. `quiet` turns off notices and progress bars, but not warnings.
+    """
+
+    def __init__(
+        self,
+        name: PathLike,
+        adapter: PathLike | None = None,
+        *,
+        quiet: bool = False,
+        **options: Unpack[ModelOptions],
+    ) -> None:
+        check_names(options, ModelOptions)
+        words = as_words({**options, "adapter": adapter}, name=name)
+        self.name, self.adapter, self._quiet = name, adapter, quiet
+        self._session, self._worker = _native.Session(), Worker()
+        self._release = weakref.finalize(self, self._worker.close, self._session.close, wait=False)
+        self._call(self._session.open, words)
+
+    def __repr__(self) -> str:
+        return f"graft.Model({self.name!r}, adapter={self.adapter!r})"
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.close()
+
+    def close(self) -> None:
+        """Frees its memory now."""
+        if self._release.detach():
+            self._worker.close(self._session.close, wait=True)
+
+    @overload
+    def generate(
+        self,
+        prompt: Prompt,
+        *,
+        stream: Literal[False] = False,
+        raw: bool = False,
+        **options: Unpack[SamplingOptions],
+    ) -> str: ...
+
+    @overload
+    def generate(
+        self,
+        prompt: Prompt,
+        *,
+        stream: Literal[True],
+        raw: bool = False,
+        **options: Unpack[SamplingOptions],
+    ) -> Generator[str, None, None]: ...
+
+    def generate(
+        self,
+        prompt: Prompt,
+        *,
+        stream: bool = False,
+        raw: bool = False,
+        **options: Unpack[SamplingOptions],
+    ) -> str | Generator[str, None, None]:
+        """Answers a user's message or a conversation, or with `raw` continues a text.
+
+        With `stream` it yields the answer in pieces, and closing that generator ends the answer.
+        """
+        check_names(options, SamplingOptions)
+        pieces = self._stream(prompt_as_json(prompt, raw=raw), as_words(options))
+        if stream:
+            return pieces
+        with contextlib.closing(pieces):
+            return "".join(pieces)
+
+    def generate_many(
+        self, data: Data | Sequence[str], **options: Unpack[RowSamplingOptions]
+    ) -> list[Completion]:
+        """Answers prompts, or rows without their own last answers, many at a time."""
+        check_names(options, RowSamplingOptions)
+        rows: Any = data
+        if isinstance(data, list | tuple):
+            rows = [{"prompt": row} if isinstance(row, str) else row for row in data]
+        with as_file(rows, "data") as path:
+            answers = self._call(self._session.answer_rows, as_words(options, data=path))
+        return [Completion(**answer) for answer in json.loads(answers)]
+
+    def evaluate(
+        self, data: Data, *, logprobs: bool = False, **options: Unpack[EvalOptions]
+    ) -> Evaluation:
+        """Scores the tokens that training would train. `logprobs` keeps each one's, by row."""
+        check_names(options, EvalOptions)
+        with as_file(data, "data") as path:
+            result = self._call(self._session.evaluate, as_words(options, data=path), logprobs)
+        return Evaluation(**json.loads(result))
+
+    def export(
+        self,
+        output: PathLike,
+        format: Literal["gguf", "hf", "gguf-adapter", "peft"],
+        **options: Unpack[ExportOptions],
+    ) -> Export:
+        """Writes it for another runtime. `gguf` and `hf` merge the adapter."""
+        check_names(options, ExportOptions)
+        words = as_words({**options, "output": output, "format": format})
+        facts = json.loads(self._call(self._session.write, words))
+        paths = {key: Path(facts[key]) for key in ("output", "modelfile") if facts[key]}
+        return Export(**(facts | paths))
+
+    def gguf(self, recompute: Recompute = "as-converted") -> GgufView:
+        """The model's tensors and metadata under GGUF's names, without writing anything."""
+        return GgufView(self._call(self._session.view, as_words({"recompute": recompute})))
+
+    def _display(self) -> contextlib.closing[Display]:
+        if not self._release.alive:
+            raise InputError("the model is closed")
+        return contextlib.closing(Display(quiet=self._quiet))
+
+    def _call(self, method: Callable[..., Result], *arguments: object) -> Result:
+        with self._display() as display:
+            return self._worker.run(lambda channel: method(channel, *arguments), display)
+
+    def _stream(self, prompt: str, words: list[str]) -> Generator[str, None, None]:
+        answer = self._session.stream
+        with self._display() as display:
+            yield from self._worker.stream(lambda channel: answer(channel, prompt, words), display)

@@ -1,0 +1,68 @@
+"""The engine runs on a thread of its own, so that the caller's stays free to answer Ctrl-C."""
+
+import contextlib
+import json
+import os
+from collections.abc import Callable, Generator
+from concurrent import futures
+from typing import TypeVar
+
+from graft._data import without_temporary_files
+from graft._display import Display
+from graft._errors import Error
+from graft._native import Channel
+
+Result = TypeVar("Result")
+
+SECONDS_BETWEEN_SIGNAL_CHECKS = 0.05
+
+
+class Worker:
+    """Calls take turns, all on the one thread that a GPU's context belongs to."""
+
+    def __init__(self) -> None:
+        self.thread = futures.ThreadPoolExecutor(1, "graft")
+        self.process = os.getpid()
+
+    def stream(
+        self, work: Callable[[Channel], Result], display: Display
+    ) -> Generator[str, None, Result]:
+        """Yields the text that the work posts. Closing it stops the work."""
+        if os.getpid() != self.process:
+            raise Error("a model does not survive a fork; open it again in this process")
+        channel = Channel()
+        call = self.thread.submit(work, channel)
+        try:
+            call.add_done_callback(lambda _: channel.finish())
+            done = False
+            while not done:
+                done = call.done()
+                for event in channel.take(SECONDS_BETWEEN_SIGNAL_CHECKS):
+                    kind, *values = json.loads(event)
+                    if kind == "text":
+                        yield values[0]
+                    else:
+                        getattr(display, kind)(*values)
+        finally:
+            channel.stop()
+            if not call.cancel():
+                futures.wait([call])
+        if isinstance(error := call.exception(), Error):
+            raise type(error)(without_temporary_files(str(error)))
+        return call.result()
+
+    def run(self, work: Callable[[Channel], Result], display: Display) -> Result:
+        with contextlib.closing(self.stream(work, display)) as stream:
+            try:
+                while True:
+                    next(stream)
+            except StopIteration as end:
+                result: Result = end.value
+                return result
+
+    def close(self, last: Callable[[], None], *, wait: bool) -> None:
+        if os.getpid() == self.process:
+            # Python refuses new work once it is ending.
+            with contextlib.suppress(RuntimeError):
+                self.thread.submit(last)
+            self.thread.shutdown(wait)

@@ -1,0 +1,88 @@
+#include <algorithm>
+
+#include "base/error.h"
+#include "cli/command.h"
+
+namespace graft::cli {
+namespace {
+
+/// Separated by spaces. Empty unless the flag takes one of a few words.
+std::string choices_of(const FlagUsage& flag) {
+  if (flag.placeholder.find('|') == std::string::npos) return {};
+  std::string words = flag.placeholder;
+  std::ranges::replace(words, '|', ' ');
+  return words;
+}
+
+// Where it has nothing to offer, the shell offers files.
+std::string bash_script(Console& console) {
+  std::string names;
+  std::string values;
+  std::string flags;
+  for (const Command& command : all_commands()) {
+    names += fmt::format("{} ", command.name);
+    std::string own = "--help";
+    for (const FlagUsage& flag : list_flags(command, console)) {
+      own += " " + flag.name;
+      if (const std::string choices = choices_of(flag); !choices.empty()) {
+        values += fmt::format("    '{} {} '*) words='{}' ;;\n", command.name, flag.name, choices);
+      }
+    }
+    flags += fmt::format("    '{} '*' -'*) words='{}' ;;\n", command.name, own);
+  }
+  return fmt::format(R"sh(_graft() {{
+  local current=${{COMP_WORDS[COMP_CWORD]}} previous=${{COMP_WORDS[COMP_CWORD - 1]}} words=
+  if [[ $current == = ]]; then current=; fi
+  if [[ $previous == = ]]; then previous=${{COMP_WORDS[COMP_CWORD - 2]}}; fi
+  case "${{COMP_WORDS[1]}} $previous $current" in
+    'completion completion '*) words='bash fish zsh' ;;
+{}{}  esac
+  if ((COMP_CWORD == 1)); then words='{}--help --version'; fi
+  COMPREPLY=($(compgen -W "$words" -- "$current"))
+}}
+complete -o default -F _graft graft
+)sh",
+                     values, flags, names);
+}
+
+std::string fish_text(std::string_view text) {
+  std::string quoted = "'";
+  for (const char letter : text) {
+    if (letter == '\'' || letter == '\\') quoted += '\\';
+    quoted += letter;
+  }
+  return quoted + "'";
+}
+
+std::string fish_script(Console& console) {
+  std::string script =
+      "complete -c graft -n '__fish_seen_subcommand_from completion' -xa "
+      "'bash fish zsh'\n";
+  for (const Command& command : all_commands()) {
+    script += fmt::format("complete -c graft -n __fish_use_subcommand -xa {} -d {}\n", command.name,
+                          fish_text(command.summary));
+    for (const FlagUsage& flag : list_flags(command, console)) {
+      const std::string choices = choices_of(flag);
+      const std::string value = flag.placeholder.empty() ? "" : " -r";
+      script +=
+          fmt::format("complete -c graft -n '__fish_seen_subcommand_from {}' -l {}{} -d {}\n",
+                      command.name, flag.name.substr(2),
+                      choices.empty() ? value : " -xa " + fish_text(choices), fish_text(flag.help));
+    }
+  }
+  return script;
+}
+
+}  // namespace
+
+void run_completion(Flags& flags, Console& console) {
+  std::string shell;
+  flags.add("SHELL", shell, "bash, fish or zsh").required();
+  flags.parse();
+  if (shell == "fish") return console.print(fish_script(console));
+  if (shell != "bash" && shell != "zsh") refuse_value(shell, "bash, fish or zsh");
+  if (shell == "zsh") console.print("autoload -U +X bashcompinit && bashcompinit\n");
+  console.print(bash_script(console));
+}
+
+}  // namespace graft::cli

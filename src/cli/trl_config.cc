@@ -1,0 +1,341 @@
+#include "cli/trl_config.h"
+
+#include <fmt/format.h>
+
+#include <algorithm>
+#include <map>
+#include <optional>
+
+#include "base/error.h"
+#include "base/json.h"
+#include "base/paths.h"
+#include "cli/trl_keys.h"
+#include "cli/values.h"
+
+namespace graft::cli {
+namespace {
+
+constexpr std::string_view kTrlMarks =
+    "model_name_or_path dataset_name datasets output_dir use_peft per_device_train_batch_size";
+constexpr std::string_view kOwnMarks =
+    "model data output method rank lr epochs steps batch_size "
+    "batch-size";
+
+/// `words` are separated by spaces, and one that ends in `*` is a prefix.
+bool is_among(std::string_view word, std::string_view words) {
+  while (!words.empty()) {
+    const std::string_view first = words.substr(0, words.find(' '));
+    if (first.ends_with('*') ? word.starts_with(first.substr(0, first.size() - 1))
+                             : word == first) {
+      return true;
+    }
+    words.remove_prefix(std::min(words.size(), first.size() + 1));
+  }
+  return false;
+}
+
+/// A split's one file, or its folder, where `load_dataset` or `save_to_disk` would have it.
+std::optional<Path> find_split(const Path& folder, const std::string& split) {
+  std::vector<Path> found;
+  for (const Path& place : {folder, folder / "data"}) {
+    for (const Path& entry : entries_of(place)) {
+      const std::string name = entry.filename();
+      if (name.substr(0, name.find_first_of("-.")) == split) found.push_back(entry);
+    }
+  }
+  return found.size() == 1 ? std::optional(found.front()) : std::nullopt;
+}
+
+class TrlTranslation {
+ public:
+  TrlTranslation(std::span<const ConfigEntry> entries, FunctionRef<bool(std::string_view)> typed)
+      : typed_(typed) {
+    for (const ConfigEntry& entry : entries) {
+      if (!left_.emplace(entry.key, entry).second) refuse(entry, "it is set twice; keep one");
+    }
+    translate_names();
+    translate_steps();
+    translate_schedule();
+    translate_optimizer();
+    translate_numbers();
+    translate_saving();
+    translate_data();
+    judge_the_rest();
+  }
+
+  std::vector<ConfigEntry> flags;
+  /// By line.
+  std::multimap<int, std::string> refusals;
+  std::multimap<int, std::string> caveats;
+  std::vector<std::string> idle;
+
+ private:
+  /// With `fallback` for its value if the file gives none.
+  ConfigEntry take(std::string_view key, std::string_view fallback = "") {
+    auto node = left_.extract(std::string(key));
+    ConfigEntry entry = node ? node.mapped() : ConfigEntry{.key = std::string(key)};
+    if (entry.value.empty()) entry.value = fallback;
+    return entry;
+  }
+
+  template <class Value>
+  Value read(const ConfigEntry& entry) {
+    Value value{};
+    try {
+      if (!entry.value.empty()) read_value(entry.value, value);
+    } catch (const InputError& error) {
+      refuse(entry, error.what());
+    }
+    return value;
+  }
+
+  void set(std::string_view flag, const ConfigEntry& from, std::optional<std::string> value = {}) {
+    const bool is_scalar = value || from.form == ConfigEntry::Form::Empty;
+    const ConfigEntry entry = {std::string(flag), from.line,
+                               is_scalar ? ConfigEntry::Form::Scalar : from.form,
+                               value.value_or(from.value)};
+    if (!entry.value.empty()) flags.push_back(entry);
+  }
+
+  void refuse(const ConfigEntry& entry, std::string_view why) {
+    refusals.emplace(entry.line, fmt::format("{:.100}: {}", entry.key, why));
+  }
+  void caution(const ConfigEntry& entry, std::string_view why) {
+    caveats.emplace(entry.line, fmt::format("{}: {}", entry.key, why));
+  }
+  void pass_over(const ConfigEntry& entry) {
+    if (entry.line > 0) idle.push_back(entry.key);
+  }
+
+  void translate_names() {
+    const ConfigEntry use_peft = take("use_peft");
+    const bool is_lora = read<bool>(use_peft);
+    set("method", use_peft, is_lora ? "lora" : "full");
+    for (const TrlRename& rename : kTrlRenames) {
+      const ConfigEntry entry = take(rename.key, rename.fallback);
+      if (rename.needs_peft && !is_lora) {
+        pass_over(entry);
+        continue;
+      }
+      set(rename.flag, entry);
+      if (rename.flag == "targets" && entry.value.empty() && !typed_("--targets")) {
+        caution(use_peft,
+                "without lora_target_modules all linear layers are adapted, where PEFT takes a "
+                "few, such as q_proj and v_proj");
+      }
+    }
+  }
+
+  void translate_steps() {
+    const ConfigEntry rows = take("per_device_train_batch_size", "8");
+    const std::int64_t passes = read<int>(take("gradient_accumulation_steps", "1"));
+    set("batch-size", rows, std::to_string(read<int>(rows) * passes));
+    const ConfigEntry steps = take("max_steps");
+    const ConfigEntry epochs = take("num_train_epochs", "3");
+    read<std::int64_t>(steps) > 0 ? set("steps", steps) : set("epochs", epochs);
+
+    const ConfigEntry old_length = take("max_seq_length", "1024");
+    // An empty one lifts the limit.
+    const ConfigEntry length = take("max_length");
+    set("max-length", length.line > 0 ? length : old_length);
+
+    const ConfigEntry order = take("train_sampling_strategy", "random");
+    if (order.value == "sequential") {
+      set("no-shuffle", order, "true");
+    } else if (order.value != "random") {
+      caution(order, "rows come in random order, since nothing is padded");
+    }
+  }
+
+  void translate_schedule() {
+    const ConfigEntry kind = take("lr_scheduler_type", "linear");
+    const ConfigEntry steps = take("warmup_steps", "0");
+    const ConfigEntry ratio = take("warmup_ratio", "0");
+    if (!is_among(kind.value, "linear cosine constant constant_with_warmup")) {
+      return refuse(kind, "use linear, cosine, constant or constant_with_warmup");
+    }
+    set("schedule", kind, kind.value.substr(0, kind.value.find('_')));
+    if (kind.value == "constant") return set("warmup", kind, "0");
+    set("warmup", read<double>(steps) != 0 ? steps : ratio);
+  }
+
+  void translate_optimizer() {
+    const ConfigEntry kind = take("optim", "adamw_torch");
+    const ConfigEntry first = take("adam_beta1", "0.9");
+    const ConfigEntry second = take("adam_beta2", "0.999");
+    const ConfigEntry epsilon = take("adam_epsilon");
+    if (kind.value == "sgd") return set("optimizer", kind);
+    if (!is_among(kind.value, "adamw_* paged_adamw_*")) return refuse(kind, "use AdamW or sgd");
+    if (is_among(kind.value, "adamw_8bit adamw_bnb_8bit adamw_torch_* paged_adamw_8bit") &&
+        kind.value.ends_with("bit")) {
+      caution(kind, "AdamW's state is kept in f32");
+    }
+    if (first.line + second.line > 0) {
+      set("betas", first.line > 0 ? first : second, first.value + "," + second.value);
+    }
+    set("eps", epsilon);
+  }
+
+  void translate_numbers() {
+    if (const ConfigEntry cpu = take("use_cpu"); read<bool>(cpu)) set("device", cpu, "cpu");
+    // TRL computes in bf16 unless it is told not to. `auto` does so where that is faster.
+    const ConfigEntry bf16 = take("bf16", "true");
+    const bool halves = read<bool>(take("fp16"));
+    const ConfigEntry stored = take("dtype", take("torch_dtype", "float32").value);
+    if (!read<bool>(bf16) && !halves && stored.value == "float32") set("precision", bf16, "f32");
+
+    const ConfigEntry nibbles = take("load_in_4bit");
+    const ConfigEntry bytes = take("load_in_8bit");
+    if (read<bool>(nibbles)) {
+      set("quantize", nibbles, "nf4");
+    } else if (read<bool>(bytes)) {
+      set("quantize", bytes, "q8_0");
+      caution(bytes, "the weights are quantised as GGUF's Q8_0, not as LLM.int8");
+    }
+  }
+
+  void set_interval(std::string_view flag, const ConfigEntry& steps) {
+    const auto count = read<double>(steps);
+    if (count < 1) return refuse(steps, "give a number of steps, not a share");
+    set(flag, steps, fmt::format("{:.0f}", count));
+  }
+
+  void translate_saving() {
+    const ConfigEntry strategy = take("save_strategy", "steps");
+    const ConfigEntry steps = take("save_steps", "500");
+    if (strategy.value == "steps") {
+      set_interval("save-every", steps);
+    } else {
+      caution(strategy, "the run is saved every 30 minutes and at its end; see --save-every");
+    }
+    const ConfigEntry resume = take("resume_from_checkpoint", "false");
+    if (is_among(resume.value, "true True")) {
+      set("resume", resume);
+    } else if (!is_among(resume.value, "false False")) {
+      refuse(resume, "--resume takes Graft's own saves; for TRL's adapter, use --init-adapter");
+    }
+  }
+
+  /// The files of `datasets`, by split, if it is one set of local files and nothing more.
+  static Json listed_files(const ConfigEntry& mixture) {
+    if (mixture.form != ConfigEntry::Form::Nested) return {};
+    const Json sets = parse_json(mixture.value, mixture.key);
+    if (sets.size() != 1 || !sets[0].is_object() || sets[0].size() != 2) return {};
+    if (!is_among(dump_json(sets[0].value("path", Json())), R"("json" "csv" "parquet" "arrow")")) {
+      return {};
+    }
+    const Json files = sets[0].value("data_files", Json());
+    return files.is_object() ? files : Json{{"train", files}};
+  }
+
+  void translate_data() {
+    const ConfigEntry mixture = take("datasets");
+    const ConfigEntry name = take("dataset_name");
+    const Path folder = Path(name.value) / take("dataset_config").value;
+    const auto file_of = [&](const std::string& split) -> std::optional<std::string> {
+      if (mixture.value.empty())
+        return name.value.empty() ? std::nullopt : find_split(folder, split);
+      const Json files = listed_files(mixture);
+      if (!files.contains(split)) return std::nullopt;
+      const Json& file =
+          files[split].is_array() && files[split].size() == 1 ? files[split][0] : files[split];
+      return file.is_string() ? std::optional(file.get<std::string>()) : std::nullopt;
+    };
+    const ConfigEntry& source = mixture.value.empty() ? name : mixture;
+    const ConfigEntry training = take("dataset_train_split", "train");
+    if (mixture.value.empty() && is_file(name.value)) {
+      set("data", name);
+    } else if (const auto file = file_of(training.value)) {
+      set("data", source, file);
+    } else if (!source.value.empty() && !typed_("DATA")) {
+      refuse(source, fmt::format("the split '{:.100}' must be one local file; save it, as with "
+                                 "load_dataset(...).to_parquet, and give that as DATA",
+                                 training.value));
+    }
+    translate_validation(file_of(take("dataset_test_split", "test").value));
+  }
+
+  void translate_validation(const std::optional<std::string>& file) {
+    const ConfigEntry strategy = take("eval_strategy", take("evaluation_strategy", "no").value);
+    const ConfigEntry logged =
+        left_.contains("logging_steps") ? left_["logging_steps"] : ConfigEntry();
+    const ConfigEntry steps = take("eval_steps", logged.value.empty() ? "10" : logged.value);
+    const ConfigEntry share = take("test_split_size");
+    if (is_among(strategy.value, "no false")) {
+      for (const ConfigEntry* entry : {&steps, &share}) pass_over(*entry);
+      return;
+    }
+    if (!is_among(strategy.value, "steps epoch")) return refuse(strategy, "use no, steps or epoch");
+    if (strategy.value == "steps") set_interval("eval-every", steps);
+    if (!share.value.empty()) return set("eval-fraction", share);
+    if (file) return set("eval-data", strategy, file);
+    if (typed_("--eval-data") || typed_("--eval-fraction")) return;
+    refuse(strategy, "the test split is not one local file; give --eval-data or --eval-fraction");
+  }
+
+  void judge_the_rest() {
+    for (const auto& [key, entry] : left_) {
+      const auto names_it = [&key = key](const TrlLimit& limit) {
+        return is_among(key, limit.keys);
+      };
+      const auto* refusal = std::ranges::find_if(kTrlRefusals, names_it);
+      const auto* caveat = std::ranges::find_if(kTrlCaveats, names_it);
+      const auto breaks = [&value = entry.value](const TrlLimit& limit) {
+        const std::string plain = value == "True" ? "true" : value == "False" ? "false" : value;
+        return !plain.empty() && !is_among(plain, limit.values);
+      };
+      if (refusal != kTrlRefusals.end()) {
+        if (breaks(*refusal)) refuse(entry, refusal->why);
+      } else if (caveat != kTrlCaveats.end()) {
+        if (breaks(*caveat)) caution(entry, caveat->why);
+      } else if (is_among(key, kTrlIdleKeys)) {
+        pass_over(entry);
+      } else {
+        refuse(entry, "it is no key of TRL's that Graft knows; give Graft's own flags as flags");
+      }
+    }
+  }
+
+  FunctionRef<bool(std::string_view)> typed_;
+  std::map<std::string, ConfigEntry> left_;
+};
+
+std::string on_line(int line) { return line > 0 ? fmt::format("line {}: ", line) : ""; }
+
+}  // namespace
+
+bool is_trl_config(std::span<const ConfigEntry> entries) {
+  const auto has = [&](std::string_view keys) {
+    return std::ranges::any_of(entries,
+                               [&](const ConfigEntry& entry) { return is_among(entry.key, keys); });
+  };
+  return has(kTrlMarks) && !has(kOwnMarks);
+}
+
+std::vector<ConfigEntry> from_trl_config(std::span<const ConfigEntry> entries,
+                                         const std::string& path,
+                                         FunctionRef<bool(std::string_view)> typed,
+                                         Reporter& reporter) {
+  const TrlTranslation translation(entries, typed);
+  if (!translation.refusals.empty()) {
+    std::string list;
+    for (const auto& [line, text] : translation.refusals) list += "\n  " + on_line(line) + text;
+    fail_input("{} is a file for TRL, and these of its keys cannot be followed:{}", path, list);
+  }
+  std::string shown;
+  for (const ConfigEntry& flag : translation.flags) {
+    shown += fmt::format("\n  {}: {}", flag.key, flag.value);
+  }
+  reporter.notice(fmt::format(
+      "{} is a file for TRL. With TRL's defaults for one device, and before any flags, it says:{}",
+      path, shown));
+  if (!translation.idle.empty()) {
+    reporter.notice(fmt::format("Not needed here: {}", fmt::join(translation.idle, ", ")));
+  }
+  for (const auto& [line, text] : translation.caveats) {
+    reporter.warning(fmt::format("{}, {}{}", path, on_line(line), text));
+  }
+  return translation.flags;
+}
+
+}  // namespace graft::cli

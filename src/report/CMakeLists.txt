@@ -1,0 +1,1 @@
+graft_layer(report graft_base Boost::headers)

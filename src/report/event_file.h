@@ -1,0 +1,23 @@
+#pragma once
+
+#include <span>
+
+#include "base/file.h"
+#include "graft/train_options.h"
+
+namespace graft {
+
+/// A run's scalars for TensorBoard, under the tags that transformers' Trainer gives them.
+class EventFile {
+ public:
+  /// Replaces the file with one of `history`, whose steps are laid end to end from `unix_time`.
+  EventFile(Path path, std::span<const StepMetrics> history, double unix_time);
+
+  void append(const StepMetrics& step, double unix_time);
+
+ private:
+  Path path_;
+  FileDescriptor file_;
+};
+
+}  // namespace graft

@@ -1,0 +1,10 @@
+#pragma once
+
+#include "report/run_summary.h"
+
+namespace graft {
+
+/// README.md as the Hugging Face hub reads it. It quotes no row of the data.
+std::string model_card(const RunSummary& run, std::span<const StepMetrics> history);
+
+}  // namespace graft

@@ -1,0 +1,64 @@
+#include "report/run_summary.h"
+
+#include <fstream>
+#include <optional>
+
+#include "base/error.h"
+#include "base/json.h"
+#include "base/units.h"
+
+namespace graft {
+namespace {
+
+std::optional<StepMetrics> parse_step(const std::string& text) try {
+  const Json line = Json::parse(text);
+  const auto if_any = [&](const char* key) {
+    const bool given = line.contains(key) && line[key].is_number();
+    return given ? std::optional(line[key].get<double>()) : std::nullopt;
+  };
+  return StepMetrics{.step = line.at("step"),
+                     .loss = line.at("loss"),
+                     .grad_norm = line.at("grad_norm"),
+                     .learning_rate = line.at("lr"),
+                     .samples = line.at("samples"),
+                     .tokens = line.at("tokens"),
+                     .target_tokens = line.at("target_tokens"),
+                     .seconds = line.at("seconds"),
+                     .eval_loss = if_any("eval_loss"),
+                     .aux_loss = if_any("aux_loss")};
+} catch (const Json::exception&) {
+  return std::nullopt;
+}
+
+}  // namespace
+
+std::vector<StepMetrics> read_history(const Path& metrics, std::int64_t steps) {
+  std::vector<StepMetrics> history;
+  std::ifstream lines(metrics, std::ios::binary);
+  for (std::string line; steps-- > 0 && std::getline(lines, line);) {
+    if (const std::optional<StepMetrics> step = parse_step(line)) history.push_back(*step);
+  }
+  return history;
+}
+
+Facts results_of(const RunSummary& run, std::span<const StepMetrics> history) {
+  if (history.empty()) return {};
+  std::int64_t tokens = 0;
+  double seconds = 0;
+  std::optional<double> eval_loss;
+  for (const StepMetrics& step : history) {
+    tokens += step.tokens;
+    seconds += step.seconds;
+    if (step.eval_loss) eval_loss = step.eval_loss;
+  }
+  Facts results = {{"Steps", fmt::format("{} of {}", history.back().step, run.total_steps)},
+                   {"First loss", fmt::format("{:.4f}", history.front().loss)},
+                   {"Last loss", fmt::format("{:.4f}", history.back().loss)}};
+  if (eval_loss) results.emplace_back("Validation loss", fmt::format("{:.4f}", *eval_loss));
+  results.emplace_back("Tokens", std::to_string(tokens));
+  results.emplace_back("Time", format_duration(seconds));
+  results.emplace_back("Tokens/s", fmt::format("{:.0f}", static_cast<double>(tokens) / seconds));
+  return results;
+}
+
+}  // namespace graft

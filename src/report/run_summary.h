@@ -1,0 +1,57 @@
+#pragma once
+
+#include <cstdint>
+#include <span>
+#include <string>
+#include <string_view>
+#include <utility>
+#include <vector>
+
+#include "base/file.h"
+#include "graft/train_options.h"
+
+namespace graft {
+
+/// Names and values, for a table.
+using Facts = std::vector<std::pair<std::string, std::string>>;
+
+/// What is known of a run before its first step. It holds no path but the last part of each, since
+/// a run's folder may be published.
+struct RunSummary {
+  std::string name;
+  std::string model;
+  bool model_is_on_hub = false;
+  bool is_adapter = true;
+  std::string data;
+  std::int64_t total_steps = 0;
+  std::int64_t unix_time = 0;
+  Facts facts;
+  /// By flag, without its dashes.
+  Facts settings;
+};
+
+/// One row, as the model answered it before and after the run.
+struct SampleAnswer {
+  std::string prompt;
+  std::string expected;
+  std::string before;
+  std::string after;
+};
+
+struct SampleAnswers {
+  std::vector<SampleAnswer> rows;
+  /// Where they are from, or why there are none.
+  std::string note;
+};
+
+/// The first `steps` lines of a metrics.jsonl, without any that are damaged.
+std::vector<StepMetrics> read_history(const Path& metrics, std::int64_t steps);
+
+/// The figures that sum up the steps so far.
+Facts results_of(const RunSummary& run, std::span<const StepMetrics> history);
+
+/// A file that holds this line is ours to replace.
+inline constexpr std::string_view kWrittenByGraft =
+    "<!-- Written by Graft, and replaced at each save unless this line is removed. -->";
+
+}  // namespace graft

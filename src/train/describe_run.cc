@@ -1,0 +1,51 @@
+#include "train/describe_run.h"
+
+#include "base/json.h"
+#include "base/paths.h"
+#include "text/utf8.h"
+#include "train/options.h"
+#include "train/prompt_flags.h"
+
+namespace graft {
+namespace {
+
+std::string last_part(const Path& path) {
+  std::string name;
+  utf8::append_repaired((absolute(path) / "").lexically_normal().parent_path().filename().string(),
+                        name);
+  return name;
+}
+
+std::string setting_text(const Json& value) {
+  if (value.is_string()) return value;
+  if (!value.is_array()) return dump_json(value);
+  std::string items;
+  for (const Json& item : value) items += (items.empty() ? "" : ",") + setting_text(item);
+  return items;
+}
+
+}  // namespace
+
+RunSummary describe_run(const TrainOptions& options, const RunRecord& record, Facts facts) {
+  // A name that is no path has opened from the hub, and may end in a file's name.
+  const bool on_hub = !is_present(record.model);
+  RunSummary run = {
+      .name = last_part(options.output),
+      .model = on_hub ? record.model : last_part(record.model),
+      .model_is_on_hub = on_hub && record.model.find(':') == std::string::npos,
+      .is_adapter = options.method == Method::Lora,
+      .data = options.data.path == "-" ? "standard input" : last_part(options.data.path),
+      .total_steps = record.steps,
+      .unix_time = record.unix_time,
+      .facts = std::move(facts)};
+  Json settings = fixed_settings(options);
+  if (const std::string flags = prompt_flags(options); !flags.empty()) {
+    settings.update(parse_json(flags, "the run's flags"));
+  }
+  for (const auto& [flag, value] : settings.items()) {
+    if (!value.is_null() && value != false) run.settings.emplace_back(flag, setting_text(value));
+  }
+  return run;
+}
+
+}  // namespace graft

@@ -1,0 +1,11 @@
+#pragma once
+
+#include "report/run_summary.h"
+#include "train/run_record.h"
+
+namespace graft {
+
+/// A run as its report and its model card introduce it.
+RunSummary describe_run(const TrainOptions& options, const RunRecord& record, Facts facts);
+
+}  // namespace graft

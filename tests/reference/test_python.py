@@ -1,0 +1,209 @@
+"""The Python API, against the command and the references."""
+
+import concurrent.futures
+import importlib
+import json
+import re
+import signal
+import subprocess
+import sys
+import threading
+
+import datasets
+import gguf_models
+import numpy as np
+import pandas as pd
+import pytest
+import tiny_models
+import training_runs as runs
+import transformers
+from jupyter_client.manager import start_new_kernel
+
+ROWS = [{"prompt": f"what is {n}?", "completion": "the answer " * (n + 1)} for n in range(6)]
+OPTIONS = {"steps": 4, "batch_size": 2, "precision": "f32", "targets": ["q_proj", "up_proj"]}
+FLAGS = ("--steps", 4, "--batch-size", 2, "--targets", "q_proj,up_proj")
+# Those of a job that a launcher starts.
+NOT_IN_PYTHON = re.compile(r"ranks|rank_timeout|shard.*|.*_parallel|.*gathers|use_orig.*|profile")
+
+
+@pytest.fixture
+def api(build_dir, monkeypatch):
+    monkeypatch.setenv("PYTHONPATH", str(build_dir / "python"))
+    return importlib.import_module("graft")
+
+
+@pytest.fixture(scope="module")
+def model(tiny_model):
+    return tiny_model("qwen3", tokenizer=True)
+
+
+@pytest.fixture
+def own(job, model):
+    return job(model, ROWS)
+
+
+def transformed():
+    stored = datasets.Dataset.from_dict({"n": range(len(ROWS))})
+    return stored.with_transform(
+        lambda batch: {key: [ROWS[n][key] for n in batch["n"]] for key in ROWS[0]}
+    )
+
+
+FORMS = {
+    "list": lambda: ROWS,
+    "generator": lambda: (row | {"weight": np.float32(1)} for row in ROWS),
+    "dataset": lambda: datasets.Dataset.from_list(ROWS[::-1]).select(range(5, -1, -1)),
+    "transformed": transformed,
+    "streamed": lambda: datasets.Dataset.from_list(ROWS).to_iterable_dataset(),
+    "frame": lambda: pd.DataFrame(ROWS),
+}
+
+
+@pytest.mark.parametrize("form", ["path", *FORMS])
+def test_training_is_the_commands(api, own, tmp_path, form):
+    seen = []
+    data = own.data if form == "path" else FORMS[form]()
+    run = api.train(own.model, data, tmp_path / "api", on_step=seen.append, **OPTIONS)
+    runs.assert_same_run(run.output, own.train("command", *FLAGS))
+    assert run.finished and run.steps == seen
+    assert [step.loss for step in seen] == runs.column(runs.metrics(run.output), "loss")
+    assert "<td>" in (run.output / "report.html").read_text()
+
+
+def test_every_flag_is_an_option(api, graft):
+    flags = re.findall(r"^  (?:-\w, )?--([\w-]+)", graft("train", "--help").stdout, re.MULTILINE)
+    names = {flag.replace("-", "_") for flag in flags}
+    expected = {name for name in names if not NOT_IN_PYTHON.fullmatch(name)}
+    assert {*api.TrainOptions.__annotations__, "output", "eval_data"} == expected
+
+
+def test_a_callback_that_stops_or_fails_loses_nothing(api, own, tmp_path):
+    def train(on_step):
+        return api.train(own.model, ROWS, tmp_path / "api", on_step=on_step, resume=True, **OPTIONS)
+
+    stopped = train(lambda step: False)
+    assert not stopped.finished and runs.saved_steps(stopped.output) == [1]
+    with pytest.raises(RuntimeError, match="mine"):
+        train(lambda step: (_ for _ in ()).throw(RuntimeError("mine")))
+    assert runs.saved_steps(stopped.output) == [1, 2]
+    runs.assert_same_run(train(None).output, own.train("command", *FLAGS))
+
+
+def test_ctrl_c_saves_and_raises(api, own, tmp_path):
+    script = (
+        "import graft, sys\n"
+        "graft.train(*sys.argv[1:], steps=10**6, on_step=lambda step: print(step.step, flush=True))"
+    )
+    command = [sys.executable, "-c", script, own.model, own.data, tmp_path / "run"]
+    with subprocess.Popen(command, stdout=subprocess.PIPE, stderr=subprocess.PIPE) as process:
+        assert process.stdout.readline() == b"1\n"
+        process.send_signal(signal.SIGINT)
+        errors = process.communicate(timeout=120)[1].decode()
+    assert "Stopped and saved" in errors and errors.endswith("KeyboardInterrupt\n")
+    assert runs.saved_steps(tmp_path / "run") == [len(runs.metrics(tmp_path / "run"))]
+
+
+def test_python_runs_while_the_engine_does(api, model, tmp_path):
+    # The engine waits on this pipe, which it could not be given while it held the GIL.
+    subprocess.run(["mkfifo", tmp_path / "pipe"], check=True)
+    writer = threading.Thread(target=tiny_models.write_jsonl, args=(tmp_path / "pipe", ROWS))
+    threading.Timer(0.2, writer.start).start()
+    assert api.Model(model).evaluate(tmp_path / "pipe").rows == len(ROWS)
+
+
+def test_answers_are_transformers(api, model, tiny_adapter):
+    adapter = tiny_adapter(model)
+    tokenizer = transformers.AutoTokenizer.from_pretrained(model)
+    chat = [{"role": "user", "content": "what is 1?"}]
+    prompt = tokenizer.apply_chat_template(chat, add_generation_prompt=True)["input_ids"]
+    tokens = tiny_models.greedy(tiny_models.load(model, adapter), prompt, 12)
+    text = tokenizer.decode(tokens, skip_special_tokens=True)
+
+    with api.Model(model, adapter, precision="f32") as opened:
+        assert next(opened.generate(chat, stream=True, max_tokens=200))
+        pieces = list(opened.generate(chat, stream=True, max_tokens=12))
+        assert len(pieces) > 1 and "".join(pieces) == text
+        with concurrent.futures.ThreadPoolExecutor(3) as pool:
+            calls = [pool.submit(opened.generate, "what is 1?", max_tokens=12) for _ in range(3)]
+        assert [call.result() for call in calls] == [text] * 3
+        with pytest.warns(api.GraftWarning, match=r"^data mixes kinds.*\(row 2\)"):
+            answers = opened.generate_many(["what is 1?", ROWS[1]], max_tokens=12)
+        assert [(answer.text, answer.token_ids) for answer in answers] == [(text, tokens)] * 2
+        continued = tiny_models.greedy(tiny_models.load(model, adapter), tokenizer.encode("the"), 5)
+        assert opened.generate("the", raw=True, max_tokens=5) == tokenizer.decode(
+            continued, skip_special_tokens=True
+        )
+    with pytest.raises(api.InputError, match="closed"):
+        opened.generate("again")
+
+
+def test_scores_are_transformers(api, model):
+    rows = tiny_models.random_rows(model)
+    result = api.Model(model, precision="f32").evaluate(rows, logprobs=True)
+    scores = [runs.torch.tensor(row) for row in result.logprobs]
+    runs.assert_log_probabilities_match(scores, tiny_models.load(model), rows)
+    loss = tiny_models.mean_loss(tiny_models.load(model), rows)
+    assert result.perplexity == pytest.approx(loss.exp().item(), rel=1e-4)
+
+
+def test_a_run_loads_as_it_was_trained_and_exports(api, own, tmp_path):
+    options = OPTIONS | {"system": "--be brief", "lr": 0.01}
+    run = api.train(own.model, ROWS, tmp_path / "api", eval_data=ROWS, **options)
+    tuned = run.load(precision="f32")
+    assert tuned.evaluate(ROWS).loss == pytest.approx(run.steps[-1].eval_loss, abs=1e-5)
+    with pytest.warns(api.GraftWarning, match="be brief") as caught:
+        merged = tuned.export(tmp_path / "merged", "hf").output
+    assert caught[0].filename == __file__
+    rows = tiny_models.random_rows(own.model)
+    scores = [row.detach() for row in tiny_models.log_probabilities(tiny_models.load(merged), rows)]
+    runs.assert_log_probabilities_match(scores, own.open(run.output), rows)
+
+
+def test_the_view_is_the_converters_file(api, convertible):
+    model = convertible("mixtral")
+    view = api.Model(model.folder).gguf()
+    expected = gguf_models.tensors(model.converted("f32"))
+    assert set(view) == expected.keys()
+    for name, tensor in expected.items():
+        np.testing.assert_array_equal(view[name], tensor.data, strict=True)
+    assert view.metadata["general.architecture"] == "llama"
+    np.testing.assert_array_equal(
+        view.rows("token_embd.weight", 2, 4), view["token_embd.weight"][2:4]
+    )
+    with pytest.raises(IndexError):
+        view.rows("output_norm.weight", 0, 2)
+
+
+@pytest.mark.parametrize(
+    ("data", "options", "kind", "cause"),
+    [
+        ([ROWS[0], {"prompt": "a"}], {}, ValueError, "^data, row 2: the row has `prompt` but no"),
+        ([ROWS[0], "text"], {}, ValueError, "^data, row 2: expected a dict"),
+        ([{"text": object()}], {}, ValueError, "^data, row 1: a value of the type object"),
+        ({"train": ROWS, "test": ROWS}, {}, ValueError, "pick a split"),
+        ([], {}, ValueError, "no rows"),
+        ("missing.csv", {}, ValueError, "missing.csv"),
+        (ROWS, {"epoch": 2}, TypeError, "did you mean 'epochs'"),
+        (ROWS, {"rank": 2.5}, ValueError, "--rank: expected a whole number"),
+        (ROWS, {"system": print}, TypeError, "system cannot be"),
+        (ROWS, {"lr": 1e30, "steps": 9, "clip": 0}, RuntimeError, "not finite"),
+    ],
+)
+def test_mistakes_are_ordinary_exceptions(api, model, tmp_path, data, options, kind, cause):
+    with pytest.raises(kind, match=cause):
+        api.train(model, data, tmp_path / "run", **options)
+    assert runs.saved_steps(tmp_path / "run") == []
+
+
+def test_a_notebook_shows_progress(api, own, tmp_path):
+    files = json.dumps([str(path) for path in (own.model, own.data, tmp_path / "run")])
+    manager, client = start_new_kernel()
+    shown = []
+    try:
+        cell = f"import graft\ngraft.train(*{files}, steps=11)"
+        reply = client.execute_interactive(cell, output_hook=shown.append, timeout=120)
+    finally:
+        client.stop_channels()
+        manager.shutdown_kernel(now=True)
+    assert reply["content"]["status"] == "ok"
+    assert re.search(r"Training: 100%.*11/11.*loss", str([one["content"] for one in shown]))
