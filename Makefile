@@ -32,7 +32,7 @@ deb: build
 	cpack --config build/CPackConfig.cmake -B $(DIST)
 
 wheel:
-	@scripts/setup build cuda
+	@scripts/setup build cuda python
 	scripts/wheel $(DIST)
 
 demo: build

@@ -43,12 +43,14 @@ struct Completion {
   bool reached_end = false;
 };
 
-/// Both are optional, and are called on the thread that generates.
+/// All are optional, and are called on the thread that generates.
 struct GenerateCallbacks {
   /// Whole characters of a prompt's answer, as they come. Returning false ends that answer.
   std::function<bool(std::size_t prompt, std::string_view text)> on_text;
   /// Each finished answer, in the order of the prompts.
   std::function<void(std::size_t prompt, const Completion& completion)> on_completion;
+  /// Before each pass, those over a long prompt included. It may throw, to give up all answers.
+  std::function<void()> before_pass;
 };
 
 struct EvalOptions {

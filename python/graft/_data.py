@@ -37,6 +37,11 @@ def is_instance(value: object, module: str, name: str) -> bool:
     return module in sys.modules and isinstance(value, getattr(sys.modules[module], name))
 
 
+def has_features(data: Any) -> bool:
+    kinds = ("Dataset", "IterableDataset")
+    return any(is_instance(data, "datasets", kind) for kind in kinds) and bool(data.features)
+
+
 def as_json_value(value: Any) -> Any:
     """For what `json` does not know: arrays and tensors, and other mappings."""
     if hasattr(value, "tolist"):
@@ -66,6 +71,9 @@ def write_arrow(data: Any, path: Path, name: str) -> None:
         if is_instance(data, "datasets", "Dataset"):
             shown = data.select_columns(data.format["columns"] or data.column_names)
             schema, parts = shown.features.arrow_schema, shown.with_format("arrow").iter(1000)
+        elif is_instance(data, "datasets", "IterableDataset"):
+            schema = data.features.arrow_schema
+            parts = (part.cast(schema) for part in data.with_format("arrow").iter(1000))
         else:
             parts = pa.RecordBatchReader.from_stream(data)
             schema = parts.schema
@@ -95,7 +103,7 @@ def as_file(data: Data, name: str) -> Iterator[str]:
         if is_instance(rows, "datasets", "Dataset") and rows.format["type"] == "custom":
             # Its transform runs only in Python.
             write_rows(rows, path, name)
-        elif is_instance(rows, "datasets", "Dataset") or hasattr(rows, "__arrow_c_stream__"):
+        elif hasattr(rows, "__arrow_c_stream__") or has_features(rows):
             write_arrow(rows, path, name)
         else:
             write_rows(rows, path, name)

@@ -20,6 +20,7 @@ from graft._options import (
     Recompute,
     RowSamplingOptions,
     SamplingOptions,
+    anchored,
     as_words,
     check_names,
 )
@@ -105,7 +106,9 @@ class Model:
         **options: Unpack[ModelOptions],
     ) -> None:
         check_names(options, ModelOptions)
-        words = as_words({**options, "adapter": adapter}, name=name)
+        paths = {"adapter": adapter, "chat_template": options.get("chat_template")}
+        flags = {**options, **{key: anchored(path) for key, path in paths.items() if path}}
+        words = as_words(flags, name=anchored(name))
         self.name, self.adapter, self._quiet = name, adapter, quiet
         self._session, self._worker = _native.Session(), Worker()
         self._release = weakref.finalize(self, self._worker.close, self._session.close, wait=False)
@@ -172,7 +175,7 @@ class Model:
         rows: Any = data
         if isinstance(data, list | tuple):
             rows = [{"prompt": row} if isinstance(row, str) else row for row in data]
-        with as_file(rows, "data") as path:
+        with as_file(rows, "rows") as path:
             answers = self._call(self._session.answer_rows, as_words(options, data=path))
         return [Completion(**answer) for answer in json.loads(answers)]
 
@@ -181,7 +184,7 @@ class Model:
     ) -> Evaluation:
         """Scores the tokens that training would train. `logprobs` keeps each one's, by row."""
         check_names(options, EvalOptions)
-        with as_file(data, "data") as path:
+        with as_file(data, "rows") as path:
             result = self._call(self._session.evaluate, as_words(options, data=path), logprobs)
         return Evaluation(**json.loads(result))
 

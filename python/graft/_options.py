@@ -7,6 +7,7 @@ from collections.abc import Mapping, Sequence
 from typing import Any, Literal, TypeAlias, TypedDict
 
 from graft._errors import InputError
+from graft._native import own_name_of
 
 PathLike: TypeAlias = str | os.PathLike[str]
 Recompute: TypeAlias = Literal["as-forward", "as-converted"]
@@ -100,9 +101,14 @@ class TrainOptions(ModelOptions, RowOptions, total=False):
 def check_names(options: Mapping[str, object], known: type) -> None:
     names = list(known.__annotations__)
     for name in options.keys() - names:
-        close = difflib.get_close_matches(name, names, 1)
+        close = difflib.get_close_matches(own_name_of(name).replace("-", "_") or name, names, 1)
         hint = f"did you mean {close[0]!r}?" if close else f"the options are {', '.join(names)}"
         raise TypeError(f"there is no option {name!r}; {hint}")
+
+
+def anchored(name: PathLike) -> PathLike:
+    """A local path that is read later must not follow the working folder, as after `%cd`."""
+    return os.path.abspath(name) if os.path.lexists(name) else name
 
 
 def spell(name: str, value: object) -> str:

@@ -10,7 +10,7 @@ from graft import _native
 from graft._data import Data, as_file
 from graft._display import Display
 from graft._model import Model
-from graft._options import ModelOptions, PathLike, TrainOptions, as_words, check_names
+from graft._options import ModelOptions, PathLike, TrainOptions, anchored, as_words, check_names
 from graft._worker import Worker
 
 TASK = "Training"
@@ -45,6 +45,8 @@ def read_step(line: str) -> Step:
 class Run:
     """What `train` left in its folder."""
 
+    # The base: a hub name, or an absolute path.
+    model: PathLike
     output: Path
     # False if a callback stopped it. `resume=True` goes on from there.
     finished: bool
@@ -59,7 +61,7 @@ class Run:
         chosen: Any = {name.replace("-", "_"): saved.get(name) for name in names} | dict(options)
         if saved["method"] == "full":
             return Model(self.output, quiet=quiet, **chosen)
-        return Model(record["model"], self.output, quiet=quiet, **chosen)
+        return Model(self.model, self.output, quiet=quiet, **chosen)
 
 
 def take_steps(
@@ -82,7 +84,8 @@ def take_steps(
             display.advance(TASK, step.step, f"loss {step.loss:.4f}, {speed:.0f} tokens/s")
             if step.eval_loss is not None:
                 display.notice(f"Step {step.step}: validation loss {step.eval_loss:.4f}")
-            if on_step and on_step(step) is False:
+            verdict = on_step(step) if on_step else None
+            if verdict is not None and not verdict:
                 break
     finally:
         display.close()
@@ -110,10 +113,11 @@ def train(
     check_names(options, TrainOptions)
     if output is None and not options.get("config"):
         output = "graft-output"
+    base, start = anchored(model), Path.cwd()
     training, worker, display = _native.Training(), Worker(), Display(quiet=quiet)
     try:
         with contextlib.ExitStack() as files:
-            rows = files.enter_context(as_file(data, "data"))
+            rows = files.enter_context(as_file(data, "rows"))
             flags = {**options, "output": output}
             if eval_data is not None:
                 flags["eval_data"] = files.enter_context(as_file(eval_data, "eval_data"))
@@ -125,6 +129,6 @@ def train(
     finally:
         display.close()
         worker.close(training.discard, wait=True)
-    folder = training.output().absolute()
+    folder = start / training.output()
     with (folder / "metrics.jsonl").open(encoding="utf-8") as lines:
-        return Run(folder, finished, [read_step(line) for line in lines])
+        return Run(base, folder, finished, [read_step(line) for line in lines])

@@ -23,6 +23,7 @@ class Worker:
     def __init__(self) -> None:
         self.thread = futures.ThreadPoolExecutor(1, "graft")
         self.process = os.getpid()
+        self.channels: set[Channel] = set()
 
     def stream(
         self, work: Callable[[Channel], Result], display: Display
@@ -33,6 +34,7 @@ class Worker:
         channel = Channel()
         call = self.thread.submit(work, channel)
         try:
+            self.channels.add(channel)
             call.add_done_callback(lambda _: channel.finish())
             done = False
             while not done:
@@ -45,6 +47,7 @@ class Worker:
                         getattr(display, kind)(*values)
         finally:
             channel.stop()
+            self.channels.discard(channel)
             if not call.cancel():
                 futures.wait([call])
         if isinstance(error := call.exception(), Error):
@@ -61,6 +64,8 @@ class Worker:
                 return result
 
     def close(self, last: Callable[[], None], *, wait: bool) -> None:
+        for channel in self.channels.copy():
+            channel.stop()
         if os.getpid() == self.process:
             # Python refuses new work once it is ending.
             with contextlib.suppress(RuntimeError):

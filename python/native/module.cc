@@ -5,6 +5,7 @@
 #include <nanobind/stl/vector.h>
 
 #include "base/json.h"
+#include "cli/trl_config.h"
 #include "graft/error.h"
 #include "native/training.h"
 #include "text/utf8.h"
@@ -73,6 +74,7 @@ void bind(nb::module_& module) {
   nb::set_leak_warnings(false);
   nb::register_exception_translator(translate_exception);
   module.attr("version") = GRAFT_VERSION;
+  module.def("own_name_of", [](const std::string& name) { return cli::own_name_of(name); });
   nb::class_<Channel>(module, "Channel")
       .def(nb::init<>())
       .def("take", &Channel::take, WithoutGil())

@@ -16,6 +16,15 @@ Prompt read_prompt(Engine& engine, const std::string& text) {
   return engine.chat_prompt(messages);
 }
 
+/// Between two passes the engine stays fit for the next call.
+struct StoppedBetweenPasses {};
+
+GenerateCallbacks until_stopped(const Channel& channel) {
+  return {.before_pass = [&channel] {
+    if (channel.stopped()) throw StoppedBetweenPasses();
+  }};
+}
+
 }  // namespace
 
 void Session::open(Channel& channel, Words words) {
@@ -42,6 +51,8 @@ std::string Session::with_engine(const std::function<Json(Engine&)>& work) try {
   return dump_json(work(*engine_));
 } catch (const InputError&) {
   throw;
+} catch (const StoppedBetweenPasses&) {
+  throw Interrupted();
 } catch (...) {
   // It may have been left in the middle of a pass.
   engine_.reset();
@@ -55,15 +66,15 @@ void Session::stream(Channel& channel, const std::string& prompt, Words words) {
   cli::add_sampling_flags(flags, sampling);
   flags.parse();
   cli::check_sampling_flags(flags, sampling, relay_);
-  // Ending one answer leaves the engine fit for the next.
-  const GenerateCallbacks callbacks = {.on_text = [&](std::size_t, std::string_view text) {
+  GenerateCallbacks callbacks = until_stopped(channel);
+  callbacks.on_text = [&](std::size_t /*prompt*/, std::string_view text) {
     channel.post(Json::array({"text", text}));
-    return !channel.stopped();
-  }};
+    return true;
+  };
   with_engine([&](Engine& engine) {
     const Prompt tokens = read_prompt(engine, prompt);
     const bool ended = engine.generate({&tokens, 1}, sampling, callbacks).front().reached_end;
-    if (!ended && !flags.given("--max-tokens") && !channel.stopped()) {
+    if (!ended && !flags.given("--max-tokens")) {
       relay_.warning("the answer ended at a length limit; see --max-tokens");
     }
     return Json();
@@ -83,11 +94,7 @@ std::string Session::answer_rows(Channel& channel, Words words) {
   return with_engine([&](Engine& engine) {
     const std::vector<Prompt> prompts = engine.read_prompts(data);
     Json answers = Json::array();
-    GenerateCallbacks callbacks;
-    callbacks.on_text = [&](std::size_t /*prompt*/, std::string_view /*text*/) {
-      if (channel.stopped()) throw Interrupted();
-      return true;
-    };
+    GenerateCallbacks callbacks = until_stopped(channel);
     callbacks.on_completion = [&](std::size_t index, const Completion& answer) {
       answers.push_back(Json{{"text", answer.text},
                              {"token_ids", answer.token_ids},

@@ -91,7 +91,7 @@ class Engine::State {
     std::vector<bool> finished(prompts.size());
     std::map<std::size_t, AnswerStream> streams;
     std::size_t reported = 0;
-    generator_.generate(tokens, sampling, [&](std::size_t index, TokenId token, bool last) {
+    const auto on_token = [&](std::size_t index, TokenId token, bool last) {
       const Prompt& prompt = prompts[index];
       Completion& completion = completions[index];
       completion.token_ids.push_back(token);
@@ -112,6 +112,9 @@ class Engine::State {
         if (callbacks.on_completion) callbacks.on_completion(reported, completions[reported]);
       }
       return false;
+    };
+    generator_.generate(tokens, sampling, on_token, [&] {
+      if (callbacks.before_pass) callbacks.before_pass();
     });
     return completions;
   }

@@ -2,9 +2,12 @@
 
 #include <algorithm>
 
+#include "base/error.h"
+
 namespace graft {
 namespace {
 
+constexpr std::int64_t kDefaultSamples = 3;
 constexpr std::int64_t kLongestSamplePrompt = 2048;
 constexpr std::int64_t kLongestSampleAnswer = 128;
 constexpr std::string_view kCutShort = " …";
@@ -29,9 +32,8 @@ void fill_column(SampleQuestions& questions, std::string SampleAnswer::*column, 
   if (chosen.runtime.precision == Precision::Int8) chosen.runtime.precision = Precision::Auto;
   if (!adapter.empty()) chosen.adapter = Adapter::open(adapter, model, silent);
   GenerateCallbacks callbacks;
-  callbacks.on_text = [&](std::size_t /*prompt*/, std::string_view /*text*/) {
+  callbacks.before_pass = [&] {
     if (!go_on()) throw Abandoned();
-    return true;
   };
   callbacks.on_completion = [&](std::size_t row, const Completion& answer) {
     questions.answers.rows[row].*column =
@@ -41,9 +43,7 @@ void fill_column(SampleQuestions& questions, std::string SampleAnswer::*column, 
   Engine(model, chosen, silent).generate(questions.prompts, {.max_tokens = tokens}, callbacks);
 }
 
-}  // namespace
-
-SampleQuestions choose_samples(const Dataset& data, std::span<const std::int64_t> rows,
+SampleQuestions pose_questions(const Dataset& data, std::span<const std::int64_t> rows,
                                std::int64_t count, const Tokenizer& tokenizer) {
   SampleQuestions questions;
   count = std::min(count, std::ssize(rows));
@@ -62,9 +62,32 @@ SampleQuestions choose_samples(const Dataset& data, std::span<const std::int64_t
   return questions;
 }
 
-std::optional<SampleAnswers> answer_samples(SampleQuestions questions, const Model& model,
-                                            const TrainOptions& options,
-                                            const std::function<bool()>& go_on) try {
+}  // namespace
+
+SampleQuestions choose_samples(const SampleSource& source, std::optional<std::int64_t> wanted,
+                               Reporter& reporter) {
+  const auto none = [&](std::string_view why) {
+    if (wanted > 0) reporter.warning(fmt::format("--report-samples has no effect, since {}", why));
+    return SampleQuestions{.answers = {.note = fmt::format("There are none, since {}.", why)}};
+  };
+  if (wanted == 0) return none("--report-samples is 0");
+  if (source.tokenizer == nullptr) return none("the rows are token ids");
+  if (!source.model_fits_one_rank) return none("the model is too large for one rank");
+  SampleQuestions questions =
+      pose_questions(source.data, source.rows, wanted.value_or(kDefaultSamples), *source.tokenizer);
+  if (questions.prompts.empty()) return none("the rows' prompts are too long");
+  questions.answers.note = source.are_held_out
+                               ? "Greedy answers to validation rows."
+                               : "Greedy answers to rows that it was trained on. With "
+                                 "--eval-fraction or --eval-data they are new to it.";
+  return questions;
+}
+
+SampleAnswers answer_samples(SampleQuestions questions, const Model& model,
+                             const TrainOptions& options, const std::function<bool()>& go_on,
+                             Reporter& reporter) try {
+  if (questions.prompts.empty()) return std::move(questions.answers);
+  reporter.notice("Answering a few rows, for the report");
   fill_column(questions, &SampleAnswer::before, model, options.init_adapter, options, go_on);
   if (options.method == Method::Lora) {
     fill_column(questions, &SampleAnswer::after, model, options.output, options, go_on);
@@ -75,7 +98,10 @@ std::optional<SampleAnswers> answer_samples(SampleQuestions questions, const Mod
   }
   return std::move(questions.answers);
 } catch (const Abandoned&) {
-  return std::nullopt;
+  return {.note = "They were skipped. The same command with --resume adds them."};
+} catch (const std::exception& error) {
+  reporter.warning(fmt::format("the report has no sample answers: {}", error.what()));
+  return {.note = "There are none, since the model could not be run."};
 }
 
 }  // namespace graft

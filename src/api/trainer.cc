@@ -151,14 +151,7 @@ class Trainer::State {
     const RunFolder folder = std::move(*state->folder_);
     RunReports reports = std::move(*state->reports_);
     state.reset();
-    if (questions.prompts.empty()) return reports.write(step, questions.answers);
-    try {
-      reporter.notice("Answering a few rows, for the report");
-      const auto answers = answer_samples(std::move(questions), model, options, go_on);
-      if (answers) reports.write(step, *answers);
-    } catch (const std::exception& error) {
-      reporter.warning(fmt::format("the report has no sample answers: {}", error.what()));
-    }
+    reports.write(step, answer_samples(std::move(questions), model, options, go_on, reporter));
   }
 
   std::vector<OperationTime> profile() const {
@@ -184,27 +177,11 @@ class Trainer::State {
   }
 
   SampleQuestions sample_questions() const {
-    const auto none = [this](std::string_view why) {
-      if (options_.report_samples > 0) {
-        reporter_.warning(fmt::format("--report-samples has no effect, since {}", why));
-      }
-      return SampleQuestions{.answers = {.note = fmt::format("There are none, since {}.", why)}};
-    };
-    const std::int64_t count = options_.report_samples.value_or(kDefaultReportSamples);
-    if (count == 0) return none("--report-samples is 0");
-    if (!tokenizer_) return none("the rows are token ids");
     const Index room = options_.memory_limit.value_or(available_memory() / 2);
-    if (layout_.ranks > 1 && base().weight_bytes() > room) {
-      return none("the model is too large for one rank");
-    }
-    SampleQuestions questions =
-        choose_samples(eval_data_ ? *eval_data_ : *data_, loop_->sample_rows(), count, *tokenizer_);
-    if (questions.prompts.empty()) return none("the rows' prompts are too long");
-    questions.answers.note = loop_->validation_rows() > 0
-                                 ? "Greedy answers to validation rows."
-                                 : "Greedy answers to rows that it was trained on. With "
-                                   "--eval-fraction or --eval-data they are new to it.";
-    return questions;
+    return choose_samples(
+        {eval_data_ ? *eval_data_ : *data_, loop_->sample_rows(), loop_->validation_rows() > 0,
+         tokenizer_ ? &*tokenizer_ : nullptr, layout_.ranks == 1 || base().weight_bytes() <= room},
+        options_.report_samples, reporter_);
   }
 
   Facts facts() const {

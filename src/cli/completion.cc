@@ -81,7 +81,11 @@ void run_completion(Flags& flags, Console& console) {
   flags.parse();
   if (shell == "fish") return console.print(fish_script(console));
   if (shell != "bash" && shell != "zsh") refuse_value(shell, "bash, fish or zsh");
-  if (shell == "zsh") console.print("autoload -U +X bashcompinit && bashcompinit\n");
+  if (shell == "zsh") {
+    console.print(
+        "(( $+functions[compdef] )) || { autoload -U compinit && compinit -i; }\n"
+        "autoload -U +X bashcompinit && bashcompinit\n");
+  }
   console.print(bash_script(console));
 }
 

@@ -5,6 +5,7 @@
 
 #include <algorithm>
 #include <cmath>
+#include <cstdlib>
 #include <sstream>
 #include <utility>
 
@@ -152,6 +153,11 @@ std::vector<ConfigEntry> read_config_file(const std::string& path, Reporter& rep
   } catch (const YAML::Exception& error) {
     fail_input("{}, line {}: {}", path, error.mark.line + 1, error.msg);
   }
+}
+
+std::string with_home(const std::string& path) {
+  const char* home = std::getenv("HOME");
+  return home != nullptr && path.starts_with("~/") ? home + path.substr(1) : path;
 }
 
 }  // namespace graft::cli

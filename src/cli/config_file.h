@@ -22,4 +22,7 @@ struct ConfigEntry {
 /// Throws InputError unless the file is one YAML mapping, in any encoding that data files may have.
 std::vector<ConfigEntry> read_config_file(const std::string& path, Reporter& reporter);
 
+/// No shell reads a config file, so a path's `~/` is expanded by this.
+std::string with_home(const std::string& path);
+
 }  // namespace graft::cli

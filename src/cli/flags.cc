@@ -1,7 +1,6 @@
 #include "cli/flags.h"
 
 #include <algorithm>
-#include <cstdlib>
 #include <map>
 
 #include "base/error.h"
@@ -19,12 +18,8 @@ std::string config_key(std::string_view name) {
   return replace_all(lower_case(name.substr(name.starts_with("--") ? 2 : 0)), "_", "-");
 }
 
-/// No shell reads a config file, so `~/` is expanded here.
-std::string with_home(const Flag& flag, const std::string& value) {
-  const bool is_path =
-      flag.is_positional() || flag.placeholder == "FILE" || flag.placeholder == "DIR";
-  const char* home = std::getenv("HOME");
-  return is_path && home != nullptr && value.starts_with("~/") ? home + value.substr(1) : value;
+bool takes_path(const Flag& flag) {
+  return flag.is_positional() || flag.placeholder == "FILE" || flag.placeholder == "DIR";
 }
 
 void set(Flag& flag, std::string_view value, std::string_view place) {
@@ -140,12 +135,14 @@ void Flags::apply_arguments() {
     std::vector<std::string> names;
     for (const Flag& flag : flags_) names.push_back(flag.name);
     const std::string typed = word.substr(0, word.find('='));
+    const std::string own = "--" + own_name_of(typed);
     fail_input("graft {0} has no flag {1:.100}{2}; see graft {0} --help", command_, typed,
-               suggestion(typed, names));
+               suggestion(std::ranges::count(names, own) > 0 ? own : typed, names));
   }
   for (std::size_t i = 0; i < flags_.size(); ++i) {
     const std::vector<std::string>& values = arguments.values[i];
     for (const std::string& value : values) set(flags_[i], value, flags_[i].name);
+    if (!values.empty()) typed_[flags_[i].name] = values.back();
     if (flags_[i].is_repeatable) continue;
     if (std::ranges::adjacent_find(values, std::not_equal_to()) != values.end()) {
       reporter_.warning(fmt::format("{} is given more than once; only the last, '{:.100}', counts",
@@ -163,10 +160,7 @@ void Flags::apply_config() {
   }
   std::map<std::string, int> lines;
   std::vector<ConfigEntry> entries = read_config_file(config_, reporter_);
-  if (is_trl_config(entries)) {
-    const auto typed = [this](std::string_view name) { return given(name); };
-    entries = from_trl_config(entries, config_, typed, reporter_);
-  }
+  if (is_trl_config(entries)) entries = from_trl_config(entries, config_, typed_, reporter_);
   for (const ConfigEntry& entry : entries) {
     const std::string place = fmt::format("{}, line {}", config_, entry.line);
     const std::string key = config_key(entry.key);
@@ -191,7 +185,8 @@ void Flags::apply_config() {
       fail_input("{}: {} takes one value, not a list; quote text that has brackets", place, key);
     }
     if (overridden[index] || entry.form == ConfigEntry::Form::Empty) continue;
-    set(flag, with_home(flag, entry.value), fmt::format("{}: {}", place, key));
+    set(flag, takes_path(flag) ? with_home(entry.value) : entry.value,
+        fmt::format("{}: {}", place, key));
   }
 }
 

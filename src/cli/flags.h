@@ -2,6 +2,7 @@
 
 #include <deque>
 #include <functional>
+#include <map>
 #include <optional>
 #include <string>
 #include <string_view>
@@ -128,6 +129,7 @@ class Flags {
   Reporter& reporter_;
   std::string section_ = "Options";
   std::deque<Flag> flags_;
+  std::map<std::string, std::string> typed_;
   std::string config_;
 };
 

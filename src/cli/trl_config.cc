@@ -7,8 +7,9 @@
 #include <optional>
 
 #include "base/error.h"
-#include "base/json.h"
 #include "base/paths.h"
+#include "base/strings.h"
+#include "cli/trl_data.h"
 #include "cli/trl_keys.h"
 #include "cli/values.h"
 
@@ -34,22 +35,9 @@ bool is_among(std::string_view word, std::string_view words) {
   return false;
 }
 
-/// A split's one file, or its folder, where `load_dataset` or `save_to_disk` would have it.
-std::optional<Path> find_split(const Path& folder, const std::string& split) {
-  std::vector<Path> found;
-  for (const Path& place : {folder, folder / "data"}) {
-    for (const Path& entry : entries_of(place)) {
-      const std::string name = entry.filename();
-      if (name.substr(0, name.find_first_of("-.")) == split) found.push_back(entry);
-    }
-  }
-  return found.size() == 1 ? std::optional(found.front()) : std::nullopt;
-}
-
 class TrlTranslation {
  public:
-  TrlTranslation(std::span<const ConfigEntry> entries, FunctionRef<bool(std::string_view)> typed)
-      : typed_(typed) {
+  TrlTranslation(std::span<const ConfigEntry> entries, const TypedFlags& typed) : typed_(typed) {
     for (const ConfigEntry& entry : entries) {
       if (!left_.emplace(entry.key, entry).second) refuse(entry, "it is set twice; keep one");
     }
@@ -109,16 +97,20 @@ class TrlTranslation {
 
   void translate_names() {
     const ConfigEntry use_peft = take("use_peft");
-    const bool is_lora = read<bool>(use_peft);
+    const auto method = typed_.find("--method");
+    const bool continues = typed_.contains("--init-adapter");
+    const bool is_lora =
+        method != typed_.end() ? method->second == "lora" : read<bool>(use_peft) || continues;
     set("method", use_peft, is_lora ? "lora" : "full");
     for (const TrlRename& rename : kTrlRenames) {
       const ConfigEntry entry = take(rename.key, rename.fallback);
-      if (rename.needs_peft && !is_lora) {
+      // An adapter to start from has its own shape.
+      if (rename.needs_peft && (!is_lora || (continues && rename.flag != "dropout"))) {
         pass_over(entry);
         continue;
       }
       set(rename.flag, entry);
-      if (rename.flag == "targets" && entry.value.empty() && !typed_("--targets")) {
+      if (rename.flag == "targets" && entry.value.empty() && !typed_.contains("--targets")) {
         caution(use_peft,
                 "without lora_target_modules all linear layers are adapted, where PEFT takes a "
                 "few, such as q_proj and v_proj");
@@ -180,9 +172,14 @@ class TrlTranslation {
     if (const ConfigEntry cpu = take("use_cpu"); read<bool>(cpu)) set("device", cpu, "cpu");
     // TRL computes in bf16 unless it is told not to. `auto` does so where that is faster.
     const ConfigEntry bf16 = take("bf16", "true");
-    const bool halves = read<bool>(take("fp16"));
-    const ConfigEntry stored = take("dtype", take("torch_dtype", "float32").value);
-    if (!read<bool>(bf16) && !halves && stored.value == "float32") set("precision", bf16, "f32");
+    const ConfigEntry halves = take("fp16");
+    const ConfigEntry old_type = take("torch_dtype", "float32");
+    const ConfigEntry type = take("dtype", old_type.value);
+    if (!read<bool>(bf16) && !read<bool>(halves) && type.value == "float32") {
+      set("precision", bf16, "f32");
+    } else {
+      for (const ConfigEntry* entry : {&bf16, &halves, &old_type, &type}) pass_over(*entry);
+    }
 
     const ConfigEntry nibbles = take("load_in_4bit");
     const ConfigEntry bytes = take("load_in_8bit");
@@ -216,61 +213,50 @@ class TrlTranslation {
     }
   }
 
-  /// The files of `datasets`, by split, if it is one set of local files and nothing more.
-  static Json listed_files(const ConfigEntry& mixture) {
-    if (mixture.form != ConfigEntry::Form::Nested) return {};
-    const Json sets = parse_json(mixture.value, mixture.key);
-    if (sets.size() != 1 || !sets[0].is_object() || sets[0].size() != 2) return {};
-    if (!is_among(dump_json(sets[0].value("path", Json())), R"("json" "csv" "parquet" "arrow")")) {
-      return {};
-    }
-    const Json files = sets[0].value("data_files", Json());
-    return files.is_object() ? files : Json{{"train", files}};
-  }
-
   void translate_data() {
-    const ConfigEntry mixture = take("datasets");
+    const ConfigEntry listed = take("datasets");
     const ConfigEntry name = take("dataset_name");
-    const Path folder = Path(name.value) / take("dataset_config").value;
-    const auto file_of = [&](const std::string& split) -> std::optional<std::string> {
-      if (mixture.value.empty())
-        return name.value.empty() ? std::nullopt : find_split(folder, split);
-      const Json files = listed_files(mixture);
-      if (!files.contains(split)) return std::nullopt;
-      const Json& file =
-          files[split].is_array() && files[split].size() == 1 ? files[split][0] : files[split];
-      return file.is_string() ? std::optional(file.get<std::string>()) : std::nullopt;
+    const ConfigEntry& source = listed.value.empty() ? name : listed;
+    const Path place = with_home(name.value);
+    const Path folder = place / take("dataset_config").value;
+    const auto set_split = [&](std::string_view flag, const ConfigEntry& split,
+                               const ConfigEntry& asker, std::string_view way_out) {
+      try {
+        set(flag, asker,
+            listed.value.empty() ? find_split(folder, split.value).string()
+                                 : find_listed_split(listed, split.value));
+      } catch (const InputError& error) {
+        refuse(asker, fmt::format("{}{}; or give {}", &asker == &source ? "" : source.key + ": ",
+                                  error.what(), way_out));
+      }
     };
-    const ConfigEntry& source = mixture.value.empty() ? name : mixture;
     const ConfigEntry training = take("dataset_train_split", "train");
-    if (mixture.value.empty() && is_file(name.value)) {
+    const ConfigEntry test = take("dataset_test_split", "test");
+    if (listed.value.empty() && is_file(place)) {
       set("data", name);
-    } else if (const auto file = file_of(training.value)) {
-      set("data", source, file);
-    } else if (!source.value.empty() && !typed_("DATA")) {
-      refuse(source, fmt::format("the split '{:.100}' must be one local file; save it, as with "
-                                 "load_dataset(...).to_parquet, and give that as DATA",
-                                 training.value));
+    } else if (!source.value.empty() && !typed_.contains("DATA")) {
+      set_split("data", training, source, "DATA after MODEL");
     }
-    translate_validation(file_of(take("dataset_test_split", "test").value));
+    // TRL holds these rows out whether or not it validates.
+    const ConfigEntry share = take("test_split_size");
+    set("eval-fraction", share);
+    const bool has_rows = !share.value.empty() || typed_.contains("--eval-data") ||
+                          typed_.contains("--eval-fraction");
+    const ConfigEntry strategy = take("eval_strategy", take("evaluation_strategy", "no").value);
+    if (translate_validation(strategy) && !has_rows) {
+      set_split("eval-data", test, strategy, "--eval-data or --eval-fraction");
+    }
   }
 
-  void translate_validation(const std::optional<std::string>& file) {
-    const ConfigEntry strategy = take("eval_strategy", take("evaluation_strategy", "no").value);
-    const ConfigEntry logged =
-        left_.contains("logging_steps") ? left_["logging_steps"] : ConfigEntry();
-    const ConfigEntry steps = take("eval_steps", logged.value.empty() ? "10" : logged.value);
-    const ConfigEntry share = take("test_split_size");
-    if (is_among(strategy.value, "no false")) {
-      for (const ConfigEntry* entry : {&steps, &share}) pass_over(*entry);
-      return;
-    }
-    if (!is_among(strategy.value, "steps epoch")) return refuse(strategy, "use no, steps or epoch");
-    if (strategy.value == "steps") set_interval("eval-every", steps);
-    if (!share.value.empty()) return set("eval-fraction", share);
-    if (file) return set("eval-data", strategy, file);
-    if (typed_("--eval-data") || typed_("--eval-fraction")) return;
-    refuse(strategy, "the test split is not one local file; give --eval-data or --eval-fraction");
+  /// Whether there is any.
+  bool translate_validation(const ConfigEntry& strategy) {
+    const auto logged = left_.find("logging_steps");
+    const ConfigEntry steps =
+        take("eval_steps", logged != left_.end() ? logged->second.value : "10");
+    strategy.value == "steps" ? set_interval("eval-every", steps) : pass_over(steps);
+    if (is_among(strategy.value, "steps epoch")) return true;
+    if (!is_among(strategy.value, "no false")) refuse(strategy, "use no, steps or epoch");
+    return false;
   }
 
   void judge_the_rest() {
@@ -281,7 +267,9 @@ class TrlTranslation {
       const auto* refusal = std::ranges::find_if(kTrlRefusals, names_it);
       const auto* caveat = std::ranges::find_if(kTrlCaveats, names_it);
       const auto breaks = [&value = entry.value](const TrlLimit& limit) {
-        const std::string plain = value == "True" ? "true" : value == "False" ? "false" : value;
+        std::string plain = value;
+        if (is_among(lower_case(value), "true yes on")) plain = "true";
+        if (is_among(lower_case(value), "false no off")) plain = "false";
         return !plain.empty() && !is_among(plain, limit.values);
       };
       if (refusal != kTrlRefusals.end()) {
@@ -296,7 +284,7 @@ class TrlTranslation {
     }
   }
 
-  FunctionRef<bool(std::string_view)> typed_;
+  const TypedFlags& typed_;
   std::map<std::string, ConfigEntry> left_;
 };
 
@@ -313,8 +301,7 @@ bool is_trl_config(std::span<const ConfigEntry> entries) {
 }
 
 std::vector<ConfigEntry> from_trl_config(std::span<const ConfigEntry> entries,
-                                         const std::string& path,
-                                         FunctionRef<bool(std::string_view)> typed,
+                                         const std::string& path, const TypedFlags& typed,
                                          Reporter& reporter) {
   const TrlTranslation translation(entries, typed);
   if (!translation.refusals.empty()) {
@@ -329,6 +316,10 @@ std::vector<ConfigEntry> from_trl_config(std::span<const ConfigEntry> entries,
   reporter.notice(fmt::format(
       "{} is a file for TRL. With TRL's defaults for one device, and before any flags, it says:{}",
       path, shown));
+  reporter.notice(
+      "Unlike in TRL, only answers are trained, plain prompts get the chat template unless --raw "
+      "is "
+      "given, and experts get no balancing loss unless router_aux_loss_coef is");
   if (!translation.idle.empty()) {
     reporter.notice(fmt::format("Not needed here: {}", fmt::join(translation.idle, ", ")));
   }
@@ -336,6 +327,17 @@ std::vector<ConfigEntry> from_trl_config(std::span<const ConfigEntry> entries,
     reporter.warning(fmt::format("{}, {}{}", path, on_line(line), text));
   }
   return translation.flags;
+}
+
+std::string own_name_of(std::string_view name) {
+  const std::string key = replace_all(name.substr(name.starts_with("--") ? 2 : 0), "-", "_");
+  for (const TrlRename& rename : kTrlRenames) {
+    if (rename.key == key) return std::string(rename.flag);
+  }
+  for (const auto& [keys, flag] : kTrlRelatives) {
+    if (is_among(key, keys)) return std::string(flag);
+  }
+  return {};
 }
 
 }  // namespace graft::cli

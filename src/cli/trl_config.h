@@ -1,21 +1,25 @@
 #pragma once
 
+#include <map>
 #include <span>
 
-#include "base/function_ref.h"
 #include "cli/config_file.h"
 
 namespace graft::cli {
+
+/// The command line's values, by flag.
+using TypedFlags = std::map<std::string, std::string>;
 
 /// Whether the entries are those of a file for `trl sft`, and not our own flags.
 bool is_trl_config(std::span<const ConfigEntry> entries);
 
 /// The same run as entries of our own, with TRL's defaults for what the file leaves out. Throws one
-/// InputError that names each key that cannot be followed. `typed` says whether the command line
-/// has a flag.
+/// InputError that names each key that cannot be followed.
 std::vector<ConfigEntry> from_trl_config(std::span<const ConfigEntry> entries,
-                                         const std::string& path,
-                                         FunctionRef<bool(std::string_view)> typed,
+                                         const std::string& path, const TypedFlags& typed,
                                          Reporter& reporter);
+
+/// Our flag, without its dashes, for one that TRL's users would type. Empty if there is none.
+std::string own_name_of(std::string_view name);
 
 }  // namespace graft::cli

@@ -17,7 +17,7 @@ struct TrlRename {
 
 inline constexpr std::array kTrlRenames = {
     TrlRename{"model_name_or_path", "model"},
-    TrlRename{"output_dir", "output"},
+    TrlRename{"output_dir", "output", "trainer_output"},
     TrlRename{"overwrite_output_dir", "overwrite"},
     TrlRename{"learning_rate", "lr", "2e-5"},
     TrlRename{"weight_decay", "weight-decay"},
@@ -31,6 +31,23 @@ inline constexpr std::array kTrlRenames = {
     TrlRename{"lora_target_modules", "targets", "", true},
     TrlRename{"use_rslora", "rslora", "", true},
 };
+
+/// For a suggestion: the flag that does the job of these keys of TRL's or PEFT's.
+inline constexpr auto kTrlRelatives = std::to_array<std::array<std::string_view, 2>>({
+    {"per_device_train_batch_size gradient_accumulation_steps", "batch-size"},
+    {"num_train_epochs", "epochs"},
+    {"max_steps", "steps"},
+    {"lr_scheduler_type", "schedule"},
+    {"warmup_steps warmup_ratio", "warmup"},
+    {"max_seq_length", "max-length"},
+    {"eval_steps", "eval-every"},
+    {"save_steps", "save-every"},
+    {"resume_from_checkpoint", "resume"},
+    {"target_modules", "targets"},
+    {"load_in_4bit load_in_8bit", "quantize"},
+    {"bf16 fp16 dtype", "precision"},
+    {"max_new_tokens", "max-tokens"},
+});
 
 /// Keys that may only be empty or have one of these values.
 struct TrlLimit {
@@ -68,7 +85,9 @@ inline constexpr std::array kTrlCaveats = {
              "nothing is padded anyway, but a step takes that many rows, not packs; raise "
              "--batch-size to match"},
     TrlLimit{"assistant_only_loss", "true", "only the assistant's turns are trained"},
-    TrlLimit{"push_to_hub", "false", "nothing is uploaded; use `hf upload` on the folder"},
+    TrlLimit{
+        "push_to_hub", "false",
+        "nothing is uploaded; use `hf upload`, without saves/ and report.html, which quotes rows"},
     TrlLimit{"report_to", "none tensorboard", "metrics go to metrics.jsonl and TensorBoard"},
     TrlLimit{"save_total_limit", "2", "the two newest saves are kept"},
     TrlLimit{"save_only_model", "false", "a save holds the optimizer too"},

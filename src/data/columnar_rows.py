@@ -11,6 +11,7 @@ sys.path[:] = [folder for folder in sys.path if folder]
 
 import json
 import math
+import os
 import re
 from collections.abc import Iterator
 from pathlib import Path
@@ -25,6 +26,10 @@ except ImportError:
     )
 
 ROWS_AT_ONCE = 256
+# As in train-00001-of-00004, with or without a hash, and Spark's part-00001-UUID-c000.snappy.
+SHARD_NUMBER = re.compile(r"[-_.]?\d+(-of-\d+)?([-_.]([0-9a-f]+|snappy|zstd|gz|lz4))*$")
+TEXT_ROWS = re.compile(r"\.(jsonl|ndjson|csv|tsv|arrow)(\.gz)?$")
+END_OF_STREAM = b"\xff\xff\xff\xff\0\0\0\0"
 
 
 def plain_leaf(value: Any) -> Any:
@@ -54,6 +59,9 @@ def plain(value: Any, kind: Any) -> Any:
     if isinstance(value, list):
         inner = kind.value_type
         return value if pa.types.is_integer(inner) else [plain(item, inner) for item in value]
+    if pa.types.is_float32(kind):
+        # The shortest digits that give this float: 0.1, not 0.10000000149011612.
+        value = float(pa.scalar(value, kind).cast(pa.string()).as_py())
     return plain_leaf(value)
 
 
@@ -80,6 +88,11 @@ def read_batches(file: BinaryIO) -> tuple[Any, Iterator[Any]]:
     if head == b"ARROW1":
         reader = pa.ipc.open_file(file)
         return reader.schema, map(reader.get_batch, range(reader.num_record_batches))
+    # pyarrow takes a stream that is cut between two batches for a whole one.
+    file.seek(-len(END_OF_STREAM), os.SEEK_END)
+    if file.read() != END_OF_STREAM:
+        raise ValueError("the stream has no end mark")
+    file.seek(0)
     stream = pa.ipc.open_stream(file)
     return stream.schema, iter(stream)
 
@@ -107,7 +120,10 @@ def files_in(folder: Path) -> list[Path]:
         saved = json.loads((folder / "state.json").read_text())["_data_files"]
         return [folder / Path(entry["filename"]).name for entry in saved]
     shards = sorted(folder.glob("[!._]*.parquet"))
-    sets = sorted({re.split(r"[-_.]?\d", shard.stem)[0] for shard in shards})
+    others = [path.name for path in folder.glob("[!._]*") if TEXT_ROWS.search(path.name)]
+    if others:
+        sys.exit(f"it holds {others[0]} beside its Parquet files; name one file")
+    sets = sorted({SHARD_NUMBER.sub("", shard.stem) for shard in shards})
     if len(sets) > 1:
         sys.exit(f"its files are of several sets ({', '.join(sets)}); give each a folder")
     return shards

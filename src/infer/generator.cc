@@ -108,13 +108,14 @@ Scheduler& Generator::scheduler_for(const SchedulerLimits& limits) {
 }
 
 void Generator::generate(std::span<const PromptTokens> prompts, const SamplingOptions& sampling,
-                         OnToken on_token) try {
+                         OnToken on_token, FunctionRef<void()> before_pass) try {
   Sampler sampler(sampling);
   for (std::size_t index = 0; index < prompts.size(); ++index) check(prompts[index], index);
   if (prompts.empty()) return;
   Scheduler& scheduler = scheduler_for(limits_for(prompts, sampling));
   for (std::size_t next = 0; next < prompts.size() || scheduler.running() + scheduler.waiting() > 0;
        scheduler.step()) {
+    before_pass();
     for (; next < prompts.size() && scheduler.waiting() < kMaxSequences; ++next) {
       const PromptTokens prompt = prompts[next];
       scheduler.add(

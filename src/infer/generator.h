@@ -20,8 +20,9 @@ class Generator {
   Generator(const ModelSpec& spec, Decoder& decoder, Backend& backend, Index cache_bytes);
 
   /// Throws InputError, before any token, if a prompt is empty, too long or has an unknown id.
-  void generate(std::span<const PromptTokens> prompts, const SamplingOptions& sampling,
-                OnToken on_token);
+  void generate(
+      std::span<const PromptTokens> prompts, const SamplingOptions& sampling, OnToken on_token,
+      FunctionRef<void()> before_pass = [] {});
 
  private:
   Index max_length(PromptTokens prompt, const SamplingOptions& sampling) const;

@@ -2,6 +2,7 @@
 
 #include <fmt/core.h>
 
+#include <algorithm>
 #include <cmath>
 #include <optional>
 
@@ -81,8 +82,13 @@ std::string chart_grid(const RunSummary& run, std::span<const StepMetrics> histo
   add("Validation loss", [](const StepMetrics& step) { return step.eval_loss; });
   add("Gradient norm", [](const StepMetrics& step) { return step.grad_norm; });
   add("Learning rate", [](const StepMetrics& step) { return step.learning_rate; });
-  add("Tokens/s",
-      [](const StepMetrics& step) { return static_cast<double>(step.tokens) / step.seconds; });
+  // A step's time includes any validation, so such steps are left out if there are others.
+  const bool has_others = std::ranges::count(history, false, [](const StepMetrics& step) {
+                            return step.eval_loss.has_value();
+                          }) > 0;
+  add("Tokens/s", [&](const StepMetrics& step) -> double {
+    return step.eval_loss && has_others ? NAN : static_cast<double>(step.tokens) / step.seconds;
+  });
   add("Load-balancing loss", [](const StepMetrics& step) { return step.aux_loss; });
   return grid + "</div>\n";
 }

@@ -8,7 +8,6 @@ namespace graft {
 
 inline constexpr std::int64_t kDefaultPublishInterval = 10;
 inline constexpr double kDefaultPublishTimeout = 30;
-inline constexpr std::int64_t kDefaultReportSamples = 3;
 
 /// Throws InputError for a value that is out of range, or that could have no effect.
 void check_options(const TrainOptions& options);

@@ -118,6 +118,12 @@ def test_a_class_is_its_name(show, clean, tmp_path):
     assert show(tmp_path / "c").stdout == clean(rows)
 
 
+def test_a_short_float_keeps_its_digits(show, clean, tmp_path):
+    table = pa.table({"prompt": ["a"], "completion": pa.array([0.1], pa.float32())})
+    pq.write_table(table, tmp_path / "float")
+    assert show(tmp_path / "float").stdout == clean([{"prompt": "a", "completion": "0.1"}])
+
+
 def test_a_bad_row_is_named(show, parquet):
     message = show(parquet([PAIRS[0], {"prompt": "a"}]), status=2).stderr
     assert "rows.parquet, line 2: the row has `prompt` but no `completion`" in message
@@ -131,6 +137,9 @@ def test_damage_is_never_taken_for_the_end(show, parquet, tmp_path):
     (tmp_path / "shards" / "train-00002-of-00003.parquet").write_bytes(whole[:-50])
     refused = show(tmp_path / "shards", "--skip-bad-rows", status=2)
     assert "cut off or damaged" in refused.stderr and not refused.stdout
+    as_stream(tmp_path / "stream")
+    (tmp_path / "stream").write_bytes((tmp_path / "stream").read_bytes()[:-8])
+    assert "no end mark" in show(tmp_path / "stream", status=2).stderr
     (tmp_path / "packed").write_bytes(gzip.compress(whole))
     assert "cannot be piped or gzipped" in show(tmp_path / "packed", status=2).stderr
 
@@ -142,6 +151,11 @@ def test_splits_are_not_mixed(show, tmp_path):
     in_shards(tmp_path / "shards")
     part.to_parquet(tmp_path / "shards" / "test-00000-of-00001.parquet")
     assert "several sets (test, train)" in show(tmp_path / "shards", status=2).stderr
+    for name in ("gsm8k-train", "gsm8k-test"):
+        part.to_parquet(tmp_path / "named" / f"{name}.parquet")
+    assert "(gsm8k-test, gsm8k-train)" in show(tmp_path / "named", status=2).stderr
+    (tmp_path / "named" / "gsm8k-train.parquet").rename(tmp_path / "named" / "train.jsonl")
+    assert "holds train.jsonl beside" in show(tmp_path / "named", status=2).stderr
 
 
 def test_the_python_that_reads_it(show, parquet, tmp_path):

@@ -12,7 +12,7 @@ SHELLS = {
         'COMP_CWORD=$((${#COMP_WORDS[@]} - 1)); _graft; printf "%s\\n" "${COMPREPLY[@]}"'
     ),
     "zsh": (
-        'autoload -U compinit; compinit -D -u; eval "$SCRIPT"; words=(${=LINE});'
+        'eval "$SCRIPT"; [[ -n $_comps[graft] ]] || exit; words=(${=LINE});'
         '[[ $LINE == *" " ]] && words+=(""); COMP_WORDS=("${words[@]}");'
         'COMP_CWORD=$((${#words} - 1)); compgen -F _graft -- "${words[-1]}" | tr " " "\\n" |'
         'grep -e "^${words[-1]}"'

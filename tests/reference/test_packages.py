@@ -84,6 +84,8 @@ def test_the_wheel(environment, tmp_path, tiny_model):
         outside = {name for name, path in libraries if not path.startswith(str(tmp_path))}
         assert [name for name in outside if not SYSTEMS_OWN.fullmatch(name)] == []
 
+    assert list(package.parent.glob("graft_llm-*/licenses/bundled/libcurl*"))
+
     # It takes the system's MPI where there is one.
     environment.variables["PATH"] = os.environ["PATH"]
     model = tiny_model("qwen3")

@@ -49,12 +49,16 @@ def transformed():
     )
 
 
+def with_classes():
+    return datasets.Dataset.from_list(ROWS).class_encode_column("completion")
+
+
 FORMS = {
     "list": lambda: ROWS,
     "generator": lambda: (row | {"weight": np.float32(1)} for row in ROWS),
     "dataset": lambda: datasets.Dataset.from_list(ROWS[::-1]).select(range(5, -1, -1)),
     "transformed": transformed,
-    "streamed": lambda: datasets.Dataset.from_list(ROWS).to_iterable_dataset(),
+    "streamed": lambda: with_classes().to_iterable_dataset(),
     "frame": lambda: pd.DataFrame(ROWS),
 }
 
@@ -81,7 +85,7 @@ def test_a_callback_that_stops_or_fails_loses_nothing(api, own, tmp_path):
     def train(on_step):
         return api.train(own.model, ROWS, tmp_path / "api", on_step=on_step, resume=True, **OPTIONS)
 
-    stopped = train(lambda step: False)
+    stopped = train(lambda step: np.mean([step.step]) < 1)
     assert not stopped.finished and runs.saved_steps(stopped.output) == [1]
     with pytest.raises(RuntimeError, match="mine"):
         train(lambda step: (_ for _ in ()).throw(RuntimeError("mine")))
@@ -126,7 +130,7 @@ def test_answers_are_transformers(api, model, tiny_adapter):
         with concurrent.futures.ThreadPoolExecutor(3) as pool:
             calls = [pool.submit(opened.generate, "what is 1?", max_tokens=12) for _ in range(3)]
         assert [call.result() for call in calls] == [text] * 3
-        with pytest.warns(api.GraftWarning, match=r"^data mixes kinds.*\(row 2\)"):
+        with pytest.warns(api.GraftWarning, match=r"^rows mixes kinds.*\(row 2\)"):
             answers = opened.generate_many(["what is 1?", ROWS[1]], max_tokens=12)
         assert [(answer.text, answer.token_ids) for answer in answers] == [(text, tokens)] * 2
         continued = tiny_models.greedy(tiny_models.load(model, adapter), tokenizer.encode("the"), 5)
@@ -135,6 +139,19 @@ def test_answers_are_transformers(api, model, tiny_adapter):
         )
     with pytest.raises(api.InputError, match="closed"):
         opened.generate("again")
+
+
+def test_relative_paths_outlast_a_change_of_folder(api, model, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    (tmp_path / "base").symlink_to(model)
+    (tmp_path / "chat.jinja").write_text(
+        "{% for m in messages %}{{ m.content }}<|im_end|>{% endfor %}"
+    )
+    run = api.train("base", ROWS, "run", chat_template="chat.jinja", eval_data=ROWS, **OPTIONS)
+    opened = api.Model("base", "run", precision="f32")
+    monkeypatch.chdir("/")
+    for tuned in (opened, run.load(precision="f32")):
+        assert tuned.evaluate(ROWS).loss == pytest.approx(run.steps[-1].eval_loss, abs=1e-5)
 
 
 def test_scores_are_transformers(api, model):
@@ -177,13 +194,14 @@ def test_the_view_is_the_converters_file(api, convertible):
 @pytest.mark.parametrize(
     ("data", "options", "kind", "cause"),
     [
-        ([ROWS[0], {"prompt": "a"}], {}, ValueError, "^data, row 2: the row has `prompt` but no"),
-        ([ROWS[0], "text"], {}, ValueError, "^data, row 2: expected a dict"),
-        ([{"text": object()}], {}, ValueError, "^data, row 1: a value of the type object"),
+        ([ROWS[0], {"prompt": "a"}], {}, ValueError, "^rows, row 2: the row has `prompt` but no"),
+        ([ROWS[0], "text"], {}, ValueError, "^rows, row 2: expected a dict"),
+        ([{"text": object()}], {}, ValueError, "^rows, row 1: a value of the type object"),
         ({"train": ROWS, "test": ROWS}, {}, ValueError, "pick a split"),
         ([], {}, ValueError, "no rows"),
         ("missing.csv", {}, ValueError, "missing.csv"),
         (ROWS, {"epoch": 2}, TypeError, "did you mean 'epochs'"),
+        (ROWS, {"learning_rate": 1}, TypeError, "did you mean 'lr'"),
         (ROWS, {"rank": 2.5}, ValueError, "--rank: expected a whole number"),
         (ROWS, {"system": print}, TypeError, "system cannot be"),
         (ROWS, {"lr": 1e30, "steps": 9, "clip": 0}, RuntimeError, "not finite"),

@@ -115,7 +115,7 @@ def test_what_is_only_left_undone_gets_a_warning(graft, write):
 def test_data_and_flags(graft, write, tmp_path):
     rows = tmp_path / "set" / "train.jsonl"
     on_hub = write({"dataset_name": "some/set", "learning_rate": 1.0})
-    assert "must be one local file" in graft("train", "--config", on_hub, status=2).stderr
+    assert "no local file or folder" in graft("train", "--config", on_hub, status=2).stderr
     model = yaml.safe_load(on_hub.read_text())["model_name_or_path"]
     graft("train", model, rows, "--config", on_hub, "--steps", 1, "--lr", 0.25)
     assert runs.column(runs.metrics(tmp_path / "run"), "lr") == [0.25]
@@ -125,6 +125,26 @@ def test_data_and_flags(graft, write, tmp_path):
     graft("train", "--config", write(keys), "--overwrite")
     log = runs.metrics(tmp_path / "run")
     assert [step["step"] for step in log if "eval_loss" in step] == [4, 6]
+
+
+def test_no_rows_are_lost_or_leaked(graft, write, tmp_path):
+    assert "on 6 rows" in graft("train", "--config", write({"test_split_size": 0.5})).stderr
+    tiny_models.write_jsonl(tmp_path / "set" / "train_2.jsonl", ROWS)
+    assert "'train' is 2 files" in graft("train", "--config", write({}), status=2).stderr
+
+
+def test_a_typed_method_or_adapter_wins(graft, write, tmp_path):
+    def settings(name, keys, *flags):
+        graft("train", "--config", write(keys), "-o", tmp_path / name, *flags)
+        return json.loads((tmp_path / name / "run.json").read_text())["settings"]
+
+    assert settings("first", {"lora_r": 4, "use_dora": "no"}, "--method", "lora")["rank"] == 4
+    assert settings("second", LORA, "--init-adapter", tmp_path / "first")["init-adapter"]
+    assert settings("third", LORA, "--method", "full")["method"] == "full"
+
+
+def test_trls_flags_get_a_suggestion(graft):
+    assert "did you mean --epochs?" in graft("train", "--num_train_epochs=2", status=2).stderr
 
 
 def test_one_of_trls_keys_does_not_make_our_file_trls(graft, tmp_path):
