@@ -35,11 +35,10 @@ Index cache_budget(const Checkpoint& model, Backend& backend) {
 
 // Whether what has been said so far, without reasoning, may yet become `expected`.
 bool may_become(std::string_view text, std::string_view expected) {
-  constexpr std::string_view kOpening = "<think>";
   const std::string_view answer = final_answer(text);
-  return expected.starts_with(answer) || kOpening.starts_with(answer) ||
-         (text.find(kOpening) != std::string_view::npos &&
-          text.find("</think>") == std::string_view::npos);
+  return expected.starts_with(answer) || kBeginReasoning.starts_with(answer) ||
+         (text.find(kBeginReasoning) != std::string_view::npos &&
+          text.find(kEndReasoning) == std::string_view::npos);
 }
 
 }  // namespace

@@ -5,6 +5,7 @@
 #include <ctime>
 
 #include "api/internals.h"
+#include "api/local_parameters.h"
 #include "api/runtime.h"
 #include "api/samples.h"
 #include "api/text_front_end.h"
@@ -12,10 +13,10 @@
 #include "base/hash.h"
 #include "base/machine.h"
 #include "base/units.h"
-#include "families/gguf/family.h"
 #include "model/adapter_order.h"
 #include "parallel/layout_choice.h"
 #include "report/run_reports.h"
+#include "train/advice.h"
 #include "train/agreement.h"
 #include "train/describe_run.h"
 #include "train/gpu_choice.h"
@@ -32,24 +33,6 @@ namespace {
 using Clock = std::chrono::steady_clock;
 
 constexpr std::chrono::minutes kSaveInterval{30};
-
-std::vector<LocalParameter> list_local_parameters(std::span<const TensorPiece> pieces,
-                                                  const Checkpoint& model, bool by_tensor) {
-  std::vector<LocalParameter> list;
-  for (const TensorPiece& piece : pieces) {
-    const TrainedTensor& whole = *piece.tensor->whole;
-    const int block = model.modules()[whole.module].block;
-    const std::string buffer = block == kNoBlock ? "outer" : fmt::format("block.{}", block);
-    const std::string& name = by_tensor ? whole.name : buffer;
-    const Index width = by_tensor && whole.shape.size() > 1 ? piece.tensor->cut.col_count() : 1;
-    if (list.empty() || list.back().name != name) {
-      list.push_back({name, {0}});
-      if (by_tensor && whole.shape.size() > 1) list.back().shape.push_back(width);
-    }
-    list.back().shape[0] += piece.values.count / width;
-  }
-  return list;
-}
 
 }  // namespace
 
@@ -409,31 +392,8 @@ class Trainer::State {
         format_bytes_rounded_up(plan.total_bytes), layout_.ranks > 1 ? " a rank" : "",
         plan.micro_tokens, plan.recomputed_blocks, loop_->model().weights.share().blocks.count));
     if (steps_done_ > 0) reporter_.notice(fmt::format("Resuming after step {}", steps_done_));
-    if (adapter_ && base().gguf() != nullptr && may_come_from_wrapper(*base().gguf())) {
-      reporter_.warning(fmt::format(
-          "the adapter has the text model's names, and PEFT will pass over those on a whole vision "
-          "model; for that, use `graft export ORIGINAL --adapter {} --format peft -o NEW`",
-          folder_->path().string()));
-    }
-    if (adapter_ && !base().wrapper().empty()) {
-      reporter_.notice(
-          "The adapter has the vision model's names, so in PEFT load its base with "
-          "AutoModelForImageTextToText");
-    }
-    constexpr std::int64_t kFewSteps = 10;
-    constexpr std::string_view kMoreSteps = "raise --epochs, or lower --batch-size";
-    if (peak_learning_rate(options_) == 0) {
-      reporter_.warning("--lr is 0, so nothing will be learnt");
-    } else if (total_steps() == 1 && loop_->warmup_steps() > 0) {
-      reporter_.warning(
-          fmt::format("nothing will be learnt: the run has one step, and a warm-up's first has a "
-                      "learning rate of 0; {}",
-                      kMoreSteps));
-    } else if (total_steps() < kFewSteps && !options_.steps && !options_.epochs) {
-      reporter_.warning(fmt::format("{} steps will teach little; {}", total_steps(), kMoreSteps));
-    } else if (loop_->warmup_steps() >= total_steps()) {
-      reporter_.warning("--warmup covers the whole run, so --lr is never reached");
-    }
+    if (adapter_) advise_on_adapter_names(base(), folder_->path(), reporter_);
+    advise_on_length(options_, total_steps(), loop_->warmup_steps(), reporter_);
   }
 
   // All ranks know the same figures.

@@ -89,6 +89,13 @@ std::vector<NamedPreTokenizer> make_pre_tokenizers() {
   };
 }
 
+std::optional<TokenId> find_added(const TokenizerDescription& description, std::string_view text) {
+  for (const auto& [id, token] : description.added_tokens) {
+    if (token.text == text) return id;
+  }
+  return std::nullopt;
+}
+
 // Empty where transformers goes by the folder's own word.
 std::string_view class_of_model(std::string_view model_type) {
   if (model_type.starts_with("qwen3_5") || model_type.starts_with("qwen4"))
@@ -134,6 +141,29 @@ bool is_stripped_by_name(std::string_view model_name) {
 }
 
 bool lacks_space_prefix(std::string_view architecture) { return architecture.starts_with("gemma"); }
+
+bool is_printed_marker(VocabularyKind kind, std::string_view text) {
+  return kind == VocabularyKind::PiecesWithMerges &&
+         (text.starts_with("<|") || text.ends_with("|>"));
+}
+
+bool has_several_messages_a_turn(const TokenizerDescription& description) {
+  return (find_added(description, "<|call|>") || find_added(description, "<|calls|>")) &&
+         (find_added(description, "<|return|>") || find_added(description, "<|flush|>"));
+}
+
+void restore_lost_settings(VocabularyKind kind, TokenizerDescription& description) {
+  // Phi-3's vocabulary, which has `rstrip`, is known by its spare tokens.
+  if (kind == VocabularyKind::Pieces && find_added(description, "<|placeholder1|>")) {
+    for (auto& [id, token] : description.added_tokens) {
+      token.rstrip = token.text != "<unk>" && token.text != "<s>" && token.text != "<|endoftext|>";
+    }
+  }
+  // GLM-4 begins with two tokens, of which the converter keeps the first.
+  if (!description.prefix.empty() && description.prefix[0] == find_added(description, "[gMASK]")) {
+    if (const auto second = find_added(description, "<sop>")) description.prefix.push_back(*second);
+  }
+}
 
 TokenizerClass tokenizer_class(std::string_view model_type, std::string_view declared) {
   using enum TokenizerClass::Pipeline;

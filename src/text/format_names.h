@@ -7,6 +7,8 @@
 #include <string_view>
 #include <vector>
 
+#include "text/tokenizer_description.h"
+
 // What the names mean that GGUF and transformers have for kinds of tokenizers. Most are taken from
 // the first model that used that kind.
 
@@ -44,6 +46,15 @@ bool is_stripped_by_name(std::string_view model_name);
 
 /// Whether no model of a GGUF architecture puts a space before its text. Ollama's files do not say.
 bool lacks_space_prefix(std::string_view architecture);
+
+/// Whether a token is special, and is typed as user-defined only so that llama.cpp prints it.
+bool is_printed_marker(VocabularyKind kind, std::string_view text);
+
+/// Whether <|end|> ends only one of a turn's messages.
+bool has_several_messages_a_turn(const TokenizerDescription& description);
+
+/// Puts back what GGUF has no place for, in the vocabularies that are known to have it.
+void restore_lost_settings(VocabularyKind kind, TokenizerDescription& description);
 
 /// The class that AutoTokenizer picks for a folder.
 struct TokenizerClass {

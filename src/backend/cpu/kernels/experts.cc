@@ -141,7 +141,7 @@ void plane_gradient(const CombineGradient& op, Index token) {
 // A run of one row's gate and up columns, apart and in f32.
 class GateRun {
  public:
-  struct Point {
+  struct Gated {
     Floats value;
     Floats gate_slope;
     Floats up_slope;
@@ -165,7 +165,7 @@ class GateRun {
   Index count() const { return count_; }
 
   // The comparisons keep NaN, which Min and Max need not.
-  HWY_INLINE Point at(Index col) const {
+  HWY_INLINE Gated at(Index col) const {
     const Floats limit = splat(op_.gate.limit);
     const Floats raw_gate = load(f32_row(gate_), col);
     const Floats raw_up = load(f32_row(up_), col);
@@ -174,12 +174,10 @@ class GateRun {
     const Floats up =
         hn::IfThenElse(up_clamped, hn::CopySignToAbs(limit, raw_up), raw_up) + splat(1);
     const Floats z = splat(op_.gate.sharpness) * gate;
-    const Floats small = exp2(hn::Abs(z) * splat(-kLog2E));
-    const Floats larger = splat(1) / (splat(1) + small);
-    const Floats sigmoid = hn::IfThenElse(z < splat(0), small * larger, larger);
-    const Floats slope = hn::MulAdd(z * small, larger * larger, sigmoid);
-    return {gate * sigmoid * up, hn::IfThenZeroElse(raw_gate > limit, slope * up),
-            hn::IfThenZeroElse(up_clamped, gate * sigmoid)};
+    const Point open = sigmoid(z);
+    const Floats slope = hn::MulAdd(z, open.slope, open.value);
+    return {gate * open.value * up, hn::IfThenZeroElse(raw_gate > limit, slope * up),
+            hn::IfThenZeroElse(up_clamped, gate * open.value)};
   }
 
   HWY_INLINE void replace(Index col, Floats gate, Floats up) {
@@ -229,7 +227,7 @@ void clamped_gate_backward(const ClampedGate& op, Index row) {
     GateRun run(op, row, first);
     const Row dy = row_of(op.narrow, row, first);
     for_vectors(run.count(), [&](Index at, auto extent) GRAFT_LAMBDA {
-      const GateRun::Point point = run.at(at);
+      const GateRun::Gated point = run.at(at);
       const Floats own = load(dy, at, extent);
       run.replace(at, own * point.gate_slope, own * point.up_slope);
     });

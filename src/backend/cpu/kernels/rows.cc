@@ -159,18 +159,6 @@ HWY_INLINE Floats tanh(Floats x) {
   return hn::IfThenElse(hn::Abs(x) < splat(0.4F), hn::MulAdd(series * square, x, x), far);
 }
 
-struct Point {
-  Floats value;
-  Floats slope;
-};
-
-HWY_INLINE Point sigmoid(Floats x) {
-  const Floats small = exp2(hn::Abs(x) * splat(-kLog2E));
-  const Floats larger = splat(1) / (splat(1) + small);
-  const Floats smaller = small * larger;
-  return {hn::IfThenElse(x < splat(0), smaller, larger), smaller * larger};
-}
-
 HWY_INLINE Point silu(Floats x) {
   const Point gate = sigmoid(x);
   return {x * gate.value, hn::MulAdd(x, gate.slope, gate.value)};

@@ -10,18 +10,6 @@ HWY_BEFORE_NAMESPACE();
 namespace graft::cpu::HWY_NAMESPACE {
 namespace {
 
-struct Sigmoid {
-  Floats value;
-  Floats slope;
-};
-
-HWY_INLINE Sigmoid sigmoid_at(Floats x) {
-  const Floats small = exp2(hn::Abs(x) * splat(-kLog2E));
-  const Floats larger = splat(1) / (splat(1) + small);
-  const Floats smaller = small * larger;
-  return {hn::IfThenElse(x < splat(0), smaller, larger), smaller * larger};
-}
-
 void mix(const MixStreams& op, Index row) {
   const Row x = row_of(op.x, row);
   const Row gates = row_of(op.gates, row);
@@ -32,7 +20,7 @@ void mix(const MixStreams& op, Index row) {
   for_vectors(width, [&](Index at, auto extent) GRAFT_LAMBDA {
     Floats sum = splat(0);
     for (Index col = at; col < all; col += width) {
-      sum = hn::MulAdd(sigmoid_at(load(gates, col, extent)).value, load(x, col, extent), sum);
+      sum = hn::MulAdd(sigmoid(load(gates, col, extent)).value, load(x, col, extent), sum);
     }
     store(share * sum, y, at, extent);
   });
@@ -47,7 +35,7 @@ void mix_backward(const MixStreamsBackward& op, Index row) {
     const Row dx = row_of(op.dx, row, col);
     const Row dgates = row_of(op.dgates, row, col);
     for_vectors(op.dy.cols, [&](Index at, auto extent) GRAFT_LAMBDA {
-      const Sigmoid gate = sigmoid_at(load(gates, at, extent));
+      const Point gate = sigmoid(load(gates, at, extent));
       const Floats gradient = share * load(dy, at, extent);
       store(gradient * gate.value, dx, at, extent);
       store(gradient * gate.slope * load(x, at, extent), dgates, at, extent);

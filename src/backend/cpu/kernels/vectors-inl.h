@@ -162,6 +162,19 @@ HWY_INLINE Floats exp2(Floats x) {
   return hn::IfThenZeroElse(x < splat(-100), result);
 }
 
+/// A function's value and its derivative.
+struct Point {
+  Floats value;
+  Floats slope;
+};
+
+HWY_INLINE Point sigmoid(Floats x) {
+  const Floats small = exp2(hn::Abs(x) * splat(-kLog2E));
+  const Floats larger = splat(1) / (splat(1) + small);
+  const Floats smaller = small * larger;
+  return {hn::IfThenElse(x < splat(0), smaller, larger), smaller * larger};
+}
+
 }  // namespace graft::cpu::HWY_NAMESPACE
 HWY_AFTER_NAMESPACE();
 
