@@ -9,6 +9,14 @@ function(graft_layer name)
   graft_join_by_folder(graft_${name} ${sources})
 endfunction()
 
+# graft_not_fuzzed(TARGET) is for code that computes and parses nothing. libFuzzer's hooks on each
+# branch and comparison would only slow its tests.
+function(graft_not_fuzzed target)
+  if(GRAFT_FUZZ)
+    target_compile_options(${target} PRIVATE -fno-sanitize=fuzzer-no-link)
+  endif()
+endfunction()
+
 # graft_vector_code(TARGET SOURCE...) is for the sources that Highway compiles for each instruction set.
 function(graft_vector_code target)
   set(options $<$<CONFIG:Release>:-O3>)

@@ -30,6 +30,7 @@ foreach(layer IN LISTS GRAFT_LAYERS)
     target_link_libraries(${layer}_test PRIVATE graft_${layer} GTest::gmock_main rapidcheck)
     # Test bodies are slow to optimise and quick to run.
     target_compile_options(${layer}_test PRIVATE -O0)
+    graft_not_fuzzed(${layer}_test)
     add_test(NAME ${layer} COMMAND ${layer}_test --gtest_brief=1)
     set_tests_properties(${layer} PROPERTIES ENVIRONMENT "RC_PARAMS=seed=1")
     add_dependencies(unit ${layer}_test)
@@ -39,6 +40,9 @@ foreach(layer IN LISTS GRAFT_LAYERS)
     graft_programs(fuzz ${layer} -fsanitize=fuzzer)
   endif()
 endforeach()
+
+# The longest start first.
+set_tests_properties(backend model PROPERTIES COST 1)
 
 # The decoder's tests generate with the real cache.
 target_link_libraries(model_test PRIVATE graft_infer)
@@ -57,7 +61,7 @@ if(GRAFT_HAS_CUDA)
   foreach(type F32 BF16)
     add_test(NAME backend_cuda_${type}
       COMMAND backend_test --gtest_brief=1 --gtest_filter=BackendTest.*/${type}-*Int8*)
-    set_tests_properties(backend_cuda_${type} PROPERTIES FAIL_REGULAR_EXPRESSION " 0 tests" ENVIRONMENT
+    set_tests_properties(backend_cuda_${type} PROPERTIES COST 2 FAIL_REGULAR_EXPRESSION " 0 tests" ENVIRONMENT
       "GRAFT_TEST_DEVICE=cuda;GRAFT_EMULATED_MEMORY=128000000;LD_LIBRARY_PATH=${PROJECT_BINARY_DIR}/tests/emulation")
   endforeach()
 else()

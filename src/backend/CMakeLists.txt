@@ -1,4 +1,5 @@
 graft_layer(backend graft_tensor PkgConfig::hwy)
+graft_not_fuzzed(graft_backend)
 
 file(GLOB kernels CONFIGURE_DEPENDS cpu/kernels/*.cc)
 graft_vector_code(graft_backend ${kernels})

@@ -10,6 +10,7 @@ function(graft_stand_in name version)
   target_include_directories(emulated_${name}
     PRIVATE .. ${PROJECT_SOURCE_DIR}/src ${PROJECT_SOURCE_DIR}/include)
   target_link_libraries(emulated_${name} PRIVATE graft_cuda_headers)
+  graft_not_fuzzed(emulated_${name})
   add_dependencies(unit emulated_${name})
   add_dependencies(tools emulated_${name})
 endfunction()
