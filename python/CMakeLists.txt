@@ -14,6 +14,8 @@ block()
   target_compile_options(_native PRIVATE ${options})
 endblock()
 graft_join_by_folder(_native ${sources})
+# Python.h must come before any standard header.
+set_source_files_properties(native/module.cc PROPERTIES SKIP_UNITY_BUILD_INCLUSION ON)
 target_link_libraries(_native PRIVATE graft_cli)
 target_include_directories(_native PRIVATE .)
 target_compile_definitions(_native PRIVATE GRAFT_VERSION="${PROJECT_VERSION}")

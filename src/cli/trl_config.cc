@@ -77,7 +77,8 @@ class TrlTranslation {
     return value;
   }
 
-  void set(std::string_view flag, const ConfigEntry& from, std::optional<std::string> value = {}) {
+  void set(std::string_view flag, const ConfigEntry& from,
+           const std::optional<std::string>& value = {}) {
     const bool is_scalar = value || from.form == ConfigEntry::Form::Empty;
     const ConfigEntry entry = {std::string(flag), from.line,
                                is_scalar ? ConfigEntry::Form::Scalar : from.form,
