@@ -14,8 +14,8 @@ block()
   target_compile_options(_native PRIVATE ${options})
 endblock()
 graft_join_by_folder(_native ${sources})
-# Python.h must come before any standard header.
-set_source_files_properties(native/module.cc PROPERTIES SKIP_UNITY_BUILD_INCLUSION ON)
+# Under clang-tidy 16, Python.h does not find the atomic builtins by itself.
+target_compile_definitions(_native PRIVATE _Py_USE_GCC_BUILTIN_ATOMICS=1)
 target_link_libraries(_native PRIVATE graft_cli)
 target_include_directories(_native PRIVATE .)
 target_compile_definitions(_native PRIVATE GRAFT_VERSION="${PROJECT_VERSION}")
