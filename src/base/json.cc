@@ -1,5 +1,6 @@
 #include "base/json.h"
 
+#include <span>
 #include <unordered_map>
 #include <utility>
 #include <vector>
@@ -15,42 +16,47 @@ class Builder {
  public:
   explicit Builder(std::string_view source) : source_(source) {}
 
-  Json take() { return std::move(root_); }
+  Json take() { return std::move(values_.back()); }
 
   bool null() { return add(nullptr); }
   bool boolean(bool value) { return add(value); }
   bool number_integer(Json::number_integer_t value) { return add(value); }
   bool number_unsigned(Json::number_unsigned_t value) { return add(value); }
   bool number_float(double value, const std::string& /*text*/) { return add(value); }
-  bool string(std::string& value) { return add(std::move(value)); }
+  // Copied, so that the lexer keeps its buffer and need not grow a new one letter by letter.
+  bool string(const std::string& value) { return add(value); }
   static bool binary(Json::binary_t& /*value*/) { return false; }
   bool start_object(std::size_t /*size*/) { return open(); }
   bool start_array(std::size_t /*size*/) { return open(); }
 
-  bool key(std::string& name) {
-    open_.back().keys.push_back(std::move(name));
+  bool key(const std::string& name) {
+    keys_.push_back(name);
     return true;
   }
 
   bool end_array() {
-    Json array(std::move(open_.back().values));
-    open_.pop_back();
-    return add(std::move(array));
+    const std::span<Json> members = open_members();
+    return close(Json::array_t(std::move_iterator(members.begin()), std::move_iterator(members.end())));
   }
 
   bool end_object() {
-    Container members = std::move(open_.back());
-    open_.pop_back();
+    constexpr std::size_t kMostSearched = 16;
+    const std::span<Json> members = open_members();
+    const std::span<std::string> keys = std::span(keys_).last(members.size());
     Json::object_t object;
     Json::object_t::Container& pairs = object;
-    pairs.reserve(members.keys.size());
-    std::unordered_map<std::string_view, std::size_t> places(members.keys.size());
-    for (std::size_t i = 0; i < members.keys.size(); ++i) {
-      const auto [place, is_new] = places.try_emplace(members.keys[i], pairs.size());
-      if (is_new) pairs.emplace_back(members.keys[i], nullptr);
-      pairs[place->second].second = std::move(members.values[i]);
+    pairs.reserve(keys.size());
+    std::unordered_map<std::string_view, std::size_t> places;
+    if (keys.size() > kMostSearched) places.reserve(keys.size());
+    for (std::size_t i = 0; i < keys.size(); ++i) {
+      const std::size_t place = keys.size() > kMostSearched
+                                    ? places.try_emplace(keys[i], pairs.size()).first->second
+                                    : object.find(keys[i]) - object.begin();
+      if (place == pairs.size()) pairs.emplace_back(keys[i], nullptr);
+      pairs[place].second = std::move(members[i]);
     }
-    return add(Json(std::move(object)));
+    keys_.resize(keys_.size() - keys.size());
+    return close(std::move(object));
   }
 
   bool parse_error(std::size_t /*position*/, const std::string& /*token*/,
@@ -62,31 +68,32 @@ class Builder {
   }
 
  private:
-  struct Container {
-    std::vector<std::string> keys;
-    Json::array_t values;
-  };
-
   bool open() {
     if (open_.size() == kMaxJsonDepth) {
       fail_input("{}: JSON is nested deeper than the limit of {} levels", source_, kMaxJsonDepth);
     }
-    open_.emplace_back();
+    open_.push_back(values_.size());
     return true;
   }
 
+  std::span<Json> open_members() { return std::span(values_).subspan(open_.back()); }
+
+  bool close(Json container) {
+    values_.resize(open_.back());
+    open_.pop_back();
+    return add(std::move(container));
+  }
+
   bool add(Json value) {
-    if (open_.empty()) {
-      root_ = std::move(value);
-    } else {
-      open_.back().values.push_back(std::move(value));
-    }
+    values_.push_back(std::move(value));
     return true;
   }
 
   std::string_view source_;
-  std::vector<Container> open_;
-  Json root_;
+  /// The members of all open containers, and where each container's begin.
+  std::vector<std::string> keys_;
+  std::vector<Json> values_;
+  std::vector<std::size_t> open_;
 };
 
 }  // namespace

@@ -11,8 +11,9 @@ namespace graft::fabric {
 /// An endpoint and its bounce buffer, for one read of remote memory at a time.
 class Reader {
  public:
-  static constexpr Index kChunkBytes = 256 << 10;
-  static constexpr std::size_t kChunks = 8;
+  /// Over tcp, eight of half this size take a third longer.
+  static constexpr Index kChunkBytes = 512 << 10;
+  static constexpr std::size_t kChunks = 4;
 
   /// Gets consecutive parts of the memory, each valid until it returns.
   using Sink = FunctionRef<void(std::span<const std::byte>)>;

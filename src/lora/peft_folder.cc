@@ -29,6 +29,7 @@ constexpr std::array kExpertParameters = {".gate_up_proj", ".down_proj"};
 
 // Takes one part out of a dotted name, if it is there.
 bool remove_part(std::string& name, std::string_view part) {
+  if (name.find(part) == std::string::npos) return false;
   const std::size_t place = (name + ".").find(fmt::format(".{}.", part));
   if (place != std::string::npos) name.erase(place, part.size() + 1);
   return place != std::string::npos;
