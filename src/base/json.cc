@@ -36,7 +36,8 @@ class Builder {
 
   bool end_array() {
     const std::span<Json> members = open_members();
-    return close(Json::array_t(std::move_iterator(members.begin()), std::move_iterator(members.end())));
+    return close(
+        Json::array_t(std::move_iterator(members.begin()), std::move_iterator(members.end())));
   }
 
   bool end_object() {

@@ -9,7 +9,7 @@ namespace {
 
 // Whole strips on every instruction set.
 constexpr Index kTaskRows = 24;
-// Weights pass through this much memory as floats. Then it holds a strip's sums.
+// Weights pass through this much memory as floats.
 constexpr Index kSlabBytes = 128 << 10;
 
 Index group_count(Index depth) { return ceil_div(depth, Term::kByteGroup); }
@@ -56,9 +56,9 @@ Index ByteMatmulRunner::strip_bytes(const Matrix& a) const {
   return group_count(a.cols) * kernels_.strip_group_bytes;
 }
 
-Index ByteMatmulRunner::panel_bytes(const Term& term) const {
-  if (term.in_bytes) return group_count(term.a.cols) * kernels_.panel_group_bytes;
-  return float_bytes(term.a.type, term.a.cols * width_);
+Index ByteMatmulRunner::column_bytes(const Term& term) const {
+  if (!term.in_bytes) return float_bytes(term.a.type, term.a.cols);
+  return group_count(term.a.cols) * kernels_.panel_group_bytes / kernels_.panel_cols;
 }
 
 void ByteMatmulRunner::run() {
@@ -70,12 +70,12 @@ void ByteMatmulRunner::run() {
   Index most_bytes = 0;
   for (Job& job : jobs_) {
     const Matrix& out = job.product.out;
-    Index bytes = width_;
-    for (const Term& term : job.product.terms()) bytes += panel_bytes(term);
-    job.block_cols = workers_.block_cols(out.cols, bytes / width_, all_cols, workers_.pool.size());
+    Index bytes = 1;
+    for (const Term& term : job.product.terms()) bytes += column_bytes(term);
+    job.block_cols = workers_.block_cols(out.cols, bytes, all_cols, workers_.pool.size());
     job.first_task = tasks;
     tasks += ceil_div(out.cols, job.block_cols) * ceil_div(out.rows, kTaskRows);
-    most_bytes = std::max(most_bytes, bytes * (job.block_cols / width_));
+    most_bytes = std::max(most_bytes, bytes * job.block_cols);
   }
   workers_.reserve_own(kSlabBytes + most_bytes);
   std::ranges::fill(held_, HeldBlock{});
@@ -118,8 +118,7 @@ void ByteMatmulRunner::round_rows() {
   });
 }
 
-void ByteMatmulRunner::round_block(const Matrix& b, float factor, std::byte* floats,
-                                   std::byte* panels) const {
+void ByteMatmulRunner::round_block(const Matrix& b, std::byte* floats, std::byte* panels) const {
   const DType compute = workers_.kernels.compute;
   // A slab follows the order in which the weights are stored.
   const Index slab_cols = b.row_major() ? round_up(b.cols, width_) : width_;
@@ -137,9 +136,10 @@ void ByteMatmulRunner::round_block(const Matrix& b, float factor, std::byte* flo
       }
       pack_any(workers_, slab, wide);
       for (Index panel = 0; panel < slab_cols / width_; ++panel) {
-        const Index group = (col / width_ + panel) * all_groups + first;
-        kernels_.round_panel(floats + panel * wide.panel_bytes(), groups, factor,
-                             panels + group * kernels_.panel_group_bytes);
+        const Index group = (col + panel * width_) / kernels_.panel_cols * all_groups + first;
+        kernels_.round_panels(floats + panel * wide.panel_bytes(), groups,
+                              panels + group * kernels_.panel_group_bytes,
+                              all_groups * kernels_.panel_group_bytes);
       }
     }
   }
@@ -159,11 +159,11 @@ void ByteMatmulRunner::run_task(Index task, int worker) {
   std::byte* memory = floats + kSlabBytes;
   for (int i = 0; i < product.term_count; ++i) {
     const auto& [a, b, in_bytes] = product.term_list[i];
-    panels[i] = {memory, word_count(a.type, a.cols), width_};
-    memory += ceil_div(cols, width_) * panel_bytes(product.term_list[i]);
+    panels[i] = {memory, word_count(a.type, a.cols), kernels_.panel_cols};
+    memory += round_up(cols, width_) * column_bytes(product.term_list[i]);
     if (packed) continue;
     if (in_bytes) {
-      round_block(b.col_range(col, cols), product.alpha, floats, panels[i].data);
+      round_block(b.col_range(col, cols), floats, panels[i].data);
     } else {
       pack_any(workers_, b.col_range(col, cols), panels[i]);
     }
@@ -172,34 +172,31 @@ void ByteMatmulRunner::run_task(Index task, int worker) {
   const Index end = std::min((chunk + 1) * kTaskRows, product.out.rows);
   for (Index row = chunk * kTaskRows; row < end; row += kernels_.strip_rows) {
     const Matrix out = product.out.block(row, std::min(kernels_.strip_rows, end - row), col, cols);
-    multiply_strip(
-        job, panels, row, floats,
-        {.out = out, .alpha = product.alpha, .bias = product.bias.col_range(col, cols).floats()});
+    multiply_strip(job, panels, row,
+                   {.out = out,
+                    .alpha = product.alpha,
+                    .addend = product.accumulate ? out : Matrix{},
+                    .bias = product.bias.col_range(col, cols).floats()});
   }
 }
 
 void ByteMatmulRunner::multiply_strip(const Job& job, std::span<const Panels> panels, Index row,
-                                      std::byte* memory, Epilogue epilogue) const {
-  const Matrix& out = epilogue.out;
-  const Matrix sums =
-      Matrix::dense(memory, DType::F32, out.rows, kByteSumCols).col_range(0, out.cols);
-  std::array<PackedTerm, Product::kMaxTerms> float_terms;
-  std::size_t count = 0;
-  bool started = false;
+                                      const Epilogue& epilogue) const {
+  std::array<ByteTerm, Product::kMaxTerms> bytes;
+  std::array<PackedTerm, Product::kMaxTerms> floats;
+  std::size_t byte_count = 0;
+  std::size_t float_count = 0;
   for (int i = 0; i < job.product.term_count; ++i) {
     const Matrix& a = job.product.term_list[i].a;
     if (job.product.term_list[i].in_bytes) {
-      kernels_.multiply(job.strips[i] + row / kernels_.strip_rows * strip_bytes(a), panels[i].data,
-                        group_count(a.cols), sums, std::exchange(started, true), out);
+      bytes[byte_count++] = {job.strips[i] + row / kernels_.strip_rows * strip_bytes(a),
+                             panels[i].data, group_count(a.cols)};
     } else {
-      float_terms[count++] = {Words::rows_of(a.row_range(row, out.rows)), panels[i]};
+      floats[float_count++] = {Words::rows_of(a.row_range(row, epilogue.out.rows)), panels[i]};
     }
   }
-  for (Index r = 0; job.product.accumulate && r < out.rows; ++r) {
-    workers_.kernels.row.blend(row_of(out, r), 1, row_of(sums, r), started ? 1 : 0, out.cols);
-  }
-  if (started || job.product.accumulate) epilogue.addend = sums;
-  workers_.kernels.product.multiply(std::span(float_terms).first(count), epilogue);
+  kernels_.multiply(std::span(bytes).first(byte_count), std::span(floats).first(float_count),
+                    epilogue);
 }
 
 }  // namespace graft::cpu

@@ -34,15 +34,16 @@ class ByteMatmulRunner {
 
   void take(Product& product);
   Index strip_bytes(const Matrix& a) const;
-  Index panel_bytes(const Term& term) const;
+  Index column_bytes(const Term& term) const;
   void round_rows();
-  void round_block(const Matrix& b, float factor, std::byte* floats, std::byte* panels) const;
+  void round_block(const Matrix& b, std::byte* floats, std::byte* panels) const;
   void run_task(Index task, int worker);
-  void multiply_strip(const Job& job, std::span<const Panels> panels, Index row, std::byte* memory,
-                      Epilogue epilogue) const;
+  void multiply_strip(const Job& job, std::span<const Panels> panels, Index row,
+                      const Epilogue& epilogue) const;
 
   Workers& workers_;
   const ByteKernels kernels_;
+  /// Of a panel on its way to bytes. Blocks are whole ones.
   const Index width_;
   std::vector<Job> jobs_;
   std::vector<Product> rest_;

@@ -10,6 +10,9 @@
 
 namespace graft::cpu {
 
+/// Of the columns that a task computes.
+inline constexpr Index kMostBlockCols = 512;
+
 /// Scratch memory that grows to its largest use, and so allocates nothing once warm. Pages cost
 /// nothing until they are touched, so it leaves room for sizes that follow the data, as experts'
 /// do.

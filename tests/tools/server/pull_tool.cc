@@ -130,7 +130,8 @@ void run(const std::vector<std::string>& words) {
   for (int round = 0; round < kRounds; ++round) {
     times["whole"].push_back(seconds_of([&] { from_peer(name, pull_and_land); }));
     times["landing"].push_back(seconds_of([&] { land(*held); }));
-    for (const auto& [size, depth] : {std::pair{1 << 18, 8}, {1 << 19, 4}, {1 << 20, 4}, {1 << 22, 4}}) {
+    for (const auto& [size, depth] :
+         {std::pair{1 << 18, 8}, {1 << 19, 4}, {1 << 20, 4}, {1 << 22, 4}}) {
       times["reads"][fmt::format("{} x {} KiB", depth, size >> 10)].push_back(
           bare.seconds(size, depth));
     }

@@ -7,13 +7,17 @@
 #include <hwy/foreach_target.h>
 
 #include "backend/cpu/kernels/blocks-inl.h"
-#include "backend/cpu/kernels/instructions-inl.h"
+#include "backend/cpu/kernels/tile-inl.h"
 
 HWY_BEFORE_NAMESPACE();
 namespace graft::cpu::HWY_NAMESPACE {
 namespace {
 
-constexpr Index kPanelCols = kPanelVectors * kLanes;
+// Half as wide as the float kernels' where those have 32 registers, so that the integer and the
+// float sums both fit. Float sums in memory cost 7% on Zen 5.
+constexpr int kVectors = 2;
+constexpr Index kPanelCols = kVectors * kLanes;
+constexpr Index kFloatCols = kPanelVectors * kLanes;
 constexpr int kGroup = Term::kByteGroup;
 constexpr int kGroupWords = kGroup / kWordBytes;
 
@@ -161,19 +165,19 @@ void round_strip(const Matrix& a, std::byte* strip) {
 }
 
 template <class Sums, DType Compute>
-HWY_INLINE void round_columns(Row from, float scale, PanelGroup& to, Index col) {
+HWY_INLINE void round_columns(Row from, PanelGroup& to, Index col) {
   Largest<Compute> seen;
   constexpr Index kWords = word_count(Compute, kGroup);
 #pragma GCC unroll 8
-  for (Index word = 0; word < kWords; ++word) seen.add(load(from, word * kPanelCols + col));
+  for (Index word = 0; word < kWords; ++word) seen.add(load(from, word * kFloatCols));
   const Floats largest = hn::BitCast(FloatTag(), seen.of_each_word());
-  store(largest * splat(scale), f32_row(to.scales), col);
+  store(largest * splat(1.0F / 127), f32_row(to.scales), col);
   const Floats factor =
       hn::IfThenElseZero(largest > splat(Term::kLeastRounded), splat(127) / largest);
   Ints total = hn::Zero(IntTag());
   for (int word = 0; word < kGroupWords; ++word) {
     const Ints codes =
-        round_four<Compute, 0>(from, word * kPanelCols + col, kGroupWords * kPanelCols, factor);
+        round_four<Compute, 0>(from, word * kFloatCols, kGroupWords * kFloatCols, factor);
     hn::StoreU(codes, IntTag(), to.codes[word] + col);
     if constexpr (Sums::kOffset != 0)
       total = Sums::add(total, hn::Set(IntTag(), 0x01010101), codes);
@@ -182,70 +186,63 @@ HWY_INLINE void round_columns(Row from, float scale, PanelGroup& to, Index col) 
 }
 
 template <class Sums, DType Compute>
-void round_panel(const std::byte* floats, Index groups, float factor, std::byte* panel) {
+void round_panels(const std::byte* floats, Index groups, std::byte* panels, Index panel_bytes) {
   for (Index group = 0; group < groups; ++group) {
-    const Row from = f32_row(floats + float_bytes(Compute, group * kGroup * kPanelCols));
-    for (Index col = 0; col < kPanelCols; col += kLanes) {
-      round_columns<Sums, Compute>(from, factor / 127, reinterpret_cast<PanelGroup*>(panel)[group],
-                                   col);
+    const std::byte* from = floats + float_bytes(Compute, group * kGroup * kFloatCols);
+    for (Index col = 0; col < kFloatCols; col += kLanes) {
+      auto* panel = reinterpret_cast<PanelGroup*>(panels + col / kPanelCols * panel_bytes);
+      round_columns<Sums, Compute>(f32_row(from + col * kWordBytes), panel[group],
+                                   col % kPanelCols);
     }
   }
 }
 
-template <class Sums, class Body>
+template <class Sums, int Vectors = kVectors, class Body>
 HWY_INLINE void for_tile(const Body& body) {
-  unrolled<Sums::kRows * kPanelVectors, 1>(
-      [&](int i) GRAFT_LAMBDA { body(i / kPanelVectors, i % kPanelVectors); });
+  unrolled<Sums::kRows * Vectors, 1>([&](int i) GRAFT_LAMBDA { body(i / Vectors, i % Vectors); });
 }
 
-// The micro-kernel. The integer sums take the registers, and the float sums stay in the first
-// cache, whose ports are otherwise idle.
-template <class Sums>
-HWY_INLINE void add_group(const StripGroup<Sums::kRows>& a, const PanelGroup& b,
-                          const float* before, float* sums) {
-  Ints dots[Sums::kRows][kPanelVectors];
+// The micro-kernel.
+template <class Sums, class FloatTile>
+HWY_INLINE void add_group(const StripGroup<Sums::kRows>& a, const PanelGroup& b, FloatTile& tile) {
+  Ints dots[Sums::kRows][kVectors];
   for_tile<Sums>([&](int r, int v)
                      GRAFT_LAMBDA { dots[r][v] = hn::LoadU(IntTag(), b.starts + v * kLanes); });
 #pragma GCC unroll 1
   for (int word = 0; word < kGroupWords; ++word) {
-    Ints weights[kPanelVectors];
-    unrolled<kPanelVectors, 1>(
+    Ints weights[kVectors];
+    unrolled<kVectors, 1>(
         [&](int v) GRAFT_LAMBDA { weights[v] = hn::LoadU(IntTag(), b.codes[word] + v * kLanes); });
     for_tile<Sums>([&](int r, int v) GRAFT_LAMBDA {
       const Ints codes = hn::BitCast(IntTag(), load_one(a.codes[r] + word));
       dots[r][v] = Sums::add(dots[r][v], codes, weights[v]);
     });
   }
-  Floats scales[kPanelVectors];
-  unrolled<kPanelVectors, 1>([&](int v)
-                                 GRAFT_LAMBDA { scales[v] = load(f32_row(b.scales), v * kLanes); });
-  for_tile<Sums>([&](int r, int v) GRAFT_LAMBDA {
-    const Index at = r * kByteSumCols + v * kLanes;
-    const Floats dot = hn::ConvertTo(FloatTag(), dots[r][v]) * scales[v];
-    store(hn::MulAdd(dot, splat(a.scales[r]), load(f32_row(before), at)), f32_row(sums), at);
+  tile.for_each([&](int r, int v, Floats& sum) GRAFT_LAMBDA {
+    const Floats dot = hn::ConvertTo(FloatTag(), dots[r][v]) * load(f32_row(b.scales), v * kLanes);
+    sum = add_f32_products(sum, load_one(a.scales + r), dot);
   });
 }
 
-template <class Sums>
-void multiply(const std::byte* strip, const std::byte* panels, Index groups, const Matrix& sums,
-              bool add, const Matrix& out) {
-  alignas(64) static constexpr float kZeros[Sums::kRows * kByteSumCols] = {};
-  const auto* a = reinterpret_cast<const StripGroup<Sums::kRows>*>(strip);
-  const auto* b = reinterpret_cast<const PanelGroup*>(panels);
-  const Index out_bytes = float_bytes(out.type, kPanelCols);
-  const Index out_stride = float_bytes(out.type, out.row_stride);
-  float* const end = sums.floats() + sums.cols;
-  for (float* tile = sums.floats(); tile < end; tile += kPanelCols) {
-    const float* before = add ? tile : kZeros;
-    const std::byte* place = out.at(0, tile - sums.floats());
-    for (Index group = 0; group < groups; ++group) {
-      for (Index at = 0; group < out.rows && at < out_bytes; at += kLineBytes) {
-        prefetch(place, group * out_stride + at);
+template <class Sums, class Arithmetic>
+void multiply(std::span<const ByteTerm> bytes, std::span<const PackedTerm> floats,
+              const Epilogue& epilogue) {
+  const Index rows = epilogue.out.rows;
+  const Index panels = ceil_div(epilogue.out.cols, kPanelCols);
+  for (Index panel = 0; panel < panels; ++panel) {
+    Tile<Arithmetic, Sums::kRows, kVectors> tile;
+    tile.fetch(epilogue.out, 0, rows, panel * kPanelCols);
+    for (const auto& [strip, weights, groups] : bytes) {
+      const auto* a = reinterpret_cast<const StripGroup<Sums::kRows>*>(strip);
+      const auto* b = reinterpret_cast<const PanelGroup*>(weights) + panel * groups;
+      for (Index group = 0; group < groups; ++group) {
+        // The last panel asks for the next strip.
+        if (panel + 1 == panels) prefetch_ahead<sizeof *a>(a + group, groups * sizeof *a);
+        add_group<Sums>(a[group], b[group], tile);
       }
-      // The last panel asks for the next strip.
-      if (end - tile <= kPanelCols) prefetch_ahead<sizeof *a>(a + group, groups * sizeof *a);
-      add_group<Sums>(a[group], *b++, std::exchange(before, tile), tile);
     }
+    for (const PackedTerm& term : floats) tile.add(term, 0, rows, panel);
+    tile.finish(epilogue, 0, rows, panel * kPanelCols);
   }
 }
 
@@ -255,32 +252,36 @@ double spin(Index rounds) {
   volatile std::int32_t unknown = 0;
   const Ints codes = hn::Set(IntTag(), unknown);
   Ints sums[Sums::kRows][kPanelVectors];
-  for_tile<Sums>([&](int r, int v) GRAFT_LAMBDA { sums[r][v] = hn::Set(IntTag(), unknown); });
+  for_tile<Sums, kPanelVectors>([&](int r, int v)
+                                    GRAFT_LAMBDA { sums[r][v] = hn::Set(IntTag(), unknown); });
   for (Index round = 0; round < rounds; ++round) {
-    for_tile<Sums>([&](int r, int v)
-                       GRAFT_LAMBDA { sums[r][v] = Sums::add(sums[r][v], codes, sums[r][v]); });
+    for_tile<Sums, kPanelVectors>(
+        [&](int r, int v) GRAFT_LAMBDA { sums[r][v] = Sums::add(sums[r][v], codes, sums[r][v]); });
   }
-  for_tile<Sums>([&](int r, int v) GRAFT_LAMBDA { unknown = hn::GetLane(sums[r][v]); });
-  return 2.0 * Sums::kRows * kPanelCols * kWordBytes * static_cast<double>(rounds);
+  for_tile<Sums, kPanelVectors>([&](int r, int v)
+                                    GRAFT_LAMBDA { unknown = hn::GetLane(sums[r][v]); });
+  return 2.0 * Sums::kRows * kFloatCols * kWordBytes * static_cast<double>(rounds);
 }
 
 template <class Sums>
-ByteKernels table(DType compute) {
-  const bool f32 = compute == DType::F32;
-  return {.strip_rows = Sums::kRows,
-          .strip_group_bytes = sizeof(StripGroup<Sums::kRows>),
-          .panel_group_bytes = sizeof(PanelGroup),
-          .round_strip = f32 ? round_strip<Sums, DType::F32> : round_strip<Sums, DType::BF16>,
-          .round_panel = f32 ? round_panel<Sums, DType::F32> : round_panel<Sums, DType::BF16>,
-          .multiply = multiply<Sums>,
-          .spin = spin<Sums>};
+ByteKernels table(Isa isa, DType compute) {
+  return with_arithmetic(isa, compute, []<class Arithmetic>(Arithmetic) GRAFT_LAMBDA {
+    return ByteKernels{.strip_rows = Sums::kRows,
+                       .strip_group_bytes = sizeof(StripGroup<Sums::kRows>),
+                       .panel_cols = kPanelCols,
+                       .panel_group_bytes = sizeof(PanelGroup),
+                       .round_strip = round_strip<Sums, Arithmetic::kType>,
+                       .round_panels = round_panels<Sums, Arithmetic::kType>,
+                       .multiply = multiply<Sums, Arithmetic>,
+                       .spin = spin<Sums>};
+  });
 }
 
-ByteKernels make_byte_kernels([[maybe_unused]] Isa isa, DType compute) {
+ByteKernels make_byte_kernels(Isa isa, DType compute) {
 #if GRAFT_BYTE_DOTS
-  if (multiplies_bytes(isa)) return table<NativeSums>(compute);
+  if (multiplies_bytes(isa)) return table<NativeSums>(isa, compute);
 #endif
-  return table<SignedSums>(compute);
+  return table<SignedSums>(isa, compute);
 }
 
 }  // namespace

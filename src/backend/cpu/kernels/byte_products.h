@@ -7,24 +7,28 @@
 
 namespace graft::cpu {
 
-/// Not a power of two, so that a tile's rows fall into different sets of the first cache.
-inline constexpr Index kByteSumCols = kMostBlockCols + 64;
+struct ByteTerm {
+  const std::byte* strip = nullptr;
+  const std::byte* panels = nullptr;
+  Index groups = 0;
+};
 
 struct ByteKernels {
-  /// A left operand is [strip of rows][group], and a right one [panel of columns][group]. A panel
-  /// is as wide as the float kernels' widest.
+  /// A left operand is [strip of rows][group], and a right one [panel of columns][group].
   Index strip_rows;
   Index strip_group_bytes;
+  /// It divides the float kernels' widest.
+  Index panel_cols;
   Index panel_group_bytes;
 
   /// Fills a strip from the row-major `a`, which has at most a strip's rows.
   void (*round_strip)(const Matrix& a, std::byte* strip);
-  /// Fills `groups` groups of a panel from `factor` times a float panel of that depth.
-  void (*round_panel)(const std::byte* floats, Index groups, float factor, std::byte* panel);
-  /// Writes strip * panels to `sums`, or adds it. `sums` has room for a whole strip and whole
-  /// panels, in rows of kByteSumCols. Meanwhile `out`, of the same shape, is fetched for writing.
-  void (*multiply)(const std::byte* strip, const std::byte* panels, Index groups,
-                   const Matrix& sums, bool add, const Matrix& out);
+  /// From the widest float panel, `groups` deep, fills that many groups of each panel that it
+  /// covers. Those are `panel_bytes` apart.
+  void (*round_panels)(const std::byte* floats, Index groups, std::byte* panels, Index panel_bytes);
+  /// As ProductKernels::multiply, for one strip. The float terms' panels are `panel_cols` wide.
+  void (*multiply)(std::span<const ByteTerm> bytes, std::span<const PackedTerm> floats,
+                   const Epilogue& epilogue);
   /// As ProductKernels::spin.
   double (*spin)(Index rounds);
 };

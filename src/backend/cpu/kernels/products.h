@@ -12,8 +12,6 @@
 namespace graft::cpu {
 
 inline constexpr Index kWordBytes = 4;
-/// Of the columns that a task computes.
-inline constexpr Index kMostBlockCols = 512;
 
 constexpr Index word_count(DType compute, Index depth) {
   return compute == DType::F32 ? depth : ceil_div(depth, 2);
