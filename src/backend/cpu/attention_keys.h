@@ -36,26 +36,38 @@ struct KeyTile {
 /// The `count` queries of a span from `first` on, where each token has `group` of them.
 class VisibleKeys {
  public:
-  VisibleKeys(const Attention& op, const Span& span, Index group, Index first, Index count)
-      : op_(op), span_(span), group_(group), first_(first), count_(count) {}
+  struct Pages {
+    Index begin = 0;
+    Index end = 0;
+  };
 
-  /// Calls `body(tile)` for each page that some query reads, in one of `parts` runs of pages.
-  template <class Body>
-  void for_tiles(Index part, Index parts, const Body& body) {
-    const Index oldest = span_.past + first_ / group_;
-    const Index newest = span_.past + (first_ + count_ - 1) / group_;
-    const Index begin = first_key(op_, oldest);
-    const Index seen_by_all = first_key(op_, newest);
-    const Index first_page = begin / kPageTokens;
-    const Index pages = newest / kPageTokens + 1 - first_page;
-    for (Index page = pages * part / parts; page < pages * (part + 1) / parts; ++page) {
-      const Index start = (first_page + page) * kPageTokens;
-      const Index key = std::max(start, begin);
-      const Index end = std::min(start + kPageTokens, newest + 1);
-      const bool open = op_.selection.bits == nullptr && key >= seen_by_all && end <= oldest + 1;
-      const KeyTile tile = open ? KeyTile{key, end - key} : masked_tile(start);
-      if (tile.count > 0) body(tile);
-    }
+  VisibleKeys(const Attention& op, const Span& span, Index group, Index first, Index count)
+      : op_(op),
+        span_(span),
+        group_(group),
+        first_(first),
+        count_(count),
+        oldest_(span.past + first / group),
+        newest_(span.past + (first + count - 1) / group),
+        seen_by_any_(first_key(op, oldest_)),
+        seen_by_all_(first_key(op, newest_)),
+        pages_{seen_by_any_ / kPageTokens, newest_ / kPageTokens + 1} {}
+
+  /// Keeps one of `parts` runs of its pages.
+  Pages narrow_to(Index part, Index parts) {
+    const Index count = pages_.end - pages_.begin;
+    pages_ = {pages_.begin + count * part / parts, pages_.begin + count * (part + 1) / parts};
+    return pages_;
+  }
+
+  /// Empty if no query reads that page. It lasts until the next call.
+  KeyTile tile(Index page) {
+    if (page < pages_.begin || page >= pages_.end) return {};
+    const Index start = page * kPageTokens;
+    const Index key = std::max(start, seen_by_any_);
+    const Index end = std::min(start + kPageTokens, newest_ + 1);
+    const bool open = op_.selection.bits == nullptr && key >= seen_by_all_ && end <= oldest_ + 1;
+    return open ? KeyTile{key, end - key} : masked_tile(start);
   }
 
  private:
@@ -104,6 +116,12 @@ class VisibleKeys {
   Index group_;
   Index first_;
   Index count_;
+  /// The queries' first and last position, and the lowest key of each.
+  Index oldest_;
+  Index newest_;
+  Index seen_by_any_;
+  Index seen_by_all_;
+  Pages pages_;
   std::array<std::uint32_t, 2 * kQueryBlock> seen_{};
 };
 

@@ -29,7 +29,11 @@ void TokenAttention::run(const Attention& op, const Span& span, Index part, cons
     partial.floats(head)[sums.cols] = std::numeric_limits<float>::lowest();
   }
 
-  VisibleKeys(op, span, 1, 0, 1).for_tiles(part, parts(op, span), [&](const KeyTile& keys) {
+  VisibleKeys visible(op, span, 1, 0, 1);
+  const VisibleKeys::Pages pages = visible.narrow_to(part, parts(op, span));
+  for (Index page = pages.begin; page < pages.end; ++page) {
+    const KeyTile keys = visible.tile(page);
+    if (keys.count == 0) continue;
     const Index row = span.key_row(keys.first);
     kernels_.score(q, op.k.row_range(row, keys.count), scores);
     if (op.soft_cap != 0) {
@@ -43,7 +47,7 @@ void TokenAttention::run(const Attention& op, const Span& span, Index part, cons
       if (kept != 1) rows_.blend(row_of(sums, head), kept, row_of(sums, head), 0, sums.cols);
     }
     kernels_.add_values(scores, op.v.row_range(row, keys.count), sums);
-  });
+  }
 }
 
 }  // namespace graft::cpu
