@@ -5,7 +5,7 @@ import math
 import signal
 import statistics
 import sys
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -21,7 +21,7 @@ from harness import (
     peer_threads,
     report,
 )
-from turns import paused_job
+from turns import PausedJob, paused_job
 
 ROWS = 2
 TOKENS = 512
@@ -194,6 +194,9 @@ class Comparison:
             limit = self.options.compile_limit if compiles and not log else self.options.step_limit
             report(side.label, f"cut short: step {len(log) + 1} took over {limit} s")
             return None
+        if finished.status == -signal.SIGKILL:
+            report(side.label, f"killed at {megabytes(finished.peak_bytes)}, as when memory ends")
+            return None
         if compiles and finished.status != 0:
             report(side.label, f"failed: {finished.errors.strip().splitlines()[-1]:.200}")
             return None
@@ -225,26 +228,34 @@ class Comparison:
             raise SystemExit("The first losses differ, so the two sides did not do the same work.")
         return max(tried, key=lambda one: one[2].speed())[1] if tried else None
 
+    @contextlib.contextmanager
+    def warm_job(self, side: Side, steps: int) -> Iterator[PausedJob]:
+        data = self.rows_for(WARM_STEPS + steps + 1)
+        log = side.folder / "metrics.jsonl" if side.folder else None
+        if log:
+            log.unlink()
+        output = self.setup.work / f"turns-{'ours' if log else 'peer'}.out"
+        with paused_job(side.command(data), side.environment, output, log) as job:
+            job.run(WARM_STEPS)
+            yield job
+
     def take_turns(self, peer: Side, ours: Sequence[Side]) -> list[list[float]]:
-        """The ratios come from here, since a shared host's speed drifts between whole runs."""
-        data = self.rows_for(WARM_STEPS + self.options.turns + 1)
-        with contextlib.ExitStack() as stack:
-            jobs = []
-            for index, side in enumerate([peer, *ours]):
-                log = side.folder / "metrics.jsonl" if side.folder else None
-                if log:
-                    log.unlink()
-                output = self.setup.work / f"turns-{index}.out"
-                job = paused_job(side.command(data), side.environment, output, log)
-                jobs.append(stack.enter_context(job))
-                jobs[-1].run(WARM_STEPS)
-            for _ in range(self.options.turns):
-                for paused in jobs:
-                    paused.take_turn()
-        theirs, *others = ([self.tokens / seconds for seconds in one.seconds] for one in jobs)
-        report(f"in turns: {peer.label}", f"{statistics.median(theirs):,.1f} tokens/s")
-        for side, rates in zip(ours, others, strict=True):
-            ratio = statistics.median(own / other for own, other in zip(rates, theirs, strict=True))
-            speed = f"{statistics.median(rates):,.1f} tokens/s"
-            report(f"in turns: {side.label}", f"{speed}, {ratio:.2f} times the peer's")
-        return others
+        """The ratios come from here, since a shared host's speed drifts between whole runs.
+
+        Ours meet the peer one after the other, since on the long row memory holds only two jobs.
+        """
+        turns = self.options.turns
+        with self.warm_job(peer, turns * len(ours)) as theirs:
+            return [self.meet(theirs, peer.label, side) for side in ours]
+
+    def meet(self, theirs: PausedJob, their_label: str, side: Side) -> list[float]:
+        with self.warm_job(side, self.options.turns) as job:
+            pairs = [(theirs.run(1), job.run(1)) for _ in range(self.options.turns)]
+        ratio = statistics.median(other / own for other, own in pairs)
+        others, rates = (
+            [self.tokens / seconds for seconds in one] for one in zip(*pairs, strict=True)
+        )
+        report(f"in turns: {their_label}", f"{statistics.median(others):,.1f} tokens/s")
+        speed = f"{statistics.median(rates):,.1f} tokens/s"
+        report(f"in turns: {side.label}", f"{speed}, {ratio:.2f} times the peer's")
+        return rates
