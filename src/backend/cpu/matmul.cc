@@ -17,6 +17,21 @@ constexpr Index kUnpackedRows = 3;
 constexpr Index kSlabWords = 800;
 // With one chunk of rows, `b` is used once. Thin slabs then keep it in the first cache.
 constexpr Index kThinSlabWords = 64;
+// Weights on the left are read once, and best in long runs.
+constexpr Index kStreamedSlabWords = 2048;
+
+bool is_read_in_place(const Matrix& a, DType compute) {
+  return a.type == compute && a.row_major() && (compute == DType::F32 || a.cols % 2 == 0);
+}
+
+// For a few tokens, packing the weights would cost more than multiplying by them. As the left
+// operand of the transposed product, they are read where they lie.
+bool streams_weights(const Product& product, DType compute) {
+  const Matrix& out = product.out;
+  return out.rows > kUnpackedRows && out.rows <= kChunkRows && out.cols > kChunkRows &&
+         out.row_major() && product.term_count > 0 &&
+         is_read_in_place(product.term_list[0].b.transposed(), compute);
+}
 
 // Packing favours a large `b`, and stores favour a row-major output. LoRA's dB = dY' u is
 // therefore taken as its transpose, u' dY.
@@ -43,14 +58,29 @@ Index total_words(const Product& product, DType compute) {
   return words;
 }
 
-void scatter(const Matrix& sums, const Product& product, const Matrix& out) {
-  for (Index col = 0; col < out.cols; ++col) {
-    auto* column = reinterpret_cast<float*>(out.at(0, col));
-    for (Index row = 0; row < out.rows; ++row) {
-      const float before = product.accumulate ? column[row] : 0;
-      column[row] = before + product.alpha * sums.floats(row)[col];
+// Ends a product whose output is column-major. `epilogue` is for the transpose of `sums`.
+void finish_transposed(const ProductKernels& kernels, const Matrix& sums,
+                       const Epilogue& epilogue) {
+  constexpr Index kCols = 16;
+  std::array<float, kCols * kChunkRows> turned;
+  for (Index first = 0; first < sums.cols; first += kCols) {
+    const Index cols = std::min(kCols, sums.cols - first);
+    for (Index row = 0; row < sums.rows; ++row) {
+      const float* from = sums.floats(row) + first;
+      for (Index col = 0; col < cols; ++col) turned[col * sums.rows + row] = from[col];
     }
+    Epilogue part = epilogue;
+    part.out = epilogue.out.row_range(first, cols);
+    if (part.addend) part.addend = part.out;
+    kernels.finish(Matrix::dense(turned.data(), DType::F32, cols, sums.rows), part);
   }
+}
+
+Epilogue epilogue_of(const Product& product, const Matrix& out, Index col) {
+  return {.out = out,
+          .alpha = product.alpha,
+          .addend = product.accumulate ? out : Matrix{},
+          .bias = product.bias ? product.bias.floats() + col : nullptr};
 }
 
 }  // namespace
@@ -62,7 +92,9 @@ MatmulRunner::MatmulRunner(Workers& workers) : workers_(workers), held_(workers.
 
 MatmulRunner::Plan MatmulRunner::make_plan(const Product& product, Index all_cols) const {
   const DType compute = workers_.kernels.compute;
-  Plan plan{.product = better_transposed(product) ? transposed(product) : product};
+  const bool streamed = streams_weights(product, compute);
+  Plan plan{.product = streamed || better_transposed(product) ? transposed(product) : product,
+            .streamed = streamed};
   const Matrix& out = plan.product.out;
   plan.chunks = ceil_div(out.rows, kChunkRows);
   plan.unpacked =
@@ -71,9 +103,10 @@ MatmulRunner::Plan MatmulRunner::make_plan(const Product& product, Index all_col
       });
 
   const Index words = std::max<Index>(total_words(plan.product, compute), 1);
-  const bool streams = plan.chunks == 1 && plan.product.term_list[0].b.row_major();
+  const bool thin = plan.chunks == 1 && plan.product.term_list[0].b.row_major();
+  const Index deepest = thin ? kThinSlabWords : kSlabWords;
   // Slabs of equal depth, cut where a packed square ends.
-  const Index slabs = ceil_div(words, streams ? kThinSlabWords : kSlabWords);
+  const Index slabs = ceil_div(words, streamed ? kStreamedSlabWords : deepest);
   plan.slab_words = round_up(ceil_div(words, slabs), 16);
   plan.slabs = ceil_div(words, plan.slab_words);
 
@@ -92,8 +125,7 @@ void MatmulRunner::prepare_shared_memory() {
     for (Plan& plan : plans_) {
       for (int i = 0; i < plan.product.term_count && !plan.unpacked; ++i) {
         const Matrix& a = plan.product.term_list[i].a;
-        const bool whole_words = compute == DType::F32 || a.cols % 2 == 0;
-        if (a.type != compute || !a.row_major() || !whole_words) body(a, plan.prepared[i]);
+        if (!is_read_in_place(a, compute)) body(a, plan.prepared[i]);
       }
     }
   };
@@ -150,7 +182,8 @@ void MatmulRunner::run(const Matmul& op) {
     // Weights that are used once arrive soonest in the order of their addresses.
     workers_.pool.run(
         tasks, [&](Index task, int worker) { run_task(round, task, worker); },
-        plans_[0].chunks > 1 ? ThreadPool::Order::Meeting : ThreadPool::Order::Rising);
+        plans_[0].chunks > 1 && !plans_[0].streamed ? ThreadPool::Order::Meeting
+                                                    : ThreadPool::Order::Rising);
     ++round;
     std::erase_if(plans_, [round](const Plan& plan) { return plan.rounds() == round; });
   }
@@ -168,13 +201,7 @@ void MatmulRunner::run_task(Index round, Index task, int worker) {
   const Matrix sums = plan.rounds() > 1
                           ? plan.partial.block(row, out.rows, col, out.cols)
                           : Matrix::dense(workers_.own(worker), DType::F32, out.rows, out.cols);
-  Epilogue whole{.out = sums};
-  if (out.row_major()) {
-    whole = {.out = out,
-             .alpha = product.alpha,
-             .addend = product.accumulate ? out : Matrix{},
-             .bias = product.bias ? product.bias.floats() + col : nullptr};
-  }
+  const Epilogue whole = out.row_major() ? epilogue_of(product, out, col) : Epilogue{.out = sums};
 
   if (plan.unpacked) {
     std::memset(sums.data, 0, sums.size() * 4);
@@ -193,7 +220,9 @@ void MatmulRunner::run_task(Index round, Index task, int worker) {
       multiply_slab(plan, slab, block, part);
     }
   }
-  if (!out.row_major() && round + 1 == plan.rounds()) scatter(sums, product, out);
+  if (!out.row_major() && round + 1 == plan.rounds()) {
+    finish_transposed(kernels, sums, epilogue_of(product, out.transposed(), row));
+  }
 }
 
 void MatmulRunner::multiply_slab(const Plan& plan, Index slab, const Block& block,

@@ -20,7 +20,9 @@ class MatmulRunner {
   struct Plan {
     Product product;
     /// The transposes of those `a` that cannot be read in place; null data for the others.
-    std::array<Panels, Product::kMaxTerms> prepared;
+    std::array<Panels, Product::kMaxTerms> prepared{};
+    /// The product is transposed so that `a` is the weights, which are read once.
+    bool streamed = false;
     bool unpacked = false;
     Index slab_words = 0;
     Index slabs = 0;

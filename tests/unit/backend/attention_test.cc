@@ -204,6 +204,19 @@ TEST_P(BackendTest, AttentionWithinAWindow) {
   }
 }
 
+// Few threads take several blocks of queries at a time, and many threads one.
+TEST_P(BackendTest, AttentionOfBlocksThatSeeDifferentPages) {
+  for (const Index window : {0, 70}) {
+    const AttentionCase c{.heads = {4, 2, 6}, .lengths = {530, 40}, .window = window};
+    AttentionTrial whole(compute(), c);
+    if (window == 0) whole.select(16, 0.1);
+    whole.forward_and_backward();
+    AttentionTrial cached(compute(), c);
+    cached.use_cache({37, 200});
+    cached.forward();
+  }
+}
+
 TEST_P(BackendTest, AttentionWithASoftCap) {
   for (const float cap : {0.05F, 1.5F, 50.0F}) {
     for (const Index window : {0, 7}) {

@@ -143,6 +143,17 @@ TEST_P(BackendTest, MatmulAroundTheEdgesOfBlocks) {
   compare_cases(compute(), {dice.product(50, 200, {1601, 16})});
 }
 
+TEST_P(BackendTest, MatmulOfAFewRowsByWeightsThatAreReadInPlace) {
+  Dice dice;
+  for (const Index m : {4, 16, 17, 33, 48}) {
+    for (const Index k : {2, 70, 4200}) {
+      ProductCase c = dice.product(m, k > 100 ? 49 : 131, {k, 5});
+      c.terms[0] = {k, compute(), dice.coin(), true};
+      compare_cases(compute(), {c, dice.product(m, 60, {9})});
+    }
+  }
+}
+
 TEST_P(BackendTest, MatmulKeepsLongSumsInF32) {
   for (const bool by_columns : {false, true}) {
     const TermCase weight{7000, DType::BF16, false, by_columns};

@@ -95,7 +95,7 @@ class Tile {
       // Each panel asks for one of the next strip's rows, and a thin one, being alone, for all.
       const Index ahead = (Rows + panel % Rows) * term.a.row_stride;
       for (; words >= 4; words -= 4, at += 4 * kWordBytes, b += 4 * kPanelStep) {
-        if constexpr (Vectors > 1) {
+        if constexpr (Vectors == kPanelVectors) {
           prefetch(a[0], ahead + at);
         } else {
           prefetch_ahead<Rows * 4 * kWordBytes>(a[0], Rows * (term.a.row_stride + at));
