@@ -32,7 +32,9 @@ class BareReads {
     const auto reply = store_.call(fabric::kOpenRoute, fabric::write_message(request), kTimeout);
     const fabric::Offer offer = fabric::Offer::parse(reply.body.at("offer"));
     const Index bytes = reply.body.at("manifest").at("bytes");
-    if (!endpoint_) open(offer, reply.local_host, bytes);
+    // A store's endpoint is replaced after so many offers.
+    if (std::exchange(their_endpoint_, offer.endpoint) != offer.endpoint)
+      open(offer, reply.local_host, bytes);
     size = std::min(size, bytes);
     const Index chunks = ceil_div(bytes, size);
     const auto start = fabric::Clock::now();
@@ -56,6 +58,8 @@ class BareReads {
 
  private:
   void open(const fabric::Offer& offer, const std::string& local_host, Index bytes) {
+    endpoint_.reset();
+    registration_.reset();
     fabric::Domain& domain = network_.domain(offer.provider, local_host);
     memory_ = allocate_host(bytes);
     std::fill_n(memory_.get(), bytes, std::byte{1});
@@ -71,6 +75,7 @@ class BareReads {
   Buffer memory_;
   std::unique_ptr<fabric::Registration> registration_;
   std::unique_ptr<fabric::Endpoint> endpoint_;
+  std::uint64_t their_endpoint_ = 0;
   std::uint64_t peer_ = 0;
 };
 
