@@ -1,6 +1,7 @@
 #include "cli/trl_data.h"
 
 #include <algorithm>
+#include <optional>
 
 #include "base/error.h"
 #include "base/json.h"
@@ -23,6 +24,22 @@ bool names_split(const Path& entry, const std::string& split) {
   return false;
 }
 
+// As `data/train-0000*.parquet`, if there is such a pattern that takes no other file.
+std::optional<Path> pattern_of(std::vector<Path> files) {
+  std::ranges::sort(files);
+  const std::string first = files.front().filename();
+  const std::string last = files.back().filename();
+  const std::string start(first.begin(), std::ranges::mismatch(first, last).in1);
+  const Path folder = files.front().parent_path();
+  std::vector<Path> taken = entries_of(folder);
+  std::erase_if(taken, [&](const Path& entry) {
+    return entry.extension() != ".parquet" || !entry.stem().string().starts_with(start);
+  });
+  std::ranges::sort(taken);
+  if (taken != files || start.find('*') != std::string::npos) return std::nullopt;
+  return folder / (start + "*.parquet");
+}
+
 }  // namespace
 
 Path find_split(const Path& folder, const std::string& split) {
@@ -38,9 +55,9 @@ Path find_split(const Path& folder, const std::string& split) {
   }
   if (found.size() == 1) return found.front();
   if (found.empty()) fail_input("its folder has no file for the split '{:.100}'", split);
-  fail_input(
-      "the split '{:.100}' is {} files; join them, or give Parquet files a folder of their own",
-      split, found.size());
+  if (std::optional<Path> pattern = pattern_of(found)) return *pattern;
+  fail_input("the split '{:.100}' is {} files that are not Parquet shards of one name; join them",
+             split, found.size());
 }
 
 std::string find_listed_split(const ConfigEntry& datasets, const std::string& split) {

@@ -59,6 +59,11 @@ bool ColumnarInput::is_folder_of_rows(const Path& path) {
   });
 }
 
+bool ColumnarInput::is_pattern(const Path& path) {
+  return path.extension() == ".parquet" && path.stem().string().find('*') != std::string::npos &&
+         !is_present(path);
+}
+
 ColumnarInput::ColumnarInput(std::string subject, const Path& path, int file)
     : subject_(std::move(subject)), messages_(::memfd_create("messages", MFD_CLOEXEC)) {
   std::array<int, 2> ends{};

@@ -17,8 +17,10 @@ class ColumnarInput {
   static std::string_view kind_of_file(std::string_view head);
   /// Whether it is a folder of Parquet files, or one that the datasets library saved.
   static bool is_folder_of_rows(const Path& path);
+  /// Whether it is no file, but a name such as `train-*.parquet`.
+  static bool is_pattern(const Path& path);
 
-  /// `subject` begins each error. `file` is -1 for a folder.
+  /// `subject` begins each error. `file` is -1 for a folder or a pattern.
   ColumnarInput(std::string subject, const Path& path, int file);
   ColumnarInput(const ColumnarInput&) = delete;
   ColumnarInput& operator=(const ColumnarInput&) = delete;

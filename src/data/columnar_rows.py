@@ -1,7 +1,7 @@
 """Prints the rows of Parquet or Arrow data as JSON Lines. The engine holds this as text.
 
-The data is the folder that the argument names, or else the file on standard input. The last line on
-standard error is "ok", or the cause of the failure.
+The data is the folder or the pattern of files in the argument, or else the file on standard input.
+The last line on standard error is "ok", or the cause of the failure.
 """
 
 import sys
@@ -9,6 +9,7 @@ import sys
 # The working folder may be a download, and must not supply modules.
 sys.path[:] = [folder for folder in sys.path if folder]
 
+import glob
 import json
 import math
 import os
@@ -125,16 +126,27 @@ def files_in(folder: Path) -> list[Path]:
         sys.exit(f"it holds {others[0]} beside its Parquet files; name one file")
     sets = sorted({SHARD_NUMBER.sub("", shard.stem) for shard in shards})
     if len(sets) > 1:
-        sys.exit(f"its files are of several sets ({', '.join(sets)}); give each a folder")
+        example = f"'{folder / sets[-1]}*.parquet'"
+        sys.exit(f"its files are of several sets ({', '.join(sets)}); name one, as in {example}")
     return shards
+
+
+def files_like(pattern: Path) -> list[Path]:
+    name = "*".join(map(glob.escape, pattern.name.split("*")))
+    files = sorted(path for path in pattern.parent.glob(name) if not path.name.startswith("."))
+    if not files:
+        sys.exit("no file matches it")
+    return files
 
 
 def main() -> None:
     if len(sys.argv) == 1:
         print_rows(sys.stdin.buffer)
-    for path in files_in(Path(sys.argv[1])) if len(sys.argv) > 1 else ():
-        with path.open("rb") as file:
-            print_rows(file)
+    else:
+        place = Path(sys.argv[1])
+        for path in files_in(place) if place.is_dir() else files_like(place):
+            with path.open("rb") as file:
+                print_rows(file)
     sys.stdout.flush()
     print("ok", file=sys.stderr)
 

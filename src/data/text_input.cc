@@ -88,6 +88,8 @@ class TextInput::Source {
       : name_(std::move(name)), reporter_(reporter) {
     if (path != "-" && ColumnarInput::is_folder_of_rows(path)) {
       open_columns("a folder of rows", path, -1);
+    } else if (ColumnarInput::is_pattern(path)) {
+      open_columns("a pattern of Parquet files", path, -1);
     } else {
       open_file(path);
     }

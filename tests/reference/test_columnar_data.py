@@ -151,6 +151,9 @@ def test_splits_are_not_mixed(show, tmp_path):
     in_shards(tmp_path / "shards")
     part.to_parquet(tmp_path / "shards" / "test-00000-of-00001.parquet")
     assert "several sets (test, train)" in show(tmp_path / "shards", status=2).stderr
+    in_shards(tmp_path / "alone")
+    assert show(tmp_path / "shards" / "train*.parquet").stdout == show(tmp_path / "alone").stdout
+    assert "no file matches" in show(tmp_path / "shards" / "[t]rain*.parquet", status=2).stderr
     for name in ("gsm8k-train", "gsm8k-test"):
         part.to_parquet(tmp_path / "named" / f"{name}.parquet")
     assert "(gsm8k-test, gsm8k-train)" in show(tmp_path / "named", status=2).stderr

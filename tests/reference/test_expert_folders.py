@@ -10,7 +10,9 @@ import torch
 import training_runs as runs
 import transformers
 from bitsandbytes.functional import dequantize_4bit, quantize_4bit
+from edited_models import load
 from safetensors.torch import load_file
+from servers import assert_greedy
 from test_quantized_folders import copy_with, edit_config
 from transformers.integrations.finegrained_fp8 import _dequantize_fp8_weight
 from transformers.integrations.mxfp4 import convert_moe_packed_tensors
@@ -192,6 +194,20 @@ def test_quantised_experts_train_as_their_dequantised_copy_does_in_peft(
     tensor = 3 if SCHEMES[scheme][0] == "deepseek_v3" else 2
     for ranks in [(3, "--use-orig-params"), (2 * tensor, "--tensor-parallel", tensor)]:
         runs.assert_tensors_match(work.gradient(f"on-{ranks[0]}", "--ranks", *ranks), expected)
+
+
+@pytest.mark.parametrize("scheme", ["fp8", "fp8-fused", "mxfp4"])
+def test_quantised_experts_are_served_as_their_dequantised_copy_answers(
+    serve, quantized, tiny_adapter, scheme
+):
+    stored, plain = quantized(scheme)
+    adapter = tiny_adapter(plain, experts=True)
+    served = serve(stored, f"--adapter=a={adapter}")
+    prompts = [row["input_ids"] for row in tiny_models.random_rows(plain, LENGTHS)]
+    for name, reference in {"base": load(plain), "a": load(plain, adapter)}.items():
+        choices = served.complete(name, prompts, extra_body={"ignore_eos": True}).choices
+        for prompt, choice in zip(prompts, choices, strict=True):
+            assert_greedy(reference, prompt, choice)
 
 
 def assert_holds(folder, expected):

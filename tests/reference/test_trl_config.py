@@ -4,6 +4,7 @@ import dataclasses
 import json
 import math
 
+import datasets
 import pytest
 import tiny_models
 import training_runs as runs
@@ -131,6 +132,20 @@ def test_no_rows_are_lost_or_leaked(graft, write, tmp_path):
     assert "on 6 rows" in graft("train", "--config", write({"test_split_size": 0.5})).stderr
     tiny_models.write_jsonl(tmp_path / "set" / "train_2.jsonl", ROWS)
     assert "'train' is 2 files" in graft("train", "--config", write({}), status=2).stderr
+
+
+def test_a_set_in_shards_as_the_hub_keeps_it(graft, write, tmp_path):
+    folder = tmp_path / "hub"
+    (folder / "data").mkdir(parents=True)
+    for split, shards in (("train", 3), ("test", 2)):
+        for number in range(shards):
+            name = f"{split}-{number:05}-of-{shards:05}.parquet"
+            datasets.Dataset.from_list(ROWS[number:]).to_parquet(folder / "data" / name)
+    expected = datasets.load_dataset(str(folder), cache_dir=str(tmp_path / "cache"))
+    keys = {"dataset_name": str(folder), "eval_strategy": "epoch", "max_steps": 1}
+    said = graft("train", "--config", write(keys)).stderr
+    assert f"on {len(expected['train'])} rows" in said
+    assert "eval_loss" in runs.metrics(tmp_path / "run")[-1]
 
 
 def test_a_typed_method_or_adapter_wins(graft, write, tmp_path):
