@@ -255,7 +255,6 @@ class BackwardBlock : public QueryBlock {
       deltas_[i] =
           kernels_.row.dot(row_of(dout, i), query_row(op_.out, value_size_, i), value_size_);
     }
-    fetch(gradients.dq, op_.head_size);
   }
 
   void add(const KeyTile& keys, const BackwardShare& share, const Matrix& dk, const Matrix& dv) {
@@ -278,6 +277,7 @@ class BackwardBlock : public QueryBlock {
   }
 
   void finish(const Matrix& sink_terms) const {
+    fetch(gradients_.dq, op_.head_size);
     for (Index i = 0; i < count_; ++i) {
       kernels_.row.blend(row_of(dq_, i), 1, query_row(gradients_.dq, op_.head_size, i), 0,
                          op_.head_size);

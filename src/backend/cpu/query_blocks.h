@@ -36,7 +36,7 @@ struct BackwardShare {
 /// Blocks that meet each page of keys one after the other, so that it is fetched and packed once.
 /// No sum depends on which blocks go together.
 struct QueryBlocks {
-  /// As many as stay in the second cache.
+  /// As many as take about half of a second cache of 1 MiB.
   static Index most(const Attention& op);
   static Index bytes(const Attention& op);
 

@@ -206,15 +206,23 @@ TEST_P(BackendTest, AttentionWithinAWindow) {
 
 // Few threads take several blocks of queries at a time, and many threads one.
 TEST_P(BackendTest, AttentionOfBlocksThatSeeDifferentPages) {
-  for (const Index window : {0, 70}) {
-    const AttentionCase c{.heads = {4, 2, 6}, .lengths = {530, 40}, .window = window};
+  for (const AttentionCase& c :
+       {AttentionCase{.heads = {4, 2, 6}, .lengths = {530, 40}},
+        {.heads = {4, 2, 7}, .lengths = {9, 1, 530}, .window = 70},
+        {.heads = {8, 2, 6}, .lengths = {270}, .soft_cap = 2, .chunk = 100}}) {
     AttentionTrial whole(compute(), c);
-    if (window == 0) whole.select(16, 0.1);
+    if (c.window + c.chunk == 0) whole.select(16, 0.1);
     whole.forward_and_backward();
     AttentionTrial cached(compute(), c);
-    cached.use_cache({37, 200});
+    cached.use_cache({37, 200, 5}, c.window > 0);
     cached.forward();
   }
+}
+
+TEST_P(BackendTest, AttentionOfSeveralBlocksToPartsOfALongPast) {
+  AttentionTrial cached(compute(), {.heads = {64, 1, 128}, .lengths = {16}, .window = 1030});
+  cached.use_cache({1080});
+  cached.forward();
 }
 
 TEST_P(BackendTest, AttentionWithASoftCap) {

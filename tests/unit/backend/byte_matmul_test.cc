@@ -140,6 +140,21 @@ TEST_P(BackendTest, ByteProductsJoinOtherTermsAndProducts) {
   expect_products(compute(), products, sum_of(256).absolute);
 }
 
+TEST_P(BackendTest, ByteProductsEndWithLoraInTheComputeType) {
+  for (const DType type : {DType::F32, DType::F16, DType::BF16}) {
+    for (const Index cols : {16, 64, 77}) {
+      Trial trial(compute());
+      Product product{
+          .out = trial.random(compute(), 15, cols), .alpha = -0.5F, .accumulate = cols > 16};
+      if (cols == 77) product.bias = trial.random_vector(cols);
+      product.add(trial.random(compute(), 15, 128), trial.random(DType::BF16, 128, cols), true);
+      product.add(trial.random(compute(), 15, 16),
+                  trial.random(type, 16, cols, {.column_major = true}));
+      expect_products(compute(), {product}, sum_of(144).absolute);
+    }
+  }
+}
+
 // Every scale is 1 and every sum below 2^24, so the result is the integers' own.
 TEST_P(BackendTest, ByteProductsAreExactAtTheExtremes) {
   constexpr Index kDepth = 1024;

@@ -23,6 +23,15 @@ TEST(ParseJson, ARepeatedKeyKeepsItsFirstPlaceAndLastValue) {
   EXPECT_EQ(rewritten(R"({"a":1,"b":2,"a":3})"), R"({"a":3,"b":2})");
 }
 
+TEST(ParseJson, RepeatedKeysOfLargeObjectsDoTheSame) {
+  std::string others;
+  for (int count = 0; count < 20; ++count) {
+    others += R"(,"k)" + std::to_string(count) + R"(":[0])";
+    EXPECT_EQ(rewritten(R"({"a":1)" + others + R"(,"a":{"a":2}})"),
+              R"({"a":{"a":2})" + others + "}");
+  }
+}
+
 TEST(ParseJson, LimitsNesting) {
   const auto nested = [](std::size_t depth) {
     return std::string(depth, '[') + std::string(depth, ']');

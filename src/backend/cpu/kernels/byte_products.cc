@@ -13,8 +13,8 @@ HWY_BEFORE_NAMESPACE();
 namespace graft::cpu::HWY_NAMESPACE {
 namespace {
 
-// Half as wide as the float kernels' where those have 32 registers, so that the integer and the
-// float sums both fit. Float sums in memory cost 7% on Zen 5.
+// With 32 registers, the integer and the float sums of such a tile both fit. Float sums in memory,
+// as they must be with 16, cost 7% on Zen 5.
 constexpr int kVectors = 2;
 constexpr Index kPanelCols = kVectors * kLanes;
 constexpr Index kFloatCols = kPanelVectors * kLanes;
@@ -241,6 +241,7 @@ void multiply(std::span<const ByteTerm> bytes, std::span<const PackedTerm> float
         add_group<Sums>(a[group], b[group], tile);
       }
     }
+    // Beyond the last column a float panel may hold anything, but those lanes are not stored.
     for (const PackedTerm& term : floats) tile.add(term, 0, rows, panel);
     tile.finish(epilogue, 0, rows, panel * kPanelCols);
   }
