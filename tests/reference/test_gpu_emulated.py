@@ -1,9 +1,10 @@
 """What needs a machine made to order: several GPUs, faulty ones, and a trace of their calls."""
 
 import collections
-import ctypes.util
 import json
 import re
+import subprocess
+import sys
 from pathlib import Path
 
 import pytest
@@ -132,9 +133,12 @@ def test_a_gpu_that_cannot_be_used(emulated_gpu, graft, work, machine, message):
     assert message in errors and "on cpu" in errors
 
 
-@pytest.mark.skipif(bool(ctypes.util.find_library("cuda")), reason="this machine has a driver")
 def test_without_a_driver(graft, work, monkeypatch):
     monkeypatch.delenv("LD_LIBRARY_PATH")
+    # ctypes' find_library would take the toolkit's stub for one.
+    loading = [sys.executable, "-c", "import ctypes; ctypes.CDLL('libcuda.so.1')"]
+    if subprocess.run(loading, capture_output=True, check=False).returncode == 0:
+        pytest.skip("this machine has a driver")
     assert "needs NVIDIA's driver" in work.run("asked", *CUDA, status=2).stderr
     assert "GPU" not in work.run("auto").stderr
     assert "No GPU in use" in graft("doctor", "--precision", "f32").stdout

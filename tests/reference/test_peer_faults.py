@@ -21,7 +21,7 @@ from two_networks import FAR, NEAR, TwoNetworks
 PROMPT = list(range(10, 50))
 RELOAD = ("/v1/load_lora_adapter", {"lora_name": "a", "load_inplace": True})
 # Well inside an adapter of this rank, and past the first read.
-RANK, MID_READ = 128, 400_000
+RANK, MID_READ = 256, 800_000
 
 
 @pytest.fixture
@@ -85,7 +85,7 @@ def change_the_config(answer, _):
 
 FAULTS = {
     "killed": (kill, "a read failed"),
-    "frozen": (freeze, "kB of 900 kB had come"),
+    "frozen": (freeze, "524 kB of "),
     "half a read": (lambda a, _: relay_reads(a, MID_READ, lambda *_: None), "nothing more came"),
     "flipped byte": (flip_a_byte, "does not match its checksum"),
     "small shape": (understate_a_shape, "sizes do not add up"),
