@@ -25,12 +25,15 @@ bool is_read_in_place(const Matrix& a, DType compute) {
 }
 
 // For a few tokens, packing the weights would cost more than multiplying by them. As the left
-// operand of the transposed product, they are read where they lie.
-bool streams_weights(const Product& product, DType compute) {
+// operand of the transposed product, they are read where they lie. The tokens then fill whole
+// vectors, and more than half a vector of padding undoes the gain.
+bool streams_weights(const Product& product, const Kernels& kernels) {
   const Matrix& out = product.out;
-  return out.rows > kUnpackedRows && out.rows <= kChunkRows && out.cols > kChunkRows &&
-         out.row_major() && product.term_count > 0 &&
-         is_read_in_place(product.term_list[0].b.transposed(), compute);
+  const Index lanes = kernels.product.lanes;
+  const bool suits = out.rows > kUnpackedRows && out.rows <= kChunkRows &&
+                     round_up(out.rows, lanes) - out.rows <= lanes / 2;
+  return suits && out.cols > kChunkRows && out.row_major() && product.term_count > 0 &&
+         is_read_in_place(product.term_list[0].b.transposed(), kernels.compute);
 }
 
 // Packing favours a large `b`, and stores favour a row-major output. LoRA's dB = dY' u is
@@ -92,7 +95,7 @@ MatmulRunner::MatmulRunner(Workers& workers) : workers_(workers), held_(workers.
 
 MatmulRunner::Plan MatmulRunner::make_plan(const Product& product, Index all_cols) const {
   const DType compute = workers_.kernels.compute;
-  const bool streamed = streams_weights(product, compute);
+  const bool streamed = streams_weights(product, workers_.kernels);
   Plan plan{.product = streamed || better_transposed(product) ? transposed(product) : product,
             .streamed = streamed};
   const Matrix& out = plan.product.out;

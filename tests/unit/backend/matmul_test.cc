@@ -145,7 +145,7 @@ TEST_P(BackendTest, MatmulAroundTheEdgesOfBlocks) {
 
 TEST_P(BackendTest, MatmulOfAFewRowsByWeightsThatAreReadInPlace) {
   Dice dice;
-  for (const Index m : {4, 16, 17, 33, 48}) {
+  for (const Index m : {4, 8, 16, 27, 48}) {
     for (const Index k : {2, 70, 4200}) {
       ProductCase c = dice.product(m, k > 100 ? 49 : 131, {k, 5});
       c.terms[0] = {k, compute(), dice.coin(), true};
