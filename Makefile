@@ -60,11 +60,13 @@ sanitize: configure-sanitize
 	$(CTEST) --test-dir build-sanitize --parallel $$(nproc)
 	scripts/fuzz build-sanitize 0
 
+# Sharded runs are left out: Clang 16's ThreadSanitizer misses the timed lock that guards MPI.
 race:
-	@scripts/setup build clang reference
+	@scripts/setup build clang race reference
 	@cmake --preset race >/dev/null
 	cmake --build build-race --target graft
-	GRAFT_BUILD=build-race GRAFT_CHURN="40 32 30" TSAN_OPTIONS=halt_on_error=1 \
+	GRAFT_BUILD=build-race GRAFT_CHURN="40 32 30" \
+	  TSAN_OPTIONS="halt_on_error=1 suppressions='$(CURDIR)/tests/race-suppressions.txt'" \
 	  $(REFERENCE)/python -m pytest tests/reference/test_serve_churn.py \
 	  tests/reference/test_serve_adapters.py tests/reference/test_serve_api.py \
 	  tests/reference/test_publish.py tests/reference/test_peer_faults.py \

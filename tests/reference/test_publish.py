@@ -188,7 +188,7 @@ def test_an_absent_server_gets_a_warning_and_later_the_adapter(serve, small, mod
     check(served, model, small.folder / "run")
 
 
-@pytest.mark.parametrize("ranks", [1, 2])
+@pytest.mark.parametrize("ranks", [1, 2], ids=["alone", "sharded"])
 def test_a_signal_ends_the_last_wait(serve, model, start, ranks):
     frozen = serve(model)
     frozen.process.send_signal(signal.SIGSTOP)
