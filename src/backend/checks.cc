@@ -200,6 +200,7 @@ void check(const Attention& op, DType compute) {
          "a value of the same type for each key");
   ensure(is(op.out, compute, op.q.rows, op.heads() * op.value_size()),
          "attention to write a value in the compute type for each query");
+  ensure(!op.remainder || is_like(op.remainder, op.out), "a remainder like attention's output");
   ensure(op.scale > 0 && op.window >= 0 && op.chunk >= 0,
          "attention to have a positive scale, and a window and a chunk from 0");
   ensure(!op.sinks || is_vector(op.sinks, op.heads()), "a sink for each head");

@@ -216,6 +216,9 @@ struct Attention {
   Index chunk = 0;     // if not 0, a token sees only those whose position / chunk is its own
   Matrix sinks;        // optional, [1, heads]: one more score in each softmax, of no value
   KeySelection selection;
+  /// Optional, as out: what rounding took from it. The backward pass subtracts dout . out from each
+  /// dout . v, and where the values share an offset little but that rounding would be left.
+  Matrix remainder;
 
   constexpr Index heads() const { return q.cols / head_size; }
   constexpr Index key_heads() const { return k.cols / head_size; }

@@ -26,6 +26,7 @@ Attention for_some(Pass& pass, Attention op, const Branches& branches) {
   op.spans = branches.spans;
   op.out = branches.own(op.out);
   op.log_sum = branches.own(op.log_sum);
+  op.remainder = branches.own(op.remainder);
   return op;
 }
 
@@ -170,6 +171,9 @@ Value attend(Pass& pass, const Value& q, const Value& k, const Value& v,
       pass.value(op.out, q.gradient || k.gradient || v.gradient || settings.sinks.trains());
   if (out.gradient != nullptr) {
     op.log_sum = pass.saved.take(DType::F32, q.data.rows, op.heads());
+    if (pass.compute != DType::F32) {
+      op.remainder = pass.saved.take(pass.compute, op.out.rows, op.out.cols);
+    }
     pass.tape.record([op, q, k, v, out, dsinks = settings.sinks.gradient](Pass& back) {
       run_in_batch(back,
                    AttentionBackward{op, out.gradient->matrix, back.gradient_or_spare(q),

@@ -131,6 +131,11 @@ class QueryBlock {
     }
   }
 
+  void fetch_output() const {
+    fetch(op_.out, value_size_);
+    if (op_.remainder) fetch(op_.remainder, value_size_);
+  }
+
   // The result lasts until the next call, or the first page.
   Matrix gather(const Matrix& from, Index size) const {
     fetch(from, size);
@@ -200,14 +205,15 @@ class ForwardBlock : public QueryBlock {
         queries_(pack_into(kernels_, gather(op_.q, op_.head_size).transposed(), slots.take())),
         sums_(zeros_at(slots.take(), value_size_)) {
     maxima_.fill(std::numeric_limits<float>::lowest());
-    fetch(op_.out, value_size_);
+    fetch_output();
   }
 
   void add(const KeyTile& keys) {
     PerQuery corrections{};
-    kernels_.softmax.fold_scores(score_tile(keys, queries_),
-                                 {maxima_.data(), totals_.data(), corrections.data()},
-                                 scratch_.weights);
+    kernels_.softmax.fold_scores(
+        score_tile(keys, queries_),
+        {maxima_.data(), totals_.data(), rounded_totals_.data(), corrections.data()},
+        scratch_.weights);
     multiply(by_query(scratch_.weights),
              scratch_.packed(kernels_, head_rows(op_.v, value_size_, keys)),
              {.out = sums_, .addend = sums_, .addend_scales = corrections.data()});
@@ -216,6 +222,11 @@ class ForwardBlock : public QueryBlock {
   void finish(Index part, Index parts, const Matrix& partial) const {
     for (Index i = 0; i < count_; ++i) {
       const auto [row, head] = places_[i];
+      // Shares that add up to 1 pass an offset of the values on exactly, however they are rounded.
+      if (rounded_totals_[i] > 0) {
+        kernels_.row.blend(row_of(sums_, i), totals_[i] / rounded_totals_[i], row_of(sums_, i), 0,
+                           value_size_);
+      }
       if (parts == 1) {
         write_output(kernels_, op_, row, head, row_of(sums_, i), {maxima_[i], totals_[i]});
         continue;
@@ -232,6 +243,7 @@ class ForwardBlock : public QueryBlock {
   Matrix sums_;
   PerQuery maxima_{};
   PerQuery totals_{};
+  PerQuery rounded_totals_{};
 };
 
 class BackwardBlock : public QueryBlock {
@@ -242,7 +254,7 @@ class BackwardBlock : public QueryBlock {
         gradients_(gradients),
         dq_(zeros_at(slots.take(), op_.head_size)) {
     const Matrix q = gather(op_.q, op_.head_size);
-    fetch(op_.out, value_size_);
+    fetch_output();
     q_across_ = pack_into(kernels_, q.transposed(), slots.take());
     q_down_ = pack_into(kernels_, q, slots.take());
     const Matrix dout = gather(gradients.dout, value_size_);
@@ -252,8 +264,11 @@ class BackwardBlock : public QueryBlock {
       const auto [row, head] = places_[i];
       // That of a query that saw nothing is minus infinity, like all its scores.
       log_sums_[i] = std::max(op_.log_sum.floats(row)[head], std::numeric_limits<float>::lowest());
-      deltas_[i] =
-          kernels_.row.dot(row_of(dout, i), query_row(op_.out, value_size_, i), value_size_);
+      for (const Matrix* part : {&op_.out, &op_.remainder}) {
+        if (!*part) continue;
+        deltas_[i] +=
+            kernels_.row.dot(row_of(dout, i), query_row(*part, value_size_, i), value_size_);
+      }
     }
   }
 
@@ -353,8 +368,13 @@ void write_output(const Kernels& kernels, const Attention& op, Index row, Index 
     softmax.total = kept * softmax.total + std::exp(sink - top);
   }
   const Index size = op.value_size();
-  kernels.row.blend(sums, softmax.total == 0 ? 0 : kept / softmax.total,
-                    row_of(op.out, row, head * size), 0, size);
+  const float factor = softmax.total == 0 ? 0 : kept / softmax.total;
+  const Row out = row_of(op.out, row, head * size);
+  kernels.row.blend(sums, factor, out, 0, size);
+  if (const Row remainder = row_of(op.remainder, row, head * size)) {
+    std::memcpy(remainder.data, out.data, float_bytes(out.type, size));
+    kernels.row.blend(sums, factor, remainder, -1, size);
+  }
   if (op.log_sum) op.log_sum.floats(row)[head] = top + std::log(softmax.total);
 }
 

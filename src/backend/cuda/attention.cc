@@ -42,6 +42,7 @@ bool has_aligned_bf16_rows(const Matrix& m) {
 const Flash* flash_for(const Attention& op, std::initializer_list<Matrix> gradients = {}) {
   if (op.head_size % kRun != 0 || op.value_size() % kRun != 0 ||
       !std::ranges::all_of(std::array{op.q, op.k, op.v, op.out}, has_aligned_bf16_rows) ||
+      (op.remainder && !has_aligned_bf16_rows(op.remainder)) ||
       !std::ranges::all_of(gradients, has_aligned_bf16_rows)) {
     return nullptr;
   }

@@ -120,10 +120,13 @@ void packed_attention(Bench& bench) {
                        .out = bench.values(tokens, 2 * size),
                        .log_sum = bench.f32(tokens, 2),
                        .soft_cap = plain ? 0.0F : 5.0F,
-                       .sinks = plain ? Matrix{} : bench.f32(1, 2)};
+                       .sinks = plain ? Matrix{} : bench.f32(1, 2),
+                       .remainder = bench.values(tokens, 2 * size)};
     bench.run(op);
     bench.run(AttentionBackward{op, bench.like(op.out), bench.like(op.q), bench.like(op.k),
                                 bench.like(op.v), plain ? Matrix{} : bench.like(op.sinks)});
+    // A remainder changes sign where the output rounds the other way, so their sum is compared.
+    bench.run(Copy{.from = op.out, .to = op.remainder, .accumulate = true});
   }
 }
 

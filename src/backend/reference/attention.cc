@@ -24,6 +24,13 @@ class Heads {
     for (Index i = 0; i < m.size(); ++i) set(m, i / m.cols, i % m.cols, values_[i]);
   }
 
+  /// What `written` lacks of these values.
+  void write_remainder(const Matrix& written, const Matrix& m) const {
+    for (Index i = 0; i < m.size(); ++i) {
+      set(m, i / m.cols, i % m.cols, values_[i] - get(written, i / m.cols, i % m.cols));
+    }
+  }
+
   std::span<double> at(Index row, Index head) {
     return std::span(values_).subspan(row * cols_ + head * head_size_, head_size_);
   }
@@ -153,6 +160,7 @@ void Loops::run(const Attention& op) {
     if (op.log_sum) set(op.log_sum, query.token, query.head, query.log_sum);
   });
   out.write(op.out);
+  if (op.remainder) out.write_remainder(op.out, op.remainder);
 }
 
 // Starts again from q, k and v, so it inherits no rounding from the stored output and log-sums.

@@ -129,19 +129,15 @@ class AttentionTrial {
   }
 
   void forward() {
-    trial_.compare(op_,
-                   {{"out", op_.out, {share_error()}}, {"log_sum", op_.log_sum, {f32_error()}}});
+    trial_.compare(op_, {{"out", op_.out, {share_error()}},
+                         {"log_sum", op_.log_sum, {f32_error()}},
+                         {"remainder", op_.remainder, {share_error()}}});
   }
 
   void forward_and_backward() {
+    if (op_.q.type == DType::BF16) op_.remainder = like(op_.out);
     forward();
-    const auto like = [&](const Matrix& m) {
-      return trial_.blank(m.type, m.rows, m.cols, storage_);
-    };
-    const AttentionBackward back{
-        op_,         like(op_.out), like(op_.q),
-        like(op_.k), like(op_.v),   op_.sinks ? trial_.random_vector(op_.heads()) : Matrix{}};
-    trial_.randomize(back.dout);
+    const AttentionBackward back = backward();
     // A score's gradient is its share times at most `sharpness`. A key gathers those of each head
     // in its group, whose errors are independent.
     const double gathered = 2 * std::sqrt(op_.q.cols / op_.k.cols) * share_error();
@@ -153,7 +149,37 @@ class AttentionTrial {
                           {"dsinks", back.dsinks, {over_tokens}}});
   }
 
+  /// dq and dk depend on the values' differences alone, and so must their errors. Each backward
+  /// pass starts from its own backend's output.
+  void compare_with_values_near_one(double spread) {
+    op_.remainder = like(op_.out);
+    trial_.randomize(op_.v, 1 - spread, 1 + spread);
+    const AttentionBackward back = backward();
+    // As in forward_and_backward, for values within `spread` of their offset.
+    const double error = sharpness_ * (spread * share_error() + f32_error());
+    const auto both = [&](Backend& backend) {
+      backend.run(op_);
+      backend.run(back);
+    };
+    trial_.compare_runs(both, {{"out", op_.out, {share_error()}},
+                               {"log_sum", op_.log_sum, {f32_error()}},
+                               {"remainder", op_.remainder, kAnyValue},
+                               {"dq", back.dq, {error}},
+                               {"dk", back.dk, {error * std::sqrt(op_.q.cols / op_.k.cols)}},
+                               {"dv", back.dv, kAnyValue}});
+  }
+
  private:
+  Matrix like(const Matrix& m) { return trial_.blank(m.type, m.rows, m.cols, storage_); }
+
+  AttentionBackward backward() {
+    const AttentionBackward back{
+        op_,         like(op_.out), like(op_.q),
+        like(op_.k), like(op_.v),   op_.sinks ? trial_.random_vector(op_.heads()) : Matrix{}};
+    trial_.randomize(back.dout);
+    return back;
+  }
+
   /// A score's error, which is the relative error of its exponential, and that of summing those.
   double f32_error() const { return op_.scale * sum_of(op_.head_size).absolute + 32 * kRoundF32; }
 
@@ -343,6 +369,18 @@ TEST_P(BackendTest, AttentionToAPastWithoutACache) {
                                        .aligned = aligned});
       trial.add_pasts({0, 200, 63, 100});
       trial.forward_and_backward();
+    }
+  }
+}
+
+// With the long past, a GPU shares a query's keys out among several blocks.
+TEST_P(BackendTest, AttentionGradientsIgnoreAnOffsetOfTheValues) {
+  for (const bool aligned : {false, true}) {
+    for (const Index past : {0, 600}) {
+      AttentionTrial trial(compute(),
+                           {.heads = {4, 2, 16}, .lengths = {70, 1}, .aligned = aligned});
+      trial.add_pasts({0, past});
+      trial.compare_with_values_near_one(1.0 / 32);
     }
   }
 }

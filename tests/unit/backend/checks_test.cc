@@ -152,7 +152,8 @@ TEST_F(Checks, AttentionWithEverything) {
   Attention op{bf16(65, 24), bf16(65, 12), bf16(65, 10), spans, 6, 1, 0, bf16(65, 20), f32(65, 4)};
   op.sinks = f32(1, 4);
   op.selection = {reinterpret_cast<const std::uint32_t*>(f32(65, 1).data), 1, 2};
-  expect_exact(op, {&Attention::v, &Attention::out, &Attention::sinks});
+  op.remainder = bf16(65, 20);
+  expect_exact(op, {&Attention::v, &Attention::out, &Attention::sinks, &Attention::remainder});
   expect_refused(op,
                  {[](Attention& a) { a.chunk = -1; }, [](Attention& a) { a.selection.group = 1; },
                   [](Attention& a) { a.selection.group = 0; }});

@@ -30,6 +30,8 @@ struct ScoreTile {
 struct RunningSoftmax {
   float* maxima;
   float* totals;
+  /// The same of the weights as rounded to bf16. Left alone in f32.
+  float* rounded_totals;
   /// Written: they scale what was summed before.
   float* corrections;
 };

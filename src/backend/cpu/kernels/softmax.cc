@@ -65,6 +65,11 @@ HWY_INLINE Floats pair_down(Bits first, Bits second) {
   return floats_of(hn::ShiftRight<16>(first) | (second & hn::Set(BitsTag(), 0xffff0000)));
 }
 
+HWY_INLINE Floats sum_of_pair(Floats pair) {
+  const Bits bits = bits_of(pair);
+  return floats_of(hn::ShiftLeft<16>(bits)) + floats_of(bits & hn::Set(BitsTag(), 0xffff0000));
+}
+
 // The values of both, one after the other.
 HWY_INLINE Floats pair_across(Bits first, Bits second) {
   const hn::Repartition<std::uint16_t, FloatTag> halves;
@@ -91,6 +96,7 @@ HWY_NOINLINE void fold_tile(const ScoreTile& tile, const RunningSoftmax& softmax
                                GRAFT_LAMBDA { return exp2((scores.at(key) - max) * scale); };
     const Row out = f32_row(weights + query * kWordBytes);
     Floats total = splat(0);
+    Floats rounded_total = splat(0);
     for (Index key = 0; key < keys; key += 2) {
       const Floats first = weight_of(key);
       const Floats second = key + 1 < keys ? weight_of(key + 1) : splat(0);
@@ -99,13 +105,18 @@ HWY_NOINLINE void fold_tile(const ScoreTile& tile, const RunningSoftmax& softmax
         store(first, out, key * kQueryBlock);
         store(second, out, (key + 1) * kQueryBlock);
       } else {
-        store(pair_down(nearest(first), nearest(second)), out, key / 2 * kQueryBlock);
+        const Floats pair = pair_down(nearest(first), nearest(second));
+        store(pair, out, key / 2 * kQueryBlock);
+        rounded_total += sum_of_pair(pair);
       }
     }
     const Floats correction = exp2((old_max - max) * scale);
-    const Row totals = f32_row(softmax.totals);
+    const auto add_to = [&](float* sums, Floats more) GRAFT_LAMBDA {
+      store(hn::MulAdd(correction, load(f32_row(sums), query), more), f32_row(sums), query);
+    };
     store(max, f32_row(softmax.maxima), query);
-    store(hn::MulAdd(correction, load(totals, query), total), totals, query);
+    add_to(softmax.totals, total);
+    if constexpr (Compute != DType::F32) add_to(softmax.rounded_totals, rounded_total);
     store(correction, f32_row(softmax.corrections), query);
   }
 }

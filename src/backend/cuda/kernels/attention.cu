@@ -34,6 +34,11 @@ class WeightedSum {
     for_team_columns(size_, 1, [&](Index col) { to.set(col, factor * values_[col]); });
   }
 
+  __device__ void write_remainder(const Row& to, float factor) const {
+    for_team_columns(to.count, 1,
+                     [&](Index col) { to.set(col, remainder_of(to.type, factor * values_[col])); });
+  }
+
  private:
   float* values_;
   Index size_;
@@ -107,6 +112,7 @@ GRAFT_KERNEL_WITH(attend, kWarp) {
   }
   const SplitResult result(job, token, head, max, warp_sum(sum), lane() == 0);
   out.write(result.out, result.end.factor);
+  out.write_remainder(result.remainder, result.end.factor);
 }
 
 // A team for each token and head. The splits' log-sums are the scores of one more softmax.
@@ -123,6 +129,7 @@ GRAFT_KERNEL(merge_splits) {
   const SoftmaxEnd end(max, sum, sink_of(op, head));
   if (op.log_sum && thread() == 0) store(op.log_sum, token, head, end.log_sum);
   const Index size = op.value_size();
+  const Row remainder = remainder_row(op, token, head);
   for_team_columns(size, 1, [&](Index col) {
     float value = 0;
     for (int split = 0; split < job.splits; ++split) {
@@ -130,6 +137,7 @@ GRAFT_KERNEL(merge_splits) {
       value = fmaf(expf(scores[split] - max), part, value);
     }
     group_of(op.out, token, head, size).set(col, end.factor * value);
+    if (op.remainder) remainder.set(col, remainder_of(remainder.type, end.factor * value));
   });
 }
 
@@ -140,8 +148,9 @@ GRAFT_KERNEL(attention_means) {
   const Index head = team_item() % op.heads();
   if (token >= op.q.rows) return;
   const Index size = op.value_size();
-  const float mean =
-      team_dot(group_of(job.op.dout, token, head, size), group_of(op.out, token, head, size));
+  const Row dout = group_of(job.op.dout, token, head, size);
+  float mean = team_dot(dout, group_of(op.out, token, head, size));
+  if (op.remainder) mean += team_dot(dout, remainder_row(op, token, head));
   if (thread() != 0) return;
   store(job.means, token, head, mean);
   if (!job.dsinks) return;

@@ -64,15 +64,26 @@ __device__ inline float sink_of(const Attention& op, Index head) {
   return op.sinks ? load(op.sinks, 0, head) : -INFINITY;
 }
 
+__device__ inline float remainder_of(DType type, float value) {
+  return value - rounded_to(type, value);
+}
+
+/// Has no columns if the operation keeps no remainder.
+__device__ inline Row remainder_row(const Attention& op, Index token, Index head) {
+  return op.remainder ? group_of(op.remainder, token, head, op.value_size()) : Row{};
+}
+
 /// Where this block's split leaves a query's result.
 struct SplitResult {
   SoftmaxEnd end;
   Row out;
+  Row remainder;
 
   __device__ SplitResult(const AttentionWork& job, Index token, Index head, float max, float sum,
                          bool writes_log_sum)
       : end(max, sum, job.splits == 1 ? sink_of(job.op, head) : -INFINITY),
-        out(group_of(job.out, token, head * job.splits + blockIdx.z, job.op.value_size())) {
+        out(group_of(job.out, token, head * job.splits + blockIdx.z, job.op.value_size())),
+        remainder(job.splits == 1 ? remainder_row(job.op, token, head) : Row{}) {
     if (writes_log_sum && job.log_sum) {
       store(job.log_sum, token, head * job.splits + blockIdx.z, end.log_sum);
     }
