@@ -25,6 +25,9 @@ each_family_and_its_widest_methods = pytest.mark.parametrize(
 TOP_K_KEYS = ("num_experts_per_tok", "top_k_experts")
 # Two roundings' errors are compared by their sizes, which a few tokens would leave to chance.
 MANY_TOKENS = (7, 131, 2, 70, 33, 250, 250, 250)
+# However many tokens one gradient has, the error of a norm's 14 weights is left to chance.
+BATCH_LENGTHS = (7, 2, 33, 200)
+MANY_BATCHES = BATCH_LENGTHS * 7
 
 
 def instruction_sets():
@@ -67,19 +70,27 @@ def bf16_errors(job, reference, **options):
     return ours - exact, theirs - exact
 
 
+def bf16_gradient_errors(job, reference, **options):
+    """Of each tensor's gradient, as a geometric mean over the batches: Graft's, and autocast's."""
+    errors = []
+    for first in range(0, len(job.rows), len(BATCH_LENGTHS)):
+        batch = job.on_rows(f"from-{first}", job.rows[first : first + len(BATCH_LENGTHS)])
+        exact = runs.reference_gradient(reference, batch.rows)
+        ours = batch.gradient("run", "--precision", "bf16", **options)
+        theirs = runs.reference_gradient(reference, batch.rows, autocast=True)
+        errors.append([[*runs.relative_errors(side, exact).values()] for side in (ours, theirs)])
+    return torch.tensor(errors).log().mean(0).exp()
+
+
 def check_bf16_against_autocast(job, **options):
     reference = job.reference()
     ours, theirs = bf16_errors(job, reference, **options)
     # The lower bounds show that the products really were in bf16.
     assert 0.1 < root_mean_square(ours) / root_mean_square(theirs) <= 1.25
 
-    exact = runs.reference_gradient(reference, job.rows)
-    theirs = runs.relative_errors(
-        runs.reference_gradient(reference, job.rows, autocast=True), exact
-    )
-    ours = runs.relative_errors(job.gradient("run", "--precision", "bf16", **options), exact)
-    assert 0.1 < root_mean_square([*ours.values()]) / root_mean_square([*theirs.values()]) <= 1.25
-    assert max(ours.values()) <= 1.25 * max(theirs.values())
+    ours, theirs = bf16_gradient_errors(job, reference, **options)
+    assert 0.1 < root_mean_square(ours) / root_mean_square(theirs) <= 1.25
+    assert ours.max() <= 1.25 * theirs.max()
 
 
 @each_family
@@ -129,7 +140,24 @@ def smoothed(family):
 
 @each_family_and_its_widest_methods
 def test_bf16_is_as_accurate_as_autocast(tiny_job, family, method):
-    check_bf16_against_autocast(tiny_job(family, method, MANY_TOKENS, **smoothed(family)))
+    check_bf16_against_autocast(tiny_job(family, method, MANY_BATCHES, **smoothed(family)))
+
+
+@pytest.mark.parametrize("prefix", [0, 40])
+def test_bf16_where_keys_and_values_have_large_biases(
+    job, tiny_model, tiny_adapter, tmp_path, prefix
+):
+    """They cancel in the scores' gradients, but only if the output's rounding is kept out."""
+
+    def add_offsets(tensors):
+        for name in filter(lambda name: name.endswith("c_attn.bias"), tensors):
+            tensors[name] += torch.tensor([0, 16, 2]).repeat_interleave(len(tensors[name]) // 3)
+        return tensors
+
+    model = edited(tiny_model("gpt2"), tmp_path / "model", add_offsets)
+    start = {"input_ids": [*range(prefix)], "labels": [tiny_models.NO_LABEL] * prefix}
+    rows = [{key: start[key] + row[key] for key in row} for row in random_rows(model, MANY_BATCHES)]
+    check_bf16_against_autocast(job(model, rows, tiny_adapter(model)))
 
 
 @pytest.mark.parametrize("family", [family for family in FAMILIES if smoothed(family)])
@@ -211,7 +239,7 @@ def test_all_tokens_on_one_expert(job, tiny_model, tiny_adapter, tmp_path, metho
     ("family", "method"), [("qwen3", "lora"), ("gpt2", "full"), ("qwen3_5_moe", "experts")]
 )
 def test_each_instruction_set(tiny_job, family, method, check, isa):
-    bf16 = {"lengths": MANY_TOKENS, **smoothed(family)}
+    bf16 = {"lengths": MANY_BATCHES, **smoothed(family)}
     options = bf16 if check is check_bf16_against_autocast else {}
     check(tiny_job(family, method, **options), env={"GRAFT_ISA": isa})
 

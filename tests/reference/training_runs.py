@@ -30,6 +30,11 @@ class Job:
         self.adapter = adapter
         self.data = tiny_models.write_jsonl(folder / "rows.jsonl", rows)
 
+    def on_rows(self, name, rows):
+        """The same start with other rows, in the folder `name`."""
+        (self.folder / name).mkdir()
+        return Job(self.graft, self.folder / name, self.model, rows, self.adapter)
+
     def arguments(self, name, *flags):
         start = ("--init-adapter", self.adapter) if self.adapter else ()
         precision = () if "--precision" in flags else ("--precision", "f32")
