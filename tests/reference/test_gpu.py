@@ -6,7 +6,7 @@ import pytest
 import sharded_runs as sharded
 import tiny_models
 import training_runs as runs
-from test_parity import check_bf16_against_autocast, smoothed
+from test_parity import MANY_BATCHES, check_bf16_against_autocast, smoothed
 from tiny_models import EXPERT_FAMILIES, FAMILIES, random_rows
 
 KINDS = {"dense": "qwen3", "experts": "qwen3_moe", "hybrid": "qwen3_5_moe"}
@@ -50,7 +50,7 @@ def test_steps_match_the_cpus(gpu_job, family, lora):
 @each_kind
 def test_bf16_is_as_accurate_as_autocast(gpu_job, family):
     """Heads of this size go through the tensor cores."""
-    job = gpu_job(family, True, (7, 131, 70, 200), head_dim=32, **smoothed(family))
+    job = gpu_job(family, True, MANY_BATCHES, head_dim=32, **smoothed(family))
     check_bf16_against_autocast(job)
 
 

@@ -151,12 +151,9 @@ class AttentionTrial {
 
   /// dq and dk depend on the values' differences alone, and so must their errors. Each backward
   /// pass starts from its own backend's output.
-  void compare_with_values_near_one(double spread) {
-    op_.remainder = like(op_.out);
-    trial_.randomize(op_.v, 1 - spread, 1 + spread);
+  void compare_gradients_near_one() {
+    const double error = sharpness_ * put_values_near_one();
     const AttentionBackward back = backward();
-    // As in forward_and_backward, for values within `spread` of their offset.
-    const double error = sharpness_ * (spread * share_error() + f32_error());
     const auto both = [&](Backend& backend) {
       backend.run(op_);
       backend.run(back);
@@ -169,7 +166,29 @@ class AttentionTrial {
                                {"dv", back.dv, kAnyValue}});
   }
 
+  void compare_whole_output_near_one() {
+    const double error = put_values_near_one();
+    const Matrix whole = trial_.blank(DType::F32, op_.out.rows, op_.out.cols);
+    const auto add_up = [&](Backend& backend) {
+      backend.run(op_);
+      backend.run(Copy{op_.out, whole});
+      backend.run(Copy{.from = op_.remainder, .to = whole, .accumulate = true});
+    };
+    trial_.compare_runs(add_up, {{"out", op_.out, {share_error()}},
+                                 {"log_sum", op_.log_sum, {f32_error()}},
+                                 {"remainder", op_.remainder, kAnyValue},
+                                 {"out and remainder", whole, {error}}});
+  }
+
  private:
+  /// Returns what takes the place of share_error(): rounded shares now weigh only the spread.
+  double put_values_near_one() {
+    constexpr double kSpread = 1.0 / 32;
+    op_.remainder = like(op_.out);
+    trial_.randomize(op_.v, 1 - kSpread, 1 + kSpread);
+    return kSpread * share_error() + f32_error();
+  }
+
   Matrix like(const Matrix& m) { return trial_.blank(m.type, m.rows, m.cols, storage_); }
 
   AttentionBackward backward() {
@@ -380,7 +399,18 @@ TEST_P(BackendTest, AttentionGradientsIgnoreAnOffsetOfTheValues) {
       AttentionTrial trial(compute(),
                            {.heads = {4, 2, 16}, .lengths = {70, 1}, .aligned = aligned});
       trial.add_pasts({0, past});
-      trial.compare_with_values_near_one(1.0 / 32);
+      trial.compare_gradients_near_one();
+    }
+  }
+}
+
+TEST_P(BackendTest, AttentionsRemainderCompletesItsOutput) {
+  for (const Heads heads : {Heads{2, 1, 7}, {2, 1, 16}, {2, 1, 16, 128}, {2, 1, 16, 256}}) {
+    for (const Index past : {0, 600}) {
+      AttentionTrial trial(compute(),
+                           {.heads = heads, .lengths = {9, 1}, .sinks = true, .aligned = true});
+      trial.add_pasts({0, past});
+      trial.compare_whole_output_near_one();
     }
   }
 }
