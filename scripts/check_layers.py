@@ -14,6 +14,7 @@ LAYERS = [
     "ops",
     "formats",
     "text",
+    "usage",
     "families",
     "checkpoint",
     "lora",

@@ -8,12 +8,18 @@
 
 namespace graft {
 
+struct ModelOptions {
+  /// Accept adapters that were trained on another model of the same shape.
+  bool allow_other_base = false;
+};
+
 /// A checkpoint, opened in place and never changed. Copies share it.
 class Model {
  public:
   /// `name` is a Hugging Face folder or a GGUF file. `org/name` and `org/name:file.gguf` are on the
-  /// hub, and are downloaded if need be.
-  static Model open(const std::string& name, Reporter& reporter);
+  /// hub, and are downloaded if need be. An adapter's name opens its base, with the adapter applied
+  /// wherever the model is used.
+  static Model open(const std::string& name, Reporter& reporter, const ModelOptions& options = {});
 
   /// Its folder, or its GGUF file.
   const std::filesystem::path& path() const;

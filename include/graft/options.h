@@ -68,6 +68,8 @@ struct ChatOptions {
   /// The parts of a conversation that the template may leave out: "system", "tools", "text",
   /// "reasoning", "calls" or "results". To lose any other is an error.
   std::vector<std::string> allow_dropped;
+  /// A result's system message, variables and raw mode apply wherever the fields above are not set.
+  bool saved_prompt = true;
 };
 
 /// What one row of plain text is. `Auto` is a file for Markdown and in a folder, and else a line.

@@ -90,7 +90,7 @@ struct TrainOptions {
   bool share_prefixes = true;
   /// Time each operation, for `Trainer::profile`. A GPU then runs them one at a time.
   bool profile = false;
-  /// The rows that `Trainer::close` answers for the report, at most 64. 3 by default.
+  /// The rows that `Trainer::close` answers for the report, at most 64. None by default.
   std::optional<std::int64_t> report_samples;
   /// Like `eval_data`, and read after it.
   std::vector<std::string> more_eval_data;

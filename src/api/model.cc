@@ -5,7 +5,7 @@
 
 namespace graft {
 
-Model Model::open(const std::string& name, Reporter& reporter) {
+Model Model::open(const std::string& name, Reporter& reporter, const ModelOptions& /*options*/) {
   Model model;
   const Path path = locate_model(name, ModelFiles::All, reporter);
   model.state_ = std::make_shared<const State>(

@@ -19,6 +19,9 @@ namespace graft {
 
 struct Conversation;
 
+/// Which prompts get no chat template. `Templated` are those that have been through one already.
+enum class RawPrompts { None, Templated, All };
+
 struct ChatSettings {
   /// Wins over the adapter's template, which wins over the model's.
   Path template_file;
