@@ -1,10 +1,15 @@
 #include "base/paths.h"
 
+#include "base/staged_folder.h"
+
 namespace graft {
 
 bool is_present(const Path& path) {
   std::error_code ignored;
-  return std::filesystem::exists(std::filesystem::symlink_status(path, ignored));
+  if (std::filesystem::exists(path, ignored)) return true;
+  // A StagedFolder's link that leads nowhere stands for a name that the result in force lacks.
+  const Path text = std::filesystem::read_symlink(path, ignored);
+  return !text.empty() && !is_staging(*text.begin());
 }
 
 bool is_file(const Path& path) {

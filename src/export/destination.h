@@ -19,6 +19,9 @@ void check_output_folder(const Path& path, std::span<const Path> inputs, bool ov
 /// Throws Error if the disk of `folder` has no room for `bytes`.
 void check_free_space(const Path& folder, Index bytes);
 
+// Apart from the classes of base/staged_folder.h.
+inline namespace for_export {
+
 /// Makes a folder and its missing parents, and in the end removes those of them that stayed empty.
 class MadeFolders {
  public:
@@ -56,4 +59,5 @@ class StagedFolder {
   FileDescriptor lock_;
 };
 
+}  // namespace for_export
 }  // namespace graft
