@@ -12,6 +12,7 @@
 
 #include "base/error.h"
 #include "base/machine.h"
+#include "base/mappings.h"
 
 namespace graft {
 namespace {
@@ -86,7 +87,7 @@ void MappedFile::release_pages() const {
 }
 
 MappedFile::MappedFile(const Path& path, FileAccess access) : access_(access) {
-  const FileDescriptor file = open_for_reading(path);
+  FileDescriptor file = open_for_reading(path);
   const off_t size = ::lseek(file.get(), 0, SEEK_END);
   if (size < 0) fail_input("cannot map {}: {}", path.string(), errno_text());
   if (size == 0) return;
@@ -111,6 +112,7 @@ MappedFile::MappedFile(const Path& path, FileAccess access) : access_(access) {
     done += count;
   }
   bytes_ = {start, length};
+  if (!copies) watch_mapping(bytes_, std::move(file), path);
 }
 
 MappedFile::MappedFile(MappedFile&& other) noexcept
@@ -123,7 +125,9 @@ MappedFile& MappedFile::operator=(MappedFile&& other) noexcept {
 }
 
 MappedFile::~MappedFile() {
-  if (!bytes_.empty()) ::munmap(const_cast<std::byte*>(bytes_.data()), bytes_.size());
+  if (bytes_.empty()) return;
+  forget_mapping(bytes_);
+  ::munmap(const_cast<std::byte*>(bytes_.data()), bytes_.size());
 }
 
 AtomicFile::AtomicFile(Path path, Draft draft)

@@ -8,6 +8,7 @@
 
 #include "base/error.h"
 #include "base/hash.h"
+#include "base/mappings.h"
 #include "families/gguf/family.h"
 #include "families/saved_layout.h"
 #include "tensor/scales.h"
@@ -44,6 +45,13 @@ const Safetensors& Checkpoint::files() const {
 void Checkpoint::release_files() const {
   if (contents_.files != nullptr) contents_.files->release_pages();
   if (contents_.gguf != nullptr) contents_.gguf->release_pages();
+}
+
+void Checkpoint::check_unchanged() const {
+  std::span<const MappedFile> files;
+  if (contents_.files != nullptr) files = contents_.files->mapped_files();
+  if (contents_.gguf != nullptr) files = contents_.gguf->mapped_files();
+  for (const MappedFile& file : files) graft::check_unchanged(file);
 }
 
 std::vector<const StoredTensor*> Checkpoint::distinct_tensors() const {

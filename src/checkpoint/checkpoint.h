@@ -1,6 +1,8 @@
 #pragma once
 
 #include <map>
+#include <memory>
+#include <mutex>
 #include <span>
 #include <string>
 #include <vector>
@@ -72,6 +74,9 @@ class Checkpoint {
   const Gguf* gguf() const { return contents_.gguf.get(); }
   /// What has been read of the files leaves this process's memory, until it is read again.
   void release_files() const;
+  /// Throws Error, naming the file, if one has been written to since it was opened. Call it after
+  /// computing with the weights and before the result is used. It costs one `fstat` for each file.
+  void check_unchanged() const;
 
   // The same model in another form (variants.cc). What does not change stays in the files.
 
@@ -81,14 +86,26 @@ class Checkpoint {
   Checkpoint as_converted(Reporter& reporter) const;
   /// With the spec that fits transformers' form of the tensors, for a reader of `lazy_module`.
   Checkpoint with_model_spec() const;
+  /// With an embedding and a head of any number of rows, which `storage` keeps alive. A tied head
+  /// stays tied, and `head` is then ignored.
+  Checkpoint with_vocabulary(const StoredTensor& embedding, const StoredTensor& head,
+                             std::shared_ptr<const void> storage) const;
 
  private:
+  friend std::string model_identity(const Checkpoint& model);
+
+  struct KnownIdentity {
+    std::once_flag once;
+    std::string text;
+  };
+
   Checkpoint(Path path, CheckpointContents contents);
 
   std::vector<const StoredTensor*> distinct_tensors() const;
 
   Path path_;
   CheckpointContents contents_;
+  std::shared_ptr<KnownIdentity> identity_ = std::make_shared<KnownIdentity>();
 };
 
 /// Whether two tensors hold the same numbers, whatever their types.

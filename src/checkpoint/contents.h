@@ -23,6 +23,8 @@ struct ModuleTensors {
   /// however they are stored, or two for a linear layer that its file splits. `weight` then has its
   /// whole shape and the first part's type, but no bytes.
   std::vector<StoredTensor> parts;
+  /// The type in the file, if the weight had to be decoded from it.
+  std::optional<DType> decoded_from;
 
   /// What holds the weight's bytes.
   std::span<const StoredTensor> weights() const {

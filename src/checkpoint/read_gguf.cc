@@ -5,6 +5,7 @@
 
 #include "base/error.h"
 #include "checkpoint/lazy_module.h"
+#include "checkpoint/weight_samples.h"
 #include "families/gguf/family.h"
 #include "families/saved_layout.h"
 
@@ -91,6 +92,7 @@ class GgufReader {
       tensors.weight.shape = shape;
     } else if (place.pieces.front().transposed) {
       tensors.weight = assemble(runs, place, shape);
+      tensors.decoded_from = coarsest_type(runs);
     } else {
       tensors.weight = {runs.front().type, shape};
       tensors.parts = std::move(runs);

@@ -1,13 +1,15 @@
 // A checkpoint's other forms.
 #include <utility>
 
+#include "base/error.h"
+#include "base/json.h"
 #include "checkpoint/gguf_view.h"
 #include "checkpoint/held_weight.h"
 
 namespace graft {
 
 Checkpoint Checkpoint::quantized(DType type, ThreadPool& pool, Reporter& reporter) const {
-  Checkpoint result = *this;
+  Checkpoint result(path_, contents_);
   for (ModuleId id = 0; id < modules().size(); ++id) {
     ModuleTensors& own = result.contents_.tensors[id];
     const HeldWeight held = hold_weight(spec(), modules()[id], own, type);
@@ -39,7 +41,7 @@ Checkpoint Checkpoint::quantized(DType type, ThreadPool& pool, Reporter& reporte
 }
 
 Checkpoint Checkpoint::as_converted(Reporter& reporter) const {
-  Checkpoint result = *this;
+  Checkpoint result(path_, contents_);
   const std::vector<GgufPlace> places = gguf_places(*this);
   for (ModuleId id = 0; id < places.size(); ++id) {
     StoredTensor& weight = result.contents_.tensors[id].weight;
@@ -58,6 +60,33 @@ Checkpoint Checkpoint::as_converted(Reporter& reporter) const {
 Checkpoint Checkpoint::with_model_spec() const {
   Checkpoint result = *this;
   if (gguf() != nullptr) result.contents_.architecture = read_architecture(config());
+  return result;
+}
+
+Checkpoint Checkpoint::with_vocabulary(const StoredTensor& embedding, const StoredTensor& head,
+                                       std::shared_ptr<const void> storage) const {
+  const Index size = embedding.row_count();
+  for (const ModuleSpec& module : modules()) {
+    const bool follows = module.role == Role::NgramEmbedding ||
+                         (module.role == Role::PerLayerEmbedding && module.in < size) ||
+                         (module.role == Role::Head && module.has_bias);
+    if (!follows) continue;
+    fail_input("the vocabulary of {} cannot be resized to {} tokens, since '{}' depends on it",
+               path_.string(), size, module.name);
+  }
+  Checkpoint result(path_, contents_);
+  CheckpointContents& contents = result.contents_;
+  Json settings = config().json();
+  const bool nested = config().has("text_config");
+  if (nested) settings["text_config"]["vocab_size"] = size;
+  if (!nested || settings.contains("vocab_size")) settings["vocab_size"] = size;
+  contents.config = Config::parse(dump_json(settings), config().source());
+  Architecture& model = contents.architecture;
+  model.text_config = read_architecture(contents.config).text_config;
+  model.spec.vocabulary = model.modules.front().in = model.modules.back().out = size;
+  contents.tensors.front() = {embedding};
+  contents.tensors.back() = {spec().tied_head ? embedding : head};
+  contents.storage.push_back(std::move(storage));
   return result;
 }
 

@@ -56,6 +56,7 @@ class Safetensors {
   void release_pages() const {
     for (const MappedFile& file : files_) file.release_pages();
   }
+  std::span<const MappedFile> mapped_files() const { return files_; }
 
  private:
   struct Entry {
