@@ -8,6 +8,21 @@
 
 namespace graft {
 
+/// Sums of products of a fine-tune's change and the rounding error.
+struct RoundingSums {
+  /// `encoded` is `tuned` in `type`.
+  static RoundingSums of(std::span<const float> before, std::span<const float> tuned, DType type,
+                         const std::byte* encoded);
+
+  void add(const RoundingSums& other, double times);
+  /// Nothing if there is no change.
+  std::optional<MergeRounding> rounding() const;
+
+  double change_change = 0;
+  double change_error = 0;
+  double error_error = 0;
+};
+
 /// Measures what the types of a file do to an adapter's change, while the file is written.
 class RoundingMeter {
  public:
@@ -18,15 +33,8 @@ class RoundingMeter {
   std::optional<MergeRounding> result() const;
 
  private:
-  /// Sums of products of the adapter's change and the rounding error.
-  struct Sums {
-    double change_change = 0;
-    double change_error = 0;
-    double error_error = 0;
-  };
-
   std::mutex mutex_;
-  Sums sums_;
+  RoundingSums sums_;
 };
 
 }  // namespace graft

@@ -1,0 +1,217 @@
+#include "export/keeping_type.h"
+
+#include <fmt/core.h>
+
+#include <algorithm>
+#include <array>
+#include <atomic>
+#include <cmath>
+
+#include "base/arithmetic.h"
+#include "base/error.h"
+#include "export/rounding_meter.h"
+
+namespace graft {
+namespace {
+
+/// A tensor's sample is this many runs of rows, each of about so many values.
+constexpr Index kSampleRuns = 8;
+constexpr Index kRunValues = 2048;
+constexpr Index kScanValues = 1 << 16;
+
+/// Half of what is promised, which leaves room for the sample's error.
+constexpr double kMostLostInSample = kMostLost / 2;
+/// Noise is harmless if it is this small beside the change, or beside the weights as F16's is.
+constexpr double kMostNoise = 0.05;
+constexpr double kNoiseOfF16 = 0x1p-11;
+
+/// Their activations fit F16. Those of Gemma, Qwen2, GLM and gpt-oss are known to overflow it.
+constexpr std::array<std::string_view, 6> kRunInF16 = {"gpt2",    "llama", "mistral",
+                                                       "mixtral", "phi3",  "qwen3"};
+
+struct TensorSample {
+  RoundingSums sums;
+  double weight_weight = 0;
+  /// How many of the tensor's values lie in rows that changed.
+  double changed = 0;
+};
+
+/// Adds `count` rows that stand for `share` times as many, if they changed.
+void sample_rows(const TunedTensor& tensor, Index first, Index count, double share,
+                 TensorSample& sample) {
+  const OutputTensor& output = tensor.output;
+  std::vector<float> tuned(count * output.values.cols());
+  std::vector<float> before(tuned.size());
+  output.values.decode(first, tuned);
+  tensor.before.decode(first, before);
+  if (tuned == before) return;
+  std::vector<std::byte> encoded(storage_bytes(output.file_type, std::ssize(tuned)));
+  if (output.encode) {
+    output.encode(first, tuned, encoded.data());
+  } else {
+    encode_values(output.file_type, tuned, encoded.data());
+  }
+  sample.sums.add(RoundingSums::of(before, tuned, output.file_type, encoded.data()), share);
+  for (const float value : tuned) sample.weight_weight += share * value * value;
+  sample.changed += share * static_cast<double>(tuned.size());
+}
+
+TensorSample sample_tensor(const TunedTensor& tensor) {
+  const Index rows = tensor.before.rows();
+  const Index run = ceil_div(kRunValues, tensor.before.cols());
+  TensorSample sample;
+  if (rows > kSampleRuns * run) {
+    const double share = static_cast<double>(rows) / static_cast<double>(kSampleRuns * run);
+    const Index stride = rows / kSampleRuns;
+    for (Index i = 0; i < kSampleRuns; ++i) {
+      // Each at another place in its stride, which may be a whole number of heads or experts.
+      sample_rows(tensor, i * stride + (stride - run) * i / kSampleRuns, run, share, sample);
+    }
+  }
+  if (sample.changed > 0) return sample;
+  // A small tensor, or one of which only a few rows changed, such as those of new tokens.
+  for (Index first = 0; first < rows; first += run) {
+    sample_rows(tensor, first, std::min(run, rows - first), 1, sample);
+  }
+  return sample;
+}
+
+struct Trial {
+  MergeRounding rounding;
+  bool keeps = true;
+};
+
+Trial try_types(std::span<const TunedTensor> tensors, ThreadPool& pool) {
+  std::vector<TensorSample> samples(tensors.size());
+  try {
+    pool.run(std::ssize(tensors),
+             [&](Index i, int /*worker*/) { samples[i] = sample_tensor(tensors[i]); });
+  } catch (const InputError&) {
+    // A block cannot hold some value. Any other fault shows again when the tensor is written.
+    return {{.lost = 1}, false};
+  }
+  TensorSample all;
+  double values_lost = 0;
+  for (const TensorSample& sample : samples) {
+    const std::optional<MergeRounding> rounding = sample.sums.rounding();
+    if (!rounding) continue;
+    all.sums.add(sample.sums, 1);
+    all.weight_weight += sample.weight_weight;
+    all.changed += sample.changed;
+    values_lost += sample.changed * rounding->lost;
+  }
+  std::optional<MergeRounding> rounding = all.sums.rounding();
+  if (!rounding) return {};
+  // A few rows that changed much must not hide the loss of all the rest.
+  rounding->lost = std::max(rounding->lost, values_lost / all.changed);
+  const bool is_quiet = rounding->noise <= kMostNoise ||
+                        std::sqrt(all.sums.error_error / all.weight_weight) <= kNoiseOfF16;
+  return {*rounding, rounding->lost <= kMostLostInSample && is_quiet};
+}
+
+bool fit_f16(std::span<const LazyTensor> tensors, ThreadPool& pool) {
+  constexpr float kLargest = 65504;
+  std::atomic<bool> fit = true;
+  for (const LazyTensor& given : tensors) {
+    const LazyTensor& tensor = given.transpose ? *given.transpose : given;
+    const Index block = ceil_div(kScanValues, tensor.cols());
+    pool.run(ceil_div(tensor.rows(), block), [&](Index i, int /*worker*/) {
+      std::vector<float> values(std::min(block, tensor.rows() - i * block) * tensor.cols());
+      tensor.decode(i * block, values);
+      int beyond = 0;
+      for (const float value : values) beyond |= static_cast<int>(std::fabs(value) > kLargest);
+      if (beyond != 0) fit = false;
+    });
+  }
+  return fit;
+}
+
+/// The first of `ladder` that keeps the change, or else F32. F16 must also hold all of `narrowed`.
+TypeChoice climb(std::span<const TunedTensor> tensors, std::span<const DType> ladder,
+                 std::span<const LazyTensor> narrowed, int threads) {
+  const auto is_exact = [](const TunedTensor& tensor) {
+    return tensor.output.file_type == DType::F32;
+  };
+  if (std::ranges::all_of(tensors, is_exact)) return {};
+  ThreadPool pool(threads);
+  const Trial own = try_types(tensors, pool);
+  if (own.keeps) return {std::nullopt, own.rounding};
+  for (const DType type : ladder) {
+    std::vector<TunedTensor> wider(tensors.begin(), tensors.end());
+    for (TunedTensor& tensor : wider) tensor.output = widened(tensor.output, type);
+    if (try_types(wider, pool).keeps && (type != DType::F16 || fit_f16(narrowed, pool))) {
+      return {type, own.rounding};
+    }
+  }
+  return {DType::F32, own.rounding};
+}
+
+TypeChoice for_folder(const Checkpoint& base, std::span<const LazyModule> before,
+                      std::span<const LazyModule> tuned,
+                      const std::function<bool(ModuleId)>& may_differ, int threads) {
+  std::vector<TunedTensor> tensors;
+  std::vector<LazyTensor> all;
+  const auto add = [&](ModuleId id, const LazyTensor& old_values, const LazyTensor& values) {
+    all.push_back(values);
+    if (!may_differ(id)) return;
+    // Any row of a transposed tensor costs the whole matrix.
+    const bool turned = old_values.transpose && values.transpose;
+    tensors.push_back({{"", turned ? *values.transpose : values, base.float_type()},
+                       turned ? *old_values.transpose : old_values});
+  };
+  for (ModuleId id = 0; id < tuned.size(); ++id) {
+    add(id, before[id].weight, tuned[id].weight);
+    if (tuned[id].bias) add(id, *before[id].bias, *tuned[id].bias);
+  }
+  std::vector<DType> ladder;
+  if (std::ranges::find(kRunInF16, base.family()) != kRunInF16.end()) ladder.push_back(DType::F16);
+  return climb(tensors, ladder, all, threads);
+}
+
+}  // namespace
+
+std::string TypeChoice::verdict(std::string_view what) const {
+  const std::string harm = in_own_types.lost > kMostLostInSample
+                               ? fmt::format("undo {:.0f}% of it", 100 * in_own_types.lost)
+                               : fmt::format("add noise {:.2g} times its size", in_own_types.noise);
+  return fmt::format("writing {} in {} to keep the fine-tune; the base's type would {}", what,
+                     dtype_name(wider.value()), harm);
+}
+
+TypeChoice keeping_type(const Checkpoint& base, std::span<const LazyModule> tuned, int threads) {
+  const auto is_own = [&](ModuleId id) {
+    return base.modules()[id].role != Role::Head || !base.spec().tied_head;
+  };
+  return for_folder(base, lazy_modules(base), tuned, is_own, threads);
+}
+
+TypeChoice keeping_type(const Checkpoint& base, const MergedModel& model, int threads) {
+  const auto is_changed = [&](ModuleId id) {
+    return model.changed_weights.contains(id) || model.changed_biases.contains(id);
+  };
+  return for_folder(base, model.base, model.merged, is_changed, threads);
+}
+
+TypeChoice keeping_type(std::span<const TunedTensor> tensors, int threads) {
+  std::vector<LazyTensor> narrowed;
+  for (const TunedTensor& tensor : tensors) {
+    if (tensor.output.file_type != DType::F32) narrowed.push_back(tensor.output.values);
+  }
+  return climb(tensors, std::array{DType::Q8_0, DType::F16}, narrowed, threads);
+}
+
+OutputTensor widened(OutputTensor tensor, DType type) {
+  const auto precision = [](DType of) {
+    constexpr std::array kAscending = {DType::Q8_0, DType::BF16, DType::F16, DType::F32};
+    const auto* found = std::ranges::find(kAscending, of);
+    return found == kAscending.end() ? -1 : found - kAscending.begin();
+  };
+  if (precision(type) > precision(tensor.file_type) &&
+      tensor.values.cols() % block_values(type) == 0) {
+    tensor.file_type = type;
+    tensor.encode = nullptr;
+  }
+  return tensor;
+}
+
+}  // namespace graft

@@ -1,0 +1,46 @@
+#pragma once
+
+#include <optional>
+#include <span>
+#include <string>
+#include <vector>
+
+#include "export/merge.h"
+#include "graft/export.h"
+
+// The narrowest type that keeps a fine-tune. A small change to a weight is undone, or drowned, when
+// the weight is rounded back to the type that it came in.
+namespace graft {
+
+/// A type keeps a fine-tune if it loses at most this share of the change.
+inline constexpr double kMostLost = 0.02;
+
+struct TypeChoice {
+  /// Empty if the base's own types keep the fine-tune.
+  std::optional<DType> wider;
+  /// What those would do to it, judged from a sample of rows.
+  MergeRounding in_own_types;
+
+  /// One line that says why the type is wider. `what` is written in it, such as "the model".
+  std::string verdict(std::string_view what) const;
+};
+
+/// For a Hugging Face folder of `base` with the `tuned` modules, to be written in
+/// `wider.value_or(base.float_type())`. Runtimes compute in a folder's type, so F16 is chosen only
+/// for families whose activations fit it, and after a look at every weight.
+TypeChoice keeping_type(const Checkpoint& base, std::span<const LazyModule> tuned, int threads = 1);
+TypeChoice keeping_type(const Checkpoint& base, const MergedModel& model, int threads);
+
+/// A tensor as it would be written, and its values before the fine-tune.
+struct TunedTensor {
+  OutputTensor output;
+  LazyTensor before;
+};
+
+/// For the tensors of a GGUF file that a fine-tune changes, each of which is then to be `widened`.
+TypeChoice keeping_type(std::span<const TunedTensor> tensors, int threads);
+
+/// `tensor` in `type`, unless its own is as precise or its rows do not fit that.
+OutputTensor widened(OutputTensor tensor, DType type);
+
+}  // namespace graft
