@@ -3,8 +3,10 @@
 #include <curl/curl.h>
 #include <unistd.h>
 
+#include <algorithm>
 #include <array>
 #include <cctype>
+#include <charconv>
 #include <exception>
 #include <utility>
 
@@ -15,6 +17,7 @@ namespace {
 
 constexpr long kPartialContent = 206;
 constexpr long kMaxRedirects = 10;
+constexpr std::size_t kMaxExplanationBytes = 500;
 
 long status_of(CURL* handle) {
   long status = 0;
@@ -34,6 +37,24 @@ std::string next_link(std::string_view links) {
   if (relation == std::string_view::npos) return {};
   links = links.substr(0, links.rfind('>', relation));
   return std::string(links.substr(links.rfind('<') + 1));
+}
+
+std::string printable(std::string_view text) {
+  std::string result(text.substr(0, kMaxExplanationBytes));
+  std::ranges::replace_if(
+      result, [](unsigned char byte) { return byte < ' ' || byte > '~'; }, '?');
+  return result;
+}
+
+/// The number after `;name=` in one quota of a `RateLimit` header.
+std::optional<std::uint32_t> quota_parameter(std::string_view quota, std::string_view name) {
+  const std::string key = fmt::format(";{}=", name);
+  const std::size_t at = quota.rfind(key);
+  if (at == std::string_view::npos) return std::nullopt;
+  quota.remove_prefix(at + key.size());
+  std::uint32_t value = 0;
+  const auto parsed = std::from_chars(quota.data(), quota.data() + quota.size(), value);
+  return parsed.ec == std::errc() ? std::optional(value) : std::nullopt;
 }
 
 bool is_transient(CURLcode code, long status) {
@@ -125,15 +146,32 @@ const char* other_ca_bundle() {
 
 }  // namespace
 
+std::chrono::seconds rate_limit_pause(std::string_view header) {
+  std::string text(header);
+  std::erase_if(text, [](char letter) { return letter == ' ' || letter == '\t'; });
+  std::chrono::seconds pause{0};
+  for (std::size_t begin = 0; begin < text.size();) {
+    const std::size_t end = std::min(text.find(',', begin), text.size());
+    const std::string_view quota = std::string_view(text).substr(begin, end - begin);
+    const std::optional<std::uint32_t> left = quota_parameter(quota, "t");
+    // The time left is rounded down.
+    if (left && quota_parameter(quota, "r") == 0U) {
+      pause = std::max(pause, std::chrono::seconds(*left) + std::chrono::seconds(1));
+    }
+    begin = end + 1;
+  }
+  return pause;
+}
+
 HttpClient::HttpClient(HttpOptions options)
     : options_(std::move(options)), handle_(curl_easy_init(), curl_easy_cleanup) {
   if (!handle_) fail("cannot start libcurl");
 }
 
-HttpResponse HttpClient::get(const std::string& url, std::uint64_t first_byte, const Sink& sink) {
+HttpResponse HttpClient::get(const std::string& url, ByteRange range, const Sink& sink) {
   CURL* handle = handle_.get();
   const auto set = [&](CURLoption option, auto value) { set_option(handle, option, value); };
-  Transfer transfer{handle, &sink, first_byte};
+  Transfer transfer{handle, &sink, range.first};
   std::array<char, CURL_ERROR_SIZE> cause{};
   const long timeout = options_.stall_timeout.count();
   set(CURLOPT_URL, url.c_str());
@@ -149,7 +187,10 @@ HttpResponse HttpClient::get(const std::string& url, std::uint64_t first_byte, c
   set(CURLOPT_ERRORBUFFER, cause.data());
   set(CURLOPT_WRITEFUNCTION, receive);
   set(CURLOPT_WRITEDATA, &transfer);
-  if (first_byte > 0) set(CURLOPT_RANGE, fmt::format("{}-", first_byte).c_str());
+  if (range.first > 0 || range.last) {
+    const std::string last = range.last ? std::to_string(*range.last) : "";
+    set(CURLOPT_RANGE, fmt::format("{}-{}", range.first, last).c_str());
+  }
   const char* bundle = options_.ca_bundle.empty() ? other_ca_bundle() : options_.ca_bundle.c_str();
   if (bundle != nullptr) set(CURLOPT_CAINFO, bundle);
   if (!options_.bearer_token.empty()) {
@@ -162,7 +203,9 @@ HttpResponse HttpClient::get(const std::string& url, std::uint64_t first_byte, c
   curl_off_t retry_after = 0;
   curl_easy_getinfo(handle, CURLINFO_RETRY_AFTER, &retry_after);
   HttpResponse response{.status = status_of(handle),
-                        .retry_after = std::chrono::seconds(retry_after),
+                        .retry_after = std::max(std::chrono::seconds(retry_after),
+                                                rate_limit_pause(header_of(handle, "RateLimit"))),
+                        .explanation = printable(header_of(handle, "X-Error-Message")),
                         .next_page = next_link(header_of(handle, "Link"))};
   curl_easy_reset(handle);
   if (transfer.error) std::rethrow_exception(transfer.error);

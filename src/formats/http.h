@@ -5,6 +5,7 @@
 #include <cstdint>
 #include <functional>
 #include <memory>
+#include <optional>
 #include <span>
 #include <string>
 #include <string_view>
@@ -27,9 +28,18 @@ struct HttpResponse {
   std::string failure;
   /// Whether asking again may mend the failure.
   bool transient = false;
+  /// How long the server asks to be left alone, by `RateLimit` or `Retry-After`.
   std::chrono::seconds retry_after{0};
+  /// The `X-Error-Message` header, in printable ASCII.
+  std::string explanation;
   /// The `Link` header's next page, if there is one.
   std::string next_page;
+};
+
+struct ByteRange {
+  std::uint64_t first = 0;
+  /// Without it, to the end.
+  std::optional<std::uint64_t> last;
 };
 
 /// Makes GET requests one at a time, and keeps connections open between them.
@@ -41,13 +51,19 @@ class HttpClient {
 
   explicit HttpClient(HttpOptions options);
 
-  /// Asks for the bytes from `first_byte` on. A server is free to begin at 0 all the same.
-  HttpResponse get(const std::string& url, std::uint64_t first_byte, const Sink& sink);
+  /// A server is free to send the whole resource, whatever the range.
+  HttpResponse get(const std::string& url, ByteRange range, const Sink& sink);
+
+  void drop_token() { options_.bearer_token.clear(); }
 
  private:
   HttpOptions options_;
   std::unique_ptr<void, void (*)(void*)> handle_;
 };
+
+/// From a `RateLimit` header such as `"api";r=0;t=55`, the time until each quota that is used up
+/// has been renewed. 0 if none is.
+std::chrono::seconds rate_limit_pause(std::string_view header);
 
 struct PostOptions {
   std::string bearer_token;

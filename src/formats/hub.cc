@@ -29,6 +29,11 @@ std::string variable(std::initializer_list<const char*> names) {
   return {};
 }
 
+bool is_switched_on(std::initializer_list<const char*> names) {
+  const std::string value = lower_case(variable(names));
+  return value == "1" || value == "on" || value == "yes" || value == "true";
+}
+
 Path path_variable(std::initializer_list<const char*> names, const Path& fallback) {
   std::string value = variable(names);
   if (value == "~" || value.starts_with("~/")) value.replace(0, 1, variable({"HOME"}));
@@ -174,9 +179,9 @@ HubSettings HubSettings::from_environment() {
     }
     settings.endpoint = endpoint.erase(endpoint.find_last_not_of('/') + 1);
   }
-  const std::string offline = lower_case(variable({"HF_HUB_OFFLINE", "TRANSFORMERS_OFFLINE"}));
-  settings.offline = offline == "1" || offline == "on" || offline == "yes" || offline == "true";
-  if (!settings.offline) settings.http.bearer_token = find_token(home);
+  settings.offline = is_switched_on({"HF_HUB_OFFLINE", "TRANSFORMERS_OFFLINE"});
+  settings.withholds_token = is_switched_on({"HF_HUB_DISABLE_IMPLICIT_TOKEN"});
+  if (!settings.offline && !settings.withholds_token) settings.http.bearer_token = find_token(home);
   settings.http.ca_bundle = variable({"CURL_CA_BUNDLE", "SSL_CERT_FILE"});
   if (const std::string text = variable({"HF_HUB_DOWNLOAD_TIMEOUT"}); !text.empty()) {
     constexpr int kDay = 86'400;

@@ -1,6 +1,8 @@
 #pragma once
 
 #include <chrono>
+#include <cstdint>
+#include <functional>
 #include <string>
 
 #include "base/file.h"
@@ -20,9 +22,14 @@ struct HubSettings {
   Path cache;
   bool offline = false;
   HttpOptions http;
+  /// HF_HUB_DISABLE_IMPLICIT_TOKEN keeps any token from being sent.
+  bool withholds_token = false;
   /// Failures in a row that end a request. The pause between them doubles each time.
   int attempts = 6;
-  std::chrono::milliseconds first_pause{500};
+  /// A larger file comes in ranges, since the hub's storage refuses to send over 50 GB at once.
+  std::uint64_t max_request_bytes = 10'000'000'000;
+  /// Passes the time between attempts. By default the thread sleeps.
+  std::function<void(std::chrono::milliseconds)> sleep;
 
   /// Reads the variables that huggingface_hub reads.
   static HubSettings from_environment();

@@ -46,6 +46,9 @@ class MockHub(ThreadingHTTPServer):
         self.faults = defaultdict(list)
         # Fields of the listing that are to be wrong, by file.
         self.listed = defaultdict(dict)
+        # Tokens that get a 401 everywhere, and the most that one answer may hold.
+        self.expired = set()
+        self.max_answer_bytes = None
         self.requests = []
         self.stalled = threading.Event()
         self.release = threading.Event()
@@ -101,11 +104,13 @@ class Handler(BaseHTTPRequestHandler):
         hub = self.server
         wanted = self.headers["Range"]
         hub.requests.append(Request(self.command, name, wanted, self.headers["Authorization"]))
+        if (self.headers["Authorization"] or "").removeprefix("Bearer ") in hub.expired:
+            return self.send(401, b"", {"X-Error-Message": "User Access Token is expired"})
         fault = hub.faults[name].pop(0) if hub.faults[name] else ""
         if isinstance(fault, int):
             return self.send(fault, b"a page that is not the file", {})
-        if fault == "busy":
-            return self.send(429, b"", {"Retry-After": "1"})
+        if isinstance(fault, tuple):
+            return self.send(fault[0], b"", fault[1])
         if fault.startswith("http"):
             return self.send(302, b"moved", {"Location": fault + self.path})
         if fault == "silent":
@@ -116,9 +121,12 @@ class Handler(BaseHTTPRequestHandler):
             body += b"more"
         status = 200
         if wanted and "ignore range" not in fault:
-            start = int(wanted.removeprefix("bytes=").removesuffix("-"))
-            headers["Content-Range"] = f"bytes {start}-{len(body) - 1}/{len(body)}"
-            status, body = 206, body[start:]
+            first, last = wanted.removeprefix("bytes=").split("-")
+            first, last = int(first), int(last or len(body) - 1)
+            headers["Content-Range"] = f"bytes {first}-{last}/{len(body)}"
+            status, body = 206, body[first : last + 1]
+        if hub.max_answer_bytes and len(body) > hub.max_answer_bytes:
+            return self.send(400, b"<h1>400</h1>", {})
         return self.send(status, body, headers, fault)
 
     def send(self, status, body, headers, fault=""):

@@ -72,7 +72,7 @@ def finish(process, status=0):
 
 @pytest.fixture
 def fetch(start):
-    return lambda *flags, status=0, **more: finish(start("--short-pauses", *flags, **more), status)
+    return lambda *flags, status=0, **more: finish(start("--no-pauses", *flags, **more), status)
 
 
 def contents(folder):
@@ -218,10 +218,81 @@ def test_recovers(hub, fetch, faults, starts):
     assert hub.ranges(WEIGHTS) == [f"bytes={start}-" if start else None for start in starts]
 
 
-def test_pauses_double_unless_the_hub_names_one(hub, fetch):
-    hub.faults[WEIGHTS] = [500, 502, 503, "busy"]
-    pauses = [line.split()[-2] for line in fetch()[1].splitlines() if "trying again" in line]
-    assert pauses == ["0.001", "0.002", "0.004", "1"]
+def limited(header):
+    return (429, {"RateLimit": header, "RateLimit-Policy": '"fixed window";"api";q=500;w=300'})
+
+
+@pytest.mark.parametrize(
+    ("faults", "pauses"),
+    [
+        ([500, 502, 503, (429, {"Retry-After": "90"})], [0.5, 1, 2, 90]),
+        ([limited('"api";r=0;t=55'), limited('"resolvers"; r=0; t=300')], [56, 301]),
+        ([limited('"api";r=7;t=200, "pages";r=0;t=20')], [21]),
+        ([limited('"api";r=0;t=86400'), (503, {"Retry-After": "86400"})], [301, 301]),
+        # With no time named, they outlast a window of five minutes.
+        ([429, limited(""), limited('"api";r=0;t=-1'), limited("r=0"), 429], [10, 20, 40, 80, 160]),
+    ],
+)
+def test_pauses_double_unless_the_hub_names_one(hub, fetch, faults, pauses):
+    hub.faults |= {"revision": list(faults), WEIGHTS: list(faults)}
+    folder, messages = fetch()
+    assert contents(folder) == NEEDED
+    said = [float(line.split()[-2]) for line in messages.splitlines() if "trying again" in line]
+    assert said == 2 * pauses
+    assert f"slept {2000 * sum(pauses):.0f} ms" in messages
+
+
+def test_an_expired_token_does_not_bar_a_public_model(hub, fetch, cache):
+    cache.parent.mkdir(parents=True)
+    (cache.parent / "token").write_text("old")
+    hub.expired.add("old")
+    folder, messages = fetch()
+    assert contents(folder) == NEEDED
+    assert messages.count('refused your token (HTTP 401, "User Access Token is expired")') == 1
+    assert {r.authorization for r in hub.requests if r.name in NEEDED} == {None}
+
+
+@pytest.mark.parametrize("closed", ["revision", WEIGHTS])
+def test_an_expired_token_is_named_where_one_is_needed(hub, fetch, closed):
+    hub.expired.add("old")
+    hub.faults[closed] = [401]
+    error = fetch(status=2, HF_TOKEN="old")[1].splitlines()[-1]
+    assert "renew your token" in error
+    assert "User Access Token is expired" in error
+
+
+def test_the_token_can_be_withheld(hub, fetch):
+    variables = {"HF_TOKEN": "secret", "HF_HUB_DISABLE_IMPLICIT_TOKEN": "1"}
+    hub.faults[WEIGHTS] = [401]
+    assert "unset HF_HUB_DISABLE_IMPLICIT_TOKEN" in fetch(status=2, **variables)[1]
+    assert contents(fetch(**variables)[0]) == NEEDED
+    assert {request.authorization for request in hub.requests} == {None}
+
+
+@pytest.mark.parametrize(("code", "status"), [(400, 1), (403, 2), (404, 2), (429, 1)])
+def test_the_hubs_own_words_are_shown(hub, fetch, code, status):
+    hub.faults[WEIGHTS] = [(code, {"X-Error-Message": "Awaiting a review\x1b[2J"})] * 6
+    assert '"Awaiting a review?[2J"' in fetch(status=status)[1].splitlines()[-1]
+
+
+@pytest.mark.parametrize(
+    ("faults", "starts"),
+    [([], [0, 100_000, 200_000]), (["", "drop", 500], [0, 100_000, 150_000, 150_000, 250_000])],
+)
+def test_a_large_file_comes_in_ranges(hub, fetch, faults, starts):
+    hub.max_answer_bytes = 100_000
+    hub.faults[WEIGHTS] = list(faults)
+    folder, messages = fetch("--small-requests")
+    assert contents(folder) == NEEDED
+    assert hub.ranges(WEIGHTS) == [f"bytes={n}-{min(n + 100_000, SIZE) - 1}" for n in starts]
+    assert hub.ranges("config.json") == [None]
+    assert ("trying again" in messages) == bool(faults)
+
+
+def test_a_large_file_from_a_mirror_that_knows_no_ranges(hub, fetch):
+    hub.faults[WEIGHTS] = ["ignore range"]
+    assert contents(fetch("--small-requests")[0]) == NEEDED
+    assert len(hub.ranges(WEIGHTS)) == 1
 
 
 @pytest.mark.parametrize(

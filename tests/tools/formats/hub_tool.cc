@@ -1,5 +1,5 @@
-// hub_tool NAME [--without-weights] [--short-pauses] prints the model's path. What the hub code
-// reports goes to standard error.
+// hub_tool NAME [--without-weights] [--no-pauses [--small-requests]] prints the model's path. What
+// the hub code reports goes to standard error, and so does the time that it would have slept.
 #include <fmt/core.h>
 
 #include <algorithm>
@@ -26,10 +26,14 @@ graft::Path locate(const std::vector<std::string>& arguments) {
   const auto files =
       has("--without-weights") ? graft::ModelFiles::WithoutWeights : graft::ModelFiles::All;
   PrintingReporter reporter;
-  if (!has("--short-pauses")) return graft::locate_model(arguments.at(0), files, reporter);
+  if (!has("--no-pauses")) return graft::locate_model(arguments.at(0), files, reporter);
   graft::HubSettings settings = graft::HubSettings::from_environment();
-  settings.first_pause = std::chrono::milliseconds(1);
-  return graft::fetch_model(arguments.at(0), files, settings, reporter);
+  if (has("--small-requests")) settings.max_request_bytes = 100'000;
+  std::chrono::milliseconds slept{0};
+  settings.sleep = [&](std::chrono::milliseconds pause) { slept += pause; };
+  graft::Path path = graft::fetch_model(arguments.at(0), files, settings, reporter);
+  fmt::print(stderr, "slept {} ms\n", slept.count());
+  return path;
 }
 
 }  // namespace
