@@ -69,3 +69,16 @@ else()
   add_test(NAME nvcc_was_found COMMAND ${CMAKE_COMMAND} -E false)
   set_tests_properties(nvcc_was_found PROPERTIES DISABLED $<NOT:$<BOOL:${GRAFT_CUDA}>>)
 endif()
+
+# With this folder of the build in LD_LIBRARY_PATH, any program of the project finds RDMA providers.
+if(GRAFT_FABRIC AND libfabric_FOUND)
+  add_library(mock_libfabric SHARED mock_libfabric.cc)
+  set_target_properties(mock_libfabric PROPERTIES OUTPUT_NAME fabric SOVERSION 1
+    LIBRARY_OUTPUT_DIRECTORY ${PROJECT_BINARY_DIR}/tests/mock_libfabric)
+  target_include_directories(mock_libfabric SYSTEM PRIVATE ${libfabric_INCLUDE_DIRS})
+  target_compile_definitions(mock_libfabric
+    PRIVATE REAL_LIBFABRIC="${libfabric_LIBDIR}/libfabric.so.1")
+  target_link_libraries(mock_libfabric PRIVATE ${CMAKE_DL_LIBS})
+  graft_not_fuzzed(mock_libfabric)
+  add_dependencies(tools mock_libfabric)
+endif()

@@ -14,10 +14,13 @@ const std::vector<std::string>& Network::providers() {
   return *providers_;
 }
 
-std::string Network::choose(std::span<const std::string> theirs) {
+std::vector<std::string> Network::common(std::span<const std::string> theirs) {
   const std::vector<std::string>& own = providers();
-  const auto common = std::ranges::find_first_of(own, theirs);
-  if (common != own.end()) return *common;
+  std::vector<std::string> both;
+  for (const std::string& name : theirs) {
+    if (std::ranges::count(own, name) > std::ranges::count(both, name)) both.push_back(name);
+  }
+  if (!both.empty()) return both;
   throw Refusal(400, "provider",
                 fmt::format("one side has libfabric's {} and the other {:.200}; give both the same "
                             "--fabric",

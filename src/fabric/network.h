@@ -16,8 +16,9 @@ class Network {
   /// The first call loads libfabric. Throws InputError if that fails, or if it has none.
   const std::vector<std::string>& providers();
 
-  /// The best of these that the other side has too. Throws Refusal if there is none.
-  std::string choose(std::span<const std::string> theirs);
+  /// Those of the other side's that this one has too, in its order. Throws Refusal if there is
+  /// none.
+  std::vector<std::string> common(std::span<const std::string> theirs);
 
   /// It lives as long as this does.
   Domain& domain(const std::string& provider, const std::string& local_host);

@@ -48,8 +48,11 @@ struct Publisher::Version {
 };
 
 Publisher::Publisher(const PublishOptions& options, Reporter& reporter)
-    : name_(options.name), reporter_(reporter), source_(options.fabric) {
-  for (const std::string& url : server_urls(options.urls)) links_.push_back({{url, options.key}});
+    : name_(options.name),
+      reporter_(reporter),
+      source_(options.fabric, [this](const std::string& text) { warn(text); }) {
+  for (const std::string& url : server_urls(options.urls))
+    links_.emplace_back(Remote{url, options.key});
   for (Link& link : links_) link.thread = std::thread([this, &link] { keep_up(link); });
 }
 
@@ -158,10 +161,27 @@ void Publisher::update(Link& link, const std::shared_ptr<Version>& version) {
   link.failure.clear();
 }
 
-std::string Publisher::send(const Link& link, Version& version, const Remote::Reply& hello) {
+std::string Publisher::send(Link& link, Version& version, const Remote::Reply& hello) {
+  const std::vector<std::string> theirs = Message(hello.body, "its answer").texts("providers");
+  for (std::vector<std::string> untried = link.fallback.order(theirs);;) {
+    const Offer offer = source_.offer(version.image(), untried, hello.local_host);
+    try {
+      return announce(link, version, offer);
+    } catch (const Refusal&) {
+      throw;
+    } catch (const TransferError& error) {
+      std::erase_if(untried, [&](const std::string& name) {
+        return name == offer.provider || std::ranges::count(source_.providers(), name) == 0;
+      });
+      const auto warning = link.fallback.note({offer.provider, error.what()}, untried);
+      if (!warning || stopping_) throw;
+      warn(fmt::format("publishing to {}: {}", link.server.url, *warning));
+    }
+  }
+}
+
+std::string Publisher::announce(const Link& link, Version& version, const Offer& offer) {
   const std::shared_ptr<const SharedImage> image = version.image();
-  const Offer offer =
-      source_.offer(image, Message(hello.body, "its answer").texts("providers"), hello.local_host);
   const std::string message = write_message(
       {{"name", name_}, {"step", version.step}, {"offer", offer.to_json()}}, image->manifest());
   try {
@@ -177,6 +197,11 @@ std::string Publisher::send(const Link& link, Version& version, const Remote::Re
     source_.close(offer.id, Source::Outcome::Unknown);
     throw;
   }
+}
+
+void Publisher::warn(std::string text) {
+  const std::scoped_lock lock(mutex_);
+  remarks_.push_back({true, std::move(text)});
 }
 
 void Publisher::note_failure(Link& link, const std::string& cause) {

@@ -34,7 +34,10 @@ class Publisher {
   struct Version;
 
   struct Link {
+    explicit Link(Remote its_server) : server(std::move(its_server)) {}
+
     Remote server;
+    Fallback fallback;
     /// The version that it last took or refused, and which run of the server that was.
     std::shared_ptr<Version> settled;
     std::uint64_t instance = 0;
@@ -52,7 +55,9 @@ class Publisher {
 
   void keep_up(Link& link);
   void update(Link& link, const std::shared_ptr<Version>& version);
-  std::string send(const Link& link, Version& version, const Remote::Reply& hello);
+  std::string send(Link& link, Version& version, const Remote::Reply& hello);
+  std::string announce(const Link& link, Version& version, const Offer& offer);
+  void warn(std::string text);
   void note_failure(Link& link, const std::string& cause);
 
   const std::string name_;

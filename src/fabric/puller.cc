@@ -65,8 +65,16 @@ std::unique_ptr<Reader> Puller::take_reader(Domain& domain, const Offer& offer) 
 }
 
 void Puller::read(const Opening& opening, Sink sink) {
+  const std::string provider = network_.common({&opening.offer.provider, 1}).front();
+  try {
+    read_over(network_.domain(provider, opening.local_host), opening, sink);
+  } catch (const Error& error) {
+    throw ProviderError(provider, error.what());
+  }
+}
+
+void Puller::read_over(Domain& domain, const Opening& opening, Sink sink) {
   const auto& [offer, manifest, local_host] = opening;
-  Domain& domain = network_.domain(network_.choose({&offer.provider, 1}), local_host);
   room_.acquire();
   const std::shared_ptr<void> turn(nullptr, [this](void* /*nothing*/) { room_.release(); });
   Unpacker unpacker(manifest, sink);

@@ -3,6 +3,7 @@
 #include <mutex>
 #include <semaphore>
 
+#include "fabric/fallback.h"
 #include "fabric/image.h"
 #include "fabric/network.h"
 #include "fabric/reader.h"
@@ -34,12 +35,14 @@ class Puller {
   /// Gets each tensor's bytes in order, some at a time. They are not checked yet.
   using Sink = FunctionRef<void(std::size_t tensor, Index skipped, std::span<const std::byte>)>;
 
-  /// Reads an offer, and checks each tensor's checksum after its last part. Throws TransferError.
+  /// Reads an offer, and checks each tensor's checksum after its last part. Throws ProviderError,
+  /// or Refusal for a provider that this side lacks.
   void read(const Opening& opening, Sink sink);
   /// The same into memory.
   AdapterImage pull(const Opening& opening);
 
  private:
+  void read_over(Domain& domain, const Opening& opening, Sink sink);
   std::unique_ptr<Reader> take_reader(Domain& domain, const Offer& offer);
 
   Network network_;

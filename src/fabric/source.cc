@@ -112,12 +112,30 @@ class Source::Outlet {
   std::thread thread_;
 };
 
-Source::Source(Fabric kind) : network_(kind) { network_.providers(); }
+Source::Source(Fabric kind, Warn warn) : network_(kind), warn_(std::move(warn)) {
+  network_.providers();
+}
 Source::~Source() = default;
 
 Offer Source::offer(const std::shared_ptr<const SharedImage>& image,
                     std::span<const std::string> providers, const std::string& local_host) {
-  const std::string provider = network_.choose(providers);
+  std::vector<std::string> untried = fallback_.order(network_.common(providers));
+  while (true) {
+    const std::string provider = untried.front();
+    untried.erase(untried.begin());
+    try {
+      return offer_over(provider, image, local_host);
+    } catch (const Error& error) {
+      const std::optional<std::string> warning = fallback_.note({provider, error.what()}, untried);
+      if (!warning) throw;
+      if (warn_) warn_(*warning);
+    }
+  }
+}
+
+Offer Source::offer_over(const std::string& provider,
+                         const std::shared_ptr<const SharedImage>& image,
+                         const std::string& local_host) {
   Domain& domain = network_.domain(provider, local_host);
   const std::scoped_lock lock(mutex_);
   outlets_.remove_if([](const Outlet& outlet) { return outlet.is_over(); });

@@ -1,9 +1,11 @@
 #pragma once
 
+#include <functional>
 #include <list>
 #include <memory>
 #include <mutex>
 
+#include "fabric/fallback.h"
 #include "fabric/image.h"
 #include "fabric/network.h"
 #include "fabric/protocol.h"
@@ -14,14 +16,17 @@ namespace graft::fabric {
 /// thread may call it.
 class Source {
  public:
-  /// Throws InputError if this machine has no such provider.
-  explicit Source(Fabric kind);
+  using Warn = std::function<void(const std::string&)>;
+
+  /// Throws InputError if this machine has no such provider. `warn` hears of one that fails.
+  explicit Source(Fabric kind, Warn warn = {});
   ~Source();
 
   const std::vector<std::string>& providers() { return network_.providers(); }
 
   /// Lets a reader that has those providers, and reaches this side at `local_host`, read `image`
-  /// until the offer is closed or its time is up. Throws Refusal if no provider suits both.
+  /// until the offer is closed or its time is up. It takes the first of them that works here.
+  /// Throws Refusal if this side has none of them.
   Offer offer(const std::shared_ptr<const SharedImage>& image,
               std::span<const std::string> providers, const std::string& local_host);
 
@@ -32,7 +37,12 @@ class Source {
  private:
   class Outlet;
 
+  Offer offer_over(const std::string& provider, const std::shared_ptr<const SharedImage>& image,
+                   const std::string& local_host);
+
   Network network_;
+  Warn warn_;
+  Fallback fallback_;
   std::mutex mutex_;
   std::list<Outlet> outlets_;
 };

@@ -18,8 +18,9 @@ std::optional<StoreClient::Opened> StoreClient::open(const std::string& name) co
     // A store that stays full must have the time to say so.
     const auto wait = std::chrono::floor<std::chrono::milliseconds>(
         std::min<Seconds>(0.75 * puller_.timeout(), kMaxRoomWait));
-    const Json request = {
-        {"name", name}, {"providers", puller_.providers()}, {"wait_ms", wait.count()}};
+    const Json request = {{"name", name},
+                          {"providers", fallback_.order(puller_.providers())},
+                          {"wait_ms", wait.count()}};
     reply = store_.call(kOpenRoute, write_message(request), puller_.timeout());
   } catch (const Refusal& refusal) {
     if (refusal.code == "model_not_found") return std::nullopt;

@@ -32,11 +32,18 @@ class StoreClient {
   /// Tells it that no read of this offer is under way. It throws nothing.
   void close(const Offer& offer) const;
 
+  /// After a read that failed, has later offers made over another provider. Gives the warning for
+  /// that, or nothing if there is no other to try.
+  std::optional<std::string> fall_back(const ProviderError& error) const {
+    return fallback_.note(error, puller_.providers());
+  }
+
   Puller& puller() const { return puller_; }
 
  private:
   Remote store_;
   Puller& puller_;
+  mutable Fallback fallback_;
 };
 
 }  // namespace graft::fabric

@@ -7,7 +7,9 @@
 #include <algorithm>
 #include <array>
 #include <csignal>
+#include <cstdlib>
 #include <cstring>
+#include <optional>
 
 #include "base/error.h"
 #include "fabric/transport.h"
@@ -41,6 +43,26 @@ void* open_keeping_signals(const char* name) {
   return handle;
 }
 
+// verbs' registration cache registers all memory as writable by others, which fails for an image's
+// read-only pages. Only the environment turns it off, and libfabric reads that in its first call.
+// FI_MR_CACHE_MAX_COUNT=0 would also keep shm and efa from opening beside a GPU.
+void start_without_registration_cache(const Library& functions) {
+  constexpr const char* kVariable = "FI_MR_CACHE_MONITOR";
+  const char* given = std::getenv(kVariable);
+  const std::optional<std::string> kept = given != nullptr ? std::optional(given) : std::nullopt;
+  fi_info* hints = functions.dupinfo(nullptr);
+  if (hints == nullptr) throw std::bad_alloc();
+  hints->fabric_attr->prov_name = ::strdup("shm");
+  ::setenv(kVariable, "disabled", 1);
+  fi_info* found = nullptr;
+  if (functions.getinfo(kApiVersion, nullptr, nullptr, 0, hints, &found) == 0) {
+    functions.freeinfo(found);
+  }
+  // Programs that this one starts keep their cache.
+  kept ? ::setenv(kVariable, kept->c_str(), 1) : ::unsetenv(kVariable);
+  functions.freeinfo(hints);
+}
+
 Library load() {
   void* handle = open_keeping_signals("libfabric.so.1");
   if (handle == nullptr) {
@@ -57,6 +79,7 @@ Library load() {
   bind(functions.dupinfo, "fi_dupinfo");
   bind(functions.fabric, "fi_fabric");
   bind(functions.strerror, "fi_strerror");
+  start_without_registration_cache(functions);
   return functions;
 }
 
@@ -70,6 +93,8 @@ Owned<fi_info> hints_for(const std::string& provider) {
   hints->domain_attr->threading = FI_THREAD_SAFE;
   hints->domain_attr->mr_mode = FI_MR_LOCAL | FI_MR_VIRT_ADDR | FI_MR_ALLOCATED | FI_MR_PROV_KEY;
   hints->fabric_attr->prov_name = ::strdup(provider.c_str());
+  // From 2.1 on `efa-direct` comes first, whose target must know the reader's address beforehand.
+  if (provider == "efa") hints->fabric_attr->name = ::strdup("efa");
   return hints;
 }
 
