@@ -93,8 +93,9 @@ def prompt_as_json(prompt: Prompt, *, raw: bool) -> str:
 class Model:
     """A checkpoint, opened in place, with or without an adapter.
 
-    `name` is a Hugging Face folder, a GGUF file, or `org/name[:file.gguf]` on the hub. Calls from
-    several threads take turns. `quiet` turns off notices and progress bars, but not warnings.
+    `name` is a Hugging Face folder, a GGUF file, `org/name[:file.gguf]` on the hub, or a result of
+    training. Calls from several threads take turns. `quiet` turns off notices and progress bars,
+    but not warnings.
     """
 
     def __init__(

@@ -24,6 +24,8 @@ class ModelOptions(TypedDict, total=False):
     chat_template: PathLike | None
     chat_template_kwargs: Mapping[str, Any] | None
     allow_dropped: DroppedPart | Sequence[DroppedPart] | None
+    no_saved_prompt: bool
+    allow_other_base: bool
 
 
 class RowOptions(TypedDict, total=False):

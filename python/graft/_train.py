@@ -4,7 +4,7 @@ import json
 from collections.abc import Callable
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Any, Unpack
+from typing import Unpack
 
 from graft import _native
 from graft._data import Data, as_files
@@ -54,14 +54,8 @@ class Run:
     steps: list[Step] = field(repr=False)
 
     def load(self, *, quiet: bool = False, **options: Unpack[ModelOptions]) -> Model:
-        """The result, with the system message, template variables and `quantize` of the run."""
-        record = json.loads((self.output / "run.json").read_text(encoding="utf-8"))
-        saved = record["inputs"] | record["settings"]
-        names = ("system", "chat-template-kwargs", "allow-dropped", "quantize", "recompute")
-        chosen: Any = {name.replace("-", "_"): saved.get(name) for name in names} | dict(options)
-        if saved["method"] == "full":
-            return Model(self.output, quiet=quiet, **chosen)
-        return Model(self.model, self.output, quiet=quiet, **chosen)
+        """The result, as it was trained: on its base, and with its prompt."""
+        return Model(self.output, quiet=quiet, **options)
 
 
 def take_steps(

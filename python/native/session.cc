@@ -1,5 +1,6 @@
 #include "native/session.h"
 
+#include "api/internals.h"
 #include "base/error.h"
 #include "base/json.h"
 #include "cli/export_flags.h"
@@ -36,8 +37,9 @@ void Session::open(Channel& channel, Words words) {
   given.add_options(flags);
   flags.parse();
   options_ = given.options;
-  model_ = Model::open(given.model, relay_);
+  model_ = Model::open(given.model, relay_, given.model_options);
   if (!given.adapter.empty()) options_.adapter = Adapter::open(given.adapter, *model_, relay_);
+  options_.adapter = adapter_in_use(*model_, options_.adapter, relay_);
 }
 
 void Session::close() {
@@ -141,8 +143,6 @@ std::string Session::write(Channel& channel, Words words) {
   cli::Flags flags("export", "", std::move(words), relay_);
   cli::add_export_flags(flags, options);
   flags.parse();
-  // A model is opened with these for its answers, and only a Modelfile can hold them.
-  if (options.format != ExportFormat::Gguf) options.chat = {options.chat.template_file};
   if (options_.runtime.quantize != Quantize::None) {
     relay_.warning(
         "an export starts from the model's files, not from what --quantize made of them");

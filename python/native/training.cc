@@ -16,7 +16,7 @@ void Training::open(Channel& channel, Words words) {
   given.settle(flags);
   if (given.ranks.value_or(1) > 1) flags.refuse_if_given("--ranks", "in Python; use the command");
   output_ = given.options.output;
-  trainer_.emplace(Model::open(model, relay_), given.options, relay_);
+  trainer_.emplace(Model::open(model, relay_, given.model_options), given.options, relay_);
 }
 
 std::string Training::step(Channel& channel) {

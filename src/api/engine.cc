@@ -11,7 +11,6 @@
 #include "infer/generator.h"
 #include "infer/scoring.h"
 #include "text/chat_messages.h"
-#include "train/prompt_flags.h"
 
 namespace graft {
 namespace {
@@ -55,8 +54,10 @@ class Engine::State {
         weights_(Weights::load(checkpoint_, adapter_ ? &*adapter_ : nullptr, *backend_)),
         decoder_(checkpoint_.spec(), weights_, *backend_),
         generator_(checkpoint_.spec(), decoder_, *backend_, cache_budget(checkpoint_, *backend_)),
-        text_(model.path(), checkpoint_.spec(), options.chat,
-              options.adapter ? Internals::of(*options.adapter).folder : Path(), reporter) {
+        text_(Usage::load(model.path(),
+                          options.adapter ? Internals::of(*options.adapter).folder : Path(),
+                          options.chat),
+              checkpoint_.spec(), reporter) {
     if (backend_->transfers() != nullptr) reporter.notice("Running on " + backend_->description());
     const auto in_blocks = [](const auto& entry) {
       return is_quantized(entry.first) && is_self_contained(entry.first);
@@ -65,13 +66,6 @@ class Engine::State {
         std::ranges::none_of(checkpoint_.type_counts(), in_blocks)) {
       reporter.warning("--precision int8 has no effect, since no weight is of a GGUF block type");
     }
-  }
-
-  // Called for each use of the chat template, and warns at the first.
-  void warn_if_unlike_training() {
-    if (std::exchange(compared_with_training_, true)) return;
-    const Path run = options_.adapter ? Internals::of(*options_.adapter).folder : model_.path();
-    warn_of_flags_left_out(run.string(), read_prompt_flags(run), options_.chat, reporter_);
   }
 
   TextFrontEnd& text() { return text_; }
@@ -120,7 +114,6 @@ class Engine::State {
 
   Evaluation evaluate(const EvalOptions& options) {
     const Dataset data = text_.load(options.data, threads(), options.exact_match);
-    if (data.uses_template()) warn_if_unlike_training();
     const RowList rows = all_rows(data);
     Evaluation result = {.rows = data.rows(), .target_tokens = total_size(data, rows).targets};
     // Before the scoring, since it refuses rows that ask nothing.
@@ -211,22 +204,25 @@ class Engine::State {
   Decoder decoder_;
   Generator generator_;
   TextFrontEnd text_;
-  bool compared_with_training_ = false;
 };
 
 Engine::Engine(const Model& model, const EngineOptions& options, Reporter& reporter)
-    : state_(std::make_unique<State>(model, options, reporter)) {}
+    : state_(
+          std::make_unique<State>(model,
+                                  EngineOptions{runtime_for(model, options.runtime), options.chat,
+                                                adapter_in_use(model, options.adapter, reporter)},
+                                  reporter)) {}
 Engine::Engine(Engine&& other) noexcept = default;
 Engine& Engine::operator=(Engine&& other) noexcept = default;
 Engine::~Engine() = default;
 
 Prompt Engine::chat_prompt(std::span<const Message> messages) {
-  state_->warn_if_unlike_training();
   Json conversation = {{"messages", Json::array()}};
   for (const Message& message : messages) {
     conversation["messages"].push_back({{"role", message.role}, {"content", message.content}});
   }
-  return {state_->text().chat().encode_prompt(conversation), false};
+  const ChatFormat& chat = state_->text().chat();
+  return {chat.encode_prompt(conversation), chat.is_raw()};
 }
 
 Prompt Engine::raw_prompt(std::string_view text) {
@@ -237,7 +233,6 @@ Prompt Engine::raw_prompt(std::string_view text) {
 std::vector<Prompt> Engine::read_prompts(const DataOptions& data) {
   std::vector<Prompt> prompts;
   for (Question& question : state_->text().questions(data, state_->threads())) {
-    if (!question.raw) state_->warn_if_unlike_training();
     prompts.push_back({std::move(question.prompt), question.raw});
   }
   return prompts;

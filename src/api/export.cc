@@ -7,7 +7,6 @@
 #include "base/error.h"
 #include "checkpoint/gguf_view.h"
 #include "graft/export.h"
-#include "train/prompt_flags.h"
 
 namespace graft {
 namespace {
@@ -34,11 +33,6 @@ void check_options(const ExportOptions& options) {
     fail_input("--shard-size has no effect without --format hf");
   }
   if (options.shard_bytes == 0U) fail_input("--shard-size must be above 0");
-  if (options.format != ExportFormat::Gguf &&
-      (options.chat.system || !options.chat.template_kwargs.empty())) {
-    fail_input("{} has no effect without --format gguf, since only a Modelfile holds it",
-               options.chat.system ? "--system" : "--chat-template-kwargs");
-  }
 }
 
 bool rounds_a_computed_value(const Checkpoint& model) {
@@ -57,13 +51,6 @@ void warn_of_flags(const ExportJob& job) {
   } else if (options.recompute && (job.model.gguf() || !rounds_a_computed_value(job.model))) {
     job.reporter.warning("--recompute has no effect: no value of this model is computed from f16");
   }
-  const Path& run = job.adapter != nullptr ? job.adapter_path : job.model.path();
-  for (const std::string& flag : chat_flags_left_out(read_prompt_flags(run), options.chat)) {
-    job.reporter.warning(fmt::format(
-        "{} was trained with {}, which the export does not hold; {}", run.string(), flag,
-        is_gguf && flag != "--raw" ? "repeat it here to put it in the Modelfile"
-                                   : "prompt it in the same way"));
-  }
 }
 
 void report(const MergeRounding& rounding, const ExportOptions& options, Reporter& reporter) {
@@ -79,8 +66,10 @@ void report(const MergeRounding& rounding, const ExportOptions& options, Reporte
 
 }  // namespace
 
-std::optional<ExportResult> export_model(const Model& model, const ExportOptions& options,
+std::optional<ExportResult> export_model(const Model& model, const ExportOptions& given,
                                          Reporter& reporter) {
+  ExportOptions options = given;
+  options.adapter = adapter_in_use(model, given.adapter, reporter);
   check_options(options);
   const Checkpoint& checkpoint = Internals::of(model).checkpoint;
   const auto* adapter = options.adapter ? &Internals::of(*options.adapter) : nullptr;

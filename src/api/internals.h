@@ -1,5 +1,8 @@
 #pragma once
 
+#include <optional>
+
+#include "api/base_model.h"
 #include "comm/world.h"
 #include "graft/model.h"
 #include "graft/parallel.h"
@@ -8,10 +11,16 @@
 namespace graft {
 
 struct Model::State {
-  /// As the user gave it.
+  State(const std::string& given, const ModelOptions& options, Reporter& reporter);
+
+  /// As the user gave it, and what it stands for.
+  std::string given_name;
+  ModelPlace place;
+  /// `place`'s.
   std::string name;
   Checkpoint checkpoint;
   Path folder;
+  BaseCheck base_check;
 };
 
 struct Adapter::State {
@@ -30,5 +39,12 @@ struct Internals {
   static const auto& of(const Adapter& adapter) { return *adapter.state_; }
   static World& of(const Job& job) { return job.state_->world; }
 };
+
+/// `given`, or else the adapter that the model was named by. Throws InputError if there are both.
+std::optional<Adapter> adapter_in_use(const Model& model, const std::optional<Adapter>& given,
+                                      Reporter& reporter);
+
+/// A model that is named by an adapter has its weights in the form that the adapter was trained on.
+RuntimeOptions runtime_for(const Model& model, RuntimeOptions runtime);
 
 }  // namespace graft

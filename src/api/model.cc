@@ -1,16 +1,20 @@
 #include "graft/model.h"
 
 #include "api/internals.h"
-#include "formats/hub.h"
 
 namespace graft {
 
-Model Model::open(const std::string& name, Reporter& reporter, const ModelOptions& /*options*/) {
+Model::State::State(const std::string& given, const ModelOptions& options, Reporter& reporter)
+    : given_name(given),
+      place(locate_result(given, ModelFiles::All, reporter)),
+      name(place.name),
+      checkpoint(Checkpoint::open(place.path, reporter)),
+      folder(is_gguf_file(place.path) ? absolute(place.path).parent_path() : place.path),
+      base_check(checkpoint, options.allow_other_base) {}
+
+Model Model::open(const std::string& name, Reporter& reporter, const ModelOptions& options) {
   Model model;
-  const Path path = locate_model(name, ModelFiles::All, reporter);
-  model.state_ = std::make_shared<const State>(
-      State{name, Checkpoint::open(path, reporter),
-            is_gguf_file(path) ? absolute(path).parent_path() : path});
+  model.state_ = std::make_shared<const State>(name, options, reporter);
   return model;
 }
 
@@ -21,7 +25,25 @@ Adapter Adapter::open(const std::filesystem::path& folder, const Model& model, R
   Adapter adapter;
   adapter.state_ = std::make_shared<const State>(
       State{folder, model, read_adapter(folder, Internals::of(model).checkpoint, reporter)});
+  Internals::of(model).base_check.check(folder);
   return adapter;
+}
+
+std::optional<Adapter> adapter_in_use(const Model& model, const std::optional<Adapter>& given,
+                                      Reporter& reporter) {
+  const Path path =
+      Internals::of(model).place.adapter_or(given ? Internals::of(*given).folder : "", "--adapter");
+  return given || path.empty() ? given : Adapter::open(path, model, reporter);
+}
+
+RuntimeOptions runtime_for(const Model& model, RuntimeOptions runtime) {
+  const Path& adapter = Internals::of(model).place.adapter;
+  const std::optional<UsageRecord> record =
+      adapter.empty() ? std::nullopt : UsageRecord::read(adapter);
+  if (!record || !record->base) return runtime;
+  if (runtime.quantize == Quantize::None) runtime.quantize = record->base->quantize;
+  if (runtime.recompute == Recompute::AsForward) runtime.recompute = record->base->recompute;
+  return runtime;
 }
 
 }  // namespace graft

@@ -1,10 +1,10 @@
 #include "graft/plan.h"
 
+#include "api/base_model.h"
 #include "api/runtime.h"
 #include "api/text_front_end.h"
 #include "base/error.h"
 #include "base/machine.h"
-#include "formats/hub.h"
 #include "parallel/layout_choice.h"
 #include "train/layout_planner.h"
 #include "train/options.h"
@@ -37,11 +37,11 @@ LayoutPlanner::Setting settle(const Cluster& cluster, const TrainOptions& option
 TrainingPlan plan_training(const std::string& model, const TrainOptions& options,
                            const Cluster& cluster, Reporter& reporter) {
   check_settings(options);
-  const Checkpoint outline =
-      Checkpoint::outline(locate_model(model, ModelFiles::WithoutWeights, reporter), reporter);
+  const ModelPlace place = locate_result(model, ModelFiles::WithoutWeights, reporter);
+  const Checkpoint outline = Checkpoint::outline(place.path, reporter);
   std::optional<AdapterData> adapter;
-  if (!options.init_adapter.empty()) {
-    adapter = read_adapter(options.init_adapter, outline, reporter);
+  if (const Path start = place.adapter_or(options.init_adapter, "--init-adapter"); !start.empty()) {
+    adapter = read_adapter(start, outline, reporter);
   } else if (options.method == Method::Lora) {
     adapter = outline_adapter(outline, new_adapter_settings(options));
   }

@@ -13,28 +13,52 @@ std::int64_t max_length_of(const DataOptions& data, Index max_positions) {
   return data.max_length.value_or(std::min<std::int64_t>(kDefaultMaxLength, max_positions));
 }
 
-TextFrontEnd::TextFrontEnd(Path model, const ModelSpec& spec, const ChatOptions& options,
-                           Path adapter, Reporter& reporter, std::optional<std::int64_t> unix_time)
-    : model_(std::move(model)),
-      adapter_(std::move(adapter)),
+TextFrontEnd::TextFrontEnd(Usage usage, const ModelSpec& spec, Reporter& reporter,
+                           std::optional<std::int64_t> unix_time)
+    : usage_(std::move(usage)),
       vocabulary_(spec.vocabulary),
       max_positions_(spec.max_positions),
       learned_positions_(spec.learned_positions),
-      chat_settings_{.template_file = options.template_file,
-                     .template_kwargs = options.template_kwargs,
-                     .system = options.system,
-                     .unix_time = unix_time,
-                     .allow_dropped = options.allow_dropped},
+      unix_time_(unix_time),
       reporter_(reporter) {}
 
-bool TextFrontEnd::has_tokenizer() const { return graft::has_tokenizer(model_); }
+bool TextFrontEnd::has_tokenizer() const { return graft::has_tokenizer(usage_.tokenizer); }
 
 const ChatFormat& TextFrontEnd::chat() {
   if (chat_) return *chat_;
-  if (!adapter_.empty() && chat_settings_.template_file.empty()) {
-    chat_settings_.adapter_templates = load_templates(adapter_);
+  chat_ = usage_.chat_format(usage_.load_assets(), reporter_, unix_time_);
+  if (const std::string applied = usage_.describe_saved_prompt(); !applied.empty()) {
+    reporter_.notice(fmt::format("Using the {} that the model was trained with", applied));
   }
-  return chat_.emplace(load_text_assets(model_), chat_settings_, reporter_);
+  return *chat_;
+}
+
+SavedUsage TextFrontEnd::usage_after(const Dataset& rows, const DataOptions& data) {
+  UsageRecord record = usage_.record;
+  record.prompt = usage_.saved_prompt();
+  TemplateSet templates = usage_.templates;
+  // The options for conversations have had no effect on other rows.
+  if (rows.uses_template()) {
+    record = usage_.record_with_options();
+    if (!chat().is_raw()) templates = chat().templates();
+  }
+  if (rows.uses_template() || (is_loaded() && data.raw)) {
+    record.stop_tokens.assign(chat().stop_tokens().begin(), chat().stop_tokens().end());
+  }
+  record.base.reset();
+  record.columns = record.columns.under(data);
+  rows.habits().apply_to(record.prompt);
+  if (!rows.habits().shared.is_empty()) {
+    usage_.record.prompt = record.prompt;
+    usage_.options.saved_prompt = true;
+    Reporter silent;
+    chat_ = usage_.chat_format(chat().assets(), silent, unix_time_);
+  }
+  const bool has_text = is_loaded() || can_save_text_assets(usage_.tokenizer, reporter_);
+  const bool needs_format = has_text && !record.prompt.is_empty();
+  return SavedUsage::of(std::move(record), has_text ? usage_.tokenizer : Path(),
+                        std::move(templates), needs_format ? &chat() : nullptr,
+                        TemplateReader::Transformers);
 }
 
 Dataset TextFrontEnd::load(const DataOptions& data, int threads, bool keep_questions) {
@@ -59,10 +83,10 @@ void TextFrontEnd::warn_if_chat_options(std::string_view what) const {
   const auto warn = [&](std::string_view flag) {
     reporter_.warning(fmt::format("{} has no effect, since {} uses no chat template", flag, what));
   };
-  if (!chat_settings_.template_file.empty()) warn("--chat-template");
-  if (!chat_settings_.template_kwargs.empty()) warn("--chat-template-kwargs");
-  if (chat_settings_.system) warn("--system");
-  if (!chat_settings_.allow_dropped.empty()) warn("--allow-dropped");
+  if (!usage_.options.template_file.empty()) warn("--chat-template");
+  if (!usage_.options.template_kwargs.empty()) warn("--chat-template-kwargs");
+  if (usage_.options.system) warn("--system");
+  if (!usage_.options.allow_dropped.empty()) warn("--allow-dropped");
 }
 
 DataSettings TextFrontEnd::settings(const DataOptions& data, int threads) const {
@@ -73,7 +97,11 @@ DataSettings TextFrontEnd::settings(const DataOptions& data, int threads) const 
     if (learned_positions_) fail_input("{}; lower it", excess);
     reporter_.warning(excess + ", beyond which it was not made to work");
   }
-  return {.options = data, .max_length = max_length, .vocabulary = vocabulary_, .threads = threads};
+  return {.options = data,
+          .max_length = max_length,
+          .vocabulary = vocabulary_,
+          .threads = threads,
+          .saved_columns = usage_.record.columns};
 }
 
 }  // namespace graft

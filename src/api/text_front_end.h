@@ -5,6 +5,7 @@
 #include "data/dataset.h"
 #include "families/model_spec.h"
 #include "graft/options.h"
+#include "usage/saved_usage.h"
 
 namespace graft {
 
@@ -15,9 +16,9 @@ std::int64_t max_length_of(const DataOptions& data, Index max_positions);
 /// `input_ids` need neither.
 class TextFrontEnd {
  public:
-  /// `adapter` may be empty. `unix_time` pins the date that a template may print.
-  TextFrontEnd(Path model, const ModelSpec& spec, const ChatOptions& options, Path adapter,
-               Reporter& reporter, std::optional<std::int64_t> unix_time = {});
+  /// `unix_time` pins the date that a template may print.
+  TextFrontEnd(Usage usage, const ModelSpec& spec, Reporter& reporter,
+               std::optional<std::int64_t> unix_time = {});
 
   bool has_tokenizer() const;
   const ChatFormat& chat();
@@ -27,18 +28,21 @@ class TextFrontEnd {
   Dataset load(const DataOptions& data, int threads, bool keep_questions = false);
   std::vector<Question> questions(const DataOptions& data, int threads);
 
+  /// What goes with a model that was trained on `rows`, which `load` gave for `data`. Rows that
+  /// are loaded later get the system message and the variables that all of those share.
+  SavedUsage usage_after(const Dataset& rows, const DataOptions& data);
+
   /// Warns if chat options were given although `what` uses no template.
   void warn_if_chat_options(std::string_view what) const;
 
  private:
   DataSettings settings(const DataOptions& data, int threads) const;
 
-  Path model_;
-  Path adapter_;
+  Usage usage_;
   Index vocabulary_;
   Index max_positions_;
   bool learned_positions_;
-  ChatSettings chat_settings_;
+  std::optional<std::int64_t> unix_time_;
   Reporter& reporter_;
   std::optional<ChatFormat> chat_;
 };

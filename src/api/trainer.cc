@@ -13,6 +13,7 @@
 #include "base/hash.h"
 #include "base/machine.h"
 #include "base/units.h"
+#include "lora/base_record.h"
 #include "model/adapter_order.h"
 #include "parallel/layout_choice.h"
 #include "report/run_reports.h"
@@ -177,8 +178,23 @@ class Trainer::State {
             {"Ranks", layout_.ranks > 1 ? layout_.description() : "1"}};
   }
 
+  void continue_named_adapter() {
+    const ModelPlace& place = Internals::of(model_).place;
+    if (!place.adapter.empty() && options_.method == Method::Full) {
+      fail_input(
+          "{0} is an adapter; to tune all its weights, merge it first: graft export {0} --format "
+          "hf",
+          place.adapter.string());
+    }
+    options_.init_adapter = place.adapter_or(options_.init_adapter, "--init-adapter");
+    options_.runtime = runtime_for(model_, options_.runtime);
+  }
+
   void claim_folder() {
-    world_.together([this] { check_options(options_); });
+    world_.together([this] {
+      continue_named_adapter();
+      check_options(options_);
+    });
     world_.set_timeout(options_.parallel.rank_timeout);
     require_same_settings(world_, options_);
     const RankGroup& all = world_.group();
@@ -291,7 +307,7 @@ class Trainer::State {
 
   void start(const RunRecord& record) {
     RankModel& model = loop_->model();
-    const ResultDetails details{base(), record.model, templates_, stop_tokens_};
+    const ResultDetails details{base(), record.model, usage_};
     saves_.emplace(world_, *folder_, *tensors_, model.parameters, details);
     if (!options_.publish.urls.empty()) {
       publishing_.emplace(options_, world_, *tensors_, model.parameters, details, reporter_);
@@ -352,6 +368,7 @@ class Trainer::State {
       read_save(open);
     } else if (!options_.init_adapter.empty()) {
       open(options_.init_adapter);
+      Internals::of(model_).base_check.check(options_.init_adapter);
     } else if (options_.method != Method::Full) {
       adapter_ = make_adapter(base(), new_adapter_settings(options_));
     }
@@ -361,19 +378,23 @@ class Trainer::State {
   }
 
   void read_data() {
-    TextFrontEnd text(model_.path(), base().spec(), options_.chat, options_.init_adapter, reporter_,
-                      unix_time_);
+    Usage usage = Usage::load(model_.path(), options_.init_adapter, options_.chat);
+    // A run goes on with the prompts that it began with, whatever it inherited then.
+    if (earlier_) {
+      usage.record = UsageRecord::read(folder_->save_path(steps_done_)).value_or(UsageRecord());
+    }
+    if (options_.data.raw) usage.record.prompt.raw = RawPrompts::None;
+    TextFrontEnd text(std::move(usage), base().spec(), reporter_, unix_time_);
     data_.emplace(text.load(options_.data, threads_));
+    usage_ = text.usage_after(*data_, options_.data);
     if (!options_.eval_data.empty())
       eval_data_.emplace(text.load(eval_options(options_), threads_));
     if (text.is_loaded()) tokenizer_ = text.chat().assets().tokenizer;
-    if (data_->uses_template()) {
-      templates_ = text.chat().templates();
-      stop_tokens_.assign(text.chat().stop_tokens().begin(), text.chat().stop_tokens().end());
-    } else if (can_save_text_assets(model_.path(), reporter_)) {
-      if (!options_.init_adapter.empty()) templates_ = load_templates(options_.init_adapter);
-      if (!templates_ || templates_->empty()) templates_ = load_templates(model_.path());
-    }
+    if (!adapter_ || !world_.leads()) return;
+    BaseRecord& recorded =
+        usage_.record.base.emplace(record_base(base(), Internals::of(model_).name));
+    recorded.quantize = options_.runtime.quantize;
+    recorded.recompute = options_.runtime.recompute;
   }
 
   void announce(const MemoryPlan& plan) {
@@ -431,9 +452,7 @@ class Trainer::State {
   std::optional<Checkpoint> running_;
   std::optional<Dataset> data_;
   std::optional<Dataset> eval_data_;
-  /// Absent if the model has no tokenizer.
-  std::optional<TemplateSet> templates_;
-  std::vector<TokenId> stop_tokens_;
+  SavedUsage usage_;
   /// Absent if the rows needed none.
   std::optional<Tokenizer> tokenizer_;
   std::optional<TrainedTensors> tensors_;

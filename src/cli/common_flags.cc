@@ -23,9 +23,13 @@ void add_in_range(Flags& flags, std::string_view usage, Number& target, Predicat
 }  // namespace
 
 void add_model_argument(Flags& flags, std::string& model) {
-  flags
-      .add("MODEL", model, "A Hugging Face folder, a GGUF file, or org/name[:file.gguf] on the hub")
+  flags.add("MODEL", model, "A folder, a GGUF file, org/name[:file.gguf] on the hub, or a result")
       .required();
+}
+
+void add_other_base_flag(Flags& flags, ModelOptions& options) {
+  flags.add("--allow-other-base", options.allow_other_base,
+            "Accept an adapter that was trained on another model");
 }
 
 Flag& add_data_paths(Flags& flags, std::string_view usage, DataOptions& data,
@@ -74,6 +78,13 @@ void add_chat_flags(Flags& flags, ChatOptions& chat) {
             R"(Template variables, such as {"enable_thinking": false})");
   add_list_flag(flags, "--allow-dropped PART,...", chat.allow_dropped,
                 "What the template may leave out: system, tools, text, reasoning, calls, results");
+  const auto leave_out = [&chat](std::string_view text) {
+    bool off = false;
+    read_value(text, off);
+    chat.saved_prompt = !off;
+  };
+  flags.add_action("--no-saved-prompt", leave_out,
+                   "Leave out the system message, variables and raw mode of a result's training");
 }
 
 void add_threads_flag(Flags& flags, int& threads) {
@@ -131,6 +142,7 @@ void check_sampling_flags(const Flags& flags, const SamplingOptions& sampling, R
 
 void EngineFlags::add_adapter(Flags& flags) {
   flags.add("--adapter DIR", adapter, "A PEFT folder or a GGUF adapter to apply");
+  add_other_base_flag(flags, model_options);
 }
 
 void EngineFlags::add_options(Flags& flags) {
@@ -139,7 +151,7 @@ void EngineFlags::add_options(Flags& flags) {
 }
 
 Engine EngineFlags::open(Reporter& reporter) const {
-  const Model base = Model::open(model, reporter);
+  const Model base = Model::open(model, reporter, model_options);
   EngineOptions chosen = options;
   if (!adapter.empty()) chosen.adapter = Adapter::open(adapter, base, reporter);
   return Engine(base, chosen, reporter);

@@ -9,6 +9,7 @@
 namespace graft::cli {
 
 void add_model_argument(Flags& flags, std::string& model);
+void add_other_base_flag(Flags& flags, ModelOptions& options);
 void add_data_argument(Flags& flags, DataOptions& data);
 /// A positional argument or a flag that names the data.
 Flag& add_data_paths(Flags& flags, std::string_view usage, DataOptions& data,
@@ -27,6 +28,7 @@ void check_sampling_flags(const Flags& flags, const SamplingOptions& sampling, R
 /// What the commands that run a model name.
 struct EngineFlags {
   std::string model;
+  ModelOptions model_options;
   std::filesystem::path adapter;
   EngineOptions options;
 

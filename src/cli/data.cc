@@ -1,6 +1,7 @@
 #include <algorithm>
 #include <cstdlib>
 
+#include "api/base_model.h"
 #include "api/text_front_end.h"
 #include "base/arithmetic.h"
 #include "base/error.h"
@@ -9,7 +10,6 @@
 #include "cli/command.h"
 #include "cli/common_flags.h"
 #include "cli/json_text.h"
-#include "formats/hub.h"
 #include "lora/gguf_adapter.h"
 
 namespace graft::cli {
@@ -116,15 +116,16 @@ void run_data(Flags& flags, Console& console) {
   add_row_flags(flags, data);
   add_max_length_flag(flags, data);
   add_chat_flags(flags, chat);
-  flags.add("--adapter DIR", adapter, "Use the template that was saved with this adapter");
+  flags.add("--adapter DIR", adapter, "Read rows as they would be for this adapter");
   flags.parse();
   if (!adapter.empty() && !is_adapter_folder(adapter) && !is_gguf_adapter(adapter)) {
     fail_input("--adapter: {} is not a folder with an adapter_config.json, nor a GGUF adapter",
                adapter.string());
   }
 
-  const Path folder = locate_model(model, ModelFiles::WithoutWeights, console);
-  TextFrontEnd text(folder, read_model_spec(folder), chat, adapter, console);
+  const ModelPlace place = locate_result(model, ModelFiles::WithoutWeights, console);
+  TextFrontEnd text(Usage::load(place.path, place.adapter_or(adapter, "--adapter"), chat),
+                    read_model_spec(place.path), console);
   const Dataset dataset = text.load(data, threads);
   const auto all = static_cast<std::uint64_t>(dataset.rows());
   const auto rows =

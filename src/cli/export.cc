@@ -37,7 +37,7 @@ void run_export(Flags& flags, Console& console) {
     signals.defer_stops();
     return !signals.stop_requested();
   };
-  const Model model = Model::open(source.model, console);
+  const Model model = Model::open(source.model, console, source.model_options);
   if (!source.adapter.empty()) options.adapter = Adapter::open(source.adapter, model, console);
   const std::optional<ExportResult> result = export_model(model, options, console);
   if (!result) throw Stopped("Stopped; nothing was written.");

@@ -64,12 +64,13 @@ void add_limit_flags(Flags& flags, ServerOptions& options) {
 
 void run_serve(Flags& flags, Console& console) {
   std::string model;
+  ModelOptions model_options;
   ServerOptions options{.api_key = from_environment("GRAFT_API_KEY"),
                         .admin_key = from_environment("GRAFT_ADMIN_KEY")};
   add_model_argument(flags, model);
-  flags.add("--served-model-name NAME", options.model_name,
-            "The base model's name in requests (MODEL)");
+  flags.add("--served-model-name NAME", options.model_name, "The model's name in requests (MODEL)");
   add_adapter_flags(flags, options);
+  add_other_base_flag(flags, model_options);
   add_network_flags(flags, options);
   add_limit_flags(flags, options);
   add_chat_flags(flags, options.chat);
@@ -81,7 +82,7 @@ void run_serve(Flags& flags, Console& console) {
     console.notice("Finishing the requests under way; a second signal stops at once.");
     server.value().stop();
   });
-  Server& running = server.emplace(Model::open(model, console), options, console);
+  Server& running = server.emplace(Model::open(model, console, model_options), options, console);
   signals.defer_stops();
   console.print(fmt::format("Listening on {}\n", running.url()));
   running.run();

@@ -85,15 +85,16 @@ struct Outcome {
   std::string message;
 };
 
-Outcome train(const std::string& name, const TrainOptions& options, const Job& job,
+Outcome train(const std::string& name, const TrainFlags& given, const Job& job,
               SignalWatcher& signals, std::atomic<const char*>& on_stop, Console& console) {
+  const TrainOptions& options = given.options;
   Reporter silent;
   Reporter& reporter = job.rank() == 0 ? console : silent;
   // The others then find a download in the cache.
   std::optional<Model> model;
   for (const bool first : {true, false}) {
     job.together([&] {
-      if (first == (job.rank() == 0)) model = Model::open(name, reporter);
+      if (first == (job.rank() == 0)) model = Model::open(name, reporter, given.model_options);
     });
   }
   Trainer trainer(*model, options, reporter, job);
@@ -169,7 +170,7 @@ void run_train(Flags& flags, Console& console) {
         fail_input("--ranks is {}, but the launcher started {}", *given.ranks, job.size());
       }
     });
-    return train(model, options, job, signals, on_stop, console);
+    return train(model, given, job, signals, on_stop, console);
   });
   if (!outcome) return;
   if (!outcome->finished) throw Stopped(outcome->message);

@@ -182,6 +182,7 @@ void TrainFlags::add_files(Flags& flags, std::string& model) {
 void TrainFlags::add(Flags& flags) {
   flags.add_config();
   add_method_flags(flags, options);
+  add_other_base_flag(flags, model_options);
   add_length_flags(flags, options);
   add_optimizer_flags(flags, options);
   add_expert_flags(flags, options);

@@ -10,6 +10,7 @@ namespace graft::cli {
 /// The flags that `train` and `plan` share.
 struct TrainFlags {
   TrainOptions options;
+  ModelOptions model_options;
   std::optional<int> ranks;
 
   /// MODEL, DATA and the output, which a plan does not need.

@@ -79,7 +79,7 @@ Dataset Dataset::load(const DataSettings& settings, const ChatFormatSource& chat
   data.name_ = data_name(data_paths(settings.options));
   if (settings.keep_questions) data.questions_.emplace();
   data.file_rows_ = stream_training_rows(settings, chat, reporter, [&](const EncodedRow& row) {
-    data.uses_template_ = data.uses_template_ || row.templated;
+    data.habits_.add(row.habits);
     const std::span sequences(row.sequences);
     const std::size_t per_row = row.split ? 1 : sequences.size();
     for (std::size_t first = 0; first < sequences.size(); first += per_row) {

@@ -8,10 +8,11 @@
 #include <string>
 #include <vector>
 
+#include "data/prompt_habits.h"
 #include "data/spill_file.h"
 #include "graft/options.h"
 #include "graft/reporter.h"
-#include "text/chat_format.h"
+#include "usage/usage_record.h"
 
 namespace graft {
 
@@ -24,6 +25,8 @@ struct DataSettings {
   int threads = 1;
   /// Also keep each row's Question.
   bool keep_questions = false;
+  /// Those of the model's training, for rows that have them.
+  Columns saved_columns;
 };
 
 /// Gives the chat format on first need, since `input_ids` rows need no tokenizer.
@@ -69,7 +72,8 @@ class Dataset {
   std::uint64_t fingerprint() const;
 
   /// Whether any row went through the chat template.
-  bool uses_template() const { return uses_template_; }
+  bool uses_template() const { return habits_.conversations > 0; }
+  const PromptHabits& habits() const { return habits_; }
 
  private:
   struct StoredSize {
@@ -88,7 +92,7 @@ class Dataset {
   std::deque<StoredSize> sizes_;
   std::int64_t file_rows_ = 0;
   std::uint64_t fingerprint_ = 0;
-  bool uses_template_ = false;
+  PromptHabits habits_;
 };
 
 /// The prompts of a file, for generation. Rows need no answer.

@@ -1,11 +1,13 @@
 #pragma once
 
 #include <atomic>
+#include <deque>
 #include <optional>
 #include <string>
 #include <vector>
 
 #include "data/row_reader.h"
+#include "usage/usage_record.h"
 
 namespace graft {
 
@@ -18,6 +20,9 @@ class MixedRowReader {
   /// Until this is called, every row must have the named columns.
   void allow_other_forms();
 
+  /// Rows that have `saved` columns are read by them, as far as the options name no others.
+  void prefer(const Columns& saved);
+
   /// As RowReader's, and as safe to call from many threads.
   PlainRow read(Json row);
   bool knows_columns(const std::vector<std::string>& names) const;
@@ -26,11 +31,16 @@ class MixedRowReader {
   void check_columns_were_found(const std::string& data) const;
 
  private:
-  const DataOptions& options_;
+  const RowReader* saved_reader(const std::vector<std::string>& names) const;
+
+  DataOptions options_;
   RowUse use_;
-  RowReader named_;
+  std::optional<RowReader> named_;
   DataOptions without_names_;
   std::optional<RowReader> unnamed_;
+  /// The saved columns, and then their prompt alone.
+  std::deque<DataOptions> saved_options_;
+  std::deque<RowReader> saved_;
   std::atomic<bool> found_ = false;
 };
 

@@ -98,6 +98,8 @@ EncodedRow encode_raw_pair(const PlainRow& row, std::int64_t max_length, const C
   EncodedRow result{.question =
                         Question{chat.encode_raw_prompt(row.segments.front().text),
                                  std::string(final_answer(chat.without_end(completion))), true}};
+  (chat.looks_templated(row.segments.front().text) ? result.habits.templated_pairs
+                                                   : result.habits.raw_pairs) = 1;
   std::vector<TokenId> answer = chat.assets().tokenizer.encode(through_end(completion, chat));
   if (answer.empty()) result.caveats.push_back(kEmptyAnswerCaveat);
   end_with_eos(answer, chat);
@@ -117,7 +119,7 @@ EncodedRow encode_conversation(PlainRow& row, std::optional<std::int64_t> max_le
                                const ChatFormat& chat) {
   FieldAudit audit;
   for (const ChatMessage& message : row.conversation.messages) {
-    if (row.could_be_raw && message.speaker == Speaker::User &&
+    if (row.could_be_raw && !chat.is_raw() && message.speaker == Speaker::User &&
         chat.looks_templated(message.content.text)) {
       fail_input(
           "the prompt has been through a chat template already; add --raw to use it as it is");
@@ -128,6 +130,7 @@ EncodedRow encode_conversation(PlainRow& row, std::optional<std::int64_t> max_le
       }
     }
   }
+  PromptHabits habits = PromptHabits::of(row.conversation);
   EncodedConversation encoded = max_length
                                     ? chat.encode_turns(std::move(row.conversation), *max_length)
                                     : chat.encode_question(std::move(row.conversation));
@@ -136,8 +139,19 @@ EncodedRow encode_conversation(PlainRow& row, std::optional<std::int64_t> max_le
           .question = Question{std::move(encoded.prompt), std::move(encoded.answer)},
           .caveats = std::move(encoded.caveats),
           .unused_fields = std::move(audit.unused),
+          .habits = std::move(habits),
           .templated = true,
           .declined_system = encoded.declined_system};
+}
+
+// A model that was trained with --raw reads such rows in the same way without the flag.
+void apply_saved_raw_mode(PlainRow& row, const ChatFormat* chat) {
+  if (row.form != Form::Conversation || !chat->takes_raw(row.conversation, row.could_be_raw))
+    return;
+  row.form = Form::RawPair;
+  for (ChatMessage& message : row.conversation.messages) {
+    row.segments.push_back({std::move(message.content.text), message.trained});
+  }
 }
 
 }  // namespace
@@ -146,6 +160,7 @@ EncodedRow encode_for_training(PlainRow& row, const DataSettings& settings,
                                const ChatFormat* chat) {
   EncodedRow result;
   if (!row.trained) return result;
+  if (row.conversation.messages.size() == 2) apply_saved_raw_mode(row, chat);
   if (row.form == Form::Tokens) {
     result = encode_tokens(std::move(row.sequences), settings);
   } else if (row.form == Form::Segments) {
@@ -168,6 +183,7 @@ EncodedRow encode_for_training(PlainRow& row, const DataSettings& settings,
 EncodedRow encode_for_generation(PlainRow& row, const DataSettings& settings,
                                  const ChatFormat* chat) {
   EncodedRow result{.question = Question{.raw = true}};
+  apply_saved_raw_mode(row, chat);
   if (row.form == Form::Tokens) {
     if (row.sequences.size() > 1) fail_input("it holds several sequences, and a prompt is one");
     if (!row.sequences.empty()) result.question->prompt = std::move(row.sequences[0].tokens);

@@ -26,6 +26,7 @@ struct EncodedRow {
   std::vector<std::string_view> caveats;
   /// Messages' fields that neither Graft nor the template reads.
   std::vector<std::string> unused_fields;
+  PromptHabits habits;
   bool templated = false;
   bool declined_system = false;
 };

@@ -76,6 +76,7 @@ std::int64_t stream_rows(const DataSettings& settings, RowUse use,
                          const ChatFormatSource& chat_source, Reporter& reporter, RowSink keep) {
   if (settings.max_length < 2) fail_input("--max-length must be at least 2");
   MixedRowReader row_reader(settings.options, use);
+  row_reader.prefer(settings.saved_columns);
   const bool training = use == RowUse::Training;
   const auto is_usable = [&](const std::vector<std::string>& names) {
     return row_reader.knows_columns(names);

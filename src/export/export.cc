@@ -14,8 +14,10 @@
 #include "export/rounding_meter.h"
 #include "export/type_mix.h"
 #include "export/unbiased_rounding.h"
+#include "families/gguf/family.h"
 #include "formats/write_gguf.h"
 #include "formats/write_safetensors.h"
+#include "lora/base_record.h"
 #include "lora/gguf_adapter.h"
 #include "lora/peft_config.h"
 #include "text/gguf_vocabulary.h"
@@ -53,6 +55,16 @@ void add_end_token(TokenId token, GgufMetadata& metadata, Reporter& reporter) {
       "GGUF has no room for a fourth end token, so llama.cpp may not stop at token {}", token));
 }
 
+SavedUsage without_base(SavedUsage saved) {
+  saved.record.base.reset();
+  return saved;
+}
+
+void set_record(const UsageRecord& record, GgufMetadata& metadata) {
+  metadata.erase(kUsageKey);
+  if (!record.is_empty()) metadata[kUsageKey] = GgufValue::text(record.text());
+}
+
 class Exporter {
  public:
   explicit Exporter(const ExportJob& job)
@@ -60,7 +72,7 @@ class Exporter {
         model_(job.model),
         options_(job.options),
         inputs_{model_.path(), job.adapter_path, options_.chat.template_file},
-        templates_(chosen_templates(options_.chat, job.adapter_path)) {}
+        usage_(Usage::load(model_.path(), job.adapter_path, options_.chat)) {}
 
   ExportResult to_gguf() {
     check_output_file(options_.output, inputs_, options_.overwrite);
@@ -77,14 +89,17 @@ class Exporter {
     Path modelfile;
     std::string modelfile_text;
     if (const std::optional<ExportedText> text = load_text()) {
-      if (!templates_.empty()) set_gguf_templates(templates_, metadata);
-      if ((job_.adapter != nullptr || !templates_.empty()) && text->end_of_turn()) {
+      const SavedUsage saved = without_base(text->saved(TemplateReader::LlamaCpp));
+      if (saved.tokenizer != model_.path()) replace_vocabulary(saved.tokenizer, metadata);
+      if (text->changes_templates()) set_gguf_templates(saved.templates, metadata);
+      set_record(saved.record, metadata);
+      if ((job_.adapter != nullptr || text->changes_templates()) && text->end_of_turn()) {
         add_end_token(*text->end_of_turn(), metadata, job_.reporter);
       }
       const ModelfileSettings wanted{options_.output, model_.spec().max_positions,
                                      integer(metadata, "tokenizer.ggml.bos_token_id"),
                                      integer(metadata, "tokenizer.ggml.add_bos_token"),
-                                     options_.chat.system};
+                                     text->system()};
       modelfile_text = make_modelfile(*text, wanted, job_.reporter);
       modelfile = modelfile_path(options_.output);
       check_output_file(modelfile, inputs_, options_.overwrite || holds(modelfile, modelfile_text));
@@ -104,7 +119,7 @@ class Exporter {
 
     ask();
     StagedFolder folder(options_.output);
-    if (text) save_text_assets(model_.path(), text->templates(), folder.path());
+    if (text) without_base(text->saved(TemplateReader::Transformers)).write(folder.path());
     write_checkpoint_configs(model_, merged.tied, type.value_or(model_.float_type()),
                              text ? text->stop_tokens() : std::span<const TokenId>(),
                              folder.path());
@@ -123,8 +138,15 @@ class Exporter {
     check_output_file(options_.output, inputs_, options_.overwrite);
     auto [metadata, tensors, storage] = gguf_adapter_contents(
         *job_.adapter, model_, plain_type(options_.type).value_or(DType::F32));
-    if (!templates_.empty()) set_gguf_templates(templates_, metadata);
-    if (!templates_.empty() && templates_ != load_templates(model_.path())) {
+    const std::optional<ExportedText> text =
+        has_tokenizer(usage_.tokenizer) ? load_text() : std::nullopt;
+    SavedUsage saved = text ? text->saved(TemplateReader::LlamaCpp) : SavedUsage{usage_.record};
+    saved.record.base = base_record();
+    set_record(saved.record, metadata);
+    if (text && (usage_.has_adapter_templates || text->changes_templates())) {
+      set_gguf_templates(saved.templates, metadata);
+    }
+    if (text && text->changes_templates()) {
       job_.reporter.warning(
           "the adapter's chat template is not the model's, and llama.cpp takes only the model's; "
           "give it the adapter's with --chat-template-file");
@@ -142,7 +164,9 @@ class Exporter {
     const std::optional<ExportedText> text = load_text();
     ask();
     StagedFolder folder(options_.output);
-    if (text) save_text_assets(model_.path(), text->templates(), folder.path());
+    SavedUsage saved = text ? text->saved(TemplateReader::Transformers) : SavedUsage{usage_.record};
+    saved.record.base = base_record();
+    saved.write(folder.path());
     write_adapter(*job_.adapter, model_, job_.model_name, folder.path());
     const auto bytes = static_cast<Index>(file_size(folder.path() / kAdapterWeightsFile));
     folder.commit();
@@ -153,6 +177,23 @@ class Exporter {
   static bool holds(const Path& file, const std::string& text) {
     std::error_code error;
     return file_size(file, error) == text.size() && read_file(file, text.size()) == text;
+  }
+
+  /// An exported adapter is for the model that it was exported with.
+  BaseRecord base_record() const {
+    BaseRecord base = record_base(model_, job_.model_name);
+    if (const std::optional<BaseRecord>& trained_on = usage_.record.base) {
+      base.quantize = trained_on->quantize;
+      base.recompute = trained_on->recompute;
+    }
+    return base;
+  }
+
+  void replace_vocabulary(const Path& tokenizer, GgufMetadata& metadata) const {
+    std::erase_if(metadata,
+                  [](const auto& entry) { return entry.first.starts_with("tokenizer.ggml."); });
+    add_gguf_vocabulary(tokenizer, find_gguf_family(model_.architecture()).vocabulary,
+                        model_.spec().vocabulary, metadata, job_.reporter);
   }
 
   void ask() const {
@@ -168,9 +209,7 @@ class Exporter {
   }
 
   std::optional<ExportedText> load_text() const {
-    if (has_tokenizer(model_.path())) {
-      return ExportedText(model_.path(), templates_, options_.chat, job_.reporter);
-    }
+    if (has_tokenizer(usage_.tokenizer)) return ExportedText(usage_, job_.reporter);
     const ChatOptions& chat = options_.chat;
     if (!chat.template_file.empty() || chat.system || !chat.template_kwargs.empty()) {
       fail_input("{} has no tokenizer, so the flags for conversations have no effect",
@@ -223,8 +262,7 @@ class Exporter {
   const Checkpoint& model_;
   const ExportOptions& options_;
   const std::vector<Path> inputs_;
-  /// Empty if the model's own stay.
-  const TemplateSet templates_;
+  const Usage usage_;
   RoundingMeter meter_;
 };
 

@@ -7,20 +7,26 @@
 
 namespace graft {
 
-TemplateSet chosen_templates(const ChatOptions& options, const Path& adapter) {
-  if (options.template_file.empty())
-    return adapter.empty() ? TemplateSet() : load_templates(adapter);
-  const std::string source = read_given_template(options.template_file);
-  // Parsing it here gives its faults the file's name.
-  const ChatTemplate parsed(source, options.template_file.string());
-  return {{"default", source}};
-}
-
-ExportedText::ExportedText(const Path& model, const TemplateSet& chosen, const ChatOptions& options,
-                           Reporter& reporter)
-    : assets_(load_text_assets(model)) {
-  const bool is_own = chosen.empty() || chosen == assets_.templates;
-  if (!is_own) assets_.templates = chosen;
+ExportedText::ExportedText(const Usage& usage, Reporter& reporter)
+    : assets_(usage.load_assets()),
+      record_(usage.record_with_options()),
+      tokenizer_(usage.tokenizer),
+      chat_templates_(usage.templates) {
+  const ChatOptions& options = usage.options;
+  // The model's own files say more than an adapter's copy of them.
+  if (tokenizer_ != usage.model && has_tokenizer(usage.model) &&
+      same_vocabulary(assets_, load_text_assets(usage.model))) {
+    tokenizer_ = usage.model;
+  }
+  if (!options.template_file.empty()) {
+    chat_templates_ = {{"default", read_given_template(options.template_file)}};
+  }
+  assets_.templates = chat_templates_;
+  if (record_.prompt.raw == RawPrompts::All) {
+    assets_.templates = {{"default", raw_template(assets_)}};
+  }
+  const bool is_own = templates() == load_templates(usage.model) && record_.prompt.is_empty();
+  changes_templates_ = !is_own;
   const bool has_options = options.system || !options.template_kwargs.empty();
   const auto source = templates().find("default");
   if (source == templates().end()) {
@@ -33,13 +39,11 @@ ExportedText::ExportedText(const Path& model, const TemplateSet& chosen, const C
   }
   try {
     // It also checks the options, as every other command does.
-    const ChatFormat format(
-        assets_, {.template_kwargs = options.template_kwargs, .system = options.system}, reporter);
+    const ChatFormat& format = format_.emplace(usage.chat_format(assets_, reporter));
     Json variables = assets_.named_tokens;
     variables.update(Json{{"tools", nullptr}, {"documents", nullptr}});
-    if (!options.template_kwargs.empty()) {
-      const Json given = parse_json(options.template_kwargs, "--chat-template-kwargs");
-      if (given.is_object()) variables.update(given);
+    if (const std::string& given = record_.prompt.variables; !given.empty()) {
+      variables.update(parse_json(given, "--chat-template-kwargs"));
     }
     variables_ = dump_json(variables);
     dialect_.emplace(source->second, "the chat template", assets_, variables);
@@ -48,6 +52,11 @@ ExportedText::ExportedText(const Path& model, const TemplateSet& chosen, const C
     if (!is_own || has_options) throw;
     reporter.warning(fmt::format("the chat template is exported unchecked: {}", error.what()));
   }
+}
+
+SavedUsage ExportedText::saved(TemplateReader reader) const {
+  return SavedUsage::of(record_, tokenizer_, chat_templates_, format_ ? &*format_ : nullptr,
+                        reader);
 }
 
 std::optional<TokenId> ExportedText::end_of_turn() const {

@@ -11,21 +11,24 @@
 #include "graft/options.h"
 #include "graft/reporter.h"
 #include "text/chat_dialect.h"
+#include "usage/saved_usage.h"
 
 namespace graft {
-
-/// The templates of `options`' file, or else those saved with `adapter`, whose path may be empty.
-TemplateSet chosen_templates(const ChatOptions& options, const Path& adapter);
 
 /// The template and end tokens that an exported model carries.
 class ExportedText {
  public:
-  /// `chosen` replace the model's templates, if there are any. Those must be valid; for the model's
-  /// own, a fault is a warning.
-  ExportedText(const Path& model, const TemplateSet& chosen, const ChatOptions& options,
-               Reporter& reporter);
+  /// Templates that replace the model's must be valid; for the model's own, a fault is a warning.
+  ExportedText(const Usage& usage, Reporter& reporter);
+
+  /// The record, the tokenizer, and the templates with the record's defaults.
+  SavedUsage saved(TemplateReader reader) const;
+  /// Whether the templates or their defaults are other than the model's own.
+  bool changes_templates() const { return changes_templates_; }
+  const std::optional<std::string>& system() const { return record_.prompt.system; }
 
   const Tokenizer& tokenizer() const { return assets_.tokenizer; }
+  /// Without defaults.
   const TemplateSet& templates() const { return assets_.templates; }
   /// The model's end tokens, and the one that ends a turn.
   std::span<const TokenId> stop_tokens() const { return assets_.end_tokens; }
@@ -38,6 +41,11 @@ class ExportedText {
 
  private:
   TextAssets assets_;
+  UsageRecord record_;
+  Path tokenizer_;
+  TemplateSet chat_templates_;
+  bool changes_templates_ = false;
+  std::optional<ChatFormat> format_;
   /// As JSON, what every rendering gets.
   std::string variables_;
   std::optional<ChatDialect> dialect_;

@@ -56,9 +56,9 @@ ManifestTensor read_tensor(const Json& json) {
 
 Manifest Manifest::parse_unverified(const Json& json) {
   const Message fields(json, "the manifest");
-  Manifest manifest{.texts = {fields.text("config"), fields.texts_by_name("templates"),
-                              fields.text("prompt_flags")},
-                    .bytes = fields.count("bytes", kMaxImageBytes)};
+  Manifest manifest{
+      .texts = {fields.text("config"), fields.texts_by_name("templates"), fields.text("usage")},
+      .bytes = fields.count("bytes", kMaxImageBytes)};
   const Json& tensors = fields.list("tensors", kMaxTensors);
   manifest.tensors.reserve(tensors.size());
   Index end = 0;
@@ -104,7 +104,7 @@ Json Manifest::to_json() const {
                {"bytes", bytes},
                {"config", texts.config},
                {"templates", texts.templates},
-               {"prompt_flags", texts.prompt_flags}};
+               {"usage", texts.usage}};
   json["tensors"] = std::move(list);
   return json;
 }
@@ -112,7 +112,7 @@ Json Manifest::to_json() const {
 Digest Manifest::content_hash() const {
   Sha256 hasher;
   hasher.add_text(texts.config);
-  hasher.add_text(texts.prompt_flags);
+  hasher.add_text(texts.usage);
   hasher.add_value<std::uint64_t>(texts.templates.size());
   for (const auto& [name, source] : texts.templates) {
     hasher.add_text(name);

@@ -35,8 +35,8 @@ struct AdapterTexts {
   /// adapter_config.json.
   std::string config;
   TemplateSet templates;
-  /// A JSON object of the flags that shaped its training prompts, or empty.
-  std::string prompt_flags;
+  /// Its graft.json, or empty.
+  std::string usage;
 };
 
 /// All that there is to know of an adapter but its values, apart from any model. docs/fabric.md has

@@ -34,10 +34,16 @@ std::vector<std::string> list_model_folder(const Path& folder) {
 }
 
 std::vector<std::string> select_settings_files(std::span<const std::string> names) {
-  constexpr std::array kAlways = {
-      "config.json",           "generation_config.json",  "tokenizer.json",
-      "tokenizer_config.json", "special_tokens_map.json", "added_tokens.json",
-      "chat_template.jinja",   "chat_template.json",      "tokenizer.model"};
+  constexpr std::array kAlways = {"config.json",
+                                  "generation_config.json",
+                                  "tokenizer.json",
+                                  "tokenizer_config.json",
+                                  "special_tokens_map.json",
+                                  "added_tokens.json",
+                                  "chat_template.jinja",
+                                  "chat_template.json",
+                                  "tokenizer.model",
+                                  "graft.json"};
   constexpr std::array kInPlaceOfTokenizerJson = {"vocab.json", "merges.txt"};
   const auto has = [](const auto& list, std::string_view name) {
     return std::ranges::find(list, name) != list.end();

@@ -36,6 +36,17 @@ std::vector<AdapterData> read_pinned(const ServerOptions& options, const Adapter
   return adapters;
 }
 
+// An adapter that is named as the model takes the model's name, and its base keeps its own.
+ServerOptions with_named_adapter(const Model& model, ServerOptions options) {
+  const auto& opened = Internals::of(model);
+  if (opened.place.adapter.empty()) return options;
+  const std::string name = std::exchange(options.model_name, "");
+  options.adapters.insert(options.adapters.begin(),
+                          {name.empty() ? opened.given_name : name, opened.place.adapter});
+  options.runtime = runtime_for(model, options.runtime);
+  return options;
+}
+
 }  // namespace
 
 class Server::State {
@@ -50,7 +61,8 @@ class Server::State {
         checkpoint_(prepare_model(Internals::of(model).checkpoint, options.runtime, reporter)),
         backend_(make_inference_backend(options.runtime, checkpoint_, reporter)),
         weights_(Weights::load(checkpoint_, nullptr, *backend_)),
-        loader_(Internals::of(model).checkpoint, checkpoint_, *backend_, options.chat, reporter),
+        loader_(Internals::of(model).checkpoint, checkpoint_, Internals::of(model).base_check,
+                *backend_, options.chat, reporter),
         pinned_(read_pinned(options, loader_)),
         capacity_(plan_capacity(with_room_for_token_rows(options, checkpoint_, *loader_.base()),
                                 checkpoint_, weights_, *backend_, pinned_, reporter)),
@@ -108,7 +120,7 @@ class Server::State {
 };
 
 Server::Server(const Model& model, const ServerOptions& options, Reporter& reporter)
-    : state_(std::make_unique<State>(model, options, reporter)) {}
+    : state_(std::make_unique<State>(model, with_named_adapter(model, options), reporter)) {}
 Server::Server(Server&& other) noexcept = default;
 Server& Server::operator=(Server&& other) noexcept = default;
 Server::~Server() = default;

@@ -40,6 +40,16 @@ constexpr std::string_view kPlainTemplate = R"({%- if tools -%}
 {%- endif -%}
 )";
 
+constexpr std::string_view kRawTemplate = R"({%- for message in messages -%}
+  {{- message['content'] -}}
+  {%- if message['role'] == 'assistant' -%}
+    {{- eos_token -}}
+  {%- elif message['role'] != 'user' -%}
+    {{- '\n\n' -}}
+  {%- endif -%}
+{%- endfor -%}
+)";
+
 // What the tokenizer's post-processor puts before a text.
 std::vector<TokenId> begin_tokens_of(const Tokenizer& tokenizer) {
   const std::vector<TokenId> bare = tokenizer.encode("a");
@@ -109,6 +119,8 @@ struct ChatFormat::Parts {
   std::vector<TokenId> begin_tokens;
   std::vector<TokenId> stop_tokens;
   PartKinds may_drop;
+  /// For conversations that have none.
+  std::optional<ChatMessage> system;
   TemplateSet templates;
   Json variables = Json::object();
   std::map<std::string, ChatDialect> dialects;
@@ -118,6 +130,10 @@ std::string ChatFormat::Parts::choose_templates(Reporter& reporter) {
   if (!settings.template_file.empty()) {
     templates["default"] = read_given_template(settings.template_file);
     return settings.template_file.string();
+  }
+  if (settings.saved.raw == RawPrompts::All) {
+    templates["default"] = raw_template(assets);
+    return "the template of a model that was trained with --raw";
   }
   templates = settings.adapter_templates;
   if (!templates.empty()) return "the adapter's chat template";
@@ -136,6 +152,10 @@ void ChatFormat::Parts::set_common_variables(Reporter& reporter) {
   variables["messages"] = Json::array();
   variables["add_generation_prompt"] = false;
   variables["documents"] = nullptr;
+  if (const std::string& saved = settings.saved.variables; !saved.empty()) {
+    const char* source = "the saved template variables";
+    set_variables(variables, parse_json(saved, source), source);
+  }
   if (settings.template_kwargs.empty()) return;
   const Json given = parse_json(settings.template_kwargs, "--chat-template-kwargs");
   set_variables(variables, given, "--chat-template-kwargs");
@@ -190,10 +210,9 @@ std::string_view ChatFormat::Parts::without_end(std::string_view text) const {
 WalkSetting ChatFormat::Parts::prepare(Conversation& conversation,
                                        EncodedConversation& result) const {
   std::vector<ChatMessage>& messages = conversation.messages;
-  result.declined_system = settings.system && std::ranges::any_of(messages, is_system);
-  if (settings.system && !result.declined_system) {
-    messages.insert(messages.begin(), said_by(Speaker::System, *settings.system));
-  }
+  const bool has_system = std::ranges::any_of(messages, is_system);
+  result.declined_system = settings.system && has_system;
+  if (system && !has_system) messages.insert(messages.begin(), *system);
   for (ChatMessage& message : messages) {
     // The template ends the turn itself.
     std::string& text = message.content.text;
@@ -215,6 +234,8 @@ ChatFormat::ChatFormat(TextAssets assets, const ChatSettings& settings, Reporter
   parts->begin_tokens = begin_tokens_of(parts->assets.tokenizer);
   parts->stop_tokens = parts->assets.end_tokens;
   parts->may_drop = read_part_kinds(settings.allow_dropped);
+  parts->system = settings.system ? said_by(Speaker::System, *settings.system)
+                                  : settings.saved.system_message();
   const std::string name = parts->choose_templates(reporter);
   parts->set_common_variables(reporter);
   parts->add_dialect("default", name);
@@ -248,6 +269,9 @@ const AnswerHabits& ChatFormat::habits(bool has_tools) const {
 
 std::vector<TokenId> ChatFormat::encode_prompt(const Json& request) const {
   Conversation conversation = read_request_conversation(request);
+  if (takes_raw(conversation, false) && conversation.messages.size() == 1) {
+    return encode_raw_prompt(conversation.messages.front().content.text);
+  }
   EncodedConversation unheard;
   WalkSetting setting = parts_->prepare(conversation, unheard);
   // Whether tools can be used is a matter of the request's `tool_choice`.
@@ -283,6 +307,27 @@ EncodedConversation ChatFormat::encode_question(Conversation conversation) const
   return result;
 }
 
+bool ChatFormat::takes_raw(const Conversation& conversation, bool is_pair) const {
+  const RawPrompts raw = parts_->settings.saved.raw;
+  const std::vector<ChatMessage>& said = conversation.messages;
+  if (raw == RawPrompts::None || said.empty() || said.size() > 2 || !conversation.tools.is_null() ||
+      said.front().speaker != Speaker::User) {
+    return false;
+  }
+  const ChatMessage& last = said.back();
+  const bool is_plain = last.speaker == Speaker::Assistant && last.trained && last.calls.empty() &&
+                        last.reasoning.text.empty() && last.content.untrained.empty();
+  if (said.size() == 2 && !is_plain) return false;
+  if (raw == RawPrompts::All) return !parts_->system;
+  return is_pair && (raw == RawPrompts::Pairs || looks_templated(said.front().content.text));
+}
+
+bool ChatFormat::is_raw() const { return parts_->settings.saved.raw == RawPrompts::All; }
+
+Json ChatFormat::written(const ChatMessage& message) const {
+  return parts_->dialect_for(false).style().write(message);
+}
+
 // Either it ends as this template's prompts do, or special tokens frame it as any template's would.
 bool ChatFormat::looks_templated(std::string_view prompt) const {
   constexpr std::size_t kShortestEnding = 6;
@@ -305,6 +350,15 @@ std::string_view ChatFormat::without_end(std::string_view text) const {
 bool ChatFormat::reads(std::string_view field) const {
   return std::ranges::any_of(parts_->templates,
                              [&](const auto& named) { return contains(named.second, field); });
+}
+
+std::optional<ChatMessage> SavedPrompt::system_message() const {
+  if (!system) return std::nullopt;
+  return said_by(as_developer ? Speaker::Developer : Speaker::System, *system);
+}
+
+std::string raw_template(const TextAssets& assets) {
+  return assets.tokenizer.decode(begin_tokens_of(assets.tokenizer), false).append(kRawTemplate);
 }
 
 std::string_view final_answer(std::string_view text) { return split_reasoning(text).answer; }

@@ -17,10 +17,24 @@
 
 namespace graft {
 
+struct ChatMessage;
 struct Conversation;
 
-/// Which prompts get no chat template. `Templated` are those that have been through one already.
-enum class RawPrompts { None, Templated, All };
+/// Which prompts get no chat template: those that have been through one already, those of rows
+/// that are a prompt and a completion, or all, conversations included.
+enum class RawPrompts { None, Templated, Pairs, All };
+
+/// How a model was prompted in training.
+struct SavedPrompt {
+  std::optional<std::string> system;
+  bool as_developer = false;
+  /// A JSON object of template variables, or empty.
+  std::string variables;
+  RawPrompts raw = RawPrompts::None;
+
+  bool is_empty() const { return !system && variables.empty() && raw == RawPrompts::None; }
+  std::optional<ChatMessage> system_message() const;
+};
 
 struct ChatSettings {
   /// Wins over the adapter's template, which wins over the model's.
@@ -34,6 +48,8 @@ struct ChatSettings {
   std::optional<std::int64_t> unix_time;
   /// The kinds of part that the template may leave out, as --allow-dropped names them.
   std::vector<std::string> allow_dropped;
+  /// It applies where the fields above, and the conversation itself, are silent.
+  SavedPrompt saved;
 };
 
 /// Tokens with their labels, unshifted: a trained token's label is itself, another's kNoLabel.
@@ -66,7 +82,7 @@ class ChatFormat {
 
   const TextAssets& assets() const;
 
-  /// The templates in use, to be saved with what is trained.
+  /// The templates in use.
   const TemplateSet& templates() const;
 
   /// The model's end tokens, and the one with which the template ends an assistant's turn.
@@ -92,6 +108,14 @@ class ChatFormat {
   /// Only a prompt, which leaves out a last message that is the assistant's.
   EncodedConversation encode_question(Conversation conversation) const;
 
+  /// Whether `conversation` is one prompt, perhaps with its answer, that gets no template.
+  /// `is_pair` says that a row gave them as two fields.
+  bool takes_raw(const Conversation& conversation, bool is_pair) const;
+  bool is_raw() const;
+
+  /// A message as the default template gets it.
+  Json written(const ChatMessage& message) const;
+
   /// Whether `prompt` has been through a chat template already.
   bool looks_templated(std::string_view prompt) const;
 
@@ -105,6 +129,9 @@ class ChatFormat {
   struct Parts;
   std::shared_ptr<const Parts> parts_;
 };
+
+/// The template of RawPrompts::All: the messages' texts, and an end token after each answer.
+std::string raw_template(const TextAssets& assets);
 
 /// An answer as it is compared: without reasoning or outer white space.
 std::string_view final_answer(std::string_view text);

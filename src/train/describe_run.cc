@@ -5,7 +5,7 @@
 #include "data/sources.h"
 #include "text/utf8.h"
 #include "train/options.h"
-#include "train/prompt_flags.h"
+#include "train/run_inputs.h"
 
 namespace graft {
 namespace {

@@ -4,7 +4,6 @@
 
 #include "model/adapter_order.h"
 #include "train/options.h"
-#include "train/prompt_flags.h"
 #include "train/tensor_pieces.h"
 
 namespace graft {
@@ -83,8 +82,7 @@ fabric::AdapterImage Publishing::pack(const Buffer& snapshot) const {
   const AdapterData adapter = adapter_in_model_order(tensors_.as_adapter(source), details_.base);
   PeftContents contents = peft_contents(adapter, details_.base, details_.base_name);
   return fabric::AdapterImage::pack(
-      {std::move(contents.config), details_.templates.value_or(TemplateSet()),
-       prompt_flags(options_)},
+      {std::move(contents.config), details_.usage.templates, details_.usage.record.text()},
       contents.tensors, "the adapter", [this](Index bytes) { return images_.take(bytes); });
 }
 

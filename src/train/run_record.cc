@@ -3,7 +3,7 @@
 #include "base/error.h"
 #include "base/json.h"
 #include "train/options.h"
-#include "train/prompt_flags.h"
+#include "train/run_inputs.h"
 
 namespace graft {
 namespace {

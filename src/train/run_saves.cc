@@ -69,6 +69,8 @@ void RunSaves::save(std::int64_t step) try {
   world_.on_leader([&] {
     if (!all.alone() && tensors_.adapter() != nullptr) {
       write_weights(draft, DType::F32, read_shards(draft, Quantity::Value));
+    } else if (!all.alone()) {
+      details_.usage.write(draft);
     }
     folder_.commit_save(step);
   });
@@ -99,12 +101,13 @@ void RunSaves::write_result(std::int64_t step) {
 
 void RunSaves::write_weights(const Path& folder, DType type, const TensorSource& values) const {
   const Checkpoint& base = details_.base;
-  if (details_.templates) save_text_assets(base.path(), *details_.templates, folder);
+  details_.usage.write(folder);
   if (tensors_.adapter() != nullptr) {
     write_adapter(adapter_in_model_order(tensors_.as_adapter(values), base), base,
                   details_.base_name, folder);
   } else {
-    write_checkpoint(base, tensors_.as_model(values), type, details_.stop_tokens, folder);
+    write_checkpoint(base, tensors_.as_model(values), type, details_.usage.record.stop_tokens,
+                     folder);
   }
 }
 

@@ -3,9 +3,9 @@
 #include <optional>
 
 #include "comm/world.h"
-#include "text/text_assets.h"
 #include "train/run_folder.h"
 #include "train/shard_files.h"
+#include "usage/saved_usage.h"
 
 namespace graft {
 
@@ -14,9 +14,7 @@ struct ResultDetails {
   const Checkpoint& base;
   /// As the user named it.
   std::string base_name;
-  /// Absent if the model has no tokenizer.
-  std::optional<TemplateSet> templates;
-  std::vector<TokenId> stop_tokens;
+  SavedUsage usage;
 };
 
 /// Writes and reads a run's saves and its result. The arguments must outlive it.

@@ -241,7 +241,7 @@ def test_a_refusal_ends_with_its_cause(serve, store, model, folder, check, tmp_p
 def test_a_changed_run_record_is_offered(store, folder):
     peer = store(folder)
     (folder / "a" / "run.json").write_text(json.dumps({"inputs": {"system": "Be brief."}}))
-    assert "Be brief." in open_offer(peer, "a")[1]["manifest"]["prompt_flags"]
+    assert "Be brief." in open_offer(peer, "a")[1]["manifest"]["usage"]
 
 
 def test_a_full_store_waits_for_a_read_to_end(serve, store, model, tiny_adapter, tmp_path):

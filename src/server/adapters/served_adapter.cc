@@ -2,8 +2,9 @@
 
 #include <algorithm>
 
+#include "base/json.h"
 #include "model/adapter_order.h"
-#include "train/prompt_flags.h"
+#include "text/tokenizer_files.h"
 
 namespace graft::server {
 namespace {
@@ -26,6 +27,28 @@ void check_finite(const SavedModule& saved, const ModuleSpec& module) {
   }
 }
 
+std::optional<UsageRecord> record_of(const PulledAdapter& pulled) {
+  const std::string& text = pulled.image.manifest.texts.usage;
+  if (text.empty()) return std::nullopt;
+  return UsageRecord::parse(text, fmt::format("{}: {}", pulled.source, kUsageFile));
+}
+
+// The part of a record that decides an answer.
+std::string prompt_text(const Usage& usage) {
+  const UsageRecord record = usage.record_with_options();
+  return UsageRecord{.prompt = record.prompt, .allow_dropped = record.allow_dropped}.text();
+}
+
+std::uint64_t hash_tokenizer_files(const Path& folder) {
+  std::uint64_t hash = 0;
+  for (const char* name :
+       {kTokenizerFile, kPiecesFile, kConfigFile, kSpecialTokensFile, kAddedTokensFile}) {
+    hash =
+        hash_text(is_file(folder / name) ? read_file(folder / name, kMaxJsonFileBytes) : "", hash);
+  }
+  return hash;
+}
+
 }  // namespace
 
 std::shared_ptr<const ServedAdapter> CheckedAdapter::land(SlotPool& pool, Index slot) && {
@@ -33,20 +56,20 @@ std::shared_ptr<const ServedAdapter> CheckedAdapter::land(SlotPool& pool, Index 
   return std::move(served);
 }
 
-AdapterLoader::AdapterLoader(const Checkpoint& files, const Checkpoint& running, Backend& backend,
-                             ChatOptions chat, Reporter& reporter)
+AdapterLoader::AdapterLoader(const Checkpoint& files, const Checkpoint& running,
+                             const BaseCheck& base_check, Backend& backend, const ChatOptions& chat,
+                             Reporter& reporter)
     : files_(files),
       running_(running),
+      base_check_(base_check),
       backend_(backend),
-      chat_(std::move(chat)),
+      usage_(Usage::load(files.path(), {}, chat)),
       reporter_(reporter),
       first_warnings_(reporter),
       model_fingerprint_(files.fingerprint()) {
   const auto base = std::make_shared<ServedAdapter>();
-  if (has_tokenizer(files.path())) {
-    base->chat.emplace(load_text_assets(files.path()), chat_settings({}), reporter);
-  }
-  name_version(*base);
+  if (has_tokenizer(files.path())) base->chat = usage_.chat_format(usage_.load_assets(), reporter);
+  name_version(*base, usage_);
   base_ = base;
 }
 
@@ -57,15 +80,18 @@ void AdapterLoader::FirstWarnings::warning(std::string_view message) {
   if (seen_.insert(hash_text(message)).second) reporter_.warning(message);
 }
 
-ChatSettings AdapterLoader::chat_settings(TemplateSet templates) const {
-  return {.template_file = chat_.template_file,
-          .adapter_templates = std::move(templates),
-          .template_kwargs = chat_.template_kwargs,
-          .system = chat_.system,
-          .allow_dropped = chat_.allow_dropped};
+TextAssets AdapterLoader::assets_of(const Usage& usage) {
+  constexpr std::size_t kMaxKept = 8;
+  const TextAssets* usual = base_->chat ? &base_->chat->assets() : nullptr;
+  if (usage.tokenizer == usage.model) return usage.load_assets(usual);
+  const std::uint64_t hash = hash_tokenizer_files(usage.tokenizer);
+  const std::scoped_lock lock(tokenizers_mutex_);
+  if (const auto kept = tokenizers_.find(hash); kept != tokenizers_.end()) return kept->second;
+  if (tokenizers_.size() == kMaxKept) tokenizers_.clear();
+  return tokenizers_.emplace(hash, usage.load_assets(usual)).first->second;
 }
 
-void AdapterLoader::name_version(ServedAdapter& adapter) const {
+void AdapterLoader::name_version(ServedAdapter& adapter, const Usage& usage) const {
   Sha256 hasher;
   hasher.add_value(model_fingerprint_);
   hasher.add_value(adapter.digest);
@@ -73,36 +99,39 @@ void AdapterLoader::name_version(ServedAdapter& adapter) const {
     hasher.add_text(name);
     hasher.add_text(source);
   }
+  hasher.add_text(prompt_text(usage));
   adapter.fingerprint = hasher.finish();
   adapter.version = "fp_" + to_hex(std::span(adapter.fingerprint).first(8));
 }
 
-AdapterData AdapterLoader::prepare(const AdapterData& read, const std::string& source,
-                                   std::string_view prompt_flags, Reporter& reporter) const {
+AdapterData AdapterLoader::prepare(const AdapterData& read) const {
   AdapterData adapter = adapter_in_stored_order(read, files_);
   std::erase_if(adapter.saved,
                 [this](const SavedModule& saved) { return changes_nothing(saved, files_); });
   for (const SavedModule& saved : adapter.saved)
     check_finite(saved, files_.modules()[saved.module]);
-  warn_of_flags_left_out(source, prompt_flags, chat_, reporter);
   return adapter;
 }
 
 AdapterData AdapterLoader::read(const Path& path) const {
-  return prepare(read_adapter(path, files_, reporter_), path, read_prompt_flags(path), reporter_);
+  const AdapterData adapter = read_adapter(path, files_, reporter_);
+  base_check_.check(path);
+  return prepare(adapter);
 }
 
 CheckedAdapter AdapterLoader::check(const Path& path, AdapterData adapter,
                                     const SlotLayout& layout) {
   const Digest digest = layout.check(adapter);
-  return accept(std::move(adapter), digest,
-                takes_own_templates() ? load_templates(path) : TemplateSet(), reporter_);
+  return accept(std::move(adapter), digest, usage_.with_adapter(path), reporter_);
 }
 
 AdapterData AdapterLoader::read(const PulledAdapter& pulled) {
   const PeftFolder peft = pulled.image.open(pulled.source, first_warnings_);
-  return prepare(resolve_adapter(peft, files_, first_warnings_), pulled.source,
-                 pulled.image.manifest.texts.prompt_flags, first_warnings_);
+  const AdapterData adapter = resolve_adapter(peft, files_, first_warnings_);
+  if (const std::optional<UsageRecord> record = record_of(pulled); record && record->base) {
+    base_check_.check(*record->base, pulled.source);
+  }
+  return prepare(adapter);
 }
 
 CheckedAdapter AdapterLoader::check(const PulledAdapter& pulled, const SlotLayout& layout) {
@@ -113,22 +142,28 @@ CheckedAdapter AdapterLoader::check(const PulledAdapter& pulled, const SlotLayou
 
 CheckedAdapter AdapterLoader::accept(const PulledAdapter& pulled, AdapterData adapter,
                                      const Digest& digest) {
-  CheckedAdapter checked =
-      accept(std::move(adapter), digest, pulled.image.manifest.texts.templates, first_warnings_);
+  const Usage usage = usage_.with_adapter(record_of(pulled), pulled.image.manifest.texts.templates);
+  CheckedAdapter checked = accept(std::move(adapter), digest, usage, first_warnings_);
   checked.served->provenance = pulled.provenance;
   return checked;
 }
 
-CheckedAdapter AdapterLoader::accept(AdapterData adapter, const Digest& digest,
-                                     const TemplateSet& templates, Reporter& reporter) {
+CheckedAdapter AdapterLoader::accept(AdapterData adapter, const Digest& digest, const Usage& usage,
+                                     Reporter& reporter) {
   const auto served = std::make_shared<ServedAdapter>();
   served->digest = digest;
   for (const LoraPair& pair : adapter.pairs) served->rank = std::max(served->rank, pair.rank());
   const std::optional<ChatFormat>& usual = base_->chat;
+  const auto stops_at = [&](TokenId token) {
+    return std::ranges::count(usual->stop_tokens(), token) > 0;
+  };
+  const bool has_text = usual || usage.tokenizer != usage.model;
   const bool differs =
-      takes_own_templates() && !templates.empty() && templates != usual->templates();
-  served->chat = differs ? ChatFormat(usual->assets(), chat_settings(templates), reporter) : usual;
-  name_version(*served);
+      has_text && (usage.tokenizer != usage.model || usage.templates != usage_.templates ||
+                   prompt_text(usage) != prompt_text(usage_) ||
+                   !std::ranges::all_of(usage.record.stop_tokens, stops_at));
+  served->chat = differs ? usage.chat_format(assets_of(usage), reporter) : usual;
+  name_version(*served, usage);
   if (!adapter.saved.empty()) {
     const AdapterData whole_modules{.saved = adapter.saved, .storage = adapter.storage};
     served->weights.emplace(Weights::load(running_, &whole_modules, backend_));

@@ -1,15 +1,17 @@
 #pragma once
 
+#include <map>
 #include <memory>
 #include <mutex>
 #include <optional>
 #include <vector>
 
+#include "api/base_model.h"
 #include "fabric/image.h"
 #include "graft/options.h"
 #include "infer/scheduler.h"
 #include "lora/slot_pool.h"
-#include "text/chat_format.h"
+#include "usage/usage.h"
 
 namespace graft::server {
 
@@ -44,7 +46,7 @@ struct ServedAdapter {
   std::optional<Weights> weights;
   /// Empty if the model has no tokenizer.
   std::optional<ChatFormat> chat;
-  /// Of all that decides its answers: the model, the weights and the chat templates.
+  /// Of all that decides its answers: the model, the weights, the templates and the prompt.
   Digest fingerprint{};
   /// The same as `system_fingerprint` shows it.
   std::string version;
@@ -64,10 +66,10 @@ struct CheckedAdapter {
 /// Reads and checks adapters for one model. Any thread may call it.
 class AdapterLoader {
  public:
-  /// `files` is the model as it was opened, and `running` as it runs. Both must outlive the
-  /// adapters.
-  AdapterLoader(const Checkpoint& files, const Checkpoint& running, Backend& backend,
-                ChatOptions chat, Reporter& reporter);
+  /// `files` is the model as it was opened, and `running` as it runs. They and `base_check` must
+  /// outlive the adapters.
+  AdapterLoader(const Checkpoint& files, const Checkpoint& running, const BaseCheck& base_check,
+                Backend& backend, const ChatOptions& chat, Reporter& reporter);
 
   const std::shared_ptr<const ServedAdapter>& base() const { return base_; }
 
@@ -93,22 +95,24 @@ class AdapterLoader {
     std::set<std::uint64_t> seen_;
   };
 
-  AdapterData prepare(const AdapterData& read, const std::string& source,
-                      std::string_view prompt_flags, Reporter& reporter) const;
-  CheckedAdapter accept(AdapterData adapter, const Digest& digest, const TemplateSet& templates,
+  AdapterData prepare(const AdapterData& read) const;
+  CheckedAdapter accept(AdapterData adapter, const Digest& digest, const Usage& usage,
                         Reporter& reporter);
-  bool takes_own_templates() const { return base_->chat && chat_.template_file.empty(); }
-  ChatSettings chat_settings(TemplateSet templates) const;
-  void name_version(ServedAdapter& adapter) const;
+  TextAssets assets_of(const Usage& usage);
+  void name_version(ServedAdapter& adapter, const Usage& usage) const;
 
   const Checkpoint& files_;
   const Checkpoint& running_;
+  const BaseCheck& base_check_;
   Backend& backend_;
-  ChatOptions chat_;
+  const Usage usage_;
   Reporter& reporter_;
   FirstWarnings first_warnings_;
   std::uint64_t model_fingerprint_;
   std::shared_ptr<const ServedAdapter> base_;
+  std::mutex tokenizers_mutex_;
+  /// Adapters' own, by a hash of their files, since most adapters hold the same one.
+  std::map<std::uint64_t, TextAssets> tokenizers_;
 };
 
 }  // namespace graft::server

@@ -8,7 +8,7 @@
 #include "base/units.h"
 #include "server/http/connection.h"
 #include "text/tokenizer_files.h"
-#include "train/prompt_flags.h"
+#include "usage/usage_record.h"
 
 namespace graft::server {
 namespace {
@@ -55,8 +55,9 @@ fabric::AdapterImage pack_folder(const Path& folder, Reporter& reporter) {
       tensors.push_back({named->name, LazyTensor::of(named->tensor), named->tensor.type});
     }
   }
+  const std::optional<UsageRecord> record = UsageRecord::read(folder);
   return fabric::AdapterImage::pack({read_file(folder / kAdapterConfigFile, Config::kMaxBytes),
-                                     load_templates(folder), read_prompt_flags(folder)},
+                                     load_templates(folder), record ? record->text() : ""},
                                     tensors, peft.source);
 }
 

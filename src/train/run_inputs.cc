@@ -1,20 +1,11 @@
-#include "train/prompt_flags.h"
+#include "train/run_inputs.h"
 
-#include "base/error.h"
 #include "base/json.h"
 #include "data/sources.h"
 #include "train/options.h"
 
 namespace graft {
 namespace {
-
-std::string prompt_flags_among(const Json& inputs) {
-  Json flags;
-  for (const char* flag : {"raw", "system", "chat-template-kwargs"}) {
-    if (inputs.contains(flag)) flags[flag] = inputs[flag];
-  }
-  return flags.is_null() ? "" : dump_json(flags);
-}
 
 Json one_or_list(const std::vector<std::string>& paths) {
   return paths.size() == 1 ? Json(paths.front()) : Json(paths);
@@ -52,34 +43,12 @@ Json inputs_of(const TrainOptions& options) {
 }
 
 std::string prompt_flags(const TrainOptions& options) {
-  return prompt_flags_among(inputs_of(options));
-}
-
-std::string read_prompt_flags(const Path& folder) try {
-  return prompt_flags_among(read_json_object(folder / "run.json").value("inputs", Json()));
-} catch (const InputError&) {
-  return {};
-}
-
-std::vector<std::string> chat_flags_left_out(std::string_view flags, const ChatOptions& chat) {
-  if (flags.empty()) return {};
-  const Json inputs = parse_json(flags, "the flags that it was trained with");
-  if (inputs.contains("raw")) return {"--raw"};
-  std::vector<std::string> missing;
-  const auto add = [&](const char* flag, bool given) {
-    if (given || !inputs.contains(flag)) return;
-    missing.push_back(fmt::format("--{} {}", flag, dump_json(inputs[flag])));
-  };
-  add("system", chat.system.has_value());
-  add("chat-template-kwargs", !chat.template_kwargs.empty());
-  return missing;
-}
-
-void warn_of_flags_left_out(std::string_view source, std::string_view flags,
-                            const ChatOptions& chat, Reporter& reporter) {
-  for (const std::string& flag : chat_flags_left_out(flags, chat)) {
-    reporter.warning(fmt::format("{} was trained with {}, which is not in use now", source, flag));
+  const Json inputs = inputs_of(options);
+  Json flags;
+  for (const char* flag : {"raw", "system", "chat-template-kwargs"}) {
+    if (inputs.contains(flag)) flags[flag] = inputs[flag];
   }
+  return flags.is_null() ? "" : dump_json(flags);
 }
 
 }  // namespace graft

@@ -1,0 +1,26 @@
+#pragma once
+
+#include <cstdint>
+
+#include "text/chat_format.h"
+
+namespace graft {
+
+/// What the prompts of some rows have in common. A model that has only ever seen one system
+/// message needs it later too.
+struct PromptHabits {
+  static PromptHabits of(const Conversation& conversation);
+
+  void add(const PromptHabits& rows);
+  /// Makes `prompt`, under which the rows were read, that of a model that is trained on them.
+  void apply_to(SavedPrompt& prompt) const;
+
+  std::int64_t conversations = 0;
+  /// Pairs that got no template, apart from and among those that had been through one.
+  std::int64_t raw_pairs = 0;
+  std::int64_t templated_pairs = 0;
+  /// The system message and the variables that every conversation brought.
+  SavedPrompt shared;
+};
+
+}  // namespace graft

@@ -1,0 +1,17 @@
+#pragma once
+
+#include "base/paths.h"
+#include "checkpoint/identity.h"
+#include "usage/usage_record.h"
+
+namespace graft {
+
+/// What an adapter's record says of `model`, which the user named `name`.
+inline BaseRecord record_base(const Checkpoint& model, const std::string& name) {
+  return {.name = name,
+          .on_hub = !is_present(name),
+          .path = absolute(model.path()).lexically_normal(),
+          .identity = model_identity(model)};
+}
+
+}  // namespace graft

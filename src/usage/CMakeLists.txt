@@ -1,0 +1,1 @@
+graft_layer(usage graft_text)

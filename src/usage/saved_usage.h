@@ -1,0 +1,24 @@
+#pragma once
+
+#include "usage/portable_templates.h"
+#include "usage/usage.h"
+
+namespace graft {
+
+/// A result's record, tokenizer and templates, ready to be written.
+struct SavedUsage {
+  /// `templates` are without defaults. `chat` may be null if the record has no prompt.
+  static SavedUsage of(UsageRecord record, Path tokenizer, TemplateSet templates,
+                       const ChatFormat* chat, TemplateReader reader);
+
+  /// Writes each file atomically.
+  void write(const Path& folder) const;
+
+  UsageRecord record;
+  /// A folder or a GGUF file. Empty for none.
+  Path tokenizer;
+  /// With the record's defaults.
+  TemplateSet templates;
+};
+
+}  // namespace graft
