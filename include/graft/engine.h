@@ -32,6 +32,12 @@ struct Prompt {
   std::vector<std::int32_t> token_ids;
   /// The answer continues this text, and does not begin a turn of its own.
   bool raw = false;
+  /// Its place in the data that `read_prompts` read, from 1. Otherwise 0.
+  std::int64_t row = 0;
+  /// Why that row has no prompt, if it has none.
+  std::string error;
+  /// The row is empty, which is no fault of the data.
+  bool is_blank = false;
 };
 
 struct Completion {
@@ -41,6 +47,16 @@ struct Completion {
   std::vector<std::int32_t> token_ids;
   /// False if a length limit cut the answer short.
   bool reached_end = false;
+  /// The prompt's.
+  std::int64_t row = 0;
+  /// Why a row has no answer: it is empty, bad or too long. Empty if it has one.
+  std::string error;
+
+  /// "stop" or "length", as OpenAI's API says it. Empty beside an error.
+  std::string_view finish_reason() const {
+    if (!error.empty()) return {};
+    return reached_end ? "stop" : "length";
+  }
 };
 
 /// All are optional, and are called on the thread that generates.
@@ -55,7 +71,7 @@ struct GenerateCallbacks {
 
 struct EvalOptions {
   DataOptions data;
-  /// Also compare each greedy answer with the row's last assistant turn.
+  /// Also compare each trained turn with the greedy answer to the messages before it.
   bool exact_match = false;
   /// If set, gets the log-probability of each trained token, for each row of the file in order. A
   /// row that was dropped or skipped has none.
@@ -68,8 +84,11 @@ struct Evaluation {
   double perplexity = 0;
   std::int64_t rows = 0;
   std::int64_t target_tokens = 0;
-  /// From 0 to 1.
+  /// The fraction of `rows` whose turns are all right.
   std::optional<double> exact_match;
+  /// Rows of the data that were not scored, and that were scored only up to `max_length`.
+  std::int64_t dropped_rows = 0;
+  std::int64_t cut_rows = 0;
 };
 
 /// Runs a model, with or without an adapter. One thread uses it at a time.
@@ -85,13 +104,16 @@ class Engine {
   Prompt chat_prompt(std::span<const Message> messages);
   /// Text as it is, with the begin token that the tokenizer adds.
   Prompt raw_prompt(std::string_view text);
-  /// One prompt for each row of a data file, without the row's last answer.
+  /// One prompt for each row of a data file, without the row's last answer. That of a bad or empty
+  /// row has an error. Throws InputError if all are such.
   std::vector<Prompt> read_prompts(const DataOptions& data);
 
-  /// Answers all the prompts, many at a time.
+  /// Answers all the prompts, many at a time. A row that cannot be answered gets a completion with
+  /// an error. Any other prompt that cannot throws InputError.
   std::vector<Completion> generate(std::span<const Prompt> prompts, const SamplingOptions& sampling,
                                    const GenerateCallbacks& callbacks = {});
 
+  /// Throws InputError if a row is too long to be scored whole, unless `max_length` is given.
   Evaluation evaluate(const EvalOptions& options);
 
  private:

@@ -44,6 +44,16 @@ class Completion:
     token_ids: list[int]
     # False if a length limit cut the answer short.
     reached_end: bool
+    # From 1.
+    row: int
+    # Why the row has no answer: it is empty, bad or too long.
+    error: str | None
+
+    @property
+    def finish_reason(self) -> Literal["stop", "length"] | None:
+        if self.error is not None:
+            return None
+        return "stop" if self.reached_end else "length"
 
 
 @dataclass(frozen=True)
@@ -55,6 +65,9 @@ class Evaluation:
     # These two are None unless they were asked for.
     exact_match: float | None
     logprobs: list[list[float]] | None = field(repr=False)
+    # Rows of the data that were not scored, and that were scored only up to `max_length`.
+    dropped_rows: int
+    cut_rows: int
 
     @property
     def perplexity(self) -> float:
@@ -88,6 +101,13 @@ def prompt_as_json(prompt: Prompt, *, raw: bool) -> str:
                 "generate_many takes several prompts, and rows with tools"
             )
     return json.dumps([dict(message) for message in messages])
+
+
+def as_row(prompt: object) -> object:
+    # pandas marks what is missing with NaN.
+    if prompt is None or (isinstance(prompt, float) and math.isnan(prompt)):
+        return {"prompt": ""}
+    return {"prompt": prompt} if isinstance(prompt, str) else prompt
 
 
 class Model:
@@ -173,12 +193,13 @@ class Model:
     ) -> list[Completion]:
         """Answers prompts, or rows without their own last answers, many at a time.
 
+        Each row gets a `Completion`, which has an `error` if the row is empty, bad or too long.
         A `str` in a list is a prompt, so a list of files holds `Path`s.
         """
         check_names(options, RowSamplingOptions)
         rows: Any = data
         if isinstance(data, list | tuple):
-            rows = [{"prompt": row} if isinstance(row, str) else row for row in data]
+            rows = [as_row(row) for row in data]
         with as_files(rows, "rows") as paths:
             answers = self._call(self._session.answer_rows, as_words(options, data=paths))
         return [Completion(**answer) for answer in json.loads(answers)]

@@ -4,6 +4,7 @@
 #include "base/error.h"
 #include "base/json.h"
 #include "cli/export_flags.h"
+#include "cli/row_answers.h"
 
 namespace graft::python {
 namespace {
@@ -100,11 +101,13 @@ std::string Session::answer_rows(Channel& channel, Words words) {
     callbacks.on_completion = [&](std::size_t index, const Completion& answer) {
       answers.push_back(Json{{"text", answer.text},
                              {"token_ids", answer.token_ids},
-                             {"reached_end", answer.reached_end}});
+                             {"reached_end", answer.reached_end},
+                             {"row", answer.row},
+                             {"error", answer.error.empty() ? Json() : Json(answer.error)}});
       relay_.progress("Answering", static_cast<double>(index + 1),
                       static_cast<double>(prompts.size()), "");
     };
-    engine.generate(prompts, sampling, callbacks);
+    cli::report_unfinished_rows(prompts, engine.generate(prompts, sampling, callbacks), relay_);
     return answers;
   });
 }
@@ -129,6 +132,8 @@ std::string Session::evaluate(Channel& channel, Words words, bool logprobs) {
     return Json{{"loss", result.loss},
                 {"rows", result.rows},
                 {"target_tokens", result.target_tokens},
+                {"dropped_rows", result.dropped_rows},
+                {"cut_rows", result.cut_rows},
                 {"exact_match", result.exact_match ? Json(*result.exact_match) : Json()},
                 {"logprobs", rows}};
   });
@@ -158,7 +163,11 @@ GgufView Session::view(Channel& channel, Words words) {
   cli::Flags flags("export", "", std::move(words), relay_);
   cli::add_converter_recompute_flag(flags, recompute);
   flags.parse();
-  if (options_.adapter) relay_.warning("the view is of the model alone, without its adapter");
+  if (options_.adapter) {
+    fail_input(
+        "a view cannot hold an adapter; open the base model alone, or export(PATH, \"gguf\") and "
+        "open that");
+  }
   return {model_.value(), relay_, recompute.value_or(Recompute::AsConverted)};
 }
 

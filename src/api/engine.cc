@@ -4,20 +4,18 @@
 #include <cmath>
 #include <map>
 
+#include "api/exact_match.h"
 #include "api/internals.h"
 #include "api/runtime.h"
 #include "api/text_front_end.h"
 #include "base/json.h"
 #include "infer/generator.h"
 #include "infer/scoring.h"
-#include "text/chat_messages.h"
 
 namespace graft {
 namespace {
 
 constexpr Index kScoredTokensPerPass = 1024;
-// The most that an answer may reason for, when it is judged.
-constexpr Index kReasoningTokens = 4096;
 
 std::optional<AdapterData> adapter_data(const EngineOptions& options, const Checkpoint& model) {
   if (!options.adapter) return std::nullopt;
@@ -32,12 +30,17 @@ Index cache_budget(const Checkpoint& model, Backend& backend) {
   return std::max((available - model.weight_bytes()) / 2, available / 8);
 }
 
-// Whether what has been said so far, without reasoning, may yet become `expected`.
-bool may_become(std::string_view text, std::string_view expected) {
-  const std::string_view answer = final_answer(text);
-  return expected.starts_with(answer) || kBeginReasoning.starts_with(answer) ||
-         (text.find(kBeginReasoning) != std::string_view::npos &&
-          text.find(kEndReasoning) == std::string_view::npos);
+void check_rows_are_whole(const RowCounts& counts, const DataOptions& data, Index positions) {
+  const std::int64_t rows = counts.cut + counts.too_long;
+  if (rows == 0 || data.max_length) return;
+  const std::int64_t limit = max_length_of(data, positions);
+  fail_input(
+      "{} of {} rows are longer than {} tokens, so the scores would leave part of the data out; {}"
+      "pass --max-length {} to score only what fits",
+      rows, counts.all, limit,
+      limit < positions ? fmt::format("raise --max-length, up to the model's {}, or ", positions)
+                        : "",
+      limit);
 }
 
 }  // namespace
@@ -53,7 +56,10 @@ class Engine::State {
         backend_(make_inference_backend(options.runtime, checkpoint_, reporter)),
         weights_(Weights::load(checkpoint_, adapter_ ? &*adapter_ : nullptr, *backend_)),
         decoder_(checkpoint_.spec(), weights_, *backend_),
-        generator_(checkpoint_.spec(), decoder_, *backend_, cache_budget(checkpoint_, *backend_)),
+        cache_bytes_(cache_budget(checkpoint_, *backend_)),
+        cache_pages_(
+            PagedCache::costs(checkpoint_.spec(), *backend_).pages_within(cache_bytes_, 1)),
+        generator_(checkpoint_.spec(), decoder_, *backend_, cache_bytes_),
         text_(Usage::load(model.path(),
                           options.adapter ? Internals::of(*options.adapter).folder : Path(),
                           options.chat),
@@ -73,18 +79,31 @@ class Engine::State {
 
   std::vector<Completion> generate(std::span<const Prompt> prompts, const SamplingOptions& sampling,
                                    const GenerateCallbacks& callbacks) {
+    std::vector<Completion> completions(prompts.size());
+    std::vector<bool> finished(prompts.size());
     std::vector<Generator::PromptTokens> tokens;
-    for (const Prompt& prompt : prompts) tokens.emplace_back(prompt.token_ids);
+    std::vector<std::size_t> asked;
+    for (std::size_t index = 0; index < prompts.size(); ++index) {
+      completions[index] = {.row = prompts[index].row, .error = obstacle(prompts[index], sampling)};
+      finished[index] = !completions[index].error.empty();
+      if (finished[index]) continue;
+      tokens.emplace_back(prompts[index].token_ids);
+      asked.push_back(index);
+    }
     const bool has_text = text_.has_tokenizer();
     const bool all_raw = std::ranges::all_of(prompts, &Prompt::raw);
     const std::vector<TokenId> raw_ends = end_tokens(true);
     const std::vector<TokenId> chat_ends = all_raw ? raw_ends : end_tokens(false);
 
-    std::vector<Completion> completions(prompts.size());
-    std::vector<bool> finished(prompts.size());
     std::map<std::size_t, AnswerStream> streams;
     std::size_t reported = 0;
-    const auto on_token = [&](std::size_t index, TokenId token, bool last) {
+    const auto report_finished = [&] {
+      for (; reported < prompts.size() && finished[reported]; ++reported) {
+        if (callbacks.on_completion) callbacks.on_completion(reported, completions[reported]);
+      }
+    };
+    const auto on_token = [&](std::size_t sequence, TokenId token, bool last) {
+      const std::size_t index = asked[sequence];
       const Prompt& prompt = prompts[index];
       Completion& completion = completions[index];
       completion.token_ids.push_back(token);
@@ -101,23 +120,29 @@ class Engine::State {
       if (goes_on) return true;
       streams.erase(index);
       finished[index] = true;
-      for (; reported < prompts.size() && finished[reported]; ++reported) {
-        if (callbacks.on_completion) callbacks.on_completion(reported, completions[reported]);
-      }
+      report_finished();
       return false;
     };
     generator_.generate(tokens, sampling, on_token, [&] {
       if (callbacks.before_pass) callbacks.before_pass();
     });
+    report_finished();
     return completions;
   }
 
   Evaluation evaluate(const EvalOptions& options) {
     const Dataset data = text_.load(options.data, threads(), options.exact_match);
+    check_rows_are_whole(data.counts(), options.data, checkpoint_.spec().max_positions);
     const RowList rows = all_rows(data);
-    Evaluation result = {.rows = data.rows(), .target_tokens = total_size(data, rows).targets};
+    Evaluation result = {.rows = data.rows(),
+                         .target_tokens = total_size(data, rows).targets,
+                         .dropped_rows = data.counts().dropped,
+                         .cut_rows = data.counts().cut};
     // Before the scoring, since it refuses rows that ask nothing.
-    if (options.exact_match) result.exact_match = exact_match(data);
+    if (options.exact_match) {
+      const ChatFormatSource chat = [this]() -> const ChatFormat& { return text_.chat(); };
+      result.exact_match = exact_match(data, chat, generator_, reporter_);
+    }
     std::int64_t done = 0;
     std::int64_t reported = 0;
     std::vector<float> of_file_row;
@@ -155,43 +180,25 @@ class Engine::State {
         .first->second;
   }
 
-  // Whether the model may end reasoning that its prompt began, so that any text may be reasoning.
-  bool may_reason() {
-    return text_.chat().channels() || text_.chat().assets().tokenizer.find(kEndReasoning) ||
-           text_.chat().assets().tokenizer.find(kEndThought) ||
-           std::ranges::any_of(text_.chat().templates(), [](const auto& named) {
-             return named.second.find("think>") != std::string::npos;
-           });
-  }
-
-  double exact_match(const Dataset& data) {
-    std::vector<Prompt> prompts;
-    std::vector<std::string> expected;
-    std::size_t longest = 0;
-    for (std::int64_t row = 0; row < data.rows(); ++row) {
-      Question question = data.question(row);
-      if (!question.answer) fail_input("--exact-match needs an answer in row {}", row + 1);
-      longest = std::max(longest, question.answer->size());
-      expected.push_back(std::move(*question.answer));
-      prompts.push_back({std::move(question.prompt), question.raw});
+  /// Why a row cannot be answered, or nothing. The generator would refuse all prompts for it.
+  std::string obstacle(const Prompt& prompt, const SamplingOptions& sampling) const {
+    if (prompt.row == 0 || !prompt.error.empty()) return prompt.error;
+    const Index length = std::ssize(prompt.token_ids);
+    const Index positions = checkpoint_.spec().max_positions;
+    if (length > positions) {
+      return fmt::format(
+          "the prompt has {} tokens, but the model has only {} positions; shorten it", length,
+          positions);
     }
-    const bool reasons = may_reason();
-    std::vector<std::string> said(prompts.size());
-    double matches = 0;
-    GenerateCallbacks callbacks;
-    // An answer that has gone wrong need not be finished.
-    callbacks.on_text = [&](std::size_t row, std::string_view piece) {
-      return reasons || may_become(said[row] += piece, expected[row]);
-    };
-    callbacks.on_completion = [&](std::size_t row, const Completion& completion) {
-      matches += completion.reached_end && final_answer(completion.text) == expected[row] ? 1 : 0;
-      reporter_.progress("Answering", static_cast<double>(row + 1),
-                         static_cast<double>(prompts.size()), "");
-    };
-    // A token is at least a byte.
-    const Index spare = reasons ? kReasoningTokens : SamplingOptions().max_tokens;
-    generate(prompts, {.max_tokens = static_cast<Index>(longest) + spare}, callbacks);
-    return matches / static_cast<double>(prompts.size());
+    const Index needed = length + std::min(sampling.max_tokens, positions + 1 - length);
+    // If the answer alone does not fit, the fault is not the row's.
+    if (pages_for(needed) <= cache_pages_ || pages_for(needed - length + 1) > cache_pages_)
+      return {};
+    return fmt::format(
+        "the prompt and its answer need {} tokens of KV cache, and memory is free for {}; shorten "
+        "it "
+        "or lower --max-tokens",
+        needed, cache_pages_ * kPageTokens);
   }
 
   Model model_;
@@ -202,6 +209,8 @@ class Engine::State {
   std::unique_ptr<Backend> backend_;
   Weights weights_;
   Decoder decoder_;
+  Index cache_bytes_;
+  Index cache_pages_;
   Generator generator_;
   TextFrontEnd text_;
 };
@@ -233,7 +242,8 @@ Prompt Engine::raw_prompt(std::string_view text) {
 std::vector<Prompt> Engine::read_prompts(const DataOptions& data) {
   std::vector<Prompt> prompts;
   for (Question& question : state_->text().questions(data, state_->threads())) {
-    prompts.push_back({std::move(question.prompt), question.raw});
+    prompts.push_back({std::move(question.prompt), question.raw, std::ssize(prompts) + 1,
+                       std::move(question.error), question.is_blank});
   }
   return prompts;
 }

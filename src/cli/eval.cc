@@ -42,17 +42,27 @@ void refuse_to_overwrite_data(const Path& logprobs, const DataOptions& data) {
   }
 }
 
+/// Each line or field, by `format`, of a count that is not 0.
+std::string rows_left_out(const Evaluation& result, std::string_view format) {
+  const auto show = [&](const char* name, std::int64_t rows) {
+    return rows > 0 ? fmt::format(fmt::runtime(format), name, rows) : "";
+  };
+  return show("dropped_rows", result.dropped_rows) + show("cut_rows", result.cut_rows);
+}
+
 std::string as_json(const Evaluation& result) {
   return fmt::format(
-      "{{\"loss\": {}, \"perplexity\": {}, \"rows\": {}, \"target_tokens\": {}{}}}\n",
+      "{{\"loss\": {}, \"perplexity\": {}, \"rows\": {}, \"target_tokens\": {}{}{}}}\n",
       json_number(result.loss), json_number(result.perplexity), result.rows, result.target_tokens,
+      rows_left_out(result, ", \"{}\": {}"),
       result.exact_match ? ", \"exact_match\": " + json_number(*result.exact_match) : "");
 }
 
 std::string as_table(const Evaluation& result) {
   return fmt::format(
-      "loss           {:.4f}\nperplexity     {:.6g}\nrows           {}\ntarget_tokens  {}\n{}",
+      "loss           {:.4f}\nperplexity     {:.6g}\nrows           {}\ntarget_tokens  {}\n{}{}",
       result.loss, result.perplexity, result.rows, result.target_tokens,
+      rows_left_out(result, "{:15}{}\n"),
       result.exact_match ? fmt::format("exact_match    {:.4f}\n", *result.exact_match) : "");
 }
 

@@ -2,9 +2,11 @@
 
 #include "base/error.h"
 #include "base/file.h"
+#include "base/strings.h"
 #include "cli/command.h"
 #include "cli/common_flags.h"
 #include "cli/json_text.h"
+#include "cli/row_answers.h"
 
 namespace graft::cli {
 namespace {
@@ -23,26 +25,63 @@ Prompt typed_prompt(Engine& engine, const std::string& text, bool raw) {
   return engine.chat_prompt({&message, 1});
 }
 
-/// One answer is streamed. Several are written side by side, so each is printed when it is whole.
-GenerateCallbacks printer(std::size_t prompts, bool json, Console& console) {
-  const bool streams = prompts == 1 && !json;
-  GenerateCallbacks callbacks;
-  if (streams) {
-    callbacks.on_text = [&console](std::size_t /*prompt*/, std::string_view text) {
-      console.print_text(text);
-      return true;
-    };
+std::string json_line(const Completion& answer) {
+  return fmt::format("{{{}\"text\": {}, \"token_ids\": {}, {}}}\n",
+                     answer.row > 0 ? fmt::format("\"row\": {}, ", answer.row) : "",
+                     json_string(answer.text), json_array(answer.token_ids),
+                     answer.error.empty()
+                         ? "\"finish_reason\": " + json_string(answer.finish_reason())
+                         : "\"error\": " + json_string(answer.error));
+}
+
+std::string on_one_line(std::string_view text) {
+  return replace_all(replace_all(text, "\n", "\\n"), "\r", "\\r");
+}
+
+void note_missing_text(std::span<const Completion> answers, Console& console) {
+  const auto is_textless = [](const Completion& answer) { return answer.text.empty(); };
+  const auto has_tokens = [](const Completion& answer) { return !answer.token_ids.empty(); };
+  if (std::ranges::all_of(answers, is_textless) && std::ranges::any_of(answers, has_tokens)) {
+    console.notice("The answers have no text; --json shows their tokens.");
   }
-  callbacks.on_completion = [&console, json, streams](std::size_t /*prompt*/,
-                                                      const Completion& answer) {
-    if (json) {
-      console.print_text(fmt::format("{{\"text\": {}, \"token_ids\": {}}}\n",
-                                     json_string(answer.text), json_array(answer.token_ids)));
-    } else {
-      console.print_text(streams ? "\n" : answer.text + "\n");
-    }
+}
+
+Completion answer_prompt(Engine& engine, const Prompt& prompt, const SamplingOptions& sampling,
+                         bool json, Console& console) {
+  GenerateCallbacks callbacks;
+  callbacks.on_text = [&](std::size_t /*prompt*/, std::string_view text) {
+    if (!json) console.print_text(text);
+    return true;
   };
-  return callbacks;
+  Completion answer = std::move(engine.generate({&prompt, 1}, sampling, callbacks).front());
+  console.print_text(json ? json_line(answer) : "\n");
+  if (!json) note_missing_text({&answer, 1}, console);
+  return answer;
+}
+
+/// Prints one line for each row, whatever becomes of it.
+void answer_rows(Engine& engine, const DataOptions& data, const SamplingOptions& sampling,
+                 bool json, Console& console) {
+  const std::vector<Prompt> prompts = engine.read_prompts(data);
+  std::int64_t failed = 0;
+  bool has_line_breaks = false;
+  GenerateCallbacks callbacks;
+  callbacks.on_completion = [&](std::size_t index, const Completion& answer) {
+    if (!answer.error.empty() && !prompts[index].is_blank) ++failed;
+    has_line_breaks = has_line_breaks || answer.text.find_first_of("\r\n") != std::string::npos;
+    console.print_text(json ? json_line(answer) : on_one_line(answer.text) + "\n");
+  };
+  const std::vector<Completion> answers = engine.generate(prompts, sampling, callbacks);
+  if (!json) note_missing_text(answers, console);
+  if (!json && has_line_breaks) {
+    console.notice("Line breaks in answers are written as \\n; --json gives the exact text.");
+  }
+  report_unfinished_rows(prompts, answers, console);
+  if (failed > 0 && !data.skip_bad_rows) {
+    fail_input(
+        "{} of {} rows could not be answered, and their lines {}; --skip-bad-rows accepts that",
+        failed, answers.size(), json ? "have `error`" : "are empty");
+  }
 }
 
 }  // namespace
@@ -57,7 +96,7 @@ void run_generate(Flags& flags, Console& console) {
   flags.add("PROMPT", text, "The user's message or, with --raw, text to continue; - reads it in");
   add_data_paths(flags, "--input DATA", data, "Answer each row of this data instead");
   engine_flags.add_adapter(flags);
-  flags.add("--json", json, "Print each answer's text and token_ids as a line of JSON");
+  flags.add("--json", json, "Print a line of JSON for each answer or row");
   add_sampling_flags(flags, sampling);
   add_row_flags(flags, data);
   engine_flags.add_options(flags);
@@ -76,19 +115,11 @@ void run_generate(Flags& flags, Console& console) {
   if (text == "-") text = piped_text();
 
   Engine engine = engine_flags.open(console);
-  const std::vector<Prompt> prompts =
-      text ? std::vector{typed_prompt(engine, *text, data.raw)} : engine.read_prompts(data);
-  const std::vector<Completion> answers =
-      engine.generate(prompts, sampling, printer(prompts.size(), json, console));
-
-  const auto is_textless = [](const Completion& answer) { return answer.text.empty(); };
-  if (!json && std::ranges::all_of(answers, is_textless)) {
-    console.notice("The answers have no text; --json shows their tokens.");
-  }
-  const auto cut = std::ranges::count(answers, false, &Completion::reached_end);
-  if (cut > 0 && !flags.given("--max-tokens")) {
-    console.notice(fmt::format("{} of {} answers ended at a length limit; see --max-tokens.", cut,
-                               answers.size()));
+  if (!text) return answer_rows(engine, data, sampling, json, console);
+  const Completion answer =
+      answer_prompt(engine, typed_prompt(engine, *text, data.raw), sampling, json, console);
+  if (!answer.reached_end && !flags.given("--max-tokens")) {
+    console.notice("The answer ended at a length limit; see --max-tokens.");
   }
 }
 

@@ -49,25 +49,43 @@ std::vector<LabelledSequence> unpack_sequences(const Words& words) {
   return sequences;
 }
 
-// `raw`, the answer's bytes and the prompt's tokens as counts, then the prompt and the answer.
-constexpr std::size_t kQuestionHeader = 3;
+void pack_text(const std::string& text, Words& words) {
+  words.push_back(static_cast<std::uint32_t>(text.size()));
+  const std::size_t at = words.size();
+  words.resize(at + ceil_div(std::ssize(text), sizeof(std::uint32_t)));
+  std::memcpy(words.data() + at, text.data(), text.size());
+}
 
-Words pack_question(const std::optional<Question>& question) {
-  if (!question) return {};
-  const std::string answer = question->answer.value_or("");
-  Words words = {question->raw ? 1U : 0U, static_cast<std::uint32_t>(answer.size()),
-                 static_cast<std::uint32_t>(question->prompt.size())};
-  words.insert(words.end(), question->prompt.begin(), question->prompt.end());
-  const std::size_t answer_at = words.size();
-  words.resize(answer_at + ceil_div(std::ssize(answer), sizeof(std::uint32_t)));
-  std::memcpy(words.data() + answer_at, answer.data(), answer.size());
+std::string unpack_text(const Words& words, std::size_t& at) {
+  const std::size_t size = words[at++];
+  std::string text(reinterpret_cast<const char*>(words.data() + at), size);
+  at += ceil_div(std::ssize(text), sizeof(std::uint32_t));
+  return text;
+}
+
+Words pack_turns(const EncodedRow& row) {
+  Words words = {row.templated ? 0U : 1U};
+  for (const TrainedTurn& turn : row.turns) {
+    words.insert(words.end(), {static_cast<std::uint32_t>(turn.sequence),
+                               static_cast<std::uint32_t>(turn.prompt_length),
+                               static_cast<std::uint32_t>(turn.syntax)});
+    pack_text(turn.answer, words);
+    pack_text(turn.calls, words);
+  }
   return words;
 }
 
-Question unpack_question(const Words& words) {
-  const std::span prompt(words.data() + kQuestionHeader, words[2]);
-  const auto* answer = reinterpret_cast<const char*>(prompt.data() + prompt.size());
-  return {{prompt.begin(), prompt.end()}, std::string(answer, words[1]), words[0] != 0};
+RowTurns unpack_turns(const Words& words) {
+  RowTurns row{.raw = words[0] != 0};
+  for (std::size_t at = 1; at < words.size();) {
+    TrainedTurn& turn = row.turns.emplace_back();
+    turn.sequence = words[at++];
+    turn.prompt_length = words[at++];
+    turn.syntax = static_cast<CallSyntax>(words[at++]);
+    turn.answer = unpack_text(words, at);
+    turn.calls = unpack_text(words, at);
+  }
+  return row;
 }
 
 }  // namespace
@@ -77,18 +95,18 @@ Dataset Dataset::load(const DataSettings& settings, const ChatFormatSource& chat
   ensure(settings.vocabulary <= kMaxVocabulary, "token ids that leave room for a tag");
   Dataset data;
   data.name_ = data_name(data_paths(settings.options));
-  if (settings.keep_questions) data.questions_.emplace();
-  data.file_rows_ = stream_training_rows(settings, chat, reporter, [&](const EncodedRow& row) {
+  if (settings.keep_questions) data.turns_.emplace();
+  data.counts_ = stream_training_rows(settings, chat, reporter, [&](const EncodedRow& row) {
     data.habits_.add(row.habits);
     const std::span sequences(row.sequences);
     const std::size_t per_row = row.split ? 1 : sequences.size();
     for (std::size_t first = 0; first < sequences.size(); first += per_row) {
       data.add(sequences.subspan(first, per_row), row.index);
-      if (data.questions_) data.questions_->append(pack_question(row.question));
+      if (data.turns_) data.turns_->append(pack_turns(row));
     }
   });
   data.rows_.flush();
-  if (data.questions_) data.questions_->flush();
+  if (data.turns_) data.turns_->flush();
   return data;
 }
 
@@ -118,16 +136,16 @@ std::vector<LabelledSequence> Dataset::read(std::int64_t row) const {
   return unpack_sequences(rows_.read(row));
 }
 
-Question Dataset::question(std::int64_t row) const {
-  ensure(questions_.has_value(), "a dataset that kept its questions");
-  const Words words = questions_->read(row);
-  if (words.empty()) {
+RowTurns Dataset::turns(std::int64_t row) const {
+  ensure(turns_.has_value(), "a dataset that kept its turns");
+  RowTurns turns = unpack_turns(turns_->read(row));
+  if (turns.turns.empty()) {
     fail_input(
         "{}: rows of `text` or `input_ids` have no answer for an exact match; use conversations, "
         "or prompts with completions",
         name_);
   }
-  return unpack_question(words);
+  return turns;
 }
 
 std::uint64_t Dataset::fingerprint() const { return fingerprint_; }
@@ -136,7 +154,7 @@ std::vector<Question> read_questions(const DataSettings& settings, const ChatFor
                                      Reporter& reporter) {
   std::vector<Question> questions;
   stream_generation_rows(settings, chat, reporter,
-                         [&](EncodedRow& row) { questions.push_back(std::move(*row.question)); });
+                         [&](EncodedRow& row) { questions.push_back(std::move(row.question)); });
   return questions;
 }
 

@@ -23,7 +23,7 @@ struct DataSettings {
   /// The model's; a token id from here on is an error.
   std::int64_t vocabulary = 0;
   int threads = 1;
-  /// Also keep each row's Question.
+  /// Also keep each row's turns.
   bool keep_questions = false;
   /// Those of the model's training, for rows that have them.
   Columns saved_columns;
@@ -32,13 +32,32 @@ struct DataSettings {
 /// Gives the chat format on first need, since `input_ids` rows need no tokenizer.
 using ChatFormatSource = std::function<const ChatFormat&()>;
 
-/// What generation starts from, and what the row says should follow.
+/// What generation starts from, for one row.
 struct Question {
   std::vector<TokenId> prompt;
-  /// The last assistant turn, as `final_answer` gives it.
-  std::optional<std::string> answer;
   /// The prompt had no template, so the answer continues its text.
   bool raw = false;
+  /// Why the row has no prompt, if it has none.
+  std::string error;
+  /// The error is that the row is blank.
+  bool is_blank = false;
+};
+
+/// What a row says should be answered.
+struct RowTurns {
+  std::vector<TrainedTurn> turns;
+  /// As in Question.
+  bool raw = false;
+};
+
+/// Of the data's own rows, which count a split text once.
+struct RowCounts {
+  std::int64_t all = 0;
+  /// Those of which nothing is left, and those that lost their end to `max_length`.
+  std::int64_t dropped = 0;
+  std::int64_t cut = 0;
+  /// Of the dropped ones, those that `max_length` left nothing of.
+  std::int64_t too_long = 0;
 };
 
 struct RowSize {
@@ -59,14 +78,15 @@ class Dataset {
   RowSize size(std::int64_t row) const;
 
   /// The file's own rows include those that were dropped, and count a split text once.
-  std::int64_t file_rows() const { return file_rows_; }
+  std::int64_t file_rows() const { return counts_.all; }
+  const RowCounts& counts() const { return counts_; }
   std::int64_t file_row(std::int64_t row) const { return sizes_.at(row).file_row; }
 
   /// Each sequence has a trained token, and its first label is kNoLabel.
   std::vector<LabelledSequence> read(std::int64_t row) const;
 
   /// Needs `keep_questions`. Throws InputError for kinds of row that ask nothing.
-  Question question(std::int64_t row) const;
+  RowTurns turns(std::int64_t row) const;
 
   /// A hash of all tokens and labels, by which a resumed run knows its data.
   std::uint64_t fingerprint() const;
@@ -88,14 +108,15 @@ class Dataset {
 
   std::string name_;
   SpillFile rows_;
-  std::optional<SpillFile> questions_;
+  std::optional<SpillFile> turns_;
   std::deque<StoredSize> sizes_;
-  std::int64_t file_rows_ = 0;
+  RowCounts counts_;
   std::uint64_t fingerprint_ = 0;
   PromptHabits habits_;
 };
 
-/// The prompts of a file, for generation. Rows need no answer.
+/// One question for each row of the data, be it bad or blank. Rows need no answer. Throws
+/// InputError if no row has a prompt.
 std::vector<Question> read_questions(const DataSettings& settings, const ChatFormatSource& chat,
                                      Reporter& reporter);
 

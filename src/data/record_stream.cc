@@ -11,18 +11,20 @@
 namespace graft {
 
 RecordStream::RecordStream(const DataSources& sources, const DataOptions& options,
-                           HeaderTest is_usable, std::string text_field, Reporter& reporter)
+                           HeaderTest is_usable, std::string text_field, BlankRows blank_rows,
+                           Reporter& reporter)
     : sources_(sources),
       options_(options),
       is_usable_(is_usable),
       text_field_(std::move(text_field)),
+      blank_rows_(blank_rows),
       reporter_(reporter) {
   for (const DataFile& file : sources.files) all_bytes_ += file.bytes;
 }
 
 void RecordStream::open(const DataFile& file) {
   if (reader_) finished_bytes_ += current().file->bytes;
-  reader_.emplace(file, options_, is_usable_, text_field_, columns_, reporter_);
+  reader_.emplace(file, options_, is_usable_, text_field_, blank_rows_, columns_, reporter_);
   opened_.push_back({&file, reader_->parser()});
   units_.insert(reader_->unit());
   // To name the encoding that a byte-order mark says as well is no mistake.

@@ -23,7 +23,7 @@ class RecordStream {
  public:
   /// Its arguments must outlive it, and so must what `is_usable` refers to.
   RecordStream(const DataSources& sources, const DataOptions& options, HeaderTest is_usable,
-               std::string text_field, Reporter& reporter);
+               std::string text_field, BlankRows blank_rows, Reporter& reporter);
 
   /// Throws InputError, with the file and line, where the next row cannot be found.
   std::optional<DataRecord> next();
@@ -49,6 +49,7 @@ class RecordStream {
   const DataOptions& options_;
   HeaderTest is_usable_;
   std::string text_field_;
+  BlankRows blank_rows_;
   Reporter& reporter_;
   ColumnarInput columns_;
   std::optional<RecordReader> reader_;

@@ -112,10 +112,12 @@ Json parse_cells(const TableRow& row, const TableLayout& table, std::string_view
 }  // namespace
 
 RecordReader::RecordReader(const DataFile& file, const DataOptions& options, HeaderTest is_usable,
-                           std::string text_field, ColumnarInput& columns, Reporter& reporter)
+                           std::string text_field, BlankRows blank_rows, ColumnarInput& columns,
+                           Reporter& reporter)
     : input_(file.path, file.name, options.encoding, columns),
       reporter_(reporter),
-      parser_{.text_field = std::move(text_field), .encoding = input_.encoding()} {
+      parser_{.text_field = std::move(text_field), .encoding = input_.encoding()},
+      blank_rows_(blank_rows) {
   const std::string extension = data_extension(file.path);
   const FileKind kind = kind_of_extension(extension);
   if (input_.is_columnar()) {
@@ -143,6 +145,7 @@ void RecordReader::detect_format(const std::string& extension, HeaderTest is_usa
   if (auto table = read_table_header(input_, delimiter, is_usable, reporter_)) {
     parser_.format = RecordFormat::Table;
     parser_.table = std::move(*table);
+    next_line_ = input_.line();
   } else {
     unit_ = SplitBy::Line;
   }
@@ -188,6 +191,18 @@ bool RecordReader::first_value_spans_lines() {
 }
 
 std::optional<DataRecord> RecordReader::next() {
+  // Elsewhere a blank line is only spacing, and so it is at a file's end.
+  const bool blank_line_is_row = unit_ == SplitBy::Line || parser_.table.columns.size() == 1;
+  if (blank_rows_ == BlankRows::Skip || !blank_line_is_row) return next_filled();
+  if (!waiting_) waiting_ = next_filled();
+  if (waiting_ && next_line_ < waiting_->line) {
+    return DataRecord{.line = next_line_++, .is_blank = true};
+  }
+  next_line_ = input_.line();
+  return std::exchange(waiting_, std::nullopt);
+}
+
+std::optional<DataRecord> RecordReader::next_filled() {
   if (parser_.format == RecordFormat::Table) return next_table_row();
   if (parser_.format == RecordFormat::JsonValues) return next_json_value();
   if (unit_ == SplitBy::File) return next_document();
@@ -275,11 +290,16 @@ std::optional<DataRecord> RecordReader::next_table_row() {
     if (row.bad_quote || (row.filled_cells() > 0 && !is_header)) {
       return DataRecord{.line = line, .bytes = text.size(), .table_row = std::move(row)};
     }
+    const bool has_cells = row.cells.size() > 1 || row.quoted_cells > 0;
+    if (blank_rows_ == BlankRows::Keep && has_cells && !is_header) {
+      return DataRecord{.line = line, .bytes = text.size(), .is_blank = true};
+    }
   }
   return std::nullopt;
 }
 
 Json RecordParser::parse(const DataRecord& record) const {
+  if (record.is_blank) throw BlankRow("the row is empty");
   if (format == Format::Table) return parse_cells(record.table_row, table, encoding);
   check_decoded(record.text, encoding);
   if (format == Format::PlainText) return {{text_field, record.text}};

@@ -10,8 +10,18 @@
 #include "data/sources.h"
 #include "data/table.h"
 #include "data/text_input.h"
+#include "graft/error.h"
 
 namespace graft {
+
+/// A row with nothing in it.
+class BlankRow : public InputError {
+ public:
+  using InputError::InputError;
+};
+
+/// Blank rows matter where answers must line up with rows.
+enum class BlankRows { Skip, Keep };
 
 /// One row of a file, cut out but not yet checked.
 struct DataRecord {
@@ -22,6 +32,7 @@ struct DataRecord {
   std::string text;
   /// Instead of `text`, in a table.
   TableRow table_row;
+  bool is_blank = false;
 };
 
 /// Turns one file's records into objects, on any thread. It outlives the open file.
@@ -43,7 +54,8 @@ class RecordReader {
  public:
   /// Of `options`, it follows `encoding` and `split_by`.
   RecordReader(const DataFile& file, const DataOptions& options, HeaderTest is_usable,
-               std::string text_field, ColumnarInput& columns, Reporter& reporter);
+               std::string text_field, BlankRows blank_rows, ColumnarInput& columns,
+               Reporter& reporter);
 
   const RecordParser& parser() const { return parser_; }
   const TextInput& input() const { return input_; }
@@ -58,6 +70,7 @@ class RecordReader {
   void skip_blank_lines();
   bool begins_with_json();
   bool first_value_spans_lines();
+  std::optional<DataRecord> next_filled();
   std::optional<DataRecord> next_line();
   std::optional<DataRecord> next_paragraph();
   std::optional<DataRecord> next_document();
@@ -69,6 +82,10 @@ class RecordReader {
   RecordParser parser_;
   SplitBy unit_ = SplitBy::Auto;
   bool in_array_ = false;
+  BlankRows blank_rows_;
+  /// A record that waits for the blank lines before it, of which the next is `next_line_`.
+  std::optional<DataRecord> waiting_;
+  std::int64_t next_line_ = 1;
 };
 
 }  // namespace graft

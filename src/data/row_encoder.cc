@@ -5,6 +5,7 @@
 #include <utility>
 
 #include "base/error.h"
+#include "data/records.h"
 #include "data/row_reader.h"
 #include "text/chat_messages.h"
 
@@ -95,15 +96,14 @@ EncodedRow encode_text(const std::string& text, std::int64_t max_length, const C
 
 EncodedRow encode_raw_pair(const PlainRow& row, std::int64_t max_length, const ChatFormat& chat) {
   const std::string& completion = row.segments.back().text;
-  EncodedRow result{.question =
-                        Question{chat.encode_raw_prompt(row.segments.front().text),
-                                 std::string(final_answer(chat.without_end(completion))), true}};
+  LabelledSequence sequence{.tokens = chat.encode_raw_prompt(row.segments.front().text)};
+  EncodedRow result{.turns = {{.prompt_length = std::ssize(sequence.tokens),
+                               .answer = std::string(final_answer(chat.without_end(completion)))}}};
   (chat.looks_templated(row.segments.front().text) ? result.habits.templated_pairs
                                                    : result.habits.raw_pairs) = 1;
   std::vector<TokenId> answer = chat.assets().tokenizer.encode(through_end(completion, chat));
   if (answer.empty()) result.caveats.push_back(kEmptyAnswerCaveat);
   end_with_eos(answer, chat);
-  LabelledSequence sequence{.tokens = result.question->prompt};
   sequence.labels.resize(sequence.tokens.size(), kNoLabel);
   sequence.tokens.insert(sequence.tokens.end(), answer.begin(), answer.end());
   sequence.labels.insert(sequence.labels.end(), answer.begin(), answer.end());
@@ -136,12 +136,21 @@ EncodedRow encode_conversation(PlainRow& row, std::optional<std::int64_t> max_le
                                     : chat.encode_question(std::move(row.conversation));
   return {.sequences = std::move(encoded.sequences),
           .lost_targets = encoded.lost_targets,
-          .question = Question{std::move(encoded.prompt), std::move(encoded.answer)},
+          .turns = std::move(encoded.turns),
+          .question = {std::move(encoded.prompt), chat.is_raw()},
           .caveats = std::move(encoded.caveats),
           .unused_fields = std::move(audit.unused),
           .habits = std::move(habits),
           .templated = true,
           .declined_system = encoded.declined_system};
+}
+
+bool asks_nothing(const Conversation& conversation) {
+  const std::vector<ChatMessage>& messages = conversation.messages;
+  const bool is_one_question =
+      messages.size() == 1 || (messages.size() == 2 && messages[1].speaker == Speaker::Assistant);
+  return is_one_question && messages[0].speaker == Speaker::User &&
+         trim_space(messages[0].content.text).empty();
 }
 
 // A model that was trained with --raw reads such rows in the same way without the flag.
@@ -186,16 +195,17 @@ EncodedRow encode_for_generation(PlainRow& row, const DataSettings& settings,
   apply_saved_raw_mode(row, chat);
   if (row.form == Form::Tokens) {
     if (row.sequences.size() > 1) fail_input("it holds several sequences, and a prompt is one");
-    if (!row.sequences.empty()) result.question->prompt = std::move(row.sequences[0].tokens);
+    if (!row.sequences.empty()) result.question.prompt = std::move(row.sequences[0].tokens);
   } else if (row.form == Form::Segments) {
-    result.question->prompt = join_segments(row.segments, *chat).tokens;
+    result.question.prompt = join_segments(row.segments, *chat).tokens;
   } else if (row.form == Form::Conversation) {
+    if (asks_nothing(row.conversation)) throw BlankRow("the prompt is empty");
     result = encode_conversation(row, std::nullopt, *chat);
   } else {
-    result.question->prompt = chat->encode_raw_prompt(row.segments.front().text);
+    result.question.prompt = chat->encode_raw_prompt(row.segments.front().text);
   }
-  if (result.question->prompt.empty()) fail_input("the prompt has no tokens");
-  check_vocabulary(result.question->prompt, false, settings.vocabulary);
+  if (result.question.prompt.empty()) throw BlankRow("the prompt has no tokens");
+  check_vocabulary(result.question.prompt, false, settings.vocabulary);
   return result;
 }
 

@@ -1,7 +1,6 @@
 #pragma once
 
 #include <cstdint>
-#include <optional>
 #include <string_view>
 #include <vector>
 
@@ -22,7 +21,10 @@ struct EncodedRow {
   /// Trained tokens that were kept, and that `max_length` cut off.
   std::int64_t targets = 0;
   std::int64_t lost_targets = 0;
-  std::optional<Question> question;
+  /// None for text and tokens.
+  std::vector<TrainedTurn> turns;
+  /// For generation.
+  Question question;
   std::vector<std::string_view> caveats;
   /// Messages' fields that neither Graft nor the template reads.
   std::vector<std::string> unused_fields;

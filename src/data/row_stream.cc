@@ -14,6 +14,7 @@
 #include "data/mixed_rows.h"
 #include "data/record_stream.h"
 #include "data/row_tally.h"
+#include "text/utf8.h"
 
 namespace graft {
 namespace {
@@ -59,6 +60,9 @@ void for_good_rows(ThreadPool& pool, std::vector<RowInFlight>& rows,
       row.problem = error.what();
       row.fault = RowFault::Undecodable;
       row.record.line += error.lines_before;
+    } catch (const BlankRow& error) {
+      row.problem = error.what();
+      row.fault = RowFault::Blank;
     } catch (const MisreadData& error) {
       row.problem = error.what();
       row.fault = RowFault::OfAllRows;
@@ -72,8 +76,8 @@ bool needs_tokenizer(const RowInFlight& row) {
   return !row.problem && row.plain.form != PlainRow::Form::Tokens;
 }
 
-std::int64_t stream_rows(const DataSettings& settings, RowUse use,
-                         const ChatFormatSource& chat_source, Reporter& reporter, RowSink keep) {
+RowCounts stream_rows(const DataSettings& settings, RowUse use, const ChatFormatSource& chat_source,
+                      Reporter& reporter, RowSink keep) {
   if (settings.max_length < 2) fail_input("--max-length must be at least 2");
   MixedRowReader row_reader(settings.options, use);
   row_reader.prefer(settings.saved_columns);
@@ -83,7 +87,8 @@ std::int64_t stream_rows(const DataSettings& settings, RowUse use,
   };
   const DataSources sources = find_data_files(settings.options, reporter);
   if (sources.files.size() > 1) row_reader.allow_other_forms();
-  RecordStream reader(sources, settings.options, is_usable, training ? "text" : "prompt", reporter);
+  RecordStream reader(sources, settings.options, is_usable, training ? "text" : "prompt",
+                      training ? BlankRows::Skip : BlankRows::Keep, reporter);
 
   const auto encode = training ? encode_for_training : encode_for_generation;
   const std::string task = "Reading " + sources.name;
@@ -105,6 +110,11 @@ std::int64_t stream_rows(const DataSettings& settings, RowUse use,
       const RowPlace place = {row.from->file, row.record.line};
       if (row.problem) {
         tally.add_bad(place, *row.problem, row.fault);
+        if (training) continue;
+        // It has been through no template.
+        row.encoded.question = {.raw = true, .is_blank = row.fault == RowFault::Blank};
+        utf8::append_repaired(*row.problem, row.encoded.question.error);
+        keep(row.encoded);
       } else if (tally.add(place, row.plain, row.encoded)) {
         keep(row.encoded);
       }
@@ -123,13 +133,13 @@ std::int64_t stream_rows(const DataSettings& settings, RowUse use,
   row_reader.check_columns_were_found(sources.name);
   tally.report(reader.text_unit(), reporter);
   reader.report();
-  return rows_read;
+  return tally.counts();
 }
 
 }  // namespace
 
-std::int64_t stream_training_rows(const DataSettings& settings, const ChatFormatSource& chat,
-                                  Reporter& reporter, RowSink keep) {
+RowCounts stream_training_rows(const DataSettings& settings, const ChatFormatSource& chat,
+                               Reporter& reporter, RowSink keep) {
   return stream_rows(settings, RowUse::Training, chat, reporter, keep);
 }
 

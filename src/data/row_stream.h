@@ -8,10 +8,10 @@ namespace graft {
 using RowSink = FunctionRef<void(EncodedRow& row)>;
 
 /// Both tokenise the data on several threads, a slice at a time, and hand its rows to `keep` in
-/// order. `chat`, `reporter` and `keep` are called on the caller's thread only. The first
-/// returns the number of rows in the data, kept or not.
-std::int64_t stream_training_rows(const DataSettings& settings, const ChatFormatSource& chat,
-                                  Reporter& reporter, RowSink keep);
+/// order. `chat`, `reporter` and `keep` are called on the caller's thread only. The second hands
+/// over bad and blank rows too, each with its question's error.
+RowCounts stream_training_rows(const DataSettings& settings, const ChatFormatSource& chat,
+                               Reporter& reporter, RowSink keep);
 void stream_generation_rows(const DataSettings& settings, const ChatFormatSource& chat,
                             Reporter& reporter, RowSink keep);
 

@@ -56,6 +56,7 @@ bool RowTally::add(RowPlace place, const PlainRow& row, const EncodedRow& encode
 void RowTally::add_bad(RowPlace place, std::string_view cause, RowFault fault) {
   if (fault == RowFault::OfAllRows)
     fail_input("{}, line {}: {}", place.file->name, place.line, cause);
+  if (fault == RowFault::Blank) return blank_.add(place);
   const bool is_undecodable = fault == RowFault::Undecodable;
   // These are counted apart, so that another fault cannot hide that the encoding is wrong.
   Count& count = is_undecodable ? undecodable_ : bad_;
@@ -63,13 +64,23 @@ void RowTally::add_bad(RowPlace place, std::string_view cause, RowFault fault) {
   // A cause may quote the row up to the middle of a character.
   if (count.rows == 0) utf8::append_repaired(cause, first_cause);
   count.add(place);
-  if (settings_.options.skip_bad_rows) return;
+  if (settings_.options.skip_bad_rows || use_ == RowUse::Generation) return;
   // When the very first row is bad, so most likely are the others.
   fail_input("{}, line {}: {}{}", place.file->name, place.line, first_cause,
              good_.rows > 0 && !is_undecodable ? " (--skip-bad-rows skips such rows)" : "");
 }
 
+RowCounts RowTally::counts() const {
+  const std::int64_t all = good_.rows + bad_.rows + blank_.rows + undecodable_.rows;
+  return {all, all - kept_.rows, cut_.rows, too_long_.rows};
+}
+
 void RowTally::refuse_empty() const {
+  if (!settings_.options.skip_bad_rows && bad_.rows + undecodable_.rows > 0) {
+    const RowPlace place = (bad_.rows > 0 ? bad_ : undecodable_).first;
+    fail_input("{}, line {}: {}", place.file->name, place.line,
+               bad_.rows > 0 ? first_cause_ : undecodable_cause_);
+  }
   if (too_long_.rows > 0) {
     fail_input("{}: no row is left, since {} cannot be trained within --max-length {}; raise it",
                name_, describe(too_long_), settings_.max_length);
@@ -82,6 +93,7 @@ void RowTally::refuse_empty() const {
     fail_input("{}: no row is left after skipping {}: {}", name_, describe(bad_), first_cause_);
   }
   if (untrained_.rows > 0) fail_input("{}: no row has a token to train", name_);
+  if (blank_.rows > 0) fail_input("{}: every row's prompt is empty", name_);
   fail_input("{} is empty: it has no rows", name_);
 }
 
@@ -135,13 +147,15 @@ void RowTally::report_idle_options(Reporter& reporter) const {
 void RowTally::report(std::string_view text_unit, Reporter& reporter) const {
   if (kept_.rows == 0) refuse_empty();
   report_kinds(text_unit, reporter);
-  if (bad_.rows > 0) {
-    reporter.warning(fmt::format("{}: skipped {}: {}", name_, describe(bad_), first_cause_));
-  }
-  if (undecodable_.rows > 0) {
-    reporter.warning(
-        fmt::format("{}: skipped {}: {}", name_, describe(undecodable_), undecodable_cause_));
-  }
+  const auto report_unread = [&](const Count& count, std::string_view cause) {
+    if (count.rows == 0) return;
+    reporter.warning(fmt::format("{}: {} {}: {}", name_,
+                                 use_ == RowUse::Training ? "skipped" : "no answer for",
+                                 describe(count), cause));
+  };
+  report_unread(bad_, first_cause_);
+  report_unread(undecodable_, undecodable_cause_);
+  report_unread(blank_, "the prompt is empty");
   if (untrained_.rows > 0) {
     reporter.warning(
         fmt::format("{}: dropped {} with no token to train", name_, describe(untrained_)));

@@ -18,7 +18,7 @@ struct RowPlace {
   std::int64_t line = 0;
 };
 
-enum class RowFault { Undecodable, OfAllRows, Other };
+enum class RowFault { Undecodable, Blank, OfAllRows, Other };
 
 /// Counts what becomes of the data's rows, to say each thing once when all are read.
 class RowTally {
@@ -28,12 +28,15 @@ class RowTally {
   /// Counts a good row, and says whether anything of it is left.
   bool add(RowPlace place, const PlainRow& row, const EncodedRow& encoded);
 
-  /// Throws InputError for a bad row, unless such rows are to be skipped.
+  /// Throws InputError for a bad row, unless such rows are to be skipped. In generation they
+  /// keep their place instead.
   void add_bad(RowPlace place, std::string_view cause, RowFault fault);
 
   /// Throws InputError if no row is left. `text_unit`, such as "line", says what a row is if all
   /// the data is plain text.
   void report(std::string_view text_unit, Reporter& reporter) const;
+
+  RowCounts counts() const;
 
  private:
   struct Count {
@@ -57,7 +60,7 @@ class RowTally {
   std::map<std::string, Count> kinds_;
   std::map<std::string_view, Count> caveats_;
   FieldAudit audit_;
-  Count good_, kept_, bad_, undecodable_, cut_, too_long_, untrained_, split_;
+  Count good_, kept_, bad_, blank_, undecodable_, cut_, too_long_, untrained_, split_;
   Count templated_, declined_system_, raw_pairs_;
   std::string first_cause_;
   std::string undecodable_cause_;

@@ -58,15 +58,28 @@ struct LabelledSequence {
   std::vector<TokenId> labels;
 };
 
+/// One trained turn, for comparison with what a model says in its place.
+struct TrainedTurn {
+  /// The turn answers the first `prompt_length` tokens of that sequence.
+  std::size_t sequence = 0;
+  std::int64_t prompt_length = 0;
+  /// As `final_answer` gives it, with any calls as the template writes them.
+  std::string answer;
+  /// A JSON list of each call's `name` and `arguments`, or empty.
+  std::string calls;
+  CallSyntax syntax = CallSyntax::Unknown;
+};
+
 /// A conversation as it is trained or asked.
 struct EncodedConversation {
   /// Turns share a sequence where one's tokens begin the next's.
   std::vector<LabelledSequence> sequences;
   /// The trained tokens of the turns that did not fit.
   std::int64_t lost_targets = 0;
-  /// What the last turn answers, and that answer as `final_answer` gives it.
+  /// Those that fitted.
+  std::vector<TrainedTurn> turns;
+  /// Of a question.
   std::vector<TokenId> prompt;
-  std::optional<std::string> answer;
   /// What the user should hear about this conversation, as constant sentences that may repeat.
   std::vector<std::string_view> caveats;
   /// ChatSettings has a system message, but the conversation has its own.

@@ -23,11 +23,10 @@ class TurnJoiner {
     for (std::size_t index = 1; index < walk_.messages().size(); ++index) {
       if (walk_.messages()[index].trained && !add_turn(index)) return false;
     }
-    if (result_.sequences.empty()) return true;
+    if (!shortened_ || result_.turns.empty()) return true;
     const std::span<const TokenId> tokens = result_.sequences.back().tokens;
-    result_.prompt.assign(tokens.begin(), tokens.begin() + last_prompt_length_);
-    result_.answer = walk_.comparable(last_turn_, tokens.subspan(last_prompt_length_));
-    return !shortened_ || walk_.whole_prompt(last_turn_) == result_.prompt;
+    return std::ranges::equal(walk_.whole_prompt(last_turn_),
+                              tokens.first(result_.turns.back().prompt_length));
   } catch (const InputError&) {
     if (!shortened_) throw;
     return false;
@@ -47,7 +46,9 @@ class TurnJoiner {
     } else {
       append(prompt, answer);
       last_turn_ = index;
-      last_prompt_length_ = hidden_ + std::ssize(prompt);
+      TrainedTurn& turn = result_.turns.emplace_back(walk_.comparable(index, answer.tokens));
+      turn.sequence = result_.sequences.size() - 1;
+      turn.prompt_length = hidden_ + std::ssize(prompt);
     }
     if (!may_shorten_) return true;
     if (continues && walk_.window_size() > kWindowMessages) {
@@ -83,7 +84,6 @@ class TurnJoiner {
   std::int64_t hidden_ = 0;
   /// The last turn that fitted.
   std::size_t last_turn_ = 0;
-  std::int64_t last_prompt_length_ = 0;
 };
 
 }  // namespace
@@ -104,6 +104,7 @@ void encode_trained_turns(TurnWalk& walk, std::int64_t max_length, EncodedConver
   if (TurnJoiner(walk, max_length, is_long, result).run()) return;
   walk.restart();
   result.sequences.clear();
+  result.turns.clear();
   result.lost_targets = 0;
   TurnJoiner(walk, max_length, false, result).run();
 }

@@ -223,13 +223,23 @@ std::vector<TokenId> TurnWalk::whole_prompt(std::size_t index) {
   return encoder_.encode(setting_.dialect.render(setting_.variables, true));
 }
 
-std::string TurnWalk::comparable(std::size_t index, std::span<const TokenId> tokens) const {
+TrainedTurn TurnWalk::comparable(std::size_t index, std::span<const TokenId> tokens) const {
   const ChatMessage& message = messages()[index];
-  if (message.calls.empty()) return encoder_.unmarked(final_answer(message.content.text));
+  if (message.calls.empty())
+    return {.answer = encoder_.unmarked(final_answer(message.content.text))};
+  if (std::ranges::count(setting_.stop_tokens, tokens.back()) > 0) {
+    tokens = tokens.first(tokens.size() - 1);
+  }
   AnswerStream stream(setting_.tokenizer, setting_.dialect.channels());
   std::string text;
   for (const TokenId token : tokens) text += stream.push(token);
-  return std::string(final_answer(text += stream.finish()));
+  Json calls = Json::array();
+  for (const ChatCall& call : message.calls) {
+    calls.push_back({{"name", call.name}, {"arguments", call.arguments}});
+  }
+  return {.answer = std::string(final_answer(text += stream.finish())),
+          .calls = dump_json(calls),
+          .syntax = setting_.dialect.habits().calls};
 }
 
 }  // namespace graft

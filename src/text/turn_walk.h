@@ -54,7 +54,7 @@ class TurnWalk {
   void restart();
 
   /// An answer as it is compared. Tool calls have no text but what the template makes of them.
-  std::string comparable(std::size_t index, std::span<const TokenId> tokens) const;
+  TrainedTurn comparable(std::size_t index, std::span<const TokenId> tokens) const;
 
  private:
   struct Written {

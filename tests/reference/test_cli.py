@@ -282,12 +282,13 @@ class TestResults:
         short = ["--max-tokens", 12, *EXACT]
         answers = json_lines(graft("generate", model, "--input", pairs, "--json", *short).stdout)
         assert len(answers) == len(PAIRS) and all(answer["token_ids"] for answer in answers)
+        texts = [answer["text"] for answer in answers]
         for source, expected in (
-            ([PAIRS[0]["prompt"]], answers[:1]),
-            (["--input", pairs], answers),
+            ([PAIRS[0]["prompt"]], texts[:1]),
+            (["--input", pairs], [t.replace("\n", "\\n").replace("\r", "\\r") for t in texts]),
         ):
             printed = start("generate", model, *source, *short).stdout.buffer.read().decode()
-            assert printed == "".join(answer["text"] + "\n" for answer in expected)
+            assert printed == "".join(text + "\n" for text in expected)
 
     def test_a_dash_reads_the_prompt_and_names_no_output_file(self, graft, model, pairs):
         flags = ["--json", "--max-tokens", 12]

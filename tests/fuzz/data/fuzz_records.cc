@@ -83,7 +83,10 @@ void read_file_with(std::uint8_t choice, std::string_view text) {
     } else {
       const Dataset data = Dataset::load(settings, chat, silent);
       check_rows(data, settings);
-      data.question(0);
+      for (const TrainedTurn& turn : data.turns(0).turns) {
+        ensure(turn.prompt_length <= std::ssize(data.read(0).at(turn.sequence).tokens),
+               "a turn's prompt within its sequence");
+      }
     }
   } catch (const InputError&) {
   }

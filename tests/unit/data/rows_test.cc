@@ -97,9 +97,9 @@ TEST_F(Data, KeepsQuestionsForExactMatch) {
   settings.keep_questions = true;
   const Dataset data = load("a.jsonl", R"({"prompt": "q", "completion": "<think>hm</think> yes!! "}
       {"text": "ab"})");
-  EXPECT_EQ(show({data.question(0).prompt}), "u:q$a:");
-  EXPECT_EQ(data.question(0).answer, "yes!!");
-  EXPECT_THAT([&] { data.question(1); }, refuses("no answer"));
+  EXPECT_EQ(data.turns(0).turns.at(0).prompt_length, std::ssize("u:q$a:") - 1);
+  EXPECT_EQ(data.turns(0).turns.at(0).answer, "yes!!");
+  EXPECT_THAT([&] { data.turns(1); }, refuses("no answer"));
   EXPECT_THAT(said.warnings, Contains(HasSubstr("mixes kinds")));
 }
 
