@@ -31,6 +31,9 @@ struct ServerOptions {
   /// How many of those, the peers' and the published ones may be in slots at once.
   std::int64_t max_loras = 8;
   LoraSlotOptions slots;
+  /// Where published adapters are kept for the next start. By default, a folder of this server's
+  /// own under $XDG_STATE_HOME/graft.
+  std::filesystem::path state_dir;
 
   /// The most tokens of a prompt and its answer. By default the model's limit, or what fits.
   std::optional<std::int64_t> max_model_len;
@@ -50,6 +53,8 @@ struct ServerOptions {
   std::string admin_key;
   /// Allows a host beyond loopback without a key.
   bool no_auth = false;
+  /// The names, beside IP addresses and localhost, by which it may be called without a key.
+  std::vector<std::string> allowed_hosts;
 
   /// Stores, as "HOST:PORT", that are asked in this order for a name that is not known here. They
   /// are shown the admin key.
@@ -72,7 +77,8 @@ class Server {
   /// Such as "http://127.0.0.1:8000".
   std::string url() const;
 
-  /// Answers requests until `stop`, and then finishes those under way.
+  /// Answers requests until `stop`, and then finishes those under way. Throws Error if one of the
+  /// model's files is changed meanwhile.
   void run();
 
   /// Any thread may call it, also before `run`.

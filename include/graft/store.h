@@ -5,6 +5,7 @@
 #include <memory>
 #include <optional>
 #include <string>
+#include <vector>
 
 #include "graft/options.h"
 #include "graft/reporter.h"
@@ -25,6 +26,8 @@ struct StoreOptions {
   std::string key;
   /// Allows a host beyond loopback without a key.
   bool no_auth = false;
+  /// The names, beside IP addresses and localhost, by which it may be called without a key.
+  std::vector<std::string> allowed_hosts;
 };
 
 /// Keeps adapters in memory, from where servers read them by RDMA. It needs no model.

@@ -29,6 +29,8 @@ void add_adapter_flags(Flags& flags, ServerOptions& options) {
             "A folder of adapters, each loaded on first use");
   add_list_flag(flags, "--peer HOST:PORT", options.peers,
                 "A `graft store` to ask for other names; may be repeated");
+  flags.add("--state-dir DIR", options.state_dir,
+            "Where published adapters are kept (in ~/.local/state/graft)");
   flags.add("--max-loras N", options.max_loras, "How many of those are loaded at once (8)");
   flags.add("--max-lora-rank N", options.slots.max_rank, "The highest rank (64)");
   flags.add("--lora-targets NAMES", options.slots.targets, "What those may target (all-linear)");
@@ -40,6 +42,8 @@ void add_network_flags(Flags& flags, ServerOptions& options) {
   flags.add("--port N", options.port, "0 takes any free one (8000)");
   flags.add("--api-key KEY", options.api_key, "The clients' key (GRAFT_API_KEY)");
   flags.add("--no-auth", options.no_auth, "Listen beyond loopback without a key");
+  add_list_flag(flags, "--allowed-host NAME", options.allowed_hosts,
+                "A name to answer to without a key; may be repeated");
   flags.add("--client-timeout SECONDS", options.client_timeout, "How long a client may stall (30)");
   flags.add("--peer-timeout SECONDS", options.peer_timeout,
             "How long a store or trainer may stall (5)");

@@ -21,6 +21,8 @@ void run_store(Flags& flags, Console& console) {
   flags.add("--host HOST", options.host, "The address to listen on (127.0.0.1)");
   flags.add("--port N", options.port, "0 takes any free one (8001)");
   flags.add("--no-auth", options.no_auth, "Listen beyond loopback without GRAFT_ADMIN_KEY");
+  add_list_flag(flags, "--allowed-host NAME", options.allowed_hosts,
+                "A name to answer to without a key; may be repeated");
   add_fabric_flag(flags, options.fabric);
   flags.parse();
 

@@ -21,6 +21,7 @@ class PrefixCache {
   /// A place in a sequence, at the end of a page. With the next page's tokens it names that page.
   struct Prefix {
     Digest adapter{};
+    Digest scope{};
     bool long_rope = false;
     /// The serial number of the page before, or 0 at the start.
     std::uint64_t last_page = 0;

@@ -23,7 +23,7 @@ void Scheduler::add(SequenceRequest request) {
   waiting_.push_back({std::move(request), length});
 }
 
-void Scheduler::step() {
+void Scheduler::step(FunctionRef<void()> check_pass) {
   for (Sequence& sequence : running_) sequence.ended = sequence.owner->abandoned();
   std::erase_if(waiting_, [](const Sequence& sequence) { return sequence.owner->abandoned(); });
   clear_out();
@@ -49,14 +49,15 @@ void Scheduler::step() {
       return other->adapter.weights != own;
     };
     const std::size_t count = std::ranges::find_if(left, has_other_weights) - left.begin();
-    run_pass(left.first(count));
+    run_pass(left.first(count), check_pass);
     left = left.subspan(count);
   }
   clear_out();
 }
 
 PrefixCache::Prefix Scheduler::start_of(const Sequence& sequence) const {
-  return {sequence.adapter.digest, spec_.long_rope.applies_to(std::ssize(sequence.tokens))};
+  return {sequence.adapter.digest, sequence.cache_scope,
+          spec_.long_rope.applies_to(std::ssize(sequence.tokens))};
 }
 
 void Scheduler::release(Sequence& sequence) {
@@ -171,7 +172,7 @@ bool Scheduler::admit(Sequence& sequence, std::vector<PrefixCache::Page> known) 
   return true;
 }
 
-void Scheduler::run_pass(std::span<Sequence* const> sequences) {
+void Scheduler::run_pass(std::span<Sequence* const> sequences, FunctionRef<void()> check_pass) {
   batch_.clear();
   batch_.cache = cache_.blocks();
   for (const Sequence* sequence : sequences) {
@@ -181,6 +182,7 @@ void Scheduler::run_pass(std::span<Sequence* const> sequences) {
     batch_.adapt_last_span(sequence->adapter.loras);
   }
   std::span<const float> all = decoder_.logits(batch_, sequences.front()->adapter.weights);
+  check_pass();
   const auto next_logits = [&] {
     return std::exchange(all, all.subspan(spec_.vocabulary)).first(spec_.vocabulary);
   };

@@ -6,6 +6,7 @@
 #include <span>
 #include <vector>
 
+#include "base/function_ref.h"
 #include "infer/prefix_cache.h"
 #include "model/decoder.h"
 
@@ -47,6 +48,8 @@ struct SequenceRequest {
   /// What it points to must live as long as `owner`.
   ActiveAdapter adapter;
   bool scores_prompt = false;
+  /// Only sequences of the same scope share prefixes, since a hit tells what another has sent.
+  Digest cache_scope{};
 };
 
 struct SchedulerLimits {
@@ -87,8 +90,9 @@ class Scheduler {
 
   void add(SequenceRequest request);
 
-  /// After an exception the scheduler is of no further use.
-  void step();
+  /// After an exception the scheduler is of no further use. `check_pass` is called after each pass,
+  /// before any owner sees its logits, and may throw.
+  void step(FunctionRef<void()> check_pass = [] {});
 
  private:
   struct Sequence : SequenceRequest {
@@ -127,7 +131,7 @@ class Scheduler {
   bool is_being_read(const Sequence& sequence, Index length) const;
   bool admit(Sequence& sequence, std::vector<PrefixCache::Page> known);
 
-  void run_pass(std::span<Sequence* const> sequences);
+  void run_pass(std::span<Sequence* const> sequences, FunctionRef<void()> check_pass);
   void publish(Sequence& sequence, Index before);
   void continue_answer(Sequence& sequence, std::span<const float> logits);
 

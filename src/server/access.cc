@@ -5,7 +5,7 @@
 #include <algorithm>
 
 #include "base/error.h"
-#include "base/hash.h"
+#include "base/strings.h"
 
 namespace graft::server {
 namespace {
@@ -18,35 +18,40 @@ Digest digest_of(std::string_view text) {
 
 // By their digests, so that the time taken says nothing of the key.
 bool presents(const RequestHead& request, const std::string& key) {
-  constexpr std::string_view kScheme = "Bearer ";
-  const std::string_view given = request.header("authorization");
-  return !key.empty() && given.size() > kScheme.size() &&
-         ::strncasecmp(given.data(), kScheme.data(), kScheme.size()) == 0 &&
-         digest_of(given.substr(kScheme.size())) == digest_of(key);
+  return !key.empty() && presented_key(request) == digest_of(key);
 }
 
-// Any other name may be another site's, pointed at this machine to pass for the same origin.
-bool is_own_name(std::string_view host) {
-  if (host.starts_with('[')) return true;
-  host = host.substr(0, host.find(':'));
-  return host == "localhost" || host.find_first_not_of("0123456789.") == std::string_view::npos;
+std::string canonical_name(std::string_view name) {
+  return lower_case(name.substr(0, name.size() - (name.ends_with('.') ? 1 : 0)));
 }
 
-// Browsers name the page's origin in every request that can change something. A GET without one
-// passes under any host name, since proxies and containers send their own.
+// A browser reads digits and dots as an address, and never asks DNS for them.
+bool is_address(std::string_view host) {
+  return host.starts_with('[') ||
+         host.substr(0, host.find(':')).find_first_not_of("0123456789.") == std::string_view::npos;
+}
+
+// Browsers name the page's origin in every request that can change something.
 void check_origin(const RequestHead& request) {
   if (!request.headers.contains("origin")) return;
   const std::string_view origin = request.header("origin");
   const std::string host(request.header("host"));
-  if ((origin == "http://" + host || origin == "https://" + host) && is_own_name(host)) return;
-  throw HttpError(403,
-                  "without an API key, only the server's own page may call it from a browser, "
-                  "and by an IP address or localhost");
+  if (origin == "http://" + host || origin == "https://" + host) return;
+  throw HttpError(403, "without an API key, only the server's own page may call it from a browser");
 }
 
 }  // namespace
 
-Access::Access(std::string api_key, std::string admin_key)
+Digest presented_key(const RequestHead& request) {
+  constexpr std::string_view kScheme = "Bearer ";
+  const std::string_view given = request.header("authorization");
+  const bool is_bearer = given.size() > kScheme.size() &&
+                         ::strncasecmp(given.data(), kScheme.data(), kScheme.size()) == 0;
+  return digest_of(is_bearer ? given.substr(kScheme.size()) : "");
+}
+
+Access::Access(std::string api_key, std::string admin_key,
+               const std::vector<std::string>& allowed_hosts)
     : api_key_(std::move(api_key)),
       admin_key_(admin_key.empty() ? api_key_ : std::move(admin_key)) {
   for (const std::string* key : {&api_key_, &admin_key_}) {
@@ -54,11 +59,31 @@ Access::Access(std::string api_key, std::string admin_key)
       fail_input("a key must be printable ASCII without spaces, or no client could send it");
     }
   }
+  constexpr std::string_view kLetters = "abcdefghijklmnopqrstuvwxyz0123456789.-_";
+  for (const std::string& given : allowed_hosts) {
+    std::string name = canonical_name(given);
+    if (name.empty() || name.find_first_not_of(kLetters) != std::string::npos) {
+      fail_input("--allowed-host takes a name without a scheme, a port or a pattern, not '{:.200}'",
+                 given);
+    }
+    host_names_.insert(std::move(name));
+  }
+}
+
+// Any other name may be a web site's, pointed at this machine to pass for the same origin.
+void Access::check_host(const RequestHead& request) const {
+  const std::string_view host = request.header("host");
+  const std::string name = canonical_name(host.substr(0, host.find(':')));
+  if (is_address(host) || host_names_.contains(name)) return;
+  throw HttpError(403, fmt::format("without a key, it answers only to IP addresses and localhost; "
+                                   "set a key, or start it with --allowed-host {:.200}",
+                                   name));
 }
 
 void Access::check(const RequestHead& request, Right needed) const {
-  if (needed == Right::None) return;
   const std::string& key = needed == Right::Administer ? admin_key_ : api_key_;
+  if (key.empty() && !presents(request, admin_key_)) check_host(request);
+  if (needed == Right::None) return;
   if (key.empty()) return check_origin(request);
   if (presents(request, key) || presents(request, admin_key_)) return;
   throw HttpError(

@@ -10,7 +10,7 @@
 namespace graft::server {
 namespace {
 
-// The program, its tokenizer and its connections.
+// The program, its tokenizer, its connections, and BodyMemory's 64 MB.
 constexpr Index kProgramBytes = 128'000'000;
 constexpr Index kPromptTokensBesideAnswers = 128;
 

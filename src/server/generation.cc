@@ -162,8 +162,8 @@ SequenceRequest Generation::add_answer(const Lease& adapter, std::vector<TokenId
   const Index most =
       std::max<Index>(std::min(settings.sampling.max_tokens, max_length - length), 1);
   auto answer = std::make_shared<Answer>(shared_, adapter, answers_++, draw, prompt, tokens);
-  return {std::move(answer), std::move(prompt), length + most, adapter->active(),
-          settings.scores_prompt};
+  return {std::move(answer), std::move(prompt),      length + most,
+          adapter->active(), settings.scores_prompt, settings.cache_scope};
 }
 
 std::vector<AnswerEvent> Generation::take_events() {

@@ -28,6 +28,7 @@ struct GenerationSettings {
   /// An answer continues its prompt's text, and is no turn of a conversation.
   bool raw = false;
   std::optional<Grammar> grammar;
+  Digest cache_scope{};
 };
 
 enum class Finish : std::uint8_t { None, Stop, Length };

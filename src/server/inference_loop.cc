@@ -3,10 +3,11 @@
 namespace graft::server {
 
 InferenceLoop::InferenceLoop(const ModelSpec& spec, const Weights& weights, Backend& backend,
-                             const SchedulerLimits& limits, Reporter& reporter)
+                             const SchedulerLimits& limits, WeightsGuard guard, Reporter& reporter)
     : spec_(spec),
       backend_(backend),
       limits_(limits),
+      guard_(std::move(guard)),
       reporter_(reporter),
       decoder_(spec, weights, backend),
       scheduler_(std::in_place, spec, decoder_, backend, limits),
@@ -35,6 +36,25 @@ InferenceLoop::Status InferenceLoop::status() const {
   return status;
 }
 
+void InferenceLoop::check_weights_held() const {
+  const std::scoped_lock lock(mutex_);
+  if (weights_error_) std::rethrow_exception(weights_error_);
+}
+
+void InferenceLoop::check_weights() {
+  if (weights_error_) std::rethrow_exception(weights_error_);
+  try {
+    guard_.check();
+  } catch (const std::exception&) {
+    {
+      const std::scoped_lock lock(mutex_);
+      weights_error_ = std::current_exception();
+    }
+    guard_.on_change();
+    throw;
+  }
+}
+
 void InferenceLoop::run() {
   std::unique_lock lock(mutex_);
   while (true) {
@@ -60,10 +80,12 @@ void InferenceLoop::run() {
 
 void InferenceLoop::step(std::vector<SequenceRequest> arrived) {
   try {
+    // Before a pass too, since reading a file that was cut short would kill the process.
+    check_weights();
     Scheduler& scheduler =
         scheduler_ ? *scheduler_ : scheduler_.emplace(spec_, decoder_, backend_, limits_);
     for (SequenceRequest& request : arrived) scheduler.add(std::move(request));
-    scheduler.step();
+    scheduler.step([this] { check_weights(); });
   } catch (const std::exception& error) {
     reporter_.warning(
         fmt::format("a step failed, and with it the requests under way: {}", error.what()));

@@ -88,8 +88,11 @@ void Routes::dispatch(Connection& connection, const RequestHead& head) {
   if (route->method != (head.method == "HEAD" ? "GET" : head.method)) {
     throw HttpError(405, fmt::format("{} takes {}", route->path, route->method));
   }
-  (this->*route->handle)(
-      {connection, head, route->method == "POST" ? parse_body(connection.read_body()) : Json()});
+  Json body;
+  if (route->method == "POST") {
+    body = parse_body(connection.read_body(), kMaxBodyValues + answering_.max_length());
+  }
+  (this->*route->handle)({connection, head, body});
 }
 
 void Routes::count(int status) {
@@ -137,11 +140,12 @@ void Routes::slots(const Call& call) {
   respond(call.connection, describe_slots(adapters_.status()));
 }
 
-void Routes::chat(const Call& call) { answering_.answer(Api::Chat, call.body, call.connection); }
-
-void Routes::complete(const Call& call) {
-  answering_.answer(Api::Completions, call.body, call.connection);
+void Routes::answer(Api api, const Call& call) {
+  answering_.answer(api, std::move(call.body), presented_key(call.head), call.connection);
 }
+
+void Routes::chat(const Call& call) { answer(Api::Chat, call); }
+void Routes::complete(const Call& call) { answer(Api::Completions, call); }
 
 void Routes::load(const Call& call) {
   Fields fields(call.body);
@@ -151,6 +155,7 @@ void Routes::load(const Call& call) {
   const bool in_place = fields.flag("load_inplace");
   fields.refuse_others();
   adapters_.load(name, path, in_place, [&] { call.connection.check_present(); });
+  publications_.await_disk(name);
   reporter_.notice(fmt::format("loaded the adapter '{}'", name));
   respond(call.connection, describe_model(name));
 }
@@ -160,6 +165,7 @@ void Routes::unload(const Call& call) {
   const std::string name = fields.text("lora_name");
   fields.refuse_others();
   adapters_.unload(name);
+  publications_.await_disk(name);
   reporter_.notice(fmt::format("unloaded the adapter '{}'", name));
   respond(call.connection, {{"id", name}, {"object", "model"}, {"deleted", true}});
 }

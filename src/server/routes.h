@@ -22,7 +22,7 @@ class Routes {
     Connection& connection;
     const RequestHead& head;
     /// Of a POST.
-    Json body;
+    Json& body;
   };
 
   void dispatch(Connection& connection, const RequestHead& head);
@@ -35,6 +35,7 @@ class Routes {
   void models(const Call& call);
   void model(const Call& call);
   void slots(const Call& call);
+  void answer(Api api, const Call& call);
   void chat(const Call& call);
   void complete(const Call& call);
   void load(const Call& call);

@@ -52,12 +52,14 @@ ServerOptions with_named_adapter(const Model& model, ServerOptions options) {
 class Server::State {
  public:
   State(const Model& model, const ServerOptions& options, Reporter& reporter)
-      : access_(options.api_key, options.admin_key),
+      : access_(options.api_key, options.admin_key, options.allowed_hosts),
         folder_(options.adapter_dir),
         listener_(listen(options, reporter)),
         puller_(options.fabric, checked_timeout(options.peer_timeout, "--peer-timeout")),
         peers_(options.peers, access_.admin_key(), puller_, reporter),
         model_(model),
+        kept_(StateFolder(options, Internals::of(model).name, listener_.address(), reporter),
+              Internals::of(model_).checkpoint, reporter),
         checkpoint_(prepare_model(Internals::of(model).checkpoint, options.runtime, reporter)),
         backend_(make_inference_backend(options.runtime, checkpoint_, reporter)),
         weights_(Weights::load(checkpoint_, nullptr, *backend_)),
@@ -69,8 +71,11 @@ class Server::State {
         adapters_(options.model_name.empty() ? Internals::of(model).name : options.model_name,
                   loader_, SlotPool(capacity_.layout, capacity_.slots, backend_.get()),
                   capacity_.max_loras, folder_, peers_),
-        publications_(adapters_, puller_, !access_.admin_key().empty()),
-        loop_(checkpoint_.spec(), weights_, *backend_, capacity_.limits, reporter),
+        publications_(adapters_, kept_, puller_, !access_.admin_key().empty()),
+        loop_(checkpoint_.spec(), weights_, *backend_, capacity_.limits,
+              {[this] { Internals::of(model_).checkpoint.check_unchanged(); },
+               [this] { listener_.stop(); }},
+              reporter),
         answering_(
             adapters_, loop_,
             {checkpoint_.spec().vocabulary, capacity_.max_length,
@@ -86,6 +91,7 @@ class Server::State {
         fail_input("{}: {}", path.string(), error.what());
       }
     }
+    publications_.restore(options.adapters, reporter);
     peer_watch_.emplace(adapters_, peers_, reporter);
     reporter.notice(
         fmt::format("serving '{}' on {}", adapters_.base_name(), backend_->description()));
@@ -96,6 +102,7 @@ class Server::State {
   void run() {
     listener_.run([this](Connection& connection) { routes_.serve(connection); },
                   error_body({503, "the server has too many connections; try again"}));
+    loop_.check_weights_held();
   }
 
  private:
@@ -105,6 +112,7 @@ class Server::State {
   fabric::Puller puller_;
   PeerStores peers_;
   Model model_;
+  KeptPublications kept_;
   Checkpoint checkpoint_;
   std::unique_ptr<Backend> backend_;
   Weights weights_;

@@ -6,6 +6,7 @@ import os
 import shutil
 import subprocess
 import sys
+import uuid
 from pathlib import Path
 
 import pytest
@@ -19,6 +20,20 @@ os.environ["GRAFT_PYTHON"] = sys.executable
 
 BUILD = Path(os.environ.get("GRAFT_BUILD", Path(__file__).parents[2] / "build")).resolve()
 sys.path.insert(0, str(BUILD / "python"))
+
+
+@pytest.fixture(scope="session", autouse=True)
+def shared_state_home(tmp_path_factory):
+    """Keeps servers that outlive a test out of the real home folder."""
+    os.environ["XDG_STATE_HOME"] = str(tmp_path_factory.mktemp("state"))
+
+
+@pytest.fixture(autouse=True)
+def state_home(shared_state_home, monkeypatch):
+    """Where this test's servers keep what is published. It does not exist yet."""
+    folder = Path(os.environ["XDG_STATE_HOME"], uuid.uuid4().hex)
+    monkeypatch.setenv("XDG_STATE_HOME", str(folder))
+    return folder
 
 
 @pytest.fixture(scope="session")

@@ -119,11 +119,14 @@ class Served(Listening):
         return sorted((slot["name"], slot["state"]) for slot in slots if slot["state"] != "free")
 
     def private_bytes(self):
+        return self.memory("RssAnon")
+
+    def memory(self, field):
         fields = dict(
             line.split(":")
             for line in Path(f"/proc/{self.process.pid}/status").read_text().splitlines()
         )
-        return 1024 * int(fields["RssAnon"].split()[0])
+        return 1024 * int(fields[field].split()[0])
 
     def complete(self, model, prompt, **options):
         """Greedy by default, with the tokens and their log-probabilities."""

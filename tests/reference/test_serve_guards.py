@@ -209,12 +209,34 @@ def test_other_sites_pages_are_refused(serve, model, folder):
         assert served.request(route, body, {"Origin": served.url})[0] == 200
 
 
-def test_a_proxy_may_pass_on_its_own_host_name(serve, model):
-    served = serve(model)
-    for route, body in USE.items():
-        assert served.request(route, body, {"Host": "site.example"})[0] == 200
-        page = {"Host": "site.example", "Origin": "http://site.example"}
-        served.refusal(route, body, 403, headers=page)
+def test_without_a_key_only_own_host_names_are_answered(serve, store, graft, model, folder):
+    allowed = ("--allowed-host", "Proxy.example", "--allowed-host", "graft")
+    fabric = {"/fabric/hello": {"protocol": 1}, "/fabric/list": {"protocol": 1}}
+    routes = USE | ADMINISTER | fabric | dict.fromkeys(["/", "/page.js", "/health", "/else"])
+    served = serve(model, "--adapter-dir", folder, *allowed)
+    for listening, own in ((served, "/fabric/hello"), (store(folder, *allowed), "/fabric/list")):
+        for host in ("site.example", "localhost.example:80", "127.0.0.1.example", "a.graft"):
+            for route, body in routes.items():
+                error = listening.refusal(route, body, 403, headers={"Host": host})
+                assert f"--allowed-host {host.partition(':')[0]}" in error["message"]
+        for host in ("LOCALHOST:1", "192.0.2.1:80", "[::1]:80", "proxy.example.:443", "graft"):
+            assert listening.request(own, fabric[own], {"Host": host})[0] == 200
+    page = {"Host": "proxy.example", "Origin": "https://proxy.example"}
+    assert served.request(TEXT, ASK, page)[0] == 200
+    wrong = graft("store", folder, "--allowed-host", "http://graft:80", status=2, timeout=60)
+    assert "without a scheme" in wrong.stderr
+
+
+def test_with_a_key_any_host_name_is_answered(serve, store, model, folder):
+    host = {"Host": "site.example"}
+    keyed = host | {"Authorization": "Bearer key"}
+    served = serve(model, env={"GRAFT_API_KEY": "key"})
+    assert served.request("/health", headers=host)[0] == served.request(TEXT, ASK, keyed)[0] == 200
+    admin = {"GRAFT_ADMIN_KEY": "key"}
+    assert store(folder, env=admin).request("/health", headers=host)[0] == 200
+    half_open = serve(model, env=admin)
+    half_open.refusal("/v1/models", status=403, headers=host)
+    assert half_open.request("/fabric/hello", {"protocol": 1}, keyed)[0] == 200
 
 
 def test_addresses(serve, graft, model):

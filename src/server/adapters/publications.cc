@@ -1,6 +1,7 @@
 #include "server/adapters/publications.h"
 
 #include "base/error.h"
+#include "base/paths.h"
 #include "fabric/message.h"
 
 namespace graft::server {
@@ -12,7 +13,57 @@ namespace {
                   "GRAFT_ADMIN_KEY on both sides");
 }
 
+bool is_written_after(const Path& adapter, const Path& file) {
+  std::error_code gone;
+  const Path weights = is_folder(adapter) ? adapter / kAdapterWeightsFile : adapter;
+  return last_write_time(weights, gone) > last_write_time(file, gone);
+}
+
 }  // namespace
+
+void Publications::restore(const std::vector<NamedAdapter>& pinned, Reporter& reporter) {
+  std::map<std::string, Digest> pins;
+  for (const SlotTable::Slot& slot : adapters_.status().slots) {
+    if (slot.adapter) pins[slot.name] = slot.adapter->digest;
+  }
+  for (const Path& file : kept_.files()) {
+    try {
+      const Publication kept = Publication::read(file);
+      const auto pin = std::ranges::find(pinned, kept.name, &NamedAdapter::name);
+      // The time alone would not do: a fresh copy of the old adapter is newer too.
+      if (pin != pinned.end() && pins.at(kept.name) != kept.pinned &&
+          is_written_after(pin->path, file)) {
+        reporter.notice(fmt::format("{} is newer than the published '{}', and replaces it",
+                                    pin->path.string(), kept.name));
+        kept_.forget(kept.name);
+        continue;
+      }
+      adapters_.check_has_room();
+      adapters_.check_new_name(kept.name);
+      adapters_.publish(kept.name, kept.adapter, [] {});
+      reporter.notice(fmt::format("'{}' is step {}, as it was last published", kept.name,
+                                  kept.adapter->provenance.step.value()));
+    } catch (const InputError& error) {
+      fail_input("cannot serve what was last published: {}. To start without it, remove {}",
+                 error.what(), file.string());
+    }
+  }
+  adapters_.on_publication(
+      [&kept = kept_, pins](const std::string& name, AdapterRegistry::Pulled adapter) {
+        if (!adapter) return kept.forget(name);
+        const auto pin = pins.find(name);
+        kept.keep({name, std::move(adapter), pin != pins.end() ? pin->second : Digest()});
+      });
+}
+
+void Publications::await_disk(const std::string& name) {
+  const std::string failure = kept_.await(name);
+  if (failure.empty()) return;
+  fail_input(
+      "the server has changed '{}', but a restart would undo that: {}; start it with a --state-dir "
+      "that it can write to",
+      name, failure);
+}
 
 void Publications::check_caller(const Json& body, const Connection& connection) const {
   if (!has_key_ && !is_loopback(connection.remote_host())) refuse_stranger();
@@ -26,8 +77,7 @@ std::string Publications::hello(const Json& body, const Connection& connection) 
       {{"instance", fabric::word_text(instance_)}, {"providers", puller_.providers()}});
 }
 
-std::string Publications::publish(const Json& body, const Connection& connection,
-                                  Reporter& reporter) {
+std::string Publications::publish(const Json& body, Connection& connection, Reporter& reporter) {
   check_caller(body, connection);
   const fabric::Message request(body, "the request");
   const std::string& name = request.text("name");
@@ -41,6 +91,8 @@ std::string Publications::publish(const Json& body, const Connection& connection
   }
   const fabric::Opening opening{offer, fabric::Manifest::parse(request.any("manifest")),
                                 connection.local_host()};
+  // A version may wait long for its slot, and its manifest is small beside it.
+  connection.release_body();
   std::shared_ptr<const PulledAdapter> pulled;
   try {
     pulled = std::make_shared<const PulledAdapter>(PulledAdapter{
@@ -59,6 +111,7 @@ std::string Publications::publish(const Json& body, const Connection& connection
         fmt::format("a trainer publishes '{}', from step {} on{}", name, step,
                     published.displaces ? ", in place of the adapter that had the name" : ""));
   }
+  await_disk(name);
   return fabric::write_message({{"system_fingerprint", published.version}});
 }
 

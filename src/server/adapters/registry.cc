@@ -190,6 +190,7 @@ void AdapterRegistry::unload(const std::string& name) {
   const bool would_come_back = folder_.find(name) || has_peers();
   const Lock lock(mutex_);
   named_.erase(name);
+  if (on_publication_) on_publication_(name, nullptr);
   if (would_come_back) hidden_.insert(name);
   abandon_publications(name);
   table_.retire(name);
@@ -399,6 +400,7 @@ void AdapterRegistry::commit(const Work& work, std::shared_ptr<const ServedAdapt
 void AdapterRegistry::remember(const Work& work, const SlotTable::Slot& slot) {
   const bool is_a_peers = slot.adapter->provenance.revision.has_value();
   hidden_.erase(slot.name);
+  if (on_publication_) on_publication_(slot.name, is_a_peers ? nullptr : work.origin.pulled);
   if (is_a_peers && !slot.pinned) {
     named_.erase(slot.name);
   } else {

@@ -2,6 +2,7 @@
 
 #include <condition_variable>
 #include <exception>
+#include <functional>
 #include <list>
 #include <map>
 #include <mutex>
@@ -28,6 +29,10 @@ class AdapterRegistry {
   using StillWanted = FunctionRef<void()>;
   using Pulled = std::shared_ptr<const PulledAdapter>;
 
+  /// Told, in order and under the lock, of a name's newly published version, or with none that the
+  /// name has stopped standing for one.
+  using PublicationHook = std::function<void(const std::string& name, Pulled)>;
+
   struct Status {
     std::vector<SlotTable::Slot> slots;
     Index loads = 0;
@@ -53,6 +58,9 @@ class AdapterRegistry {
 
   /// Only before the other calls.
   void pin(const std::string& name, const Path& path, AdapterData adapter);
+
+  /// Only while no other call is under way.
+  void on_publication(PublicationHook hook) { on_publication_ = std::move(hook); }
 
   const std::string& base_name() const { return base_name_; }
   bool has_peers() const { return peers_.size() > 0; }
@@ -155,6 +163,7 @@ class AdapterRegistry {
   const Index max_loras_;
   const AdapterFolder folder_;
   PeerStores& peers_;
+  PublicationHook on_publication_;
 
   mutable std::mutex mutex_;
   std::condition_variable work_changed_;

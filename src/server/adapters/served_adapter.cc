@@ -68,7 +68,12 @@ AdapterLoader::AdapterLoader(const Checkpoint& files, const Checkpoint& running,
       first_warnings_(reporter),
       model_fingerprint_(files.fingerprint()) {
   const auto base = std::make_shared<ServedAdapter>();
-  if (has_tokenizer(files.path())) base->chat = usage_.chat_format(usage_.load_assets(), reporter);
+  if (has_tokenizer(files.path())) {
+    const Vocabulary vocabulary{usage_.load_assets()};
+    base->chat = usage_.chat_format(vocabulary.assets, reporter);
+    base->token_index = vocabulary.index;
+  }
+  base->sampling = read_sampling_defaults(files.path());
   name_version(*base, usage_);
   base_ = base;
 }
@@ -80,15 +85,15 @@ void AdapterLoader::FirstWarnings::warning(std::string_view message) {
   if (seen_.insert(hash_text(message)).second) reporter_.warning(message);
 }
 
-TextAssets AdapterLoader::assets_of(const Usage& usage) {
+AdapterLoader::Vocabulary AdapterLoader::vocabulary_of(const Usage& usage) {
   constexpr std::size_t kMaxKept = 8;
   const TextAssets* usual = base_->chat ? &base_->chat->assets() : nullptr;
-  if (usage.tokenizer == usage.model) return usage.load_assets(usual);
+  if (usage.tokenizer == usage.model) return {usage.load_assets(usual), base_->token_index};
   const std::uint64_t hash = hash_tokenizer_files(usage.tokenizer);
   const std::scoped_lock lock(tokenizers_mutex_);
   if (const auto kept = tokenizers_.find(hash); kept != tokenizers_.end()) return kept->second;
   if (tokenizers_.size() == kMaxKept) tokenizers_.clear();
-  return tokenizers_.emplace(hash, usage.load_assets(usual)).first->second;
+  return tokenizers_.emplace(hash, Vocabulary{usage.load_assets(usual)}).first->second;
 }
 
 void AdapterLoader::name_version(ServedAdapter& adapter, const Usage& usage) const {
@@ -122,7 +127,9 @@ AdapterData AdapterLoader::read(const Path& path) const {
 CheckedAdapter AdapterLoader::check(const Path& path, AdapterData adapter,
                                     const SlotLayout& layout) {
   const Digest digest = layout.check(adapter);
-  return accept(std::move(adapter), digest, usage_.with_adapter(path), reporter_);
+  CheckedAdapter checked = accept(std::move(adapter), digest, usage_.with_adapter(path), reporter_);
+  checked.served->sampling = read_sampling_defaults(path).over(base_->sampling);
+  return checked;
 }
 
 AdapterData AdapterLoader::read(const PulledAdapter& pulled) {
@@ -152,6 +159,7 @@ CheckedAdapter AdapterLoader::accept(AdapterData adapter, const Digest& digest, 
                                      Reporter& reporter) {
   const auto served = std::make_shared<ServedAdapter>();
   served->digest = digest;
+  served->sampling = base_->sampling;
   for (const LoraPair& pair : adapter.pairs) served->rank = std::max(served->rank, pair.rank());
   const std::optional<ChatFormat>& usual = base_->chat;
   const auto stops_at = [&](TokenId token) {
@@ -162,7 +170,13 @@ CheckedAdapter AdapterLoader::accept(AdapterData adapter, const Digest& digest, 
       has_text && (usage.tokenizer != usage.model || usage.templates != usage_.templates ||
                    prompt_text(usage) != prompt_text(usage_) ||
                    !std::ranges::all_of(usage.record.stop_tokens, stops_at));
-  served->chat = differs ? usage.chat_format(assets_of(usage), reporter) : usual;
+  served->chat = usual;
+  served->token_index = base_->token_index;
+  if (differs) {
+    const Vocabulary vocabulary = vocabulary_of(usage);
+    served->chat = usage.chat_format(vocabulary.assets, reporter);
+    served->token_index = vocabulary.index;
+  }
   name_version(*served, usage);
   if (!adapter.saved.empty()) {
     const AdapterData whole_modules{.saved = adapter.saved, .storage = adapter.storage};

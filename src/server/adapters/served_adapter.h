@@ -11,6 +11,8 @@
 #include "graft/options.h"
 #include "infer/scheduler.h"
 #include "lora/slot_pool.h"
+#include "server/openai/sampling_choices.h"
+#include "text/grammar/constraint.h"
 #include "usage/usage.h"
 
 namespace graft::server {
@@ -34,6 +36,22 @@ struct PulledAdapter {
   Provenance provenance;
 };
 
+/// Built by the first request with a grammar. Any thread may call it.
+class LazyTokenIndex {
+ public:
+  explicit LazyTokenIndex(Tokenizer tokenizer) : tokenizer_(std::move(tokenizer)) {}
+
+  const TokenIndex& get() {
+    const std::scoped_lock lock(mutex_);
+    return index_ ? *index_ : index_.emplace(tokenizer_);
+  }
+
+ private:
+  const Tokenizer tokenizer_;
+  std::mutex mutex_;
+  std::optional<TokenIndex> index_;
+};
+
 /// One version of an adapter, as it lies in a slot. The base model is one with nothing in it.
 struct ServedAdapter {
   /// By module.
@@ -46,6 +64,10 @@ struct ServedAdapter {
   std::optional<Weights> weights;
   /// Empty if the model has no tokenizer.
   std::optional<ChatFormat> chat;
+  /// Of that tokenizer.
+  std::shared_ptr<LazyTokenIndex> token_index;
+  /// For what a request leaves open.
+  SamplingChoices sampling;
   /// Of all that decides its answers: the model, the weights, the templates and the prompt.
   Digest fingerprint{};
   /// The same as `system_fingerprint` shows it.
@@ -95,10 +117,15 @@ class AdapterLoader {
     std::set<std::uint64_t> seen_;
   };
 
+  struct Vocabulary {
+    TextAssets assets;
+    std::shared_ptr<LazyTokenIndex> index = std::make_shared<LazyTokenIndex>(assets.tokenizer);
+  };
+
   AdapterData prepare(const AdapterData& read) const;
   CheckedAdapter accept(AdapterData adapter, const Digest& digest, const Usage& usage,
                         Reporter& reporter);
-  TextAssets assets_of(const Usage& usage);
+  Vocabulary vocabulary_of(const Usage& usage);
   void name_version(ServedAdapter& adapter, const Usage& usage) const;
 
   const Checkpoint& files_;
@@ -112,7 +139,7 @@ class AdapterLoader {
   std::shared_ptr<const ServedAdapter> base_;
   std::mutex tokenizers_mutex_;
   /// Adapters' own, by a hash of their files, since most adapters hold the same one.
-  std::map<std::uint64_t, TextAssets> tokenizers_;
+  std::map<std::uint64_t, Vocabulary> tokenizers_;
 };
 
 }  // namespace graft::server

@@ -82,8 +82,8 @@ std::string host_of(const FileDescriptor& socket, decltype(&::getsockname) get_n
 
 struct Connection::Parser : http::request_parser<http::string_body> {};
 
-Connection::Connection(FileDescriptor socket, int stop, Seconds timeout)
-    : socket_(std::move(socket)), stop_(stop), timeout_(timeout) {}
+Connection::Connection(FileDescriptor socket, int stop, Seconds timeout, BodyMemory& memory)
+    : socket_(std::move(socket)), stop_(stop), timeout_(timeout), memory_(memory) {}
 
 // Closing with bytes unread would reset the connection, and the client could miss why it was
 // refused.
@@ -110,6 +110,8 @@ bool Connection::await_request() {
 }
 
 std::optional<RequestHead> Connection::read_head() {
+  if (parser_) std::string().swap(parser_->get().body());
+  release_body();
   if (!await_request()) return std::nullopt;
   request_deadline_ = deadline();
   parser_ = std::make_unique<Parser>();
@@ -127,8 +129,22 @@ std::string Connection::read_body() {
     send("HTTP/1.1 100 Continue\r\n\r\n");
   }
   parser_->eager(true);
+  parse_until([](const Parser& parser) {
+    return parser.is_done() || parser.get().body().size() > BodyMemory::kFreeBytes;
+  });
+  if (parser_->get().body().size() > BodyMemory::kFreeBytes) await_body_memory();
   parse_until([](const Parser& parser) { return parser.is_done(); });
   return std::move(parser_->get().body());
+}
+
+// The wait is not the client's fault, and so does not count against its time.
+void Connection::await_body_memory() {
+  const std::size_t bytes = parser_->is_done() ? parser_->get().body().size()
+                                               : parser_->content_length().value_or(kMaxBodyBytes);
+  const Deadline start = Clock::now();
+  body_share_ = memory_.take(bytes, deadline());
+  if (!body_share_) throw HttpError(503, "the server is busy with other large requests; try again");
+  request_deadline_ += Clock::now() - start;
 }
 
 void Connection::parse_until(bool (*is_done)(const Parser&)) {

@@ -10,6 +10,7 @@
 
 #include "base/file.h"
 #include "graft/error.h"
+#include "server/http/body_memory.h"
 
 namespace graft::server {
 
@@ -53,8 +54,8 @@ class Connection {
  public:
   using Seconds = std::chrono::duration<double>;
 
-  /// `stop` becomes readable when the server takes no more requests.
-  Connection(FileDescriptor socket, int stop, Seconds timeout);
+  /// `stop` becomes readable when the server takes no more requests. `memory` must outlive it.
+  Connection(FileDescriptor socket, int stop, Seconds timeout, BodyMemory& memory);
   Connection(const Connection&) = delete;
   Connection& operator=(const Connection&) = delete;
   ~Connection();
@@ -63,6 +64,8 @@ class Connection {
   /// too slow.
   std::optional<RequestHead> read_head();
   std::string read_body();
+  /// Says that the body and all that was made of it are freed. The next request implies it.
+  void release_body() { body_share_.reset(); }
 
   void respond(int status, std::string_view content_type, std::string_view body);
 
@@ -85,6 +88,7 @@ class Connection {
   Deadline deadline() const;
   bool await_request();
   void parse_until(bool (*is_done)(const Parser&));
+  void await_body_memory();
   void receive();
   void send(std::string_view bytes);
   std::string head_of(int status, std::string_view content_type);
@@ -92,6 +96,8 @@ class Connection {
   FileDescriptor socket_;
   int stop_;
   Seconds timeout_;
+  BodyMemory& memory_;
+  std::shared_ptr<void> body_share_;
   std::string received_;
   std::unique_ptr<Parser> parser_;
   Deadline request_deadline_;

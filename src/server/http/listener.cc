@@ -104,6 +104,7 @@ FileDescriptor Listener::accept_next() const {
 
 void Listener::run(const std::function<void(Connection&)>& serve, std::string_view busy_body) {
   const std::size_t most = make_room_for_connections();
+  BodyMemory bodies;
   std::list<Client> clients;
   while (FileDescriptor socket = accept_next()) {
     clients.remove_if([](const Client& client) { return client.done.load(); });
@@ -113,9 +114,9 @@ void Listener::run(const std::function<void(Connection&)>& serve, std::string_vi
     }
     switch_on(socket, IPPROTO_TCP, TCP_NODELAY);
     Client& client = clients.emplace_back();
-    const auto converse = [this, &serve, &client](FileDescriptor own) {
+    const auto converse = [this, &serve, &bodies, &client](FileDescriptor own) {
       try {
-        Connection connection(std::move(own), stop_.get(), client_timeout_);
+        Connection connection(std::move(own), stop_.get(), client_timeout_, bodies);
         serve(connection);
       } catch (const std::exception&) {  // NOLINT(bugprone-empty-catch)
         // There is nobody left to tell.

@@ -16,6 +16,8 @@ class Listener {
   Listener(const std::string& host, int port, Connection::Seconds client_timeout);
 
   bool is_loopback() const { return is_loopback_; }
+  /// Such as "127.0.0.1:8000".
+  std::string address() const { return url_.substr(url_.find("//") + 2); }
   const std::string& url() const { return url_; }
 
   /// Returns after `stop`, once every `serve` has. `busy_body` answers a connection too many.

@@ -4,6 +4,7 @@
 #include <ctime>
 
 #include "server/openai/choices.h"
+#include "server/openai/long_prompts.h"
 
 namespace graft::server {
 namespace {
@@ -34,19 +35,21 @@ class Answering::Exchange {
         connection_(connection),
         id_(random_id(request_.api == Api::Chat ? "chatcmpl-" : "cmpl-")) {}
 
-  void run(const Json& body) {
+  void run(Json body) {
     Lease adapter = owner_.adapters_.acquire(request_.model, [&] { connection_.check_present(); });
     chat_ = adapter->chat;
     version_ = adapter->version;
-    GenerationSettings settings = request_.settings;
+    GenerationSettings settings = settings_with(request_, adapter->sampling);
     if (request_.api == Api::Chat) {
       prepare_chat(body, settings);
     } else {
       prepare_text(settings);
     }
-    for (const RawPrompt& prompt : request_.prompts) check_length(prompt);
+    body = nullptr;
+    request_.conversation = nullptr;
+    connection_.release_body();
     limit_listed_tokens(settings);
-    const TokenIndex* tokens = settings.grammar ? &owner_.token_index(*tokenizer()) : nullptr;
+    const TokenIndex* tokens = settings.grammar ? &adapter->token_index->get() : nullptr;
     Generation generation(std::move(settings));
     std::vector<SequenceRequest> sequences;
     for (const RawPrompt& prompt : request_.prompts) {
@@ -81,32 +84,52 @@ class Answering::Exchange {
   void prepare_chat(const Json& body, GenerationSettings& settings) {
     const ChatFormat& chat = chat_for("messages");
     check_reasoning_effort(body, chat);
+    check_size(request_.conversation, [&](const Json& part) { return chat.encode_prompt(part); });
     request_.prompts.push_back({std::nullopt, chat.encode_prompt(request_.conversation)});
     settings.grammar = format_.emplace(body, chat, request_.prompts.front().tokens).grammar();
     settings.end_tokens.assign(chat.stop_tokens().begin(), chat.stop_tokens().end());
     if (settings.grammar && settings.ignores_end_tokens) {
       throw HttpError(400, "`ignore_eos` cannot go with an answer of a fixed form", "ignore_eos");
     }
+    check_length(request_.prompts.front(), settings);
   }
 
   void prepare_text(GenerationSettings& settings) {
     for (RawPrompt& prompt : request_.prompts) {
-      if (prompt.text) prompt.tokens = chat_for("prompt").encode_raw_prompt(*prompt.text);
+      if (prompt.text) {
+        const ChatFormat& chat = chat_for("prompt");
+        check_size(*prompt.text, [&](const Json& part) {
+          return chat.encode_raw_prompt(part.get_ref<const std::string&>());
+        });
+        prompt.tokens = chat.encode_raw_prompt(*prompt.text);
+      }
+      check_length(prompt, settings);
     }
     if (!settings.stop_strings.empty()) chat_for("stop");
     settings.end_tokens = chat_ ? chat_->assets().end_tokens : owner_.plain_end_tokens_;
   }
 
-  void check_length(const RawPrompt& prompt) const {
-    const char* param = request_.api == Api::Chat ? "messages" : "prompt";
+  const char* prompt_param() const { return request_.api == Api::Chat ? "messages" : "prompt"; }
+
+  [[noreturn]] void refuse_length(std::string_view tokens) const {
+    throw HttpError(400,
+                    fmt::format("the prompt has {} tokens, but with its answer it may have {}",
+                                tokens, owner_.limits_.max_length),
+                    prompt_param(), "context_length_exceeded");
+  }
+
+  void check_size(const Json& prompt, PromptEncoder encode) const {
+    const Index most = owner_.limits_.max_length;
+    if (is_far_too_long(prompt, most, encode)) refuse_length(fmt::format("more than {}", most));
+  }
+
+  void check_length(const RawPrompt& prompt, const GenerationSettings& settings) const {
+    const char* param = prompt_param();
     const Index length = std::ssize(prompt.tokens);
     const Limits& limits = owner_.limits_;
     if (length == 0) throw HttpError(400, "the prompt has no tokens to continue", param);
-    if (length + std::min<Index>(request_.settings.sampling.max_tokens, 1) > limits.max_length) {
-      throw HttpError(400,
-                      fmt::format("the prompt has {} tokens, but with its answer it may have {}",
-                                  length, limits.max_length),
-                      param, "context_length_exceeded");
+    if (length + std::min<Index>(settings.sampling.max_tokens, 1) > limits.max_length) {
+      refuse_length(std::to_string(length));
     }
     if (std::ranges::max(prompt.tokens) >= limits.vocabulary) {
       throw HttpError(400, "the prompt has a token that is beyond the model's vocabulary", param);
@@ -224,15 +247,10 @@ std::shared_ptr<void> Answering::take_room(Index answers) {
   throw HttpError(503, "the server's queue is full; try again, or raise --max-queue");
 }
 
-const TokenIndex& Answering::token_index(const Tokenizer& tokenizer) {
-  const std::scoped_lock lock(index_mutex_);
-  return token_index_ ? *token_index_ : token_index_.emplace(tokenizer);
-}
-
-void Answering::answer(Api api, const Json& body, Connection& connection) {
-  AnswerRequest request = read_request(api, body, limits_.vocabulary);
+void Answering::answer(Api api, Json body, const Digest& key, Connection& connection) {
+  AnswerRequest request = read_request(api, body, key, limits_.vocabulary);
   const std::shared_ptr<void> room = take_room(request.answers());
-  Exchange(*this, std::move(request), connection).run(body);
+  Exchange(*this, std::move(request), connection).run(std::move(body));
 }
 
 }  // namespace graft::server

@@ -1,7 +1,6 @@
 #pragma once
 
 #include <atomic>
-#include <mutex>
 
 #include "server/http/connection.h"
 #include "server/inference_loop.h"
@@ -25,22 +24,20 @@ class Answering {
 
   Index max_length() const { return limits_.max_length; }
 
-  void answer(Api api, const Json& body, Connection& connection);
+  /// `key` stands for the caller's. `body` is let go of before the answers begin.
+  void answer(Api api, Json body, const Digest& key, Connection& connection);
 
  private:
   class Exchange;
 
   /// Room for that many answers, for as long as the result lives. Throws HttpError 503.
   std::shared_ptr<void> take_room(Index answers);
-  const TokenIndex& token_index(const Tokenizer& tokenizer);
 
   AdapterRegistry& adapters_;
   InferenceLoop& loop_;
   const Limits limits_;
   const std::vector<TokenId> plain_end_tokens_;
   std::atomic<Index> answers_ = 0;
-  std::mutex index_mutex_;
-  std::optional<TokenIndex> token_index_;
 };
 
 }  // namespace graft::server

@@ -7,6 +7,22 @@
 #include "server/http/connection.h"
 
 namespace graft::server {
+namespace {
+
+// Each value but the outermost follows a comma or an opening bracket.
+Index count_values(std::string_view json) {
+  Index values = 0;
+  bool in_string = false;
+  for (std::size_t at = 0; at < json.size(); ++at) {
+    const char letter = json[at];
+    if (letter == '\\') ++at;
+    if (letter == '"') in_string = !in_string;
+    if (!in_string && (letter == ',' || letter == '[' || letter == '{')) ++values;
+  }
+  return values;
+}
+
+}  // namespace
 
 Fields::Fields(const Json& object, std::string prefix)
     : object_(object), prefix_(std::move(prefix)) {}
@@ -50,13 +66,13 @@ std::optional<Index> Fields::integer(const std::string& name, Index least, Index
   return value->get<Index>();
 }
 
-double Fields::number(const std::string& name, double fallback, double least, double most) {
+std::optional<double> Fields::number(const std::string& name, double least, double most) {
   const Json* value = take(name);
-  if (value == nullptr) return fallback;
+  if (value == nullptr) return std::nullopt;
   if (!value->is_number() || value->get<double>() < least || value->get<double>() > most) {
     refuse(name, fmt::format("must be a number from {:g} to {:g}", least, most));
   }
-  return *value;
+  return value->get<double>();
 }
 
 void Fields::allow_only(const std::string& name, std::string_view neutral) {
@@ -77,7 +93,12 @@ void Fields::refuse(const std::string& name, std::string_view problem) const {
   throw HttpError(400, fmt::format("`{}` {}", param, problem), param);
 }
 
-Json parse_body(std::string_view body) {
+Json parse_body(std::string_view body, Index max_values) {
+  if (std::ssize(body) > max_values && count_values(body) > max_values) {
+    throw HttpError(400, fmt::format("a request may have {} JSON values, token ids included; "
+                                     "send fewer or shorter prompts",
+                                     max_values));
+  }
   // Windows' tools save it before the text.
   if (body.starts_with("\xEF\xBB\xBF")) body.remove_prefix(3);
   Json object = parse_json(body, "the request's body");

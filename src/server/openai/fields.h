@@ -22,7 +22,7 @@ class Fields {
   std::string text(const std::string& name);
   bool flag(const std::string& name);
   std::optional<Index> integer(const std::string& name, Index least, Index most);
-  double number(const std::string& name, double fallback, double least, double most);
+  std::optional<double> number(const std::string& name, double least, double most);
 
   /// For what is not implemented: any other value than `neutral`, a JSON text, is refused.
   void allow_only(const std::string& name, std::string_view neutral);
@@ -37,7 +37,10 @@ class Fields {
   std::set<std::string> taken_;
 };
 
+/// A parsed value takes up to fifty times the bytes of its text.
+inline constexpr Index kMaxBodyValues = 1'000'000;
+
 /// Throws HttpError 400 unless it is one JSON object, within the limits.
-Json parse_body(std::string_view body);
+Json parse_body(std::string_view body, Index max_values = kMaxBodyValues);
 
 }  // namespace graft::server

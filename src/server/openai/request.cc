@@ -30,28 +30,36 @@ std::vector<TokenId> token_ids(Fields& fields, const std::string& name, const Js
   return ids;
 }
 
-SamplingOptions read_sampling(Fields& fields) {
+std::uint64_t read_seed(Fields& fields) {
   using Limits = std::numeric_limits<Index>;
   std::random_device entropy;
   const std::optional<Index> seed = fields.integer("seed", Limits::min(), Limits::max());
-  SamplingOptions sampling{
-      .temperature = fields.number("temperature", 1, 0, 100),
-      .top_p = fields.number("top_p", 1, 0, 1),
-      .top_k = std::max<Index>(fields.integer("top_k", -1, kUnlimited).value_or(0), 0),
-      .seed = seed ? static_cast<std::uint64_t>(*seed) : std::uint64_t{entropy()} << 32 | entropy(),
-      .min_p = fields.number("min_p", 0, 0, 1)};
-  // Only the likeliest token is left.
-  if (sampling.top_p == 0) sampling = {};
-  return sampling;
+  return seed ? static_cast<std::uint64_t>(*seed) : std::uint64_t{entropy()} << 32 | entropy();
+}
+
+// OpenAI's `safety_identifier` is the newer name of `user`.
+Digest read_cache_scope(Fields& fields, const Digest& key) {
+  if (fields.take("cache_salt") != nullptr && fields.text("cache_salt").empty()) {
+    fields.refuse("cache_salt", "must not be empty");
+  }
+  Sha256 hasher;
+  hasher.add_value(key);
+  for (const char* name : {"cache_salt", "user", "safety_identifier"}) {
+    const Json* value = fields.take(name);
+    if (value == nullptr) continue;
+    hasher.add_text(name);
+    hasher.add_text(dump_json(*value));
+    break;
+  }
+  return hasher.finish();
 }
 
 LogitRules read_rules(Fields& fields, Index vocabulary) {
-  const auto number = [&](const char* name, double fallback, double least, double most) {
-    return static_cast<float>(fields.number(name, fallback, least, most));
+  const auto penalty = [&](const char* name) {
+    return static_cast<float>(fields.number(name, -2, 2).value_or(0));
   };
-  LogitRules rules{.repetition_penalty = number("repetition_penalty", 1, 0.01, 100),
-                   .presence_penalty = number("presence_penalty", 0, -2, 2),
-                   .frequency_penalty = number("frequency_penalty", 0, -2, 2)};
+  LogitRules rules{.presence_penalty = penalty("presence_penalty"),
+                   .frequency_penalty = penalty("frequency_penalty")};
   const Json* biases = fields.take("logit_bias");
   if (biases == nullptr) return rules;
   if (!biases->is_object()) fields.refuse("logit_bias", "must map token ids to numbers");
@@ -121,8 +129,8 @@ void read_chat(Fields& fields, AnswerRequest& request) {
     fields.take(name);
 
   const std::optional<Index> older = fields.integer("max_tokens", 1, kUnlimited);
-  request.settings.sampling.max_tokens =
-      fields.integer("max_completion_tokens", 1, kUnlimited).value_or(older.value_or(kUnlimited));
+  const std::optional<Index> newer = fields.integer("max_completion_tokens", 1, kUnlimited);
+  request.sampling.max_tokens = newer ? newer : older;
   const std::optional<Index> top = fields.integer("top_logprobs", 0, kMaxTopLogprobs);
   if (fields.flag("logprobs")) {
     request.settings.top_logprobs = top.value_or(0);
@@ -158,8 +166,7 @@ void read_completion(Fields& fields, AnswerRequest& request, Index vocabulary) {
   settings.raw = true;
   request.prompts = read_prompts(fields, vocabulary);
   request.echo = fields.flag("echo");
-  settings.sampling.max_tokens =
-      fields.integer("max_tokens", 0, kUnlimited).value_or(kUsualCompletionTokens);
+  request.sampling.max_tokens = fields.integer("max_tokens", 0, kUnlimited);
   settings.top_logprobs = fields.integer("logprobs", 0, kMaxTopLogprobs);
   settings.scores_prompt = request.echo && settings.top_logprobs;
   fields.allow_only("best_of", std::to_string(request.n));
@@ -168,15 +175,17 @@ void read_completion(Fields& fields, AnswerRequest& request, Index vocabulary) {
 
 }  // namespace
 
-AnswerRequest read_request(Api api, const Json& body, Index vocabulary) {
+AnswerRequest read_request(Api api, const Json& body, const Digest& key, Index vocabulary) {
   Fields fields(body);
   AnswerRequest request{.api = api,
                         .model = fields.text("model"),
                         .n = fields.integer("n", 1, kMaxAnswersPerRequest).value_or(1),
-                        .settings = {.sampling = read_sampling(fields),
+                        .settings = {.sampling = {.seed = read_seed(fields)},
                                      .rules = read_rules(fields, vocabulary),
                                      .stop_strings = read_stops(fields),
-                                     .ignores_end_tokens = fields.flag("ignore_eos")},
+                                     .ignores_end_tokens = fields.flag("ignore_eos"),
+                                     .cache_scope = read_cache_scope(fields, key)},
+                        .sampling = read_sampling(fields),
                         .returns_token_ids = fields.flag("return_token_ids")};
   if (const Json* ids = fields.take("stop_token_ids")) {
     if (ids->size() > kMaxStops)
@@ -201,6 +210,24 @@ AnswerRequest read_request(Api api, const Json& body, Index vocabulary) {
   fields.allow_only("skip_special_tokens", "true");
   fields.refuse_others();
   return request;
+}
+
+GenerationSettings settings_with(const AnswerRequest& request, const SamplingChoices& defaults) {
+  const SamplingChoices chosen = request.sampling.over(defaults);
+  GenerationSettings settings = request.settings;
+  SamplingOptions& sampling = settings.sampling;
+  sampling.max_tokens = chosen.max_tokens.value_or(kUnlimited);
+  if (request.api == Api::Completions && !request.sampling.max_tokens) {
+    sampling.max_tokens = std::min(sampling.max_tokens, kUsualCompletionTokens);
+  }
+  settings.rules.repetition_penalty = static_cast<float>(chosen.repetition_penalty.value_or(1));
+  // Only the likeliest token is left.
+  if (chosen.top_p == 0) return settings;
+  sampling.temperature = chosen.temperature.value_or(1);
+  sampling.top_p = chosen.top_p.value_or(1);
+  sampling.top_k = std::max<Index>(chosen.top_k.value_or(0), 0);
+  sampling.min_p = chosen.min_p.value_or(0);
+  return settings;
 }
 
 }  // namespace graft::server

@@ -1,16 +1,14 @@
 #pragma once
 
-#include <limits>
-
 #include "base/json.h"
 #include "server/generation.h"
+#include "server/openai/sampling_choices.h"
 
 namespace graft::server {
 
 enum class Api : std::uint8_t { Chat, Completions };
 
 inline constexpr Index kMaxAnswersPerRequest = 256;
-inline constexpr Index kUnlimited = std::numeric_limits<std::int32_t>::max();
 
 /// A prompt of the completions API: text, or token ids.
 struct RawPrompt {
@@ -27,8 +25,9 @@ struct AnswerRequest {
   std::vector<RawPrompt> prompts;
   /// Answers to each prompt.
   Index n = 1;
-  /// Without the end tokens and the grammar, which follow the adapter's template.
+  /// Without what follows the adapter: the end tokens, the grammar, and what `sampling` may set.
   GenerationSettings settings;
+  SamplingChoices sampling;
   bool stream = false;
   bool streams_usage = false;
   bool echo = false;
@@ -38,7 +37,10 @@ struct AnswerRequest {
 };
 
 /// Throws HttpError 400 for a parameter that is wrong, or that would change the answer and is not
-/// implemented.
-AnswerRequest read_request(Api api, const Json& body, Index vocabulary);
+/// implemented. `key` stands for the caller's.
+AnswerRequest read_request(Api api, const Json& body, const Digest& key, Index vocabulary);
+
+/// The request's settings, with `defaults` for the choices that it leaves open.
+GenerationSettings settings_with(const AnswerRequest& request, const SamplingChoices& defaults);
 
 }  // namespace graft::server

@@ -27,7 +27,7 @@ class AdapterStore::State {
  public:
   State(const StoreOptions& options, Reporter& reporter)
       : reporter_(reporter),
-        access_({}, options.key),
+        access_(options.key, {}, options.allowed_hosts),
         shelf_(options.folder, budget_of(options), reporter),
         listener_(options.host, options.port, Connection::Seconds(kClientTimeout)),
         source_(options.fabric) {
@@ -49,8 +49,8 @@ class AdapterStore::State {
 
  private:
   void dispatch(Connection& connection, const RequestHead& head) {
+    access_.check(head, head.path == "/health" ? Right::None : Right::Administer);
     if (head.path == "/health") return respond(connection, {{"status", "ok"}});
-    access_.check(head, Right::Administer);
     const std::array routes = {fabric::kListRoute, fabric::kOpenRoute, fabric::kCloseRoute};
     if (std::ranges::find(routes, head.path) == routes.end()) {
       throw HttpError(404, fmt::format("a store has no route {:.200}; `graft serve --peer` reads "

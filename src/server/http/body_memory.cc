@@ -1,0 +1,45 @@
+#include "server/http/body_memory.h"
+
+#include <malloc.h>
+
+#include <algorithm>
+
+namespace graft::server {
+namespace {
+
+constexpr std::size_t kBodiesBytes = 64'000'000;
+// Parsed token ids take this many times their text, as does one long word while it is merged.
+constexpr std::size_t kBodyGrowth = 32;
+// Leaves room for ordinary requests beside one of the largest, which is never tokenised whole
+// unless it nearly fits the context.
+constexpr std::size_t kMaxBodyShare = 48'000'000;
+
+}  // namespace
+
+// Left to itself, glibc raises both to the largest block freed, and each thread's arena then keeps
+// what its last request needed.
+BodyMemory::BodyMemory() {
+#ifdef __GLIBC__
+  ::mallopt(M_MMAP_THRESHOLD, 2 << 20);
+  ::mallopt(M_TRIM_THRESHOLD, 4 << 20);
+#endif
+}
+
+std::shared_ptr<void> BodyMemory::take(std::size_t body_bytes,
+                                       std::chrono::steady_clock::time_point deadline) {
+  const std::size_t share = std::min(kBodyGrowth * body_bytes, kMaxBodyShare);
+  std::unique_lock lock(mutex_);
+  if (!freed_.wait_until(lock, deadline, [&] { return taken_ + share <= kBodiesBytes; })) return {};
+  taken_ += share;
+  lock.unlock();
+  return {this, [this, share](void* /*memory*/) {
+#ifdef __GLIBC__
+            if (share == kMaxBodyShare) ::malloc_trim(0);
+#endif
+            const std::scoped_lock own(mutex_);
+            taken_ -= share;
+            freed_.notify_all();
+          }};
+}
+
+}  // namespace graft::server
