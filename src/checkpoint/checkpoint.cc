@@ -100,6 +100,7 @@ Index Checkpoint::parameter_count() const {
 
 std::uint64_t Checkpoint::fingerprint() const {
   constexpr std::size_t kSampleBytes = 1024;
+  check_unchanged();
   std::uint64_t hash = spec_fingerprint(spec());
   const auto add = [&](const StoredTensor& tensor) {
     const std::array facts = {static_cast<double>(tensor.type),

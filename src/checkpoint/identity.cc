@@ -1,11 +1,6 @@
-// An identity is "1:", a checksum of the rest, ":", the vocabulary's size, ":", and the model's
-// WeightSamples in base 64.
 #include "checkpoint/identity.h"
 
-#include <openssl/evp.h>
-
 #include <algorithm>
-#include <charconv>
 #include <cmath>
 #include <map>
 
@@ -13,59 +8,13 @@
 #include "base/error.h"
 #include "base/hash.h"
 #include "base/mappings.h"
-#include "checkpoint/weight_samples.h"
+#include "checkpoint/identity_text.h"
 
 namespace graft {
 namespace {
 
-constexpr std::size_t kSampleLetters = 80;
-static_assert(sizeof(WeightSample) == kSampleLetters / 4 * 3);
 // GGUF's converter drops the rows that pad some models' embeddings.
 constexpr Index kMaxPaddingRows = 1024;
-
-struct Identity {
-  Index vocabulary = 0;
-  std::map<std::uint32_t, WeightSample> samples;
-};
-
-std::string identity_header(std::string_view body) {
-  return fmt::format("1:{:016x}:", hash_text(body));
-}
-
-std::string identity_text(Index vocabulary, std::span<const WeightSample> samples) {
-  std::string body = fmt::format("{}:", vocabulary);
-  for (const WeightSample& sample : samples) {
-    std::array<unsigned char, kSampleLetters + 1> letters{};
-    EVP_EncodeBlock(letters.data(), reinterpret_cast<const unsigned char*>(&sample), sizeof sample);
-    body.append(letters.begin(), letters.end() - 1);
-  }
-  return identity_header(body) + body;
-}
-
-Identity parse_identity(std::string_view text) {
-  const auto require = [](bool holds) {
-    if (holds) return;
-    fail_input("the record of the base model's identity is damaged, or from a newer Graft");
-  };
-  std::string_view body = text.substr(std::min(text.size(), identity_header("").size()));
-  require(text.starts_with(identity_header(body)));
-  Identity identity;
-  const std::size_t colon = body.find(':');
-  require(colon != std::string_view::npos);
-  std::from_chars(body.data(), body.data() + colon, identity.vocabulary);
-  body.remove_prefix(colon + 1);
-  require(identity.vocabulary > 0 && body.size() % kSampleLetters == 0);
-  for (; !body.empty(); body.remove_prefix(kSampleLetters)) {
-    WeightSample sample;
-    const int size =
-        EVP_DecodeBlock(reinterpret_cast<unsigned char*>(&sample),
-                        reinterpret_cast<const unsigned char*>(body.data()), kSampleLetters);
-    require(size == sizeof sample && sample.type <= DType::FP4 && std::isfinite(sample.size) &&
-            std::isfinite(sample.step));
-    identity.samples[sample.key] = sample;
-  }
-  return identity;
-}
 
 // One part of the weights in two models.
 struct SamplePair {
@@ -228,8 +177,7 @@ std::string weights_digest(const Checkpoint& model) {
       for (std::span<const std::byte> rest = tensor.bytes; !rest.empty();) {
         const auto piece = rest.first(std::min(kPieceBytes, rest.size()));
         rest = rest.subspan(piece.size());
-        if (pieces++ % stride != 0) continue;
-        hash = hash_bytes(piece, hash);
+        if (pieces++ % stride == 0) hash = hash_bytes(piece, hash);
         release_mapped_pages(piece);
       }
     }

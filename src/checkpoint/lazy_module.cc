@@ -48,6 +48,7 @@ LazyModule lazy_module(const ModuleTensors& stored) {
 }
 
 std::vector<LazyModule> lazy_modules(const Checkpoint& model) {
+  model.check_unchanged();
   std::vector<LazyModule> modules;
   for (ModuleId id = 0; id < model.modules().size(); ++id) {
     modules.push_back(lazy_module(model.tensors(id)));

@@ -9,6 +9,7 @@
 namespace graft {
 
 Checkpoint Checkpoint::quantized(DType type, ThreadPool& pool, Reporter& reporter) const {
+  check_unchanged();
   Checkpoint result(path_, contents_);
   for (ModuleId id = 0; id < modules().size(); ++id) {
     ModuleTensors& own = result.contents_.tensors[id];
@@ -41,6 +42,7 @@ Checkpoint Checkpoint::quantized(DType type, ThreadPool& pool, Reporter& reporte
 }
 
 Checkpoint Checkpoint::as_converted(Reporter& reporter) const {
+  check_unchanged();
   Checkpoint result(path_, contents_);
   const std::vector<GgufPlace> places = gguf_places(*this);
   for (ModuleId id = 0; id < places.size(); ++id) {

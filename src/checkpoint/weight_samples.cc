@@ -126,7 +126,10 @@ class TileReader {
   }
   TileReader(const TileReader&) = delete;
   TileReader& operator=(const TileReader&) = delete;
-  ~TileReader() { release(); }
+  // The system maps more than is read.
+  ~TileReader() {
+    for (const StoredTensor& part : tensors_.weights()) release_mapped_pages(part.bytes);
+  }
 
   Tile read(Index expert, Range rows, Range cols) {
     if (turned_) std::swap(rows, cols);

@@ -149,12 +149,13 @@ Json describe_adapter(const Path& folder, Reporter& reporter) {
   Index parameters = 0;
   for (const auto& entry : peft.modules) {
     const PeftModule& module = entry.second;
-    for (const auto* slot : {&module.a, &module.b, &module.weight, &module.bias}) {
+    for (const auto* slot :
+         {&module.a, &module.b, &module.weight, &module.bias, &module.token_rows}) {
       if (!*slot) continue;
       parameters += element_count((*slot)->tensor.shape);
       types.emplace(dtype_name((*slot)->tensor.type));
     }
-    if (module.weight || module.bias) saved.insert(module.name);
+    if (module.weight || module.bias || module.token_rows) saved.insert(module.name);
     if (!module.a) continue;
     const std::optional<PeftFolder::Settings> settings = peft.settings(module);
     if (!settings) {

@@ -6,38 +6,10 @@
 #include <array>
 
 #include "families/family.h"
+#include "families/wrappers.h"
 
 namespace graft {
 namespace {
-
-// A vision model that, given only text, runs its text model unchanged.
-struct Wrapper {
-  std::string_view type;
-  std::string_view body;
-  // transformers' defaults.
-  std::string_view family;
-  bool tied_head = false;
-  // In transformers its head leaves out the soft cap that the text model's own has.
-  bool drops_logit_cap = false;
-  std::string_view head = "lm_head";
-};
-
-constexpr std::array kWrappers = {
-    Wrapper{"gemma3", "model.language_model", "gemma3_text", true, true},
-    Wrapper{"gemma4", "model.language_model", "gemma4_text", true},
-    Wrapper{"gemma4_unified", "model.language_model", "gemma4_unified_text", true},
-    Wrapper{"idefics3", "model.text_model", "llama", false},
-    Wrapper{"llama4", "language_model.model", "llama4_text", false, false,
-            "language_model.lm_head"},
-    Wrapper{"llava", "model.language_model", "llama", false},
-    Wrapper{"mistral3", "model.language_model", "mistral", true},
-    Wrapper{"qwen3_5", "model.language_model", "qwen3_5_text", false},
-    Wrapper{"qwen3_5_moe", "model.language_model", "qwen3_5_moe_text", false},
-    Wrapper{"qwen4", "model.language_model", "qwen4_text", false},
-    Wrapper{"qwen4_exp", "model.language_model", "qwen4_exp_text", false},
-    Wrapper{"qwen4_moe", "model.language_model", "qwen4_moe_text", false},
-    Wrapper{"smolvlm", "model.text_model", "llama", false},
-};
 
 void refuse_unimplemented(const Config& config) {
   if (!config.flag("is_causal", true))
@@ -48,8 +20,8 @@ void refuse_unimplemented(const Config& config) {
 
 Architecture read_architecture(const Config& config) {
   const std::string type = config.text("model_type", "");
-  const auto* wrapper = std::ranges::find(kWrappers, type, &Wrapper::type);
-  const bool wrapped = wrapper != kWrappers.end();
+  const Wrapper* wrapper = find_wrapper(type);
+  const bool wrapped = wrapper != nullptr;
   const Config text = wrapped ? config.section("text_config") : config;
   const std::string_view default_family = wrapped ? wrapper->family : "";
 

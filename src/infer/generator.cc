@@ -113,9 +113,12 @@ void Generator::generate(std::span<const PromptTokens> prompts, const SamplingOp
   for (std::size_t index = 0; index < prompts.size(); ++index) check(prompts[index], index);
   if (prompts.empty()) return;
   Scheduler& scheduler = scheduler_for(limits_for(prompts, sampling));
+  const auto check_weights = [this] { decoder_.check_weights(); };
   for (std::size_t next = 0; next < prompts.size() || scheduler.running() + scheduler.waiting() > 0;
-       scheduler.step()) {
+       scheduler.step(check_weights)) {
     before_pass();
+    // Before a pass too, since reading a file that was cut short ends the process.
+    check_weights();
     for (; next < prompts.size() && scheduler.waiting() < kMaxSequences; ++next) {
       const PromptTokens prompt = prompts[next];
       scheduler.add(

@@ -5,6 +5,7 @@
 #include <charconv>
 
 #include "base/error.h"
+#include "base/json.h"
 #include "lora/adapter.h"
 
 namespace graft {
@@ -17,7 +18,6 @@ constexpr std::array kUnimplementedKeys = {"alora_invocation_tokens",
                                            "lora_bias",
                                            "megatron_config",
                                            "monteclora_config",
-                                           "trainable_token_indices",
                                            "use_bdlora",
                                            "use_dora",
                                            "use_qalora",
@@ -54,6 +54,7 @@ constexpr std::array kKnownKeys = {"alpha_pattern",
                                    "target_modules",
                                    "target_parameters",
                                    "task_type",
+                                   "trainable_token_indices",
                                    "use_rslora"};
 
 // The others (PiSSA, OLoRA, LoftQ and so on) also change the base weights, which are not saved.
@@ -83,7 +84,14 @@ void refuse_unimplemented(const Config& config, Reporter& reporter) {
     if (is_in(kUnimplementedKeys, key)) {
       config.refuse(key, "a PEFT feature that Graft does not implement; run this adapter in PEFT");
     }
-    if (!is_in(kKnownKeys, key)) unknown += fmt::format(", '{}'", key);
+    if (is_in(kKnownKeys, key)) continue;
+    // This is how PEFT names the variants that compute something else.
+    if (key.starts_with("use_") || key.ends_with("_config")) {
+      config.refuse(key,
+                    "a feature that Graft does not know; run this adapter in PEFT, or remove the "
+                    "key if it has no bearing on the result");
+    }
+    unknown += fmt::format(", '{}'", key);
   }
   if (!unknown.empty()) {
     reporter.warning(fmt::format("{}: ignoring settings that Graft does not know: {:.400}",
@@ -105,6 +113,17 @@ std::vector<std::string> read_list(const Config& config, std::string_view key) {
 
 NamePattern make_pattern(std::string_view pattern, const Config& config, std::string_view key) {
   return {pattern, fmt::format("{}: '{}'", config.source(), key)};
+}
+
+std::vector<Index> read_tokens(const Config& config, std::string_view key) {
+  std::vector<Index> tokens = config.integers(key);
+  std::vector<Index> sorted = tokens;
+  std::ranges::sort(sorted);
+  if (!sorted.empty() && (sorted.front() < 0 || sorted.back() >= Config::kMaxSize ||
+                          std::ranges::adjacent_find(sorted) != sorted.end())) {
+    config.refuse(key, "but must list token ids, each once");
+  }
+  return tokens;
 }
 
 template <class Value>
@@ -172,6 +191,16 @@ PeftConfig::PeftConfig(const Config& config, Reporter& reporter) {
     }
   }
 
+  constexpr const char* kTokensKey = "trainable_token_indices";
+  if (config.is_set(kTokensKey) && config.json().at(kTokensKey).is_object()) {
+    const Config by_module = config.section(kTokensKey);
+    for (const std::string& name : limited(by_module.keys(), config, kTokensKey)) {
+      tokens_by_module_.emplace_back(name, read_tokens(by_module, name));
+    }
+  } else {
+    embedding_tokens_ = read_tokens(config, kTokensKey);
+  }
+
   const auto read_rank = [](const Config& place, std::string_view key) {
     return place.size(key, 8, kMaxLoraRank);
   };
@@ -220,6 +249,15 @@ bool PeftConfig::saves(Names module) const {
     }
   }
   return false;
+}
+
+std::span<const Index> PeftConfig::trained_tokens(Names module, bool is_embedding) const {
+  for (const auto& [ending, tokens] : tokens_by_module_) {
+    for (const std::string& name : module) {
+      if (name.ends_with(ending)) return tokens;
+    }
+  }
+  return is_embedding ? embedding_tokens_ : std::span<const Index>();
 }
 
 Index PeftConfig::rank(Names module) const { return ranks_.of(module); }

@@ -47,6 +47,8 @@ class PeftConfig {
   bool targets_parameter(Names tensor) const;
   /// Whether the module, or one that holds it, is in `modules_to_save`.
   bool saves(Names module) const;
+  /// The module's `trainable_token_indices`. A plain list is for the input embedding.
+  std::span<const Index> trained_tokens(Names module, bool is_embedding) const;
   Index rank(Names module) const;
   double alpha(Names module) const;
 
@@ -85,6 +87,8 @@ class PeftConfig {
   Selection parameters_;
   Selection excluded_;
   std::vector<std::string> saved_;
+  std::vector<Index> embedding_tokens_;
+  std::vector<std::pair<std::string, std::vector<Index>>> tokens_by_module_;
   std::vector<Index> layers_;
   std::vector<NamePattern> layer_lists_;
   PerModule<Index> ranks_;

@@ -19,9 +19,13 @@ struct Ending {
 };
 
 constexpr std::array kEndings = {
-    Ending{".lora_A.weight", &PeftModule::a},    Ending{".lora_B.weight", &PeftModule::b},
-    Ending{".lora_embedding_A", &PeftModule::a}, Ending{".lora_embedding_B", &PeftModule::b},
-    Ending{".weight", &PeftModule::weight},      Ending{".bias", &PeftModule::bias},
+    Ending{".lora_A.weight", &PeftModule::a},
+    Ending{".lora_B.weight", &PeftModule::b},
+    Ending{".lora_embedding_A", &PeftModule::a},
+    Ending{".lora_embedding_B", &PeftModule::b},
+    Ending{".weight", &PeftModule::weight},
+    Ending{".bias", &PeftModule::bias},
+    Ending{".trainable_tokens_delta", &PeftModule::token_rows},
 };
 
 // In the order in which PEFT wraps them, so the first is the innermost `base_layer`.
@@ -61,7 +65,7 @@ std::optional<Place> place_of(std::string name, const PeftConfig& config) {
   // PEFT's wrappers, and the adapter's own name, which a raw state dict keeps.
   std::size_t depth = 0;
   while (depth <= kExpertParameters.size() && remove_part(name, "base_layer")) ++depth;
-  for (const char* part : {"modules_to_save", "default"}) remove_part(name, part);
+  for (const char* part : {"modules_to_save", "token_adapter", "default"}) remove_part(name, part);
   const bool original = remove_part(name, "original_module");
   const auto ending =
       std::ranges::find_if(kEndings, [&](const Ending& e) { return name.ends_with(e.text); });
@@ -71,6 +75,7 @@ std::optional<Place> place_of(std::string name, const PeftConfig& config) {
   if (slot == &PeftModule::weight) {
     return Place{name, original ? &PeftModule::original_weight : slot};
   }
+  if (slot == &PeftModule::token_rows) return Place{name, slot};
   if (slot == &PeftModule::bias) return Place{name, original ? &PeftModule::original_bias : slot};
   const std::optional<std::string> module = wrapped(name, depth, config);
   if (!module) return {};
@@ -107,7 +112,7 @@ void check_pair(const PeftModule& module, const std::string& source) {
 
 std::vector<const NamedTensor*> PeftModule::tensors() const {
   std::vector<const NamedTensor*> present;
-  for (const auto* slot : {&a, &b, &weight, &bias, &original_weight, &original_bias}) {
+  for (const auto* slot : {&a, &b, &weight, &bias, &original_weight, &original_bias, &token_rows}) {
     if (*slot) present.push_back(&**slot);
   }
   return present;

@@ -28,6 +28,8 @@ struct PeftModule {
   std::optional<NamedTensor> weight, bias;
   /// For a module in `modules_to_save`, the weight that it replaced.
   std::optional<NamedTensor> original_weight, original_bias;
+  /// The rows of its `trainable_token_indices`.
+  std::optional<NamedTensor> token_rows;
 
   std::vector<const NamedTensor*> tensors() const;
   /// One of its tensors' names, for messages.

@@ -9,11 +9,14 @@
 #include "lora/expert_layout.h"
 #include "lora/gguf_adapter.h"
 #include "lora/peft_folder.h"
+#include "lora/vocabulary.h"
 
 namespace graft {
 namespace {
 
 bool same_values(const StoredTensor& copy, const LazyTensor& base) {
+  // An outline has no values.
+  if (base.stored != nullptr && base.stored->bytes.empty()) return false;
   const StoredTensor rows = reshaped(copy, base.shape);
   std::vector<float> ours(base.cols());
   std::vector<float> theirs(base.cols());
@@ -60,7 +63,13 @@ std::vector<ExpertLayer> expert_layers(const ModuleSpec& module) {
 class Resolver {
  public:
   Resolver(const PeftFolder& peft, const Checkpoint& model, FactorStore& store)
-      : peft_(peft), model_(model), store_(store), base_(lazy_modules(model)), file_(peft.source) {
+      : peft_(peft),
+        model_(model),
+        store_(store),
+        modules_(model.architecture().modules),
+        base_(lazy_modules(model)),
+        file_(peft.source) {
+    modules_.front().in = modules_.back().out = trained_vocabulary();
     for (ModuleId id = 0; id < model.modules().size(); ++id) {
       for (const ExpertLayer& layer : expert_layers(spec(id))) {
         if (stored(layer.key).a) has_expert_layers_ = true;
@@ -79,6 +88,9 @@ class Resolver {
     }
     if (adapter.pairs.empty()) fail_input("{} holds no LoRA weights; save it again", file_);
     check_tie(adapter.pairs.front(), adapter.pairs.back());
+    for (ModuleId id = 0; id < modules_.size(); ++id) {
+      if (const auto rows = read_token_rows(id)) replace_rows(adapter, *rows, model_, store_);
+    }
     return adapter;
   }
 
@@ -88,7 +100,8 @@ class Resolver {
   }
 
  private:
-  const ModuleSpec& spec(ModuleId id) const { return model_.modules()[id]; }
+  const ModuleSpec& spec(ModuleId id) const { return modules_[id]; }
+  bool is_end(ModuleId id) const { return id == 0 || id == modules_.size() - 1; }
 
   const PeftModule& stored(std::string_view key) const {
     const auto found = peft_.modules.find(key);
@@ -109,6 +122,51 @@ class Resolver {
 
   const std::optional<NamedTensor>& stored_bias(ModuleId id) const {
     return spec(id).is_bare ? stored(bare_name(spec(id).bias_name())).weight : stored(id).bias;
+  }
+
+  // PEFT saves a resized embedding whole, unless it is told not to. New tokens then show only
+  // among those whose rows it trains.
+  Index trained_vocabulary() const {
+    Index size = model_.spec().vocabulary;
+    for (const ModuleId id : {ModuleId{0}, modules_.size() - 1}) {
+      for (const auto* copy : {&stored(id).weight, &stored(id).original_weight}) {
+        if (*copy && (*copy)->tensor.row_count() > 0) return (*copy)->tensor.row_count();
+      }
+      for (const Index token : trained_tokens(id)) size = std::max(size, token + 1);
+    }
+    return size;
+  }
+
+  std::span<const Index> trained_tokens(ModuleId id) const {
+    if (spec(id).kind != ModuleKind::Embedding && spec(id).role != Role::Head) return {};
+    return peft_.config.trained_tokens(names(id), id == 0);
+  }
+
+  // A tied head has the embedding's rows, unless it is given other tokens.
+  std::optional<ReplacedRows> read_token_rows(ModuleId id) const {
+    std::span<const Index> tokens = trained_tokens(id);
+    const bool follows = spec(id).role == Role::Head && model_.spec().tied_head &&
+                         (tokens.empty() || std::ranges::equal(tokens, trained_tokens(0)));
+    if (follows) tokens = trained_tokens(0);
+    const std::optional<NamedTensor>& rows = stored(follows && !tokens.empty() ? 0 : id).token_rows;
+    if (tokens.empty()) {
+      if (rows) refuse_unused(rows->name, "the config's 'trainable_token_indices' has none for it");
+      return {};
+    }
+    if (!rows) refuse_missing(spec(id).name, "trainable_token_indices");
+    if (stored(id).a || is_saved(id)) {
+      fail_input(
+          "{}: '{}' has 'trainable_token_indices' beside LoRA or 'modules_to_save', which PEFT "
+          "does not run either",
+          file_, spec(id).name);
+    }
+    const Shape shape = spec(id).weight_shape();
+    if (std::ranges::max(tokens) >= shape.front()) {
+      fail_input("{}: 'trainable_token_indices' has {}, but '{}' has only {} rows", file_,
+                 std::ranges::max(tokens), spec(id).name, shape.front());
+    }
+    return ReplacedRows{
+        id, {tokens.begin(), tokens.end()}, checked(*rows, {std::ssize(tokens), shape.back()}, id)};
   }
 
   // With `ensure_weight_tying`, PEFT saves the head's tensors but lists only the embedding.
@@ -213,10 +271,9 @@ class Resolver {
                  dtype_name(found.tensor.type));
     }
     if (found.tensor.shape == shape) return found.tensor;
-    const bool has_vocabulary = spec(id).role == Role::Embedding || spec(id).role == Role::Head;
     fail_input("{}: tensor '{}' has shape {}, but the model needs {}; {}{}", file_, found.name,
                format_shape(found.tensor.shape), format_shape(shape), kCheckBase,
-               has_vocabulary ? ", resized for any added tokens" : "");
+               is_end(id) ? ", and save added tokens with save_embedding_layers=True" : "");
   }
 
   // The rank of a pair that holds so many experts' factors.
@@ -329,7 +386,7 @@ class Resolver {
   // head's is loaded last.
   const std::optional<NamedTensor>& base_weight(ModuleId id) const {
     const ModuleId head = model_.modules().size() - 1;
-    if (!model_.spec().tied_head || (id != 0 && id != head)) return own_base_weight(id);
+    if (!model_.spec().tied_head || !is_end(id)) return own_base_weight(id);
     return own_base_weight(own_base_weight(head) ? head : 0);
   }
 
@@ -337,10 +394,13 @@ class Resolver {
   SavedModule read_base_copies(ModuleId id) const {
     const LazyModule& base = base_[id];
     SavedModule saved{.module = id, .bias = read_bias(id)};
+    const bool resized = is_end(id) && spec(0).in != model_.spec().vocabulary;
     if (const std::optional<NamedTensor>& copy = base_weight(id)) {
       if (spec(id).kind == ModuleKind::Experts) refuse_saved(spec(id).name);
       const StoredTensor& weight = checked(*copy, spec(id).weight_shape(), id);
-      if (!same_values(weight, base.weight)) saved.weight = weight;
+      if (resized || !same_values(weight, base.weight)) saved.weight = weight;
+    } else if (resized) {
+      saved.weight = resized_rows(model_, id, spec(0).in, store_);
     }
     saved.trained = peft_.config.trains_biases && saved.bias && !saved.weight;
     if (saved.bias && !saved.trained && same_values(*saved.bias, *base.bias)) saved.bias.reset();
@@ -350,6 +410,8 @@ class Resolver {
   const PeftFolder& peft_;
   const Checkpoint& model_;
   FactorStore& store_;
+  /// With the adapter's vocabulary.
+  std::vector<ModuleSpec> modules_;
   const std::vector<LazyModule> base_;
   const std::string file_;
   const PeftModule nothing_{};
@@ -370,6 +432,11 @@ AdapterData resolve_adapter(const PeftFolder& peft, const Checkpoint& model, Rep
   const Resolver resolver(peft, model, *store);
   AdapterData adapter = resolver.resolve();
   adapter.storage = store;
+  if (const Index size = model_for(&adapter, model).spec().vocabulary;
+      size != model.spec().vocabulary) {
+    fail_input("{} is for a vocabulary of {} tokens; use the base model as resized for it",
+               peft.source, size);
+  }
   if (resolver.head_follows_embedding()) {
     reporter.warning(fmt::format(
         "{}: 'ensure_weight_tying' is applied as saved, but further training in Graft lets the "

@@ -66,6 +66,10 @@ void SlotLayout::check_fits(const LoraPair& pair) const {
     fail_input("the adapter has rank {} on '{}', above the limit of {}; raise --max-lora-rank",
                pair.rank(), name, max_rank_);
   }
+  if (pair.a.row_length() != modules_[pair.module].in ||
+      pair.b.shape.end()[-2] != modules_[pair.module].out) {
+    fail_input("the adapter resizes '{}', so its pair there fits no slot", name);
+  }
   if (!covers(pair.module)) {
     fail_input("the adapter targets '{}', which the slots do not cover; add it to --lora-targets",
                name);

@@ -19,8 +19,11 @@ Decoder::Decoder(const ModelSpec& spec, const Weights& weights, Backend& backend
       probabilities_(backend) {}
 
 std::span<const float> Decoder::score(const Batch& batch) {
+  check_weights();
   run(batch, Goal::Score, {});
-  return results();
+  const std::span<const float> scores = results();
+  check_weights();
+  return scores;
 }
 
 std::span<const float> Decoder::train(const Batch& batch, const BackwardSettings& settings) {
@@ -136,8 +139,9 @@ Matrix Decoder::run_forward(Pass& pass, Goal goal, const BackwardSettings& setti
   const Index outputs = has_head() ? std::ssize(pass.batch.output_rows) : 0;
   pass.recording = goal == Goal::Train;
   // What is taken here lasts the whole pass.
+  const Index vocabulary = stand_in_ != nullptr ? stand_in_->vocabulary() : spec_.vocabulary;
   const Matrix result =
-      pass.scratch.take(DType::F32, outputs, goal == Goal::Logits ? spec_.vocabulary : 1);
+      pass.scratch.take(DType::F32, outputs, goal == Goal::Logits ? vocabulary : 1);
   begin_pass(pass, settings);
 
   acquire(pass, kNoBlock, Direction::Forward);

@@ -93,6 +93,10 @@ class Decoder {
   /// [outputs, vocabulary], row after row. `weights`, if given, stand in for the decoder's own.
   std::span<const float> logits(const Batch& batch, const Weights* weights = nullptr);
 
+  /// Throws if the model's files have changed, so that the latest logits cannot be trusted. `score`
+  /// does this itself.
+  void check_weights() const { weights_.check_unchanged(); }
+
   /// What `train` would take. Computes nothing, and reads only the batch's sizes.
   PassMemory measure(const Batch& batch, const BackwardSettings& settings);
 

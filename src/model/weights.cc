@@ -25,7 +25,9 @@ Weights::Weights(std::span<const ModuleSpec> specs) : modules_(specs.size()), pa
 }
 
 Weights Weights::load(const Checkpoint& model, const AdapterData* adapter, Backend& backend) {
+  model.check_unchanged();
   Weights weights(model.modules());
+  weights.source_ = &model;
   for (ModuleId id = 0; id < model.modules().size(); ++id) {
     const ModuleTensors& tensors = model.tensors(id);
     weights.load_weight(id, model.modules()[id], tensors, backend);
@@ -78,6 +80,10 @@ const Module& Weights::at(int block, Role role) const {
   const int id = roles_.at(block - kNoBlock)[static_cast<std::size_t>(role)];
   ensure(id != kAbsent, "a module for each role that the spec implies");
   return modules_[id];
+}
+
+void Weights::check_unchanged() const {
+  if (source_ != nullptr) source_->check_unchanged();
 }
 
 bool Weights::trains(int block) const {

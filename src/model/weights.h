@@ -47,6 +47,12 @@ class Weights {
   /// Gives a module its weight in runs of its outputs, each [outputs, in].
   void set_parts(ModuleId id, std::vector<Parameter> parts);
 
+  /// The head's rows, which an adapter may have resized.
+  Index vocabulary() const { return modules_.back().weight.value.rows; }
+
+  /// Checkpoint::check_unchanged, if these were loaded from one.
+  void check_unchanged() const;
+
   /// Whether any module of the block has a parameter that trains.
   bool trains(int block) const;
 
@@ -58,6 +64,7 @@ class Weights {
   Matrix share(const StoredTensor& tensor, Backend& backend);
   Matrix copy_as_f32(const StoredTensor& tensor, Backend& backend);
 
+  const Checkpoint* source_ = nullptr;
   std::vector<Module> modules_;
   /// What each module's `parts` points to.
   std::vector<std::vector<Parameter>> parts_;

@@ -2,19 +2,14 @@
 
 #include <fmt/format.h>
 
-#include "families/gguf/family.h"
+#include "families/wrappers.h"
 #include "train/options.h"
 
 namespace graft {
 
-void advise_on_adapter_names(const Checkpoint& base, const Path& output, Reporter& reporter) {
-  if (base.gguf() != nullptr && may_come_from_wrapper(*base.gguf())) {
-    reporter.warning(fmt::format(
-        "the adapter has the text model's names, and PEFT will pass over those on a whole vision "
-        "model; for that, use `graft export ORIGINAL --adapter {} --format peft -o NEW`",
-        output.string()));
-  }
-  if (!base.wrapper().empty()) {
+void advise_on_adapter_names(const Checkpoint& base, const Path& /*output*/, Reporter& reporter) {
+  if (!base.wrapper().empty() ||
+      (base.gguf() != nullptr && likely_wrapper(*base.gguf(), base.architecture()) != nullptr)) {
     reporter.notice(
         "The adapter has the vision model's names, so in PEFT load its base with "
         "AutoModelForImageTextToText");

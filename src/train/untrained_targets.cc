@@ -15,8 +15,8 @@
 namespace graft {
 namespace {
 
-// Each token takes a rank, and a server's slots have this many by default.
-constexpr std::size_t kMaxTokenRows = 64;
+// Each token takes a rank, and so a column as long as the vocabulary.
+constexpr std::size_t kMaxTokenRows = 1024;
 
 // Nearly every model has untrained spare tokens, so nearly every run looks for them in its data.
 // This many rows take a tenth of a second, and a token that none of them has is too rare to learn.
@@ -88,23 +88,19 @@ void adapt_untrained_targets(AdapterData& adapter, const Checkpoint& model, cons
   for (const TokenId token : selected) std::erase(untrained.ids, token);
   if (untrained.ids.empty()) return;
   const std::vector<TokenId> wanted = targets_among(untrained.ids, data, head.out);
-  const std::size_t room = kMaxTokenRows - std::min(selected.size(), kMaxTokenRows);
-  const std::span<const TokenId> taken = std::span(wanted).first(std::min(wanted.size(), room));
-  if (!taken.empty()) {
-    add_token_rows(adapter, model, taken,
-                   kRowGain * untrained.spread / static_cast<double>(head.in));
-    reporter.notice(fmt::format("The model never learnt to write {}, so {} of {} {} trained too",
-                                name_tokens(taken, *tokenizer),
-                                taken.size() == 1 ? "its row" : "their rows", head.name,
-                                taken.size() == 1 ? "is" : "are"));
+  if (wanted.empty()) return;
+  if (selected.size() + wanted.size() > kMaxTokenRows) {
+    fail_input(
+        "the model never learnt to write {}, and an adapter trains at most {} single rows; use "
+        "--method full, or add {} to --targets",
+        name_tokens(wanted, *tokenizer), kMaxTokenRows, head.name);
   }
-  if (taken.size() < wanted.size()) {
-    reporter.warning(fmt::format(
-        "the model never learnt to write {} either, and an adapter trains at most {} single rows; "
-        "add {} to --targets, or use --method full",
-        name_tokens(std::span(wanted).subspan(taken.size()), *tokenizer), kMaxTokenRows,
-        head.name));
-  }
+  add_token_rows(adapter, model, wanted,
+                 kRowGain * untrained.spread / static_cast<double>(head.in));
+  reporter.notice(fmt::format("The model never learnt to write {}, so {} of {} {} trained too",
+                              name_tokens(wanted, *tokenizer),
+                              wanted.size() == 1 ? "its row" : "their rows", head.name,
+                              wanted.size() == 1 ? "is" : "are"));
 }
 
 }  // namespace graft

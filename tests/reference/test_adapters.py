@@ -219,7 +219,7 @@ FAULTS = {
     "no tensors": (without("lora"), {}, "lacks tensors"),
     "emptied by sharding": (adding(QUERY + ".lora_A.weight", 0), {}, "sharded"),
     "another model's size": (adding(QUERY + ".lora_A.weight", 5, 55), {}, "[5, 55]"),
-    "resized vocabulary": (adding(PREFIX + "lm_head.weight", 333, 54), {}, "added tokens"),
+    "narrower head": (adding(PREFIX + "lm_head.weight", 333, 53), {}, "[333, 53]"),
     "untargeted": (None, {"target_modules": ["q_proj"]}, "does not target"),
     "another rank": (None, {"r": 6}, "rank_pattern"),
     "unsaved module": (None, {"modules_to_save": ["lm_head"]}, "modules_to_save"),
@@ -246,7 +246,8 @@ def test_an_adapter_applies_whole_or_not_at_all(check, plain, tmp_path, tensors,
         ("init_lora_weights", "loftq"),
         ("alora_invocation_tokens", [4]),
         ("layer_replication", [[0, 2], [1, 2]]),
-        ("trainable_token_indices", [0]),
+        ("use_next_idea", True),
+        ("next_idea_config", {"size": 2}),
         ("target_parameters", ["embed_tokens.weight"]),
         ("use_bdlora", {"nblocks": 2}),
         ("arrow_config", {"top_k": 3}),
@@ -268,8 +269,8 @@ def test_tied_factors_that_differ_are_refused(check, tiny_model, make, tmp_path)
 def test_only_settings_that_peft_lacks_are_warned_about(check, plain, tmp_path):
     model, adapter = plain
     assert "warning" not in check.evaluate(model, adapter).stderr
-    newer = edited(adapter, tmp_path / "newer", use_next_idea=True)
-    assert "use_next_idea" in check.evaluate(model, newer).stderr
+    newer = edited(adapter, tmp_path / "newer", next_idea_size=16)
+    assert "next_idea_size" in check.evaluate(model, newer).stderr
 
 
 def test_wrong_folders_say_what_they_are(check, plain, tmp_path):

@@ -72,11 +72,33 @@ def test_tokenizers_give_the_originals_ids(graft, convertible, tmp_path, family,
     assert [json.loads(line)["input_ids"][:-1] for line in lines] == tokenizer(texts).input_ids
 
 
-def test_an_adapter_from_a_wrappers_file_is_renamed_for_peft(graft, job, convertible, tmp_path):
-    wrapper = make_wrapper(tmp_path / "wrapper", "gemma3", convertible("gemma3").folder)
-    file = convert(wrapper, tmp_path / "m.gguf", "f32", add_tokenizer(wrapper, "gemma3"))
-    run = job(file, tiny_models.random_rows(convertible("gemma3").folder))
-    assert "--format peft" in run.run("tuned", "--steps", 2, "--lr", 0.01, "--warmup", 0).stderr
+def wrappers_file(convertible, tmp_path, kind, family, positions):
+    text = convertible(family, max_position_embeddings=positions)
+    wrapper = make_wrapper(tmp_path / "wrapper", kind, text.folder)
+    file = convert(wrapper, tmp_path / "m.gguf", "f32", add_tokenizer(wrapper, family))
+    return wrapper, file, tiny_models.random_rows(text.folder)
+
+
+@pytest.mark.parametrize("kind", ["gemma3", "gemma4", "llama4", "qwen3_5", "qwen3_5_moe"])
+def test_an_adapter_from_a_wrappers_file_works_on_the_original(job, convertible, tmp_path, kind):
+    wrapper, file, rows = wrappers_file(convertible, tmp_path, kind, kind, 131072)
+    run = job(file, rows)
+    targets = "all-linear,experts" if kind == "qwen3_5_moe" else "all-linear"
+    run.run("tuned", "--steps", 2, "--lr", 0.01, "--warmup", 0, "--targets", targets)
+    untuned = run.log_probabilities()
+    run.adapter = tmp_path / "tuned"
+    tuned = run.log_probabilities()
+    assert not torch.allclose(torch.cat(tuned), torch.cat(untuned), atol=0.01)
+    reference = peft.PeftModel.from_pretrained(load_wrapper(wrapper), str(run.adapter))
+    assert_log_probabilities_match(tuned, reference, run.rows)
+
+
+def test_an_unusual_original_fails_in_peft_until_renamed(graft, job, convertible, tmp_path):
+    wrapper, file, rows = wrappers_file(convertible, tmp_path, "gemma3", "gemma3", 512)
+    run = job(file, rows)
+    run.run("tuned", "--steps", 2, "--lr", 0.01, "--warmup", 0)
+    with pytest.raises(ValueError, match="not found in the base model"):
+        peft.PeftModel.from_pretrained(load_wrapper(wrapper), str(tmp_path / "tuned"))
     untuned = run.log_probabilities()
     run.adapter = tmp_path / "tuned"
     tuned = run.log_probabilities()

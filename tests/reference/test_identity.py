@@ -7,10 +7,12 @@ import gguf_models
 import llama_cpp_programs
 import numpy as np
 import pytest
+import safetensors.torch
 import tiny_models
 import torch
 from edited_models import edited
 from llama_cpp_converter import convert, load
+from test_quantized_folders import copy_with, edit_config, make_nf4
 
 WIDE = {"hidden_size": 256, "num_attention_heads": 4, "head_dim": 64, "intermediate_size": 512}
 UP = "model.layers.1.mlp.up_proj"
@@ -149,6 +151,25 @@ def test_quantised_experts_are_the_same_model(
     assert_same(model.folder, file)
 
 
+@pytest.mark.parametrize("family", ["llama", "gpt2"])
+def test_bitsandbytes_nf4_is_the_same_model(tiny_model, assert_same, tmp_path, family):
+    model = tiny_model(family)
+    with torch.compiler.set_stance("force_eager"):
+        folder, _ = make_nf4(tmp_path, model, bnb_4bit_use_double_quant=True)
+    assert_same(model, folder)
+
+
+def test_fp8_is_the_same_model(wide, quantized, assert_same, tmp_path):
+    tensors = safetensors.torch.load_file(wide.folder / "model.safetensors")
+    for name in [name for name in tensors if name.endswith("proj.weight")]:
+        scale = tensors[name].float().abs().max() / 448
+        tensors[name] = (tensors[name].float() / scale).to(torch.float8_e4m3fn)
+        tensors[f"{name}_scale_inv"] = scale
+    folder = copy_with(wide.folder, tmp_path / "fp8", tensors)
+    edit_config(folder, quantization_config={"quant_method": "fp8", "weight_block_size": None})
+    assert_same(wide.folder, folder, quantized(wide.folder, "Q4_K_M"))
+
+
 @pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16, torch.float32])
 def test_a_merged_adapter_is_another_model_in_any_float_type(wide, difference, tmp_path, dtype):
     tuned = merged(wide.folder, tmp_path / "tuned", 0.001, dtype)
@@ -220,3 +241,14 @@ def test_dropped_padding_rows_change_nothing(tiny_model, assert_same, tmp_path):
         }
 
     assert_same(model, edited(model, tmp_path / "cut", cut, vocab_size=size))
+
+
+def test_stored_identities_keep_their_meaning(tiny_model, identities, tmp_path):
+    """A change to what is sampled needs a new version of the text."""
+
+    def count(name, tensor):
+        values = (torch.arange(tensor.numel()) * 7 + len(name)) % 61 - 30
+        return values.reshape(tensor.shape) / 64
+
+    (found,) = identities(changed(tiny_model("qwen3_moe"), tmp_path / "counted", count))
+    assert found["identity"].startswith("1:6af7be4c0995f56c:")

@@ -187,18 +187,6 @@ def test_named_targets(base):
     assert len(changed_ids(job.folder / "head")) == tiny_models.vocabulary(job.model)
 
 
-def test_the_commonest_of_too_many_tokens_are_trained(job, tiny_model, tmp_path):
-    def flatten(tensors):
-        tensors["lm_head.weight"][4000:] = 0
-        return tensors
-
-    model = edited(tiny_model("llama", tokenizer=True), tmp_path / "base", flatten)
-    rows = [{"input_ids": [5, *range(4000, 4070), 5000]}, {"input_ids": [5, 5000]}]
-    log = job(model, rows).run("run", *FEW_STEPS).stderr
-    assert changed_ids(tmp_path / "run") == {5000, *range(4000, 4063)}
-    assert "token 4063" in log and "add lm_head to --targets" in log
-
-
 def test_resuming_gives_the_same_bytes(base):
     job = base()
     flags = (*QUICK, *runs.STEADY, "--weight-decay", 0.1, "--dropout", 0.1)
@@ -299,3 +287,16 @@ def test_real_models(job, tmp_path, name, expected):
     template.write_text(tiny_models.CHAT_TEMPLATE)
     flags = (*QUICK, *runs.STEADY, "--steps", 1, "--chat-template", template)
     assert changed_ids(job(model, conversations({"Hi": "Hi"})).train("run", *flags)) == expected
+
+
+def test_many_tokens_are_all_trained_or_refused(job, tiny_model, tmp_path):
+    def edit(tensors):
+        tensors["lm_head.weight"][-1100:] = 0
+        return tensors
+
+    original = tiny_model("mistral", tokenizer=True, vocab_size=2000)
+    model = edited(original, tmp_path / "base", edit)
+    rows = [{"input_ids": [5, *range(first, first + 100)]} for first in range(900, 2000, 100)]
+    run = job(model, rows[-1:]).train("run", *FEW_STEPS)
+    assert changed_ids(run) == set(range(1900, 2000))
+    assert "--method full" in job(model, rows).run("more", *FEW_STEPS, status=2).stderr
