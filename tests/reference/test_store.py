@@ -176,7 +176,7 @@ def test_templates_and_whole_modules_travel_too(serve, store, source, tmp_path):
     (adapter / "chat_template.jinja").write_text(
         "{% for m in messages %}{{ m.content }} ### ### {% endfor %}"
     )
-    (adapter / "run.json").write_text(json.dumps({"inputs": {"system": "Be brief."}}))
+    (adapter / "graft.json").write_text(json.dumps({"format": 1, "system": "Be brief."}))
     remote = serve(model, "--peer", store(adapter.parent).address)
     local = serve(model, f"--adapter=a={adapter}")
     body = {"messages": [{"role": "user", "content": "hello"}], "temperature": 0, "max_tokens": 4}
@@ -187,7 +187,6 @@ def test_templates_and_whole_modules_travel_too(serve, store, source, tmp_path):
     assert ours.choices == theirs.choices
     assert ours.usage.prompt_tokens == theirs.usage.prompt_tokens != plain.usage.prompt_tokens
     assert_greedy(load(model, adapter), PROMPT, remote.complete("a", PROMPT).choices[0])
-    assert 'trained with --system "Be brief."' in remote.log.read_text()
 
 
 def test_changed_folders_reach_the_server(serve, store, model, folder, check):
@@ -238,9 +237,9 @@ def test_a_refusal_ends_with_its_cause(serve, store, model, folder, check, tmp_p
     assert peer.log.read_text().count("lies outside") == 1
 
 
-def test_a_changed_run_record_is_offered(store, folder):
+def test_a_changed_record_is_offered(store, folder):
     peer = store(folder)
-    (folder / "a" / "run.json").write_text(json.dumps({"inputs": {"system": "Be brief."}}))
+    (folder / "a" / "graft.json").write_text(json.dumps({"format": 1, "system": "Be brief."}))
     assert "Be brief." in open_offer(peer, "a")[1]["manifest"]["usage"]
 
 

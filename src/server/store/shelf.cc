@@ -28,7 +28,7 @@ struct Stamp {
 Stamp stamp_of(const Path& folder) {
   std::vector<Path> files = additional_template_files(folder);
   for (const char* name : {kAdapterConfigFile, kAdapterWeightsFile, kTemplateFile, kConfigFile,
-                           kTemplateJsonFile, "run.json"}) {
+                           kTemplateJsonFile, kUsageFile, "run.json"}) {
     files.push_back(folder / name);
   }
   Sha256 hasher;
