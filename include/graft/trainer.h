@@ -40,6 +40,9 @@ class Trainer {
 
   std::int64_t steps_done() const;
   std::int64_t total_steps() const;
+  /// Where the log, the saves and the result so far are. That is the output folder, but for a run
+  /// that overwrites another, which works in a subfolder until its last step.
+  const std::filesystem::path& folder() const;
   bool finished() const { return steps_done() >= total_steps(); }
 
   /// Takes a step, evaluates and saves if either is due, and logs it. The last step always saves.
@@ -52,6 +55,12 @@ class Trainer {
 
   /// Writes the result so far with its report, and all that is needed to resume from here.
   void save();
+
+  /// From now on, if `wanted` returns true during a step's passes, the steps before it are saved at
+  /// once, without waiting for a pass or for other ranks' calls. Another thread asks it, and
+  /// reports. This is for a process that is about to be killed, and does nothing for weights on a
+  /// GPU.
+  void save_at_once_when(std::function<bool()> wanted);
 
   /// Hands the adapter as it is now to the servers of `TrainOptions::publish`, and waits a while
   /// for them. Whether all serve it. The last step does this by itself.
@@ -70,8 +79,8 @@ class Trainer {
   /// first and with the rest last. On a CPU it takes a second or two, to measure the peaks.
   std::vector<OperationTime> profile() const;
 
-  /// Frees the run's memory. If it has finished, the first rank then answers a few rows with the
-  /// model from before and after, for report.html, unless `go_on` says no meanwhile.
+  /// Frees the run's memory. If it has finished, the first rank then answers `report_samples` rows
+  /// with the model from before and after, for report.html, unless `go_on` says no meanwhile.
   void close(const std::function<bool()>& go_on = {}) &&;
 
  private:

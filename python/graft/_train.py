@@ -47,6 +47,7 @@ class Run:
 
     # The base: a hub name, or an absolute path.
     model: PathLike
+    # A subfolder of the output, if the run was stopped before it had overwritten another.
     output: Path
     # False if a callback stopped it. `resume=True` goes on from there.
     finished: bool

@@ -15,7 +15,6 @@ void Training::open(Channel& channel, Words words) {
   flags.parse();
   given.settle(flags);
   if (given.ranks.value_or(1) > 1) flags.refuse_if_given("--ranks", "in Python; use the command");
-  output_ = given.options.output;
   trainer_.emplace(Model::open(model, relay_, given.model_options), given.options, relay_);
 }
 
@@ -37,6 +36,7 @@ void Training::save(Channel& channel) {
 
 void Training::close(Channel& channel) {
   const Relay::Call call(relay_, channel, Relay::OnStop::GoOn);
+  output_ = trainer_.value().folder();
   std::exchange(trainer_, std::nullopt).value().close([&] { return !channel.stopped(); });
 }
 

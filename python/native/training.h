@@ -14,6 +14,7 @@ class Training {
 
   std::int64_t steps_done() const { return trainer_.value().steps_done(); }
   std::int64_t total_steps() const { return trainer_.value().total_steps(); }
+  /// After `close`.
   const std::filesystem::path& output() const { return output_; }
 
   /// The step's metrics, as JSON text.

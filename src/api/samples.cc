@@ -7,7 +7,6 @@
 namespace graft {
 namespace {
 
-constexpr std::int64_t kDefaultSamples = 3;
 constexpr std::int64_t kLongestSamplePrompt = 2048;
 constexpr std::int64_t kLongestSampleAnswer = 128;
 constexpr std::string_view kCutShort = " …";
@@ -64,17 +63,15 @@ SampleQuestions pose_questions(const Dataset& data, std::span<const std::int64_t
 
 }  // namespace
 
-SampleQuestions choose_samples(const SampleSource& source, std::optional<std::int64_t> wanted,
+SampleQuestions choose_samples(const SampleSource& source, std::int64_t wanted,
                                Reporter& reporter) {
   const auto none = [&](std::string_view why) {
-    if (wanted > 0) reporter.warning(fmt::format("--report-samples has no effect, since {}", why));
+    reporter.warning(fmt::format("--report-samples has no effect, since {}", why));
     return SampleQuestions{.answers = {.note = fmt::format("There are none, since {}.", why)}};
   };
-  if (wanted == 0) return none("--report-samples is 0");
   if (source.tokenizer == nullptr) return none("the rows are token ids");
   if (!source.model_fits_one_rank) return none("the model is too large for one rank");
-  SampleQuestions questions =
-      pose_questions(source.data, source.rows, wanted.value_or(kDefaultSamples), *source.tokenizer);
+  SampleQuestions questions = pose_questions(source.data, source.rows, wanted, *source.tokenizer);
   if (questions.prompts.empty()) return none("the rows' prompts are too long");
   questions.answers.note = source.are_held_out
                                ? "Greedy answers to validation rows."

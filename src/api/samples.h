@@ -29,8 +29,7 @@ struct SampleQuestions {
 
 /// Rows that lie evenly apart. Each asks for its last trained span, and a plain text for its second
 /// half.
-SampleQuestions choose_samples(const SampleSource& source, std::optional<std::int64_t> wanted,
-                               Reporter& reporter);
+SampleQuestions choose_samples(const SampleSource& source, std::int64_t wanted, Reporter& reporter);
 
 /// Asks the model as it was, and then the result in the run's folder. If that fails, or `go_on`
 /// says no, there is only a note.

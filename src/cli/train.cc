@@ -45,24 +45,28 @@ class Tally {
 std::string stop(Trainer& trainer, const TrainOptions& options) {
   const std::string go_on = fmt::format("To go on, repeat the command with --resume{}.",
                                         options.overwrite ? " in place of --overwrite" : "");
-  if (trainer.steps_done() == 0) return "Stopped in the first step. " + go_on;
+  const bool replaces = trainer.folder() != options.output;
+  if (trainer.steps_done() == 0) {
+    return "Stopped in the first step. " + (replaces ? "The earlier result is as it was." : go_on);
+  }
   trainer.save();
   trainer.publish();
-  return fmt::format("Stopped and saved at step {} of {}. {}", trainer.steps_done(),
-                     trainer.total_steps(), go_on);
+  return fmt::format("Stopped and saved at step {} of {}{}. {}", trainer.steps_done(),
+                     trainer.total_steps(),
+                     replaces ? fmt::format(", in {}", trainer.folder().string()) : "", go_on);
 }
 
 // Until the run has finished, or a signal stops it.
 Tally take_steps(Trainer& trainer, const Job& job, SignalWatcher& signals, Reporter& reporter) {
   const std::int64_t steps = trainer.total_steps();
   Tally tally;
+  trainer.save_at_once_when([&signals] { return signals.stop_requested(); });
   signals.defer_stops();
   while (true) {
     const std::optional<StepMetrics> taken = trainer.step([&](double share) {
       reporter.progress(kTask, static_cast<double>(trainer.steps_done()) + share,
                         static_cast<double>(steps), tally.status(steps));
-      // Several ranks run a step's passes to their end anyway.
-      return !signals.stop_requested() || job.size() > 1;
+      return !signals.stop_requested();
     });
     if (!taken) return tally;
     const StepMetrics& step = *taken;
@@ -157,13 +161,13 @@ void run_train(Flags& flags, Console& console) {
   }
 
   std::atomic<const char*> on_stop =
-      "Finishing this pass, then saving. A second signal stops at once.";
+      "Saving the steps that are done. A second signal stops at once.";
   SignalWatcher signals([&] {
     if (on_stop != nullptr) console.notice(on_stop.load());
   });
   const double timeout = (wrong_flags ? ParallelOptions() : options.parallel).rank_timeout;
   const std::optional<Outcome> outcome = as_rank(timeout, [&](const Job& job) {
-    if (job.size() > 1) on_stop = job.rank() == 0 ? "Finishing this step, then saving." : nullptr;
+    if (job.rank() > 0) on_stop = nullptr;
     job.together([&] {
       if (wrong_flags) std::rethrow_exception(wrong_flags);
       if (given.ranks.value_or(job.size()) != job.size()) {

@@ -115,7 +115,8 @@ void add_saving_flags(Flags& flags, TrainOptions& options) {
       .instead_of("--eval-data");
   flags.add("--eval-every N", options.eval_every, "Steps between validations (an epoch)");
   flags.add("--save-every N", options.save_every, "Steps between saves (30 minutes)");
-  flags.add("--report-samples N", options.report_samples, "Rows that report.html answers (3)");
+  flags.add("--report-samples N", options.report_samples,
+            "Rows that report.html quotes and answers (0)");
   flags.add("--resume", options.resume, "Go on from the newest save in DIR, if there is one")
       .instead_of("--overwrite");
   flags.add("--overwrite", options.overwrite, "Replace the run in DIR").instead_of("--resume");

@@ -11,8 +11,7 @@ namespace graft {
 /// forward, one backward: a stage runs as many passes ahead as there are stages after it.
 class PassPipeline {
  public:
-  /// It is told of each forward pass by its number, and says whether to go on. Only a rank that is
-  /// alone may say no.
+  /// It is told of each forward pass by its number, and says whether to go on.
   using OnForward = FunctionRef<bool(std::size_t, std::span<const float> logprobs, const Decoder&)>;
 
   PassPipeline(RankWeights& weights, const RankGroup& stages, Backend& backend,
@@ -25,9 +24,10 @@ class PassPipeline {
   void reserve(const PassMemory& memory);
 
   /// All ranks must run `count` passes, since they serve one another's. So after its own `batches`
-  /// a rank runs a token that counts for nothing.
+  /// a rank runs a token that counts for nothing. Once any rank of `world` has said not to go on,
+  /// all end a few passes later, with a gradient that is of no use.
   void train(std::span<const Batch> batches, std::size_t count, const BackwardSettings& settings,
-             OnForward on_forward);
+             const RankGroup& world, OnForward on_forward);
   void score(std::span<const Batch> batches, std::size_t count, OnForward on_forward);
 
  private:
@@ -35,6 +35,7 @@ class PassPipeline {
   void finish_sends();
 
   RankWeights& weights_;
+  std::size_t stages_;
   std::deque<Decoder> decoders_;
   Batch filler_;
 };

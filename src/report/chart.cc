@@ -15,7 +15,6 @@ constexpr double kLeft = 58;
 constexpr double kRight = kWidth - 18;
 constexpr double kTop = 10;
 constexpr double kBottom = kHeight - 24;
-constexpr std::size_t kMostPoints = 200;
 constexpr std::size_t kMostDots = 30;
 
 /// From 0 to a round number, in about five round steps.
@@ -36,34 +35,12 @@ struct Axis {
   double share(double value) const { return std::max(value, 0.0) / (tick * ticks); }
 };
 
-struct Bucket {
-  ChartPoint mean;
-  double lowest = 0;
-  double highest = 0;
-};
-
-std::vector<Bucket> make_buckets(std::span<const ChartPoint> points) {
-  const std::size_t count = std::min(points.size(), kMostPoints);
-  std::vector<Bucket> buckets;
-  for (std::size_t i = 0; i < count; ++i) {
-    const std::size_t first = i * points.size() / count;
-    const auto part = points.subspan(first, (i + 1) * points.size() / count - first);
-    const auto [lowest, highest] = std::ranges::minmax(part, {}, &ChartPoint::value);
-    Bucket& bucket = buckets.emplace_back(Bucket{{}, lowest.value, highest.value});
-    for (const ChartPoint& point : part) {
-      bucket.mean.step += point.step / static_cast<double>(part.size());
-      bucket.mean.value += point.value / static_cast<double>(part.size());
-    }
-  }
-  return buckets;
-}
-
 }  // namespace
 
-std::string draw_chart(std::string_view title, const std::vector<ChartPoint>& points,
-                       double last_step) {
+std::string draw_chart(std::string_view title, const Series& series, double last_step) {
+  const std::span<const Series::Bucket> buckets = series.buckets();
   const Axis across(last_step, 1);
-  const Axis up(std::ranges::max(points, {}, &ChartPoint::value).value, 0);
+  const Axis up(std::ranges::max(buckets, {}, &Series::Bucket::highest).highest, 0);
   const auto x = [&](double step) { return std::lerp(kLeft, kRight, across.share(step)); };
   const auto y = [&](double value) { return std::lerp(kBottom, kTop, up.share(value)); };
   const auto place = [&](double step, double value) {
@@ -84,16 +61,16 @@ std::string draw_chart(std::string_view title, const std::vector<ChartPoint>& po
   std::string line;
   std::string band;
   std::string dots;
-  for (const auto& [mean, lowest, highest] : make_buckets(points)) {
-    line += place(mean.step, mean.value);
-    band = place(mean.step, lowest) + band + place(mean.step, highest);
+  for (const auto& [step, mean, lowest, highest, points] : buckets) {
+    line += place(step, mean);
+    band = place(step, lowest) + band + place(step, highest);
+    if (buckets.size() > kMostDots) continue;
     dots += fmt::format(
         R"(<circle cx="{:.1f}" cy="{:.1f}" r="2.5"><title>Step {:.0f}: {:.5g}</title></circle>)",
-        x(mean.step), y(mean.value), mean.step, mean.value);
+        x(step), y(mean), step, mean);
   }
-  if (points.size() > kMostPoints) svg += fmt::format(R"(<polygon points="{}"/>)", band);
-  return svg + fmt::format(R"(<polyline points="{}"/>{}</svg>)", line,
-                           points.size() <= kMostDots ? dots : "");
+  if (series.is_merged()) svg += fmt::format(R"(<polygon points="{}"/>)", band);
+  return svg + fmt::format(R"(<polyline points="{}"/>{}</svg>)", line, dots);
 }
 
 }  // namespace graft

@@ -54,7 +54,7 @@ std::string usage_section(const RunSummary& run) {
 
 }  // namespace
 
-std::string model_card(const RunSummary& run, std::span<const StepMetrics> history) {
+std::string model_card(const RunSummary& run, const RunHistory& history) {
   return fmt::format("{}{}\n\n# {}\n\n{} {}, trained with Graft on {}.\n", front_matter(run),
                      kWrittenByGraft, markdown_text(run.name),
                      run.is_adapter ? "A LoRA adapter for" : "All weights of",

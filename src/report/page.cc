@@ -2,11 +2,6 @@
 
 #include <fmt/core.h>
 
-#include <algorithm>
-#include <cmath>
-#include <optional>
-
-#include "base/function_ref.h"
 #include "report/chart.h"
 
 namespace graft {
@@ -65,35 +60,24 @@ std::string fact_list(std::string_view id, const Facts& facts) {
   return list + "</dl>\n";
 }
 
-std::string chart_grid(const RunSummary& run, std::span<const StepMetrics> history) {
+std::string chart_grid(const RunSummary& run, const RunHistory& history) {
   std::string grid = "<h2>By step</h2>\n<div id=\"charts\">\n";
-  const auto add = [&](std::string_view title,
-                       FunctionRef<std::optional<double>(const StepMetrics&)> figure) {
-    std::vector<ChartPoint> points;
-    for (const StepMetrics& step : history) {
-      const double value = figure(step).value_or(NAN);
-      if (std::isfinite(value)) points.push_back({static_cast<double>(step.step), value});
-    }
-    if (points.empty()) return;
+  const auto add = [&](std::string_view title, const Series& series) {
+    if (series.buckets().empty()) return;
     grid += fmt::format("<figure><figcaption>{}</figcaption>{}</figure>\n", title,
-                        draw_chart(title, points, static_cast<double>(run.total_steps)));
+                        draw_chart(title, series, static_cast<double>(run.total_steps)));
   };
-  add("Loss", [](const StepMetrics& step) { return step.loss; });
-  add("Validation loss", [](const StepMetrics& step) { return step.eval_loss; });
-  add("Gradient norm", [](const StepMetrics& step) { return step.grad_norm; });
-  add("Learning rate", [](const StepMetrics& step) { return step.learning_rate; });
-  // A step's time includes any validation, so such steps are left out if there are others.
-  const bool has_others = std::ranges::count(history, false, [](const StepMetrics& step) {
-                            return step.eval_loss.has_value();
-                          }) > 0;
-  add("Tokens/s", [&](const StepMetrics& step) -> double {
-    return step.eval_loss && has_others ? NAN : static_cast<double>(step.tokens) / step.seconds;
-  });
-  add("Load-balancing loss", [](const StepMetrics& step) { return step.aux_loss; });
+  add("Loss", history.loss);
+  add("Validation loss", history.eval_loss);
+  add("Gradient norm", history.grad_norm);
+  add("Learning rate", history.learning_rate);
+  add("Tokens/s", history.speed.buckets().empty() ? history.speed_with_validation : history.speed);
+  add("Load-balancing loss", history.aux_loss);
   return grid + "</div>\n";
 }
 
 std::string sample_table(const SampleAnswers& samples) {
+  if (samples.note.empty()) return "";
   std::string table = fmt::format("<h2>Sample answers</h2>\n<p>{}</p>\n", html_text(samples.note));
   if (samples.rows.empty()) return table;
   table += "<table>\n<thead><tr><th>Prompt<th>In the data<th>Before<th>After</thead>\n<tbody>\n";
@@ -109,14 +93,17 @@ std::string sample_table(const SampleAnswers& samples) {
 
 }  // namespace
 
-std::string report_page(const RunSummary& run, std::span<const StepMetrics> history,
-                        const SampleAnswers& samples) {
+std::string report_page(const RunSummary& run, const RunHistory& history,
+                        const SampleAnswers& samples, bool result_is_current) {
   return fmt::format(
              "<!doctype html>\n{0}\n{1}<title>{2}</title>\n"
-             "<header><h1>{2}</h1><p>{3} {4}, trained on {5}</p></header>\n",
+             "<header><h1>{2}</h1><p>{3} {4}, trained on {5}{6}</p></header>\n",
              kWrittenByGraft, kHead, html_text(run.name),
              run.is_adapter ? "A LoRA adapter for" : "All weights of", html_text(run.model),
-             html_text(run.data)) +
+             html_text(run.data),
+             result_is_current ? ""
+                               : ". This step is only in saves/. A model in this folder is of the "
+                                 "step that README.md gives.") +
          fact_list("results", results_of(run, history)) + chart_grid(run, history) +
          sample_table(samples) + "<h2>The run</h2>\n" + fact_list("facts", run.facts) +
          "<h2>Settings</h2>\n" + fact_list("settings", run.settings) + "</html>\n";

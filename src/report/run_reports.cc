@@ -27,17 +27,23 @@ bool may_replace(const Path& path) {
 
 }  // namespace
 
-RunReports::RunReports(Path metrics, RunSummary run, bool resumes, Reporter& reporter)
+bool is_report_name(std::string_view name) {
+  return name == kPageFile || name == kCardFile || name == kEventsFile;
+}
+
+bool is_foreign_report(const Path& path) {
+  return (path.filename() == kPageFile || path.filename() == kCardFile) && !may_replace(path);
+}
+
+RunReports::RunReports(Path metrics, RunSummary run, std::int64_t steps, Reporter& reporter)
     : metrics_(std::move(metrics)), run_(std::move(run)), reporter_(reporter) {
-  if (resumes) return;
-  std::error_code ignored;
-  std::filesystem::remove(beside_metrics(kEventsFile), ignored);
-  for (const char* name : {kPageFile, kCardFile}) {
-    if (may_replace(beside_metrics(name))) std::filesystem::remove(beside_metrics(name), ignored);
-  }
+  for (const StepMetrics& step : read_history(metrics_, steps)) history_.add(step);
+  if (steps > 0) return;
+  for (const char* name : {kEventsFile, kPageFile, kCardFile}) remove(name);
 }
 
 void RunReports::log(const StepMetrics& step) try {
+  history_.add(step);
   if (events_failed_) return;
   // Written anew, since a run that was killed leaves steps that are now taken again.
   if (!events_) {
@@ -51,10 +57,29 @@ void RunReports::log(const StepMetrics& step) try {
   warn_once(fmt::format("{}; TensorBoard gets no more steps", error.what()));
 }
 
-void RunReports::write(std::int64_t step, const SampleAnswers& samples) {
-  const std::vector<StepMetrics> history = read_history(metrics_, step);
-  replace(kPageFile, report_page(run_, history, samples));
-  replace(kCardFile, model_card(run_, history));
+void RunReports::write_for_save(bool with_result) {
+  const SampleAnswers none{.note =
+                               run_.wants_samples ? "They are added when the run has ended." : ""};
+  replace(kPageFile, report_page(run_, history_, none, with_result));
+  if (with_result) replace(kCardFile, model_card(run_, history_));
+}
+
+void RunReports::write_samples(const SampleAnswers& samples) {
+  replace(kPageFile, report_page(run_, history_, samples, true));
+}
+
+void RunReports::remove_card() { remove(kCardFile); }
+
+void RunReports::move_to(Path metrics) {
+  metrics_ = std::move(metrics);
+  // For the warning, where someone's own page or card has stayed.
+  write_for_save(true);
+}
+
+void RunReports::remove(const char* name) const {
+  const Path path = beside_metrics(name);
+  std::error_code ignored;
+  if (!is_foreign_report(path)) std::filesystem::remove(path, ignored);
 }
 
 void RunReports::replace(const char* name, const std::string& text) try {

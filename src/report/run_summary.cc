@@ -41,23 +41,35 @@ std::vector<StepMetrics> read_history(const Path& metrics, std::int64_t steps) {
   return history;
 }
 
-Facts results_of(const RunSummary& run, std::span<const StepMetrics> history) {
-  if (history.empty()) return {};
-  std::int64_t tokens = 0;
-  double seconds = 0;
-  std::optional<double> eval_loss;
-  for (const StepMetrics& step : history) {
-    tokens += step.tokens;
-    seconds += step.seconds;
-    if (step.eval_loss) eval_loss = step.eval_loss;
+void RunHistory::add(const StepMetrics& step) {
+  if (!first_loss) first_loss = step.loss;
+  last = step;
+  tokens += step.tokens;
+  seconds += step.seconds;
+  loss.add(step.step, step.loss);
+  grad_norm.add(step.step, step.grad_norm);
+  learning_rate.add(step.step, step.learning_rate);
+  if (step.aux_loss) aux_loss.add(step.step, *step.aux_loss);
+  if (step.eval_loss) {
+    last_eval_loss = step.eval_loss;
+    eval_loss.add(step.step, *step.eval_loss);
   }
-  Facts results = {{"Steps", fmt::format("{} of {}", history.back().step, run.total_steps)},
-                   {"First loss", fmt::format("{:.4f}", history.front().loss)},
-                   {"Last loss", fmt::format("{:.4f}", history.back().loss)}};
-  if (eval_loss) results.emplace_back("Validation loss", fmt::format("{:.4f}", *eval_loss));
-  results.emplace_back("Tokens", std::to_string(tokens));
-  results.emplace_back("Time", format_duration(seconds));
-  results.emplace_back("Tokens/s", fmt::format("{:.0f}", static_cast<double>(tokens) / seconds));
+  (step.eval_loss ? speed_with_validation : speed)
+      .add(step.step, static_cast<double>(step.tokens) / step.seconds);
+}
+
+Facts results_of(const RunSummary& run, const RunHistory& history) {
+  if (!history.first_loss) return {};
+  Facts results = {{"Steps", fmt::format("{} of {}", history.last.step, run.total_steps)},
+                   {"First loss", fmt::format("{:.4f}", *history.first_loss)},
+                   {"Last loss", fmt::format("{:.4f}", history.last.loss)}};
+  if (history.last_eval_loss) {
+    results.emplace_back("Validation loss", fmt::format("{:.4f}", *history.last_eval_loss));
+  }
+  results.emplace_back("Tokens", std::to_string(history.tokens));
+  results.emplace_back("Time", format_duration(history.seconds));
+  results.emplace_back(
+      "Tokens/s", fmt::format("{:.0f}", static_cast<double>(history.tokens) / history.seconds));
   return results;
 }
 

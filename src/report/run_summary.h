@@ -1,7 +1,7 @@
 #pragma once
 
 #include <cstdint>
-#include <span>
+#include <optional>
 #include <string>
 #include <string_view>
 #include <utility>
@@ -9,6 +9,7 @@
 
 #include "base/file.h"
 #include "graft/train_options.h"
+#include "report/series.h"
 
 namespace graft {
 
@@ -25,6 +26,7 @@ struct RunSummary {
   std::string data;
   std::int64_t total_steps = 0;
   std::int64_t unix_time = 0;
+  bool wants_samples = false;
   Facts facts;
   /// By flag, without its dashes.
   Facts settings;
@@ -40,15 +42,35 @@ struct SampleAnswer {
 
 struct SampleAnswers {
   std::vector<SampleAnswer> rows;
-  /// Where they are from, or why there are none.
+  /// Where they are from, or why there are none. Empty if none were asked for.
   std::string note;
 };
 
 /// The first `steps` lines of a metrics.jsonl, without any that are damaged.
 std::vector<StepMetrics> read_history(const Path& metrics, std::int64_t steps);
 
-/// The figures that sum up the steps so far.
-Facts results_of(const RunSummary& run, std::span<const StepMetrics> history);
+/// All that the page and the card show of the steps so far. Its size does not grow with them, and
+/// so neither does the cost of a save.
+struct RunHistory {
+  void add(const StepMetrics& step);
+
+  std::optional<double> first_loss;
+  StepMetrics last;
+  std::optional<double> last_eval_loss;
+  std::int64_t tokens = 0;
+  double seconds = 0;
+  Series loss;
+  Series eval_loss;
+  Series grad_norm;
+  Series learning_rate;
+  Series aux_loss;
+  /// Apart, since a step's time includes any validation.
+  Series speed;
+  Series speed_with_validation;
+};
+
+/// The figures that sum it up.
+Facts results_of(const RunSummary& run, const RunHistory& history);
 
 /// A file that holds this line is ours to replace.
 inline constexpr std::string_view kWrittenByGraft =

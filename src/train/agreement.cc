@@ -2,6 +2,7 @@
 
 #include <algorithm>
 
+#include "backend/cpu/isa.h"
 #include "base/error.h"
 #include "base/hash.h"
 #include "base/json.h"
@@ -33,6 +34,22 @@ void require_same(World& world, std::string_view what, std::uint64_t fingerprint
       [&] { fail_input("ranks 0 and {} differ in their {}", other - all.begin(), what); });
 }
 
+void require_same_arithmetic(World& world, const RankLayout& layout, Precision precision,
+                             DType compute_type, const std::optional<Gpu>& gpu) {
+  require_same(world, "precision; set --precision", static_cast<std::uint64_t>(precision));
+  require_same(world, "float type beside int8; set GRAFT_ISA",
+               static_cast<std::uint64_t>(compute_type));
+  if (layout.tensor == 1) return;
+  // A tensor group computes its routing on every rank, and all must round alike.
+  if (gpu) {
+    require_same(world, "kind of GPU, which --tensor-parallel forbids",
+                 hash_text(gpu->name + gpu_software()));
+  } else {
+    require_same(world, "instruction set, which --tensor-parallel forbids; set GRAFT_ISA",
+                 static_cast<std::uint64_t>(best_isa()));
+  }
+}
+
 void require_shared_file(World& world, const Path& file) {
   if (world.group().alone()) return;
   const auto contents = [&]() -> std::string {
@@ -59,11 +76,10 @@ void check_inputs_are_files(const TrainOptions& options) {
 }
 
 std::uint64_t adapter_fingerprint(const AdapterData& adapter) {
-  constexpr std::size_t kSampleBytes = 1024;
   std::uint64_t hash = 0;
   const auto add = [&](ModuleId module, const StoredTensor& tensor) {
     hash = derive_key(derive_key(hash, module), element_count(tensor.shape));
-    hash = hash_bytes(tensor.bytes.first(std::min(kSampleBytes, tensor.bytes.size())), hash);
+    hash = hash_bytes(tensor.bytes, hash);
   };
   for (const LoraPair& pair : adapter.pairs) {
     hash = derive_key(hash, std::bit_cast<std::uint32_t>(adapter.scale(pair)));

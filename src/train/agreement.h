@@ -1,5 +1,6 @@
 #pragma once
 
+#include "backend/gpu.h"
 #include "comm/world.h"
 #include "graft/train_options.h"
 #include "lora/adapter.h"
@@ -12,6 +13,8 @@ namespace graft {
 void require_same_settings(World& world, const TrainOptions& options);
 /// `what` ends the sentence "ranks 0 and N differ in their ...".
 void require_same(World& world, std::string_view what, std::uint64_t fingerprint);
+void require_same_arithmetic(World& world, const RankLayout& layout, Precision precision,
+                             DType compute_type, const std::optional<Gpu>& gpu);
 /// The first rank has just written it.
 void require_shared_file(World& world, const Path& file);
 

@@ -46,6 +46,7 @@ RunSummary describe_run(const TrainOptions& options, const RunRecord& record, Fa
                     .data = short_data_name(options.data),
                     .total_steps = record.steps,
                     .unix_time = record.unix_time,
+                    .wants_samples = options.report_samples > 0,
                     .facts = std::move(facts)};
   Json settings = fixed_settings(options);
   if (const std::string flags = prompt_flags(options); !flags.empty()) {

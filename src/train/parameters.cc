@@ -82,7 +82,7 @@ TensorSource Parameters::whole(Quantity quantity) const {
 
 Parameters::Reader Parameters::reader(Quantity quantity) const {
   const Matrix& all = vector_of(quantity);
-  if (home_.transfers() == nullptr) {
+  if (are_on_host()) {
     return [first = all.floats()](Index offset, const Shape& shape) {
       return LazyTensor::of(
           StoredTensor::of({first + offset, first + offset + element_count(shape)}, shape));
@@ -120,6 +120,13 @@ double Parameters::squared_gradient_norm() { return sum_squares(weights_.gradien
 
 bool Parameters::values_are_finite() {
   return std::isfinite(sum_squares(weights_.values(), owned_));
+}
+
+bool Parameters::host_values_are_finite() const {
+  return std::ranges::all_of(owned_, [first = weights_.values().floats()](Range range) {
+    return std::all_of(first + range.first, first + range.end(),
+                       [](float value) { return std::isfinite(value); });
+  });
 }
 
 void Parameters::clear_gradient() { clear_values(home_, weights_.gradient()); }

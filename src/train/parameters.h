@@ -38,6 +38,11 @@ class Parameters {
   bool values_are_finite();
   void clear_gradient();
 
+  /// Whether the values can be read without the backend, and so beside a pass.
+  bool are_on_host() const { return home_.transfers() == nullptr; }
+  /// `values_are_finite` for such a reader.
+  bool host_values_are_finite() const;
+
   /// `rule` has the numbers of the step.
   void update(Update rule);
 

@@ -9,11 +9,16 @@
 #include <charconv>
 #include <cmath>
 #include <fstream>
+#include <ranges>
 
 #include "base/error.h"
 #include "base/paths.h"
+#include "base/staged_folder.h"
 #include "base/units.h"
+#include "report/run_reports.h"
 #include "train/options.h"
+#include "train/run_record.h"
+#include "train/shard_files.h"
 
 namespace graft {
 namespace {
@@ -24,23 +29,28 @@ constexpr std::size_t kSavesKept = 2;
 constexpr std::string_view kSavePrefix = "step-";
 constexpr const char* kSaves = "saves";
 constexpr const char* kMetrics = "metrics.jsonl";
+constexpr const char* kRecord = "run.json";
+constexpr const char* kReplacement = "replacement.partial";
 constexpr std::array<const char*, 3> kResults = {"adapter_model.safetensors", "model.safetensors",
                                                  "model.safetensors.index.json"};
 // Everything else that a run writes at the top, or that would be read along with it. The record
 // is last, so that a folder which is half cleared is still known as a run's.
-constexpr std::array<const char*, 13> kOtherOutput = {"adapter_config.json",
-                                                      "config.json",
-                                                      "generation_config.json",
-                                                      "tokenizer.json",
-                                                      "tokenizer.model",
-                                                      "tokenizer_config.json",
-                                                      "special_tokens_map.json",
-                                                      "added_tokens.json",
-                                                      "chat_template.jinja",
-                                                      "chat_template.json",
-                                                      "additional_chat_templates",
-                                                      kMetrics,
-                                                      "run.json"};
+constexpr std::array kOtherOutput = {"adapter_config.json",
+                                     "config.json",
+                                     "generation_config.json",
+                                     "preprocessor_config.json",
+                                     "processor_config.json",
+                                     "graft.json",
+                                     "tokenizer.json",
+                                     "tokenizer.model",
+                                     "tokenizer_config.json",
+                                     "special_tokens_map.json",
+                                     "added_tokens.json",
+                                     "chat_template.jinja",
+                                     "chat_template.json",
+                                     "additional_chat_templates",
+                                     kMetrics,
+                                     kRecord};
 
 void remove_path(const Path& path) {
   std::error_code error;
@@ -55,6 +65,58 @@ void remove_save(const Path& save) {
   remove_path(unfinished(save));
   rename_durably(save, unfinished(save));
   remove_path(unfinished(save));
+}
+
+Path save_in(const Path& folder, std::int64_t step) {
+  return folder / kSaves / fmt::format("{}{}", kSavePrefix, step);
+}
+
+std::vector<std::int64_t> saved_steps(const Path& folder) {
+  std::vector<std::int64_t> steps;
+  for (const Path& entry : entries_of(folder / kSaves)) {
+    const std::string name = entry.filename().string();
+    std::int64_t step = 0;
+    if (!name.starts_with(kSavePrefix)) continue;
+    std::from_chars(name.data() + kSavePrefix.size(), name.data() + name.size(), step);
+    if (step > 0 && entry == save_in(folder, step)) steps.push_back(step);
+  }
+  std::ranges::sort(steps);
+  return steps;
+}
+
+std::vector<Path> output_in(const Path& folder) {
+  std::vector<Path> paths;
+  for (const char* name : kResults) paths.push_back(folder / name);
+  for (const std::int64_t step : saved_steps(folder)) paths.push_back(save_in(folder, step));
+  for (const char* name : kOtherOutput) paths.push_back(folder / name);
+  std::erase_if(paths, [](const Path& path) { return !is_present(path); });
+  return paths;
+}
+
+bool holds_result(const Path& folder) {
+  return std::ranges::any_of(kResults, [&](const char* file) { return is_present(folder / file); });
+}
+
+bool is_draft_of_save(const Path& entry) {
+  const std::string name = entry.filename().string();
+  return name.starts_with(kSavePrefix) && name.ends_with(AtomicFile::kSuffix);
+}
+
+bool is_draft_of_file(std::string_view name) {
+  const auto begins = [&](const char* file) { return name.starts_with(file); };
+  return name.ends_with(AtomicFile::kSuffix) &&
+         (std::ranges::any_of(kResults, begins) || std::ranges::any_of(kOtherOutput, begins));
+}
+
+// The original stays whole, in case the process dies. Links take neither time nor space.
+void duplicate(const Path& from, const Path& to) {
+  const auto whole = fs::copy_options::recursive | fs::copy_options::copy_symlinks;
+  std::error_code error;
+  fs::copy(from, to, whole | fs::copy_options::create_hard_links, error);
+  if (!error) return;
+  remove_path(to);
+  fs::copy(from, to, whole, error);
+  if (error) fail("cannot copy {}: {}", from.string(), error.message());
 }
 
 // Of files that no run wrote, only an adapter's may be replaced, and only on request.
@@ -76,91 +138,128 @@ std::string number(double value) {
 
 }  // namespace
 
-RunFolder::RunFolder(const TrainOptions& options, const Path& model) : path_(options.output) {
-  if (!is_present(path_)) return;
-  const std::string name = path_.string();
-  if (!fs::is_directory(path_)) fail_input("{} is not a folder; choose another with -o", name);
+void refuse_model_in_shards(const Path& folder) {
+  if (holds_result(folder)) return;
+  const bool is_save = holds_shards(folder);
+  const Path run = is_save ? fs::canonical(folder).parent_path().parent_path() : folder;
+  for (const std::int64_t step : saved_steps(run) | std::views::reverse) {
+    const Path save = save_in(run, step);
+    if (!holds_shards(save) || (is_save && !is_same_file(save, folder))) continue;
+    // In a folder of its own, so that the run is left as it is, and may still be going on.
+    fail_input(
+        "{0} holds the model as the shards of several ranks. To put them together in NEW, run "
+        "`mkdir -p NEW/saves && cp '{1}' '{2}' NEW && cp -r '{3}' NEW/saves`, and then that run's "
+        "`graft train` command with `-o NEW --resume --steps {4}` in place of any -o, --overwrite, "
+        "--steps or --epochs",
+        folder.string(), (run / kRecord).string(), (run / kMetrics).string(), save.string(), step);
+  }
+  if (!is_save) return;
+  fail_input(
+      "{} holds the model as the shards of several ranks. Move it back among its run's saves, and "
+      "name it there to learn how to put them together",
+      folder.string());
+}
+
+RunFolder::RunFolder(Path output, bool replaces)
+    : output_(std::move(output)), path_(replaces ? output_ / kReplacement : output_) {}
+
+RunFolder::RunFolder(const TrainOptions& options, const Path& model)
+    : RunFolder(options.output, false) {
+  if (!is_present(output_)) return;
+  const std::string name = output_.string();
+  if (!fs::is_directory(output_)) fail_input("{} is not a folder; choose another with -o", name);
   lock();
-  const std::vector<Path> earlier = earlier_output();
+  const Path replacement = output_ / kReplacement;
+  for (const Path& folder : {output_, replacement}) settle_folder(folder);
+  const std::vector<Path> earlier = output_in(output_);
+  std::vector<Path> replaced = output_in(replacement);
+  replaced.insert(replaced.end(), earlier.begin(), earlier.end());
+  replaced.insert(replaced.end(), {output_, replacement});
   std::vector<Path> inputs = {model, options.init_adapter, options.chat.template_file};
   for (const std::string& data : all_data_paths(options)) inputs.emplace_back(data);
   for (const Path& input : inputs) {
-    const auto is_input = [&](const Path& path) { return is_same_file(path, input); };
-    if (is_input(path_) || std::ranges::any_of(earlier, is_input)) {
+    if (std::ranges::any_of(replaced,
+                            [&](const Path& path) { return is_same_file(path, input); })) {
       fail_input("the output in {} would replace {}, which this run reads; choose another folder",
                  name, input.string());
     }
   }
-  if (earlier.empty()) return;
-  if (!is_present(record_path())) check_foreign_files(path_, earlier, options.overwrite);
-  if (options.overwrite) return;
-  if (!options.resume) {
+  const bool was_being_replaced = is_present(replacement / kRecord);
+  if (earlier.empty() && !was_being_replaced) return;
+  if (options.resume) choose_run_to_resume(options);
+  if (!earlier.empty() && !is_present(output_ / kRecord)) {
+    check_foreign_files(output_, earlier, options.overwrite || replaces());
+  }
+  if (options.overwrite) {
+    if (was_being_replaced || holds_result(output_) || !saved_steps(output_).empty()) {
+      path_ = replacement;
+    }
+  } else if (!options.resume) {
     fail_input(
         "{} already holds a run; add --resume to go on with it, or --overwrite to replace it",
         name);
-  }
-  if (const std::vector<std::int64_t> steps = saved_steps(); !steps.empty()) {
+  } else if (const std::vector<std::int64_t> steps = saved_steps(path_); !steps.empty()) {
     resumed_step_ = steps.back();
-  } else if (std::ranges::any_of(kResults,
-                                 [&](const char* file) { return is_present(path_ / file); })) {
+  } else if (holds_result(path_)) {
     fail_input("{} holds a result but no save to resume from; use --overwrite to start again",
-               name);
+               path_.string());
   }
+}
+
+// The newer of two, unless the flags are only the older one's. Flags of neither are refused for
+// the newest that has a save.
+void RunFolder::choose_run_to_resume(const TrainOptions& options) {
+  const Path replacement = output_ / kReplacement;
+  if (RunRecord::has_settings(replacement / kRecord, options) ||
+      (!RunRecord::has_settings(output_ / kRecord, options) && !saved_steps(replacement).empty())) {
+    path_ = replacement;
+  }
+}
+
+RunFolder::~RunFolder() {
+  if (!lock_ || !has_begun_ || !replaces() || holds_result(path_)) return;
+  std::error_code ignored;
+  if (saved_steps(path_).empty()) fs::remove_all(path_, ignored);
 }
 
 void RunFolder::lock() {
-  lock_ = FileDescriptor(::open(path_.c_str(), O_RDONLY | O_DIRECTORY | O_CLOEXEC));
-  if (!lock_) fail_input("cannot open {}: {}", path_.string(), errno_text());
+  lock_ = FileDescriptor(::open(output_.c_str(), O_RDONLY | O_DIRECTORY | O_CLOEXEC));
+  if (!lock_) fail_input("cannot open {}: {}", output_.string(), errno_text());
   // Some network file systems have no locks, and then there is nothing to be done.
   if (::flock(lock_.get(), LOCK_EX | LOCK_NB) != 0 && errno == EWOULDBLOCK) {
-    fail_input("another run is using {}; wait for it, or choose another folder", path_.string());
+    fail_input("another run is using {}; wait for it, or choose another folder", output_.string());
   }
 }
 
-Path RunFolder::save_path(std::int64_t step) const {
-  return path_ / kSaves / fmt::format("{}{}", kSavePrefix, step);
-}
+Path RunFolder::save_path(std::int64_t step) const { return save_in(path_, step); }
+
+Path RunFolder::record_path() const { return path_ / kRecord; }
 
 Path RunFolder::metrics_path() const { return path_ / kMetrics; }
 
 Path RunFolder::draft_path(std::int64_t step) const { return unfinished(save_path(step)); }
 
-std::vector<std::int64_t> RunFolder::saved_steps() const {
-  std::vector<std::int64_t> steps;
-  for (const Path& entry : entries_of(path_ / kSaves)) {
-    const std::string name = entry.filename().string();
-    std::int64_t step = 0;
-    if (!name.starts_with(kSavePrefix)) continue;
-    std::from_chars(name.data() + kSavePrefix.size(), name.data() + name.size(), step);
-    if (step > 0 && entry == save_path(step)) steps.push_back(step);
-  }
-  std::ranges::sort(steps);
-  return steps;
-}
-
-std::vector<Path> RunFolder::earlier_output() const {
-  std::vector<Path> paths;
-  for (const char* name : kResults) paths.push_back(path_ / name);
-  for (const std::int64_t step : saved_steps()) paths.push_back(save_path(step));
-  for (const char* name : kOtherOutput) paths.push_back(path_ / name);
-  std::erase_if(paths, [](const Path& path) { return !is_present(path); });
-  return paths;
-}
-
 void RunFolder::check_space(std::int64_t save_bytes, std::int64_t result_bytes,
-                            Reporter& reporter) const {
-  const std::int64_t bytes = save_bytes + result_bytes;
+                            std::optional<std::int64_t> saves, Reporter& reporter) const {
   // A new save and a new result are whole before an old one goes.
-  const std::int64_t peak = (kSavesKept + 1) * save_bytes + 2 * result_bytes;
+  const std::int64_t kept = resumed_step_ > 0 ? std::ssize(saved_steps(path_)) : 0;
+  const auto peak_of = [&](std::int64_t count) {
+    return std::min(count, std::max<std::int64_t>(kSavesKept + 1 - kept, 1)) * save_bytes +
+           std::clamp<std::int64_t>(count, 1, kept > 0 && holds_result(path_) ? 1 : 2) *
+               result_bytes;
+  };
+  const std::int64_t bytes = peak_of(saves.value_or(1));
+  const std::int64_t peak = peak_of(saves.value_or(kSavesKept + 1));
   Path existing = fs::absolute(path_);
   while (!is_present(existing)) existing = existing.parent_path();
   std::error_code unknown;
   const std::uintmax_t free = fs::space(existing, unknown).available;
   if (!unknown && free < static_cast<std::uintmax_t>(bytes)) {
-    fail("a save needs {} of disk space, and {} has only {} free", format_bytes(bytes),
+    fail("saving needs {} of disk space{}, and {} has only {} free", format_bytes(bytes),
+         replaces() ? " beside the earlier run, which stays until this one has finished" : "",
          existing.string(), format_bytes(free));
   }
-  if (!unknown && resumed_step_ == 0 && free < static_cast<std::uintmax_t>(peak)) {
+  if (!unknown && free < static_cast<std::uintmax_t>(peak)) {
     reporter.warning(fmt::format("repeated saves take up to {}, and {} has only {} free",
                                  format_bytes(peak), existing.string(), format_bytes(free)));
   }
@@ -168,39 +267,35 @@ void RunFolder::check_space(std::int64_t save_bytes, std::int64_t result_bytes,
 
 void RunFolder::remove_unfinished() const {
   for (const Path& entry : entries_of(path_ / kSaves)) {
-    const std::string name = entry.filename().string();
-    if (name.starts_with(kSavePrefix) && name.ends_with(AtomicFile::kSuffix)) remove_path(entry);
+    if (is_draft_of_save(entry)) remove_path(entry);
   }
   for (const Path& entry : entries_of(path_)) {
-    const std::string name = entry.filename().string();
-    const auto begins = [&](const char* file) { return name.starts_with(file); };
-    const bool ours =
-        std::ranges::any_of(kResults, begins) || std::ranges::any_of(kOtherOutput, begins);
-    if (ours && name.ends_with(AtomicFile::kSuffix)) remove_path(entry);
+    if (is_draft_of_file(entry.filename().string())) remove_path(entry);
   }
 }
 
 void RunFolder::begin() {
+  make_folder(path_);
   if (!lock_) {
-    make_folder(path_);
     lock();
-    if (!earlier_output().empty()) fail_input("another run has just used {}", path_.string());
+    if (!output_in(path_).empty()) fail_input("another run has just used {}", path_.string());
   }
+  has_begun_ = true;
   remove_unfinished();
   if (resumed_step_ == 0) {
-    for (const Path& path : earlier_output()) {
+    for (const Path& path : output_in(path_)) {
       (path.parent_path() == path_ / kSaves ? remove_save : remove_path)(path);
     }
   }
 }
 
-void RunFolder::open_metrics() {
+void RunFolder::open_metrics(std::int64_t kept_steps) {
   const Path file = metrics_path();
   // Steps after the save will be taken again.
   off_t kept = 0;
   std::ifstream lines(file, std::ios::binary);
   std::string line;
-  for (std::int64_t step = 0; step < resumed_step_ && std::getline(lines, line) && !lines.eof();
+  for (std::int64_t step = 0; step < kept_steps && std::getline(lines, line) && !lines.eof();
        ++step) {
     kept += std::ssize(line) + 1;
   }
@@ -229,7 +324,8 @@ std::string metrics_line(const StepMetrics& metrics) {
 }
 
 void RunFolder::log(const StepMetrics& metrics) {
-  if (!metrics_) open_metrics();
+  if (!metrics_ || logged_step_ == metrics.step) open_metrics(metrics.step - 1);
+  logged_step_ = metrics.step;
   const std::string line = metrics_line(metrics);
   write_all(metrics_, std::as_bytes(std::span(line)), metrics_path());
 }
@@ -248,8 +344,29 @@ void RunFolder::discard_draft(std::int64_t step) const {
 
 void RunFolder::commit_save(std::int64_t step) {
   rename_durably(draft_path(step), save_path(step));
-  const std::vector<std::int64_t> steps = saved_steps();
+  // A save that only some ranks began.
+  remove_unfinished();
+  const std::vector<std::int64_t> steps = saved_steps(path_);
   for (std::size_t i = 0; i + kSavesKept < steps.size(); ++i) remove_save(save_path(steps[i]));
+}
+
+void RunFolder::replace_earlier_run() {
+  StagedFolder staged(output_);
+  for (const Path& entry : entries_of(path_)) {
+    const Path name = entry.filename();
+    if (!is_foreign_report(output_ / name)) duplicate(entry, staged.path() / name);
+  }
+  // What someone has put among the saves stays.
+  const std::vector<Path> earlier = output_in(output_);
+  for (const Path& entry : entries_of(output_ / kSaves)) {
+    if (std::ranges::count(earlier, entry) > 0 || is_draft_of_save(entry)) continue;
+    duplicate(entry, staged.path() / kSaves / entry.filename());
+  }
+  staged.commit([&](const std::string& name) {
+    return name == kReplacement || std::ranges::count(earlier, output_ / name) > 0 ||
+           is_draft_of_file(name) || (is_report_name(name) && !is_foreign_report(output_ / name));
+  });
+  path_ = output_;
 }
 
 }  // namespace graft

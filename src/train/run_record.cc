@@ -1,7 +1,10 @@
 #include "train/run_record.h"
 
 #include "base/error.h"
+#include "base/hash.h"
 #include "base/json.h"
+#include "base/paths.h"
+#include "lora/peft_config.h"
 #include "train/options.h"
 #include "train/run_inputs.h"
 
@@ -53,6 +56,8 @@ RunRecord RunRecord::read(const Path& file, const TrainOptions& options) try {
   const Json& chosen = json.at("chosen");
   RunRecord record = {.model = json.at("model"),
                       .model_fingerprint = read_hex(json.at("model_fingerprint")),
+                      .model_digest = json.value("model_digest", ""),
+                      .init_adapter_digest = json.value("init_adapter_digest", ""),
                       .data_fingerprint = read_hex(json.at("data_fingerprint")),
                       .unix_time = json.at("unix_time"),
                       .steps = json.at("steps"),
@@ -70,10 +75,18 @@ RunRecord RunRecord::read(const Path& file, const TrainOptions& options) try {
   fail_input("{} is damaged: {}", file.string(), error.what());
 }
 
+bool RunRecord::has_settings(const Path& file, const TrainOptions& options) try {
+  read(file, options);
+  return true;
+} catch (const InputError&) {
+  return false;
+}
+
 void RunRecord::write(const Path& file, const TrainOptions& options) const {
   Json json = {{"format", kFormat},
                {"model", model},
                {"model_fingerprint", hex(model_fingerprint)},
+               {"model_digest", model_digest},
                {"inputs", inputs_of(options)},
                {"data_fingerprint", hex(data_fingerprint)},
                {"unix_time", unix_time},
@@ -83,17 +96,38 @@ void RunRecord::write(const Path& file, const TrainOptions& options) const {
                 {{"precision", precision_name(precision)},
                  {"micro-tokens", micro_tokens},
                  {"recomputed-blocks", recomputed_blocks}}}};
+  if (!init_adapter_digest.empty()) json["init_adapter_digest"] = init_adapter_digest;
   if (on_gpu) json["chosen"]["device"] = "cuda";
   if (shares_prefixes) json["chosen"]["share-prefixes"] = true;
   if (!layout.empty()) json["chosen"]["layout"] = layout;
   write_file_atomically(file, dump_json(json, 2) + "\n");
 }
 
+RuntimeOptions RunRecord::carry_over(TrainOptions& options) const {
+  if (!shares_prefixes) options.share_prefixes = false;
+  if (precision == Precision::Int8 && options.runtime.precision == Precision::Auto) {
+    const bool moves_to_gpu = options.runtime.device == Device::Cuda;
+    options.runtime.precision = moves_to_gpu ? Precision::BF16 : Precision::Int8;
+  }
+  RuntimeOptions runtime = options.runtime;
+  if (runtime.device == Device::Auto) runtime.device = on_gpu ? Device::Cuda : Device::Cpu;
+  if (runtime.precision == Precision::Auto) runtime.precision = precision;
+  return runtime;
+}
+
 void RunRecord::check_continues(const RunRecord& earlier, const Path& folder,
                                 Reporter& reporter) const {
-  if (model_fingerprint != earlier.model_fingerprint) {
+  const auto differs = [](const std::string& now, const std::string& then) {
+    return !then.empty() && now != then;
+  };
+  if (model_fingerprint != earlier.model_fingerprint ||
+      differs(model_digest, earlier.model_digest)) {
     fail_input("cannot resume {}: it was trained from another model ({}); use that one, {}",
                folder.string(), earlier.model, kWayOut);
+  }
+  if (differs(init_adapter_digest, earlier.init_adapter_digest)) {
+    fail_input("cannot resume {}: it began with another --init-adapter; use that one, {}",
+               folder.string(), kWayOut);
   }
   if (data_fingerprint != earlier.data_fingerprint) {
     fail_input(
@@ -125,6 +159,12 @@ void RunRecord::check_continues(const RunRecord& earlier, const Path& folder,
     reporter.warning(fmt::format("--micro-tokens changes from {} to {}, which changes rounding",
                                  earlier.micro_tokens, micro_tokens));
   }
+}
+
+std::string adapter_digest(const Path& adapter) {
+  if (!is_folder(adapter)) return hex(hash_bytes(MappedFile(adapter).bytes()));
+  const std::uint64_t config = hash_bytes(MappedFile(adapter / kAdapterConfigFile).bytes());
+  return hex(hash_bytes(MappedFile(adapter / kAdapterWeightsFile).bytes(), config));
 }
 
 }  // namespace graft

@@ -16,6 +16,9 @@ struct RunRecord {
 
   std::string model;
   std::uint64_t model_fingerprint = 0;
+  /// These two are empty in the runs of release 0.1.0.
+  std::string model_digest;
+  std::string init_adapter_digest;
   std::uint64_t data_fingerprint = 0;
   /// For templates that print the date.
   std::int64_t unix_time = 0;
@@ -30,10 +33,19 @@ struct RunRecord {
 
   /// Throws InputError if the file is damaged, or if `options` would not continue the same run.
   static RunRecord read(const Path& file, const TrainOptions& options);
+  /// Whether the file is of a run with the settings of `options`.
+  static bool has_settings(const Path& file, const TrainOptions& options);
   void write(const Path& file, const TrainOptions& options) const;
 
-  /// Throws InputError if the model or the data differ from `earlier`'s. Warns of other changes.
+  /// Gives `options` what this run settled on, and its runtime with each `auto` answered.
+  RuntimeOptions carry_over(TrainOptions& options) const;
+
+  /// Throws InputError if the model, the first adapter or the data differ from `earlier`'s. Warns
+  /// of other changes.
   void check_continues(const RunRecord& earlier, const Path& folder, Reporter& reporter) const;
 };
+
+/// Of the bytes of a PEFT folder's config and weights, or of a GGUF adapter.
+std::string adapter_digest(const Path& adapter);
 
 }  // namespace graft

@@ -1,6 +1,8 @@
 #include "train/run_saves.h"
 
 #include "base/error.h"
+#include "base/staged_folder.h"
+#include "export/keeping_type.h"
 #include "formats/write_safetensors.h"
 #include "model/adapter_order.h"
 
@@ -33,16 +35,12 @@ RunSaves::RunSaves(World& world, RunFolder& folder, const TrainedTensors& tensor
       parameters_(parameters),
       details_(std::move(details)) {}
 
-DType RunSaves::result_type() const {
-  return tensors_.adapter() != nullptr ? DType::F32 : details_.base.float_type();
-}
-
-void RunSaves::check_space(Reporter& reporter) const {
-  const Index count = tensors_.value_count();
+void RunSaves::check_space(std::optional<std::int64_t> saves, Reporter& reporter) const {
+  // A model's result is in f32 too, if no narrower type keeps the fine-tune.
+  const Index bytes = float_bytes(DType::F32, tensors_.value_count());
   const bool adapter_beside = tensors_.adapter() != nullptr && !world_.group().alone();
   const Index copies = std::ssize(parameters_.quantities()) + (adapter_beside ? 1 : 0);
-  folder_.check_space(copies * float_bytes(DType::F32, count), float_bytes(result_type(), count),
-                      reporter);
+  folder_.check_space(copies * bytes, bytes, saves, reporter);
 }
 
 TensorSource RunSaves::values_at(std::int64_t step) const {
@@ -61,22 +59,41 @@ void RunSaves::read_moments(std::int64_t step) {
 }
 
 void RunSaves::save(std::int64_t step) try {
-  const RankGroup& all = world_.group();
-  const Path draft = folder_.draft_path(step);
-  world_.on_leader([&] { folder_.begin_save(step); });
-  world_.together(
-      [&] { all.alone() ? write_whole_save(draft) : write_shard(draft, all, parameters_); });
-  world_.on_leader([&] {
-    if (!all.alone() && tensors_.adapter() != nullptr) {
-      write_weights(draft, DType::F32, read_shards(draft, Quantity::Value));
-    } else if (!all.alone()) {
-      details_.usage.write(draft);
-    }
-    folder_.commit_save(step);
-  });
+  world_.together([&] { write_part(step); });
+  world_.on_leader([&] { commit(step); });
 } catch (...) {
+  drafted_step_.reset();
   if (world_.leads()) folder_.discard_draft(step);
   throw;
+}
+
+void RunSaves::write_part(std::int64_t step) {
+  if (drafted_step_ == step) return;
+  const RankGroup& all = world_.group();
+  const Path draft = folder_.draft_path(step);
+  folder_.begin_save(step);
+  all.alone() ? write_whole_save(draft) : write_shard(draft, all, parameters_);
+  drafted_step_ = step;
+}
+
+bool RunSaves::write_part_if_finite(std::int64_t step) {
+  if (!parameters_.host_values_are_finite()) return false;
+  write_part(step);
+  return true;
+}
+
+bool RunSaves::has_all_parts(std::int64_t step) const {
+  return world_.group().alone() || holds_all_shards(folder_.draft_path(step), world_.group().size);
+}
+
+void RunSaves::commit(std::int64_t step) {
+  const Path draft = folder_.draft_path(step);
+  if (!world_.group().alone() && tensors_.adapter() != nullptr) {
+    write_weights(draft, DType::F32, read_shards(draft, Quantity::Value));
+  } else if (!world_.group().alone()) {
+    details_.usage.write(draft);
+  }
+  folder_.commit_save(step);
 }
 
 void RunSaves::write_whole_save(const Path& draft) const {
@@ -92,11 +109,19 @@ void RunSaves::write_whole_save(const Path& draft) const {
   if (!moments.empty()) write_safetensors(draft / kMomentsFile, moments);
 }
 
-void RunSaves::write_result(std::int64_t step) {
-  world_.on_leader([&] {
-    write_weights(folder_.path(), result_type(),
-                  world_.group().alone() ? parameters_.whole(Quantity::Value) : values_at(step));
-  });
+void RunSaves::write_result(std::int64_t step, Reporter& reporter) {
+  const TensorSource values =
+      world_.group().alone() ? parameters_.whole(Quantity::Value) : values_at(step);
+  // Of an adapter's files, only one differs from step to step.
+  if (tensors_.adapter() != nullptr) return write_weights(folder_.path(), DType::F32, values);
+  const TypeChoice choice = keeping_type(details_.base, tensors_.as_model(values));
+  StagedFolder staged(folder_.path());
+  write_weights(staged.path(), choice.wider.value_or(details_.base.float_type()), values);
+  staged.commit();
+  if (choice.wider && choice.wider != announced_type_) {
+    reporter.notice("Full tuning is " + choice.verdict("the model"));
+  }
+  announced_type_ = choice.wider;
 }
 
 void RunSaves::write_weights(const Path& folder, DType type, const TensorSource& values) const {
@@ -109,6 +134,8 @@ void RunSaves::write_weights(const Path& folder, DType type, const TensorSource&
     write_checkpoint(base, tensors_.as_model(values), type, details_.usage.record.stop_tokens,
                      folder);
   }
+  // What is not trained may have been copied from there.
+  base.check_unchanged();
 }
 
 }  // namespace graft

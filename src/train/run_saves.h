@@ -24,17 +24,25 @@ class RunSaves {
            ResultDetails details);
 
   /// These three involve no other rank. Step 0 has the starting values.
-  void check_space(Reporter& reporter) const;
+  void check_space(std::optional<std::int64_t> saves, Reporter& reporter) const;
   TensorSource values_at(std::int64_t step) const;
   void read_moments(std::int64_t step);
 
   /// It counts only once every rank has written its part.
   void save(std::int64_t step);
-  /// The first rank writes it. With several, it is made from that step's save.
-  void write_result(std::int64_t step);
+
+  /// The parts of `save`, for ranks that cannot talk. The first rank commits.
+  bool can_save_beside_passes() const { return parameters_.are_on_host(); }
+  bool write_part_if_finite(std::int64_t step);
+  bool has_all_parts(std::int64_t step) const;
+  void commit(std::int64_t step);
+
+  /// For the first rank. With several, it is made from that step's save. A model gets the narrowest
+  /// type that keeps the fine-tune.
+  void write_result(std::int64_t step, Reporter& reporter);
 
  private:
-  DType result_type() const;
+  void write_part(std::int64_t step);
   void write_whole_save(const Path& draft) const;
   void write_weights(const Path& folder, DType type, const TensorSource& values) const;
 
@@ -43,6 +51,9 @@ class RunSaves {
   const TrainedTensors& tensors_;
   Parameters& parameters_;
   ResultDetails details_;
+  /// The step whose draft has this rank's part.
+  std::optional<std::int64_t> drafted_step_;
+  std::optional<DType> announced_type_;
 };
 
 }  // namespace graft

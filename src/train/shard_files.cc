@@ -5,6 +5,7 @@
 
 #include "base/error.h"
 #include "base/json.h"
+#include "base/paths.h"
 #include "formats/safetensors.h"
 #include "formats/write_safetensors.h"
 #include "train/tensor_pieces.h"
@@ -99,6 +100,13 @@ bool holds_shards(const Path& save) {
     return file.filename().string().starts_with("shard-");
   };
   return std::any_of(std::filesystem::directory_iterator(save, unknown), {}, is_shard);
+}
+
+bool holds_all_shards(const Path& save, int ranks) {
+  for (int rank = 0; rank < ranks; ++rank) {
+    if (!is_file(shard_path(save, rank))) return false;
+  }
+  return true;
 }
 
 TensorSource read_shards(const Path& save, Quantity quantity) {

@@ -16,6 +16,7 @@ std::string_view suffix_of(Quantity quantity);
 void write_shard(const Path& save, const RankGroup& world, const Parameters& parameters);
 
 bool holds_shards(const Path& save);
+bool holds_all_shards(const Path& save, int ranks);
 
 /// Whole tensors, read from the pieces as their rows are wanted. Both it and the tensors throw
 /// InputError for files that are damaged or incomplete.

@@ -159,9 +159,10 @@ TrainingLoop::Tally TrainingLoop::run_passes(std::span<const std::int64_t> rows,
     if (pass + 1 < passes && !tally.abandoned) {
       tally.abandoned = !go_on(static_cast<double>(pass + 1) / static_cast<double>(passes));
     }
-    return !tally.abandoned || !world_.group().alone();
+    return !tally.abandoned;
   };
-  model_.pipeline.train(std::span(batches_).first(passes_), passes, backward, on_forward);
+  model_.pipeline.train(std::span(batches_).first(passes_), passes, backward, world_.group(),
+                        on_forward);
   tally.squared_norm = model_.parameters.squared_gradient_norm();
   tally.transfers = {
       world_.totals().received_bytes - before.received_bytes + mesh_.gpu_bytes() - gpu_bytes_before,
@@ -193,8 +194,8 @@ void TrainingLoop::gather_shard_results(std::span<const Tally> tallies) {
   }
 }
 
-std::optional<StepMetrics> TrainingLoop::step(std::int64_t number,
-                                              FunctionRef<bool(double)> go_on) {
+std::optional<StepMetrics> TrainingLoop::find_gradient(std::int64_t number,
+                                                       FunctionRef<bool(double)> go_on) {
   const std::span<const std::int64_t> rows = order_.rows_of_step(number - 1);
   std::vector<Tally> tallies;
   try {
@@ -228,7 +229,6 @@ std::optional<StepMetrics> TrainingLoop::step(std::int64_t number,
         std::max(metrics.received_bytes.value_or(0), tally.transfers.received_bytes);
     metrics.wait_seconds = std::max(metrics.wait_seconds.value_or(0), tally.transfers.wait_seconds);
   }
-  update(metrics);
   return metrics;
 }
 

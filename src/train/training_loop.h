@@ -33,10 +33,12 @@ class TrainingLoop {
   /// After `plan`: whether rows that begin alike share that part.
   bool shares_prefixes() const { return shares_prefixes_; }
 
-  /// Takes the step with this number, from 1. If its loss or its gradient is not finite, the
-  /// metrics say so and the weights stay as they were. They also do, and there are no metrics, if
-  /// `go_on`, which gets the share done between passes, says no on any rank.
-  std::optional<StepMetrics> step(std::int64_t number, FunctionRef<bool(double)> go_on);
+  /// Runs the passes of the step with this number, from 1, and changes neither weights nor moments.
+  /// There are no metrics if `go_on`, which gets the share done between passes, says no on any
+  /// rank.
+  std::optional<StepMetrics> find_gradient(std::int64_t number, FunctionRef<bool(double)> go_on);
+  /// Ends that step. If its loss or its gradient is not finite, the weights stay as they were.
+  void update(const StepMetrics& metrics);
 
   /// The latest step's, for each rank of this one's tensor group.
   std::span<const ShardStepResult> shard_results() const { return shard_results_; }
@@ -67,7 +69,6 @@ class TrainingLoop {
   Tally run_passes(std::span<const std::int64_t> rows, std::int64_t number,
                    FunctionRef<bool(double)> go_on);
   void gather_shard_results(std::span<const Tally> tallies);
-  void update(const StepMetrics& metrics);
 
   const TrainOptions& options_;
   const Dataset& data_;

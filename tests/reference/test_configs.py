@@ -225,7 +225,7 @@ def test_a_written_model_keeps_its_type_and_end_tokens(check, tiny_model, tmp_pa
     model = edited(source, tmp_path / "model", dtype=ABSENT, torch_dtype="float32", eos_token_id=7)
     (model / "generation_config.json").unlink()
     loaded = transformers.AutoModelForCausalLM.from_pretrained(
-        check.train(model, "--method", "full"), dtype="auto"
+        check.train(model, "--method", "full", lr=0), dtype="auto"
     )
     assert loaded.dtype == torch.bfloat16
     assert loaded.generation_config.eos_token_id == 7

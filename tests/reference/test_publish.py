@@ -197,7 +197,7 @@ def test_a_signal_ends_the_last_wait(serve, model, start, ranks):
     trainer.send_signal(signal.SIGINT)
     assert trainer.wait(60) == 0
     log = trainer.log.read_text()
-    assert "has not confirmed step 2" in log and "Finishing this" not in log
+    assert "has not confirmed step 2" in log and "Saving the steps" not in log
 
 
 def test_a_server_logs_each_runs_first_version(serve, small, model, tiny_adapter):

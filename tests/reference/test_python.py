@@ -71,7 +71,7 @@ def test_training_is_the_commands(api, own, tmp_path, form):
     runs.assert_same_run(run.output, own.train("command", *FLAGS))
     assert run.finished and run.steps == seen
     assert [step.loss for step in seen] == runs.column(runs.metrics(run.output), "loss")
-    assert "<td>" in (run.output / "report.html").read_text()
+    assert "<td>" not in (run.output / "report.html").read_text()
 
 
 def test_a_list_of_paths(api, own, tmp_path):

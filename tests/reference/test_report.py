@@ -2,6 +2,8 @@
 
 import html
 import json
+import re
+import subprocess
 
 import pytest
 import tiny_models
@@ -86,7 +88,6 @@ def test_a_long_run_keeps_its_spike(job, tiny_model, page):
     top = chart.locator(".grid").last.bounding_box()["y"]
     assert chart.locator(".value").last.text_content() == "1000"
     assert chart.locator("polygon").bounding_box()["y"] == pytest.approx(top, abs=2)
-    assert "the rows are token ids" in page.content()
 
 
 def test_tensorboard_reads_each_step_once_after_a_crash(own):
@@ -116,6 +117,34 @@ def test_the_card_holds_no_path_and_no_row(own, tmp_path):
     assert str(tmp_path.parent) not in card.content + (run / "report.html").read_text()
 
 
+@pytest.mark.parametrize("method", ["lora", "full"])
+def test_no_file_quotes_a_row_unless_asked(job, tiny_model, method):
+    rows = [{"prompt": f"secretquestion {n}", "completion": f"secretanswer {n}"} for n in range(6)]
+    own = job(tiny_model("qwen3", tokenizer=True), rows)
+    flags = (*STEPS, "--method", method, "--eval-fraction", 0.3, "--save-every", 4)
+
+    def quoting(run):
+        return [path.name for path, text in runs.snapshot(run).items() if b"secret" in text]
+
+    assert quoting(own.train("run", *flags)) == []
+    assert quoting(own.train("run", *flags, "--resume", "--report-samples", 1)) == ["report.html"]
+
+
+def test_a_save_does_not_read_the_steps_before_it(job, tiny_model, build_dir):
+    model = tiny_model("qwen3")
+    own = job(model, tiny_models.random_rows(model, (3, 4)))
+
+    def bytes_read(steps):
+        flags = ("--steps", steps, "--save-every", 50, "--rank", 1, "--threads", 1)
+        command = [build_dir / "graft", *own.arguments(f"run-{steps}", *flags)]
+        # A shell's counters include those of the children that have ended.
+        shell = ["sh", "-c", '"$@" && cat /proc/$$/io', "sh", *map(str, command)]
+        counters = subprocess.run(shell, capture_output=True, text=True, check=True).stdout
+        return int(re.search(r"rchar: (\d+)", counters)[1])
+
+    assert bytes_read(1000) < 10 * bytes_read(100)
+
+
 def test_a_readme_that_someone_wrote_stays(own):
     run = own.train("run", *STEPS)
     lines = (run / "README.md").read_text().splitlines()
@@ -128,7 +157,8 @@ def test_a_readme_that_someone_wrote_stays(own):
 
 def test_plain_text_is_continued_from_its_middle(job, tiny_model, page):
     text = "the user asks a question and the assistant answers it"
-    run = job(tiny_model("qwen3", tokenizer=True), [{"text": text}]).train("run", "--steps", 2)
+    own = job(tiny_model("qwen3", tokenizer=True), [{"text": text}])
+    run = own.train("run", "--steps", 2, "--report-samples", 1)
     page.goto((run / "report.html").as_uri())
     prompt, rest, *_ = page.locator("td").all_text_contents()
     assert prompt and rest and prompt + rest == text

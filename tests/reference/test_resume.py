@@ -1,6 +1,7 @@
 """Saves, signals and --resume: an interrupted run ends in the bytes of one that was not."""
 
 import contextlib
+import json
 import os
 import shutil
 import signal
@@ -157,6 +158,54 @@ def test_resuming_on_other_base_weights_is_refused(small, tiny_model):
     assert runs.snapshot(run) == before
 
 
+def change_last_value(file):
+    """In place, and far past the first kilobyte of its tensor."""
+    with file.open("r+b") as stream:
+        size = int.from_bytes(stream.read(8), "little")
+        header = json.loads(stream.read(size))
+        places = [entry["data_offsets"] for name, entry in header.items() if name[0] != "_"]
+        first, end = max(places, key=lambda place: place[1] - place[0])
+        assert end - first > 2048
+        stream.seek(8 + size + end - 2)
+        stream.write(b"\x00\x3f")
+
+
+@pytest.mark.parametrize("changed", ["model", "--init-adapter"])
+def test_resuming_from_a_start_that_differs_in_one_value_is_refused(small, tiny_adapter, changed):
+    small.adapter = tiny_adapter(small.model, r=16)
+    run = small.train("run", "--steps", 2)
+    # Copies will do, since it is the contents that count.
+    small.model = shutil.copytree(small.model, small.folder / "base")
+    small.adapter = shutil.copytree(small.adapter, small.folder / "start")
+    small.train("run", "--steps", 3, "--resume")
+    before = runs.snapshot(run)
+    change_last_value(*(small.model if changed == "model" else small.adapter).glob("*.safetensors"))
+    assert f"another {changed}" in small.run("run", "--steps", 4, "--resume", status=2).stderr
+    assert runs.snapshot(run) == before
+
+
+@pytest.mark.parametrize("flags", [(), ("--method", "full"), ("--ranks", 2)], ids=str)
+def test_a_model_that_is_overwritten_stops_the_run(small, build_dir, flags):
+    original = small.model
+    small.model = shutil.copytree(original, small.folder / "base")
+    run, file = small.folder / "run", small.model / "model.safetensors"
+    flags = (*OPEN_ENDED, *flags, "--threads", 1)
+    command = (build_dir / "graft", *small.arguments("run", *flags, *ENDLESS, "--save-every", 2))
+    with subprocess.Popen(map(str, command), stderr=subprocess.PIPE, text=True) as process:
+        try:
+            wait_until(lambda: steps_logged(run) > 2, process)
+            with file.open("r+b") as stream:
+                stream.seek(-4096, os.SEEK_END)
+                stream.write(bytes(4096))
+            errors = process.communicate(timeout=120)[1]
+        finally:
+            process.terminate()
+    assert process.returncode == 1 and str(file) in errors
+
+    shutil.copyfile(original / file.name, file)
+    assert_resumes_exactly(small, run, *flags)
+
+
 @pytest.mark.parametrize("stop", [signal.SIGINT, signal.SIGTERM], ids=lambda stop: stop.name)
 def test_signal_saves_and_stops(small, start, stop):
     run = small.folder / "run"
@@ -233,7 +282,7 @@ def test_kill_9_during_saves_loses_nothing(small, start, method):
     newest = []
     for pattern in [
         "saves/*.partial",
-        "*model.safetensors*.partial",
+        ".graft-staged*/draft/*.partial" if "full" in method else "*model.safetensors*.partial",
         "saves/*.partial/*model.safetensors*",
         "saves/*.partial/optimizer.safetensors*",
     ]:

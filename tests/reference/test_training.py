@@ -160,7 +160,35 @@ def test_full_tuning_keeps_updates_too_small_for_the_stored_type(job, tiny_model
     runs.assert_logs_match(metrics(run), expected)
     stored = safetensors.torch.load_file(run / "model.safetensors")
     assert stored.keys() == safetensors.torch.load_file(model / "model.safetensors").keys()
-    assert {tensor.dtype for tensor in stored.values()} == {torch.bfloat16}
+
+
+@pytest.mark.parametrize(
+    ("family", "rate", "ranks", "dtype"),
+    [
+        ("qwen2", (), 1, torch.float32),
+        ("qwen2", (), 2, torch.float32),
+        ("smollm2", ("--lr", 2e-4), 1, torch.float16),
+        ("qwen2", ("--lr", 0.1), 1, torch.bfloat16),
+    ],
+)
+def test_a_tuned_model_has_the_narrowest_type_that_keeps_it(
+    job, tiny_model, family, rate, ranks, dtype
+):
+    model = tiny_model(family, dtype=torch.bfloat16)
+    full = job(model, random_rows(model, (30, 11)))
+    flags = ("--method", "full", "--steps", 10, *runs.STEADY, *rate)
+    alone = full.train("alone", *flags)
+    run = alone if ranks == 1 else full.train("run", *flags, "--ranks", ranks)
+    loaded = transformers.AutoModelForCausalLM.from_pretrained(run, dtype="auto")
+    assert loaded.dtype == dtype
+
+    models = [tiny_models.load(folder) for folder in (model, alone / "saves" / "step-10", run)]
+    before, exact, kept = (
+        torch.cat([w.flatten() for w in runs.weights(m).values()]) for m in models
+    )
+    assert (kept - before) @ (exact - before) >= 0.98 * (exact - before).square().sum()
+    losses = [tiny_models.mean_loss(each, full.rows).item() for each in models]
+    assert losses[2] == pytest.approx(losses[1], rel=0.01)
 
 
 @pytest.mark.parametrize("method", ["lora", "full"])
