@@ -187,7 +187,15 @@ std::string gguf_architecture(const Checkpoint& model) {
 }
 
 std::vector<GgufPlace> gguf_places(const Checkpoint& model) {
-  return gguf_places(model.architecture(), model.gguf());
+  std::vector<GgufPlace> places = gguf_places(model.architecture(), model.gguf());
+  if (model.gguf() != nullptr) return places;
+  for (const GgufJoin& join : find_gguf_family(model.architecture()).joins) {
+    for (ModuleId id = 0; !join.is_written && id < places.size(); ++id) {
+      const Role role = model.modules()[id].role;
+      if (role == join.head || role == join.tail) places[id].joint.reset();
+    }
+  }
+  return places;
 }
 
 LazyTensor with_offset(const LazyTensor& tensor, float offset, Recompute recompute) {

@@ -63,6 +63,9 @@ std::vector<ViewTensor> view_tensors(const Checkpoint& model, std::span<const La
 /// The same list with the model's own values, whose bytes are kept wherever the type is.
 std::vector<ViewTensor> view_tensors(const Checkpoint& model, const ViewSettings& settings);
 
+/// "general.file_type" for a file that is mostly of one of the converter's types.
+std::int64_t gguf_file_type(DType type);
+
 /// Its metadata, with the tokenizer's if the model has one. Throws InputError if GGUF cannot
 /// describe the model's mathematics.
 GgufMetadata view_metadata(const Checkpoint& model, const ViewSettings& settings,

@@ -11,10 +11,7 @@ namespace {
 // "general.file_type" for a file that is mostly of `type`, but for experts that stay in MXFP4.
 std::int64_t file_type_number(DType type, const Checkpoint& model) {
   if (!is_quantized(type) && model.type_counts().contains(DType::FP4)) return 38;
-  if (type == DType::F32) return 0;
-  if (type == DType::F16) return 1;
-  ensure(type == DType::BF16 || type == DType::Q8_0, "one of the converter's types");
-  return type == DType::BF16 ? 32 : 7;
+  return gguf_file_type(type);
 }
 
 // The name that a hub snapshot stands for, or the folder's own.
@@ -48,6 +45,13 @@ void tell_of_lost_drafts(const Checkpoint& model, Reporter& reporter) {
 }
 
 }  // namespace
+
+std::int64_t gguf_file_type(DType type) {
+  if (type == DType::F32) return 0;
+  if (type == DType::F16) return 1;
+  ensure(type == DType::BF16 || type == DType::Q8_0, "one of the converter's types");
+  return type == DType::BF16 ? 32 : 7;
+}
 
 GgufMetadata view_metadata(const Checkpoint& model, const ViewSettings& settings,
                            Reporter& reporter) {

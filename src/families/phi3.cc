@@ -28,10 +28,7 @@ void write_keys(GgufWriting& out) {
   out.set_number("rope.freq_base", rope_base(out.config, 10000));
   const Index window = out.attention().window;
   out.set_size("attention.sliding_window", window);
-  if (window > 0 && window < out.spec.max_positions) {
-    out.ignored.push_back("'sliding_window', which matters beyond " + std::to_string(window) +
-                          " tokens");
-  }
+  out.ignored_window = window;
 }
 
 void read_keys(GgufReading& in) {

@@ -122,11 +122,6 @@ class RoleFinder {
   GgufSpecialTokens result_;
 };
 
-// As Python reads a text file.
-std::string read_with_plain_line_ends(const Path& file) {
-  return replace_all(replace_all(read_template_file(file), "\r\n", "\n"), "\r", "\n");
-}
-
 }  // namespace
 
 void GgufSpecialTokens::write(GgufMetadata& metadata) const {
@@ -145,28 +140,6 @@ GgufSpecialTokens read_gguf_special_tokens(const Path& folder, const Json& token
   if (!tokenizer.is_null()) finder.read_post_processor(value_of(tokenizer, "post_processor"));
   return finder.finish(value_of(tokenizer, "added_tokens"), read_if_present(folder / "config.json"),
                        id_bound);
-}
-
-TemplateSet read_converted_templates(const Path& folder) {
-  TemplateSet templates;
-  if (read_if_present(folder / kConfigFile).empty()) return templates;
-  if (is_present(folder / kTemplateFile)) {
-    templates["default"] = read_with_plain_line_ends(folder / kTemplateFile);
-    for (const Path& file : additional_template_files(folder)) {
-      templates[file.stem().string()] = read_with_plain_line_ends(file);
-    }
-    return templates;
-  }
-  const bool has_own_file = is_present(folder / kTemplateJsonFile);
-  reading(folder / (has_own_file ? kTemplateJsonFile : kConfigFile), [&](const Json& file) {
-    const Json value = value_of(file, "chat_template");
-    if (value.is_string()) templates["default"] = value.get<std::string>();
-    if (!value.is_array()) return;
-    for (const Json& entry : value) {
-      templates[entry.at("name").get<std::string>()] = entry.at("template").get<std::string>();
-    }
-  });
-  return templates;
 }
 
 }  // namespace graft

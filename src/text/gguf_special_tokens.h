@@ -8,7 +8,6 @@
 #include "base/file.h"
 #include "base/json_fwd.h"
 #include "graft/gguf.h"
-#include "text/text_assets.h"
 
 namespace graft {
 
@@ -25,8 +24,5 @@ struct GgufSpecialTokens {
 GgufSpecialTokens read_gguf_special_tokens(const Path& folder, const Json& tokenizer,
                                            std::span<const std::string> roles,
                                            std::int64_t id_bound);
-
-/// The templates that the converter finds, which are not always those that transformers finds.
-TemplateSet read_converted_templates(const Path& folder);
 
 }  // namespace graft

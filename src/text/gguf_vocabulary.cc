@@ -12,6 +12,7 @@
 #include "text/gguf_special_tokens.h"
 #include "text/gguf_token_list.h"
 #include "text/sentencepiece_model.h"
+#include "text/text_assets.h"
 #include "text/token_settings.h"
 #include "text/tokenizer/tokenizer_json.h"
 #include "text/tokenizer_files.h"
@@ -81,13 +82,14 @@ class VocabularyWriter {
         piece.type = PieceType::UserDefined;
       }
     }
+    if (vocabulary_) mark_added_tokens();
     write_tokens();
     write_settings();
     write_special_tokens();
     write_templates();
     if (!vocabulary_) return;
-    warn_of_added_tokens();
-    warn_of_begin_token();
+    warn_of_stripping_tokens();
+    deny_begin_token();
   }
 
  private:
@@ -113,10 +115,7 @@ class VocabularyWriter {
       pieces_ = list_pieces(folder_, std::move(model.pieces), size_,
                             source == Source::Pieces ? nullptr : &added);
     } else if (source == Source::JsonAsPieces) {
-      pieces_ = list_as_pieces(*vocabulary_, size_);
-      warn(
-          "without a tokenizer.model the pieces have no scores, so llama.cpp will cut text into "
-          "other tokens than the model knows; copy that file from the original model");
+      list_tokens_scored_by_merges();
     } else if (source == Source::JsonAsPiecesWithMerges) {
       kind_ = VocabularyKind::PiecesWithMerges;
       pieces_ = list_as_pieces(*vocabulary_, size_);
@@ -132,7 +131,8 @@ class VocabularyWriter {
     }
   }
 
-  // The converter stops without a tokenizer.model. Scores in the order of the merges stand in.
+  // Without a tokenizer.model the converter stops, or gives no scores. The order of the merges
+  // stands in for them.
   void list_tokens_scored_by_merges() {
     pieces_ = list_as_pieces(*vocabulary_, size_);
     for (std::size_t rank = model_.merges.size(); rank-- > 0;) {
@@ -144,12 +144,24 @@ class VocabularyWriter {
       if (!token.special) pieces_[id].text = replace_all(token.text, kSpaceMark, " ");
       pieces_[id].type = token.special ? PieceType::Control : PieceType::UserDefined;
     }
-    while (std::ssize(pieces_) < size_) {
-      pieces_.push_back({.text = padding_text(pieces_.size()), .type = PieceType::Unused});
+  }
+
+  // llama.cpp looks in a text only for the tokens that are marked so.
+  void mark_added_tokens() {
+    for (const auto& [id, token] : vocabulary_->added) {
+      if (id >= std::ssize(pieces_)) continue;
+      PieceType& type = pieces_[id].type;
+      if (type == PieceType::Byte || is_added(type)) continue;
+      pieces_[id].text = token.text;
+      type = token.special ? PieceType::Control : PieceType::UserDefined;
     }
   }
 
   void write_tokens() {
+    // llama.cpp loads only a file with a token for each of the model's rows.
+    while (std::ssize(pieces_) < size_) {
+      pieces_.push_back({.text = padding_text(pieces_.size()), .type = PieceType::Unused});
+    }
     std::vector<std::int64_t> types;
     std::vector<float> scores;
     std::set<std::string_view> seen;
@@ -160,12 +172,6 @@ class VocabularyWriter {
       }
       types.push_back(static_cast<std::int64_t>(piece.type));
       scores.push_back(piece.score);
-    }
-    if (std::ssize(pieces_) < size_) {
-      warn(
-          fmt::format("the tokenizer has {} tokens and the model {}; llama.cpp loads only a file "
-                      "in which they agree",
-                      pieces_.size(), size_));
     }
     metadata_[keys::kModel] = GgufValue::text(std::string(name_of(kind_)));
     if (kind_ != VocabularyKind::PiecesWithMerges) {
@@ -231,40 +237,27 @@ class VocabularyWriter {
     }
   }
 
+  // Those that transformers finds, which the converter may miss. Python reads all line ends alike.
   void write_templates() {
-    const TemplateSet templates = read_converted_templates(folder_);
-    set_gguf_templates(templates, metadata_);
-    // Jinja reads all kinds of line ends alike.
-    const auto plain = [](TemplateSet set) {
-      for (auto& [name, text] : set)
-        std::erase_if(text, [](char c) { return c == '\r' || c == '\n'; });
-      return set;
-    };
-    if (plain(templates) != plain(load_templates(folder_))) {
-      warn(
-          "llama.cpp's converter finds other chat templates here than transformers; keep them in "
-          "chat_template.jinja, beside a tokenizer_config.json");
+    TemplateSet templates = load_templates(folder_);
+    if (is_present(folder_ / kTemplateFile)) {
+      for (auto& [name, text] : templates) {
+        text = replace_all(replace_all(text, "\r\n", "\n"), "\r", "\n");
+      }
     }
+    set_gguf_templates(templates, metadata_);
   }
 
-  void warn_of_added_tokens() {
+  void warn_of_stripping_tokens() {
     const auto name = metadata_.find("general.name");
     const bool strips = name != metadata_.end() && name->second.texts.size() == 1 &&
                         is_stripped_by_name(name->second.texts[0]);
-    std::vector<std::string_view> lost;
     std::vector<std::string_view> changed;
     for (const auto& [id, token] : vocabulary_->added) {
       if (id >= std::ssize(pieces_) || pieces_[id].type == PieceType::Byte) continue;
-      if (!is_added(pieces_[id].type)) lost.emplace_back(token.text);
       if (token.lstrip || token.single_word || (token.rstrip && !strips)) {
         changed.emplace_back(token.text);
       }
-    }
-    if (!lost.empty()) {
-      warn(fmt::format(
-          "llama.cpp will not find {} added tokens, such as '{:.80}', in a text; list "
-          "them in tokenizer_config.json under {}",
-          lost.size(), lost[0], has_pieces_ ? "added_tokens_decoder" : "extra_special_tokens"));
     }
     if (!changed.empty()) {
       warn(
@@ -274,13 +267,12 @@ class VocabularyWriter {
     }
   }
 
-  void warn_of_begin_token() {
+  // Where the file is silent, llama.cpp may put one before each text.
+  void deny_begin_token() {
     const bool by_default = pre_ == nullptr || pre_->adds_begin;
     if (!by_default || metadata_.contains(keys::adds("bos"))) return;
     if (vocabulary_->tokenizer.encode("", {.add_special_tokens = true}).empty()) {
-      warn(
-          "llama.cpp will put a begin token before each text, which this tokenizer does not; set "
-          "add_bos_token to false in tokenizer_config.json");
+      metadata_[keys::adds("bos")] = GgufValue::flag(false);
     }
   }
 

@@ -65,8 +65,8 @@ struct VocabularyRecipe {
 };
 
 /// Adds the `tokenizer.*` keys that llama.cpp's converter writes for `folder`. `vocabulary_size` is
-/// the model's. Throws InputError for a tokenizer that llama.cpp has no equal for, and warns where
-/// llama.cpp will read the result otherwise than transformers reads the folder.
+/// the model's. Where those would give other ids than transformers does, they are mended, or else
+/// there is a warning. Throws InputError for a tokenizer that llama.cpp has no equal for.
 void add_gguf_vocabulary(const Path& folder, const VocabularyRecipe& recipe,
                          std::int64_t vocabulary_size, GgufMetadata& metadata, Reporter& reporter);
 

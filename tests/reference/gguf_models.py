@@ -96,9 +96,9 @@ class Convertible:
         self.folder = tiny_models.make_model(place / "model", family, **CHANGES[family] | options)
         self.pre = add_tokenizer(self.folder, family)
 
-    def converted(self, outtype="f32"):
-        path = self.place / f"{outtype}.gguf"
-        return path if path.exists() else convert(self.folder, path, outtype, self.pre)
+    def converted(self, outtype="f32", *, joins=True):
+        path = self.place / f"{outtype}{'' if joins else '-apart'}.gguf"
+        return path if path.exists() else convert(self.folder, path, outtype, self.pre, joins=joins)
 
 
 def metadata(path):

@@ -28,16 +28,19 @@ def _with_published_layer_types(load_settings):
     return staticmethod(load_as_published)
 
 
-def convert(folder, output, outtype="auto", pre=None, flags=(), *, drafts=False):
+def convert(folder, output, outtype="auto", pre=None, flags=(), *, drafts=False, joins=True):
     """convert_hf_to_gguf.py. It knows BPE vocabularies by a hash, so a tiny one needs `pre`.
 
-    Without `drafts` it is as with --no-mtp, a flag that would outlast the call.
+    Without `drafts` it is as with --no-mtp, a flag that would outlast the call. Without `joins`
+    it leaves dense Qwen3.5's layers apart, as it did in earlier releases.
     """
     argv = ["convert", str(folder), "--outfile", str(output), "--outtype", outtype, *flags]
     text_model = load("conversion.base").TextModel
     named = mock.patch.object(text_model, "get_vocab_base_pre", return_value=pre)
     base = load("conversion.base").ModelBase
+    apart = mock.patch.object(load("conversion.qwen").Qwen3_5TextModel, "_SHARED_INPUT_MERGES", ())
     with (
+        contextlib.nullcontext() if joins else apart,
         mock.patch.object(sys, "argv", argv),
         mock.patch.object(base, "no_mtp", not drafts),
         mock.patch.object(base, "load_hparams", _with_published_layer_types(base.load_hparams)),

@@ -134,7 +134,8 @@ def test_layers_that_guess_further_tokens(file_job, graft, to_gguf, convertible,
     folder = edited(model.folder, tmp_path / "drafts", with_drafts, mtp_num_hidden_layers=1)
     process = to_gguf(folder)
     assert "--no-mtp" in process.stderr
-    assert_same_file(process.output, convert(folder, tmp_path / "without.gguf", "f32", model.pre))
+    without = convert(folder, tmp_path / "without.gguf", "f32", model.pre, joins=False)
+    assert_same_file(process.output, without)
 
     file = convert(folder, tmp_path / "with.gguf", "f32", model.pre, drafts=True)
     assert "blk.3.nextn.eh_proj.weight" in stored(file)
@@ -152,6 +153,7 @@ def test_layers_that_guess_further_tokens(file_job, graft, to_gguf, convertible,
         ("deepseek_v3", {"hidden_size": 64, "num_attention_heads": 4, "num_key_value_heads": 4}),
         ("glm4_moe", RUNNABLE),
         ("qwen3_next", RUNNABLE_HYBRID),
+        ("qwen3_5", RUNNABLE_HYBRID),
         ("qwen3_5_moe", RUNNABLE_HYBRID),
     ],
 )

@@ -15,6 +15,8 @@ from training_runs import assert_log_probabilities_match
 TYPES = {"f32": torch.float32, "f16": torch.float16, "bf16": torch.bfloat16}
 # The other "general." keys are guessed from the model card and the folder's name.
 GENERAL = {"architecture", "type", "file_type", "quantization_version"}
+# What llama.cpp needs to run the same model as transformers.
+FOLLOWED = {"phi3": {"sliding_window": None}, "smollm3": {"no_rope_layer_interval": 4}}
 
 
 def described(path):
@@ -47,8 +49,9 @@ def assert_same_file(actual, expected):
 @pytest.mark.parametrize("kind", TYPES)
 @pytest.mark.parametrize("family", FAMILIES)
 def test_export_is_the_converters_file(to_gguf, convertible, family, kind):
-    model = convertible(family, **({} if kind == "f32" else {"dtype": TYPES[kind]}))
-    assert_same_file(to_gguf(model.folder).output, model.converted(kind))
+    options = FOLLOWED.get(family, {}) | ({} if kind == "f32" else {"dtype": TYPES[kind]})
+    model = convertible(family, **options)
+    assert_same_file(to_gguf(model.folder).output, model.converted(kind, joins=False))
 
 
 @pytest.mark.parametrize("kind", ["f16", "bf16", "q8_0"])
@@ -145,6 +148,8 @@ def test_eval_as_converted_scores_what_the_exported_file_will(job, convertible):
         ("gemma2", {"query_pre_attn_scalar": 9}, "query_pre_attn_scalar"),
         ("gemma2", {"attn_logit_softcapping": None}, "attn_logit_softcapping"),
         ("gemma4", {"num_kv_shared_layers": 2}, "num_kv_shared_layers"),
+        ("smollm3", {}, "no_rope_layers"),
+        ("deepseek_v3", rope("yarn", factor=4.0), "rope_parameters.mscale_all_dim"),
         ("qwen2_moe", {"norm_topk_prob": True}, "norm_topk_prob"),
         ("qwen3_moe", {"norm_topk_prob": False}, "norm_topk_prob"),
         ("qwen3_moe", {"mlp_only_layers": [1]}, "mlp_only_layers"),
@@ -161,8 +166,14 @@ def test_a_setting_that_gguf_would_lose_is_refused(to_gguf, convertible, family,
     assert not process.output.exists()
 
 
-def test_a_lost_window_gets_a_warning(to_gguf, convertible):
-    assert "beyond 21 tokens" in to_gguf(convertible("mistral", sliding_window=21).folder).stderr
+@pytest.mark.parametrize(("family", "name"), [("mistral", "llama"), ("phi3", "phi3")])
+def test_the_context_ends_with_a_lost_window(job, to_gguf, convertible, family, name):
+    folder = convertible(family, sliding_window=40).folder
+    file = to_gguf(folder).output
+    assert gguf_models.metadata(file)[f"{name}.context_length"][1] == 40
+    assert "PARAMETER num_ctx 40\n" in file.with_name("Modelfile").read_text()
+    run = job(file, [{"input_ids": list(range(5, 45))}])
+    assert_log_probabilities_match(run.log_probabilities(), tiny_models.load(folder), run.rows)
 
 
 # llama.cpp reads these settings, though its converter leaves them out.

@@ -16,10 +16,12 @@ from converted_tokenizers import (
     read_metadata,
     run_tool,
 )
+from llama_cpp_programs import llama_server
 from test_tokenizer import GPT2, SMOLLM2, begin_token_processor, hub_folder, write_files
 from tiny_tokenizers import ONE_DIGIT, STYLES, THREE_DIGITS, edit_json
 from tokenizers import AddedToken, Regex, Tokenizer, normalizers, processors
 from tokenizers import pre_tokenizers as pre
+from transformers import AutoTokenizer
 from transformers.integrations.gguf.gguf_tokenizer_mapping import GGUF_PRE_TOKENIZER_SPLITS
 
 
@@ -37,16 +39,16 @@ def written(build_dir):
 
 @pytest.fixture
 def compare(written, tmp_path):
-    """Returns Graft's warnings as one text."""
+    """Returns Graft's warnings as one text. It must differ in the `mended` keys, and only there."""
 
-    def run(family, name, folder=tmp_path):
+    def run(family, name, folder=tmp_path, mended=()):
         metadata = read_metadata(convert_vocabulary(folder, name, tmp_path / "theirs.gguf"))
         theirs = {key: value for key, value in metadata.items() if key.startswith("tokenizer.")}
         theirs.get("tokenizer.chat_templates", [0, []])[1].sort()  # They come from a set.
         ours = written(folder, family)
-        assert sorted(ours["metadata"]) == sorted(theirs)
-        for key, value in theirs.items():
-            assert ours["metadata"][key] == value, key
+        keys = theirs.keys() | ours["metadata"].keys()
+        differing = {key for key in keys if ours["metadata"].get(key) != theirs.get(key)}
+        assert {key.rpartition(".")[2] for key in differing} == set(mended)
         return "\n".join(ours["warnings"])
 
     return run
@@ -72,13 +74,19 @@ def test_tokenizer_model_alone(compare, tmp_path, family):
 
 
 @pytest.mark.parametrize("family", ["llama2", "mistral"])
-def test_tokenizer_json_alone_has_no_scores(compare, tmp_path, family):
+def test_tokenizer_json_alone_gives_its_ids_in_llama_cpp(export, source, tmp_path, family):
+    """The converter gives no scores, leaves added tokens unmarked and does not pad."""
     style = dataclasses.replace(STYLES[family], last=["<|a|>", "<b>"], plain_last=["<c>"])
-    make_folder(tmp_path, family, style, files=JSON)
-    edit_json(tmp_path / "tokenizer_config.json", pad_token="<b>")
-    warnings = compare(family, None)
-    assert "the pieces have no scores" in warnings
-    assert ("will not find 2 added tokens, such as '[INST]'" in warnings) == (family == "mistral")
+    make_folder(tmp_path / "model", family, style, files=JSON)
+    tokenizer = AutoTokenizer.from_pretrained(tmp_path / "model")
+    folder = shutil.copytree(source("llama", vocab_size=len(tokenizer) + 9).folder, tmp_path / "m")
+    for name in ("tokenizer.json", "tokenizer_config.json"):
+        shutil.copy(tmp_path / "model" / name, folder)
+    texts = ["the quick answer is in the question", "[INST]", "<|a|>", "<b>", "<c>"]
+    with llama_server(export(folder, "gguf").output, tmp_path) as server:
+        for text in texts:
+            ids = server.ask("/tokenize", {"content": text})["tokens"]
+            assert ids == tokenizer.encode(text, add_special_tokens=False), text
 
 
 def test_pieces_that_normalize(compare, tmp_path):
@@ -132,9 +140,8 @@ def test_added_tokens_of_every_kind(compare, tmp_path, family):
     edit_json(tmp_path / "config.json", vocab_size=500)
     drop_keys(tmp_path / "tokenizer_config.json", "added_tokens_decoder")
     edit_json(tmp_path / "tokenizer_config.json", mask_token="two words", sep_token="<new>")
-    warnings = compare(family, name)
-    assert "1 added tokens, such as '<l>'" in warnings
-    assert ("loads only a file in which they agree" in warnings) == (name is None)
+    mended = () if name else ("tokens", "scores", "token_type")
+    assert "1 added tokens, such as '<l>'" in compare(family, name, mended=mended)
 
 
 TWO = [("<|im_start|>", 1), ("<|endoftext|>", 0)]
@@ -167,10 +174,11 @@ def test_special_tokens(compare, tmp_path, name, config):
     compare("smollm2", "smollm")
 
 
-def test_begin_token_that_llama_cpp_would_add(compare, tmp_path):
+def test_begin_token_that_llama_cpp_would_add(compare, written, tmp_path):
     name = make_folder(tmp_path, "smollm3")
     edit_tokenizer(tmp_path, post_processor=None)
-    assert "will put a begin token" in compare("smollm3", name)
+    assert compare("smollm3", name, mended=["add_bos_token"]) == ""
+    assert written(tmp_path, "smollm3")["metadata"]["tokenizer.ggml.add_bos_token"] == [7, False]
 
 
 NAMED = [{"name": name, "template": name * 2} for name in ("tool-usé", "rag", "default")]
@@ -187,7 +195,9 @@ TEMPLATES = {
 def test_templates(compare, tmp_path, name):
     make_folder(tmp_path, "llama")
     write_files(tmp_path, TEMPLATES[name])
-    assert ("other chat templates" in compare("llama", "llama-bpe")) == (name == "two-places")
+    # There the converter takes another than transformers does.
+    mended = ["chat_template"] if name == "two-places" else []
+    assert compare("llama", "llama-bpe", mended=mended) == ""
 
 
 def split(pattern, behavior="isolated"):

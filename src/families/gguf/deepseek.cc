@@ -54,9 +54,9 @@ void write_score_scale(GgufWriting& out) {
   }
   if (!settings.is_set("mscale_all_dim") &&
       out.metadata.contains(out.architecture + ".rope.scaling.original_context_length")) {
-    out.warnings.emplace_back(
-        "llama.cpp scales the scores of a YaRN without 'mscale_all_dim' "
-        "otherwise than transformers does");
+    settings.refuse("mscale_all_dim",
+                    "but without it llama.cpp scales YaRN's scores otherwise than transformers "
+                    "does; export it with --format hf");
   }
 }
 

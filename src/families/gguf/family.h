@@ -28,6 +28,8 @@ struct GgufJoin {
   std::string_view name;
   Role head;
   Role tail;
+  /// If not, only a file that has them joined is read, and written again, that way.
+  bool is_written = true;
 };
 
 struct GgufFamily {
@@ -83,8 +85,8 @@ struct GgufConfig {
 GgufConfig read_gguf_config(const Gguf& file);
 
 /// The model's keys and computed tensors, as llama.cpp's converter writes them. They are read back,
-/// and a setting that was lost on the way is an InputError, or a warning if it only matters on long
-/// sequences.
+/// and a setting that was lost on the way is an InputError. If only a window was, the context ends
+/// there.
 GgufWriting write_gguf_config(const Architecture& model, Reporter& reporter);
 
 }  // namespace graft

@@ -106,17 +106,11 @@ void read_qkv_bias(GgufReading& in) { in.set_flag("qkv_bias", in.any_block_has("
 
 constexpr GgufRule kDeltaRule = {write_delta_rule, read_delta_rule};
 
-void warn_of_joined_layers(GgufWriting& out) {
-  out.warnings.emplace_back(
-      "like today's converter, this joins the delta rule's input layers; an older llama.cpp, such "
-      "as build 9222, reports a missing tensor");
-}
-
 GgufFamily dense_qwen35_gguf() {
   GgufFamily family = qwen35_gguf("qwen35", "qwen3_5_text", "Qwen3_5ForCausalLM", false);
-  family.rules.push_back({warn_of_joined_layers, nullptr});
-  family.joins = {{"attn_qkv_gate", Role::DeltaInput, Role::DeltaGate},
-                  {"ssm_beta_alpha", Role::DeltaStrength, Role::DeltaDecay}};
+  // Every llama.cpp loads these layers apart, and only the latest loads them joined.
+  family.joins = {{"attn_qkv_gate", Role::DeltaInput, Role::DeltaGate, false},
+                  {"ssm_beta_alpha", Role::DeltaStrength, Role::DeltaDecay, false}};
   return family;
 }
 

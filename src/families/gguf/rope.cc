@@ -178,7 +178,9 @@ void write_rope_pattern(GgufWriting& out) {
     turns.push_back(out.attention(block).rope >= 0 ? 1 : 0);
   }
   if (turns != usual_rope_pattern(std::ssize(turns))) {
-    out.ignored.emplace_back("'no_rope_layers', and leaves RoPE out of every fourth block");
+    out.config.refuse(
+        out.config.has("no_rope_layers") ? "no_rope_layers" : "no_rope_layer_interval",
+        "but llama.cpp leaves RoPE out of every fourth block; export it with --format hf");
   }
   out.set(kPatternKey, GgufValue::array(GgufType::Bool, turns));
 }

@@ -27,7 +27,9 @@ struct GgufWriting {
   GgufMetadata metadata;
   /// Tensors that the converter computes from the config.
   std::map<std::string, std::vector<float>> tables;
-  /// Settings that the file holds and llama.cpp does not follow.
+  /// A sliding window that the file holds and llama.cpp does not follow, or 0.
+  Index ignored_window = 0;
+  /// Other settings that the file holds and llama.cpp does not follow.
   std::vector<std::string> ignored;
   /// Whatever else llama.cpp will make of the file, in whole sentences.
   std::vector<std::string> warnings;

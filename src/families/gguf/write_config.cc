@@ -129,15 +129,21 @@ GgufWriting write_gguf_config(const Architecture& model, Reporter& reporter) {
   for (const GgufRule& rule : find_gguf_family(model).rules) {
     if (rule.write != nullptr) rule.write(out);
   }
-  const Config config = read_back(model, out);
-  Architecture read = read_architecture(config);
-  if (!same_mathematics(read, model)) refuse_lost_setting(model, config);
-  const Index window = restore_windows(read.spec, model.spec);
+  const auto checked = [&] {
+    const Config config = read_back(model, out);
+    Architecture read = read_architecture(config);
+    if (!same_mathematics(read, model)) refuse_lost_setting(model, config);
+    return read.spec;
+  };
+  ModelSpec read = checked();
+  const Index window = std::max(restore_windows(read, model.spec), out.ignored_window);
   if (window > 0 && window < model.spec.max_positions) {
-    reporter.warning(
-        fmt::format("GGUF has no 'sliding_window' for this family, so beyond {} tokens the file is "
-                    "another model",
-                    window));
+    out.set_size("context_length", window);
+    checked();
+    reporter.notice(fmt::format(
+        "llama.cpp has no sliding window for this family, so the file's context is the window's {} "
+        "tokens, up to which it is the same model",
+        window));
   }
   for (const std::string& setting : out.ignored) reporter.warning("llama.cpp ignores " + setting);
   for (const std::string& warning : out.warnings) reporter.warning(warning);
