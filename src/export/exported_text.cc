@@ -66,11 +66,11 @@ std::optional<TokenId> ExportedText::end_of_turn() const {
 std::optional<std::string> ExportedText::render(std::span<const Turn> turns,
                                                 const Json& more) const {
   Json variables = parse_json(variables_, "the template's variables");
-  variables.update(more);
   Json& messages = variables["messages"] = Json::array();
   for (const auto& [role, content] : turns) {
     messages.push_back({{"role", role}, {"content", content}});
   }
+  variables.update(more);
   try {
     return dialect_->render(variables, true);
   } catch (const InputError&) {

@@ -5,6 +5,7 @@
 #include "base/error.h"
 #include "base/json.h"
 #include "export/go_text.h"
+#include "export/tool_layout.h"
 
 namespace graft {
 namespace {
@@ -33,7 +34,8 @@ std::string added_begin(const Tokenizer& tokenizer, const ModelfileSettings& set
 }
 
 /// What the template takes besides the messages, and Ollama's does not.
-void add_unread_inputs(const ExportedText& text, std::vector<std::string>& differences) {
+void add_unread_inputs(const ExportedText& text, bool has_tools,
+                       std::vector<std::string>& differences) {
   const std::vector<Turn> question = {{"user", "Hello"}};
   const auto with = [&](const char* name, const Json& value) {
     return text.render(question, Json{{name, value}});
@@ -45,8 +47,9 @@ void add_unread_inputs(const ExportedText& text, std::vector<std::string>& diffe
   const Json tools = parse_json(R"([{"type": "function", "function": {"name": "f",
       "description": "F.", "parameters": {"type": "object", "properties": {}}}}])",
                                 "tools");
-  if (text.templates().contains("tool_use") || with("tools", tools) != with("tools", nullptr)) {
-    differences.emplace_back("tools, which Ollama will refuse");
+  if (!has_tools &&
+      (text.templates().contains("tool_use") || with("tools", tools) != with("tools", nullptr))) {
+    differences.emplace_back("tools, which need Ollama 0.30 or later");
   }
 }
 
@@ -55,11 +58,13 @@ std::string template_line(const ExportedText& text, const ModelfileSettings& set
   if (!text.templates().contains("default")) return "TEMPLATE \"\"\"{{ .Prompt }}\"\"\"\n";
   const std::string begin = added_begin(text.tokenizer(), settings);
   bool lacks_begin = false;
-  const PromptRenderer render = [&](std::span<const Turn> turns) {
-    std::optional<std::string> prompt = text.render(turns, Json::object());
+  const auto without_begin = [&](std::optional<std::string> prompt) {
     if (prompt && prompt->starts_with(begin)) return std::optional(prompt->substr(begin.size()));
     lacks_begin = lacks_begin || prompt;
     return prompt;
+  };
+  const PromptRenderer render = [&](std::span<const Turn> turns) {
+    return without_begin(text.render(turns, Json::object()));
   };
   const std::optional<TurnLayout> layout =
       text.renders() ? TurnLayout::derive(render) : std::nullopt;
@@ -71,13 +76,19 @@ std::string template_line(const ExportedText& text, const ModelfileSettings& set
   }
   std::vector<std::string> differences = layout->differences(render);
   if (lacks_begin) differences.push_back(fmt::format("the {} that Ollama puts first", begin));
-  add_unread_inputs(text, differences);
+  const std::optional<ToolLayout> tools = text.templates().contains("tool_use")
+                                              ? std::nullopt
+                                              : ToolLayout::derive([&](const Json& variables) {
+                                                  return without_begin(text.render({}, variables));
+                                                });
+  add_unread_inputs(text, tools.has_value(), differences);
   if (!differences.empty()) {
     std::string list;
     for (const std::string& kind : differences) list += (list.empty() ? "" : "; ") + kind;
     reporter.warning(fmt::format("the Modelfile differs from the chat template in: {}", list));
   }
-  return fmt::format("TEMPLATE \"\"\"{}\"\"\"\n", layout->go_template());
+  return fmt::format("TEMPLATE \"\"\"{}\"\"\"\n",
+                     tools ? tools->go_template(*layout) : layout->go_template());
 }
 
 }  // namespace

@@ -59,6 +59,51 @@ std::string_view trim(std::string_view text) {
 
 }  // namespace
 
+bool learn_gaps(const std::string& text, std::span<const Turn> turns, Gaps& gaps) {
+  Gaps seen;
+  std::string last;
+  std::size_t end = 0;
+  for (const Turn& turn : turns) {
+    const std::size_t start = text.find(turn.content);
+    if (start == std::string::npos || start < end || start != text.rfind(turn.content)) {
+      return false;
+    }
+    seen.try_emplace({last, turn.role}, text.substr(end, start - end));
+    last = turn.role;
+    end = start + turn.content.size();
+  }
+  seen.try_emplace({last, ""}, text.substr(end));
+  gaps.merge(seen);
+  return true;
+}
+
+std::string join_turns(std::span<const Turn> turns, const Gaps& gaps) {
+  std::string text;
+  std::string last;
+  for (const Turn& turn : turns) {
+    const auto gap = gaps.find({last, turn.role});
+    text += gap == gaps.end() ? kUnknownGap : gap->second;
+    text += turn.content;
+    last = turn.role;
+  }
+  const auto ending = gaps.find({last, ""});
+  return ending == gaps.end() ? text : text + ending->second;
+}
+
+std::string go_gaps(std::string_view name, const Gaps& gaps) {
+  std::string text = fmt::format("{{{{- define \"{}\" }}}}\n", name);
+  const char* keyword = "if";
+  for (const auto& [roles, gap] : gaps) {
+    text += fmt::format("  {{{{- {} eq . \"{}>{}\" }}}}{{{{ {} }}}}\n", keyword, roles.first,
+                        roles.second, go_literal(gap));
+    keyword = "else if";
+  }
+  // A conversation that ends with the assistant's words is continued.
+  text += fmt::format("  {{{{- else if ne . \"assistant>\" }}}}{{{{ {} }}}}\n",
+                      go_literal(kUnknownGap));
+  return text + "  {{- end }}\n{{- end }}\n";
+}
+
 std::optional<TurnLayout> TurnLayout::derive(const PromptRenderer& render) {
   TurnLayout layout;
   if (!layout.learn(render, marked("u"))) return std::nullopt;
@@ -91,22 +136,7 @@ std::optional<TurnLayout> TurnLayout::derive(const PromptRenderer& render) {
 
 bool TurnLayout::learn(const PromptRenderer& render, std::span<const Turn> given) {
   const std::optional<std::string> text = render(given);
-  if (!text) return false;
-  decltype(gaps_) seen;
-  std::string last;
-  std::size_t end = 0;
-  for (const Turn& turn : arranged(given)) {
-    const std::size_t start = text->find(turn.content);
-    if (start == std::string::npos || start < end || start != text->rfind(turn.content)) {
-      return false;
-    }
-    seen.try_emplace({last, turn.role}, text->substr(end, start - end));
-    last = turn.role;
-    end = start + turn.content.size();
-  }
-  seen.try_emplace({last, ""}, text->substr(end));
-  gaps_.merge(seen);
-  return true;
+  return text && learn_gaps(*text, arranged(given), gaps_);
 }
 
 std::vector<Turn> TurnLayout::arranged(std::span<const Turn> turns) const {
@@ -126,16 +156,11 @@ std::vector<Turn> TurnLayout::arranged(std::span<const Turn> turns) const {
 }
 
 std::string TurnLayout::render(std::span<const Turn> turns) const {
-  std::string text;
-  std::string last;
-  for (const Turn& turn : arranged(turns)) {
-    const auto gap = gaps_.find({last, turn.role});
-    text += gap == gaps_.end() ? kUnknownGap : gap->second;
-    text += trimmed_.contains(turn.role) ? trim(turn.content) : turn.content;
-    last = turn.role;
+  std::vector<Turn> printed = arranged(turns);
+  for (Turn& turn : printed) {
+    if (trimmed_.contains(turn.role)) turn.content = std::string(trim(turn.content));
   }
-  const auto ending = gaps_.find({last, ""});
-  return ending == gaps_.end() ? text : text + ending->second;
+  return join_turns(printed, gaps_);
 }
 
 std::vector<std::string> TurnLayout::differences(const PromptRenderer& render_original) const {
@@ -157,31 +182,27 @@ std::vector<std::string> TurnLayout::differences(const PromptRenderer& render_or
   return kinds;
 }
 
-std::string TurnLayout::go_template() const {
-  std::string text(trimmed_.empty() ? "" : kGoTrim);
-  text += "{{- define \"between\" }}\n";
-  const char* keyword = "if";
-  for (const auto& [roles, gap] : gaps_) {
-    text += fmt::format("  {{{{- {} eq . \"{}>{}\" }}}}{{{{ {} }}}}\n", keyword, roles.first,
-                        roles.second, go_literal(gap));
-    keyword = "else if";
-  }
-  // A conversation that ends with the assistant's words is continued.
-  text += fmt::format("  {{{{- else if ne . \"assistant>\" }}}}{{{{ {} }}}}\n",
-                      go_literal(kUnknownGap));
-  text += R"(  {{- end }}
-{{- end }}
-{{- $last := "" }}
+std::string TurnLayout::go_definitions() const {
+  return std::string(trimmed_.empty() ? "" : kGoTrim) + go_gaps("between", gaps_);
+}
+
+std::string TurnLayout::go_content(const std::string& role, std::string_view value) const {
+  return fmt::format("{{{{ {}{} }}}}", trimmed_.contains(role) ? "template \"trimmed\" " : "",
+                     value);
+}
+
+std::string TurnLayout::go_body() const {
+  std::string text = R"({{- $last := "" }}
 {{- range $i, $_ := .Messages }}
 )";
   const bool moves_system = system_place_ != SystemPlace::AsGiven;
   if (moves_system) text += "  {{- if ne .Role \"system\" }}\n";
   if (system_place_ == SystemPlace::BeforeLastTurn) {
     text += fmt::format(R"(  {{{{- if and $.System (eq (len (slice $.Messages $i)) 1) }}}}
-    {{{{- template "between" print $last ">system" }}}}{{{{ {}$.System }}}}{{{{ $last = "system" }}}}
+    {{{{- template "between" print $last ">system" }}}}{}{{{{ $last = "system" }}}}
   {{{{- end }}}}
 )",
-                        trimmed_.contains(kSystem) ? "template \"trimmed\" " : "");
+                        go_content(kSystem, "$.System"));
   }
   text += "  {{- template \"between\" print $last \">\" .Role }}\n";
   if (trimmed_.empty()) {

@@ -6,6 +6,7 @@
 #include <set>
 #include <span>
 #include <string>
+#include <string_view>
 #include <utility>
 #include <vector>
 
@@ -16,6 +17,16 @@ struct Turn {
   std::string role;
   std::string content;
 };
+
+/// The text between turns, by the roles before and after. An empty role is the start or the end.
+using Gaps = std::map<std::pair<std::string, std::string>, std::string>;
+
+/// Adds the gaps that `text` has between `turns`, unless they are known. Gives false, and adds
+/// none, if it does not have each turn once and in order.
+bool learn_gaps(const std::string& text, std::span<const Turn> turns, Gaps& gaps);
+std::string join_turns(std::span<const Turn> turns, const Gaps& gaps);
+/// The definition of a Go template that prints the gap for "BEFORE>AFTER".
+std::string go_gaps(std::string_view name, const Gaps& gaps);
 
 /// A conversation's text, up to where the assistant answers. Nothing if the template refuses it.
 using PromptRenderer = std::function<std::optional<std::string>(std::span<const Turn>)>;
@@ -31,7 +42,11 @@ class TurnLayout {
   std::vector<std::string> differences(const PromptRenderer& render) const;
 
   /// In Go's template language, over Ollama's variables.
-  std::string go_template() const;
+  std::string go_template() const { return go_definitions() + go_body(); }
+  std::string go_definitions() const;
+  std::string go_body() const;
+  /// Prints `value` as the content of a turn of `role`.
+  std::string go_content(const std::string& role, std::string_view value) const;
 
  private:
   enum class SystemPlace : std::uint8_t { AsGiven, BeforeLastTurn, Nowhere };
@@ -41,8 +56,7 @@ class TurnLayout {
   /// What `go_template` gives.
   std::string render(std::span<const Turn> turns) const;
 
-  /// By the roles before and after, of which an empty one is the start or the end.
-  std::map<std::pair<std::string, std::string>, std::string> gaps_;
+  Gaps gaps_;
   /// The roles whose content loses its outer white space.
   std::set<std::string> trimmed_;
   SystemPlace system_place_ = SystemPlace::AsGiven;
