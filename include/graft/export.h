@@ -22,15 +22,17 @@ enum class ExportFormat {
   Peft,
 };
 
-/// The first four are the types of llama.cpp's converter, the last two its quantiser's mixes.
-enum class ExportType { F32, F16, BF16, Q8_0, Q4_0, Q4_K_M };
+/// The first four are the types of llama.cpp's converter, the next two its quantiser's mixes.
+/// With the last, each tensor keeps its type, whatever that costs a fine-tune.
+enum class ExportType { F32, F16, BF16, Q8_0, Q4_0, Q4_K_M, Source };
 
 struct ExportOptions {
   std::filesystem::path output;
   ExportFormat format = ExportFormat::Gguf;
   /// It must have been opened for the same model.
   std::optional<Adapter> adapter;
-  /// By default the source's, or F32 for an adapter. A folder takes only the float types.
+  /// By default the narrowest, from the source's on, that keeps the fine-tune, or F32 for an
+  /// adapter alone. A folder takes no quantised type.
   std::optional<ExportType> type;
   /// By default AsConverted.
   std::optional<Recompute> recompute;

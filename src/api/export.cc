@@ -6,28 +6,28 @@
 #include "api/runtime.h"
 #include "base/error.h"
 #include "checkpoint/gguf_view.h"
+#include "export/keeping_type.h"
+#include "export/type_mix.h"
 #include "graft/export.h"
 
 namespace graft {
 namespace {
 
-constexpr double kMuchLost = 0.1;
-
 void check_options(const ExportOptions& options) {
-  const bool is_mix = options.type == ExportType::Q4_0 || options.type == ExportType::Q4_K_M;
+  const bool is_mix = is_type_mix(options.type);
   if (options.format == ExportFormat::HuggingFace && (is_mix || options.type == ExportType::Q8_0)) {
-    fail_input("--format hf takes --type f32, f16 or bf16; for a quantised one use --format gguf");
+    fail_input(
+        "--format hf takes --type f32, f16, bf16 or source; for a quantised one use --format gguf");
   }
   if (options.format == ExportFormat::GgufAdapter) {
     if (!options.adapter) fail_input("--format gguf-adapter needs --adapter");
-    if (is_mix) fail_input("--format gguf-adapter takes --type f32, f16, bf16 or q8_0");
+    if (is_mix || options.type == ExportType::Source)
+      fail_input("--format gguf-adapter takes --type f32, f16, bf16 or q8_0");
   }
   if (options.format == ExportFormat::Peft) {
     if (!options.adapter) fail_input("--format peft needs --adapter");
     if (options.type.value_or(ExportType::F32) != ExportType::F32)
       fail_input("--format peft takes only --type f32");
-    if (options.overwrite)
-      fail_input("--format peft writes only a new folder; leave out --overwrite");
   }
   if (options.format != ExportFormat::HuggingFace && options.shard_bytes) {
     fail_input("--shard-size has no effect without --format hf");
@@ -53,15 +53,18 @@ void warn_of_flags(const ExportJob& job) {
   }
 }
 
-void report(const MergeRounding& rounding, const ExportOptions& options, Reporter& reporter) {
+void report(const MergeRounding& rounding, bool has_type, Reporter& reporter) {
   const std::string facts = fmt::format(
       "rounding lost {:.1f}% of the adapter's change, and added noise {:.2g} times its size",
       100 * std::max(0.0, rounding.lost), rounding.noise);
-  if (rounding.lost < kMuchLost) return reporter.notice(facts);
-  reporter.warning(fmt::format("{}; to keep it, export a wider --type{}", facts,
-                               options.format == ExportFormat::Gguf
-                                   ? " or --format gguf-adapter"
-                                   : ", and load it in that type"));
+  if (rounding.lost > kMostLost) {
+    reporter.warning(
+        fmt::format("the fine-tune is weakened: {}; without --type it is kept", facts));
+  } else {
+    const bool is_noisy = has_type && rounding.noise > 1;
+    reporter.notice(
+        fmt::format("the fine-tune is {}: {}", is_noisy ? "there, but blurred" : "kept", facts));
+  }
 }
 
 }  // namespace
@@ -85,7 +88,7 @@ std::optional<ExportResult> export_model(const Model& model, const ExportOptions
                       reporter};
   warn_of_flags(job);
   std::optional<ExportResult> result = run_export_job(job);
-  if (result && result->rounding) report(*result->rounding, options, reporter);
+  if (result && result->rounding) report(*result->rounding, options.type.has_value(), reporter);
   return result;
 }
 

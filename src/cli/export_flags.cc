@@ -30,8 +30,9 @@ void add_export_flags(Flags& flags, ExportOptions& options) {
                     {"bf16", ExportType::BF16},
                     {"q8_0", ExportType::Q8_0},
                     {"q4_0", ExportType::Q4_0},
-                    {"q4_k_m", ExportType::Q4_K_M}},
-                   "The type of the weights (the source's; f32 for gguf-adapter)");
+                    {"q4_k_m", ExportType::Q4_K_M},
+                    {"source", ExportType::Source}},
+                   "The type of the weights (the narrowest that keeps the fine-tune)");
   add_converter_recompute_flag(flags, options.recompute);
   flags.add_action(
       "--shard-size SIZE",

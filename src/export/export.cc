@@ -9,6 +9,7 @@
 #include "checkpoint/write_checkpoint.h"
 #include "export/destination.h"
 #include "export/exported_text.h"
+#include "export/keeping_type.h"
 #include "export/merge.h"
 #include "export/modelfile.h"
 #include "export/rounding_meter.h"
@@ -82,9 +83,15 @@ class Exporter {
                                 model_.spec().tied_head && !merged.tied};
     GgufMetadata metadata = view_metadata(model_, settings, job_.reporter);
     std::vector<ViewTensor> before = view_tensors(model_, settings);
-    if (options_.type && !settings.type) apply_type_mix(*options_.type, model_, before, metadata);
-    const std::vector<OutputTensor> tensors =
-        combine(merged, before, view_tensors(model_, merged.merged, settings));
+    if (is_type_mix(options_.type)) apply_type_mix(*options_.type, model_, before, metadata);
+    const std::vector<ViewTensor> after = view_tensors(model_, merged.merged, settings);
+    std::optional<DType> wider;
+    if (!options_.type) {
+      wider = announce(keeping_type(tuned_tensors(merged, before, after), job_.threads),
+                       "the changed tensors");
+    }
+    const std::vector<OutputTensor> tensors = combine(merged, before, after, wider);
+    if (wider) name_main_type(*wider, tensors, metadata);
 
     Path modelfile;
     std::string modelfile_text;
@@ -96,10 +103,9 @@ class Exporter {
       if ((job_.adapter != nullptr || text->changes_templates()) && text->end_of_turn()) {
         add_end_token(*text->end_of_turn(), metadata, job_.reporter);
       }
-      const ModelfileSettings wanted{options_.output, model_.spec().max_positions,
-                                     integer(metadata, "tokenizer.ggml.bos_token_id"),
-                                     integer(metadata, "tokenizer.ggml.add_bos_token"),
-                                     text->system()};
+      const ModelfileSettings wanted{
+          options_.output, context(metadata), integer(metadata, "tokenizer.ggml.bos_token_id"),
+          integer(metadata, "tokenizer.ggml.add_bos_token"), text->system()};
       modelfile_text = make_modelfile(*text, wanted, job_.reporter);
       modelfile = modelfile_path(options_.output);
       check_output_file(modelfile, inputs_, options_.overwrite || holds(modelfile, modelfile_text));
@@ -109,9 +115,11 @@ class Exporter {
   }
 
   ExportResult to_folder() {
-    check_output_folder(options_.output, inputs_, options_.overwrite);
+    check_output_folder(options_.output, inputs_, options_.overwrite, Holding::Model);
     const MergedModel merged(model_, job_.adapter);
-    const std::optional<DType> type = plain_type(options_.type);
+    const std::optional<DType> type =
+        options_.type ? plain_type(options_.type)
+                      : announce(keeping_type(model_, merged, job_.threads), "the model");
     const std::vector<OutputTensor> tensors =
         combine(merged, checkpoint_tensors(model_, merged.base, merged.tied, type),
                 checkpoint_tensors(model_, merged.merged, merged.tied, type));
@@ -130,7 +138,7 @@ class Exporter {
     write_model_weights(folder.path(), tensors, static_cast<Index>(shard_bytes), writer,
                         checkpoint_integers(model_));
     ask();
-    folder.commit();
+    folder.commit(is_model_file);
     return {total_bytes(tensors), {}, meter_.result()};
   }
 
@@ -146,21 +154,24 @@ class Exporter {
     if (text && (usage_.has_adapter_templates || text->changes_templates())) {
       set_gguf_templates(saved.templates, metadata);
     }
-    if (text && text->changes_templates()) {
-      job_.reporter.warning(
-          "the adapter's chat template is not the model's, and llama.cpp takes only the model's; "
-          "give it the adapter's with --chat-template-file");
+    // llama.cpp reads no template from an adapter's file.
+    if (!text || !text->changes_templates() || !saved.templates.contains("default")) {
+      write_gguf_file(metadata, tensors, {}, {});
+      return {total_bytes(tensors)};
     }
-    write_gguf_file(metadata, tensors, {}, {});
+    const Path file = options_.output.string() + ".jinja";
+    const std::string& source = saved.templates.at("default");
+    check_output_file(file, inputs_, options_.overwrite || holds(file, source));
+    write_gguf_file(metadata, tensors, file, source);
+    job_.reporter.notice(fmt::format(
+        "the adapter has a prompt of its own; run it with: llama-server -m BASE.gguf --lora {} "
+        "--chat-template-file {}",
+        options_.output.string(), file.string()));
     return {total_bytes(tensors)};
   }
 
   ExportResult to_peft() {
-    std::error_code absent;
-    if (!std::filesystem::is_empty(options_.output, absent) && !absent) {
-      fail_input("{} exists; --format peft writes only a new folder", options_.output.string());
-    }
-    check_output_folder(options_.output, inputs_, false);
+    check_output_folder(options_.output, inputs_, options_.overwrite, Holding::Adapter);
     const std::optional<ExportedText> text = load_text();
     ask();
     StagedFolder folder(options_.output);
@@ -169,7 +180,7 @@ class Exporter {
     saved.write(folder.path());
     write_adapter(*job_.adapter, model_, job_.model_name, folder.path());
     const auto bytes = static_cast<Index>(file_size(folder.path() / kAdapterWeightsFile));
-    folder.commit();
+    folder.commit(is_model_file);
     return {bytes};
   }
 
@@ -194,6 +205,11 @@ class Exporter {
                   [](const auto& entry) { return entry.first.starts_with("tokenizer.ggml."); });
     add_gguf_vocabulary(tokenizer, find_gguf_family(model_.architecture()).vocabulary,
                         model_.spec().vocabulary, metadata, job_.reporter);
+  }
+
+  /// A window that the file lacks makes it shorter than the model's.
+  Index context(const GgufMetadata& metadata) const {
+    return integer(metadata, gguf_architecture(model_) + ".context_length").value();
   }
 
   void ask() const {
@@ -221,41 +237,72 @@ class Exporter {
     return std::nullopt;
   }
 
-  /// `before` gives the types, and `after` the values of what the adapter changes.
-  std::vector<OutputTensor> combine(const MergedModel& merged, std::span<const ViewTensor> before,
-                                    std::span<const ViewTensor> after) {
-    std::vector<OutputTensor> tensors;
+  std::optional<DType> announce(const TypeChoice& choice, std::string_view what) const {
+    if (choice.wider) job_.reporter.notice(choice.verdict(what));
+    return choice.wider;
+  }
+
+  /// `before` gives the type, and `after` the values.
+  TunedTensor tuned_tensor(const ViewTensor& before, const ViewTensor& after) const {
+    const OutputTensor base = before.output();
+    OutputTensor tensor{base.name, after.values, base.file_type};
+    // The converter keeps MXFP4 whatever type is asked for, but only since it changes nothing.
+    if (base.file_type == DType::MXFP4) {
+      tensor.file_type = plain_type(options_.type).value_or(DType::MXFP4);
+    }
+    round_without_bias(tensor, base);
+    return {tensor, base.values};
+  }
+
+  std::vector<TunedTensor> tuned_tensors(const MergedModel& merged,
+                                         std::span<const ViewTensor> before,
+                                         std::span<const ViewTensor> after) const {
+    std::vector<TunedTensor> tensors;
     for (std::size_t i = 0; i < before.size(); ++i) {
-      const OutputTensor base = before[i].output();
-      if (!before[i].holds_any(merged.changed_weights, merged.changed_biases)) {
-        tensors.push_back(base);
-        continue;
-      }
-      tensors.push_back({base.name, after[i].values, base.file_type});
-      // The converter keeps MXFP4 whatever type is asked for, but only since it changes nothing.
-      if (base.file_type == DType::MXFP4) {
-        tensors.back().file_type = plain_type(options_.type).value_or(DType::MXFP4);
-      }
-      round_without_bias(tensors.back(), base);
-      meter_.watch(tensors.back(), base.values);
+      if (merged.changes(before[i])) tensors.push_back(tuned_tensor(before[i], after[i]));
     }
     return tensors;
   }
 
+  /// What the adapter leaves alone is as `before`. The rest is `widened`, if a type is given.
+  std::vector<OutputTensor> combine(const MergedModel& merged, std::span<const ViewTensor> before,
+                                    std::span<const ViewTensor> after,
+                                    std::optional<DType> wider = {}) {
+    std::vector<OutputTensor> tensors;
+    for (std::size_t i = 0; i < before.size(); ++i) {
+      if (!merged.changes(before[i])) {
+        tensors.push_back(before[i].output());
+        continue;
+      }
+      const TunedTensor tuned = tuned_tensor(before[i], after[i]);
+      tensors.push_back(wider ? widened(tuned.output, *wider) : tuned.output);
+      meter_.watch(tensors.back(), tuned.before);
+    }
+    return tensors;
+  }
+
+  /// `companion` is a Modelfile or a template to go beside it, or empty.
   void write_gguf_file(const GgufMetadata& metadata, std::span<const OutputTensor> tensors,
-                       const Path& modelfile, std::string_view modelfile_text) const {
+                       const Path& companion, std::string_view companion_text) const {
     ask();
     const Path folder = folder_of(options_.output);
     const MadeFolders made(folder);
     check_free_space(folder, gguf_file_bytes(metadata, tensors));
+    // An earlier file and its companion must change in one step.
+    std::optional<StagedFolder> pair;
+    if (!companion.empty() && options_.overwrite) pair.emplace(folder);
+    const Path place = pair ? pair->path() : folder;
     std::optional<AtomicFile> beside;
-    if (!modelfile.empty())
-      beside.emplace(modelfile, AtomicFile::Draft::Unnamed).write(modelfile_text);
-    AtomicFile file(options_.output, AtomicFile::Draft::Unnamed);
+    if (!companion.empty()) {
+      beside.emplace(place / companion.filename(), AtomicFile::Draft::Unnamed)
+          .write(companion_text);
+    }
+    AtomicFile file(place / options_.output.filename(), AtomicFile::Draft::Unnamed);
     TensorWriter writer(job_.threads, progress(total_bytes(tensors)));
     write_gguf(metadata, tensors, writer, file);
-    file.commit();
     if (beside) beside->commit();
+    file.commit();
+    if (pair) pair->commit();
   }
 
   const ExportJob& job_;

@@ -21,8 +21,10 @@ constexpr Index kScanValues = 1 << 16;
 
 /// Half of what is promised, which leaves room for the sample's error.
 constexpr double kMostLostInSample = kMostLost / 2;
-/// Noise is harmless if it is this small beside the change, or beside the weights as F16's is.
+/// Noise is harmless if it is this small beside the change. More of it is, if it is also as small
+/// beside the weights as F16's.
 constexpr double kMostNoise = 0.05;
+constexpr double kMostFineNoise = 0.5;
 constexpr double kNoiseOfF16 = 0x1p-11;
 
 /// Their activations fit F16. Those of Gemma, Qwen2, GLM and gpt-oss are known to overflow it.
@@ -104,8 +106,8 @@ Trial try_types(std::span<const TunedTensor> tensors, ThreadPool& pool) {
   if (!rounding) return {};
   // A few rows that changed much must not hide the loss of all the rest.
   rounding->lost = std::max(rounding->lost, values_lost / all.changed);
-  const bool is_quiet = rounding->noise <= kMostNoise ||
-                        std::sqrt(all.sums.error_error / all.weight_weight) <= kNoiseOfF16;
+  const bool is_fine = std::sqrt(all.sums.error_error / all.weight_weight) <= kNoiseOfF16;
+  const bool is_quiet = rounding->noise <= (is_fine ? kMostFineNoise : kMostNoise);
   return {*rounding, rounding->lost <= kMostLostInSample && is_quiet};
 }
 

@@ -14,6 +14,10 @@ struct MergedModel {
   /// `adapter` may be null. Nothing is computed until rows are read, and then in f32.
   MergedModel(const Checkpoint& model, const AdapterData* adapter);
 
+  bool changes(const ViewTensor& tensor) const {
+    return tensor.holds_any(changed_weights, changed_biases);
+  }
+
   std::vector<LazyModule> base;
   std::vector<LazyModule> merged;
   /// The modules whose weight, and whose bias, the adapter replaces or updates.

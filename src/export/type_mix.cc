@@ -112,4 +112,12 @@ void apply_type_mix(ExportType mix, const Checkpoint& model, std::span<ViewTenso
   metadata["general.quantization_version"] = GgufValue::u32(kBlockLayouts);
 }
 
+void name_main_type(DType type, std::span<const OutputTensor> tensors, GgufMetadata& metadata) {
+  Index lead = 0;
+  for (const OutputTensor& tensor : tensors) {
+    lead += (tensor.file_type == type ? 1 : -1) * element_count(tensor.values.shape);
+  }
+  if (lead > 0) metadata["general.file_type"] = GgufValue::u32(gguf_file_type(type));
+}
+
 }  // namespace graft

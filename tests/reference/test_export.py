@@ -133,18 +133,19 @@ SHARES += [("q2_k", 0.15), ("q4_k_m", 0.03), ("iq4_nl", 0.06), ("iq4_xs", 0.06),
 
 
 @pytest.mark.parametrize(("kind", "share"), SHARES)
-def test_a_quantised_source_keeps_its_types_and_the_change(export, wide, tmp_path, kind, share):
+def test_a_quantised_source_can_keep_its_types_and_the_change(export, wide, tmp_path, kind, share):
     base, adapter, changes = wide
     adapter = edited(adapter, tmp_path / "adapter", lora_alpha=7 * share)
     quantised = llama_cpp_programs.quantize(base.gguf, tmp_path / "base.gguf", kind)
     llama_cpp_programs.run("llama-gguf-split", "--split-max-tensors", 20, quantised, tmp_path / "s")
-    process = export(min(tmp_path.glob("s-*")), "gguf", "--threads", 3, adapter=adapter)
+    own = ("--type", "source")
+    process = export(min(tmp_path.glob("s-*")), "gguf", *own, "--threads", 3, adapter=adapter)
     before, ours = GgufFile(quantised), GgufFile(process.output)
     assert ours.layout() == before.layout()
     assert ours["general.file_type"] == before["general.file_type"]
     assert "split.count" not in ours
     assert {name for name, _ in ours.bytes().items() - before.bytes().items()} == changes.keys()
-    again = export(quantised, "gguf", "--threads", 1, adapter=adapter).output
+    again = export(quantised, "gguf", *own, "--threads", 1, adapter=adapter).output
     assert GgufFile(again).bytes() == ours.bytes()
 
     start, written = (
@@ -157,7 +158,7 @@ def test_a_quantised_source_keeps_its_types_and_the_change(export, wide, tmp_pat
     # Only a weight at an end of its grid cannot follow, and with four levels many are.
     assert abs(lost) < (0.25 if kind == "q2_k" else 0.1)
     assert "rounding lost" in process.stderr
-    assert ("warning: rounding lost" in process.stderr) == (lost >= 0.1)
+    assert ("warning: the fine-tune is weakened" in process.stderr) == (lost > 0.02)
     # A draw between two levels has at most three times the variance of rounding to nearest.
     plain = np.concatenate([GgufFile(base.gguf).values(name).ravel() for name in changes])
     if share < 1:
@@ -169,13 +170,13 @@ def test_a_quantised_source_keeps_its_types_and_the_change(export, wide, tmp_pat
 def test_bf16_loses_a_small_change_and_f32_keeps_it(export, source, tmp_path):
     base = source("smollm2", dtype=torch.bfloat16)
     adapter = make_adapter(tmp_path / "adapter", base.folder, lora_alpha=0.02)
-    process = export(base.folder, "hf", adapter=adapter)
+    process = export(base.folder, "hf", "--type", "bf16", adapter=adapter)
     written = folder_tensors(process.output)
     assert {tensor.dtype for tensor in written.values()} == {torch.bfloat16}
     sets = folder_tensors(base.folder), merged_by_peft(base.folder, adapter).state_dict(), written
     flat = [torch.cat([s[name].double().ravel() for name in written]).numpy() for s in sets]
     assert process.facts["change_lost"] == pytest.approx(rounding(*flat)[0], abs=1e-3)
-    assert "warning: rounding lost" in process.stderr
+    assert "warning: the fine-tune is weakened" in process.stderr
 
     process = export(base.folder, "hf", "--type", "f32", adapter=adapter)
     assert process.facts["change_lost"] == 0 and "warning" not in process.stderr

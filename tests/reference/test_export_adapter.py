@@ -145,4 +145,4 @@ def test_it_keeps_its_template_and_is_described(graft, export, source, tmp_path)
     assert (facts["rank"], facts["alpha"], facts["architecture"]) == (5, 7, "llama")
     for key in ("kind", "parameters", "dtype", "adapted_modules", "chat_template", "unread"):
         assert facts[key] == of_folder[key]
-    assert "is an adapter" in export(process.output, "gguf", status=2).stderr
+    assert GgufFile(export(process.output, "gguf").output)["tokenizer.chat_template"] == template

@@ -54,11 +54,11 @@ class Tuned:
         edit_json(self.adapter / "adapter_config.json", targets)
         self.merged = merged_by_peft(base.folder, self.adapter)
 
-    @functools.cached_property
-    def converted(self):
-        folder = shutil.copytree(self.base.folder, self.place / "merged")
+    def converted(self, *, joins=True):
+        folder = shutil.copytree(self.base.folder, self.place / "merged", dirs_exist_ok=True)
         self.merged.save_pretrained(folder)
-        return GgufFile(convert(folder, self.place / "merged.gguf", "f32", self.base.pre))
+        path = self.place / f"merged-{joins}.gguf"
+        return GgufFile(convert(folder, path, "f32", self.base.pre, joins=joins))
 
 
 @pytest.fixture(scope="module")
@@ -77,9 +77,10 @@ def test_a_merge_is_pefts(export, tuned, family):
         ours = load(export(model, "hf", adapter=case.adapter).output)
         torch.testing.assert_close(ours.state_dict(), case.merged.state_dict(), rtol=0, atol=1e-6)
         file = GgufFile(export(model, "gguf", "--threads", 3, adapter=case.adapter).output)
-        assert file.layout() == case.converted.layout()
+        theirs = case.converted(joins=model != case.base.folder)
+        assert file.layout() == theirs.layout()
         for name in file.tensors:
-            expected = case.converted.values(name)
+            expected = theirs.values(name)
             np.testing.assert_allclose(file.values(name), expected, rtol=0, atol=1e-6, err_msg=name)
 
 
@@ -119,9 +120,9 @@ def test_saved_modules_follow_a_ggufs_order(check, export, convertible, tmp_path
 def test_a_gguf_adapter_holds_the_change_of_each_tensor(check, export, tuned, family):
     case = tuned(family, LEFT_OUT[family]) if family in LEFT_OUT else tuned(family)
     path = export(case.base.converted(), "gguf-adapter", adapter=case.adapter).output
-    ours, plain = GgufFile(path), GgufFile(case.base.converted())
+    ours, plain, merged = GgufFile(path), GgufFile(case.base.converted()), case.converted()
     for name in plain.tensors:
-        change = case.converted.values(name) - plain.values(name)
+        change = merged.values(name) - plain.values(name)
         if f"{name}.lora_a" in ours.tensors:
             a, b = ours.values(f"{name}.lora_a"), ours.values(f"{name}.lora_b")
             change -= (ours["adapter.lora.alpha"] / b.shape[-1] * b @ a).reshape(change.shape)
@@ -144,13 +145,16 @@ def test_a_gguf_adapter_holds_the_change_of_each_tensor(check, export, tuned, fa
         ("mixtral", RUNNABLE),
         ("gpt_oss", RUNNABLE_GPT_OSS),
         ("qwen3_5_moe", RUNNABLE_HYBRID),
+        ("qwen3_5", RUNNABLE_HYBRID),
         ("qwen3_next", RUNNABLE_HYBRID),
     ],
 )
 def test_llama_cpp_applies_it_as_peft_does(export, tuned, tmp_path, family, options):
     case = tuned(family, **options)
     file = export(case.base.folder, "gguf-adapter", adapter=case.adapter).output
-    actual, expected = scores_in_llama_cpp(case.base.converted(), file, case.merged, tmp_path)
+    actual, expected = scores_in_llama_cpp(
+        case.base.converted(joins=False), file, case.merged, tmp_path
+    )
     torch.testing.assert_close(actual, expected, rtol=0, atol=5e-3)
 
 
@@ -232,7 +236,7 @@ def mxfp4(convertible, tmp_path_factory):
     return model, plain, adapter, convert(model, place / "model.gguf", "bf16", base.pre)
 
 
-def test_a_merge_into_mxfp4_keeps_its_type_and_the_change(export, mxfp4):
+def test_a_merge_into_mxfp4_can_keep_its_type_and_the_change(export, mxfp4):
     model, plain, adapter, converted = mxfp4
     before = GgufFile(converted)
     wide = export(model, "gguf", "--type", "f32", adapter=adapter)
@@ -246,7 +250,8 @@ def test_a_merge_into_mxfp4_keeps_its_type_and_the_change(export, mxfp4):
         np.testing.assert_allclose(exact.values(name), expected, rtol=0, atol=1e-6)
 
     for source in (model, converted):
-        process = export(source, "gguf", adapter=adapter)
+        assert export(source, "gguf", adapter=adapter).facts["change_lost"] < 0.02
+        process = export(source, "gguf", "--type", "source", adapter=adapter)
         ours = GgufFile(process.output)
         assert ours.layout() == before.layout()
         assert {name for name, _ in ours.bytes().items() - before.bytes().items()} == set(names)

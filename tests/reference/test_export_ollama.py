@@ -2,8 +2,9 @@
 
 import jinja2
 import pytest
+import tiny_models
 import transformers
-from llama_cpp_programs import Ollama
+from llama_cpp_programs import Ollama, llama_server
 from llama_cpp_source import template_files
 
 
@@ -25,10 +26,11 @@ AWKWARD = (
 )
 # A template of llama.cpp's collection, flags, and what the export must say it cannot keep.
 TEMPLATES = [
-    ("Qwen-Qwen2.5-7B-Instruct", [], ["tools"]),
-    ("Qwen-Qwen3-0.6B", ["enable_thinking"], ["reasoning in earlier answers", "tools"]),
-    ("meta-llama-Llama-3.2-3B-Instruct", [], ["the date", "tools"]),
-    ("mistralai-Mistral-Nemo-Instruct-2407", [], ["tools"]),
+    ("Qwen-Qwen2.5-7B-Instruct", [], []),
+    ("Qwen-Qwen3-0.6B", ["enable_thinking"], ["reasoning in earlier answers"]),
+    ("meta-llama-Llama-3.2-3B-Instruct", [], ["the date"]),
+    ("mistralai-Mistral-Nemo-Instruct-2407", [], []),
+    ("Qwen3-Coder", [], ["tools"]),
     ("google-gemma-2-2b-it", [], []),
     ("microsoft-Phi-3.5-mini-instruct", [], []),
     (None, [], []),
@@ -47,8 +49,40 @@ def chat(ollama, name, messages, **more):
     return ollama.ask("/api/chat", request | more)
 
 
-def prompt(ollama, name, messages):
-    return chat(ollama, name, messages, _debug_render_only=True)["_debug_info"]["rendered_template"]
+def prompt(ollama, name, messages, **more):
+    reply = chat(ollama, name, messages, _debug_render_only=True, **more)
+    return reply["_debug_info"]["rendered_template"]
+
+
+def tool(name, **properties):
+    """Ollama 0.24 sorts the properties, as it does a call's arguments."""
+    parameters = {"type": "object", "properties": dict(sorted(properties.items()))}
+    parameters |= {"required": sorted(properties)[:1]} if properties else {}
+    function = {"name": name, "description": f"Gives {name}: <a> & é", "parameters": parameters}
+    return {"type": "function", "function": function}
+
+
+def calls(*cities):
+    functions = ({"name": "weather", "arguments": {"city": c, "days": [1, 2]}} for c in cities)
+    made = [{"id": "call00001", "type": "function", "function": each} for each in functions]
+    result = {"role": "tool", "content": '{"sky": "<grey>, wet"}', "tool_call_id": "call00001"}
+    return [{"role": "assistant", "content": "", "tool_calls": made}, *[result] * len(cities)]
+
+
+TOOLS = [
+    tool(
+        "weather",
+        city={"type": "string", "description": 'Where, "{roughly}"', "enum": ["Oslo", "A\\B"]},
+        days={"type": "array", "items": {"type": "integer"}},
+    ),
+    tool("time"),
+]
+WITH_TOOLS = [
+    *CONVERSATIONS,
+    conversation("u") + calls("Oslo"),
+    conversation("su") + calls("A\\B", 'a, b: "c"'),
+    conversation("su") + calls("Oslo") + calls("Bern") + conversation("uau")[1:],
+]
 
 
 @pytest.mark.parametrize(("name", "switched_off", "differences"), TEMPLATES)
@@ -79,6 +113,62 @@ def test_real_templates(ollama, export, source, tmp_path, name, switched_off, di
             assert messages[0]["content"] in prompt(ollama, "tiny", messages)
         else:
             assert prompt(ollama, "tiny", messages) == expected
+    if "tools" in differences or "tools" not in template:
+        return
+    for messages in WITH_TOOLS:
+        # Llama 3's template takes one call at a time.
+        if "Llama" not in name or sum(len(m.get("tool_calls", ())) == 2 for m in messages) == 0:
+            expected = tokenizer.apply_chat_template(messages, tools=TOOLS, **settings)
+            assert prompt(ollama, "tiny", messages, tools=TOOLS) == expected
+
+
+SYSTEM = 'Say "it\'s" {{ so }}\\n\né'
+QUESTION = [{"role": "user", "content": "the question"}]
+# The flags of training, and what transformers needs for the same prompt.
+USES = {
+    "system": (["--system", SYSTEM], {}),
+    "variables": (
+        ["--chat-template-kwargs", '{"enable_thinking": false}'],
+        {"enable_thinking": False},
+    ),
+    "raw": (["--raw"], {}),
+}
+
+
+@pytest.mark.parametrize("use", USES)
+def test_runtimes_prompt_as_training_did(ollama, graft, export, source, tmp_path, use):
+    base, tuned = source("qwen2", max_position_embeddings=2048), tmp_path / "tuned"
+    flags, variables = USES[use]
+    template = template_files() / "Qwen-Qwen3-0.6B.jinja"
+    flags = flags if use == "raw" else [*flags, "--chat-template", template]
+    rows = [{"prompt": "the question", "completion": "the answer"}]
+    data = tiny_models.write_jsonl(tmp_path / "rows.jsonl", rows)
+    graft("train", base.folder, data, "-o", tuned, "--steps", 1, *flags)
+
+    tokenizer = transformers.AutoTokenizer.from_pretrained(base.folder)
+    settings = {"chat_template": template.read_text(), "add_generation_prompt": True} | variables
+    default = [{"role": "system", "content": SYSTEM}] if use == "system" else []
+    own = [{"role": "system", "content": "Mine"}, *QUESTION]
+    cases = [
+        (sent, tokenizer.apply_chat_template(meant, tokenize=False, **settings))
+        for sent, meant in [(QUESTION, default + QUESTION), (own, own)]
+    ]
+    if use == "raw":
+        cases = [(QUESTION, "the question")]
+
+    merged, lora = export(tuned, "gguf"), export(tuned, "gguf-adapter")
+    ollama.create("tuned", merged.facts["modelfile"])
+    for messages, text in cases:
+        assert prompt(ollama, "tuned", messages) == text
+        assert chat(ollama, "tuned", messages)["prompt_eval_count"] == len(tokenizer.encode(text))
+    advised = lora.stderr.partition("BASE.gguf")[2].splitlines()[0].split()
+    for model, more in [(merged.output, []), (base.gguf, advised)]:
+        with llama_server(model, tmp_path, *more) as server:
+            for messages, text in cases:
+                request = {"messages": messages, "max_tokens": 1, "grammar": 'root ::= "a"'}
+                assert server.ask("/apply-template", request)["prompt"] == text
+                usage = server.ask("/v1/chat/completions", request)["usage"]
+                assert usage["prompt_tokens"] == len(tokenizer.encode(text))
 
 
 def test_one_begin_token_a_system_message_stops_and_context(ollama, export, source, tmp_path):

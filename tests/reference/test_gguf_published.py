@@ -108,7 +108,7 @@ def test_an_unusual_original_fails_in_peft_until_renamed(graft, job, convertible
     graft(*export, tmp_path / "renamed")
     reference = peft.PeftModel.from_pretrained(load_wrapper(wrapper), str(tmp_path / "renamed"))
     assert_log_probabilities_match(tuned, reference, run.rows)
-    assert "only a new folder" in graft(*export, run.adapter, status=2).stderr
+    assert "never replaced" in graft(*export, run.adapter, status=2).stderr
 
 
 def test_unified_gemma_4_keeps_its_suppressed_tokens(graft, tiny_model, tmp_path):
