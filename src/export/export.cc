@@ -164,7 +164,7 @@ class Exporter {
     check_output_file(file, inputs_, options_.overwrite || holds(file, source));
     write_gguf_file(metadata, tensors, file, source);
     job_.reporter.notice(fmt::format(
-        "the adapter has a prompt of its own; run it with: llama-server -m BASE.gguf --lora {} "
+        "the adapter has a prompt of its own; give llama.cpp the base model with --lora {} "
         "--chat-template-file {}",
         options_.output.string(), file.string()));
     return {total_bytes(tensors)};

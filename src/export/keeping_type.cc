@@ -10,6 +10,7 @@
 #include "base/arithmetic.h"
 #include "base/error.h"
 #include "export/rounding_meter.h"
+#include "families/f16_families.h"
 
 namespace graft {
 namespace {
@@ -26,10 +27,6 @@ constexpr double kMostLostInSample = kMostLost / 2;
 constexpr double kMostNoise = 0.05;
 constexpr double kMostFineNoise = 0.5;
 constexpr double kNoiseOfF16 = 0x1p-11;
-
-/// Their activations fit F16. Those of Gemma, Qwen2, GLM and gpt-oss are known to overflow it.
-constexpr std::array<std::string_view, 6> kRunInF16 = {"gpt2",    "llama", "mistral",
-                                                       "mixtral", "phi3",  "qwen3"};
 
 struct TensorSample {
   RoundingSums sums;
@@ -166,7 +163,7 @@ TypeChoice for_folder(const Checkpoint& base, std::span<const LazyModule> before
     if (tuned[id].bias) add(id, *before[id].bias, *tuned[id].bias);
   }
   std::vector<DType> ladder;
-  if (std::ranges::find(kRunInF16, base.family()) != kRunInF16.end()) ladder.push_back(DType::F16);
+  if (runs_in_f16(base.family())) ladder.push_back(DType::F16);
   return climb(tensors, ladder, all, threads);
 }
 

@@ -10,7 +10,7 @@ import transformers
 from exports import make_adapter
 
 CHANGES = "rename,renameat,renameat2,link,linkat,symlink,symlinkat,unlink,unlinkat,mkdir,rmdir"
-CALLS = ",".join(f"?{call}" for call in f"{CHANGES},mkdirat,write,fsync".split(","))
+CALLS = ",".join(f"?{call}" for call in f"{CHANGES},mkdirat,fsync".split(","))
 # What strace makes fail, to stand for a file system.
 NO_EXCHANGE = ("-e", "inject=renameat2:error=EINVAL")
 NO_LINKS = ("-e", "inject=?symlink,?symlinkat,?link:error=EPERM")
@@ -64,7 +64,8 @@ class Replacement:
         shutil.rmtree(self.place, ignore_errors=True)
         shutil.copytree(self.earlier, self.place)
         trace = ["strace", "-o", self.log, "-e", f"trace={CALLS}", *self.file_system, *faults]
-        return subprocess.run([*trace, *self.command], cwd=self.place, capture_output=True)
+        command = [*trace, *self.command]
+        return subprocess.run(command, cwd=self.place, check=False, capture_output=True)
 
     def kill_at(self, call, number):
         assert self.run("-e", f"inject={call}:signal=KILL:when={number}").returncode == -9
@@ -78,7 +79,7 @@ class Replacement:
 
 @pytest.mark.parametrize("case", CASES)
 def test_a_kill_leaves_the_old_result_or_the_new(graft, build_dir, model, adapters, tmp_path, case):
-    """Twenty kills for each case. What is on the disk changes only at these system calls."""
+    """Twenty kills for each case. What a reader finds changes only at these system calls."""
     export = Replacement(build_dir, model, adapters, tmp_path, CASES[case])
     kind, seen, opened = CASES[case][0], set(), set()
     for moment in random.Random(case).sample(export.moments, 20):

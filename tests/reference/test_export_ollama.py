@@ -161,7 +161,7 @@ def test_runtimes_prompt_as_training_did(ollama, graft, export, source, tmp_path
     for messages, text in cases:
         assert prompt(ollama, "tuned", messages) == text
         assert chat(ollama, "tuned", messages)["prompt_eval_count"] == len(tokenizer.encode(text))
-    advised = lora.stderr.partition("BASE.gguf")[2].splitlines()[0].split()
+    advised = lora.stderr.partition("the base model with")[2].splitlines()[0].split()
     for model, more in [(merged.output, []), (base.gguf, advised)]:
         with llama_server(model, tmp_path, *more) as server:
             for messages, text in cases:
@@ -169,6 +169,23 @@ def test_runtimes_prompt_as_training_did(ollama, graft, export, source, tmp_path
                 assert server.ask("/apply-template", request)["prompt"] == text
                 usage = server.ask("/v1/chat/completions", request)["usage"]
                 assert usage["prompt_tokens"] == len(tokenizer.encode(text))
+
+
+def test_a_tuned_call_reaches_ollamas_caller(ollama, graft, export, source, tmp_path):
+    base, tuned = source("qwen2", max_position_embeddings=2048, num_hidden_layers=1), tmp_path / "t"
+    tools = [tool("weather", city={"type": "string"})]
+    function = {"name": "weather", "arguments": {"city": "Oslo"}}
+    call = {"role": "assistant", "tool_calls": [{"type": "function", "function": function}]}
+    rows = [{"messages": [*QUESTION, call], "tools": tools}]
+    data = tiny_models.write_jsonl(tmp_path / "rows.jsonl", rows)
+    flags = ["--chat-template", template_files() / "Qwen-Qwen2.5-7B-Instruct.jinja"]
+    flags += ["--method", "full", "--steps", 80, "--lr", 0.01, "--warmup", 0]
+    graft("train", base.folder, data, "-o", tuned, *flags)
+    ollama.create("caller", export(tuned, "gguf").facts["modelfile"])
+    options = {"num_predict": 100, "num_thread": 1, "temperature": 0, "repeat_penalty": 1}
+    message = chat(ollama, "caller", QUESTION, tools=tools, options=options)["message"]
+    assert message["content"] == ""
+    assert [made["function"] for made in message["tool_calls"]] == [function | {"index": 0}]
 
 
 def test_one_begin_token_a_system_message_stops_and_context(ollama, export, source, tmp_path):
