@@ -47,8 +47,7 @@ std::string usage_section(const RunSummary& run) {
   return fmt::format(
       "\n## Use\n\n`FOLDER` is this folder.\n\n```sh\ngraft chat {}\n```\n\n"
       "```python\nmodel = {}.from_pretrained(\"FOLDER\")\n```\n",
-      run.is_adapter ? (run.model_is_on_hub ? run.model : "BASE_MODEL") + " --adapter FOLDER"
-                     : "FOLDER",
+      run.is_adapter && !run.model_is_on_hub ? "BASE_MODEL --adapter FOLDER" : "FOLDER",
       run.is_adapter ? "peft.AutoPeftModelForCausalLM" : "transformers.AutoModelForCausalLM");
 }
 
