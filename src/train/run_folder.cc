@@ -282,10 +282,9 @@ void RunFolder::begin() {
   }
   has_begun_ = true;
   remove_unfinished();
-  if (resumed_step_ == 0) {
-    for (const Path& path : output_in(path_)) {
-      (path.parent_path() == path_ / kSaves ? remove_save : remove_path)(path);
-    }
+  if (resumed_step_ > 0) return open_metrics(resumed_step_);
+  for (const Path& path : output_in(path_)) {
+    (path.parent_path() == path_ / kSaves ? remove_save : remove_path)(path);
   }
 }
 
