@@ -71,3 +71,15 @@ def test_a_provider_that_was_named_is_not_given_up(store, serve, model, shelf, m
     served = serve(model, "--peer", peer.address, env=mock("verbs"))
     error = served.refusal("/v1/load_lora_adapter", {"lora_name": "a"}, status=502)
     assert "cannot register memory" in error["message"]
+
+
+@pytest.mark.parametrize(
+    ("stores", "servers"), [("domain", ""), ("", "domain"), ("", "register"), ("", "read")]
+)
+def test_the_side_that_failed_says_so_once(store, serve, model, shelf, mock, stores, servers):
+    peer = store(shelf, env=mock("efa,verbs", stores))
+    served = serve(model, "--peer", peer.address, env=mock("efa,verbs", servers))
+    for name in "ab":
+        check(served, model, shelf / name)
+    log = (peer if stores else served).log.read_text()
+    assert log.count("going on with verbs") == log.count(GOES_ON) == 1

@@ -100,18 +100,26 @@ bool PeerStores::has(const std::string& name) {
 bool PeerStores::pull_from(std::size_t peer, const std::string& name, Wanted is_wanted,
                            Receiver receive) {
   const fabric::StoreClient& store = peers_[peer].store;
-  std::optional<fabric::StoreClient::Opened> opened = store.open(name);
-  peers_[peer].is_silent = false;
-  if (!opened) return false;
-  const std::string content = to_hex(opened->opening.manifest.content_hash());
-  {
-    const std::scoped_lock lock(mutex_);
-    peers_[peer].seen[name] = {std::move(opened->revision), content};
+  for (std::set<std::string> failed;;) {
+    std::optional<fabric::StoreClient::Opened> opened = store.open(name);
+    peers_[peer].is_silent = false;
+    if (!opened) return false;
+    const std::string content = to_hex(opened->opening.manifest.content_hash());
+    {
+      const std::scoped_lock lock(mutex_);
+      peers_[peer].seen[name] = {std::move(opened->revision), content};
+    }
+    try {
+      OfferedAdapter offered(store, std::move(opened->opening),
+                             fmt::format("'{}' from {}", name, store.url()), {peer, content});
+      if (is_wanted(content)) receive(offered);
+      return true;
+    } catch (const fabric::ProviderError& error) {
+      const std::optional<std::string> warning = store.fall_back(error);
+      if (!warning || !failed.insert(error.provider).second) throw;
+      reporter_.warning(fmt::format("the peer {}: {}", store.url(), *warning));
+    }
   }
-  OfferedAdapter offered(store, std::move(opened->opening),
-                         fmt::format("'{}' from {}", name, store.url()), {peer, content});
-  if (is_wanted(content)) receive(offered);
-  return true;
 }
 
 bool PeerStores::pull(const std::string& name, Receiver receive) {

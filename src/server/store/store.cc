@@ -30,7 +30,7 @@ class AdapterStore::State {
         access_(options.key, {}, options.allowed_hosts),
         shelf_(options.folder, budget_of(options), reporter),
         listener_(options.host, options.port, Connection::Seconds(kClientTimeout)),
-        source_(options.fabric) {
+        source_(options.fabric, [&reporter](const std::string& text) { reporter.warning(text); }) {
     check_exposure(listener_, options.host, !options.key.empty(), options.no_auth,
                    "GRAFT_ADMIN_KEY", reporter);
     shelf_.fill();
