@@ -37,7 +37,7 @@ SUFFIXES = {".h", ".cc", ".cu", ".cuh", ".inc"}
 INCLUDE = re.compile(r'\s*#\s*include\s*[<"]([^>"]+)[>"]')
 STANDARD_HEADER = re.compile(r"[a-z_]+")
 FAMILY = re.compile(
-    r"(?<!o)llama(?!\.cpp)|qwen|mi[sx]tral|gpt[-_]?2|(?-i:gemma|Gemma|GEMMA)|deepseek", re.I
+    r"(?<!o)llama(?!\.?cpp)|qwen|mi[sx]tral|gpt[-_]?2|(?-i:gemma|Gemma|GEMMA)|deepseek", re.I
 )
 # Literals are matched too, so that a // inside one starts no comment.
 LITERAL_OR_COMMENT = re.compile(

@@ -30,19 +30,6 @@ Index cache_budget(const Checkpoint& model, Backend& backend) {
   return std::max((available - model.weight_bytes()) / 2, available / 8);
 }
 
-void check_rows_are_whole(const RowCounts& counts, const DataOptions& data, Index positions) {
-  const std::int64_t rows = counts.cut + counts.too_long;
-  if (rows == 0 || data.max_length) return;
-  const std::int64_t limit = max_length_of(data, positions);
-  fail_input(
-      "{} of {} rows are longer than {} tokens, so the scores would leave part of the data out; {}"
-      "pass --max-length {} to score only what fits",
-      rows, counts.all, limit,
-      limit < positions ? fmt::format("raise --max-length, up to the model's {}, or ", positions)
-                        : "",
-      limit);
-}
-
 }  // namespace
 
 class Engine::State {
@@ -132,7 +119,7 @@ class Engine::State {
 
   Evaluation evaluate(const EvalOptions& options) {
     const Dataset data = text_.load(options.data, threads(), options.exact_match);
-    check_rows_are_whole(data.counts(), options.data, checkpoint_.spec().max_positions);
+    text_.check_rows_are_whole(data, options.data);
     const RowList rows = all_rows(data);
     Evaluation result = {.rows = data.rows(),
                          .target_tokens = total_size(data, rows).targets,

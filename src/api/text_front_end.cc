@@ -5,6 +5,7 @@
 #include <utility>
 
 #include "base/error.h"
+#include "data/sources.h"
 
 namespace graft {
 
@@ -31,6 +32,20 @@ const ChatFormat& TextFrontEnd::chat() {
     reporter_.notice(fmt::format("Using the {} that the model was trained with", applied));
   }
   return *chat_;
+}
+
+void TextFrontEnd::check_rows_are_whole(const Dataset& rows, const DataOptions& data) const {
+  const std::int64_t too_long = rows.counts().cut + rows.counts().too_long;
+  if (too_long == 0 || data.max_length) return;
+  const std::int64_t limit = max_length_of(data, max_positions_);
+  fail_input(
+      "{}: {} of {} rows are longer than {} tokens, so part of the data would be left out; {}pass "
+      "--max-length {} to use only what fits",
+      data_name(data_paths(data)), too_long, rows.counts().all, limit,
+      limit < max_positions_
+          ? fmt::format("raise --max-length, up to the model's {}, or ", max_positions_)
+          : "",
+      limit);
 }
 
 SavedUsage TextFrontEnd::usage_after(const Dataset& rows, const DataOptions& data) {

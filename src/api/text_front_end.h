@@ -28,6 +28,9 @@ class TextFrontEnd {
   Dataset load(const DataOptions& data, int threads, bool keep_questions = false);
   std::vector<Question> questions(const DataOptions& data, int threads);
 
+  /// Throws InputError if rows were cut or dropped under a length that the user did not choose.
+  void check_rows_are_whole(const Dataset& rows, const DataOptions& data) const;
+
   /// What goes with a model that was trained on `rows`, which `load` gave for `data`. Rows that
   /// are loaded later get the system message and the variables that all of those share.
   SavedUsage usage_after(const Dataset& rows, const DataOptions& data);

@@ -56,9 +56,9 @@ ManifestTensor read_tensor(const Json& json) {
 
 Manifest Manifest::parse_unverified(const Json& json) {
   const Message fields(json, "the manifest");
-  Manifest manifest{
-      .texts = {fields.text("config"), fields.texts_by_name("templates"), fields.text("usage")},
-      .bytes = fields.count("bytes", kMaxImageBytes)};
+  Manifest manifest{.texts = {fields.text("config"), fields.texts_by_name("templates"),
+                              fields.text("usage"), fields.text("tokens")},
+                    .bytes = fields.count("bytes", kMaxImageBytes)};
   const Json& tensors = fields.list("tensors", kMaxTensors);
   manifest.tensors.reserve(tensors.size());
   Index end = 0;
@@ -100,11 +100,8 @@ Json Manifest::to_json() const {
     entry["offset"] = tensor.offset;
     entry["checksum"] = to_hex(tensor.checksum);
   }
-  Json json = {{"hash", to_hex(content_hash())},
-               {"bytes", bytes},
-               {"config", texts.config},
-               {"templates", texts.templates},
-               {"usage", texts.usage}};
+  Json json = {{"hash", to_hex(content_hash())}, {"bytes", bytes},       {"config", texts.config},
+               {"templates", texts.templates},   {"usage", texts.usage}, {"tokens", texts.tokens}};
   json["tensors"] = std::move(list);
   return json;
 }
@@ -113,6 +110,7 @@ Digest Manifest::content_hash() const {
   Sha256 hasher;
   hasher.add_text(texts.config);
   hasher.add_text(texts.usage);
+  hasher.add_text(texts.tokens);
   hasher.add_value<std::uint64_t>(texts.templates.size());
   for (const auto& [name, source] : texts.templates) {
     hasher.add_text(name);

@@ -37,6 +37,8 @@ struct AdapterTexts {
   TemplateSet templates;
   /// Its graft.json, or empty.
   std::string usage;
+  /// From `token_claims`, or empty.
+  std::string tokens;
 };
 
 /// All that there is to know of an adapter but its values, apart from any model. docs/fabric.md has

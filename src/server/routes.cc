@@ -125,8 +125,13 @@ Json Routes::describe_model(const std::string& name) const {
 }
 
 void Routes::models(const Call& call) {
-  Json list = Json::array({describe_model(adapters_.base_name())});
-  for (const std::string& name : adapters_.names()) list.push_back(describe_model(name));
+  std::vector<std::string> names = adapters_.names();
+  names.insert(names.begin(), adapters_.base_name());
+  // Many clients take the first.
+  std::ranges::stable_partition(names,
+                                [&](const auto& name) { return name == adapters_.main_name(); });
+  Json list = Json::array();
+  for (const std::string& name : names) list.push_back(describe_model(name));
   respond(call.connection, {{"object", "list"}, {"data", std::move(list)}});
 }
 

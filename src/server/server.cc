@@ -91,10 +91,13 @@ class Server::State {
         fail_input("{}: {}", path.string(), error.what());
       }
     }
+    if (!Internals::of(model).place.adapter.empty()) {
+      adapters_.set_main_name(options.adapters.front().name);
+    }
     publications_.restore(options.adapters, reporter);
     peer_watch_.emplace(adapters_, peers_, reporter);
     reporter.notice(
-        fmt::format("serving '{}' on {}", adapters_.base_name(), backend_->description()));
+        fmt::format("serving '{}' on {}", adapters_.main_name(), backend_->description()));
   }
 
   Listener& listener() { return listener_; }

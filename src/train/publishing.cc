@@ -5,6 +5,7 @@
 #include "model/adapter_order.h"
 #include "train/options.h"
 #include "train/tensor_pieces.h"
+#include "usage/token_claims.h"
 
 namespace graft {
 
@@ -17,6 +18,7 @@ Publishing::Publishing(const TrainOptions& options, World& world, const TrainedT
       details_(std::move(details)) {
   gather_places();
   world_.on_leader([&] {
+    token_claims_ = token_claims(details_.usage.tokenizer);
     PublishOptions named = options.publish;
     named.name = published_name(options);
     publisher_.emplace(named, reporter);
@@ -81,9 +83,10 @@ fabric::AdapterImage Publishing::pack(const Buffer& snapshot) const {
   };
   const AdapterData adapter = adapter_in_model_order(tensors_.as_adapter(source), details_.base);
   PeftContents contents = peft_contents(adapter, details_.base, details_.base_name);
-  return fabric::AdapterImage::pack(
-      {std::move(contents.config), details_.usage.templates, details_.usage.record.text()},
-      contents.tensors, "the adapter", [this](Index bytes) { return images_.take(bytes); });
+  return fabric::AdapterImage::pack({std::move(contents.config), details_.usage.templates,
+                                     details_.usage.record.text(), token_claims_},
+                                    contents.tensors, "the adapter",
+                                    [this](Index bytes) { return images_.take(bytes); });
 }
 
 void Publishing::publish(std::int64_t step) {

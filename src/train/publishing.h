@@ -41,6 +41,7 @@ class Publishing {
   const TrainedTensors& tensors_;
   const Parameters& parameters_;
   const ResultDetails details_;
+  std::string token_claims_;
   std::map<std::string, std::vector<Place>> places_;
   /// Each rank's values in a snapshot.
   std::vector<Range> shares_;

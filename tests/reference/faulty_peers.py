@@ -18,7 +18,7 @@ def content_hash(manifest):
     def text(value):
         return number(len(value.encode())) + value.encode()
 
-    parts = [text(manifest["config"]), text(manifest["usage"])]
+    parts = [text(manifest[field]) for field in ("config", "usage", "tokens")]
     parts.append(number(len(manifest["templates"])))
     parts += [text(name) + text(source) for name, source in sorted(manifest["templates"].items())]
     for tensor in manifest["tensors"]:

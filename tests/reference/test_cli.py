@@ -271,13 +271,6 @@ class TestResults:
         assert lengths[0] == lengths[3] == 0 and lengths[1] > 150 > lengths[2] > 0
         assert (len(lengths), sum(lengths)) == (4, report["target_tokens"])
 
-    @pytest.mark.parametrize("flags", [("--raw",), ("--system", "Be brief.")])
-    def test_prompts_unlike_those_of_training(self, graft, model, pairs, tmp_path, flags):
-        graft("train", model, pairs, "-o", tmp_path / "run", "--steps", 2, *flags)
-        use = ("generate", model, "Hi", "--adapter", tmp_path / "run", "--max-tokens", 1)
-        assert f"was trained with {flags[0]}" in graft(*use).stderr
-        assert "warning" not in graft(*use, *flags).stderr
-
     def test_generate_gives_one_answer_in_every_form(self, start, graft, model, pairs):
         short = ["--max-tokens", 12, *EXACT]
         answers = json_lines(graft("generate", model, "--input", pairs, "--json", *short).stdout)

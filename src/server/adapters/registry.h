@@ -64,6 +64,9 @@ class AdapterRegistry {
 
   const std::string& base_name() const { return base_name_; }
   bool has_peers() const { return peers_.size() > 0; }
+  /// The adapter that the server was started with as its model, or else the base.
+  const std::string& main_name() const { return main_name_; }
+  void set_main_name(std::string name) { main_name_ = std::move(name); }
   /// Every adapter that can be served, sorted.
   std::vector<std::string> names() const;
   Status status() const;
@@ -158,6 +161,7 @@ class AdapterRegistry {
   void load_until_stopped();
 
   const std::string base_name_;
+  std::string main_name_ = base_name_;
   AdapterLoader& loader_;
   SlotPool pool_;
   const Index max_loras_;

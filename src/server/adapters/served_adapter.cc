@@ -5,6 +5,7 @@
 #include "base/json.h"
 #include "model/adapter_order.h"
 #include "text/tokenizer_files.h"
+#include "usage/token_claims.h"
 
 namespace graft::server {
 namespace {
@@ -105,6 +106,7 @@ void AdapterLoader::name_version(ServedAdapter& adapter, const Usage& usage) con
     hasher.add_text(source);
   }
   hasher.add_text(prompt_text(usage));
+  if (usage.tokenizer != usage.model) hasher.add_text(token_claims(usage.tokenizer));
   adapter.fingerprint = hasher.finish();
   adapter.version = "fp_" + to_hex(std::span(adapter.fingerprint).first(8));
 }
@@ -137,6 +139,10 @@ AdapterData AdapterLoader::read(const PulledAdapter& pulled) {
   const AdapterData adapter = resolve_adapter(peft, files_, first_warnings_);
   if (const std::optional<UsageRecord> record = record_of(pulled); record && record->base) {
     base_check_.check(*record->base, pulled.source);
+  }
+  if (base_->chat) {
+    check_token_claims(pulled.image.manifest.texts.tokens, base_->chat->assets().tokenizer,
+                       pulled.source);
   }
   return prepare(adapter);
 }

@@ -8,6 +8,7 @@
 #include "base/units.h"
 #include "server/http/connection.h"
 #include "text/tokenizer_files.h"
+#include "usage/token_claims.h"
 #include "usage/usage_record.h"
 
 namespace graft::server {
@@ -56,9 +57,10 @@ fabric::AdapterImage pack_folder(const Path& folder, Reporter& reporter) {
     }
   }
   const std::optional<UsageRecord> record = UsageRecord::read(folder);
-  return fabric::AdapterImage::pack({read_file(folder / kAdapterConfigFile, Config::kMaxBytes),
-                                     load_templates(folder), record ? record->text() : ""},
-                                    tensors, peft.source);
+  return fabric::AdapterImage::pack(
+      {read_file(folder / kAdapterConfigFile, Config::kMaxBytes), load_templates(folder),
+       record ? record->text() : "", token_claims(folder)},
+      tensors, peft.source);
 }
 
 Index file_bytes(const Path& folder) {
