@@ -7,6 +7,7 @@
 #include "checkpoint/identity.h"
 #include "lora/gguf_adapter.h"
 #include "lora/peft_config.h"
+#include "train/run_folder.h"
 
 namespace graft {
 namespace {
@@ -62,7 +63,10 @@ ModelPlace locate_result(const std::string& name, ModelFiles files, Reporter& re
   const Path path = locate_model(name, files, reporter);
   const bool is_adapter =
       is_gguf_adapter(path) || (is_adapter_folder(path) && !is_present(path / "config.json"));
-  if (!is_adapter) return {name, path};
+  if (!is_adapter) {
+    refuse_model_in_shards(path);
+    return {name, path};
+  }
   const std::optional<BaseRecord> base = recorded_base(path);
   const std::string way_out = fmt::format("name the base as the model, with --adapter {}", name);
   if (!base) fail_input("{} is an adapter that does not name its base; {}", name, way_out);

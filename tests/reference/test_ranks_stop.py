@@ -3,6 +3,7 @@
 import os
 import re
 import signal
+import subprocess
 import time
 
 import pytest
@@ -99,3 +100,24 @@ def test_the_card_is_of_the_step_that_the_model_is(small, start, build_dir):
     assert runs.result_bytes(run) == model
     assert re.search(r"Steps \| (\d+)", (run / "README.md").read_text())[1] == "2"
     assert "This step is only in saves/" in (run / "report.html").read_text()
+
+
+def test_a_save_in_shards_says_how_to_get_its_model(small, graft):
+    flags = (*FLAGS, "--method", "full", "--ranks", 2)
+    run = small.train("run", *flags, "--steps", 3, "--save-every", 2)
+    (run / "model.safetensors").unlink()
+    assert "--steps 3`" in graft("eval", run, small.data, status=2).stderr
+    message = graft("eval", run / "saves" / "step-2", small.data, status=2).stderr
+    copying, _, more_flags = re.findall("`(.*?)`", message)
+    subprocess.run(copying, shell=True, cwd=small.folder, check=True)
+    graft(
+        "train",
+        small.model,
+        small.data,
+        "--precision",
+        "f32",
+        *flags,
+        *more_flags.split(),
+        cwd=small.folder,
+    )
+    runs.assert_same_run(small.folder / "NEW", small.train("straight", *flags, "--steps", 2))
