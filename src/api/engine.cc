@@ -11,6 +11,7 @@
 #include "base/json.h"
 #include "infer/generator.h"
 #include "infer/scoring.h"
+#include "lora/vocabulary.h"
 
 namespace graft {
 namespace {
@@ -39,7 +40,9 @@ class Engine::State {
         options_(options),
         reporter_(reporter),
         adapter_(adapter_data(options, Internals::of(model).checkpoint)),
-        checkpoint_(prepare_model(Internals::of(model).checkpoint, options.runtime, reporter)),
+        checkpoint_(prepare_model(
+            model_for(adapter_ ? &*adapter_ : nullptr, Internals::of(model).checkpoint),
+            options.runtime, reporter)),
         backend_(make_inference_backend(options.runtime, checkpoint_, reporter)),
         weights_(Weights::load(checkpoint_, adapter_ ? &*adapter_ : nullptr, *backend_)),
         decoder_(checkpoint_.spec(), weights_, *backend_),

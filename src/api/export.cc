@@ -9,6 +9,7 @@
 #include "export/keeping_type.h"
 #include "export/type_mix.h"
 #include "graft/export.h"
+#include "lora/vocabulary.h"
 
 namespace graft {
 namespace {
@@ -74,10 +75,18 @@ std::optional<ExportResult> export_model(const Model& model, const ExportOptions
   ExportOptions options = given;
   options.adapter = adapter_in_use(model, given.adapter, reporter);
   check_options(options);
-  const Checkpoint& checkpoint = Internals::of(model).checkpoint;
   const auto* adapter = options.adapter ? &Internals::of(*options.adapter) : nullptr;
   if (adapter != nullptr && &Internals::of(adapter->model) != &Internals::of(model)) {
     fail_input("the adapter {} was opened for another model", adapter->folder.string());
+  }
+  const Checkpoint checkpoint =
+      model_for(adapter != nullptr ? &adapter->data : nullptr, Internals::of(model).checkpoint);
+  if (checkpoint.gguf() != nullptr && options.format == ExportFormat::Gguf &&
+      checkpoint.spec().vocabulary != Internals::of(model).checkpoint.spec().vocabulary) {
+    fail_input(
+        "the adapter resizes the vocabulary that {} holds; merge it with --format hf, and export "
+        "that folder",
+        checkpoint.path().string());
   }
   const ExportJob job{checkpoint,
                       Internals::of(model).name,

@@ -5,6 +5,7 @@
 #include "api/text_front_end.h"
 #include "base/error.h"
 #include "base/machine.h"
+#include "lora/vocabulary.h"
 #include "parallel/layout_choice.h"
 #include "train/layout_planner.h"
 #include "train/options.h"
@@ -38,10 +39,11 @@ TrainingPlan plan_training(const std::string& model, const TrainOptions& options
                            const Cluster& cluster, Reporter& reporter) {
   check_settings(options);
   const ModelPlace place = locate_result(model, ModelFiles::WithoutWeights, reporter);
-  const Checkpoint outline = Checkpoint::outline(place.path, reporter);
+  Checkpoint outline = Checkpoint::outline(place.path, reporter);
   std::optional<AdapterData> adapter;
   if (const Path start = place.adapter_or(options.init_adapter, "--init-adapter"); !start.empty()) {
     adapter = read_adapter(start, outline, reporter);
+    outline = model_for(&*adapter, outline);
   } else if (options.method == Method::Lora) {
     adapter = outline_adapter(outline, new_adapter_settings(options));
   }

@@ -78,7 +78,7 @@ double Trainer::State::validate(const StepMetrics& step) {
 
 // Before each update, so that the trained values never hold anything of other weights.
 void Trainer::State::check_model_unchanged() {
-  world_.together([this] { base().check_unchanged(); });
+  world_.together([this] { stored_base().check_unchanged(); });
 }
 
 // All ranks know the same figures.

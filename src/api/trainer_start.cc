@@ -8,6 +8,7 @@
 #include "base/units.h"
 #include "checkpoint/identity.h"
 #include "lora/base_record.h"
+#include "lora/vocabulary.h"
 #include "model/adapter_order.h"
 #include "parallel/layout_choice.h"
 #include "train/advice.h"
@@ -136,7 +137,7 @@ RunRecord Trainer::State::make_plan() {
   }
   plan_ = loop_->plan(earlier_plan);
   return {.model = Internals::of(model_).name,
-          .model_fingerprint = base().fingerprint(),
+          .model_fingerprint = stored_base().fingerprint(),
           .data_fingerprint = data_->fingerprint(),
           .unix_time = unix_time_,
           .steps = total_steps(),
@@ -156,7 +157,7 @@ void Trainer::State::start(RunRecord record) {
     publishing_.emplace(options_, world_, *tensors_, model.parameters, details, reporter_);
   }
   world_.on_leader([&] {
-    record.model_digest = weights_digest(base());
+    record.model_digest = weights_digest(stored_base());
     if (!options_.init_adapter.empty())
       record.init_adapter_digest = adapter_digest(options_.init_adapter);
     if (earlier_) record.check_continues(*earlier_, folder_->path(), reporter_);
@@ -203,7 +204,7 @@ void Trainer::State::read_save(FunctionRef<void(const Path&)> read) const {
 void Trainer::State::open_starting_weights() {
   const auto open = [this](const Path& folder) {
     if (options_.method != Method::Full) {
-      adapter_ = read_adapter(folder, base(), reporter_);
+      adapter_ = read_adapter(folder, stored_base(), reporter_);
     } else if (!holds_shards(folder)) {
       running_ = Checkpoint::open(folder, reporter_);
     }
@@ -217,6 +218,7 @@ void Trainer::State::open_starting_weights() {
     adapter_ = make_adapter(base(), new_adapter_settings(options_));
   }
   if (!adapter_) return;
+  resized_ = model_for(&*adapter_, stored_base());
   adapter_ = adapter_in_stored_order(*adapter_, base());
   adapter_->dropout = options_.dropout;
 }
@@ -235,7 +237,7 @@ void Trainer::State::read_data() {
   if (text.is_loaded()) tokenizer_ = text.chat().assets().tokenizer;
   if (!adapter_ || !world_.leads()) return;
   BaseRecord& recorded =
-      usage_.record.base.emplace(record_base(base(), Internals::of(model_).name));
+      usage_.record.base.emplace(record_base(stored_base(), Internals::of(model_).name));
   recorded.quantize = options_.runtime.quantize;
   recorded.recompute = options_.runtime.recompute;
 }
@@ -279,7 +281,7 @@ void Trainer::State::announce(const MemoryPlan& plan) {
                                  options_.output.string()));
   }
   if (steps_done_ > 0) reporter_.notice(fmt::format("Resuming after step {}", steps_done_));
-  if (adapter_) advise_on_adapter_names(base(), options_.output, reporter_);
+  if (adapter_) advise_on_adapter_names(base(), reporter_);
   advise_on_length(options_, total_steps(), loop_->warmup_steps(), reporter_);
 }
 

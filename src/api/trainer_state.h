@@ -34,7 +34,9 @@ class Trainer::State {
   std::function<bool()> wants_save_at_once;
 
  private:
-  const Checkpoint& base() const { return Internals::of(model_).checkpoint; }
+  const Checkpoint& stored_base() const { return Internals::of(model_).checkpoint; }
+  /// With the adapter's vocabulary, once that is read.
+  const Checkpoint& base() const { return resized_ ? *resized_ : stored_base(); }
 
   void continue_named_adapter();
   void claim_folder();
@@ -76,6 +78,7 @@ class Trainer::State {
   /// Null unless the shards are offloaded.
   std::unique_ptr<Backend> home_;
   std::optional<AdapterData> adapter_;
+  std::optional<Checkpoint> resized_;
   /// The base as it runs, or the save that full tuning goes on from.
   std::optional<Checkpoint> running_;
   std::optional<Dataset> data_;

@@ -183,9 +183,9 @@ void Scheduler::run_pass(std::span<Sequence* const> sequences, FunctionRef<void(
   }
   std::span<const float> all = decoder_.logits(batch_, sequences.front()->adapter.weights);
   check_pass();
-  const auto next_logits = [&] {
-    return std::exchange(all, all.subspan(spec_.vocabulary)).first(spec_.vocabulary);
-  };
+  const Weights* own = sequences.front()->adapter.weights;
+  const Index width = own != nullptr ? own->vocabulary() : spec_.vocabulary;
+  const auto next_logits = [&] { return std::exchange(all, all.subspan(width)).first(width); };
   for (Sequence* sequence : sequences) {
     const Index before = sequence->cached;
     sequence->cached += std::exchange(sequence->planned, 0);

@@ -432,11 +432,8 @@ AdapterData resolve_adapter(const PeftFolder& peft, const Checkpoint& model, Rep
   const Resolver resolver(peft, model, *store);
   AdapterData adapter = resolver.resolve();
   adapter.storage = store;
-  if (const Index size = model_for(&adapter, model).spec().vocabulary;
-      size != model.spec().vocabulary) {
-    fail_input("{} is for a vocabulary of {} tokens; use the base model as resized for it",
-               peft.source, size);
-  }
+  // For its refusal of a model that cannot be resized.
+  model_for(&adapter, model);
   if (resolver.head_follows_embedding()) {
     reporter.warning(fmt::format(
         "{}: 'ensure_weight_tying' is applied as saved, but further training in Graft lets the "

@@ -7,7 +7,7 @@
 namespace graft {
 
 /// For the text model of a vision model, on which PEFT finds an adapter by only one set of names.
-void advise_on_adapter_names(const Checkpoint& base, const Path& output, Reporter& reporter);
+void advise_on_adapter_names(const Checkpoint& base, Reporter& reporter);
 
 void advise_on_length(const TrainOptions& options, std::int64_t steps, std::int64_t warmup_steps,
                       Reporter& reporter);

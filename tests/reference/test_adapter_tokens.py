@@ -108,3 +108,52 @@ def test_rows_and_indices_must_agree(check, tiny_model, tmp_path, tensors, indic
     make(tmp_path / "peft", model, trainable_token_indices=TOKENS)
     bad = edited(tmp_path / "peft", tmp_path / "bad", tensors, trainable_token_indices=indices)
     assert cause in check.refusal(model, bad)
+
+
+ENDS = ["embed_tokens", "lm_head"]
+# Tokens are counted from the new vocabulary's end.
+RESIZED = {
+    "frozen": ("mistral", 3, {}),
+    "shrunk": ("smollm2", -4, {}),
+    "saved ends": ("mistral", 3, {"modules_to_save": ENDS}),
+    "saved tied embedding": ("smollm2", 3, {"modules_to_save": ENDS[:1]}),
+    "pairs on the ends": ("smollm2", 40, {"target_modules": [*ENDS, "v_proj"]}),
+    "new rows": ("smollm2", 2, {"trainable_token_indices": [-2, -1]}),
+    "new rows alone": ("mistral", 3, {"trainable_token_indices": [-3, -1], "save": False}),
+}
+
+
+@pytest.mark.parametrize(("family", "change", "config"), RESIZED.values(), ids=RESIZED)
+def test_a_resized_vocabulary(check, serve, tiny_model, tmp_path, family, change, config):
+    model = tiny_model(family)
+    size = tiny_models.vocabulary(model) + change
+    if indices := config.get("trainable_token_indices"):
+        config = config | {"trainable_token_indices": [size + index for index in indices]}
+    reference = make(tmp_path / "peft", model, change, **config)
+    tokens = [size - 1, size - 2]
+    check_every_use(check, serve, model, tmp_path / "peft", reference, change, tokens)
+
+
+def test_a_resized_vocabulary_on_a_gguf_file(check, serve, source, tmp_path):
+    model = source("llama")
+    size = tiny_models.vocabulary(model.folder) + 2
+    adapter = tmp_path / "peft"
+    reference = make(adapter, model.folder, 2, trainable_token_indices=[size - 2, size - 1])
+    check.rows[1]["input_ids"] += [size - 1, size - 2]
+    tiny_models.write_jsonl(check.data, check.rows)
+    check.agrees(reference, model.gguf, adapter)
+    for base, kind in (model.gguf, "hf"), (model.folder, "gguf"):
+        merged = tmp_path / f"merged.{kind}"
+        flags = ("--adapter", adapter, "--format", kind, "--type", "f32")
+        check.graft("export", base, "-o", merged, *flags)
+        check.agrees(reference, merged)
+    refusal = check.graft("export", model.gguf, "-o", tmp_path / "no.gguf", *flags, status=2)
+    assert "--format hf" in refusal.stderr
+    check.graft("plan", model.folder, "--init-adapter", adapter)
+    flags = ("--adapter", adapter, "--format", "gguf-adapter", "-o", tmp_path / "adapter.gguf")
+    check.graft("export", model.gguf, *flags, status=2)
+
+    server = serve(model.gguf, "--adapter", f"tuned={adapter}")
+    asked = {"prompt": [5], "max_tokens": 1, "logit_bias": {str(size - 1): 100}}
+    assert server.request("/v1/completions", asked | {"model": "tuned"})[0] == 200
+    assert server.request("/v1/completions", asked | {"model": "base"})[0] == 400

@@ -3,6 +3,7 @@
 #include <algorithm>
 
 #include "base/json.h"
+#include "lora/vocabulary.h"
 #include "model/adapter_order.h"
 #include "text/tokenizer_files.h"
 #include "usage/token_claims.h"
@@ -112,7 +113,7 @@ void AdapterLoader::name_version(ServedAdapter& adapter, const Usage& usage) con
 }
 
 AdapterData AdapterLoader::prepare(const AdapterData& read) const {
-  AdapterData adapter = adapter_in_stored_order(read, files_);
+  AdapterData adapter = adapter_in_stored_order(with_resized_ends_merged(read, files_), files_);
   std::erase_if(adapter.saved,
                 [this](const SavedModule& saved) { return changes_nothing(saved, files_); });
   for (const SavedModule& saved : adapter.saved)

@@ -39,6 +39,9 @@ class Answering::Exchange {
     Lease adapter = owner_.adapters_.acquire(request_.model, [&] { connection_.check_present(); });
     chat_ = adapter->chat;
     version_ = adapter->version;
+    vocabulary_ = adapter->weights ? adapter->weights->vocabulary() : owner_.limits_.vocabulary;
+    for (const auto& bias : request_.settings.rules.bias) check_token(bias.first, "logit_bias");
+    for (const TokenId id : request_.settings.stop_tokens) check_token(id, "stop_token_ids");
     GenerationSettings settings = settings_with(request_, adapter->sampling);
     if (request_.api == Api::Chat) {
       prepare_chat(body, settings);
@@ -131,9 +134,16 @@ class Answering::Exchange {
     if (length + std::min<Index>(settings.sampling.max_tokens, 1) > limits.max_length) {
       refuse_length(std::to_string(length));
     }
-    if (std::ranges::max(prompt.tokens) >= limits.vocabulary) {
-      throw HttpError(400, "the prompt has a token that is beyond the model's vocabulary", param);
-    }
+    check_token(std::ranges::max(prompt.tokens), param);
+  }
+
+  void check_token(TokenId id, const char* param) const {
+    if (id < vocabulary_) return;
+    throw HttpError(
+        400,
+        fmt::format("`{}` has the token id {}, which is beyond the model's vocabulary of {}", param,
+                    id, vocabulary_),
+        param);
   }
 
   // A stream holds no scores of its answers, since it sends each at once.
@@ -224,6 +234,8 @@ class Answering::Exchange {
   std::optional<ChatFormat> chat_;
   std::optional<AnswerFormat> format_;
   std::vector<std::unique_ptr<Choice>> choices_;
+  /// The adapter may have resized it.
+  Index vocabulary_ = 0;
   Index prompt_tokens_ = 0;
   Index cached_tokens_ = 0;
   Index answer_tokens_ = 0;
@@ -248,7 +260,7 @@ std::shared_ptr<void> Answering::take_room(Index answers) {
 }
 
 void Answering::answer(Api api, Json body, const Digest& key, Connection& connection) {
-  AnswerRequest request = read_request(api, body, key, limits_.vocabulary);
+  AnswerRequest request = read_request(api, body, key);
   const std::shared_ptr<void> room = take_room(request.answers());
   Exchange(*this, std::move(request), connection).run(std::move(body));
 }

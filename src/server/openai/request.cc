@@ -15,15 +15,12 @@ constexpr std::size_t kMaxStopBytes = 256;
 constexpr std::size_t kMaxTemplateVariables = 256;
 constexpr Index kUsualCompletionTokens = 16;
 
-std::vector<TokenId> token_ids(Fields& fields, const std::string& name, const Json& list,
-                               Index vocabulary) {
+std::vector<TokenId> token_ids(Fields& fields, const std::string& name, const Json& list) {
   if (!list.is_array()) fields.refuse(name, "must be a list of token ids");
   std::vector<TokenId> ids;
   for (const Json& id : list) {
-    if (!id.is_number_unsigned() ||
-        id.get<std::uint64_t>() >= static_cast<std::uint64_t>(vocabulary)) {
-      fields.refuse(name, fmt::format("has {:.40}, which is no token id below {}", dump_json(id),
-                                      vocabulary));
+    if (!id.is_number_unsigned() || id.get<std::uint64_t>() > std::numeric_limits<TokenId>::max()) {
+      fields.refuse(name, fmt::format("has {:.40}, which is no token id", dump_json(id)));
     }
     ids.push_back(id);
   }
@@ -54,7 +51,7 @@ Digest read_cache_scope(Fields& fields, const Digest& key) {
   return hasher.finish();
 }
 
-LogitRules read_rules(Fields& fields, Index vocabulary) {
+LogitRules read_rules(Fields& fields) {
   const auto penalty = [&](const char* name) {
     return static_cast<float>(fields.number(name, -2, 2).value_or(0));
   };
@@ -66,9 +63,8 @@ LogitRules read_rules(Fields& fields, Index vocabulary) {
   for (const auto& [key, bias] : biases->get_ref<const Json::object_t&>()) {
     TokenId id = -1;
     const char* end = key.data() + key.size();
-    if (std::from_chars(key.data(), end, id).ptr != end || id < 0 || id >= vocabulary) {
-      fields.refuse("logit_bias",
-                    fmt::format("has '{:.40}', which is no token id below {}", key, vocabulary));
+    if (std::from_chars(key.data(), end, id).ptr != end || id < 0) {
+      fields.refuse("logit_bias", fmt::format("has '{:.40}', which is no token id", key));
     }
     if (!bias.is_number() || std::abs(bias.get<double>()) > 100) {
       fields.refuse("logit_bias", "must have numbers from -100 to 100");
@@ -142,7 +138,7 @@ void read_chat(Fields& fields, AnswerRequest& request) {
   fields.allow_only("add_generation_prompt", "true");
 }
 
-std::vector<RawPrompt> read_prompts(Fields& fields, Index vocabulary) {
+std::vector<RawPrompt> read_prompts(Fields& fields) {
   const Json& given = fields.required("prompt");
   const bool is_one = !given.is_array() || given.empty() || given.front().is_number();
   if (!is_one && std::ssize(given) > kMaxAnswersPerRequest) {
@@ -153,7 +149,7 @@ std::vector<RawPrompt> read_prompts(Fields& fields, Index vocabulary) {
     if (prompt.is_string()) {
       prompts.push_back({prompt.get<std::string>()});
     } else if (prompt.is_array()) {
-      prompts.push_back({std::nullopt, token_ids(fields, "prompt", prompt, vocabulary)});
+      prompts.push_back({std::nullopt, token_ids(fields, "prompt", prompt)});
     } else {
       fields.refuse("prompt", "must be text, token ids, or a list of either");
     }
@@ -161,10 +157,10 @@ std::vector<RawPrompt> read_prompts(Fields& fields, Index vocabulary) {
   return prompts;
 }
 
-void read_completion(Fields& fields, AnswerRequest& request, Index vocabulary) {
+void read_completion(Fields& fields, AnswerRequest& request) {
   GenerationSettings& settings = request.settings;
   settings.raw = true;
-  request.prompts = read_prompts(fields, vocabulary);
+  request.prompts = read_prompts(fields);
   request.echo = fields.flag("echo");
   request.sampling.max_tokens = fields.integer("max_tokens", 0, kUnlimited);
   settings.top_logprobs = fields.integer("logprobs", 0, kMaxTopLogprobs);
@@ -175,13 +171,13 @@ void read_completion(Fields& fields, AnswerRequest& request, Index vocabulary) {
 
 }  // namespace
 
-AnswerRequest read_request(Api api, const Json& body, const Digest& key, Index vocabulary) {
+AnswerRequest read_request(Api api, const Json& body, const Digest& key) {
   Fields fields(body);
   AnswerRequest request{.api = api,
                         .model = fields.text("model"),
                         .n = fields.integer("n", 1, kMaxAnswersPerRequest).value_or(1),
                         .settings = {.sampling = {.seed = read_seed(fields)},
-                                     .rules = read_rules(fields, vocabulary),
+                                     .rules = read_rules(fields),
                                      .stop_strings = read_stops(fields),
                                      .ignores_end_tokens = fields.flag("ignore_eos"),
                                      .cache_scope = read_cache_scope(fields, key)},
@@ -190,13 +186,13 @@ AnswerRequest read_request(Api api, const Json& body, const Digest& key, Index v
   if (const Json* ids = fields.take("stop_token_ids")) {
     if (ids->size() > kMaxStops)
       fields.refuse("stop_token_ids", fmt::format("may list up to {}", kMaxStops));
-    request.settings.stop_tokens = token_ids(fields, "stop_token_ids", *ids, vocabulary);
+    request.settings.stop_tokens = token_ids(fields, "stop_token_ids", *ids);
   }
   read_streaming(fields, request);
   if (api == Api::Chat) {
     read_chat(fields, request);
   } else {
-    read_completion(fields, request, vocabulary);
+    read_completion(fields, request);
   }
   if (request.answers() > kMaxAnswersPerRequest) {
     fields.refuse("n", fmt::format("times the prompts may be up to {}", kMaxAnswersPerRequest));

@@ -38,7 +38,7 @@ struct AnswerRequest {
 
 /// Throws HttpError 400 for a parameter that is wrong, or that would change the answer and is not
 /// implemented. `key` stands for the caller's.
-AnswerRequest read_request(Api api, const Json& body, const Digest& key, Index vocabulary);
+AnswerRequest read_request(Api api, const Json& body, const Digest& key);
 
 /// The request's settings, with `defaults` for the choices that it leaves open.
 GenerationSettings settings_with(const AnswerRequest& request, const SamplingChoices& defaults);
