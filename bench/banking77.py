@@ -79,7 +79,6 @@ def run(setup: Setup, table: Path, sides: Sequence[str], *, compiles: bool) -> N
             else:
                 command = [setup.build / "graft", "train", setup.model, training, "-o", folder]
                 command += ["--overwrite", "--lr", "5e-4", "--precision", PRECISIONS[side]]
-                command += ["--report-samples", "0"]
                 (folder / "metrics.jsonl").unlink(missing_ok=True)
                 job = paused_job(command, {}, output, folder / "metrics.jsonl")
             jobs[side] = stack.enter_context(job)

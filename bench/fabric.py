@@ -113,7 +113,9 @@ class Publishing:
         graft, fabric = self.setup.build / "graft", ("--fabric", provider)
         serve = (*self.cores[1], graft, "serve", self.setup.model, "--served-model-name", "base")
         with running(
-            (*serve, *fabric), lambda _: {"model": "base"}, self.run.with_suffix(".log")
+            (*serve, *fabric, "--state-dir", self.run.with_suffix(f".{provider}")),
+            lambda _: {"model": "base"},
+            self.run.with_suffix(".log"),
         ) as server:
             (self.run / "metrics.jsonl").unlink(missing_ok=True)
             job = (self.setup.model, self.setup.random_rows(64, 128), "-o", self.run, "--overwrite")

@@ -47,7 +47,7 @@ def large_data(setup: Setup, size: int) -> None:
     for file_size in (size // 1000, size):
         write_text(path, file_size)
         flags = ("--steps", 3, "--batch-size", 2, "--max-length", SHORT)
-        finished = setup.train("large-data", path, *flags, "--report-samples", 0)
+        finished = setup.train("large-data", path, *flags)
         path.unlink()
         reading = finished.seconds - sum(step["seconds"] for step in setup.metrics("large-data"))
         report(

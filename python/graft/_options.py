@@ -58,7 +58,7 @@ class EvalOptions(RowOptions, total=False):
 
 
 class ExportOptions(TypedDict, total=False):
-    type: Literal["f32", "f16", "bf16", "q8_0", "q4_0", "q4_k_m"] | None
+    type: Literal["f32", "f16", "bf16", "q8_0", "q4_0", "q4_k_m", "source"] | None
     recompute: Recompute
     shard_size: int | str
     overwrite: bool

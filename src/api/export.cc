@@ -89,6 +89,7 @@ std::optional<ExportResult> export_model(const Model& model, const ExportOptions
         checkpoint.path().string());
   }
   const ExportJob job{checkpoint,
+                      Internals::of(model).checkpoint,
                       Internals::of(model).name,
                       adapter != nullptr ? &adapter->data : nullptr,
                       adapter != nullptr ? adapter->folder : Path(),

@@ -232,8 +232,10 @@ void Trainer::State::read_data() {
   if (options_.data.raw) usage.record.prompt.raw = RawPrompts::None;
   TextFrontEnd text(std::move(usage), base().spec(), reporter_, unix_time_);
   data_.emplace(text.load(options_.data, threads_));
+  if (!earlier_) text.check_rows_are_whole(*data_, options_.data);
   usage_ = text.usage_after(*data_, options_.data);
   if (!options_.eval_data.empty()) eval_data_.emplace(text.load(eval_options(options_), threads_));
+  if (eval_data_ && !earlier_) text.check_rows_are_whole(*eval_data_, eval_options(options_));
   if (text.is_loaded()) tokenizer_ = text.chat().assets().tokenizer;
   if (!adapter_ || !world_.leads()) return;
   BaseRecord& recorded =

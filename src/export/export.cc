@@ -192,7 +192,7 @@ class Exporter {
 
   /// An exported adapter is for the model that it was exported with.
   BaseRecord base_record() const {
-    BaseRecord base = record_base(model_, job_.model_name);
+    BaseRecord base = record_base(job_.stored_model, job_.model_name);
     if (const std::optional<BaseRecord>& trained_on = usage_.record.base) {
       base.quantize = trained_on->quantize;
       base.recompute = trained_on->recompute;
@@ -213,6 +213,7 @@ class Exporter {
   }
 
   void ask() const {
+    job_.stored_model.check_unchanged();
     if (options_.go_on && !options_.go_on()) throw Interrupted();
   }
 
@@ -300,6 +301,7 @@ class Exporter {
     AtomicFile file(place / options_.output.filename(), AtomicFile::Draft::Unnamed);
     TensorWriter writer(job_.threads, progress(total_bytes(tensors)));
     write_gguf(metadata, tensors, writer, file);
+    job_.stored_model.check_unchanged();
     if (beside) beside->commit();
     file.commit();
     if (pair) pair->commit();

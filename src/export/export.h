@@ -6,7 +6,9 @@
 namespace graft {
 
 struct ExportJob {
+  /// With the adapter's vocabulary, and as its files have it.
   const Checkpoint& model;
+  const Checkpoint& stored_model;
   /// As the user gave it.
   std::string model_name;
   /// Null, with an empty path, if there is none.

@@ -9,6 +9,7 @@
 
 #include "base/error.h"
 #include "base/json.h"
+#include "base/paths.h"
 #include "formats/model_files.h"
 
 namespace graft {
@@ -189,11 +190,9 @@ Safetensors Safetensors::open_file(const Path& file, FileAccess access) {
 Safetensors Safetensors::open_model(const Path& folder) {
   std::error_code error;
   if (!is_directory(folder, error)) fail_input("{} is not a model's folder", folder.string());
-  // A broken link counts as present, so that the error names it.
-  const auto present = [&](const Path& path) { return exists(symlink_status(path, error)); };
-  if (present(folder / kWeightsFile)) return open_file(folder / kWeightsFile);
+  if (is_present(folder / kWeightsFile)) return open_file(folder / kWeightsFile);
   const Path index = folder / kWeightsIndexFile;
-  if (!present(index)) refuse_missing_weights(folder.string(), list_model_folder(folder));
+  if (!is_present(index)) refuse_missing_weights(folder.string(), list_model_folder(folder));
 
   Safetensors result;
   result.name_ = folder;

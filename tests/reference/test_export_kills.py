@@ -92,7 +92,7 @@ def test_a_kill_leaves_the_old_result_or_the_new(graft, build_dir, model, adapte
             graft("generate", model, "Hi", "--adapter", export.place, "--max-tokens", 1)
         elif kind == "gguf":
             graft("inspect", export.place / "tuned.gguf")
-        elif case == "shards to shards" or "model.safetensors" in found:
+        else:
             graft("inspect", export.place)
         if kind != "gguf" and (found == export.new) not in opened:
             opened.add(found == export.new)

@@ -189,9 +189,10 @@ def test_a_run_loads_as_it_was_trained_and_exports(api, own, tmp_path):
     run = api.train(own.model, ROWS, tmp_path / "api", eval_data=ROWS, **options)
     tuned = run.load(precision="f32")
     assert tuned.evaluate(ROWS).loss == pytest.approx(run.steps[-1].eval_loss, abs=1e-5)
-    with pytest.warns(api.GraftWarning, match="be brief") as caught:
-        merged = tuned.export(tmp_path / "merged", "hf").output
+    with pytest.warns(api.GraftWarning, match="no effect") as caught:
+        merged = tuned.export(tmp_path / "merged", "hf", recompute="as-forward").output
     assert caught[0].filename == __file__
+    assert "--be brief" in (merged / "chat_template.jinja").read_text()
     rows = tiny_models.random_rows(own.model)
     scores = [row.detach() for row in tiny_models.log_probabilities(tiny_models.load(merged), rows)]
     runs.assert_log_probabilities_match(scores, own.open(run.output), rows)
