@@ -10,7 +10,7 @@
 // The control protocol, which docs/fabric.md describes: JSON over HTTP.
 namespace graft::fabric {
 
-inline constexpr Index kProtocol = 1;
+inline constexpr Index kProtocol = 2;
 inline constexpr std::size_t kMaxReplyBytes = std::size_t{64} << 20;
 /// The longest that a reader may ask a full store to wait for room.
 inline constexpr std::chrono::milliseconds kMaxRoomWait{30'000};

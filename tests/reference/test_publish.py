@@ -253,7 +253,7 @@ def test_a_refusal_is_told_and_not_waited_for(serve, small, model, tiny_model):
 def test_a_stranger_cannot_make_a_server_connect(serve, store, model, tmp_path):
     tiny_models.make_adapter(tmp_path / "shelf" / "a", model)
     peer = store(tmp_path / "shelf")
-    request = {"protocol": 1, "name": "a", "providers": ["tcp", "tcp;ofi_rxm"]}
+    request = {"protocol": 2, "name": "a", "providers": ["tcp", "tcp;ofi_rxm"]}
     body = peer.request("/fabric/open", request)[1] | {"name": "a", "step": 1}
     served = serve(
         model, "--peer-timeout", 1, env={"GRAFT_API_KEY": "client", "GRAFT_ADMIN_KEY": "admin"}
@@ -263,7 +263,7 @@ def test_a_stranger_cannot_make_a_server_connect(serve, store, model, tmp_path):
         address[2:4] = bystander.getsockname()[1].to_bytes(2)
         misled = body | {"offer": body["offer"] | {"address": address.hex()}}
         for headers in ({}, {"Authorization": "Bearer client"}):
-            served.refusal("/fabric/hello", {"protocol": 1}, 401, headers=headers)
+            served.refusal("/fabric/hello", {"protocol": 2}, 401, headers=headers)
             served.refusal("/fabric/publish", misled, 401, headers=headers)
         bystander.setblocking(False)
         with pytest.raises(BlockingIOError):
@@ -272,7 +272,7 @@ def test_a_stranger_cannot_make_a_server_connect(serve, store, model, tmp_path):
         served.refusal("/fabric/publish", misled, 502, **admin)
         bystander.accept()[0].close()
     assert (
-        "version 2" in served.refusal("/fabric/publish", body | {"protocol": 2}, **admin)["message"]
+        "version 3" in served.refusal("/fabric/publish", body | {"protocol": 3}, **admin)["message"]
     )
     assert served.request("/fabric/publish", body, **admin)[0] == 200
 

@@ -211,7 +211,7 @@ def test_other_sites_pages_are_refused(serve, model, folder):
 
 def test_without_a_key_only_own_host_names_are_answered(serve, store, graft, model, folder):
     allowed = ("--allowed-host", "Proxy.example", "--allowed-host", "graft")
-    fabric = {"/fabric/hello": {"protocol": 1}, "/fabric/list": {"protocol": 1}}
+    fabric = {"/fabric/hello": {"protocol": 2}, "/fabric/list": {"protocol": 2}}
     routes = USE | ADMINISTER | fabric | dict.fromkeys(["/", "/page.js", "/health", "/else"])
     served = serve(model, "--adapter-dir", folder, *allowed)
     for listening, own in ((served, "/fabric/hello"), (store(folder, *allowed), "/fabric/list")):
@@ -236,7 +236,7 @@ def test_with_a_key_any_host_name_is_answered(serve, store, model, folder):
     assert store(folder, env=admin).request("/health", headers=host)[0] == 200
     half_open = serve(model, env=admin)
     half_open.refusal("/v1/models", status=403, headers=host)
-    assert half_open.request("/fabric/hello", {"protocol": 1}, keyed)[0] == 200
+    assert half_open.request("/fabric/hello", {"protocol": 2}, keyed)[0] == 200
 
 
 def test_addresses(serve, graft, model):

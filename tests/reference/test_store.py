@@ -60,7 +60,7 @@ def slot(build_dir):
 
 
 def open_offer(peer, name, **options):
-    body = {"protocol": 1, "name": name, "providers": ALL_PROVIDERS}
+    body = {"protocol": 2, "name": name, "providers": ALL_PROVIDERS}
     return peer.request("/fabric/open", body, **options)
 
 
@@ -255,7 +255,7 @@ def test_a_full_store_waits_for_a_read_to_end(serve, store, model, tiny_adapter,
         assert len({answer.system_fingerprint for answer in answers}) == 1
 
     open_offer(peer, "0")
-    body = {"protocol": 1, "name": "1", "providers": ALL_PROVIDERS, "wait_ms": 100}
+    body = {"protocol": 2, "name": "1", "providers": ALL_PROVIDERS, "wait_ms": 100}
     assert "--memory-limit" in peer.refusal("/fabric/open", body, 503)["message"]
 
 
@@ -310,11 +310,11 @@ def test_keys(serve, store, model, folder, check, graft):
     peer = store(folder, env={"GRAFT_ADMIN_KEY": "admin", "GRAFT_API_KEY": "client"})
     for route in ("/fabric/open", "/fabric/list", "/fabric/close"):
         for headers in ({}, {"Authorization": "Bearer client"}):
-            peer.refusal(route, {"protocol": 1, "name": "a"}, 401, headers=headers)
+            peer.refusal(route, {"protocol": 2, "name": "a"}, 401, headers=headers)
     admin = {"headers": {"Authorization": "Bearer admin"}}
     keys = {open_offer(peer, name, **admin)[1]["offer"]["key"] for name in "abc"}
     assert len(keys) == 3 and all(int(key, 16) >= 2**32 for key in keys)
-    error = peer.refusal("/fabric/open", {"protocol": 2, "name": "a"}, **admin)
+    error = peer.refusal("/fabric/open", {"protocol": 3, "name": "a"}, **admin)
     assert "protocol version 2" in error["message"]
 
     stranger = serve(model, "--peer", peer.address, env={"GRAFT_ADMIN_KEY": "other"})
