@@ -2,6 +2,7 @@
 
 import contextlib
 import csv
+import shutil
 import sys
 from collections.abc import Sequence
 from pathlib import Path
@@ -78,8 +79,8 @@ def run(setup: Setup, table: Path, sides: Sequence[str], *, compiles: bool) -> N
                 job = paused_job(peer.command("train", training, *best), peer.environment, output)
             else:
                 command = [setup.build / "graft", "train", setup.model, training, "-o", folder]
-                command += ["--overwrite", "--lr", "5e-4", "--precision", PRECISIONS[side]]
-                (folder / "metrics.jsonl").unlink(missing_ok=True)
+                command += ["--lr", "5e-4", "--precision", PRECISIONS[side]]
+                shutil.rmtree(folder, ignore_errors=True)
                 job = paused_job(command, {}, output, folder / "metrics.jsonl")
             jobs[side] = stack.enter_context(job)
             jobs[side].advance(STEPS_A_TURN)

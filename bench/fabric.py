@@ -5,6 +5,7 @@ import http.client
 import json
 import os
 import random
+import shutil
 import statistics
 import subprocess
 import sys
@@ -117,8 +118,8 @@ class Publishing:
             lambda _: {"model": "base"},
             self.run.with_suffix(".log"),
         ) as server:
-            (self.run / "metrics.jsonl").unlink(missing_ok=True)
-            job = (self.setup.model, self.setup.random_rows(64, 128), "-o", self.run, "--overwrite")
+            shutil.rmtree(self.run, ignore_errors=True)
+            job = (self.setup.model, self.setup.random_rows(64, 128), "-o", self.run)
             flags = ("--batch-size", 1, "--steps", 10**6, "--warmup", 0, "--publish-every", 1)
             publish = ("--publish", f"127.0.0.1:{server.port}", *fabric)
             with started(*self.cores[0], graft, "train", *job, *flags, *publish):

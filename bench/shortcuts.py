@@ -3,6 +3,7 @@
 import contextlib
 import json
 import random
+import shutil
 import statistics
 import subprocess
 import sys
@@ -24,9 +25,9 @@ def compare(setup: Setup, data: Path, sides: Mapping[str, Sequence[object]]) -> 
         for index, (name, flags) in enumerate(sides.items()):
             folder = setup.work / f"shortcut-{index}"
             log = folder / "metrics.jsonl"
-            log.unlink(missing_ok=True)
+            shutil.rmtree(folder, ignore_errors=True)
             command = [setup.build / "graft", "train", setup.model, data, "-o", folder]
-            arguments = [*command, "--overwrite", "--no-shuffle", *flags]
+            arguments = [*command, "--no-shuffle", *flags]
             job = paused_job(arguments, {}, folder.with_suffix(".out"), log)
             jobs[name] = stack.enter_context(job)
             jobs[name].run(1)

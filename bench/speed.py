@@ -2,6 +2,7 @@
 
 import contextlib
 import math
+import shutil
 import signal
 import statistics
 import sys
@@ -233,7 +234,7 @@ class Comparison:
         data = self.rows_for(WARM_STEPS + steps + 1)
         log = side.folder / "metrics.jsonl" if side.folder else None
         if log:
-            log.unlink()
+            shutil.rmtree(log.parent)
         output = self.setup.work / f"turns-{'ours' if log else 'peer'}.out"
         with paused_job(side.command(data), side.environment, output, log) as job:
             job.run(WARM_STEPS)

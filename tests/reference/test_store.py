@@ -315,7 +315,7 @@ def test_keys(serve, store, model, folder, check, graft):
     keys = {open_offer(peer, name, **admin)[1]["offer"]["key"] for name in "abc"}
     assert len(keys) == 3 and all(int(key, 16) >= 2**32 for key in keys)
     error = peer.refusal("/fabric/open", {"protocol": 3, "name": "a"}, **admin)
-    assert "protocol version 2" in error["message"]
+    assert "protocol version 3" in error["message"]
 
     stranger = serve(model, "--peer", peer.address, env={"GRAFT_ADMIN_KEY": "other"})
     error = stranger.refusal("/v1/completions", {"model": "a", "prompt": [1]}, 502)
