@@ -41,7 +41,8 @@ void train(World& world, const std::vector<std::string>& words) {
   std::vector<double> losses;
   std::vector<double> norms;
   for (std::int64_t step = 1; step <= loop.total_steps(); ++step) {
-    const StepMetrics metrics = *loop.step(step, [](double /*share*/) { return true; });
+    const StepMetrics metrics = *loop.find_gradient(step, [](double /*share*/) { return true; });
+    loop.update(metrics);
     losses.push_back(metrics.loss);
     norms.push_back(metrics.grad_norm);
   }
