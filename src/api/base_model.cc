@@ -1,5 +1,7 @@
 #include "api/base_model.h"
 
+#include <algorithm>
+
 #include "base/error.h"
 #include "base/hash.h"
 #include "base/json.h"
@@ -25,16 +27,35 @@ std::optional<BaseRecord> recorded_base(const Path& adapter) {
   return BaseRecord{.name = name};
 }
 
+bool is_base(const BaseRecord& base, const Path& place) try {
+  Reporter silent;
+  const Checkpoint model = Checkpoint::open(place, silent);
+  return base.identity.empty() ? base.fingerprint == model.fingerprint()
+                               : !identity_mismatch(base.identity, model);
+} catch (const InputError&) {
+  return false;
+}
+
 // A relative name began at the run's working folder, which most often lies above the adapter.
 std::optional<Path> find_on_disk(const BaseRecord& base, const Path& adapter) {
-  std::vector<Path> places = {base.path};
-  Path above = absolute(adapter).lexically_normal();
-  while (above != above.parent_path()) places.push_back((above = above.parent_path()) / base.name);
-  places.emplace_back(base.name);
-  for (const Path& place : places) {
-    if (!place.empty() && is_present(place) && holds_model(place)) return place;
+  std::vector<Path> found;
+  const auto look = [&](const Path& place) {
+    const auto is_it = [&](const Path& other) { return is_same_file(place, other); };
+    if (is_present(place) && holds_model(place) && std::ranges::none_of(found, is_it)) {
+      found.push_back(place);
+    }
+  };
+  look(base.path);
+  for (Path above = canonical(adapter); above != above.parent_path();) {
+    above = above.parent_path();
+    look(above / base.name);
   }
-  return std::nullopt;
+  look(base.name);
+  if (found.empty()) return std::nullopt;
+  if (found.size() == 1) return found.front();
+  const auto right =
+      std::ranges::find_if(found, [&](const Path& place) { return is_base(base, place); });
+  return right != found.end() ? *right : found.front();
 }
 
 // Only to compare with, so nothing is downloaded, and a copy that does not open is none.
@@ -54,7 +75,7 @@ std::optional<Checkpoint> open_local_copy(const BaseRecord& base, const Path& ad
 
 Path ModelPlace::adapter_or(const Path& given, std::string_view flag) const {
   if (adapter.empty()) return given;
-  if (given.empty() || is_same_file(given, adapter)) return adapter;
+  if (given.empty() || given == adapter || is_same_file(given, adapter)) return adapter;
   fail_input("{} is an adapter already, so {} cannot add another; name its base, {}, as the model",
              adapter.string(), flag, name);
 }
@@ -73,6 +94,10 @@ ModelPlace locate_result(const std::string& name, ModelFiles files, Reporter& re
   if (const std::optional<Path> found = find_on_disk(*base, path)) {
     const bool name_holds = base->on_hub || is_same_file(base->name, *found);
     return {name_holds ? base->name : found->string(), *found, path};
+  }
+  if (!base->path.empty() && !base->on_hub) {
+    fail_input("{} is an adapter, and its base was not found at {}; {}", name, base->path.string(),
+               way_out);
   }
   try {
     return {base->name, locate_model(base->name, files, reporter), path};
@@ -98,6 +123,12 @@ void BaseCheck::check(const Path& adapter) const {
 
 void BaseCheck::check(const BaseRecord& base, const std::string& source) const {
   if (allow_other_base_) return;
+  // A base that has lost its record on the way is still known by its identity.
+  if (!merged_.empty() && merged_ != base.merged &&
+      (base.identity.empty() ? base.fingerprint && base.fingerprint != model_.fingerprint()
+                             : base.identity != model_identity(model_))) {
+    refuse(base, source, "an adapter has been merged into it");
+  }
   if (!base.identity.empty()) return check_identity(base.identity, base, source);
   if (!base.fingerprint || base.fingerprint == model_.fingerprint()) return;
   // A fingerprint changes with the type and the file format, and so cannot judge such a copy.

@@ -3,6 +3,7 @@
 #include <mutex>
 #include <set>
 #include <string>
+#include <utility>
 
 #include "checkpoint/checkpoint.h"
 #include "formats/hub.h"
@@ -29,9 +30,9 @@ ModelPlace locate_result(const std::string& name, ModelFiles files, Reporter& re
 /// Refuses adapters that were trained on another model. Any thread may call it.
 class BaseCheck {
  public:
-  /// `model` must outlive it.
-  BaseCheck(const Checkpoint& model, bool allow_other_base)
-      : model_(model), allow_other_base_(allow_other_base) {}
+  /// `model` must outlive it. `merged` is from its record.
+  BaseCheck(const Checkpoint& model, std::string merged, bool allow_other_base)
+      : model_(model), merged_(std::move(merged)), allow_other_base_(allow_other_base) {}
 
   /// For a folder or a GGUF adapter, and for one that has come from another process.
   void check(const Path& adapter) const;
@@ -44,6 +45,7 @@ class BaseCheck {
                            std::string_view difference) const;
 
   const Checkpoint& model_;
+  std::string merged_;
   bool allow_other_base_;
   mutable std::mutex mutex_;
   /// Hashes of what has passed, since a server checks each version of each adapter.

@@ -50,10 +50,7 @@ class Engine::State {
         cache_pages_(
             PagedCache::costs(checkpoint_.spec(), *backend_).pages_within(cache_bytes_, 1)),
         generator_(checkpoint_.spec(), decoder_, *backend_, cache_bytes_),
-        text_(Usage::load(model.path(),
-                          options.adapter ? Internals::of(*options.adapter).folder : Path(),
-                          options.chat),
-              checkpoint_.spec(), reporter) {
+        text_(usage_of(model, options.adapter, options.chat), checkpoint_.spec(), reporter) {
     if (backend_->transfers() != nullptr) reporter.notice("Running on " + backend_->description());
     const auto in_blocks = [](const auto& entry) {
       return is_quantized(entry.first) && is_self_contained(entry.first);

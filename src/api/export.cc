@@ -5,11 +5,13 @@
 #include "api/internals.h"
 #include "api/runtime.h"
 #include "base/error.h"
+#include "base/hash.h"
 #include "checkpoint/gguf_view.h"
 #include "export/keeping_type.h"
 #include "export/type_mix.h"
 #include "graft/export.h"
 #include "lora/vocabulary.h"
+#include "train/agreement.h"
 
 namespace graft {
 namespace {
@@ -79,7 +81,7 @@ std::optional<ExportResult> export_model(const Model& model, const ExportOptions
   if (adapter != nullptr && &Internals::of(adapter->model) != &Internals::of(model)) {
     fail_input("the adapter {} was opened for another model", adapter->folder.string());
   }
-  const Checkpoint checkpoint =
+  Checkpoint checkpoint =
       model_for(adapter != nullptr ? &adapter->data : nullptr, Internals::of(model).checkpoint);
   if (checkpoint.gguf() != nullptr && options.format == ExportFormat::Gguf &&
       checkpoint.spec().vocabulary != Internals::of(model).checkpoint.spec().vocabulary) {
@@ -88,11 +90,22 @@ std::optional<ExportResult> export_model(const Model& model, const ExportOptions
         "that folder",
         checkpoint.path().string());
   }
+  Usage usage = usage_of(model, options.adapter, options.chat);
+  if (adapter != nullptr &&
+      (options.format == ExportFormat::Gguf || options.format == ExportFormat::HuggingFace)) {
+    // An adapter has learnt the error of the weights that it was trained on.
+    const Quantize quantize = runtime_for(model, {}).quantize;
+    checkpoint =
+        prepare_model(checkpoint, {.threads = options.threads, .quantize = quantize}, reporter);
+    usage.record.merged = fmt::format("{:016x}", hash_text(Internals::of(model).usage.record.merged,
+                                                           adapter_fingerprint(adapter->data)));
+  }
   const ExportJob job{checkpoint,
                       Internals::of(model).checkpoint,
                       Internals::of(model).name,
                       adapter != nullptr ? &adapter->data : nullptr,
                       adapter != nullptr ? adapter->folder : Path(),
+                      usage,
                       options,
                       thread_count({.threads = options.threads}),
                       reporter};

@@ -7,6 +7,7 @@
 #include "graft/model.h"
 #include "graft/parallel.h"
 #include "lora/adapter.h"
+#include "usage/usage.h"
 
 namespace graft {
 
@@ -19,7 +20,11 @@ struct Model::State {
   /// `place`'s.
   std::string name;
   Checkpoint checkpoint;
+  /// That of the adapter that it is named by.
+  std::optional<UsageRecord> named_record;
   Path folder;
+  /// Read with the weights, since the folder may hold another result by the time that it is used.
+  Usage usage;
   BaseCheck base_check;
 };
 
@@ -27,6 +32,7 @@ struct Adapter::State {
   Path folder;
   Model model;
   AdapterData data;
+  Usage usage;
 };
 
 struct Job::State {
@@ -43,6 +49,8 @@ struct Internals {
 /// `given`, or else the adapter that the model was named by. Throws InputError if there are both.
 std::optional<Adapter> adapter_in_use(const Model& model, const std::optional<Adapter>& given,
                                       Reporter& reporter);
+
+Usage usage_of(const Model& model, const std::optional<Adapter>& adapter, const ChatOptions& chat);
 
 /// A model that is named by an adapter has its weights in the form that the adapter was trained on.
 RuntimeOptions runtime_for(const Model& model, RuntimeOptions runtime);

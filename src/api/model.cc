@@ -9,8 +9,10 @@ Model::State::State(const std::string& given, const ModelOptions& options, Repor
       place(locate_result(given, ModelFiles::All, reporter)),
       name(place.name),
       checkpoint(Checkpoint::open(place.path, reporter)),
+      named_record(place.adapter.empty() ? std::nullopt : UsageRecord::read(place.adapter)),
       folder(is_gguf_file(place.path) ? absolute(place.path).parent_path() : place.path),
-      base_check(checkpoint, options.allow_other_base) {}
+      usage(Usage::load(checkpoint.path(), {}, {})),
+      base_check(checkpoint, usage.record.merged, options.allow_other_base) {}
 
 Model Model::open(const std::string& name, Reporter& reporter, const ModelOptions& options) {
   Model model;
@@ -24,7 +26,8 @@ const std::filesystem::path& Model::folder() const { return state_->folder; }
 Adapter Adapter::open(const std::filesystem::path& folder, const Model& model, Reporter& reporter) {
   Adapter adapter;
   adapter.state_ = std::make_shared<const State>(
-      State{folder, model, read_adapter(folder, Internals::of(model).checkpoint, reporter)});
+      State{folder, model, read_adapter(folder, Internals::of(model).checkpoint, reporter),
+            Internals::of(model).usage.with_adapter(folder)});
   Internals::of(model).base_check.check(folder);
   return adapter;
 }
@@ -36,10 +39,14 @@ std::optional<Adapter> adapter_in_use(const Model& model, const std::optional<Ad
   return given || path.empty() ? given : Adapter::open(path, model, reporter);
 }
 
+Usage usage_of(const Model& model, const std::optional<Adapter>& adapter, const ChatOptions& chat) {
+  Usage usage = adapter ? Internals::of(*adapter).usage : Internals::of(model).usage;
+  usage.options = chat;
+  return usage;
+}
+
 RuntimeOptions runtime_for(const Model& model, RuntimeOptions runtime) {
-  const Path& adapter = Internals::of(model).place.adapter;
-  const std::optional<UsageRecord> record =
-      adapter.empty() ? std::nullopt : UsageRecord::read(adapter);
+  const std::optional<UsageRecord>& record = Internals::of(model).named_record;
   if (!record || !record->base) return runtime;
   if (runtime.quantize == Quantize::None) runtime.quantize = record->base->quantize;
   if (runtime.recompute == Recompute::AsForward) runtime.recompute = record->base->recompute;

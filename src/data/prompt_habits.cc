@@ -39,7 +39,11 @@ void PromptHabits::add(const PromptHabits& rows) {
   if (rows.conversations == 0) return;
   if (conversations == 0) shared = rows.shared;
   conversations += rows.conversations;
-  if (shared.system != rows.shared.system) shared.system.reset();
+  // A stray space after it makes no other message.
+  if (shared.system &&
+      (!rows.shared.system || trim_space(*shared.system) != trim_space(*rows.shared.system))) {
+    shared.system.reset();
+  }
   shared.variables = common_variables(shared.variables, rows.shared.variables);
 }
 

@@ -73,7 +73,7 @@ class Exporter {
         model_(job.model),
         options_(job.options),
         inputs_{model_.path(), job.adapter_path, options_.chat.template_file},
-        usage_(Usage::load(model_.path(), job.adapter_path, options_.chat)) {}
+        usage_(job.usage) {}
 
   ExportResult to_gguf() {
     check_output_file(options_.output, inputs_, options_.overwrite);
@@ -155,14 +155,17 @@ class Exporter {
       set_gguf_templates(saved.templates, metadata);
     }
     // llama.cpp reads no template from an adapter's file.
-    if (!text || !text->changes_templates() || !saved.templates.contains("default")) {
+    // An earlier export's template must not stay beside this one.
+    const Path file = options_.output.string() + ".jinja";
+    const bool replaces = options_.overwrite && is_file(file);
+    if (!text || !(text->changes_templates() || replaces) || !saved.templates.contains("default")) {
       write_gguf_file(metadata, tensors, {}, {});
       return {total_bytes(tensors)};
     }
-    const Path file = options_.output.string() + ".jinja";
     const std::string& source = saved.templates.at("default");
     check_output_file(file, inputs_, options_.overwrite || holds(file, source));
     write_gguf_file(metadata, tensors, file, source);
+    if (!text->changes_templates()) return {total_bytes(tensors)};
     job_.reporter.notice(fmt::format(
         "the adapter has a prompt of its own; give llama.cpp the base model with --lora {} "
         "--chat-template-file {}",
@@ -311,7 +314,7 @@ class Exporter {
   const Checkpoint& model_;
   const ExportOptions& options_;
   const std::vector<Path> inputs_;
-  const Usage usage_;
+  const Usage& usage_;
   RoundingMeter meter_;
 };
 

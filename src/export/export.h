@@ -2,6 +2,7 @@
 
 #include "graft/export.h"
 #include "lora/adapter.h"
+#include "usage/usage.h"
 
 namespace graft {
 
@@ -14,6 +15,7 @@ struct ExportJob {
   /// Null, with an empty path, if there is none.
   const AdapterData* adapter;
   Path adapter_path;
+  const Usage& usage;
   /// Already checked against each other.
   const ExportOptions& options;
   int threads;

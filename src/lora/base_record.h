@@ -11,7 +11,8 @@ inline BaseRecord record_base(const Checkpoint& model, const std::string& name) 
   return {.name = name,
           .on_hub = !is_present(name),
           .path = absolute(model.path()).lexically_normal(),
-          .identity = model_identity(model)};
+          .identity = model_identity(model),
+          .merged = UsageRecord::read(model.path()).value_or(UsageRecord()).merged};
 }
 
 }  // namespace graft

@@ -44,11 +44,15 @@ std::string front_matter(const RunSummary& run) {
 }
 
 std::string usage_section(const RunSummary& run) {
-  return fmt::format(
-      "\n## Use\n\n`FOLDER` is this folder.\n\n```sh\ngraft chat {}\n```\n\n"
-      "```python\nmodel = {}.from_pretrained(\"FOLDER\")\n```\n",
-      run.is_adapter && !run.model_is_on_hub ? "BASE_MODEL --adapter FOLDER" : "FOLDER",
-      run.is_adapter ? "peft.AutoPeftModelForCausalLM" : "transformers.AutoModelForCausalLM");
+  const std::string command =
+      "\n## Use\n\n`FOLDER` is this folder.\n\n```sh\ngraft chat FOLDER\n```\n";
+  const char* code = "transformers.AutoModelForCausalLM.from_pretrained(\"FOLDER\")";
+  if (run.is_adapter) code = "peft.AutoPeftModelForCausalLM.from_pretrained(\"FOLDER\")";
+  // PEFT cannot open a GGUF file as the base.
+  if (run.is_adapter && run.model.ends_with(".gguf")) {
+    code = "peft.PeftModel.from_pretrained(original, \"FOLDER\")  # the GGUF file's original";
+  }
+  return fmt::format("{}\n```python\nmodel = {}\n```\n", command, code);
 }
 
 }  // namespace

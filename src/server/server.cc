@@ -40,9 +40,13 @@ std::vector<AdapterData> read_pinned(const ServerOptions& options, const Adapter
 ServerOptions with_named_adapter(const Model& model, ServerOptions options) {
   const auto& opened = Internals::of(model);
   if (opened.place.adapter.empty()) return options;
-  const std::string name = std::exchange(options.model_name, "");
-  options.adapters.insert(options.adapters.begin(),
-                          {name.empty() ? opened.given_name : name, opened.place.adapter});
+  std::string name = std::exchange(options.model_name, "");
+  if (name.empty()) {
+    // A shell completes a folder's name with a slash.
+    name = opened.given_name.substr(0, opened.given_name.find_last_not_of('/') + 1);
+    if (name == "." || name == "..") name = canonical(opened.place.adapter).filename();
+  }
+  options.adapters.insert(options.adapters.begin(), {name, opened.place.adapter});
   options.runtime = runtime_for(model, options.runtime);
   return options;
 }
@@ -94,7 +98,7 @@ class Server::State {
     if (!Internals::of(model).place.adapter.empty()) {
       adapters_.set_main_name(options.adapters.front().name);
     }
-    publications_.restore(options.adapters, reporter);
+    publications_.restore(options.adapters, folder_, reporter);
     peer_watch_.emplace(adapters_, peers_, reporter);
     reporter.notice(
         fmt::format("serving '{}' on {}", adapters_.main_name(), backend_->description()));

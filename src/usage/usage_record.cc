@@ -40,19 +40,19 @@ void read_choice(const Json& object, const char* key, std::span<const std::strin
   choice = static_cast<Choice>(found - names.begin());
 }
 
-Path home_folder() {
+std::string home_prefix() {
   const char* home = std::getenv("HOME");
-  return home != nullptr ? home : "";
+  return Path(home != nullptr ? home : "/") / "";
 }
 
 // Results are shared, so they do not name the user.
-std::string without_home(const Path& path) {
-  const Path below = path.lexically_relative(home_folder());
-  return below.empty() || *below.begin() == ".." ? path.string() : "~/" + below.string();
+std::string without_home(const std::string& path) {
+  const std::string home = home_prefix();
+  return home.size() > 1 && path.starts_with(home) ? "~/" + path.substr(home.size()) : path;
 }
 
-Path with_home(const std::string& path) {
-  return path.starts_with("~/") ? home_folder() / path.substr(2) : Path(path);
+std::string with_home(const std::string& path) {
+  return path.starts_with("~/") ? home_prefix() + path.substr(2) : path;
 }
 
 // These two read the record's own keys, which are also those of run.json.
@@ -86,14 +86,17 @@ UsageRecord record_of(const Json& json) {
     BaseRecord& base = record.base.emplace();
     std::string path;
     read_field(*saved, "name", base.name);
+    base.name = with_home(base.name);
     read_field(*saved, "on-hub", base.on_hub);
     read_field(*saved, "path", path);
     base.path = with_home(path);
     read_field(*saved, "identity", base.identity);
+    read_field(*saved, "merged", base.merged);
     read_fingerprint(*saved, "fingerprint", base);
     read_weight_settings(*saved, base);
   }
   read_flags(json, record);
+  read_field(json, "merged", record.merged);
   read_choice(json, "system-role", kSystemRoles, record.prompt.as_developer);
   read_choice(json, "raw", kRawNames, record.prompt.raw);
   if (const Json* variables = member(json, "chat-template-kwargs")) {
@@ -130,7 +133,11 @@ std::optional<UsageRecord> record_of_run(const Path& folder) {
     UsageRecord record;
     read_flags(*inputs, record);
     read_field(*inputs, "chat-template-kwargs", record.prompt.variables);
-    if (member(*inputs, "raw") != nullptr) record.prompt = {.raw = RawPrompts::All};
+    if (member(*inputs, "raw") != nullptr) {
+      // The flags for conversations show that the data had some.
+      const bool had_chats = !record.prompt.is_empty() || inputs->contains("chat-template");
+      record.prompt.raw = had_chats ? RawPrompts::Pairs : RawPrompts::All;
+    }
     if (const Json* method = member(*settings, "method"); method != nullptr && *method == "lora") {
       BaseRecord& base = record.base.emplace();
       read_field(run, "model", base.name);
@@ -199,14 +206,16 @@ std::string UsageRecord::text() const {
   set(json, "completion-column", columns.completion);
   set(json, "prompt-template", columns.prompt_template);
   set(json, "ignore-fields", columns.ignored);
+  if (!base) set(json, "merged", merged);
   if (chat_templates) json["chat-templates"] = *chat_templates;
   if (base) {
-    Json saved = {{"name", base->name}};
+    Json saved = {{"name", without_home(base->name)}};
     if (base->on_hub) saved["on-hub"] = true;
     set(saved, "path", without_home(base->path));
     set_choice(saved, "quantize", kQuantizeNames, base->quantize);
     if (base->recompute == Recompute::AsConverted) saved["recompute"] = kRecomputeNames[0];
     if (base->fingerprint) saved["fingerprint"] = fmt::format("{:016x}", *base->fingerprint);
+    set(saved, "merged", base->merged);
     set(saved, "identity", base->identity);
     json["base"] = std::move(saved);
   }

@@ -25,6 +25,8 @@ struct BaseRecord {
   /// From `model_identity`. Release 0.1.0 has only `Checkpoint::fingerprint`.
   std::string identity;
   std::optional<std::uint64_t> fingerprint;
+  /// That of the base's own record.
+  std::string merged;
   Quantize quantize = Quantize::None;
   Recompute recompute = Recompute::AsForward;
 };
@@ -50,6 +52,9 @@ struct UsageRecord {
 
   /// Only an adapter has one.
   std::optional<BaseRecord> base;
+  /// A hash of the adapters that are merged into a model, or empty. A quantised merge may differ
+  /// from its base by too little for an identity to show.
+  std::string merged;
   SavedPrompt prompt;
   std::vector<std::string> allow_dropped;
   std::vector<TokenId> stop_tokens;

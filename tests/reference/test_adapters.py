@@ -275,7 +275,8 @@ def test_only_settings_that_peft_lacks_are_warned_about(check, plain, tmp_path):
 
 def test_wrong_folders_say_what_they_are(check, plain, tmp_path):
     model, adapter = plain
-    assert "--adapter" in check.refusal(adapter)
+    nameless = edited(adapter, tmp_path / "nameless", base_model_name_or_path=None)
+    assert "--adapter" in check.refusal(nameless)
     assert "not an adapter" in check.refusal(model, model)
     pickled = edited(adapter, tmp_path / "pickled")
     (pickled / "adapter_model.safetensors").rename(pickled / "adapter_model.bin")

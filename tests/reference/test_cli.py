@@ -382,7 +382,8 @@ class TestTraining:
         read_until(process.stderr, "A second signal")
         time.sleep(0.3)
         process.send_signal(signal.SIGINT)
-        assert process.wait() == 130 and len(metrics(tmp_path / "run")) == 1
+        assert process.wait() == 130
+        assert not any("eval_loss" in step for step in metrics(tmp_path / "run"))
 
     def test_a_signal_before_training_stops_at_once(self, start, model, tmp_path):
         os.mkfifo(tmp_path / "rows")

@@ -116,7 +116,9 @@ def test_lora_on_quantised_experts(
     results = []
     for each in (file, rewrite(file, tmp_path / "decoded.gguf", changed=floats)):
         run = file_job(each, model.folder, tiny_adapter(model.folder, experts=True))
-        results.append((run.log_probabilities(), run.gradient(each.stem)))
+        # Decoded, the file no longer says that its error is a quantiser's.
+        flags = ("--allow-other-base",) * (each != file)
+        results.append((run.log_probabilities(*flags), run.gradient(each.stem, *flags)))
     torch.testing.assert_close(*results, rtol=0, atol=1e-5)
 
 

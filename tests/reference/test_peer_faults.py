@@ -95,7 +95,7 @@ FAULTS = {
     "changed config": (change_the_config, "content hash"),
     "wrong memory key": (lambda a, _: a["offer"].update(key=16 * "1"), "memory key"),
     "short address": (lambda a, _: a["offer"].update(address="02"), "address"),
-    "other protocol": (lambda a, _: a.update(protocol=2), "protocol version 2"),
+    "other protocol": (lambda a, _: a.update(protocol=3), "protocol version 3"),
 }
 
 

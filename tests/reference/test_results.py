@@ -92,7 +92,9 @@ def test_only_what_all_rows_share_is_kept(train, prompt, base, tmp_path):
 
 def test_validation_gets_the_shared_system_message(graft, train, tmp_path):
     held_out = tiny_models.write_jsonl(tmp_path / "held.jsonl", [PAIR])
-    run = train([conversation(system("shared"))] * 2, "--eval-data", held_out)
+    run = train(
+        [conversation(system(text)) for text in ("shared", "shared ")], "--eval-data", held_out
+    )
     (step,) = tiny_models.read_jsonl(run / "metrics.jsonl")
     spelt = tiny_models.write_jsonl(tmp_path / "spelt.jsonl", [conversation(system("shared"))])
     scored = json.loads(graft("eval", run, spelt, "--json", "--precision", "f32").stdout)
@@ -305,3 +307,74 @@ def test_rows_are_not_dropped_unasked(train, base):
     assert f"pass --max-length {limit}" in train(rows, status=2).stderr
     train(rows, "--max-length", limit)
     train(rows, "--resume", "--steps", 2)
+
+
+@pytest.mark.parametrize("kind", ["nf4", "q4_k", "q8_0"])
+def test_a_merge_starts_from_the_quantised_weights(graft, train, convertible, tmp_path, kind):
+    sizes = {"hidden_size": 256, "intermediate_size": 256, "head_dim": 64}
+    model = convertible("llama", **sizes, num_attention_heads=4, num_key_value_heads=2).folder
+    run = train([PAIR], "--quantize", kind, "--targets", "q_proj,down_proj", model=model)
+
+    def scores(*model):
+        flags = ("--logprobs", tmp_path / "scores", "--precision", "f32")
+        graft("eval", *model, tmp_path / "tuned.jsonl", *flags)
+        return tiny_models.read_jsonl(tmp_path / "scores")[0]
+
+    trained = scores(run)
+    assert scores(model, "--adapter", run) != pytest.approx(trained, abs=1e-3)
+    for form in ("hf", "gguf"):
+        graft("export", run, "--format", form, "-o", tmp_path / form)
+        assert sum(scores(tmp_path / form)) == pytest.approx(sum(trained), rel=0.01)
+        graft(
+            "export", run, "--format", form, "-o", tmp_path / form, "--overwrite", "--type", "f32"
+        )
+        assert scores(tmp_path / form) == pytest.approx(trained, abs=1e-4)
+
+    graft("export", run, "--format", "gguf", "--type", "q8_0", "-o", tmp_path / "small.gguf")
+    twice = graft("generate", tmp_path / "small.gguf", "the", "--adapter", run, status=2)
+    assert "has been merged into it" in twice.stderr
+
+
+def test_an_open_result_outlives_its_folder(train, tmp_path):
+    import graft
+
+    run = train([PAIR], "--system", "saved")
+    with graft.Model(run, quiet=True) as used, graft.Model(run, quiet=True) as waiting:
+        expected = used.evaluate([PAIR])
+        train([PAIR], "--raw", "--overwrite")
+        assert waiting.evaluate([PAIR]) == expected
+        used.export(tmp_path / "copy", "peft")
+    assert graft.Model(tmp_path / "copy", quiet=True).evaluate([PAIR]) == expected
+
+
+def test_the_right_one_of_several_bases_is_taken(graft, base, other, tmp_path):
+    shutil.copytree(base, tmp_path / "a" / "model")
+    data = tiny_models.write_jsonl(tmp_path / "rows.jsonl", [PAIR])
+    graft("train", "model", data, "-o", "run", cwd=tmp_path / "a")
+    expected = graft("eval", tmp_path / "a" / "run", data).stdout
+    shutil.copytree(tmp_path / "a", tmp_path / "b")
+    shutil.copytree(other, tmp_path / "a" / "model", dirs_exist_ok=True)
+    (tmp_path / "link").symlink_to(tmp_path / "b" / "run")
+    assert graft("eval", tmp_path / "link", data).stdout == expected
+
+
+def test_a_newer_adapter_in_the_folder_replaces_a_publication(train, base, serve, tmp_path):
+    folder = tmp_path / "adapters"
+    shutil.copytree(train([PAIR], name="old"), folder / "tuned")
+    flags = ("--adapter-dir", folder, "--state-dir", tmp_path / "state")
+
+    def version_after(change):
+        change()
+        server = serve(base, *flags)
+        version = server.complete("tuned", [5]).system_fingerprint
+        server.close()
+        return version
+
+    server = serve(base, *flags)
+    train([PAIR], "--lr", 0.1, "--publish", server.url)
+    published = server.complete("tuned", [5]).system_fingerprint
+    server.close()
+    weights = folder / "tuned" / "adapter_model.safetensors"
+    assert version_after(weights.touch) == published
+    newer = train([PAIR], "--lr", 0.01, name="new") / weights.name
+    assert version_after(lambda: shutil.copy(newer, weights)) != published

@@ -184,3 +184,20 @@ def test_exports(graft, results, tokenizer, plain, tmp_path, name):
             reply = ollama.ask("/api/chat", request | {"messages": messages})
             assert tokenizer.encode(reply["_debug_info"]["rendered_template"]) == expected
     shutil.rmtree(tmp_path)
+
+
+def test_a_default_merge_keeps_a_small_change(graft, base, plain, tmp_path):
+    run = tmp_path / "run"
+    graft("train", base, plain, "-o", run, "--steps", 4, "--lr", 2e-5, "--precision", "f32")
+
+    def loss(model):
+        return json.loads(graft("eval", model, plain, "--json", "--precision", "f32").stdout)[
+            "loss"
+        ]
+
+    before, tuned = loss(base), loss(run)
+    for kind in ("hf", "gguf"):
+        facts = graft("export", run, "--format", kind, "-o", tmp_path / kind, "--json").stdout
+        assert json.loads(facts)["change_lost"] < 0.02
+        assert abs(loss(tmp_path / kind) - tuned) < min(0.01 * tuned, 0.02 * (before - tuned))
+    shutil.rmtree(tmp_path)

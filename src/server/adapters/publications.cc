@@ -13,28 +13,63 @@ namespace {
                   "GRAFT_ADMIN_KEY on both sides");
 }
 
+Path weights_of(const Path& adapter) {
+  return is_folder(adapter) ? adapter / kAdapterWeightsFile : adapter;
+}
+
 bool is_written_after(const Path& adapter, const Path& file) {
   std::error_code gone;
-  const Path weights = is_folder(adapter) ? adapter / kAdapterWeightsFile : adapter;
-  return last_write_time(weights, gone) > last_write_time(file, gone);
+  return last_write_time(weights_of(adapter), gone) > last_write_time(file, gone);
 }
+
+// The adapters on this machine that publications of the same name stand in for.
+class LocalAdapters {
+ public:
+  LocalAdapters(const std::vector<NamedAdapter>& pinned, AdapterFolder folder)
+      : folder_(std::move(folder)) {
+    for (const NamedAdapter& pin : pinned) pinned_[pin.name] = pin.path;
+  }
+
+  std::optional<Path> path(const std::string& name) const {
+    const auto pin = pinned_.find(name);
+    return pin != pinned_.end() ? pin->second : folder_.find(name);
+  }
+
+  // Of its weights when they were first asked for. Zero if there is no such adapter.
+  Digest digest(const std::string& name) try {
+    if (const auto known = digests.find(name); known != digests.end()) return known->second;
+    const std::optional<Path> adapter = path(name);
+    if (!adapter) return {};
+    Sha256 hasher;
+    hasher.add(MappedFile(weights_of(*adapter)).bytes());
+    return digests[name] = hasher.finish();
+  } catch (const InputError&) {
+    return {};
+  }
+
+  std::map<std::string, Digest> digests;
+
+ private:
+  std::map<std::string, Path> pinned_;
+  AdapterFolder folder_;
+};
 
 }  // namespace
 
-void Publications::restore(const std::vector<NamedAdapter>& pinned, Reporter& reporter) {
-  std::map<std::string, Digest> pins;
+void Publications::restore(const std::vector<NamedAdapter>& pinned, const AdapterFolder& folder,
+                           Reporter& reporter) {
+  LocalAdapters local(pinned, folder);
   for (const SlotTable::Slot& slot : adapters_.status().slots) {
-    if (slot.adapter) pins[slot.name] = slot.adapter->digest;
+    if (slot.adapter) local.digests[slot.name] = slot.adapter->digest;
   }
   for (const Path& file : kept_.files()) {
     try {
       const Publication kept = Publication::read(file);
-      const auto pin = std::ranges::find(pinned, kept.name, &NamedAdapter::name);
+      const std::optional<Path> own = local.path(kept.name);
       // The time alone would not do: a fresh copy of the old adapter is newer too.
-      if (pin != pinned.end() && pins.at(kept.name) != kept.pinned &&
-          is_written_after(pin->path, file)) {
+      if (own && is_written_after(*own, file) && local.digest(kept.name) != kept.pinned) {
         reporter.notice(fmt::format("{} is newer than the published '{}', and replaces it",
-                                    pin->path.string(), kept.name));
+                                    own->string(), kept.name));
         kept_.forget(kept.name);
         continue;
       }
@@ -49,10 +84,9 @@ void Publications::restore(const std::vector<NamedAdapter>& pinned, Reporter& re
     }
   }
   adapters_.on_publication(
-      [&kept = kept_, pins](const std::string& name, AdapterRegistry::Pulled adapter) {
+      [&kept = kept_, local](const std::string& name, AdapterRegistry::Pulled adapter) mutable {
         if (!adapter) return kept.forget(name);
-        const auto pin = pins.find(name);
-        kept.keep({name, std::move(adapter), pin != pins.end() ? pin->second : Digest()});
+        kept.keep({name, std::move(adapter), local.digest(name)});
       });
 }
 

@@ -17,7 +17,8 @@ class Publications {
 
   /// Once, after `pinned` have been pinned: serves what was published before the start, and from
   /// then on keeps what is published.
-  void restore(const std::vector<NamedAdapter>& pinned, Reporter& reporter);
+  void restore(const std::vector<NamedAdapter>& pinned, const AdapterFolder& folder,
+               Reporter& reporter);
 
   /// Returns once a restart would find the name as it stands now. Throws InputError if it will not.
   void await_disk(const std::string& name);

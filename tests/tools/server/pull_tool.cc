@@ -101,7 +101,8 @@ void run(const std::vector<std::string>& words) {
                  std::stoi(words[3]), slot_type(runtime.precision)},
                 1);
   const auto backend = make_host_backend(runtime, Purpose::Inference);
-  server::AdapterLoader loader(model, model, *backend, {}, quiet);
+  const BaseCheck base_check(model, "", false);
+  server::AdapterLoader loader(model, model, base_check, *backend, {}, quiet);
   const Fabric kind = words[5] == "shm" ? Fabric::Shm : Fabric::Tcp;
   fabric::Puller puller(kind, kTimeout);
   server::PeerStores peers({&words[6], 1}, "", puller, quiet);
