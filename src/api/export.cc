@@ -70,12 +70,8 @@ void report(const MergeRounding& rounding, bool has_type, Reporter& reporter) {
   }
 }
 
-}  // namespace
-
-std::optional<ExportResult> export_model(const Model& model, const ExportOptions& given,
-                                         Reporter& reporter) {
-  ExportOptions options = given;
-  options.adapter = adapter_in_use(model, given.adapter, reporter);
+std::optional<ExportResult> export_with_adapter(const Model& model, const ExportOptions& options,
+                                                Reporter& reporter) {
   check_options(options);
   const auto* adapter = options.adapter ? &Internals::of(*options.adapter) : nullptr;
   if (adapter != nullptr && &Internals::of(adapter->model) != &Internals::of(model)) {
@@ -113,6 +109,15 @@ std::optional<ExportResult> export_model(const Model& model, const ExportOptions
   std::optional<ExportResult> result = run_export_job(job);
   if (result && result->rounding) report(*result->rounding, options.type.has_value(), reporter);
   return result;
+}
+
+}  // namespace
+
+std::optional<ExportResult> export_model(const Model& model, const ExportOptions& options,
+                                         Reporter& reporter) {
+  ExportOptions chosen = options;
+  chosen.adapter = adapter_in_use(model, options.adapter, reporter);
+  return export_with_adapter(model, chosen, reporter);
 }
 
 }  // namespace graft

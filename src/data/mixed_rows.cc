@@ -8,8 +8,8 @@
 
 namespace graft {
 
-MixedRowReader::MixedRowReader(const DataOptions& options, RowUse use)
-    : options_(options), use_(use), named_(std::in_place, options_, use) {}
+MixedRowReader::MixedRowReader(DataOptions options, RowUse use)
+    : options_(std::move(options)), use_(use), named_(std::in_place, options_, use) {}
 
 void MixedRowReader::prefer(const Columns& saved) {
   const Columns all = saved.under(options_);

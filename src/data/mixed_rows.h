@@ -15,7 +15,7 @@ namespace graft {
 /// those columns are read as if none were named.
 class MixedRowReader {
  public:
-  MixedRowReader(const DataOptions& options, RowUse use);
+  MixedRowReader(DataOptions options, RowUse use);
 
   /// Until this is called, every row must have the named columns.
   void allow_other_forms();

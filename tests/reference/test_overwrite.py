@@ -104,7 +104,7 @@ def test_a_stopped_overwrite_resumes_and_only_then_replaces(own, start, stop):  
 
 
 def kill_in_overwrite(command, run, delay, in_swap):
-    """Kills it `delay` seconds after it has begun to write, or to swap. Gives the time left."""
+    """Kills it `delay` seconds after it has begun to write, or to swap. Gives the time since."""
 
     def has_begun():
         if in_swap:
