@@ -9,11 +9,10 @@
 #include "base/json.h"
 #include "base/paths.h"
 #include "checkpoint/ngram_tensors.h"
+#include "formats/sampling_defaults.h"
 
 namespace graft {
 namespace {
-
-constexpr const char* kGenerationFile = "generation_config.json";
 
 ViewTensor typed(std::string name, const LazyTensor& values, const Checkpoint& like,
                  std::optional<DType> type, std::optional<ModuleId> module = {}) {
@@ -126,10 +125,13 @@ Json tokens_of_config(const Config& config) {
   return tokens;
 }
 
-Json generation_config(const Checkpoint& like, std::span<const std::int32_t> extra_end_tokens) {
+Json generation_config(const Checkpoint& like, std::span<const std::int32_t> extra_end_tokens,
+                       const Path& adapter) {
   const Path file = like.path() / kGenerationFile;
   const Json tokens = tokens_of_config(like.config());
   Json settings = is_file(file) ? read_json_object(file) : tokens;
+  if (like.gguf() != nullptr) set_folder_sampling(saved_sampling(*like.gguf()), settings);
+  set_folder_sampling(saved_sampling(adapter), settings);
 
   Json ends = settings.value("eos_token_id", Json());
   if (ends.is_null()) ends = tokens.value("eos_token_id", Json::array());
@@ -182,7 +184,8 @@ std::vector<IntegerVector> checkpoint_integers(const Checkpoint& like) {
 }
 
 void write_checkpoint_configs(const Checkpoint& like, bool tied, DType type,
-                              std::span<const std::int32_t> extra_end_tokens, const Path& folder) {
+                              std::span<const std::int32_t> extra_end_tokens, const Path& adapter,
+                              const Path& folder) {
   Json config = like.config().json();
   describe_weights(config, type, tied);
   if (!like.wrapper().empty()) {
@@ -194,7 +197,7 @@ void write_checkpoint_configs(const Checkpoint& like, bool tied, DType type,
   }
   write_file_atomically(folder / "config.json", dump_json(config, 2) + "\n");
   write_file_atomically(folder / kGenerationFile,
-                        dump_json(generation_config(like, extra_end_tokens), 2) + "\n");
+                        dump_json(generation_config(like, extra_end_tokens, adapter), 2) + "\n");
 }
 
 void write_checkpoint(const Checkpoint& like, std::span<const LazyModule> modules, DType type,
@@ -208,7 +211,7 @@ void write_checkpoint(const Checkpoint& like, std::span<const LazyModule> module
   TensorWriter writer;
   write_model_weights(folder, tensors, std::numeric_limits<Index>::max(), writer,
                       checkpoint_integers(like));
-  write_checkpoint_configs(like, tied, type, extra_end_tokens, folder);
+  write_checkpoint_configs(like, tied, type, extra_end_tokens, {}, folder);
 }
 
 }  // namespace graft

@@ -22,8 +22,10 @@ std::vector<ViewTensor> checkpoint_tensors(const Checkpoint& like,
 std::vector<IntegerVector> checkpoint_integers(const Checkpoint& like);
 
 /// config.json, generation_config.json and a vision model's processor files, each atomically.
-/// `extra_end_tokens` are added to those that end a generation.
+/// `extra_end_tokens` are added to those that end a generation. The sampling defaults of
+/// `adapter`, which may be empty, win over the model's.
 void write_checkpoint_configs(const Checkpoint& like, bool tied, DType type,
-                              std::span<const std::int32_t> extra_end_tokens, const Path& folder);
+                              std::span<const std::int32_t> extra_end_tokens, const Path& adapter,
+                              const Path& folder);
 
 }  // namespace graft

@@ -5,6 +5,7 @@
 #include <limits>
 
 #include "base/error.h"
+#include "base/json.h"
 #include "base/units.h"
 #include "checkpoint/write_checkpoint.h"
 #include "export/destination.h"
@@ -16,6 +17,7 @@
 #include "export/type_mix.h"
 #include "export/unbiased_rounding.h"
 #include "families/gguf/family.h"
+#include "formats/sampling_defaults.h"
 #include "formats/write_gguf.h"
 #include "formats/write_safetensors.h"
 #include "lora/base_record.h"
@@ -82,6 +84,8 @@ class Exporter {
                                 options_.recompute.value_or(Recompute::AsConverted),
                                 model_.spec().tied_head && !merged.tied};
     GgufMetadata metadata = view_metadata(model_, settings, job_.reporter);
+    if (model_.gguf() == nullptr) set_gguf_sampling(saved_sampling(model_.path()), metadata);
+    set_gguf_sampling(saved_sampling(job_.adapter_path), metadata);
     std::vector<ViewTensor> before = view_tensors(model_, settings);
     if (is_type_mix(options_.type)) apply_type_mix(*options_.type, model_, before, metadata);
     const std::vector<ViewTensor> after = view_tensors(model_, merged.merged, settings);
@@ -130,7 +134,7 @@ class Exporter {
     if (text) without_base(text->saved(TemplateReader::Transformers)).write(folder.path());
     write_checkpoint_configs(model_, merged.tied, type.value_or(model_.float_type()),
                              text ? text->stop_tokens() : std::span<const TokenId>(),
-                             folder.path());
+                             job_.adapter_path, folder.path());
     check_free_space(folder.path(), total_bytes(tensors));
     const std::uint64_t shard_bytes = std::min<std::uint64_t>(
         options_.shard_bytes.value_or(kDefaultShardBytes), std::numeric_limits<Index>::max());
@@ -151,6 +155,7 @@ class Exporter {
     SavedUsage saved = text ? text->saved(TemplateReader::LlamaCpp) : SavedUsage{usage_.record};
     saved.record.base = base_record();
     set_record(saved.record, metadata);
+    set_gguf_sampling(saved_sampling(job_.adapter_path), metadata);
     if (text && (usage_.has_adapter_templates || text->changes_templates())) {
       set_gguf_templates(saved.templates, metadata);
     }
@@ -181,6 +186,11 @@ class Exporter {
     SavedUsage saved = text ? text->saved(TemplateReader::Transformers) : SavedUsage{usage_.record};
     saved.record.base = base_record();
     saved.write(folder.path());
+    Json generation = Json::object();
+    set_folder_sampling(saved_sampling(job_.adapter_path), generation);
+    if (!generation.empty()) {
+      write_file_atomically(folder.path() / kGenerationFile, dump_json(generation, 2) + "\n");
+    }
     write_adapter(*job_.adapter, model_, job_.model_name, folder.path());
     const auto bytes = static_cast<Index>(file_size(folder.path() / kAdapterWeightsFile));
     folder.commit(is_model_file);

@@ -11,7 +11,7 @@ import tiny_models
 import torch
 import transformers
 from edited_models import edit_json, load
-from gguf_models import rewrite
+from gguf_models import metadata, rewrite
 from servers import ENDLESS
 
 TEXT, CHAT = "/v1/completions", "/v1/chat/completions"
@@ -73,6 +73,35 @@ def test_sampling_comes_from_a_gguf_files_metadata(serve, source, to_gguf, tmp_p
     rewrite(plain, tmp_path / "tuned.gguf", keys)
     usual = serve(plain)
     assert tokens(serve(tmp_path / "tuned.gguf")) == tokens(usual, **SETTINGS) != tokens(usual)
+
+
+def test_exports_keep_the_sampling_defaults(graft, source, to_gguf, tiny_adapter, tmp_path):
+    def in_gguf(file):
+        prefix = "general.sampling."
+        return {k.removeprefix(prefix): v[1] for k, v in metadata(file).items() if prefix in k}
+
+    def in_folder(model, kind, *flags):
+        graft("export", model, "--format", kind, "-o", tmp_path / kind, "--overwrite", *flags)
+        config = transformers.GenerationConfig.from_pretrained(tmp_path / kind)
+        config.save_pretrained(tmp_path / "again")
+        return {name: getattr(config, name) for name in SETTINGS if name in config.to_diff_dict()}
+
+    folder = shutil.copytree(source("llama").folder, tmp_path / "model")
+    adapter = shutil.copytree(tiny_adapter(source("llama").folder), tmp_path / "adapter")
+    settings = SETTINGS | {"temperature": 0.7}
+    edit_json(folder / "generation_config.json", settings)
+    (adapter / "generation_config.json").write_text('{"top_k": 3}')
+    own = ("--adapter", adapter)
+
+    file = to_gguf(folder).output
+    expected = {"temp": 0.7, "top_k": 20, "top_p": 0.75, "min_p": 0.25, "penalty_repeat": 2}
+    assert in_gguf(file) == pytest.approx(expected)
+    assert in_folder(file, "hf") == settings
+    assert in_folder(folder, "hf", *own) == settings | {"top_k": 3}
+    merged = to_gguf(file, *own, name="merged.gguf").output
+    assert in_gguf(merged) == pytest.approx(expected | {"top_k": 3})
+    graft("export", folder, *own, "--format", "gguf-adapter", "-o", tmp_path / "lora.gguf")
+    assert in_folder(folder, "peft", "--adapter", tmp_path / "lora.gguf") == {"top_k": 3}
 
 
 def test_a_schema_is_held_in_an_adapters_own_tokenizer(serve, model, tiny_adapter, tmp_path):

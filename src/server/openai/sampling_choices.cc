@@ -1,28 +1,12 @@
 #include "server/openai/sampling_choices.h"
 
 #include "base/error.h"
-#include "base/paths.h"
 #include "formats/gguf.h"
+#include "formats/sampling_defaults.h"
 #include "server/http/connection.h"
 #include "server/openai/fields.h"
 
 namespace graft::server {
-namespace {
-
-// Under generation_config.json's names.
-Json sampling_of(const Gguf& file) {
-  Json settings = Json::object();
-  for (const auto& [name, key] : {std::pair{"temperature", "general.sampling.temp"},
-                                  {"top_p", "general.sampling.top_p"},
-                                  {"top_k", "general.sampling.top_k"},
-                                  {"min_p", "general.sampling.min_p"},
-                                  {"repetition_penalty", "general.sampling.penalty_repeat"}}) {
-    if (file.has(key)) settings[name] = file.number(key);
-  }
-  return settings;
-}
-
-}  // namespace
 
 SamplingChoices SamplingChoices::over(const SamplingChoices& defaults) const {
   const auto pick = [&](auto field) { return this->*field ? this->*field : defaults.*field; };
@@ -44,16 +28,14 @@ SamplingChoices read_sampling(Fields& fields) {
 
 // The fields that vLLM takes. Like it, this does not read `do_sample`.
 SamplingChoices read_sampling_defaults(const Path& model) {
-  const bool is_gguf = is_gguf_file(model);
-  const Path file = is_gguf ? model : model / "generation_config.json";
-  if (!is_present(file)) return {};
-  const Json settings = is_gguf ? sampling_of(Gguf::open(file)) : read_json_object(file);
+  const Json settings = saved_sampling(model);
   try {
     Fields fields(settings);
     SamplingChoices defaults = read_sampling(fields);
     defaults.max_tokens = fields.integer("max_new_tokens", 1, kUnlimited);
     return defaults;
   } catch (const HttpError& error) {
+    const Path file = is_gguf_file(model) ? model : model / kGenerationFile;
     fail_input("{}: {}", file.string(), error.what());
   }
 }
