@@ -68,7 +68,7 @@ struct ChatOptions {
   /// The parts of a conversation that the template may leave out: "system", "tools", "text",
   /// "reasoning", "calls" or "results". To lose any other is an error.
   std::vector<std::string> allow_dropped;
-  /// A result's system message, variables and raw mode apply wherever the fields above are not set.
+  /// The way that a result was prompted in training applies wherever the fields above are not set.
   bool saved_prompt = true;
 };
 

@@ -84,7 +84,7 @@ void add_chat_flags(Flags& flags, ChatOptions& chat) {
     chat.saved_prompt = !off;
   };
   flags.add_action("--no-saved-prompt", leave_out,
-                   "Leave out the system message, variables and raw mode of a result's training");
+                   "Leave out a result's system message, variables, prompt template and raw mode");
 }
 
 void add_threads_flag(Flags& flags, int& threads) {

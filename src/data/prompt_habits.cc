@@ -34,10 +34,17 @@ PromptHabits PromptHabits::of(const Conversation& conversation) {
 }
 
 void PromptHabits::add(const PromptHabits& rows) {
+  if (rows.prompts() == 0) return;
+  if (prompts() == 0) shared.frame = rows.shared.frame;
+  if (shared.frame != rows.shared.frame) shared.frame = {};
   raw_pairs += rows.raw_pairs;
   templated_pairs += rows.templated_pairs;
   if (rows.conversations == 0) return;
-  if (conversations == 0) shared = rows.shared;
+  if (conversations == 0) {
+    shared.system = rows.shared.system;
+    shared.as_developer = rows.shared.as_developer;
+    shared.variables = rows.shared.variables;
+  }
   conversations += rows.conversations;
   // A stray space after it makes no other message.
   if (shared.system &&
@@ -53,15 +60,19 @@ void PromptHabits::apply_to(SavedPrompt& prompt) const {
     prompt.as_developer = shared.as_developer;
   }
   prompt.variables = merge_variables(prompt.variables, shared.variables);
-  if (prompt.raw == RawPrompts::All || raw_pairs + templated_pairs == 0) return;
-  // A few plain prompts may look like a template's end, and a few templated ones may not.
-  if (templated_pairs > raw_pairs) {
-    prompt.raw = raw_pairs == 0 ? RawPrompts::Templated : RawPrompts::Pairs;
-  } else if (conversations > 0) {
-    prompt.raw = RawPrompts::Pairs;
-  } else {
-    prompt = {.raw = RawPrompts::All};
+  if (prompt.raw != RawPrompts::All && raw_pairs + templated_pairs > 0) {
+    // A few plain prompts may look like a template's end, and a few templated ones may not.
+    if (templated_pairs > raw_pairs) {
+      prompt.raw = raw_pairs == 0 ? RawPrompts::Templated : RawPrompts::Pairs;
+    } else if (conversations > 0) {
+      prompt.raw = RawPrompts::Pairs;
+    } else {
+      prompt = {.raw = RawPrompts::All};
+    }
   }
+  // In the other modes a request gets the chat template, which these raw prompts did not.
+  const bool is_uniform = prompt.raw == RawPrompts::None || prompt.raw == RawPrompts::All;
+  if (prompts() > 0) prompt.frame = is_uniform ? shared.frame : PromptFrame();
 }
 
 }  // namespace graft

@@ -15,11 +15,14 @@ struct PromptHabits {
   /// Makes `prompt`, under which the rows were read, that of a model that is trained on them.
   void apply_to(SavedPrompt& prompt) const;
 
+  std::int64_t prompts() const { return conversations + raw_pairs + templated_pairs; }
+
   std::int64_t conversations = 0;
   /// Pairs that got no template, apart from and among those that had been through one.
   std::int64_t raw_pairs = 0;
   std::int64_t templated_pairs = 0;
-  /// The system message and the variables that every conversation brought.
+  /// The system message and the variables that every conversation brought, and the frame of every
+  /// prompt.
   SavedPrompt shared;
 };
 

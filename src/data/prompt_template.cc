@@ -42,6 +42,10 @@ PromptTemplate::PromptTemplate(std::string_view text) {
   }
 }
 
+PromptFrame PromptTemplate::frame() const {
+  return fields_.size() == 1 ? PromptFrame{texts_.front(), texts_.back()} : PromptFrame();
+}
+
 std::string PromptTemplate::fill(FunctionRef<std::string(const std::string&)> text_of_field) const {
   std::string prompt = texts_.front();
   for (std::size_t i = 0; i < fields_.size(); ++i) {

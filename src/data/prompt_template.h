@@ -5,6 +5,7 @@
 #include <vector>
 
 #include "base/function_ref.h"
+#include "text/prompt_frame.h"
 
 namespace graft {
 
@@ -16,6 +17,8 @@ class PromptTemplate {
   explicit PromptTemplate(std::string_view text);
 
   const std::vector<std::string>& fields() const { return fields_; }
+  /// Empty if there are several fields, since one message cannot fill them.
+  PromptFrame frame() const;
 
   std::string fill(FunctionRef<std::string(const std::string& field)> text_of_field) const;
 

@@ -119,11 +119,6 @@ EncodedRow encode_conversation(PlainRow& row, std::optional<std::int64_t> max_le
                                const ChatFormat& chat) {
   FieldAudit audit;
   for (const ChatMessage& message : row.conversation.messages) {
-    if (row.could_be_raw && !chat.is_raw() && message.speaker == Speaker::User &&
-        chat.looks_templated(message.content.text)) {
-      fail_input(
-          "the prompt has been through a chat template already; add --raw to use it as it is");
-    }
     for (auto field = message.extras.begin(); field != message.extras.end(); ++field) {
       if (!is_blank(*field) && audit.has_room() && !chat.reads(field.key())) {
         audit.note_unused(field.key());
@@ -153,10 +148,24 @@ bool asks_nothing(const Conversation& conversation) {
          trim_space(messages[0].content.text).empty();
 }
 
-// A model that was trained with --raw reads such rows in the same way without the flag.
-void apply_saved_raw_mode(PlainRow& row, const ChatFormat* chat) {
-  if (row.form != Form::Conversation || !chat->takes_raw(row.conversation, row.could_be_raw))
-    return;
+void check_untemplated(const PlainRow& row, const ChatFormat& chat) {
+  for (const ChatMessage& message : row.conversation.messages) {
+    if (row.could_be_raw && !chat.is_raw() && message.speaker == Speaker::User &&
+        chat.looks_templated(message.content.text)) {
+      fail_input(
+          "the prompt has been through a chat template already; add --raw to use it as it is");
+    }
+  }
+}
+
+// A model that was trained with --raw or --prompt-template reads rows so without the flag.
+void apply_saved_prompt(PlainRow& row, RowUse use, const ChatFormat* chat) {
+  if (row.form != Form::Conversation) return;
+  const bool is_raw = (use != RowUse::Training || row.conversation.messages.size() == 2) &&
+                      chat->takes_raw(row.conversation, row.could_be_raw);
+  if (!is_raw) check_untemplated(row, *chat);
+  if (!row.frame) row.frame = chat->add_frame(row.conversation);
+  if (!is_raw) return;
   row.form = Form::RawPair;
   for (ChatMessage& message : row.conversation.messages) {
     row.segments.push_back({std::move(message.content.text), message.trained});
@@ -169,7 +178,7 @@ EncodedRow encode_for_training(PlainRow& row, const DataSettings& settings,
                                const ChatFormat* chat) {
   EncodedRow result;
   if (!row.trained) return result;
-  if (row.conversation.messages.size() == 2) apply_saved_raw_mode(row, chat);
+  apply_saved_prompt(row, RowUse::Training, chat);
   if (row.form == Form::Tokens) {
     result = encode_tokens(std::move(row.sequences), settings);
   } else if (row.form == Form::Segments) {
@@ -181,6 +190,7 @@ EncodedRow encode_for_training(PlainRow& row, const DataSettings& settings,
   } else {
     result = encode_conversation(row, settings.max_length, *chat);
   }
+  if (row.frame) result.habits.shared.frame = std::move(*row.frame);
   for (const LabelledSequence& sequence : result.sequences) {
     check_vocabulary(sequence.tokens, false, settings.vocabulary);
     result.targets += count_targets(sequence);
@@ -192,14 +202,16 @@ EncodedRow encode_for_training(PlainRow& row, const DataSettings& settings,
 EncodedRow encode_for_generation(PlainRow& row, const DataSettings& settings,
                                  const ChatFormat* chat) {
   EncodedRow result{.question = Question{.raw = true}};
-  apply_saved_raw_mode(row, chat);
+  if (row.form == Form::Conversation && asks_nothing(row.conversation)) {
+    throw BlankRow("the prompt is empty");
+  }
+  apply_saved_prompt(row, RowUse::Generation, chat);
   if (row.form == Form::Tokens) {
     if (row.sequences.size() > 1) fail_input("it holds several sequences, and a prompt is one");
     if (!row.sequences.empty()) result.question.prompt = std::move(row.sequences[0].tokens);
   } else if (row.form == Form::Segments) {
     result.question.prompt = join_segments(row.segments, *chat).tokens;
   } else if (row.form == Form::Conversation) {
-    if (asks_nothing(row.conversation)) throw BlankRow("the prompt is empty");
     result = encode_conversation(row, std::nullopt, *chat);
   } else {
     result.question.prompt = chat->encode_raw_prompt(row.segments.front().text);

@@ -151,6 +151,7 @@ class RowReader::Reading {
         return choices_.listed();
       });
       prompt_ = {"--prompt-template", {}, &built_};
+      plain_.frame = reader_.prompt_template_->frame();
     } else if (names_prompt()) {
       prompt_ = named(options_.prompt_column, "--prompt-column", used);
     }

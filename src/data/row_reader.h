@@ -24,6 +24,8 @@ struct PlainRow {
   Conversation conversation;
   /// The conversation's last question is a field's text, which --raw could take as it is.
   bool could_be_raw = false;
+  /// Set once a prompt template has been applied.
+  std::optional<PromptFrame> frame;
   /// False if the row's own mask leaves it out.
   bool trained = true;
   /// The kind of row, in the user's terms: "`question` + `answer`".

@@ -26,6 +26,7 @@ class ExportedText {
   /// Whether the templates or their defaults are other than the model's own.
   bool changes_templates() const { return changes_templates_; }
   const std::optional<std::string>& system() const { return record_.prompt.system; }
+  const PromptFrame& frame() const { return record_.prompt.frame; }
 
   const Tokenizer& tokenizer() const { return assets_.tokenizer; }
   /// Without defaults.

@@ -66,14 +66,14 @@ std::string template_line(const ExportedText& text, const ModelfileSettings& set
   const PromptRenderer render = [&](std::span<const Turn> turns) {
     return without_begin(text.render(turns, Json::object()));
   };
-  const std::optional<TurnLayout> layout =
-      text.renders() ? TurnLayout::derive(render) : std::nullopt;
+  std::optional<TurnLayout> layout = text.renders() ? TurnLayout::derive(render) : std::nullopt;
   if (!layout) {
     reporter.warning(
         "the chat template cannot be put in Ollama's template language, so the Modelfile has no "
         "TEMPLATE; write one before you use it");
     return "";
   }
+  layout->set_frame(text.frame());
   std::vector<std::string> differences = layout->differences(render);
   if (lacks_begin) differences.push_back(fmt::format("the {} that Ollama puts first", begin));
   const std::optional<ToolLayout> tools = text.templates().contains("tool_use")

@@ -5,6 +5,7 @@
 #include <algorithm>
 #include <array>
 
+#include "base/strings.h"
 #include "export/go_text.h"
 
 namespace graft {
@@ -17,14 +18,28 @@ constexpr const char* kAssistant = "assistant";
 constexpr const char* kUnknownGap = "\n\n";
 
 // Go's templates have no function that trims, nor a subtraction.
-constexpr std::string_view kGoTrim = R"({{- define "trimmed" }}
-  {{- if not . }}
-  {{- else if le (slice . 0 1) " " }}{{ template "trimmed" slice . 1 }}
-  {{- else if le (slice . (len (slice . 1))) " " }}{{ template "trimmed" slice . 0 (len (slice . 1)) }}
-  {{- else }}{{ . }}
-  {{- end }}
-{{- end }}
-)";
+constexpr std::string_view kGoTrim = R"({{- define "NAME" }}
+  {{- if and . (le (slice . 0 1) " ") }}{{ template "NAME" slice . 1 }}
+  {{- else if and . (le (slice . (len (slice . 1))) " ") }}{{ template "NAME" slice . 0 (len (slice . 1)) }}
+  {{- else }})";
+
+/// Defines a Go template that runs `body` on its argument, less the outer white space.
+std::string go_on_trimmed(std::string_view name, std::string_view body) {
+  return replace_all(kGoTrim, "NAME", name).append(body) + "\n  {{- end }}\n{{- end }}\n";
+}
+
+/// Prints `text`, unless the dot has `frame` already.
+std::string go_unless_framed(const PromptFrame& frame, std::string_view text) {
+  const std::string_view opening = frame.opening();
+  const std::string_view closing = frame.closing();
+  const std::string print = "{{ " + go_literal(text) + " }}";
+  if (opening.empty() && closing.empty()) return print;
+  return fmt::format(
+      "{{{{ if not (and (ge (len .) {}) (eq (slice . 0 {}) {}) (eq (slice . (len (slice . {}))) "
+      "{})) }}}}{}{{{{ end }}}}",
+      std::max(opening.size(), closing.size()), opening.size(), go_literal(opening), closing.size(),
+      go_literal(closing), print);
+}
 
 /// A turn for each of the letters s, u and a. Its content is a number, which no filter changes.
 std::vector<Turn> marked(std::string_view roles) {
@@ -183,12 +198,25 @@ std::vector<std::string> TurnLayout::differences(const PromptRenderer& render_or
 }
 
 std::string TurnLayout::go_definitions() const {
-  return std::string(trimmed_.empty() ? "" : kGoTrim) + go_gaps("between", gaps_);
+  std::string text = trimmed_.empty() ? "" : go_on_trimmed("trimmed", "{{ . }}");
+  if (!frame_.is_empty()) {
+    // A template that trims the message trims the frame's outer ends.
+    const std::string whole = frame_.prefix + "?" + frame_.suffix;
+    const std::string_view kept = trimmed_.contains(kUser) ? trim(whole) : whole;
+    const std::size_t field = frame_.prefix.size() - (kept.data() - whole.data());
+    text += go_on_trimmed("prefix", go_unless_framed(frame_, kept.substr(0, field)));
+    text += go_on_trimmed("suffix", go_unless_framed(frame_, kept.substr(field + 1)));
+  }
+  return text + go_gaps("between", gaps_);
 }
 
 std::string TurnLayout::go_content(const std::string& role, std::string_view value) const {
-  return fmt::format("{{{{ {}{} }}}}", trimmed_.contains(role) ? "template \"trimmed\" " : "",
-                     value);
+  const auto call = [&](std::string_view name) {
+    return fmt::format("{{{{ template \"{}\" {} }}}}", name, value);
+  };
+  const std::string content =
+      trimmed_.contains(role) ? call("trimmed") : fmt::format("{{{{ {} }}}}", value);
+  return role == kUser && !frame_.is_empty() ? call("prefix") + content + call("suffix") : content;
 }
 
 std::string TurnLayout::go_body() const {
@@ -205,13 +233,12 @@ std::string TurnLayout::go_body() const {
                         go_content(kSystem, "$.System"));
   }
   text += "  {{- template \"between\" print $last \">\" .Role }}\n";
-  if (trimmed_.empty()) {
-    text += "  {{- .Content }}\n";
-  } else {
-    text += "  {{- if eq .Role";
-    for (const std::string& role : trimmed_) text += " " + go_literal(role);
-    text += " }}{{ template \"trimmed\" .Content }}{{ else }}{{ .Content }}{{ end }}\n";
+  const char* keyword = "if";
+  for (const char* role : {kSystem, kUser, kAssistant}) {
+    text += fmt::format("  {{{{- {} eq .Role \"{}\" }}}}{}\n", std::exchange(keyword, "else if"),
+                        role, go_content(role, ".Content"));
   }
+  text += "  {{- else }}{{ .Content }}\n  {{- end }}\n";
   text += "  {{- $last = .Role }}\n";
   if (moves_system) text += "  {{- end }}\n";
   return text + "{{- end }}\n{{- template \"between\" print $last \">\" }}";

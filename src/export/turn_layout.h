@@ -10,6 +10,8 @@
 #include <utility>
 #include <vector>
 
+#include "text/prompt_frame.h"
+
 namespace graft {
 
 struct Turn {
@@ -41,6 +43,9 @@ class TurnLayout {
   /// The kinds of conversation, other than those it was learnt from, for which it differs.
   std::vector<std::string> differences(const PromptRenderer& render) const;
 
+  /// Has the Go template put `frame` around the user's messages.
+  void set_frame(PromptFrame frame) { frame_ = std::move(frame); }
+
   /// In Go's template language, over Ollama's variables.
   std::string go_template() const { return go_definitions() + go_body(); }
   std::string go_definitions() const;
@@ -60,6 +65,7 @@ class TurnLayout {
   /// The roles whose content loses its outer white space.
   std::set<std::string> trimmed_;
   SystemPlace system_place_ = SystemPlace::AsGiven;
+  PromptFrame frame_;
 };
 
 }  // namespace graft

@@ -269,6 +269,7 @@ const AnswerHabits& ChatFormat::habits(bool has_tools) const {
 
 std::vector<TokenId> ChatFormat::encode_prompt(const Json& request) const {
   Conversation conversation = read_request_conversation(request);
+  add_frame(conversation);
   if (takes_raw(conversation, false) && conversation.messages.size() == 1) {
     return encode_raw_prompt(conversation.messages.front().content.text);
   }
@@ -305,6 +306,18 @@ EncodedConversation ChatFormat::encode_question(Conversation conversation) const
   if (asked == 0) fail_input("the conversation has no message before the assistant's");
   result.prompt = walk.prompt(asked);
   return result;
+}
+
+const PromptFrame& ChatFormat::add_frame(Conversation& conversation) const {
+  const PromptFrame& frame = parts_->settings.saved.frame;
+  if (frame.is_empty()) return frame;
+  for (ChatMessage& message : conversation.messages) {
+    std::string& text = message.content.text;
+    if (message.speaker == Speaker::User && !frame.surrounds(text)) {
+      text.insert(0, frame.prefix).append(frame.suffix);
+    }
+  }
+  return frame;
 }
 
 bool ChatFormat::takes_raw(const Conversation& conversation, bool is_pair) const {

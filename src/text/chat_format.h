@@ -13,6 +13,7 @@
 #include "graft/reporter.h"
 #include "text/answer/answer_habits.h"
 #include "text/answer_stream.h"
+#include "text/prompt_frame.h"
 #include "text/text_assets.h"
 
 namespace graft {
@@ -31,8 +32,11 @@ struct SavedPrompt {
   /// A JSON object of template variables, or empty.
   std::string variables;
   RawPrompts raw = RawPrompts::None;
+  PromptFrame frame;
 
-  bool is_empty() const { return !system && variables.empty() && raw == RawPrompts::None; }
+  bool is_empty() const {
+    return !system && variables.empty() && raw == RawPrompts::None && frame.is_empty();
+  }
   std::optional<ChatMessage> system_message() const;
 };
 
@@ -120,6 +124,10 @@ class ChatFormat {
 
   /// Only a prompt, which leaves out a last message that is the assistant's.
   EncodedConversation encode_question(Conversation conversation) const;
+
+  /// Puts the saved frame around each of the user's messages that lacks it, and gives that frame.
+  /// `encode_prompt` does so itself.
+  const PromptFrame& add_frame(Conversation& conversation) const;
 
   /// Whether `conversation` is one prompt, perhaps with its answer, that gets no template.
   /// `is_pair` says that a row gave them as two fields.

@@ -28,6 +28,21 @@ constexpr std::string_view kSystemDefault = R"({%- set graft_defaults = namespac
 {%- endif -%}
 )";
 
+constexpr std::string_view kFrameDefault = R"({{%- set graft_framed = namespace(messages=[]) -%}}
+{{%- for graft_message in messages -%}}
+  {{%- set graft_content = graft_message['content'] if graft_message['role'] == 'user' else [] -%}}
+  {{%- set graft_text = graft_content if graft_content is string else graft_content[0]['text'] if graft_content and graft_content | length == 1 else none -%}}
+  {{%- if graft_text is string and not ({surrounds}) -%}}
+    {{%- set graft_text = {prefix} + graft_text + {suffix} -%}}
+    {{%- set graft_content = graft_text if graft_content is string else [{{'type': 'text', 'text': graft_text}}] -%}}
+    {{%- set graft_framed.messages = graft_framed.messages + [{{'role': 'user', 'content': graft_content}}] -%}}
+  {{%- else -%}}
+    {{%- set graft_framed.messages = graft_framed.messages + [graft_message] -%}}
+  {{%- endif -%}}
+{{%- endfor -%}}
+{{%- set messages = graft_framed.messages -%}}
+)";
+
 // Only with the escapes that every implementation of Jinja reads.
 std::string text_literal(std::string_view text) {
   std::string literal = "'";
@@ -85,13 +100,28 @@ std::string variable_defaults(std::string_view source, const SavedPrompt& prompt
   return lines;
 }
 
+std::string frame_default(const PromptFrame& frame) {
+  if (frame.is_empty()) return "";
+  std::string surrounds;
+  for (const auto& [test, text] :
+       {std::pair("startswith", frame.opening()), std::pair("endswith", frame.closing())}) {
+    if (text.empty()) continue;
+    surrounds += fmt::format("{}graft_text.strip().{}({})", surrounds.empty() ? "" : " and ", test,
+                             text_literal(text));
+  }
+  return fmt::format(kFrameDefault, fmt::arg("surrounds", surrounds.empty() ? "false" : surrounds),
+                     fmt::arg("prefix", text_literal(frame.prefix)),
+                     fmt::arg("suffix", text_literal(frame.suffix)));
+}
+
 }  // namespace
 
 TemplateSet portable_templates(TemplateSet templates, const SavedPrompt& prompt,
                                const ChatFormat& chat, TemplateReader reader) {
   if (prompt.raw == RawPrompts::All) templates = {{"default", raw_template(chat.assets())}};
   for (auto& [name, source] : templates) {
-    std::string defaults = variable_defaults(source, prompt, chat, reader);
+    std::string defaults =
+        variable_defaults(source, prompt, chat, reader) + frame_default(prompt.frame);
     if (const std::optional<ChatMessage> system = prompt.system_message()) {
       defaults += replace_all(kSystemDefault, "MESSAGE", jinja_literal(chat.written(*system)));
     }

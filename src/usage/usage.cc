@@ -85,6 +85,7 @@ std::string Usage::describe_saved_prompt() const {
   };
   if (prompt.system && !options.system) add("system prompt");
   if (!prompt.variables.empty()) add("template variables");
+  if (!prompt.frame.is_empty()) add("prompt template");
   if (prompt.raw != RawPrompts::None) add("raw mode");
   return parts;
 }

@@ -99,6 +99,8 @@ UsageRecord record_of(const Json& json) {
   read_field(json, "merged", record.merged);
   read_choice(json, "system-role", kSystemRoles, record.prompt.as_developer);
   read_choice(json, "raw", kRawNames, record.prompt.raw);
+  read_field(json, "prompt-prefix", record.prompt.frame.prefix);
+  read_field(json, "prompt-suffix", record.prompt.frame.suffix);
   if (const Json* variables = member(json, "chat-template-kwargs")) {
     if (!variables->is_object()) fail_input("`chat-template-kwargs` must be an object");
     record.prompt.variables = dump_json(*variables);
@@ -200,6 +202,8 @@ std::string UsageRecord::text() const {
     json["chat-template-kwargs"] = parse_json(prompt.variables, "--chat-template-kwargs");
   }
   set_choice(json, "raw", kRawNames, prompt.raw);
+  set(json, "prompt-prefix", prompt.frame.prefix);
+  set(json, "prompt-suffix", prompt.frame.suffix);
   set(json, "allow-dropped", allow_dropped);
   set(json, "stop-tokens", stop_tokens);
   set(json, "prompt-column", columns.prompt);

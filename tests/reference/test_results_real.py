@@ -35,6 +35,11 @@ class Case:
     in_rows: list = field(default_factory=list)
     before: list = field(default_factory=list)
     variables: dict = field(default_factory=dict)
+    question: str = QUESTION
+
+    @property
+    def asked(self):
+        return [{"role": "user", "content": self.question}]
 
 
 SHARED = [{"role": "system", "content": "You guard the gate."}]
@@ -42,6 +47,9 @@ CASES = {
     "system": Case(("--system", SYSTEM), before=[{"role": "system", "content": SYSTEM}]),
     "shared": Case(in_rows=SHARED, before=SHARED),
     "raw": Case(("--raw",)),
+    "framed": Case(
+        ("--prompt-template", 'It\'s "{prompt}" {{é}}\\n'), question=f'It\'s "{QUESTION}" {{é}}\n'
+    ),
     "variables": Case(
         ("--chat-template-kwargs", json.dumps(VARIABLES)),
         variables=VARIABLES | {"chat_template": TEMPLATE},
@@ -82,18 +90,17 @@ def results(graft, base, tokenizer, tmp_path_factory):
         data = tiny_models.write_jsonl(folder / f"{name}.jsonl", rows)
         template = ("--chat-template", folder / "own.jinja") if case.variables else ()
         graft("train", base, data, "-o", folder / name, *SMALL, *case.flags, *template)
-        ids = prompt_ids(tokenizer, case.before + ASKED, **case.variables)
+        ids = prompt_ids(tokenizer, case.before + case.asked, **case.variables)
         made[name] = folder / name, tokenizer.encode(QUESTION) if name == "raw" else ids
-    assert (
-        len({tuple(ids) for _, ids in made.values()} | {tuple(prompt_ids(tokenizer, ASKED))}) == 5
-    )
+    distinct = {tuple(ids) for _, ids in made.values()} | {tuple(prompt_ids(tokenizer, ASKED))}
+    assert len(distinct) == len(CASES) + 1
     return made
 
 
 @pytest.fixture
 def plain(tmp_path):
-    """The row, with nothing but its question and answer."""
-    row = {"prompt": QUESTION, "completion": ANSWER}
+    """The row, with nothing but its question and answer, in other columns than in training."""
+    row = {"question": QUESTION, "completion": ANSWER}
     return tiny_models.write_jsonl(tmp_path / "plain.jsonl", [row])
 
 
@@ -154,7 +161,7 @@ def test_one_batch_has_each_adapters_prompt(base, results, serve):
 def test_exports(graft, results, tokenizer, plain, tmp_path, name):
     run, ids = results[name]
     own = [{"role": "system", "content": "Mine."}, *ASKED]
-    own_ids = prompt_ids(tokenizer, own, **CASES[name].variables)
+    own_ids = prompt_ids(tokenizer, [own[0], *CASES[name].asked], **CASES[name].variables)
     if name == "raw":
         own_ids = tokenizer.encode(f"Mine.\n\n{QUESTION}")
     for kind in ("hf", "peft", "gguf", "gguf-adapter"):
