@@ -218,6 +218,7 @@ Prompt Engine::chat_prompt(std::span<const Message> messages) {
     conversation["messages"].push_back({{"role", message.role}, {"content", message.content}});
   }
   const ChatFormat& chat = state_->text().chat();
+  state_->text().note_unused_prompt_template();
   return {chat.encode_prompt(conversation), chat.is_raw()};
 }
 

@@ -5,6 +5,7 @@
 #include <utility>
 
 #include "base/error.h"
+#include "base/json.h"
 #include "data/sources.h"
 
 namespace graft {
@@ -21,7 +22,9 @@ TextFrontEnd::TextFrontEnd(Usage usage, const ModelSpec& spec, Reporter& reporte
       max_positions_(spec.max_positions),
       learned_positions_(spec.learned_positions),
       unix_time_(unix_time),
-      reporter_(reporter) {}
+      reporter_(reporter) {
+  usage_.record.columns = usage_.saved_columns();
+}
 
 bool TextFrontEnd::has_tokenizer() const { return graft::has_tokenizer(usage_.tokenizer); }
 
@@ -32,6 +35,14 @@ const ChatFormat& TextFrontEnd::chat() {
     reporter_.notice(fmt::format("Using the {} that the model was trained with", applied));
   }
   return *chat_;
+}
+
+void TextFrontEnd::note_unused_prompt_template() {
+  const std::string& text = usage_.record.columns.prompt_template;
+  if (text.empty() || !usage_.record.prompt.frame.is_empty() || std::exchange(noted_, true)) return;
+  reporter_.notice(fmt::format(
+      "A message is sent as it is written; the model was trained on prompts of the form {:.300}",
+      dump_json(text)));
 }
 
 void TextFrontEnd::check_rows_are_whole(const Dataset& rows, const DataOptions& data) const {

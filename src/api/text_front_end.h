@@ -37,6 +37,8 @@ class TextFrontEnd {
 
   /// Warns if chat options were given although `what` uses no template.
   void warn_if_chat_options(std::string_view what) const;
+  /// Shows, once, a saved prompt template that one message cannot fill.
+  void note_unused_prompt_template();
 
  private:
   DataSettings settings(const DataOptions& data, int threads) const;
@@ -48,6 +50,7 @@ class TextFrontEnd {
   std::optional<std::int64_t> unix_time_;
   Reporter& reporter_;
   std::optional<ChatFormat> chat_;
+  bool noted_ = false;
 };
 
 }  // namespace graft

@@ -230,7 +230,10 @@ void Trainer::State::read_data() {
     usage.record = UsageRecord::read(folder_->save_path(steps_done_)).value_or(UsageRecord());
   }
   if (options_.data.raw) usage.record.prompt.raw = RawPrompts::None;
-  if (options_.data.raw || !options_.data.prompt_template.empty()) usage.record.prompt.frame = {};
+  const std::string& given = options_.data.prompt_template;
+  if (options_.data.raw || (!given.empty() && given != usage.record.columns.prompt_template)) {
+    usage.record.prompt.frame = {};
+  }
   TextFrontEnd text(std::move(usage), base().spec(), reporter_, unix_time_);
   data_.emplace(text.load(options_.data, threads_));
   if (!earlier_) text.check_rows_are_whole(*data_, options_.data);

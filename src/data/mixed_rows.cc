@@ -38,6 +38,8 @@ const RowReader* MixedRowReader::saved_reader(const std::vector<std::string>& na
   });
   const bool names_both = !saved_options_.front().completion_column.empty() && saved_.size() > 1;
   if (is_conversation && (use_ != RowUse::Training || !names_both)) return nullptr;
+  // A document is no prompt that has lost its answer.
+  if (use_ == RowUse::Training && names.size() == 1 && names.front() == "text") return nullptr;
   if (saved_.front().fit(names) == RowReader::Fit::All) return &saved_.front();
   if (is_conversation ||
       (saved_.size() == 1 && !saved_options_.front().completion_column.empty())) {

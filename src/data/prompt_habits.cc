@@ -61,8 +61,10 @@ void PromptHabits::apply_to(SavedPrompt& prompt) const {
   }
   prompt.variables = merge_variables(prompt.variables, shared.variables);
   if (prompt.raw != RawPrompts::All && raw_pairs + templated_pairs > 0) {
+    // A frame that holds the markup can turn any message into such a prompt.
+    const bool is_framed = conversations == 0 && !shared.frame.is_empty();
     // A few plain prompts may look like a template's end, and a few templated ones may not.
-    if (templated_pairs > raw_pairs) {
+    if (templated_pairs > raw_pairs && !is_framed) {
       prompt.raw = raw_pairs == 0 ? RawPrompts::Templated : RawPrompts::Pairs;
     } else if (conversations > 0) {
       prompt.raw = RawPrompts::Pairs;

@@ -84,8 +84,9 @@ class Exporter {
                                 options_.recompute.value_or(Recompute::AsConverted),
                                 model_.spec().tied_head && !merged.tied};
     GgufMetadata metadata = view_metadata(model_, settings, job_.reporter);
-    if (model_.gguf() == nullptr) set_gguf_sampling(saved_sampling(model_.path()), metadata);
-    set_gguf_sampling(saved_sampling(job_.adapter_path), metadata);
+    Json sampling = saved_sampling(model_.path());
+    sampling.update(saved_sampling(job_.adapter_path));
+    set_gguf_sampling(sampling, metadata);
     std::vector<ViewTensor> before = view_tensors(model_, settings);
     if (is_type_mix(options_.type)) apply_type_mix(*options_.type, model_, before, metadata);
     const std::vector<ViewTensor> after = view_tensors(model_, merged.merged, settings);
@@ -107,9 +108,9 @@ class Exporter {
       if ((job_.adapter != nullptr || text->changes_templates()) && text->end_of_turn()) {
         add_end_token(*text->end_of_turn(), metadata, job_.reporter);
       }
-      const ModelfileSettings wanted{
-          options_.output, context(metadata), integer(metadata, "tokenizer.ggml.bos_token_id"),
-          integer(metadata, "tokenizer.ggml.add_bos_token"), text->system()};
+      const ModelfileSettings wanted{options_.output, context(metadata),
+                                     integer(metadata, "tokenizer.ggml.bos_token_id"),
+                                     integer(metadata, "tokenizer.ggml.add_bos_token"), sampling};
       modelfile_text = make_modelfile(*text, wanted, job_.reporter);
       modelfile = modelfile_path(options_.output);
       check_output_file(modelfile, inputs_, options_.overwrite || holds(modelfile, modelfile_text));

@@ -63,14 +63,9 @@ std::optional<TokenId> ExportedText::end_of_turn() const {
   return dialect_ ? dialect_->end_of_turn() : assets_.eos;
 }
 
-std::optional<std::string> ExportedText::render(std::span<const Turn> turns,
-                                                const Json& more) const {
+std::optional<std::string> ExportedText::render(const Json& given) const {
   Json variables = parse_json(variables_, "the template's variables");
-  Json& messages = variables["messages"] = Json::array();
-  for (const auto& [role, content] : turns) {
-    messages.push_back({{"role", role}, {"content", content}});
-  }
-  variables.update(more);
+  variables.update(given);
   try {
     return dialect_->render(variables, true);
   } catch (const InputError&) {

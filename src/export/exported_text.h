@@ -37,8 +37,8 @@ class ExportedText {
 
   /// Whether there is a default template that can be rendered.
   bool renders() const { return dialect_.has_value(); }
-  /// As PromptRenderer. `more` are further variables, such as tools, or other messages.
-  std::optional<std::string> render(std::span<const Turn> turns, const Json& more) const;
+  /// As PromptRenderer. `given` has `messages`, and may have other variables.
+  std::optional<std::string> render(const Json& given) const;
 
  private:
   TextAssets assets_;

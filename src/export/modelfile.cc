@@ -36,9 +36,9 @@ std::string added_begin(const Tokenizer& tokenizer, const ModelfileSettings& set
 /// What the template takes besides the messages, and Ollama's does not.
 void add_unread_inputs(const ExportedText& text, bool has_tools,
                        std::vector<std::string>& differences) {
-  const std::vector<Turn> question = {{"user", "Hello"}};
+  const Json question = Json::array({{{"role", "user"}, {"content", "Hello"}}});
   const auto with = [&](const char* name, const Json& value) {
-    return text.render(question, Json{{name, value}});
+    return text.render(Json{{"messages", question}, {name, value}});
   };
   if (with(ChatTemplate::kTimeVariable, "2001-02-03T04:05:06") !=
       with(ChatTemplate::kTimeVariable, "2007-08-09T10:11:12")) {
@@ -53,8 +53,18 @@ void add_unread_inputs(const ExportedText& text, bool has_tools,
   }
 }
 
+Json with_system(Json variables, const std::optional<std::string>& system) {
+  Json& messages = variables["messages"];
+  const auto is_system = [](const Json& message) { return message.at("role") == "system"; };
+  if (system && std::none_of(messages.begin(), messages.end(), is_system)) {
+    messages.insert(messages.begin(), Json{{"role", "system"}, {"content", *system}});
+  }
+  return variables;
+}
+
+/// `system` becomes the template's own default.
 std::string template_line(const ExportedText& text, const ModelfileSettings& settings,
-                          Reporter& reporter) {
+                          const std::optional<std::string>& system, Reporter& reporter) {
   if (!text.templates().contains("default")) return "TEMPLATE \"\"\"{{ .Prompt }}\"\"\"\n";
   const std::string begin = added_begin(text.tokenizer(), settings);
   bool lacks_begin = false;
@@ -63,8 +73,15 @@ std::string template_line(const ExportedText& text, const ModelfileSettings& set
     lacks_begin = lacks_begin || prompt;
     return prompt;
   };
+  const ToolPromptRenderer render_variables = [&](const Json& variables) {
+    return without_begin(text.render(with_system(variables, system)));
+  };
   const PromptRenderer render = [&](std::span<const Turn> turns) {
-    return without_begin(text.render(turns, Json::object()));
+    Json messages = Json::array();
+    for (const auto& [role, content] : turns) {
+      messages.push_back({{"role", role}, {"content", content}});
+    }
+    return render_variables(Json{{"messages", std::move(messages)}});
   };
   std::optional<TurnLayout> layout = text.renders() ? TurnLayout::derive(render) : std::nullopt;
   if (!layout) {
@@ -76,11 +93,8 @@ std::string template_line(const ExportedText& text, const ModelfileSettings& set
   layout->set_frame(text.frame());
   std::vector<std::string> differences = layout->differences(render);
   if (lacks_begin) differences.push_back(fmt::format("the {} that Ollama puts first", begin));
-  const std::optional<ToolLayout> tools = text.templates().contains("tool_use")
-                                              ? std::nullopt
-                                              : ToolLayout::derive([&](const Json& variables) {
-                                                  return without_begin(text.render({}, variables));
-                                                });
+  const std::optional<ToolLayout> tools =
+      text.templates().contains("tool_use") ? std::nullopt : ToolLayout::derive(render_variables);
   add_unread_inputs(text, tools.has_value(), differences);
   if (!differences.empty()) {
     std::string list;
@@ -95,15 +109,19 @@ std::string template_line(const ExportedText& text, const ModelfileSettings& set
 
 std::string make_modelfile(const ExportedText& text, const ModelfileSettings& settings,
                            Reporter& reporter) {
-  std::string lines = from_line(settings.model) + template_line(text, settings, reporter);
-  if (settings.system) {
-    const std::optional<std::string> value = modelfile_value(*settings.system);
-    if (!value) {
-      fail_input(
-          "--system has three quotation marks in a row or a character that does not print, which "
-          "a Modelfile cannot hold; leave it out, and send it with each request");
-    }
-    lines += fmt::format("SYSTEM {}\n", *value);
+  // A Modelfile's values have no escapes, but a template's literals do.
+  const std::optional<std::string> system =
+      text.system() ? modelfile_value(*text.system()) : std::nullopt;
+  std::string lines =
+      from_line(settings.model) +
+      template_line(text, settings, system ? std::nullopt : text.system(), reporter);
+  if (system) lines += fmt::format("SYSTEM {}\n", *system);
+  for (const std::string name : {"temperature", "top_p", "top_k", "min_p", "repetition_penalty"}) {
+    const Json value = settings.sampling.value(name, Json());
+    if (!value.is_number()) continue;
+    lines +=
+        fmt::format("PARAMETER {} {}\n", name == "repetition_penalty" ? "repeat_penalty" : name,
+                    value.get<double>());
   }
   for (const TokenId id : text.stop_tokens()) {
     const std::string token = text.tokenizer().decode(std::span(&id, 1), false);

@@ -3,6 +3,7 @@
 #include <optional>
 #include <string>
 
+#include "base/json.h"
 #include "export/exported_text.h"
 #include "tensor/matrix.h"
 
@@ -15,7 +16,8 @@ struct ModelfileSettings {
   /// The file's begin token and, if the file says so, whether it goes before every prompt.
   std::optional<std::int64_t> begin;
   std::optional<std::int64_t> adds_begin;
-  std::optional<std::string> system;
+  /// From `saved_sampling`.
+  Json sampling;
 };
 
 /// The text of an Ollama Modelfile. Warns where Ollama's prompts will differ from the template's.

@@ -53,6 +53,7 @@ Json saved_sampling(const Path& model) {
   };
   for (const auto& [name, key] : kSamplingKeys) take(name);
   take("max_new_tokens");
+  take("do_sample");
   return sampling;
 }
 
@@ -71,9 +72,12 @@ void set_folder_sampling(const Json& sampling, Json& config) {
   config.update(sampling);
   // With this mark, transformers may rebuild the settings from config.json.
   config.erase("_from_model_config");
+  // Others write -1 for no limit, which transformers refuses.
+  if (sampling.value("top_k", Json()) == -1) config["top_k"] = 0;
   // transformers ignores these without `do_sample`, and then refuses to save the model.
   const auto is_set = [&](const char* name) { return sampling.contains(name); };
-  if (std::ranges::any_of(std::array{"temperature", "top_p", "top_k", "min_p"}, is_set)) {
+  if (!is_set("do_sample") &&
+      std::ranges::any_of(std::array{"temperature", "top_p", "top_k", "min_p"}, is_set)) {
     config["do_sample"] = config.value("temperature", Json()) != 0;
   }
 }

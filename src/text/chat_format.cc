@@ -41,7 +41,11 @@ constexpr std::string_view kPlainTemplate = R"({%- if tools -%}
 )";
 
 constexpr std::string_view kRawTemplate = R"({%- for message in messages -%}
-  {{- message['content'] -}}
+  {%- if message['content'] is string -%}
+    {{- message['content'] -}}
+  {%- else -%}
+    {{- (message['content'] or []) | map(attribute='text') | join -}}
+  {%- endif -%}
   {%- if message['role'] == 'assistant' -%}
     {{- eos_token -}}
   {%- elif message['role'] != 'user' -%}

@@ -77,6 +77,12 @@ SavedPrompt Usage::saved_prompt() const {
   return prompt;
 }
 
+Columns Usage::saved_columns() const {
+  Columns columns = record.columns;
+  if (!options.saved_prompt) columns.prompt_template.clear();
+  return columns;
+}
+
 std::string Usage::describe_saved_prompt() const {
   const SavedPrompt prompt = saved_prompt();
   std::string parts;
@@ -93,6 +99,7 @@ std::string Usage::describe_saved_prompt() const {
 UsageRecord Usage::record_with_options() const {
   UsageRecord made = record;
   made.prompt = saved_prompt();
+  made.columns = saved_columns();
   if (options.system) {
     made.prompt.system = options.system;
     made.prompt.as_developer = false;

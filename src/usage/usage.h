@@ -18,8 +18,9 @@ struct Usage {
   /// Also under its tokenizer.
   Usage with_adapter(const Path& adapter) const;
 
-  /// The record's prompt, less what the options turn off.
+  /// The record's prompt and columns, less what the options turn off.
   SavedPrompt saved_prompt() const;
+  Columns saved_columns() const;
   /// Such as "system prompt and template variables": what of it the options leave in force.
   std::string describe_saved_prompt() const;
   /// The record of a result that is made under these options.

@@ -196,7 +196,6 @@ def test_values_that_cannot_be_written(
         ("hf", ["--type", "q8_0"], 2, "use --format gguf"),
         ("gguf-adapter", [], 2, "needs --adapter"),
         ("gguf", ["--shard-size", "1GB"], 2, "--shard-size has no effect"),
-        ("gguf", ["--system", 'Say """'], 2, "a Modelfile cannot hold"),
         ("gguf", ["--chat-template-kwargs", '{"mood": 1}'], 0, "`mood` in --chat-template-kwargs"),
         ("hf", ["--recompute", "as-forward"], 0, "--recompute has no effect"),
         ("gguf", ["--recompute", "as-forward"], 0, "--recompute has no effect"),

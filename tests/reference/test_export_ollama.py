@@ -1,9 +1,12 @@
 """Ollama, given an export's Modelfile, writes the prompts that transformers writes."""
 
+import shutil
+
 import jinja2
 import pytest
 import tiny_models
 import transformers
+from edited_models import edit_json
 from llama_cpp_programs import Ollama, llama_server
 from llama_cpp_source import template_files
 
@@ -169,6 +172,34 @@ def test_runtimes_prompt_as_training_did(ollama, graft, export, source, tmp_path
                 assert server.ask("/apply-template", request)["prompt"] == text
                 usage = server.ask("/v1/chat/completions", request)["usage"]
                 assert usage["prompt_tokens"] == len(tokenizer.encode(text))
+
+
+@pytest.mark.parametrize("name", ["Qwen-Qwen3-0.6B", "microsoft-Phi-3.5-mini-instruct"])
+def test_a_system_message_that_a_modelfile_cannot_hold(ollama, export, source, name):
+    model = source("qwen2", max_position_embeddings=2048).folder
+    system, template = 'Bonjour\u00a0!\r\n""" \u200c.', template_files() / f"{name}.jinja"
+    process = export(model, "gguf", "--system", system, "--chat-template", template)
+    ollama.create("odd", process.facts["modelfile"])
+    tokenizer = transformers.AutoTokenizer.from_pretrained(model)
+    settings = {"chat_template": template.read_text(), "add_generation_prompt": True}
+    for messages in CONVERSATIONS:
+        default = [] if messages[0]["role"] == "system" else [{"role": "system", "content": system}]
+        for tools in [{}, {"tools": TOOLS}] if "Qwen" in name else [{}]:
+            expected = tokenizer.apply_chat_template(
+                default + messages, tokenize=False, **settings, **tools
+            )
+            assert prompt(ollama, "odd", messages, **tools) == expected
+
+
+def test_sampling_defaults(ollama, export, source, tmp_path):
+    model = shutil.copytree(source("llama").folder, tmp_path / "model")
+    settings = {"temperature": 0.7, "top_k": 20, "min_p": 1e-5, "repetition_penalty": 1.05}
+    edit_json(model / "generation_config.json", settings)
+    ollama.create("sampled", export(model, "gguf").facts["modelfile"])
+    shown = ollama.ask("/api/show", {"model": "sampled"})["parameters"]
+    parameters = dict(line.split() for line in shown.splitlines())
+    settings["repeat_penalty"] = settings.pop("repetition_penalty")
+    assert {name: float(parameters[name]) for name in settings} == settings
 
 
 def test_a_tuned_call_reaches_ollamas_caller(ollama, graft, export, source, tmp_path):

@@ -69,6 +69,7 @@ def ollama(tmp_path_factory):
         ("google-gemma-2-2b-it", "\nQ: ", " \n"),
         (None, "Q: ", "\nA:"),
         (None, "", "\n"),
+        (None, "<|im_start|>user\nSort: ", "<|im_end|>\n<|im_start|>assistant\n"),
     ],
 )
 def test_runtimes(ollama, train, read, export, base, tmp_path, template, prefix, suffix):
@@ -135,9 +136,13 @@ def test_a_message_of_one_text_part(train, tmp_path):
     saved = transformers.AutoTokenizer.from_pretrained(train([ROW], *flags, *COLUMNS))
     sent = turns([{"type": "text", "text": "x"}])
     assert saved.apply_chat_template(sent, tokenize=False) == "user: Q: x" + saved.eos_token
+    raw = transformers.AutoTokenizer.from_pretrained(
+        train([ROW], *flags[:2], *COLUMNS, "--raw", name="raw")
+    )
+    assert raw.apply_chat_template(sent, tokenize=False) == "Q: x"
 
 
-def test_what_wins_over_the_frame(train, read, base):
+def test_what_wins_over_the_frame(graft, train, read, base, tmp_path):
     def pair(text):
         return {"prompt": text, "completion": "the answer"}
 
@@ -145,11 +150,17 @@ def test_what_wins_over_the_frame(train, read, base):
     plain, framed = read(base, pair("the question")), read(base, pair("Q: the question"))
     assert read(run, ROW) == read(run, pair("the question")) == framed
     assert read(run, pair("the question"), "--no-saved-prompt") == plain
+    assert read(run, ROW, "--no-saved-prompt") == plain
     assert read(run, ROW, "--prompt-template", "{text}") == plain
+    assert read(run, {"text": "a document"}) == read(base, {"text": "a document"})
     assert read(run, pair("x"), "--raw") == read(base, pair("x"), "--raw")
 
     more = train([pair("other")], model=run, name="more")
     assert read(more, pair("the question")) == framed
+    files = [tiny_models.write_jsonl(tmp_path / "chat.jsonl", [{"messages": turns("a", "b")}])]
+    files.append(tmp_path / "tuned.jsonl")
+    graft("train", run, *files, "-o", tmp_path / "same", "--prompt-template", "Q: {text}")
+    assert read(tmp_path / "same", pair("the question")) == framed
     changed = train([ROW], "--prompt-template", "New: {text}", model=run, name="changed")
     assert read(changed, pair("x")) == read(base, pair("New: x"))
 
@@ -169,3 +180,4 @@ def test_no_frame_unless_every_prompt_had_it(graft, train, read, base, tmp_path,
     graft(*command, "--steps", 2, "--resume")
     asked = {"messages": turns("x", "y")}
     assert read(tmp_path / "run", asked) == read(base, asked)
+    assert template in graft("generate", tmp_path / "run", "x", "--max-tokens", 1).stderr

@@ -103,6 +103,11 @@ def test_exports_keep_the_sampling_defaults(graft, source, to_gguf, tiny_adapter
     graft("export", folder, *own, "--format", "gguf-adapter", "-o", tmp_path / "lora.gguf")
     assert in_folder(folder, "peft", "--adapter", tmp_path / "lora.gguf") == {"top_k": 3}
 
+    (adapter / "generation_config.json").write_text('{"top_k": -1, "do_sample": false}')
+    graft("export", folder, *own, "--format", "hf", "-o", tmp_path / "greedy")
+    config = transformers.GenerationConfig.from_pretrained(tmp_path / "greedy")
+    assert (config.top_k, config.do_sample) == (0, False)
+
 
 def test_a_schema_is_held_in_an_adapters_own_tokenizer(serve, model, tiny_adapter, tmp_path):
     adapter = shutil.copytree(tiny_adapter(model), tmp_path / "own")
