@@ -309,6 +309,8 @@ class RowReader::Reading {
     plain_.could_be_raw = prompt_.value->is_string();
     MessageReader reader(audit_);
     read_history(reader);
+    // The trained model will get the frame around every question of a chat.
+    if (plain_.frame) plain_.frame->put_around(reader.messages());
     reader.add_field(Speaker::User, prompt_, Turns::Context);
     set_conversation(std::move(reader));
   }

@@ -314,13 +314,7 @@ EncodedConversation ChatFormat::encode_question(Conversation conversation) const
 
 const PromptFrame& ChatFormat::add_frame(Conversation& conversation) const {
   const PromptFrame& frame = parts_->settings.saved.frame;
-  if (frame.is_empty()) return frame;
-  for (ChatMessage& message : conversation.messages) {
-    std::string& text = message.content.text;
-    if (message.speaker == Speaker::User && !frame.surrounds(text)) {
-      text.insert(0, frame.prefix).append(frame.suffix);
-    }
-  }
+  frame.put_around(conversation.messages);
   return frame;
 }
 

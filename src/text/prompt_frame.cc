@@ -1,6 +1,7 @@
 #include "text/prompt_frame.h"
 
 #include "text/chat_messages.h"
+#include "text/conversation/conversation.h"
 
 namespace graft {
 
@@ -12,6 +13,14 @@ bool PromptFrame::surrounds(std::string_view message) const {
   message = trim_space(message);
   return !(opening().empty() && closing().empty()) && message.starts_with(opening()) &&
          message.ends_with(closing());
+}
+
+void PromptFrame::put_around(std::span<ChatMessage> messages) const {
+  if (is_empty()) return;
+  for (ChatMessage& message : messages) {
+    std::string& text = message.content.text;
+    if (message.speaker == Speaker::User && !surrounds(text)) text.insert(0, prefix).append(suffix);
+  }
 }
 
 }  // namespace graft

@@ -1,9 +1,12 @@
 #pragma once
 
+#include <span>
 #include <string>
 #include <string_view>
 
 namespace graft {
+
+struct ChatMessage;
 
 /// The text around the only field of a --prompt-template. A model that has only ever seen its
 /// prompts so needs it around a user's message too.
@@ -14,6 +17,8 @@ struct PromptFrame {
   /// What `surrounds` looks for at each end. If both are empty, no message has the frame.
   std::string_view opening() const;
   std::string_view closing() const;
+  /// Frames each of the user's messages that lacks it.
+  void put_around(std::span<ChatMessage> messages) const;
 
   bool operator==(const PromptFrame&) const = default;
 

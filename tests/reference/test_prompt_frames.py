@@ -83,7 +83,10 @@ def test_runtimes(ollama, train, read, export, base, tmp_path, template, prefix,
         (tmp_path / "own.jinja").write_text(jinja)
         flags += ["--chat-template", tmp_path / "own.jinja"]
     else:
-        jinja = "{% for m in messages %}{{ m.content }}{{ eos_token if loop.index is even }}{% endfor %}"
+        jinja = (
+            "{% for m in messages %}{{ m.content }}"
+            "{{ eos_token if loop.index is even }}{% endfor %}"
+        )
         flags.append("--raw")
     run = train([ROW], *flags)
 
@@ -123,6 +126,17 @@ def test_runtimes(ollama, train, read, export, base, tmp_path, template, prefix,
         reply = ollama.ask("/api/chat", request | {"messages": sent, "tools": TOOLS})
         expected = rendered(tokenizer, wanted, chat_template=jinja, tools=TOOLS)
         assert reply["_debug_info"]["rendered_template"] == expected
+
+
+@pytest.mark.parametrize(("template", "framed"), [("Q: {text}", "Q: {}"), ("{text}\\n", "{}\n")])
+def test_a_history_is_trained_as_a_chat_will_send_it(train, read, base, template, framed):
+    row = ROW | {"history": [["one", "reply"]]}
+    flags = ("--prompt-template", template, *COLUMNS)
+    wanted = turns(framed.format("one"), "reply", framed.format("the question"), "the answer")
+    tokenizer = transformers.AutoTokenizer.from_pretrained(base)
+    expected = tokenizer.apply_chat_template(wanted, tokenize=False).rstrip()
+    sent = {"messages": turns("one", "reply", "the question", "the answer")}
+    assert read(base, row, *flags) == read(train([row], *flags), sent) == expected
 
 
 def test_a_message_of_one_text_part(train, tmp_path):

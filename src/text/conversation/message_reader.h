@@ -34,7 +34,7 @@ class MessageReader {
   /// Gives the last message, an assistant's, this reasoning.
   void add_reasoning(const NamedValue& field);
 
-  const std::vector<ChatMessage>& messages() const { return messages_; }
+  std::vector<ChatMessage>& messages() { return messages_; }
   std::vector<ChatMessage> finish() &&;
 
  private:
