@@ -242,6 +242,7 @@ void Trainer::State::read_data() {
   if (eval_data_ && !earlier_) text.check_rows_are_whole(*eval_data_, eval_options(options_));
   if (text.is_loaded()) tokenizer_ = text.chat().assets().tokenizer;
   if (!adapter_ || !world_.leads()) return;
+  usage_.keep_sampling_of(options_.init_adapter);
   BaseRecord& recorded =
       usage_.record.base.emplace(record_base(stored_base(), Internals::of(model_).name));
   recorded.quantize = options_.runtime.quantize;

@@ -186,12 +186,8 @@ class Exporter {
     StagedFolder folder(options_.output);
     SavedUsage saved = text ? text->saved(TemplateReader::Transformers) : SavedUsage{usage_.record};
     saved.record.base = base_record();
+    saved.keep_sampling_of(job_.adapter_path);
     saved.write(folder.path());
-    Json generation = Json::object();
-    set_folder_sampling(saved_sampling(job_.adapter_path), generation);
-    if (!generation.empty()) {
-      write_file_atomically(folder.path() / kGenerationFile, dump_json(generation, 2) + "\n");
-    }
     write_adapter(*job_.adapter, model_, job_.model_name, folder.path());
     const auto bytes = static_cast<Index>(file_size(folder.path() / kAdapterWeightsFile));
     folder.commit(is_model_file);

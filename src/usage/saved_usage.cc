@@ -2,6 +2,9 @@
 
 #include <utility>
 
+#include "base/json.h"
+#include "formats/sampling_defaults.h"
+
 namespace graft {
 
 SavedUsage SavedUsage::of(UsageRecord record, Path tokenizer, TemplateSet templates,
@@ -14,9 +17,17 @@ SavedUsage SavedUsage::of(UsageRecord record, Path tokenizer, TemplateSet templa
   return {std::move(record), std::move(tokenizer), std::move(templates)};
 }
 
+void SavedUsage::keep_sampling_of(const Path& adapter) {
+  Json config = Json::object();
+  set_folder_sampling(saved_sampling(adapter), config);
+  if (!config.empty()) generation_config = dump_json(config, 2) + "\n";
+}
+
 void SavedUsage::write(const Path& folder) const {
   make_folder(folder);
   if (!tokenizer.empty()) save_text_assets(tokenizer, templates, folder);
+  if (!generation_config.empty())
+    write_file_atomically(folder / kGenerationFile, generation_config);
   write_file_atomically(folder / kUsageFile, record.text());
 }
 

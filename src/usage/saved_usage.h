@@ -1,5 +1,7 @@
 #pragma once
 
+#include <string>
+
 #include "usage/portable_templates.h"
 #include "usage/usage.h"
 
@@ -11,6 +13,9 @@ struct SavedUsage {
   static SavedUsage of(UsageRecord record, Path tokenizer, TemplateSet templates,
                        const ChatFormat* chat, TemplateReader reader);
 
+  /// For a result that is an adapter. `adapter` is the one that it comes from, and may be empty.
+  void keep_sampling_of(const Path& adapter);
+
   /// Writes each file atomically.
   void write(const Path& folder) const;
 
@@ -19,6 +24,8 @@ struct SavedUsage {
   Path tokenizer;
   /// With the record's defaults.
   TemplateSet templates;
+  /// The text of an adapter's generation_config.json. Empty for none.
+  std::string generation_config;
 };
 
 }  // namespace graft

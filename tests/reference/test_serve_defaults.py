@@ -109,6 +109,18 @@ def test_exports_keep_the_sampling_defaults(graft, source, to_gguf, tiny_adapter
     assert (config.top_k, config.do_sample) == (0, False)
 
 
+def test_further_training_keeps_an_adapters_sampling(graft, source, tiny_adapter, tmp_path):
+    base, run = source("llama").folder, tmp_path / "run"
+    adapter = shutil.copytree(tiny_adapter(base), tmp_path / "adapter")
+    (adapter / "generation_config.json").write_text('{"top_k": 3}')
+    data = tiny_models.write_jsonl(tmp_path / "rows.jsonl", [{"text": "the question"}])
+    graft("train", base, data, "--init-adapter", adapter, "-o", run, "--steps", 1)
+    for folder in (run, run / "saves" / "step-1"):
+        assert transformers.GenerationConfig.from_pretrained(folder).top_k == 3
+    graft("train", base, data, "-o", run, "--steps", 1, "--overwrite")
+    assert not (run / "generation_config.json").exists()
+
+
 def test_a_schema_is_held_in_an_adapters_own_tokenizer(serve, model, tiny_adapter, tmp_path):
     adapter = shutil.copytree(tiny_adapter(model), tmp_path / "own")
     transformers.AutoTokenizer.from_pretrained(model).save_pretrained(adapter)
