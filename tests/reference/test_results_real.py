@@ -150,6 +150,8 @@ def test_one_batch_has_each_adapters_prompt(base, results, serve):
 
     with ThreadPoolExecutor(len(results)) as pool:
         replies = dict(zip(results, pool.map(chat, results), strict=True))
+    # Each request has its own adapter, so a step that made several tokens held several adapters.
+    assert server.metric("steps_total") < server.metric("generated_tokens_total")
     for name, (_, ids) in results.items():
         expected = server.complete(name, ids, max_tokens=6).choices[0].logprobs.token_logprobs
         scores = [token.logprob for token in replies[name].choices[0].logprobs.content]
@@ -193,15 +195,27 @@ def test_exports(graft, results, tokenizer, plain, tmp_path, name):
     shutil.rmtree(tmp_path)
 
 
-def test_a_default_merge_keeps_a_small_change(graft, base, plain, tmp_path):
+@pytest.fixture
+def loss(graft, plain):
+    def run(model):
+        scores = graft("eval", model, plain, "--json", "--precision", "f32").stdout
+        return json.loads(scores)["loss"]
+
+    return run
+
+
+def test_full_tuning_keeps_a_small_change(graft, base, plain, loss, tmp_path):
+    run = tmp_path / "run"
+    graft("train", base, plain, "-o", run, "--method", "full", "--steps", 2, "--lr", 2e-5)
+    # A checkpoint holds the weights as they were trained, in f32.
+    before, tuned = loss(base), loss(run / "saves" / "step-2")
+    assert abs(loss(run) - tuned) < min(0.01 * tuned, 0.02 * (before - tuned))
+    shutil.rmtree(tmp_path)
+
+
+def test_a_default_merge_keeps_a_small_change(graft, base, plain, loss, tmp_path):
     run = tmp_path / "run"
     graft("train", base, plain, "-o", run, "--steps", 4, "--lr", 2e-5, "--precision", "f32")
-
-    def loss(model):
-        return json.loads(graft("eval", model, plain, "--json", "--precision", "f32").stdout)[
-            "loss"
-        ]
-
     before, tuned = loss(base), loss(run)
     for kind in ("hf", "gguf"):
         facts = graft("export", run, "--format", kind, "-o", tmp_path / kind, "--json").stdout
