@@ -32,7 +32,7 @@ std::string go_on_trimmed(std::string_view name, std::string_view body) {
 std::string go_unless_framed(const PromptFrame& frame, std::string_view text) {
   const std::string_view opening = frame.opening();
   const std::string_view closing = frame.closing();
-  const std::string print = "{{ " + go_literal(text) + " }}";
+  std::string print = "{{ " + go_literal(text) + " }}";
   if (opening.empty() && closing.empty()) return print;
   return fmt::format(
       "{{{{ if not (and (ge (len .) {}) (eq (slice . 0 {}) {}) (eq (slice . (len (slice . {}))) "
