@@ -121,9 +121,15 @@ class Setup:
     def random_rows(self, rows: int, tokens: int, vocabulary: int | None = None) -> Path:
         """Rows of random token ids, all trained."""
         generator = random.Random(0)
-        ids = range(vocabulary or self.config()["vocab_size"])
+        ids = ordinary_ids(vocabulary or self.config()["vocab_size"])
         drawn = [{"input_ids": generator.choices(ids, k=tokens)} for _ in range(rows)]
         return self.write_rows(f"random-{rows}x{tokens}", drawn)
+
+
+def ordinary_ids(vocabulary: int) -> range:
+    """Without its two ends, where special tokens lie. Graft would train the head's rows for those
+    that the model never learnt, which no peer does."""
+    return range(vocabulary // 16, vocabulary - vocabulary // 16)
 
 
 def parse_lines(text: str) -> list[Any]:

@@ -10,7 +10,7 @@ import sys
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 
-from harness import Setup, report
+from harness import Setup, ordinary_ids, report
 from turns import paused_job
 
 TURNS = 8
@@ -43,7 +43,7 @@ def compare(setup: Setup, data: Path, sides: Mapping[str, Sequence[object]]) -> 
 
 def prefixes(setup: Setup) -> None:
     generator = random.Random(0)
-    ids = range(setup.config()["vocab_size"])
+    ids = ordinary_ids(setup.config()["vocab_size"])
     system = generator.choices(ids, k=400)
     answers = [generator.choices(ids, k=40) for _ in range(16 * STEPS)]
     rows = [{"input_ids": system + own, "labels": [-100] * 400 + own} for own in answers]
