@@ -11,7 +11,7 @@ import pytest
 from tiny_models import random_rows
 
 CUDA = ("--device", "cuda")
-CATALOG = Path(__file__).parents[2] / "src/backend/cuda/kernels/catalog.h"
+KERNELS = Path(__file__).parents[2] / "src/backend/cuda/kernels"
 
 
 @pytest.fixture
@@ -89,7 +89,8 @@ def test_the_first_check_reaches_every_kernel(traced, work):
     def start(precision):
         return traced(lambda: work.log_probabilities(*CUDA, "--precision", precision))
 
-    catalog = set(re.findall(r"X\((\w+), \w+\)", CATALOG.read_text())) | {"cublasLtMatmul"}
+    lists = "".join(path.read_text() for path in KERNELS.glob("*catalog.h"))
+    catalog = set(re.findall(r"X\((\w+), \w+\)", lists)) | {"cublasLtMatmul"}
     launched = {call.split()[1] for call in start("f32") | start("bf16") if "launch" in call}
     assert launched == catalog
 

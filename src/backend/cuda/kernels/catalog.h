@@ -3,6 +3,8 @@
 // Every kernel, and the one argument that it takes. Most take an operation as it is, with its spans
 // and scales moved to the device. Both the host and the kernels include this.
 
+#include "backend/cuda/kernels/delta_catalog.h"
+#include "backend/cuda/kernels/serving_catalog.h"
 #include "backend/experts.h"
 #include "backend/recurrence.h"
 #include "backend/selection.h"
@@ -112,11 +114,6 @@ struct ExpertGating {
   Matrix dwide;
 };
 
-struct LowRankWork {
-  std::span<const LowRankUpdate> updates;
-  Matrix inner;  // [updates * kMostRows, the largest rank], f32
-};
-
 struct RouteGradient {
   RouteBackward op;
   Matrix dscales;  // optional, [tokens, experts]: each token's part
@@ -173,39 +170,6 @@ struct ConvolutionGradient {
   Matrix partials;  // [runs of rows_each rows, channels * taps]
 };
 
-/// This many lanes share a row or a column of the delta rule's memory.
-inline constexpr int kDeltaLanes = 8;
-inline constexpr int kDeltaThreads = 128;
-inline constexpr int kLargestDeltaHead = 256;
-
-/// All f32, with a row for each token.
-struct DeltaWork {
-  DeltaRule op;
-  Matrix q;  // of unit length, and the queries then scaled
-  Matrix k;
-  Matrix kept;  // [tokens, heads]
-  Matrix strength;
-  /// If given, as v: it gets v - k S, and nothing else is written.
-  Matrix errors;
-};
-
-struct DeltaGradient {
-  DeltaRuleBackward op;
-  DeltaWork work;
-  Matrix derrors;  // as v
-  /// [tokens, heads * key_size]: what the queries and keys get through what they read of earlier
-  /// tokens, and the keys through what they write for later ones.
-  Matrix dq;
-  Matrix dk_read;
-  Matrix dk_written;
-  /// In the snapshots' rows, [.., heads * key_size]: each row of a snapshot times its gradient.
-  Matrix anchors;
-  /// [tokens, heads]: how much a token adds to the gradient of log(kept) of the one after it. Then
-  /// its parts of the gradients of decay_log, and of decay_bias.
-  Matrix steps;
-  Matrix dbias;
-};
-
 struct GroupChoice {
   SelectGroups op;
   Index first_row = 0;
@@ -225,7 +189,6 @@ struct GroupChoice {
   X(grouped_tiles_bf16, GroupedProduct) X(grouped_tiles_f32, GroupedProduct) \
   X(grouped_gradient_bf16, GroupedGradient) X(grouped_gradient_f32, GroupedGradient) \
   X(few_rows, Product) X(grouped_few_rows, GroupedProduct) \
-  X(low_rank_down, LowRankWork) X(low_rank_up, LowRankWork) \
   X(attend, AttentionWork) X(merge_splits, AttentionWork) X(attention_means, AttentionGradient) \
   X(query_gradient, AttentionGradient) X(key_gradient, AttentionGradient) \
   X(flash_64, AttentionWork) X(flash_128, AttentionWork) X(flash_256, AttentionWork) \
@@ -239,9 +202,7 @@ struct GroupChoice {
   X(convolve, Convolution) X(keep_past_inputs, Convolution) \
   X(convolution_slopes, ConvolutionGradient) X(convolution_input_gradient, ConvolutionGradient) \
   X(convolution_weight_partials, ConvolutionGradient) \
-  X(delta_prepare, DeltaWork) X(delta_columns, DeltaWork) X(delta_columns_backward, DeltaGradient) \
-  X(delta_rows, DeltaGradient) X(delta_rows_backward, DeltaGradient) \
-  X(delta_tokens, DeltaGradient) X(delta_decays, DeltaGradient) X(delta_keys, DeltaGradient) \
+  GRAFT_DELTA_KERNELS(X) GRAFT_SERVING_KERNELS(X) \
   X(pool_keys, PoolKeys) X(score_groups, GroupChoice) X(choose_groups, GroupChoice) \
   X(mix_streams, MixStreams) X(mix_streams_backward, MixStreamsBackward) \
   X(write_streams, WriteStreams) X(write_streams_backward, WriteStreamsBackward) \
