@@ -42,6 +42,10 @@ std::vector<std::string> read_layer_types(const Config& config, Index blocks,
     // Older spellings.
     if (type == "attention") type = kFullAttention;
     if (type == "mamba") type = "linear_attention";
+    if (type == "qwen_sparse_attention" || type == "deepseek_sparse_attention" ||
+        type == "minimax_m3_sparse") {
+      type = "indexed_attention";
+    }
     if (std::ranges::find(known, type) == known.end()) {
       config.refuse("layer_types",
                     fmt::format("and Graft does not implement '{:.100}' for this family", type));

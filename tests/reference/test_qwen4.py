@@ -59,6 +59,16 @@ def test_lora_on_the_ngram_table(job, tiny_model, tmp_path, layout):
     check_forward_and_backward(job(model, random_rows(model, (7, 40)), adapter))
 
 
+@pytest.mark.parametrize(
+    "name", ["qwen_sparse_attention", "deepseek_sparse_attention", "minimax_m3_sparse"]
+)
+def test_older_names_of_indexed_attention(check, tiny_model, tmp_path, name):
+    """transformers 5.17 saves the first."""
+    types = ["linear_attention", name, "linear_attention"]
+    model = edited(tiny_model("qwen4_exp"), tmp_path / "model", layer_types=types)
+    check.agrees(tiny_models.load(model), model)
+
+
 def test_hashes_wrap_around_as_pytorchs_do(check, tiny_model, tmp_path):
     multipliers = [2**62 + 1, -(2**61) - 3, 2**63 - 1]
     model = edited(
