@@ -13,10 +13,18 @@ import peft
 import tokenizers
 import torch
 import transformers
+from packaging.version import Version
 
 torch.set_num_threads(1)
 transformers.logging.set_verbosity_error()
 transformers.logging.disable_progress_bar()
+
+# scripts/gpu-check may meet a PEFT that takes even the full name of a dense or shared feed-forward
+# for the routed experts, and so would make and load another adapter than the one asked for.
+if Version(peft.__version__) < Version("0.22"):
+    from peft.utils import transformers_weight_conversion
+
+    transformers_weight_conversion._convert_peft_config_moe = lambda config, model: None
 
 NO_LABEL = -100
 
@@ -381,6 +389,10 @@ def make_tokenizer():
     )
 
 
+def has_reference(family):
+    return CONFIGS[family]["model_type"] in transformers.CONFIG_MAPPING
+
+
 def make_model(
     folder, family, *, dtype=torch.float32, tokenizer=False, shard_size="1GB", seed=0, **config
 ):
@@ -433,6 +445,12 @@ def load(model, adapter=None, *, dtype=torch.float32):
     loaded = transformers.AutoModelForCausalLM.from_pretrained(
         model, dtype=dtype, attn_implementation="eager", experts_implementation="eager"
     )
+    config = loaded.config
+    if config.model_type == "gpt_oss" and not hasattr(type(config), "swiglu_limit"):
+        # An older transformers has the published values in its code, and ignores the config's.
+        for layer in loaded.model.layers:
+            layer.mlp.experts.alpha = config.swiglu_alpha
+            layer.mlp.experts.limit = config.swiglu_limit
     if adapter is not None:
         loaded = peft.PeftModel.from_pretrained(loaded, str(adapter), is_trainable=True)
     return loaded.eval()
