@@ -10,6 +10,7 @@ import os
 import statistics
 import sys
 import tempfile
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from typing import Any
 
@@ -73,15 +74,23 @@ def main() -> None:
     add("--peer-device", default="cuda", help="where PyTorch runs (cuda)")
     args = parser.parse_args()
     build = Path(os.environ.get("GRAFT_BUILD", BENCH.parent / "build")).resolve()
-    for shape in args.shapes:
-        print(f"{shape}: {ROWS} x {args.tokens} tokens", flush=True)
-        with tempfile.TemporaryDirectory(prefix="graft-bench-") as temporary:
-            model = Path(temporary) / "model"
-            config = json.dumps(SHAPES[shape])
+    with tempfile.TemporaryDirectory(prefix="graft-bench-") as temporary:
+
+        def draw(shape: str) -> Setup:
+            work = Path(temporary, shape)
+            script = [sys.executable, BENCH / "random_model.py"]
             measure(
-                [sys.executable, BENCH / "random_model.py", config, model, args.peer_device]
+                [*script, json.dumps(SHAPES[shape]), work / "model", args.peer_device]
             ).checked()
-            compare(Setup(build, model, Path(temporary)), args)
+            return Setup(build, work / "model", work)
+
+        # Side by side, and all before anything is timed.
+        shapes = list(dict.fromkeys(args.shapes))
+        with ThreadPoolExecutor() as drawers:
+            setups = list(drawers.map(draw, shapes))
+        for shape, setup in zip(shapes, setups, strict=True):
+            print(f"{shape}: {ROWS} x {args.tokens} tokens", flush=True)
+            compare(setup, args)
 
 
 if __name__ == "__main__":
