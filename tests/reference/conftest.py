@@ -101,6 +101,12 @@ def tiny_model(tmp_path_factory):
 
     @functools.cache
     def build(family, **options):
+        # Only scripts/gpu-check sets this, since it must make do with a machine's transformers.
+        listing = os.environ.get("GRAFT_LACKING_FAMILIES")
+        if listing and not tiny_models.has_reference(family):
+            with Path(listing).open("a") as lacking:
+                print(family, file=lacking)
+            pytest.skip(f"this transformers lacks {family}")
         return tiny_models.make_model(tmp_path_factory.mktemp(family), family, **options)
 
     return build

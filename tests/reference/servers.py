@@ -9,11 +9,19 @@ import socket
 import subprocess
 import time
 from pathlib import Path
+from types import SimpleNamespace
 
-import openai
 import torch
 from prometheus_client.parser import text_string_to_metric_families
 
+try:
+    import openai
+except ModuleNotFoundError:
+    # scripts/gpu-check does without. A test that uses the client then fails.
+    openai = None
+
+GREEDY = {"temperature": 0, "max_tokens": 8, "logprobs": 0}
+WITH_TOKENS = {"return_token_ids": True}
 ENDLESS = {"max_tokens": 100_000, "extra_body": {"ignore_eos": True}}
 
 
@@ -88,7 +96,7 @@ class Served(Listening):
         port = () if "--port" in flags else ("--port", 0)
         usual = (*port, "--threads", 1, "--served-model-name", "base", *precision)
         super().__init__((program, "serve", model, *usual, *flags), log, env)
-        self.client = self.client_with("none")
+        self.client = self.client_with("none") if openai else None
 
     def client_with(self, key):
         # Straight to the server, whatever proxy is set.
@@ -98,7 +106,8 @@ class Served(Listening):
         )
 
     def close(self):
-        self.client.close()
+        if self.client:
+            self.client.close()
         super().close()
 
     def load(self, name, path, **options):
@@ -130,11 +139,17 @@ class Served(Listening):
 
     def complete(self, model, prompt, **options):
         """Greedy by default, with the tokens and their log-probabilities."""
-        extra = {"return_token_ids": True} | options.pop("extra_body", {})
-        options = {"temperature": 0, "max_tokens": 8, "logprobs": 0} | options
+        extra = WITH_TOKENS | options.pop("extra_body", {})
+        options = GREEDY | options
         return self.client.completions.create(
             model=model, prompt=prompt, extra_body=extra, **options
         )
+
+    def complete_without_client(self, model, prompt, **options):
+        body = GREEDY | WITH_TOKENS | {"model": model, "prompt": prompt} | options
+        status, answer = self.request("/v1/completions", body)
+        assert status == 200, answer
+        return json.loads(json.dumps(answer), object_hook=lambda fields: SimpleNamespace(**fields))
 
 
 def eventually(condition):

@@ -33,6 +33,8 @@ def test_mixed_adapters(gpu, serve, store, tiny_model, tiny_adapter, tmp_path, f
     references |= {place.split("/")[1]: load(model, path) for place, path in adapters.items()}
     requests = [(name, list(range(9, 9 + length))) for length in (3, 70) for name in references]
     with ThreadPoolExecutor(len(requests)) as clients:
-        answers = list(clients.map(lambda r: served.complete(*r, max_tokens=12), requests))
+        answers = list(
+            clients.map(lambda r: served.complete_without_client(*r, max_tokens=12), requests)
+        )
     for (name, prompt), answer in zip(requests, answers, strict=True):
         assert_greedy(references[name], prompt, answer.choices[0])
