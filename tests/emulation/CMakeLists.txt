@@ -27,7 +27,8 @@ if(GRAFT_SANITIZE)
 endif()
 set_source_files_properties(${kernels} PROPERTIES LANGUAGE CXX COMPILE_OPTIONS "${options}")
 
-graft_stand_in(cuda 1 blocks.cc device.cc driver.cc instructions.cc kernels.cc ${kernels})
+graft_stand_in(cuda 1 blocks.cc device.cc driver.cc instructions.cc kernels.cc tma.cc wgmma.cc
+  ${kernels})
 target_link_libraries(emulated_cuda PRIVATE Boost::context Threads::Threads)
 graft_stand_in(cublasLt ${GRAFT_CUDA_MAJOR} blas.cc)
 # Sanitizers keep its loop from being vectorised.

@@ -19,9 +19,7 @@ namespace {
 
 using boost::context::fiber;
 
-constexpr std::size_t kCopyBytes = 16;
-
-enum class State : std::uint8_t { Ready, AtWarp, AtBlock, Done };
+enum class State : std::uint8_t { Ready, AtWarp, AtBlock, AtCluster, Waiting, Done };
 
 struct Thread {
   fiber stack;
@@ -30,7 +28,9 @@ struct Thread {
   uint3 index{};
   void* own = nullptr;
   void (*action)(const LaneData&) = nullptr;
-  std::vector<std::pair<void*, const void*>> copies;
+  const FunctionRef<bool()>* awaited = nullptr;
+  unsigned block = 0;
+  Unfinished unfinished;
 
   void pause(State next) {
     state = next;
@@ -40,27 +40,32 @@ struct Thread {
 
 class Multiprocessor {
  public:
-  void run_grid(uint3 grid, uint3 block, std::size_t shared_bytes, FunctionRef<void()> kernel) {
+  void run_grid(uint3 grid, uint3 block, unsigned cluster, std::size_t shared_bytes,
+                FunctionRef<void()> kernel) {
     kernel_ = &kernel;
     gridDim = grid;
     blockDim = block;
-    count_ = block.x * block.y;
-    require(count_ % kLanes == 0 && block.z == 1, "a block of whole warps");
+    each_ = block.x * block.y;
+    count_ = each_ * cluster;
+    require(each_ % kLanes == 0 && block.z == 1, "a block of whole warps");
     while (threads_.size() < count_) add_thread();
-    for (unsigned i = 0; i < count_; ++i) threads_[i]->index = {i % block.x, i / block.x, 0};
+    for (unsigned i = 0; i < count_; ++i) {
+      threads_[i]->index = {i % block.x, i % each_ / block.x, 0};
+      threads_[i]->block = i / each_;
+    }
     order_ = random_.next();
-    memory = std::vector<std::byte>(shared_bytes);
-    const std::size_t blocks = std::size_t{grid.x} * grid.y * grid.z;
-    for (std::size_t turn = 0; turn < blocks; ++turn) {
-      const std::size_t number = in_order(turn, blocks, 0);
-      blockIdx = {unsigned(number % grid.x), unsigned(number / grid.x % grid.y),
-                  unsigned(number / grid.x / grid.y)};
-      run_block();
+    memories.assign(cluster, std::vector<std::byte>(shared_bytes));
+    const std::size_t clusters = std::size_t{grid.x} * grid.y * grid.z / cluster;
+    for (std::size_t turn = 0; turn < clusters; ++turn) {
+      const std::size_t number = in_order(turn, clusters, 0) * cluster;
+      first_block_ = {unsigned(number % grid.x), unsigned(number / grid.x % grid.y),
+                      unsigned(number / grid.x / grid.y)};
+      run_cluster();
     }
   }
 
   Thread* running = nullptr;
-  std::vector<std::byte> memory;
+  std::vector<std::vector<std::byte>> memories;
 
  private:
   std::size_t in_order(std::size_t turn, std::size_t count, int level) const {
@@ -80,52 +85,73 @@ class Multiprocessor {
           thread->scheduler = std::move(scheduler);
           while (true) {
             (*kernel_)();
-            require(thread->copies.empty(), "a thread to wait for its copies");
+            const auto& [copies, groups, matmuls, stores] = thread->unfinished;
+            require(copies.empty() && groups.empty() && matmuls.empty() && stores.empty(),
+                    "a thread to wait for all that it started");
             thread->pause(State::Done);
           }
         });
   }
 
-  void run_block() {
-    if (!memory.empty()) std::memset(memory.data(), 0xff, memory.size());
-    for (unsigned i = 0; i < count_; ++i) threads_[i]->state = State::Ready;
-    for (bool goes_on = true; goes_on;) {
+  void run_cluster() {
+    for (auto& memory : memories) std::ranges::fill(memory, std::byte{0xff});
+    const std::span all = std::span(threads_).first(count_);
+    for (const auto& thread : all) thread->state = State::Ready;
+    for (bool moved = true; moved;) {
+      moved = false;
       for (std::size_t turn = 0; turn < count_ / kLanes; ++turn)
-        run_warp(in_order(turn, count_ / kLanes, 1));
-      goes_on = false;
-      for (unsigned i = 0; i < count_; ++i) {
-        if (threads_[i]->state != State::AtBlock) continue;
-        threads_[i]->state = State::Ready;
-        goes_on = true;
-      }
+        moved |= run_warp(in_order(turn, count_ / kLanes, 1));
+      for (unsigned i = 0; i < count_; i += each_) release(all.subspan(i, each_), State::AtBlock);
+      release(all, State::AtCluster);
+    }
+    require(std::ranges::all_of(all, [](const auto& one) { return one->state == State::Done; }),
+            "no thread to wait for ever");
+  }
+
+  static void release(std::span<const std::unique_ptr<Thread>> threads, State barrier) {
+    for (const auto& one : threads) {
+      if (one->state != barrier && one->state != State::Done) return;
+    }
+    for (const auto& one : threads) {
+      if (one->state == barrier) one->state = State::Ready;
     }
   }
 
-  void run_warp(std::size_t warp) {
+  /// Tells whether any of its lanes ran.
+  bool run_warp(std::size_t warp) {
     const auto* lanes = &threads_[warp * kLanes];
-    while (true) {
+    blockIdx = {first_block_.x + lanes[0]->block, first_block_.y, first_block_.z};
+    for (bool moved = false;;) {
       int meeting = 0;
+      bool waits = false;
       LaneData data;
       for (std::size_t turn = 0; turn < kLanes; ++turn) {
         const std::size_t lane = in_order(turn, kLanes, 2);
         running = lanes[lane].get();
         threadIdx = running->index;
-        if (running->state == State::Ready) running->stack = std::move(running->stack).resume();
-        if (running->state != State::AtWarp) continue;
-        running->state = State::Ready;
+        if (running->state == State::Ready ||
+            (running->state == State::Waiting && (*running->awaited)())) {
+          running->stack = std::move(running->stack).resume();
+          moved = true;
+        }
+        waits |= running->state == State::Waiting;
+        meeting += running->state == State::AtWarp ? 1 : 0;
         data[lane] = running->own;
-        ++meeting;
       }
-      if (meeting == 0) return;
+      if (meeting == 0 || waits) return moved;
       const auto agrees = [&](const auto& lane) { return lane->action == running->action; };
       require(meeting == kLanes && std::all_of(lanes, lanes + kLanes, agrees),
               "all lanes of a warp to reach the same collective instruction");
       running->action(data);
+      for (int lane = 0; lane < kLanes; ++lane) lanes[lane]->state = State::Ready;
     }
   }
 
   std::vector<std::unique_ptr<Thread>> threads_;
+  /// In a block, and in a cluster.
+  unsigned each_ = 0;
   unsigned count_ = 0;
+  uint3 first_block_{};
   const FunctionRef<void()>* kernel_ = nullptr;
   Random random_{1};
   std::uint64_t order_ = 0;
@@ -136,11 +162,18 @@ Multiprocessor* const kProcessor = new Multiprocessor;
 
 }  // namespace
 
-void run_grid(uint3 grid, uint3 block, std::size_t shared_bytes, FunctionRef<void()> kernel) {
-  kProcessor->run_grid(grid, block, shared_bytes, kernel);
+void run_grid(uint3 grid, uint3 block, unsigned cluster, std::size_t shared_bytes,
+              FunctionRef<void()> kernel) {
+  kProcessor->run_grid(grid, block, cluster, shared_bytes, kernel);
 }
 
-std::span<std::byte> block_memory() { return kProcessor->memory; }
+unsigned block_in_cluster() { return kProcessor->running->block; }
+std::span<std::byte> block_memory() { return kProcessor->memories[block_in_cluster()]; }
+
+std::byte* in_block(const void* shared, int block) {
+  return kProcessor->memories.at(block).data() +
+         (static_cast<const std::byte*>(shared) - block_memory().data());
+}
 
 void meet_warp(void* own, void (*action)(const LaneData&)) {
   Thread& thread = *kProcessor->running;
@@ -149,18 +182,23 @@ void meet_warp(void* own, void (*action)(const LaneData&)) {
   thread.pause(State::AtWarp);
 }
 
-void defer_copy(void* to, const void* from) {
-  // It may land at any time from now on.
-  std::memset(to, 0xff, kCopyBytes);
-  kProcessor->running->copies.emplace_back(to, from);
+void wait_until(FunctionRef<bool()> done) {
+  if (done()) return;
+  kProcessor->running->awaited = &done;
+  kProcessor->running->pause(State::Waiting);
 }
 
-void land_copies() {
-  for (const auto& [to, from] : kProcessor->running->copies) {
-    from != nullptr ? std::memcpy(to, from, kCopyBytes) : std::memset(to, 0, kCopyBytes);
+void Unfinished::land_copies() {
+  constexpr std::size_t kBytes = 16;
+  for (const auto& [to, from] : copies) {
+    from != nullptr ? std::memcpy(to, from, kBytes) : std::memset(to, 0, kBytes);
   }
-  kProcessor->running->copies.clear();
+  copies.clear();
 }
+
+Unfinished& unfinished() { return kProcessor->running->unfinished; }
+
+void meet_cluster() { kProcessor->running->pause(State::AtCluster); }
 
 }  // namespace graft::emulation
 

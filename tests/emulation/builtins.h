@@ -4,6 +4,7 @@
 
 #include <bit>
 #include <cstdint>
+#include <utility>
 
 // NOLINTBEGIN(bugprone-reserved-identifier, readability-identifier-naming)
 #define __device__
@@ -11,7 +12,8 @@
 #define __grid_constant__
 #define __launch_bounds__(...)
 #define __noinline__
-// One block runs at a time.
+#define __forceinline__ inline
+// One block runs at a time, unless in a cluster, whose kernels have none of these.
 #define __shared__ static
 
 struct uint3 {
@@ -19,6 +21,9 @@ struct uint3 {
 };
 struct alignas(16) uint4 {
   unsigned x, y, z, w;
+};
+struct alignas(8) float2 {
+  float x, y;
 };
 struct alignas(16) float4 {
   float x, y, z, w;
@@ -39,5 +44,10 @@ unsigned __reduce_add_sync(unsigned lanes, unsigned value);
 
 inline bool __any_sync(unsigned lanes, bool holds) { return __ballot_sync(lanes, holds) != 0; }
 inline bool __all_sync(unsigned lanes, bool holds) { return __ballot_sync(lanes, holds) == lanes; }
+inline void __threadfence() {}
+inline float4 __ldcg(const float4* address) { return *address; }
+inline unsigned atomicInc(unsigned* count, unsigned last) {
+  return std::exchange(*count, *count >= last ? 0 : *count + 1);
+}
 inline int __popc(unsigned bits) { return std::popcount(bits); }
 // NOLINTEND(bugprone-reserved-identifier, readability-identifier-naming)

@@ -148,7 +148,8 @@ CUresult cuCtxSetCurrent(CUcontext context) {
 
 CUresult cuModuleLoadData(CUmodule* module, const void* image) {
   REQUIRE_CONTEXT();
-  if (architecture() < 80) return CUDA_ERROR_NO_BINARY_FOR_GPU;
+  const bool is_hoppers = image_at(image).find(".target sm_90a") != std::string_view::npos;
+  if (is_hoppers ? architecture() != 90 : architecture() < 80) return CUDA_ERROR_NO_BINARY_FOR_GPU;
   *module = new CUmod_st{image_at(image)};
   return CUDA_SUCCESS;
 }
@@ -161,20 +162,33 @@ CUresult cuModuleGetFunction(CUfunction* function, CUmodule module, const char* 
 }
 
 CUresult cuFuncSetAttribute(CUfunction function, CUfunction_attribute name, int value) {
-  // The least of any chip, sm_86's, less a kilobyte for the kernel's static part.
-  constexpr int kMost = 98 << 10;
-  if (name != CU_FUNC_ATTRIBUTE_MAX_DYNAMIC_SHARED_SIZE_BYTES || value > kMost)
+  // sm_86 has the least. A kilobyte is left for the kernel's static part.
+  const int most = (architecture() == 90 ? 227 : 98) << 10;
+  if (name != CU_FUNC_ATTRIBUTE_MAX_DYNAMIC_SHARED_SIZE_BYTES || value > most)
     return CUDA_ERROR_INVALID_VALUE;
   function->most_shared_bytes = value;
   return CUDA_SUCCESS;
 }
 
-CUresult cuLaunchKernel(CUfunction function, unsigned grid_x, unsigned grid_y, unsigned grid_z,
-                        unsigned block_x, unsigned block_y, unsigned block_z, unsigned shared_bytes,
-                        CUstream stream, void** arguments, void** /*extra*/) {
-  const unsigned threads = block_x * block_y * block_z;
-  if (grid_x == 0 || grid_y - 1 >= 65535 || grid_z - 1 >= 65535 ||
-      threads - 1 >= function->most_threads || shared_bytes > function->most_shared_bytes) {
+CUresult cuFuncGetAttribute(int* value, CUfunction_attribute name, CUfunction /*function*/) {
+  *value = architecture() >= 90 ? 90 : 80;
+  return name == CU_FUNC_ATTRIBUTE_PTX_VERSION ? CUDA_SUCCESS : CUDA_ERROR_INVALID_VALUE;
+}
+
+CUresult cuLaunchKernelEx(const CUlaunchConfig* config, CUfunction function, void** arguments,
+                          void** /*extra*/) {
+  const uint3 grid{config->gridDimX, config->gridDimY, config->gridDimZ};
+  const uint3 block{config->blockDimX, config->blockDimY, config->blockDimZ};
+  const unsigned shared_bytes = config->sharedMemBytes;
+  unsigned cluster = 1;
+  for (const CUlaunchAttribute& attribute : std::span(config->attrs, config->numAttrs)) {
+    if (architecture() < 90) return CUDA_ERROR_NOT_SUPPORTED;
+    if (attribute.id == CU_LAUNCH_ATTRIBUTE_CLUSTER_DIMENSION)
+      cluster = attribute.value.clusterDim.x;
+  }
+  if (grid.x == 0 || grid.x % cluster != 0 || grid.y - 1 >= 65535 || grid.z - 1 >= 65535 ||
+      block.x * block.y * block.z - 1 >= function->most_threads ||
+      shared_bytes > function->most_shared_bytes) {
     return CUDA_ERROR_INVALID_VALUE;
   }
   const std::string_view name = function->name.substr(std::strlen("graft_"));
@@ -183,10 +197,9 @@ CUresult cuLaunchKernel(CUfunction function, unsigned grid_x, unsigned grid_y, u
   if (kBroken != nullptr && name == kBroken) return CUDA_SUCCESS;
   const auto* first = static_cast<const std::byte*>(arguments[0]);
   std::vector<std::byte> argument(first, first + function->argument_bytes);
-  return later(stream, [=, argument = std::move(argument)] {
+  return later(config->hStream, [=, argument = std::move(argument)] {
     function->check(argument.data());
-    run_grid({grid_x, grid_y, grid_z}, {block_x, block_y, block_z}, shared_bytes,
-             [&] { function->run(argument.data()); });
+    run_grid(grid, block, cluster, shared_bytes, [&] { function->run(argument.data()); });
   });
 }
 

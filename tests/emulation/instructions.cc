@@ -159,13 +159,22 @@ void start_copy(void* to, const void* from, bool reads) {
   require_shared_line(to);
   require(reinterpret_cast<std::uintptr_t>(from) % kLineBytes == 0,
           "an asynchronous copy to be aligned");
-  emulation::defer_copy(to, reads ? from : nullptr);
+  // It may land at any time from now on.
+  std::memset(to, 0xff, kLineBytes);
+  emulation::unfinished().copies.emplace_back(to, reads ? from : nullptr);
 }
 
-void finish_copies() { emulation::land_copies(); }
+void finish_copies() { emulation::unfinished().land_copies(); }
 
 void prefetch(const void* address) { std::ignore = *static_cast<const volatile char*>(address); }
 
 std::byte* shared_memory() { return emulation::block_memory().data(); }
+
+std::uint32_t shared_address(const void* pointer) {
+  return static_cast<std::uint32_t>(static_cast<const std::byte*>(pointer) - shared_memory()) |
+         emulation::block_in_cluster() << 24;
+}
+
+void follow_last_kernel() {}
 
 }  // namespace graft::cuda

@@ -12,12 +12,18 @@ namespace graft::cuda {
 #define GRAFT_DECLARE(name, Argument) extern "C" void graft_##name(Argument job);
 GRAFT_CUDA_KERNELS(GRAFT_DECLARE)
 
-#define GRAFT_ENTRY(name, Argument)                                               \
-  CUfunc_st{"graft_" #name, sizeof(Argument),                                     \
-            [](const std::byte* job) {                                            \
-              emulation::check_pointers(*reinterpret_cast<const Argument*>(job)); \
-            },                                                                    \
-            [](const std::byte* job) { graft_##name(*reinterpret_cast<const Argument*>(job)); }},
+// The bytes need not be aligned.
+template <class Argument>
+Argument argument_at(const std::byte* bytes) {
+  Argument job;
+  std::memcpy(&job, bytes, sizeof job);
+  return job;
+}
+
+#define GRAFT_ENTRY(name, Argument)                                                              \
+  CUfunc_st{"graft_" #name, sizeof(Argument),                                                    \
+            [](const std::byte* job) { emulation::check_pointers(argument_at<Argument>(job)); }, \
+            [](const std::byte* job) { graft_##name(argument_at<Argument>(job)); }},
 static std::array kernels{GRAFT_CUDA_KERNELS(GRAFT_ENTRY)};
 }  // namespace graft::cuda
 

@@ -1,6 +1,7 @@
 #include "backend/cuda/context.h"
 
 #include <algorithm>
+#include <cstdlib>
 #include <cstring>
 
 #include "base/error.h"
@@ -39,6 +40,9 @@ Context::Context(Gpu gpu) : gpu_(std::move(gpu)), handle_(open_context(gpu_)) {
   CUdevice device = 0;
   check(driver().cuDeviceGet(&device, gpu_.number), "answer");
   multiprocessors_ = attribute(device, CU_DEVICE_ATTRIBUTE_MULTIPROCESSOR_COUNT);
+  const char* wanted = std::getenv("GRAFT_GPU_KERNELS");
+  on_hopper_ =
+      gpu_.architecture == 90 && (wanted == nullptr || std::string_view(wanted) != "portable");
   load_kernels();
 }
 
@@ -46,7 +50,7 @@ Context::~Context() { enter(); }
 
 // All at once: loading one later would wait for the GPU, which may be waiting for another rank.
 void Context::load_kernels() {
-  for (const void* image : kernel_images()) {
+  for (const void* image : kernel_images(on_hopper_)) {
     CUmodule module = nullptr;
     check(driver().cuModuleLoadData(&module, image), "load graft's kernels");
     modules_.emplace_back(module);
@@ -54,6 +58,8 @@ void Context::load_kernels() {
 #define GRAFT_KERNEL_SYMBOL(name, Argument) "graft_" #name,
   for (const char* name : {GRAFT_CUDA_KERNELS(GRAFT_KERNEL_SYMBOL)}) {
 #undef GRAFT_KERNEL_SYMBOL
+    const auto id = static_cast<KernelId>(functions_.size());
+    if (needs_hopper(id) && !on_hopper_) break;
     CUfunction function = nullptr;
     CUresult result = CUDA_ERROR_NOT_FOUND;
     for (std::size_t i = 0; i < modules_.size() && result == CUDA_ERROR_NOT_FOUND; ++i) {
@@ -61,10 +67,15 @@ void Context::load_kernels() {
     }
     check(result, "find a kernel");
     check(driver().cuFuncSetAttribute(function, CU_FUNC_ATTRIBUTE_MAX_DYNAMIC_SHARED_SIZE_BYTES,
-                                      kMostSharedBytes),
+                                      shared_limit(id)),
           "give a kernel its shared memory");
     functions_.push_back(function);
   }
+  // A chip that gets its code from the oldest PTX has kernels that do not wait.
+  int source = 0;
+  check(driver().cuFuncGetAttribute(&source, CU_FUNC_ATTRIBUTE_PTX_VERSION, functions_.front()),
+        "describe a kernel");
+  overlaps_launches_ = source >= 90 && !std::getenv("XNOPDL");
 }
 
 Index Context::free_memory() const {

@@ -25,6 +25,10 @@ class Context : public std::enable_shared_from_this<Context> {
 
   const Gpu& gpu() const { return gpu_; }
   int multiprocessors() const { return multiprocessors_; }
+  /// Whether it runs the kernels that need Hopper. GRAFT_GPU_KERNELS=portable says no.
+  bool on_hopper() const { return on_hopper_; }
+  /// Whether a kernel may start before the last has ended: see follow_last_kernel.
+  bool overlaps_launches() const { return overlaps_launches_; }
   CUfunction function(KernelId id) const { return functions_[static_cast<std::size_t>(id)]; }
 
   /// Points this thread's calls at it. Should that fail, so will they.
@@ -46,11 +50,13 @@ class Context : public std::enable_shared_from_this<Context> {
   Gpu gpu_;
   std::shared_ptr<CUctx_st> handle_;
   int multiprocessors_ = 0;
+  bool on_hopper_ = false;
+  bool overlaps_launches_ = false;
   std::vector<Owned<CUmodule>> modules_;
   std::vector<CUfunction> functions_;
 };
 
 /// What nvcc made of each file of kernels. The build writes this function.
-std::vector<const void*> kernel_images();
+std::vector<const void*> kernel_images(bool with_hoppers);
 
 }  // namespace graft::cuda

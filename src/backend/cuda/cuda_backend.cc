@@ -68,10 +68,8 @@ class CudaBackend final : public Backend {
   void finish() override { queue_->finish(); }
 
   void run(const Matmul& op) override {
-    for (const Product& product : op.products) {
-      gpu_.begin();
-      multiply(gpu_, product);
-    }
+    gpu_.begin();
+    multiply(gpu_, op.products);
   }
 
   void run(const LowRankUpdates& op) override {
@@ -110,7 +108,7 @@ class CudaBackend final : public Backend {
   }
 
   void run(const Norm& op) override {
-    gpu_.launch(kernel::norm, over_teams(op.x.size() / op.width(), op.width()), op);
+    gpu_.launch(kernel::norm, over_small_teams(op.x.size() / op.width(), op.width()), op);
   }
 
   void run(const NormBackward& op) override {
@@ -119,7 +117,8 @@ class CudaBackend final : public Backend {
     if (op.dweight) gpu_.add_column_sums(op.dy, op.normalized, op.dweight);
     if (op.dbias) gpu_.add_column_sums(op.dy, {}, op.dbias);
     if (op.dx)
-      gpu_.launch(kernel::norm_backward, over_teams(op.dy.size() / op.width(), op.width()), op);
+      gpu_.launch(kernel::norm_backward, over_small_teams(op.dy.size() / op.width(), op.width()),
+                  op);
   }
 
   void run(const RopeTable& op) override {

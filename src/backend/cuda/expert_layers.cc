@@ -16,6 +16,7 @@ class GroupedLayer::Sum {
                                                 gpu_.staged_matrices(experts_, [&](Index expert) {
                                                   const Matrix own = b(expert);
                                                   whole_columns_ &= has_whole_columns(own);
+                                                  quantized_ |= is_quantized(own.type);
                                                   return own;
                                                 })};
     return *this;
@@ -28,9 +29,10 @@ class GroupedLayer::Sum {
       return gpu_.launch(kernel::grouped_few_rows,
                          over_teams(out.cols, product_.terms[0].a.cols).times(out.rows), product_);
     }
-    gpu_.launch(
-        gpu_.compute_type() == DType::BF16 ? kernel::grouped_tiles_bf16 : kernel::grouped_tiles_f32,
-        over_tiles(first_tile(out.rows, experts_, kTile), out.cols), product_);
+    gpu_.launch(gpu_.compute_type() == DType::F32 ? kernel::grouped_tiles_f32
+                : quantized_                      ? kernel::grouped_tiles_quantized
+                                                  : kernel::grouped_tiles_bf16,
+                over_tiles(first_tile(out.rows, experts_, kTile), out.cols), product_);
   }
 
  private:
@@ -38,6 +40,7 @@ class GroupedLayer::Sum {
   Index experts_;
   GroupedProduct product_;
   bool whole_columns_ = true;
+  bool quantized_ = false;
 };
 
 GroupedLayer::GroupedLayer(Launcher& gpu, const ExpertLayer& layer, Integers starts)

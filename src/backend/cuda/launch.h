@@ -14,6 +14,8 @@ struct Grid {
   std::array<Index, 3> blocks{1, 1, 1};
   std::array<int, 2> threads{kBlockThreads, 1};
   Index shared_bytes = 0;
+  /// This many neighbouring blocks run together.
+  int cluster = 1;
 
   /// The same for each value of blockIdx.y.
   Grid times(Index count) const { return {{blocks[0], count, blocks[2]}, threads, shared_bytes}; }
@@ -33,6 +35,19 @@ inline Grid over_teams(Index count, Index width) {
   }
   constexpr int kWarps = 4;
   return {{ceil_div(count, kWarps), 1, 1}, {kWarp, kWarps}};
+}
+
+/// The same for a kernel that also takes teams of less than a warp, as suit a head.
+inline Grid over_small_teams(Index count, Index width) {
+  if (width > 2 * kRun * kSmallTeam) return over_teams(count, width);
+  constexpr int kTeams = 128 / kSmallTeam;
+  return {{ceil_div(count, kTeams), 1, 1}, {kSmallTeam, kTeams}};
+}
+
+/// Whether each row starts at a multiple of 16 bytes, as the tensor cores' kernels need it.
+inline bool has_aligned_rows(const Matrix& m) {
+  return m.row_major() && m.row_stride >= m.cols &&
+         (reinterpret_cast<std::uintptr_t>(m.data) | float_bytes(m.type, m.row_stride)) % 16 == 0;
 }
 
 /// A block of one warp for each item, with this many floats of shared memory.

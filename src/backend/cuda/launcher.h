@@ -13,11 +13,14 @@ namespace graft::cuda {
 class Launcher {
  public:
   Launcher(std::shared_ptr<Queue> queue, DType compute)
-      : queue_(std::move(queue)), compute_(compute) {}
+      : queue_(std::move(queue)),
+        compute_(compute),
+        counts_(queue_->allocate(kCounts * sizeof(unsigned))) {}
 
   Queue& queue() const { return *queue_; }
   DType compute_type() const { return compute_; }
   Index multiprocessors() const { return queue_->context().multiprocessors(); }
+  bool on_hopper() const { return queue_->context().on_hopper(); }
 
   /// Each operation starts with this. What the last one took or staged is then gone.
   void begin();
@@ -32,6 +35,10 @@ class Launcher {
   /// then stays.
   Matrix take(DType type, Index rows, Index cols);
   Arena& workspace() { return workspace_; }
+  /// Zeros on the device, by which a kernel's blocks find the last to finish. It leaves zeros.
+  std::span<unsigned> counts() const {
+    return {reinterpret_cast<unsigned*>(counts_.get()), kCounts};
+  }
 
   /// The same, with whatever points to the host now pointing to a copy on the device.
   template <class Value>
@@ -55,8 +62,11 @@ class Launcher {
   static Index rows_per_partial(Index rows);
 
  private:
+  static constexpr std::size_t kCounts = 1 << 14;
+
   std::shared_ptr<Queue> queue_;
   DType compute_;
+  Buffer counts_;
   Arena workspace_;
   Index capacity_ = -1;
   std::vector<std::int32_t> pages_;

@@ -1,16 +1,14 @@
-// A product's long sums go to cuBLASLt. Its short ones, such as LoRA's, go to our own tiles, which
-// also add the bias and round the whole once.
+// Chooses a kernel for each product. Where none of ours takes it whole, its long sums go to
+// cuBLASLt, and its short ones to our tiles, which also add the bias and round the whole once.
 
 #include "backend/cuda/products.h"
 
+#include "backend/cuda/hopper_products.h"
+#include "backend/cuda/thin_products.h"
 #include "base/range.h"
 
 namespace graft::cuda {
 namespace {
-
-constexpr Index kLongestShortSum = 64;
-
-bool is_long(const Term& term) { return term.a.cols > kLongestShortSum; }
 
 // cuBLASLt is better from a few rows on, unless the weights must first be decoded for it.
 bool has_few_rows(const Product& product, DType compute) {
@@ -28,18 +26,23 @@ Product with_scales_staged(Launcher& gpu, Product product) {
   return product;
 }
 
-void multiply_in_tiles(Launcher& gpu, const Product& product, const Matrix& addend = {}) {
-  gpu.launch(gpu.compute_type() == DType::BF16 ? kernel::tiles_bf16 : kernel::tiles_f32,
-             over_tiles(ceil_div(product.out.rows, kTile), product.out.cols),
-             {with_scales_staged(gpu, product), addend});
-}
-
 Matrix in_compute_type(Launcher& gpu, const Matrix& factor) {
   if (factor.type == gpu.compute_type()) return factor;
   if (!factor.row_major()) return in_compute_type(gpu, factor.transposed()).transposed();
   const Matrix copy = gpu.take(gpu.compute_type(), factor.rows, factor.cols);
   gpu.convert(factor, copy);
   return copy;
+}
+
+void multiply_in_tiles(Launcher& gpu, Product product, const Matrix& addend = {}) {
+  const ArenaScope temporaries(gpu.workspace());
+  for (Term& term : std::span(product.term_list).first(product.term_count)) {
+    for (Matrix* factor : {&term.a, &term.b}) {
+      if (is_quantized(factor->type)) *factor = in_compute_type(gpu, *factor);
+    }
+  }
+  gpu.launch(gpu.compute_type() == DType::BF16 ? kernel::tiles_bf16 : kernel::tiles_f32,
+             over_tiles(ceil_div(product.out.rows, kTile), product.out.cols), {product, addend});
 }
 
 void add_long_term(Launcher& gpu, const Term& term, const Matrix& out, float alpha,
@@ -67,7 +70,7 @@ Product part_of(Product product, Range rows, Range cols) {
 }
 
 /// Halves a product whose temporaries would be too large, and tells whether it did.
-bool multiply_halves(Launcher& gpu, const Product& product) {
+bool multiply_halves(Launcher& gpu, const Product& product, bool keeps_sums) {
   // In f32, at most a quarter of what free_memory keeps back.
   const Index most_values = std::min(Index{1} << 26, gpu.queue().context().gpu().memory / 256);
   const Index m = product.out.rows;
@@ -77,41 +80,31 @@ bool multiply_halves(Launcher& gpu, const Product& product) {
       return (term.*factor).type != gpu.compute_type() && (term.*factor).size() > most_values;
     });
   };
-  const bool sums_are_huge = !sums_in_place(product) && m * n > most_values;
+  const bool sums_are_huge = keeps_sums && !sums_in_place(product) && m * n > most_values;
   const bool cuts_cols = n > kTile && (is_huge(&Term::b) || (sums_are_huge && n >= m));
   const bool cuts_rows = m > kTile && (is_huge(&Term::a) || sums_are_huge);
   if (!cuts_cols && !cuts_rows) return false;
   const Index all = cuts_cols ? n : m;
   const Index half = round_up(all / 2, kTile);
   for (const Range part : {Range{0, half}, Range{half, all - half}}) {
-    multiply(gpu, cuts_cols ? part_of(product, {0, m}, part) : part_of(product, part, {0, n}));
+    const Product own = cuts_cols ? part_of(product, {0, m}, part) : part_of(product, part, {0, n});
+    multiply(gpu, {&own, 1});
   }
   return true;
 }
 
-Product transposed(Product product) {
-  product.out = product.out.transposed();
-  for (Term& term : std::span(product.term_list).first(product.term_count)) {
-    term = {term.b.transposed(), term.a.transposed()};
-  }
-  return product;
+void multiply_few_rows(Launcher& gpu, const Product& product) {
+  const Matrix& out = product.out;
+  const Index longest =
+      std::ranges::max(product.terms(), {}, [](const Term& term) { return term.a.cols; }).a.cols;
+  gpu.launch(kernel::few_rows, over_teams(out.cols * ceil_div(out.rows, kFewRows), longest),
+             with_scales_staged(gpu, product));
 }
 
-}  // namespace
-
-void multiply(Launcher& gpu, const Product& product) {
+void multiply_term_by_term(Launcher& gpu, const Product& product) {
   const Matrix& out = product.out;
-  if (out.size() == 0) return;
-  if (has_few_rows(product, gpu.compute_type())) {
-    const Index longest =
-        std::ranges::max(product.terms(), {}, [](const Term& term) { return term.a.cols; }).a.cols;
-    return gpu.launch(kernel::few_rows,
-                      over_teams(out.cols * ceil_div(out.rows, kFewRows), longest),
-                      with_scales_staged(gpu, product));
-  }
-  if (!out.row_major()) return multiply(gpu, transposed(product));
   if (std::ranges::none_of(product.terms(), is_long)) return multiply_in_tiles(gpu, product);
-  if (multiply_halves(gpu, product)) return;
+  if (multiply_halves(gpu, product, true)) return;
 
   const ArenaScope temporaries(gpu.workspace());
   const bool in_place = sums_in_place(product);
@@ -130,6 +123,35 @@ void multiply(Launcher& gpu, const Product& product) {
   }
   if (!in_place || rest.term_count > 0 || rest.bias)
     multiply_in_tiles(gpu, rest, in_place ? Matrix{} : sums);
+}
+
+}  // namespace
+
+Product transposed(Product product) {
+  product.out = product.out.transposed();
+  for (Term& term : std::span(product.term_list).first(product.term_count)) {
+    term = {term.b.transposed(), term.a.transposed()};
+  }
+  return product;
+}
+
+void multiply(Launcher& gpu, std::span<const Product> products) {
+  const ArenaScope temporaries(gpu.workspace());
+  ThinProductBatch thin(gpu);
+  HopperProducts hopper(gpu);
+  for (const Product& given : products) {
+    if (given.out.size() == 0) continue;
+    if (has_few_rows(given, gpu.compute_type())) {
+      multiply_few_rows(gpu, given);
+    } else if (!thin.add(given)) {
+      const Product product = given.out.row_major() ? given : transposed(given);
+      if (!multiply_halves(gpu, product, false) && !hopper.add(product)) {
+        multiply_term_by_term(gpu, product);
+      }
+    }
+  }
+  thin.launch();
+  hopper.launch();
 }
 
 }  // namespace graft::cuda

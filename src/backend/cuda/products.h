@@ -4,7 +4,14 @@
 
 namespace graft::cuda {
 
-void multiply(Launcher& gpu, const Product& product);
+/// They do not depend on one another.
+void multiply(Launcher& gpu, std::span<const Product> products);
+
+/// Short sums, such as that of LoRA's update, are not worth a pass of their own over the output.
+inline bool is_long(const Term& term) { return term.a.cols > 64; }
+
+/// The same values, with rows for columns.
+Product transposed(Product product);
 
 /// For the kernels of tiles.cu.
 inline Grid over_tiles(Index tiles_down, Index cols) {

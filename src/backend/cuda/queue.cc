@@ -21,6 +21,28 @@ struct Command {
   std::uint32_t argument_bytes;
 };
 
+void start_kernel(const Context& context, KernelId id, const Grid& grid, void* argument,
+                  CUstream stream) {
+  const auto narrow = [](Index value) { return static_cast<unsigned>(value); };
+  std::array<CUlaunchAttribute, 2> attributes{};
+  unsigned count = 0;
+  if (context.overlaps_launches()) {
+    attributes[count].id = CU_LAUNCH_ATTRIBUTE_PROGRAMMATIC_STREAM_SERIALIZATION;
+    attributes[count++].value.programmaticStreamSerializationAllowed = 1;
+  }
+  if (grid.cluster > 1) {
+    attributes[count].id = CU_LAUNCH_ATTRIBUTE_CLUSTER_DIMENSION;
+    attributes[count++].value.clusterDim = {narrow(grid.cluster), 1, 1};
+  }
+  const CUlaunchConfig config{narrow(grid.blocks[0]),    narrow(grid.blocks[1]),
+                              narrow(grid.blocks[2]),    narrow(grid.threads[0]),
+                              narrow(grid.threads[1]),   1,
+                              narrow(grid.shared_bytes), stream,
+                              attributes.data(),         count};
+  check(driver().cuLaunchKernelEx(&config, context.function(id), &argument, nullptr),
+        "start a kernel");
+}
+
 }  // namespace
 
 Queue::Queue(const Gpu& gpu)
@@ -40,7 +62,7 @@ void Queue::add_launch(KernelId id, const Grid& grid, std::span<const std::byte>
   const auto [x, y, z] = grid.blocks;
   if (x == 0 || y == 0 || z == 0) return;
   if (x > std::numeric_limits<int>::max() || y > kMostOthers || z > kMostOthers ||
-      grid.shared_bytes > kMostSharedBytes) {
+      grid.shared_bytes > shared_limit(id)) {
     fail("an operation of this model is too large for one launch on a GPU; use --device cpu");
   }
   const std::scoped_lock lock(mutex_);
@@ -77,11 +99,7 @@ void Queue::issue() {
       blas_.run(gemm, stream_.get());
       continue;
     }
-    const auto& [blocks, threads, shared_bytes] = command.grid;
-    check(
-        driver().cuLaunchKernel(context_->function(id), blocks[0], blocks[1], blocks[2], threads[0],
-                                threads[1], 1, shared_bytes, stream_.get(), &argument, nullptr),
-        "start a kernel");
+    start_kernel(*context_, id, command.grid, argument, stream_.get());
   }
 }
 

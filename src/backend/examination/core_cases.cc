@@ -22,6 +22,9 @@ void lora_layer(Bench& bench) {
   bench.run(Product{.out = bench.like(x)}.add(y, weight).add(u, a));
   bench.run(Product{.out = bench.like(b), .accumulate = true}.add(y.transposed(), u));
   bench.run(Product{.out = bench.like(a).transposed(), .accumulate = true}.add(x.transposed(), u));
+  bench.run(Product{.out = bench.f32(tokens, in)}.add(x, bench.values(in, in)));
+  const Matrix deep = bench.values(20, 264);
+  bench.run(Product{.out = bench.f32(20, 16)}.add(deep, bench.f32(deep.cols, 16)));
   bench.run(ColumnSums{y, bench.f32(1, out)});
 }
 
@@ -106,8 +109,11 @@ void rope(Bench& bench) {
 }
 
 void packed_attention(Bench& bench) {
-  for (const Index size : {12, 64, 128, 256}) {
-    const Index longest = bench.scaled(size <= 64 ? 70 : 20);
+  // Hopper has kernels of its own for all but the shortest rows.
+  constexpr std::array<std::array<Index, 2>, 7> kShapes{
+      {{12, 70}, {64, 70}, {64, 4}, {128, 28}, {128, 4}, {256, 28}, {256, 4}}};
+  for (const auto [size, length] : kShapes) {
+    const Index longest = bench.scaled(length);
     const Index tokens = longest + 5;
     const bool plain = size == 128;
     const Attention op{.q = bench.values(tokens, 2 * size),

@@ -224,6 +224,37 @@ TEST_P(BackendTest, MatmulOfProductsThatShareAFactorAndAnOutputsRows) {
   }
 }
 
+// Rows at multiples of 16 bytes, which Hopper's kernel needs, around the edges of its tiles.
+TEST_P(BackendTest, MatmulOfAlignedLayersWithLora) {
+  Dice dice;
+  for (const auto& [m, n, k] :
+       {std::array<Index, 3>{17, 8, 8}, {129, 264, 72}, {257, 40, 328}, {2100, 264, 24}}) {
+    for (const bool by_columns : {false, true}) {
+      std::vector<ProductCase> cases;
+      for (const Index rank : {3, 16, 40}) {
+        ProductCase& c = cases.emplace_back(dice.product(m, n, {k, rank}));
+        c.terms = {{k, DType::BF16, false, by_columns}, {rank, DType::F32, false, dice.coin()}};
+        c.target = c.target == Target::Compute ? c.target : Target::F32;
+        c.gap = 8;
+        if (m > 1000) break;
+      }
+      compare_cases(compute(), cases);
+    }
+  }
+}
+
+// A GPU splits these sums among its blocks, and takes eight in a launch.
+TEST_P(BackendTest, MatmulOfManyThinProducts) {
+  Dice dice;
+  std::vector<ProductCase> cases;
+  for (const Index n : {1, 8, 9, 16, 17, 24, 33, 48, 63, 64}) {
+    cases.push_back(dice.product(dice.pick(std::array{17, 128, 150}), n, {n % 3 == 0 ? 120 : 696}));
+    cases.back().bias = false;
+    cases.back().gap = 8;
+  }
+  compare_cases(compute(), cases);
+}
+
 // A GPU with little memory cuts these: for their f32 sums, and for the copy of a factor.
 TEST_P(BackendTest, MatmulWithLargeTemporaries) {
   compare_cases(compute(), {{20, 900, {{600, DType::F16}}}});

@@ -77,7 +77,8 @@ __device__ inline Meeting meet(const AttentionGradient& job, const Heads& heads,
   const float share = expf(score - load(op.log_sum, token, head));
   const float dshare =
       dot(group_of(job.op.dout, token, head, heads.value_size), heads.v(key, head / heads.group));
-  return {share, share * (dshare - load(job.means, token, head)) * cap_slope(score, op.soft_cap)};
+  return {share,
+          share * (dshare - job.totals_of(token, head)->mean) * cap_slope(score, op.soft_cap)};
 }
 
 }  // namespace
@@ -129,7 +130,7 @@ GRAFT_KERNEL(merge_splits) {
   const SoftmaxEnd end(max, sum, sink_of(op, head));
   if (op.log_sum && thread() == 0) store(op.log_sum, token, head, end.log_sum);
   const Index size = op.value_size();
-  const Row remainder = remainder_row(op, token, head);
+  const Row remainder = remainder_row(op, token, head, size);
   for_team_columns(size, 1, [&](Index col) {
     float value = 0;
     for (int split = 0; split < job.splits; ++split) {
@@ -141,20 +142,27 @@ GRAFT_KERNEL(merge_splits) {
   });
 }
 
-// A team for each token and head.
-GRAFT_KERNEL(attention_means) {
+// A small team for each token and head.
+GRAFT_KERNEL(query_totals) {
   const Attention& op = job.op.forward;
-  const Index token = team_item() / op.heads();
-  const Index head = team_item() % op.heads();
-  if (token >= op.q.rows) return;
-  const Index size = op.value_size();
-  const Row dout = group_of(job.op.dout, token, head, size);
-  float mean = team_dot(dout, group_of(op.out, token, head, size));
-  if (op.remainder) mean += team_dot(dout, remainder_row(op, token, head));
-  if (thread() != 0) return;
-  store(job.means, token, head, mean);
-  if (!job.dsinks) return;
-  store(job.dsinks, token, head, -mean * expf(sink_of(op, head) - load(op.log_sum, token, head)));
+  const int heads = job.heads.keys * job.heads.group;
+  const Index token = team_item() / heads;
+  const Index head = team_item() % heads;
+  const bool inside = token < op.q.rows;
+  const Index size = job.heads.value_size;
+  float mean = 0;
+  for_team_columns(inside ? size : 0, kRun, [&](Index col) {
+    const Run dout = group_of(job.op.dout, token, head, size).run(col);
+    mean = add_products(mean, dout, group_of(op.out, token, head, size).run(col));
+    if (op.remainder)
+      mean = add_products(mean, dout, remainder_row(op, token, head, size).run(col));
+  });
+  mean = team_sum(mean);
+  if (!inside || thread() != 0) return;
+  const float log_sum = load(op.log_sum, token, head);
+  // A query that sees nothing has only scores of -infinity.
+  *job.totals_of(token, head) = {log_sum == -INFINITY ? 0 : log_sum * kLog2E, mean};
+  if (job.dsinks) store(job.dsinks, token, head, -mean * expf(sink_of(op, head) - log_sum));
 }
 
 GRAFT_KERNEL_WITH(query_gradient, kWarp) {

@@ -4,10 +4,13 @@
 // sequence.
 
 #include <cfloat>
+#include <numbers>
 
 #include "backend/cuda/kernels/functions.h"
 
 namespace graft::cuda {
+
+inline constexpr float kLog2E = std::numbers::log2e_v<float>;
 
 /// The earliest key that the query at `position` may see.
 __device__ inline Index first_key(const Attention& op, Index position) {
@@ -69,8 +72,8 @@ __device__ inline float remainder_of(DType type, float value) {
 }
 
 /// Has no columns if the operation keeps no remainder.
-__device__ inline Row remainder_row(const Attention& op, Index token, Index head) {
-  return op.remainder ? group_of(op.remainder, token, head, op.value_size()) : Row{};
+__device__ inline Row remainder_row(const Attention& op, Index token, Index head, Index size) {
+  return op.remainder ? group_of(op.remainder, token, head, size) : Row{};
 }
 
 /// Where this block's split leaves a query's result.
@@ -82,8 +85,9 @@ struct SplitResult {
   __device__ SplitResult(const AttentionWork& job, Index token, Index head, float max, float sum,
                          bool writes_log_sum)
       : end(max, sum, job.splits == 1 ? sink_of(job.op, head) : -INFINITY),
-        out(group_of(job.out, token, head * job.splits + blockIdx.z, job.op.value_size())),
-        remainder(job.splits == 1 ? remainder_row(job.op, token, head) : Row{}) {
+        out(group_of(job.out, token, head * job.splits + blockIdx.z, job.heads.value_size)),
+        remainder(job.splits == 1 ? remainder_row(job.op, token, head, job.heads.value_size)
+                                  : Row{}) {
     if (writes_log_sum && job.log_sum) {
       store(job.log_sum, token, head * job.splits + blockIdx.z, end.log_sum);
     }

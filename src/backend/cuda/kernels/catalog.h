@@ -3,6 +3,7 @@
 // Every kernel, and the one argument that it takes. Most take an operation as it is, with its spans
 // and scales moved to the device. Both the host and the kernels include this.
 
+#include "backend/cuda/kernels/attention_catalog.h"
 #include "backend/cuda/kernels/delta_catalog.h"
 #include "backend/cuda/kernels/serving_catalog.h"
 #include "backend/experts.h"
@@ -13,12 +14,13 @@
 namespace graft::cuda {
 
 inline constexpr int kWarp = 32;
-/// No block has more.
+inline constexpr int kSmallTeam = 8;
+/// Most kernels' blocks have at most this many.
 inline constexpr int kBlockThreads = 256;
 /// The values that a thread moves at once: 16 bytes of bf16.
 inline constexpr int kRun = 8;
 /// What every chip from sm_80 on gives a block that asks.
-inline constexpr int kMostSharedBytes = 96 << 10;
+inline constexpr int kMostSharedBytes = 98 << 10;
 
 struct RowCopy {
   Copy op;
@@ -65,16 +67,57 @@ struct UpdateStep {
   float epsilon = 0;
 };
 
+/// The shared memory of a Panel, in either layout.
+constexpr int panel_bytes(int size, int steps, int element_bytes) {
+  return size * steps * element_bytes + 16 * std::max(size, steps);
+}
+
 /// A block's share of a product is this many rows and columns.
 inline constexpr int kTile = 128;
-inline constexpr int kTileSharedBytes = 4 * kTile * 144;
+inline constexpr int kTileSharedBytes = 4 * panel_bytes(kTile, 64, 2);
 /// A team sums a column for this many rows.
 inline constexpr int kFewRows = 4;
 
-/// The output is row-major, and either factor may be of any type.
+/// The output is row-major, and the factors are floats.
 struct TileProduct {
   Product product;
   Matrix addend;  // optional, f32
+};
+
+/// Products in bf16 of one term and few columns.
+struct ThinProducts {
+  static constexpr int kRows = 128;
+  static constexpr int kMaxCols = 64;
+  static constexpr int kSteps = 128;
+  static constexpr int kSharedBytes =
+      panel_bytes(kRows, kSteps, 2) + panel_bytes(kMaxCols, kSteps, 2);
+
+  struct Item {
+    Matrix a;
+    Matrix b;
+    Matrix out;
+    float alpha = 1;
+    bool accumulate = false;  // only in f32
+    /// Each tile has a block for each split of its sum.
+    int blocks = 0;
+    int splits = 1;
+    int steps_each = 0;
+    /// With several splits: room for each block's sums, and a zero for each warp of a tile.
+    float* partials = nullptr;
+    unsigned* counts = nullptr;
+  };
+
+  std::array<Item, 8> items;
+};
+
+/// Small row-major matrices of floats, each to another type.
+struct FactorCopies {
+  struct Pair {
+    Matrix from;
+    Matrix to;
+  };
+
+  std::array<Pair, Product::kMaxTerms> pairs;
 };
 
 struct GroupedTerm {
@@ -132,37 +175,6 @@ struct SpanSums {
   Matrix sums;
 };
 
-/// Few queries with a long past leave most of a GPU idle, so their keys are dealt out in `splits`.
-struct AttentionWork {
-  Attention op;
-  int splits = 1;
-  /// With several splits, each one's result, in f32: [tokens, heads * splits * value_size] and
-  /// [tokens, heads * splits]. With one, the operation's own.
-  Matrix out;
-  Matrix log_sum;
-};
-
-struct AttentionGradient {
-  AttentionBackward op;
-  Matrix means;   // [tokens, heads], f32: dout . out
-  Matrix dsinks;  // optional, as means: each token's part
-};
-
-/// The tensor-core attention kernels, for heads of up to `Width` values.
-template <int Width>
-struct FlashShape {
-  static constexpr int kThreads = 128;
-  /// The queries, or in one kernel the keys, that a block keeps.
-  static constexpr int kKept = 64;
-  /// The others pass by this many at a time.
-  static constexpr int kForwardPassing = Width > 128 ? 32 : 64;
-  static constexpr int kBackwardPassing = Width > 128 ? 16 : 64;
-  /// Registers hold the keys' and values' gradients for this many columns.
-  static constexpr int kGradientColumns = Width > 128 ? Width / 2 : Width;
-  static constexpr int kForwardBytes = (kKept + 4 * kForwardPassing) * Width * 2;
-  static constexpr int kBackwardBytes = (2 * kKept + 4 * kBackwardPassing) * Width * 2;
-};
-
 struct ConvolutionGradient {
   ConvolutionBackward op;
   Matrix dsums;  // [tokens, channels], f32: the gradient before the function
@@ -187,14 +199,11 @@ struct GroupChoice {
   X(fold_logits, FoldLogits) X(finish_loss, FinishLoss) X(logit_gradient, LogitGradient) \
   X(tiles_bf16, TileProduct) X(tiles_f32, TileProduct) \
   X(grouped_tiles_bf16, GroupedProduct) X(grouped_tiles_f32, GroupedProduct) \
+  X(grouped_tiles_quantized, GroupedProduct) \
   X(grouped_gradient_bf16, GroupedGradient) X(grouped_gradient_f32, GroupedGradient) \
   X(few_rows, Product) X(grouped_few_rows, GroupedProduct) \
-  X(attend, AttentionWork) X(merge_splits, AttentionWork) X(attention_means, AttentionGradient) \
-  X(query_gradient, AttentionGradient) X(key_gradient, AttentionGradient) \
-  X(flash_64, AttentionWork) X(flash_128, AttentionWork) X(flash_256, AttentionWork) \
-  X(flash_queries_64, AttentionGradient) X(flash_keys_64, AttentionGradient) \
-  X(flash_queries_128, AttentionGradient) X(flash_keys_128, AttentionGradient) \
-  X(flash_queries_256, AttentionGradient) X(flash_keys_256, AttentionGradient) \
+  X(thin_products, ThinProducts) X(round_factors, FactorCopies) \
+  GRAFT_ATTENTION_KERNELS(X) \
   X(route, Route) X(route_backward, RouteGradient) X(tally, Tally) \
   X(balance_gradient, BalanceGradient) X(dispatch, Dispatch) X(gate_experts, ExpertGating) \
   X(combine, Combine) X(combine_gradient_serial, CombineGradient) \
@@ -206,7 +215,8 @@ struct GroupChoice {
   X(pool_keys, PoolKeys) X(score_groups, GroupChoice) X(choose_groups, GroupChoice) \
   X(mix_streams, MixStreams) X(mix_streams_backward, MixStreamsBackward) \
   X(write_streams, WriteStreams) X(write_streams_backward, WriteStreamsBackward) \
-  X(gate_values, GateValues) X(gate_values_backward, GateValuesBackward)
+  X(gate_values, GateValues) X(gate_values_backward, GateValuesBackward) \
+  GRAFT_HOPPER_KERNELS(X)
 // clang-format on
 
 enum class KernelId : std::uint8_t {
@@ -214,6 +224,11 @@ enum class KernelId : std::uint8_t {
   GRAFT_CUDA_KERNELS(GRAFT_KERNEL_ID)
 #undef GRAFT_KERNEL_ID
 };
+
+constexpr bool needs_hopper(KernelId id) { return id >= KernelId::hopper_matmul_by_columns; }
+constexpr int shared_limit(KernelId id) {
+  return needs_hopper(id) ? kHopperSharedBytes : kMostSharedBytes;
+}
 
 template <class Taken>
 struct Kernel {

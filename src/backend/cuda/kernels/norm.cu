@@ -1,4 +1,4 @@
-// A team for each token and group. Its later sweeps over the row find it in the cache.
+// A small team for each token and group. Its later sweeps over the row find it in the cache.
 
 #include "backend/cuda/kernels/values.h"
 
@@ -10,10 +10,11 @@ struct Group {
   Index number;
   Index width;
 
-  __device__ Group(Index cols, Index group_width)
-      : token(team_item() / (cols / group_width)),
-        number(team_item() % (cols / group_width)),
-        width(group_width) {}
+  /// Past the last token it has no columns.
+  __device__ Group(const Matrix& m, Index group_width)
+      : token(team_item() / (m.cols / group_width)),
+        number(team_item() % (m.cols / group_width)),
+        width(token < m.rows ? group_width : 0) {}
 
   __device__ Row of(const Matrix& m) const { return group_of(m, token, number, width); }
   __device__ Row of_weight(const Matrix& m) const {
@@ -35,14 +36,14 @@ struct Group {
 }  // namespace
 
 GRAFT_KERNEL(norm) {
-  const Group group(job.x.cols, job.width());
-  if (group.token >= job.x.rows) return;
+  const Group group(job.x, job.width());
   const Row x = group.of(job.x);
   const float mean = job.centered ? group.mean([&](Index col) { return x.run(col); }) : 0;
   const float variance = group.mean([&](Index col) {
     const Run run = x.run(col);
     return make_run([&](int i) { return (run[i] - mean) * (run[i] - mean); });
   });
+  if (group.width == 0) return;
   const float inverse = 1 / sqrtf(variance + job.epsilon);
   if (job.inverse_deviation && thread() == 0) {
     store(job.inverse_deviation, group.token, group.number, inverse);
@@ -60,8 +61,7 @@ GRAFT_KERNEL(norm) {
 
 // The input's gradient alone.
 GRAFT_KERNEL(norm_backward) {
-  const Group group(job.dy.cols, job.width());
-  if (group.token >= job.dy.rows) return;
+  const Group group(job.dy, job.width());
   const Row normalized = group.of(job.normalized);
   const auto dnormalized = [&](Index col) {
     const Run dy = group.of(job.dy).run(col);
@@ -74,6 +74,7 @@ GRAFT_KERNEL(norm_backward) {
     const Run x = normalized.run(col);
     return make_run([&](int i) { return gradient[i] * x[i]; });
   });
+  if (group.width == 0) return;
   const float inverse = load(job.inverse_deviation, group.token, group.number);
   for_team_columns(group.width, kRun, [&](Index col) {
     const Run gradient = dnormalized(col);

@@ -13,6 +13,9 @@ namespace graft::cuda {
 using Fragment = std::array<std::uint32_t, 4>;
 /// Of 16 x 8 sums, value i is in row g + 8 (i / 2) and column 2 t + i % 2.
 using Sums = std::array<float, 4>;
+/// A warp's 16 rows of sums.
+template <int Cols>
+using Strip = std::array<Sums, Cols / 8>;
 
 /// Both rounded to nearest even, with `low` in the low half.
 __device__ std::uint32_t pack_bf16(float low, float high);
@@ -37,6 +40,11 @@ __device__ void finish_copies();
 __device__ void prefetch(const void* address);
 /// What the launch asked for.
 __device__ std::byte* shared_memory();
+__device__ std::uint32_t shared_address(const void* pointer);
+
+/// From sm_90 on a kernel starts while the one before it ends. This waits for that one's results,
+/// and lets the next one start.
+__device__ void follow_last_kernel();
 
 #ifdef __CUDACC__
 
@@ -99,6 +107,12 @@ __device__ __forceinline__ void prefetch(const void* address) {
 __device__ __forceinline__ std::byte* shared_memory() {
   extern __shared__ uint4 launch_memory[];
   return reinterpret_cast<std::byte*>(launch_memory);
+}
+
+__device__ __forceinline__ void follow_last_kernel() {
+#if __CUDA_ARCH__ >= 900
+  asm volatile("griddepcontrol.wait; griddepcontrol.launch_dependents;" ::: "memory");
+#endif
 }
 
 #endif

@@ -10,9 +10,14 @@
 
 /// Defines a kernel of the catalog, whose argument is `job`. What follows the name are its launch
 /// bounds.
-#define GRAFT_KERNEL_WITH(name, ...)                        \
-  extern "C" __global__ void __launch_bounds__(__VA_ARGS__) \
-      graft_##name(const __grid_constant__ decltype(kernel::name)::Argument job)
+#define GRAFT_KERNEL_WITH(name, ...)                                                       \
+  __device__ __forceinline__ void run_##name(const decltype(kernel::name)::Argument& job); \
+  extern "C" __global__ void __launch_bounds__(__VA_ARGS__)                                \
+      graft_##name(const __grid_constant__ decltype(kernel::name)::Argument job) {         \
+    follow_last_kernel();                                                                  \
+    run_##name(job);                                                                       \
+  }                                                                                        \
+  __device__ __forceinline__ void run_##name(const decltype(kernel::name)::Argument& job)
 #define GRAFT_KERNEL(name) GRAFT_KERNEL_WITH(name, kBlockThreads)
 
 namespace graft::cuda {
@@ -27,6 +32,18 @@ __device__ inline int thread() { return static_cast<int>(threadIdx.x); }
 __device__ inline int lane() { return thread() % kWarp; }
 __device__ inline int warp() { return thread() / kWarp; }
 __device__ inline Index own_item() { return Index{blockIdx.x} * blockDim.x + threadIdx.x; }
+
+/// Calls `body(part, i)` for each `strip[part][i]` that a lane has.
+template <int Cols, class Body>
+__device__ inline void for_strip(const Body& body) {
+#pragma unroll
+  for (int part = 0; part < Cols / 8; ++part) {
+#pragma unroll
+    for (int i = 0; i < 4; ++i) body(part, i);
+  }
+}
+
+__device__ inline int strip_col(int part, int i) { return part * 8 + lane() % 4 * 2 + i % 2; }
 
 /// A thread's place in a matrix. Past its end it is false.
 struct Place {
@@ -64,7 +81,8 @@ __device__ inline float warp_max(float value) {
 /// How many lanes before this one are in the mask.
 __device__ inline int lanes_before(unsigned mask) { return __popc(mask & ((1U << lane()) - 1)); }
 
-// A team shares one item. It is a warp, or a whole block.
+// A team shares one item. It is a warp, or a whole block. After over_small_teams it may also be
+// kSmallTeam lanes, and then no thread may leave before the team's last sum.
 
 __device__ inline int team_size() { return static_cast<int>(blockDim.x); }
 __device__ inline Index team_item() { return Index{blockIdx.x} * blockDim.y + threadIdx.y; }
@@ -82,6 +100,7 @@ __device__ inline float join_warps(float own, const Join& join) {
 }
 
 __device__ inline float team_sum(float value) {
+  if (team_size() == kSmallTeam) return warp_sum<kSmallTeam>(value);
   return join_warps(warp_sum(value), [](float left, float right) { return left + right; });
 }
 

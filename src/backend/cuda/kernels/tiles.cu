@@ -2,70 +2,13 @@
 // LoRA's layers, and experts, whose rows only the device knows. Factors of any type and layout are
 // decoded on their way to shared memory. bf16 goes through the tensor cores.
 
-#include "backend/cuda/kernels/decoding.h"
+#include "backend/cuda/kernels/panel.h"
 
 namespace graft::cuda {
 namespace {
 
-/// Some steps of the sum for a tile's rows, or for its columns, in shared memory. It keeps the
-/// factor's layout. Lines are padded by 16 bytes, which spreads them over the banks.
-template <class Element>
-class Panel {
- public:
-  static constexpr int kSteps = 128 / sizeof(Element);
-  static constexpr int kPadding = 16 / sizeof(Element);
-  static constexpr DType kType = sizeof(Element) == 2 ? DType::BF16 : DType::F32;
-
-  /// `factor` is [the tile's rows or columns, all steps].
-  __device__ Panel(const Matrix& factor, int place)
-      : values_(reinterpret_cast<Element*>(shared_memory() + place * (kTileSharedBytes / 4))),
-        by_steps_(factor.row_major()),
-        stride_((by_steps_ ? kSteps : kTile) + kPadding) {}
-
-  /// Steps past the factor's end are zero, up to a multiple of 16. Other places stay unset.
-  __device__ void fetch(const Matrix& factor, Index first_step) const {
-    const Matrix part = factor.col_range(first_step, least(kSteps, factor.cols - first_step));
-    const Matrix lines = by_steps_ ? part : part.transposed();
-    const auto steps = static_cast<int>(round_up(part.cols, 16));
-    const int line_count = by_steps_ ? static_cast<int>(part.rows) : steps;
-    const int length = by_steps_ ? steps : static_cast<int>(part.rows);
-    const int across = (by_steps_ ? kSteps : kTile) / kRun;
-    const int col = thread() % across * kRun;
-    if (col >= length) return;
-    for (int line = thread() / across; line < line_count; line += kBlockThreads / across) {
-      Element* to = values_ + line * stride_ + col;
-      const Index count = line < lines.rows ? lines.cols - col : 0;
-      if (sizeof(Element) == 2 && lines.type == DType::BF16 && count >= kRun &&
-          is_aligned(lines.at(line, col))) {
-        start_copy(to, lines.at(line, col), true);
-      } else {
-        store_run(kType, reinterpret_cast<std::byte*>(to), kRun,
-                  count > 0 ? decode_run(lines, line, col, count) : Run{});
-      }
-    }
-  }
-
-  __device__ Element at(int index, int step) const {
-    return values_[by_steps_ ? index * stride_ + step : step * stride_ + index];
-  }
-
-  /// 16 x 16, as a left factor has them.
-  __device__ Fragment fragment(int index, int step) const {
-    const int within = lane() % 8;
-    index += lane() / 8 % 2 * 8;
-    step += lane() / 16 * 8;
-    if (by_steps_) return load_matrices(values_ + (index + within) * stride_ + step);
-    return load_matrices_transposed(values_ + (step + within) * stride_ + index);
-  }
-
- private:
-  Element* values_;
-  bool by_steps_;
-  int stride_;
-};
-
 /// A block's tile. Each warp has 64 x 32 of its sums.
-template <class Element>
+template <class Element, bool Decodes = false>
 class Tile {
  public:
   __device__ Tile(const Matrix& out, Index first_row, Index first_col)
@@ -75,7 +18,6 @@ class Tile {
         cols_(static_cast<int>(least(kTile, out.cols - first_col))) {}
 
   __device__ void add(const Matrix& a, const Matrix& b) {
-    constexpr int kSteps = Panel<Element>::kSteps;
     const Matrix left = a.row_range(first_row_, rows_);
     const Matrix right = b.transposed().row_range(first_col_, cols_);
     // One pair of panels is multiplied while the other arrives.
@@ -84,11 +26,12 @@ class Tile {
       finish_copies();
       __syncthreads();
       if (step + kSteps < a.cols) {
-        Panel<Element>(left, pair).fetch(left, step + kSteps);
-        Panel<Element>(right, pair + 1).fetch(right, step + kSteps);
+        panel(left, pair).fetch(left, step + kSteps);
+        panel(right, pair + 1).fetch(right, step + kSteps);
       }
       if (step < 0) continue;
-      multiply({left, 2 - pair}, {right, 3 - pair}, static_cast<int>(least(kSteps, a.cols - step)));
+      multiply(panel(left, 2 - pair), panel(right, 3 - pair),
+               static_cast<int>(least(kSteps, a.cols - step)));
     }
   }
 
@@ -131,6 +74,12 @@ class Tile {
   }
 
  private:
+  static constexpr int kSteps = 128 / sizeof(Element);
+  using Factor = Panel<Element, kTile, kSteps, Decodes>;
+
+  static __device__ Factor panel(const Matrix& factor, int place) {
+    return {factor, shared_memory() + place * Factor::kBytes};
+  }
   static __device__ int top(int down) { return warp() / 4 * 64 + down * 16; }
   static __device__ int side(int across) { return warp() % 4 * 32 + across * 8; }
   static __device__ int row_at(int down, int i) { return top(down) + lane() / 4 + i / 2 * 8; }
@@ -148,7 +97,7 @@ class Tile {
     }
   }
 
-  __device__ void multiply(const Panel<Element>& left, const Panel<Element>& right, int steps) {
+  __device__ void multiply(const Factor& left, const Factor& right, int steps) {
     if (top(0) >= rows_ || side(0) >= cols_) return;
     if constexpr (sizeof(Element) == 2) {
       for (int step = 0; step < steps; step += 16) {
@@ -206,7 +155,7 @@ __device__ inline void multiply_tile(const TileProduct& job) {
   tile.write(product.out, product.alpha, product.accumulate, job.addend, product.bias);
 }
 
-template <class Element>
+template <class Element, bool Decodes>
 __device__ inline void multiply_grouped(const GroupedProduct& job) {
   const TilePlace place(job.out.cols);
   const auto start = [&](Index expert) { return first_tile(job.starts[expert], expert, kTile); };
@@ -215,7 +164,7 @@ __device__ inline void multiply_grouped(const GroupedProduct& job) {
   const Index rows = job.starts[expert + 1] - first;
   if (rows <= 0) return;
   const Matrix out = job.out.row_range(first, rows);
-  Tile<Element> tile(out, 0, place.first_col);
+  Tile<Element, Decodes> tile(out, 0, place.first_col);
   for (int i = 0; i < job.term_count; ++i) {
     tile.add(job.terms[i].a.row_range(first, rows), job.terms[i].b[expert]);
   }
@@ -242,8 +191,11 @@ __device__ inline void add_grouped_gradient(const GroupedGradient& job) {
 // With two blocks on a multiprocessor, one multiplies while the other waits for memory.
 GRAFT_KERNEL_WITH(tiles_bf16, kBlockThreads, 2) { multiply_tile<std::uint16_t>(job); }
 GRAFT_KERNEL(tiles_f32) { multiply_tile<float>(job); }
-GRAFT_KERNEL_WITH(grouped_tiles_bf16, kBlockThreads, 2) { multiply_grouped<std::uint16_t>(job); }
-GRAFT_KERNEL(grouped_tiles_f32) { multiply_grouped<float>(job); }
+GRAFT_KERNEL_WITH(grouped_tiles_bf16, kBlockThreads, 2) {
+  multiply_grouped<std::uint16_t, false>(job);
+}
+GRAFT_KERNEL(grouped_tiles_quantized) { multiply_grouped<std::uint16_t, true>(job); }
+GRAFT_KERNEL(grouped_tiles_f32) { multiply_grouped<float, true>(job); }
 GRAFT_KERNEL_WITH(grouped_gradient_bf16, kBlockThreads, 2) {
   add_grouped_gradient<std::uint16_t>(job);
 }
