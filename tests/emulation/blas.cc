@@ -128,6 +128,7 @@ struct Problem {
 
 // NOLINTBEGIN(readability-inconsistent-declaration-parameter-name)
 cublasStatus_t cublasLtCreate(cublasLtHandle_t* handle) {
+  if (const long status = setting("BLAS_START", 0)) return static_cast<cublasStatus_t>(status);
   return current_gpu() < 0 ? CUBLAS_STATUS_NOT_INITIALIZED : create(handle, 0);
 }
 

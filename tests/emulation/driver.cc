@@ -2,6 +2,7 @@
 //
 // GRAFT_EMULATED_GPUS, _ARCHITECTURE, _MEMORY and _DRIVER describe the machine. _BROKEN names a
 // kernel that does nothing, and _TRACE a file for a line on each launch, allocation and wait.
+// _LOADING and _BLAS_START are the errors that loading kernels and starting cuBLASLt end in.
 
 #pragma GCC visibility push(default)
 #include <cuda.h>
@@ -148,6 +149,7 @@ CUresult cuCtxSetCurrent(CUcontext context) {
 
 CUresult cuModuleLoadData(CUmodule* module, const void* image) {
   REQUIRE_CONTEXT();
+  if (const long result = setting("LOADING", 0)) return static_cast<CUresult>(result);
   if (architecture() < 80) return CUDA_ERROR_NO_BINARY_FOR_GPU;
   *module = new CUmod_st{image_at(image)};
   return CUDA_SUCCESS;
