@@ -104,7 +104,7 @@ CUresult cuDeviceGetName(char* name, int size, CUdevice /*device*/) {
   return CUDA_SUCCESS;
 }
 
-CUresult cuDeviceGetUuid(CUuuid* identity, CUdevice device) {
+CUresult cuDeviceGetUuid_v2(CUuuid* identity, CUdevice device) {
   *identity = {{static_cast<char>(device + 1)}};
   return CUDA_SUCCESS;
 }

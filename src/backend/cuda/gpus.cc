@@ -20,7 +20,7 @@ Gpu describe(int number) {
   CUuuid identity{};
   check(driver().cuDeviceGetName(name.data(), name.size() - 1, device), "tell its name");
   check(driver().cuDeviceTotalMem(&memory, device), "tell its memory");
-  check(driver().cuDeviceGetUuid(&identity, device), "tell its identity");
+  check(driver().cuDeviceGetUuid_v2(&identity, device), "tell its identity");
   Gpu gpu{number, name.data(),
           10 * attribute(device, CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MAJOR) +
               attribute(device, CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MINOR),
