@@ -5,7 +5,7 @@ import signal
 import sys
 from pathlib import Path
 
-from graft._data import offer_this_python
+from graft._environment import offer_this_python
 
 
 def main() -> None:

@@ -27,11 +27,6 @@ class ArrowTable(Protocol):
 Data: TypeAlias = PathLike | Sequence[PathLike] | Iterable[Mapping[str, Any]] | ArrowTable
 
 
-def offer_this_python() -> None:
-    """The engine reads Parquet and Arrow through the pyarrow that was installed with us."""
-    os.environ.setdefault("GRAFT_PYTHON", sys.executable)
-
-
 def is_instance(value: object, module: str, name: str) -> bool:
     """Without importing a library that the caller has not."""
     return module in sys.modules and isinstance(value, getattr(sys.modules[module], name))
@@ -87,7 +82,6 @@ def write_arrow(data: Any, path: Path, name: str) -> None:
 
 @contextlib.contextmanager
 def as_files(data: Data, name: str) -> Iterator[Paths]:
-    offer_this_python()
     paths: Sequence[Any] = data if isinstance(data, list | tuple) else [data]
     if paths and all(isinstance(path, str | os.PathLike) for path in paths):
         yield Paths(map(os.fspath, paths))

@@ -9,6 +9,7 @@ from typing import TypeVar
 
 from graft._data import without_temporary_files
 from graft._display import Display
+from graft._environment import offer_this_python
 from graft._errors import Error
 from graft._native import Channel
 
@@ -21,6 +22,7 @@ class Worker:
     """Calls take turns, all on the one thread that a GPU's context belongs to."""
 
     def __init__(self) -> None:
+        offer_this_python()
         self.thread = futures.ThreadPoolExecutor(1, "graft")
         self.process = os.getpid()
         self.channels: set[Channel] = set()

@@ -22,7 +22,12 @@ DeviceCheck check_device(Backend& backend, Precision precision) {
 
 std::vector<Gpu> usable_gpus(bool required, std::vector<std::string>& lines) try {
   std::vector<Gpu> gpus = find_gpus();
-  for (const Gpu& gpu : gpus) {
+  for (Gpu& gpu : gpus) {
+    try {
+      make_cuda_backend(DType::BF16, gpu);
+    } catch (const Error& error) {
+      gpu.obstacle = error.what();
+    }
     lines.push_back(fmt::format("GPU {}: {}, sm_{}, {}{}{}", gpu.number, gpu.name, gpu.architecture,
                                 format_bytes(gpu.memory),
                                 gpu.obstacle.empty() ? "" : "; not usable: ", gpu.obstacle));

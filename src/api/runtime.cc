@@ -34,17 +34,18 @@ std::optional<Gpu> choose_gpu(const RuntimeOptions& options, Index resident, Rep
     const std::vector<Gpu> gpus = find_gpus();
     // A launcher may show each rank only its own.
     const Gpu& gpu = gpus[place % gpus.size()];
-    if (!gpu.obstacle.empty()) fail_input("{}", gpu.obstacle);
-    gpu_software();
-    if (insists) return gpu;
     // The libraries, activations and the cache need their share.
     constexpr Index kLibraryBytes = 64 << 20;
-    if (const Index free = free_memory_of(gpu); resident + kLibraryBytes > free - free / 5) {
+    if (const Index free = free_memory_of(gpu);
+        !insists && resident + kLibraryBytes > free - free / 5) {
       fail_input("{} of weights leave too little of the {} that is free on the {}; see --quantize",
                  format_bytes(resident), format_bytes(free), gpu.name);
     }
+    // Only trying shows that the kernels load and cuBLASLt starts.
+    make_cuda_backend(DType::BF16, gpu);
     return gpu;
-  } catch (const InputError& error) {
+  } catch (const Error& error) {
+    if (insists && dynamic_cast<const InputError*>(&error) == nullptr) throw;
     if (insists) fail_input("{}. Or use --device cpu", error.what());
     reporter.notice(fmt::format("Using the CPU: {}", error.what()));
     return std::nullopt;

@@ -6,7 +6,7 @@ graft_vector_code(graft_backend ${kernels})
 
 if(GRAFT_HAS_CUDA)
   target_link_libraries(graft_backend PUBLIC graft_cuda_headers Boost::headers)
-  set_source_files_properties(cuda/driver.cc PROPERTIES COMPILE_DEFINITIONS GRAFT_TOOLKIT="${GRAFT_TOOLKIT}")
+  set_source_files_properties(cuda/libraries.cc PROPERTIES COMPILE_DEFINITIONS GRAFT_TOOLKIT="${GRAFT_TOOLKIT}")
   file(GLOB kernels CONFIGURE_DEPENDS cuda/kernels/*.cu)
   graft_embed_kernels(graft_backend ${kernels})
   set(unused no_cuda.cc)

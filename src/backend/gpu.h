@@ -11,6 +11,8 @@
 
 namespace graft {
 
+inline constexpr const char* kGpuDriver = "libcuda.so.1";
+
 struct Gpu {
   /// Among those that this process may see.
   int number = 0;
@@ -27,7 +29,7 @@ struct Gpu {
 /// this build's support for them.
 std::vector<Gpu> find_gpus();
 
-/// Whether the machine has NVIDIA's driver, and the user has not hidden all GPUs.
+/// Whether the machine has a GPU of NVIDIA's or their driver, and the user has not hidden all GPUs.
 bool may_have_gpu();
 
 /// Throws InputError for a GPU with an obstacle, or one that others have taken.
@@ -36,7 +38,7 @@ Index free_memory_of(const Gpu& gpu);
 /// Such as "driver for CUDA 13.0, cuBLASLt 13.1.0".
 std::string gpu_software();
 
-/// Throws InputError for a GPU with an obstacle, or without cuBLASLt.
+/// Throws InputError for a GPU with an obstacle, or if the driver or cuBLASLt will not do.
 std::unique_ptr<Backend> make_cuda_backend(DType compute_type, const Gpu& gpu);
 
 }  // namespace graft

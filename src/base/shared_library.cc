@@ -6,17 +6,18 @@
 
 namespace graft {
 
-SharedLibrary::SharedLibrary(std::string name, std::span<const Path> folders, std::string advice)
-    : name_(std::move(name)),
-      advice_(std::move(advice)),
-      handle_(::dlopen(name_.c_str(), RTLD_NOW)) {
-  if (handle_ != nullptr) return;
-  const std::string cause = ::dlerror();
-  for (const Path& folder : folders) {
-    handle_ = ::dlopen((folder / name_).c_str(), RTLD_NOW);
+SharedLibrary::SharedLibrary(const std::vector<Path>& files, std::string advice)
+    : advice_(std::move(advice)) {
+  std::string cause;
+  for (const Path& file : files) {
+    std::error_code unknown;
+    if (file.has_parent_path() && !std::filesystem::exists(file, unknown)) continue;
+    name_ = file.string();
+    handle_ = ::dlopen(name_.c_str(), RTLD_NOW);
     if (handle_ != nullptr) return;
+    if (cause.empty()) cause = ::dlerror();
   }
-  fail_input("{} ({})", advice_, cause);
+  fail_input("{} ({})", advice_, cause.empty() ? "there is no " + files.front().string() : cause);
 }
 
 void* SharedLibrary::find(const char* symbol) const {

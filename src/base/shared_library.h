@@ -1,7 +1,7 @@
 #pragma once
 
-#include <span>
 #include <string>
+#include <vector>
 
 #include "base/file.h"
 
@@ -10,8 +10,9 @@ namespace graft {
 /// A library that is loaded at run time, so that the program starts without it. It stays loaded.
 class SharedLibrary {
  public:
-  /// Looks where the loader does, and then in `folders`. Throws InputError, which ends in `advice`.
-  SharedLibrary(std::string name, std::span<const Path> folders, std::string advice);
+  /// Takes the first of `files` that loads. The loader looks for one that has no folder. Throws
+  /// InputError, which gives the `advice`.
+  SharedLibrary(const std::vector<Path>& files, std::string advice);
 
   template <class Function>
   void bind(Function*& function, const char* symbol) const {
@@ -23,7 +24,7 @@ class SharedLibrary {
 
   std::string name_;
   std::string advice_;
-  void* handle_;
+  void* handle_ = nullptr;
 };
 
 }  // namespace graft

@@ -7,7 +7,7 @@ namespace graft {
 std::unique_ptr<Launch> start_mpi(double timeout) {
   std::error_code unknown;
   const Path program = std::filesystem::read_symlink("/proc/self/exe", unknown);
-  const SharedLibrary module(program.parent_path() / "libgraft_mpi.so", {},
+  const SharedLibrary module({program.parent_path() / "libgraft_mpi.so"},
                              "several ranks need Open MPI; install openmpi-bin");
   Launch* (*start)(double) = nullptr;
   module.bind(start, "graft_start_mpi");

@@ -15,6 +15,7 @@ import sharded_runs
 import tiny_models
 import training_runs as runs
 from huggingface_hub import ModelCard
+from pip_layout import lay_out, loaded_from
 
 ROOT = Path(__file__).parents[2]
 MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
@@ -44,7 +45,7 @@ class Environment:
             "CXX": built_with["CMAKE_CXX_COMPILER"],
             "CMAKE_ARGS": f"-DGRAFT_WERROR={built_with['GRAFT_WERROR']}",
         }
-        for name in ("GRAFT_PYTHON", "PYTHONPATH"):
+        for name in ("GRAFT_NVIDIA_PATH", "GRAFT_PYTHON", "PYTHONPATH"):
             self.variables.pop(name, None)
 
     def __call__(self, program, *arguments):
@@ -70,7 +71,7 @@ def environment(tmp_path, build_dir):
     shutil.rmtree(tmp_path / "venv")
 
 
-def test_the_wheel(environment, tmp_path, tiny_model):
+def test_the_wheel(environment, tmp_path, tiny_model, build_dir):
     variables = environment.variables | {"PYTHON": sys.executable}
     run(ROOT / "scripts" / "wheel", tmp_path / "dist", env=variables)
     (wheel,) = (tmp_path / "dist").glob("graft_llm-*manylinux*.whl")
@@ -95,6 +96,15 @@ def test_the_wheel(environment, tmp_path, tiny_model):
         environment("graft", "train", model, rows, "-o", f"ranks-{ranks}", *flags)
     assert runs.metrics(tmp_path / "ranks-2")[0]["received_bytes"] > 0
     sharded_runs.assert_figures_match(tmp_path / "ranks-2", tmp_path / "ranks-1")
+
+    # Its program takes a GPU's libraries from where the extra `cuda` puts them.
+    blas = lay_out(build_dir, package.parent / "nvidia", "cublas/lib/libcublasLt.so.12")
+    driver = lay_out(build_dir, tmp_path, "driver/libcuda.so.1")
+    with loaded_from(tmp_path, "libcublasLt") as files:
+        environment.variables = os.environ | {"LD_LIBRARY_PATH": str(driver)}
+        environment.variables.pop("PYTHONPATH", None)
+        environment("graft", "eval", model, rows, "--device", "cuda", "--precision", "f32")
+    assert files == {blas / "libcublasLt.so.12"}
 
 
 def test_a_git_url(environment, tmp_path):

@@ -7,6 +7,7 @@
 #include <map>
 #include <optional>
 
+#include "backend/cuda/libraries.h"
 #include "base/error.h"
 
 namespace graft::cuda {
@@ -27,10 +28,7 @@ struct Functions {
 
 const Functions& blas() {
   static const Functions kLoaded = [] {
-    const SharedLibrary library(
-        fmt::format("libcublasLt.so.{}", CUBLAS_VER_MAJOR), toolkit_folders(),
-        fmt::format("a GPU needs cuBLAS {}; install it and name its folder in LD_LIBRARY_PATH",
-                    CUBLAS_VER_MAJOR));
+    const SharedLibrary library = load_blas();
     Functions functions;
     GRAFT_BLAS_FUNCTIONS(GRAFT_BIND_FUNCTION)
     return functions;
@@ -62,6 +60,17 @@ Held<Handle> create(cublasStatus_t (*make)(Handle*, Args...), Given... given) {
   Handle handle = nullptr;
   check_blas(make(&handle, given...), "start");
   return Held<Handle>(handle);
+}
+
+Held<cublasLtHandle_t> start_blas() {
+  cublasLtHandle_t handle = nullptr;
+  const cublasStatus_t status = blas().cublasLtCreate(&handle);
+  if (status == CUBLAS_STATUS_SUCCESS) return Held<cublasLtHandle_t>(handle);
+  fail_input("cuBLASLt {} does not start ({}); {}", Blas::version(),
+             blas().cublasLtGetStatusString(status),
+             status == CUBLAS_STATUS_ALLOC_FAILED
+                 ? "see nvidia-smi for other programs"
+                 : how_to_update_blas(static_cast<int>(blas().cublasLtGetVersion() / 10000)));
 }
 
 // What its manual advises for Hopper.
@@ -107,7 +116,7 @@ struct Plan {
 class Blas::State {
  public:
   explicit State(Context& context)
-      : handle_(create(blas().cublasLtCreate)), workspace_(context.allocate(kWorkspaceBytes)) {}
+      : handle_(start_blas()), workspace_(context.allocate(kWorkspaceBytes)) {}
 
   const Plan& plan(const Gemm& gemm) {
     // Each length of a pass brings its own.

@@ -1,7 +1,7 @@
 #include "backend/cuda/driver.h"
 
-#include <cstdlib>
-
+#include "backend/cuda/libraries.h"
+#include "backend/gpu.h"
 #include "base/error.h"
 
 namespace graft::cuda {
@@ -15,8 +15,12 @@ std::string error_text(const Driver& functions, CUresult result) {
 
 Driver load() {
   constexpr int kMajor = CUDA_VERSION / 1000;
-  const SharedLibrary library(
-      kDriverLibrary, {}, fmt::format("a GPU needs NVIDIA's driver, for CUDA {} or later", kMajor));
+  const std::string needed = fmt::format("CUDA {} or later{}", kMajor,
+                                         kMajor == 12   ? " (from release 525)"
+                                         : kMajor == 13 ? " (from release 580)"
+                                                        : "");
+  const SharedLibrary library({kGpuDriver},
+                              "a GPU needs NVIDIA's driver; install one for " + needed);
   Driver functions;
   GRAFT_DRIVER_FUNCTIONS(GRAFT_BIND_FUNCTION)
   const CUresult started = functions.cuInit(0);
@@ -31,9 +35,9 @@ Driver load() {
   functions.cuDriverGetVersion(&version);
   if (version / 1000 < kMajor) {
     fail_input(
-        "NVIDIA's driver is for CUDA {}.{}, and this build of graft needs {} or later; update the "
-        "driver, or build with an older toolkit",
-        version / 1000, version % 1000 / 10, kMajor);
+        "NVIDIA's driver is for CUDA {}; install one for {}{}", version_text(version), needed,
+        version / 1000 >= kOldestCuda ? ", or take graft's manylinux wheel, which runs on this one"
+                                      : "");
   }
   return functions;
 }
@@ -46,13 +50,25 @@ const Driver& driver() {
 }
 
 void check(CUresult result, const char* what) {
-  if (result != CUDA_SUCCESS) fail("the GPU failed to {}: {}", what, error_text(driver(), result));
-}
-
-std::vector<Path> toolkit_folders() {
-  const char* home = std::getenv("CUDA_HOME");
-  const Path toolkit = home != nullptr ? home : "/usr/local/cuda";
-  return {toolkit / "lib64", toolkit / "lib", GRAFT_TOOLKIT "/lib64", GRAFT_TOOLKIT "/lib"};
+  if (result == CUDA_SUCCESS) return;
+  const std::string failure =
+      fmt::format("the GPU failed to {}: {}", what, error_text(driver(), result));
+  switch (result) {
+    case CUDA_ERROR_INVALID_IMAGE:
+    case CUDA_ERROR_INVALID_PTX:
+    case CUDA_ERROR_NO_BINARY_FOR_GPU:
+    case CUDA_ERROR_UNSUPPORTED_PTX_VERSION:
+      // A driver runs the machine code of a later minor version, but does not compile its PTX.
+      if (driver_version() / 10 < CUDA_VERSION / 10) {
+        fail_input("{}; NVIDIA's driver is for CUDA {}, so install one for {} or later", failure,
+                   version_text(driver_version()), version_text(CUDA_VERSION));
+      }
+      fail_input("{}; build graft with a CUDA toolkit that knows this GPU", failure);
+    case CUDA_ERROR_JIT_COMPILER_NOT_FOUND:
+      fail_input("{}; install the driver's libnvidia-ptxjitcompiler", failure);
+    default:
+      fail("{}", failure);
+  }
 }
 
 Owned<CUstream> make_stream() {

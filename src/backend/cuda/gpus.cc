@@ -1,8 +1,7 @@
-#include <dlfcn.h>
-
 #include <algorithm>
 
 #include "backend/cuda/blas.h"
+#include "backend/cuda/libraries.h"
 #include "backend/gpu.h"
 #include "base/error.h"
 
@@ -49,21 +48,13 @@ std::vector<Gpu> find_gpus() {
   return gpus;
 }
 
-bool may_have_gpu() {
-  const char* visible = std::getenv("CUDA_VISIBLE_DEVICES");
-  const bool hidden = visible != nullptr && (*visible == '\0' || *visible == '-');
-  return !hidden && ::dlopen(cuda::kDriverLibrary, RTLD_LAZY) != nullptr;
-}
-
 Index free_memory_of(const Gpu& gpu) {
   const auto context = cuda::open_context(gpu);
   return cuda::free_memory_here();
 }
 
 std::string gpu_software() {
-  int version = 0;
-  cuda::check(cuda::driver().cuDriverGetVersion(&version), "tell its driver");
-  return fmt::format("driver for CUDA {}.{}, cuBLASLt {}", version / 1000, version % 1000 / 10,
+  return fmt::format("driver for CUDA {}, cuBLASLt {}", cuda::version_text(cuda::driver_version()),
                      cuda::Blas::version());
 }
 

@@ -5,6 +5,7 @@
 #include <thread>
 
 #include "backend/cuda/cuda_backend.h"
+#include "backend/cuda/libraries.h"
 #include "backend/cuda/side_stream.h"
 #include "base/error.h"
 #include "comm/gpu_links.h"
@@ -25,10 +26,7 @@ struct Nccl {
 
 const Nccl& nccl() {
   static const Nccl kLoaded = [] {
-    const SharedLibrary library(
-        "libnccl.so.2", cuda::toolkit_folders(),
-        "several GPUs need NCCL 2.13 or later; install it and name its folder in "
-        "LD_LIBRARY_PATH");
+    const SharedLibrary library = cuda::load_nccl();
     Nccl functions;
     GRAFT_NCCL_FUNCTIONS(GRAFT_BIND_FUNCTION)
     return functions;

@@ -46,7 +46,7 @@ Buffer open_to_contenders([[maybe_unused]] std::span<std::byte> pages) {
 #ifdef GRAFT_HAS_CUDA
 #define GRAFT_MAPPING_FUNCTIONS(X) X(cuMemHostRegister) X(cuMemHostUnregister)
   static const auto kMapping = [] {
-    const SharedLibrary library(cuda::kDriverLibrary, {}, "no driver");
+    const SharedLibrary library({kGpuDriver}, "no driver");
     struct {
       GRAFT_MAPPING_FUNCTIONS(GRAFT_DECLARE_FUNCTION)
     } functions;
