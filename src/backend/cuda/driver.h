@@ -31,16 +31,11 @@ struct Driver {
   GRAFT_DRIVER_FUNCTIONS(GRAFT_DECLARE_FUNCTION)
 };
 
-inline constexpr const char* kDriverLibrary = "libcuda.so.1";
-
 /// Loads and starts it on first use. Throws InputError if there is none, or no GPU.
 const Driver& driver();
 
 /// Throws Error, which says that the GPU could not do `what`.
 void check(CUresult result, const char* what);
-
-/// Where the toolkit's libraries may lie beyond the loader's sight.
-std::vector<Path> toolkit_folders();
 
 inline CUdeviceptr device_address(const void* pointer) {
   return reinterpret_cast<CUdeviceptr>(pointer);
