@@ -12,7 +12,7 @@ WITH_PYTHON := -DGRAFT_PYTHON=ON -DPython_EXECUTABLE=$(REFERENCE)/python
 CTEST := ctest --output-on-failure --no-tests=error --timeout 900
 ARM_PYTEST := GRAFT_BUILD=build-arm/emulated $(REFERENCE)/python -m pytest --numprocesses auto
 
-.PHONY: build install deb wheel demo test sanitize race churn arm fuzz bench lint format clean configure-sanitize
+.PHONY: build install deb wheel manylinux manylinux-test demo test sanitize race churn arm fuzz bench lint format clean configure-sanitize
 .NOTPARALLEL:
 
 # A first build leaves the tests out, so that it needs none of their libraries.
@@ -34,6 +34,16 @@ deb: build
 wheel:
 	@scripts/setup build cuda python
 	scripts/wheel $(DIST)
+
+manylinux:
+	@scripts/setup manylinux
+	scripts/wheel --manylinux $(DIST)
+
+manylinux-test: manylinux
+	@scripts/setup build test reference cuda bullseye
+	@cmake --preset release $(CMAKE_ARGS) >/dev/null
+	cmake --build build --target emulated_cublasLt emulated_nccl
+	GRAFT_DIST=$(DIST) $(REFERENCE)/python -m pytest tests/reference/manylinux_wheel.py
 
 demo: build
 	scripts/demo
@@ -99,4 +109,4 @@ format:
 	PATH="$(REFERENCE):$$PATH" scripts/lint --fix
 
 clean:
-	rm -rf build build-sanitize build-race build-arm build-gpu build-wheel dist .mypy_cache .pytest_cache .ruff_cache
+	rm -rf build build-sanitize build-race build-arm build-gpu build-wheel build-manylinux dist .mypy_cache .pytest_cache .ruff_cache
