@@ -11,6 +11,7 @@ namespace graft {
 class ExpertOperations;
 class Profile;
 class RecurrentOperations;
+class SamplingOperations;
 class SelectionOperations;
 class StreamOperations;
 class Transfers;
@@ -104,9 +105,10 @@ class Backend {
   virtual void run(const SumSquares& op) = 0;
   virtual void run(const Update& op) = 0;
 
-  /// The operations that only some models need, each group with a header of its own.
+  /// The operations that only some models or tasks need, each group with a header of its own.
   virtual ExpertOperations& experts() = 0;
   virtual RecurrentOperations& recurrence() = 0;
+  virtual SamplingOperations& sampling() = 0;
   virtual SelectionOperations& selection() = 0;
   virtual StreamOperations& streams() = 0;
 

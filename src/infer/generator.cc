@@ -14,21 +14,26 @@ constexpr Index kSpareStates = 2;
 
 class Answer final : public SequenceOwner {
  public:
-  Answer(Sampler& sampler, std::uint64_t seed, std::size_t prompt, Index length,
+  Answer(const SamplingOptions& sampling, std::size_t prompt, Index length,
          Generator::OnToken on_token)
-      : sampler_(sampler),
-        key_(derive_key(seed, prompt)),
+      : sampling_(sampling),
+        key_(derive_key(sampling.seed, prompt)),
         prompt_(prompt),
         length_(length),
         on_token_(on_token) {}
 
-  std::optional<TokenId> next(std::span<const float> logits, bool last) override {
-    const TokenId token = sampler_.choose(logits, derive_key(key_, length_++));
+  std::optional<Draw> draw() const override {
+    return Draw{sampling_, Random(derive_key(key_, length_)).uniform()};
+  }
+
+  std::optional<TokenId> next(const Prediction& prediction, bool last) override {
+    const TokenId token = prediction.token();
+    ++length_;
     return on_token_(prompt_, token, last) ? std::optional(token) : std::nullopt;
   }
 
  private:
-  Sampler& sampler_;
+  SamplingOptions sampling_;
   std::uint64_t key_;
   std::size_t prompt_;
   Index length_;
@@ -109,7 +114,7 @@ Scheduler& Generator::scheduler_for(const SchedulerLimits& limits) {
 
 void Generator::generate(std::span<const PromptTokens> prompts, const SamplingOptions& sampling,
                          OnToken on_token, FunctionRef<void()> before_pass) try {
-  Sampler sampler(sampling);
+  check_ranges(sampling);
   for (std::size_t index = 0; index < prompts.size(); ++index) check(prompts[index], index);
   if (prompts.empty()) return;
   Scheduler& scheduler = scheduler_for(limits_for(prompts, sampling));
@@ -121,10 +126,9 @@ void Generator::generate(std::span<const PromptTokens> prompts, const SamplingOp
     check_weights();
     for (; next < prompts.size() && scheduler.waiting() < kMaxSequences; ++next) {
       const PromptTokens prompt = prompts[next];
-      scheduler.add(
-          {std::make_shared<Answer>(sampler, sampling.seed, next, std::ssize(prompt), on_token),
-           {prompt.begin(), prompt.end()},
-           max_length(prompt, sampling)});
+      scheduler.add({std::make_shared<Answer>(sampling, next, std::ssize(prompt), on_token),
+                     {prompt.begin(), prompt.end()},
+                     max_length(prompt, sampling)});
     }
   }
 } catch (...) {

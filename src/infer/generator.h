@@ -4,7 +4,6 @@
 #include <span>
 
 #include "base/function_ref.h"
-#include "infer/sampler.h"
 #include "infer/scheduler.h"
 
 namespace graft {

@@ -2,10 +2,8 @@
 
 #include <map>
 #include <span>
-#include <vector>
 
 #include "base/token.h"
-#include "tensor/matrix.h"
 
 namespace graft {
 
@@ -38,19 +36,5 @@ class Penalties {
   /// How often the answer has each token that it or the prompt has.
   std::map<TokenId, int> counts_;
 };
-
-struct ScoredToken {
-  TokenId token = 0;
-  float logprob = 0;
-};
-
-/// A token's log-probability, and those of the likeliest in its place.
-struct TokenScores {
-  ScoredToken chosen;
-  std::vector<ScoredToken> best;
-};
-
-/// Throws Error if the logits are not numbers.
-TokenScores score_token(std::span<const float> logits, TokenId token, Index best_count);
 
 }  // namespace graft

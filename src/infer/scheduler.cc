@@ -172,34 +172,40 @@ bool Scheduler::admit(Sequence& sequence, std::vector<PrefixCache::Page> known) 
   return true;
 }
 
+void Scheduler::add_draws(const Sequence& sequence) {
+  for (Index position = sequence.cached; position < sequence.scoring_end(); ++position) {
+    predictions_.add(Draw{.best_count = sequence.prompt_best_count.value(),
+                          .given = sequence.tokens[position + 1]});
+  }
+  if (sequence.planned == sequence.left()) predictions_.add(sequence.owner->draw());
+}
+
 void Scheduler::run_pass(std::span<Sequence* const> sequences, FunctionRef<void()> check_pass) {
   batch_.clear();
+  predictions_.clear();
   batch_.cache = cache_.blocks();
   for (const Sequence* sequence : sequences) {
     batch_.add_cached(sequence->tokens, sequence->cached, sequence->planned, sequence->pages,
                       sequence->state_row.value());
     if (sequence->is_scoring()) batch_.output_last_span();
     batch_.adapt_last_span(sequence->adapter.loras);
+    add_draws(*sequence);
   }
-  std::span<const float> all = decoder_.logits(batch_, sequences.front()->adapter.weights);
+  predictions_.sample(decoder_.logits(batch_, sequences.front()->adapter.weights));
   check_pass();
-  const Weights* own = sequences.front()->adapter.weights;
-  const Index width = own != nullptr ? own->vocabulary() : spec_.vocabulary;
-  const auto next_logits = [&] { return std::exchange(all, all.subspan(width)).first(width); };
   for (Sequence* sequence : sequences) {
     const Index before = sequence->cached;
+    const Index scoring_end = sequence->scoring_end();
     sequence->cached += std::exchange(sequence->planned, 0);
     publish(*sequence, before);
-    if (sequence->is_scoring()) {
-      const Index end = std::min(sequence->cached, std::ssize(sequence->tokens) - 1);
-      for (Index position = before; position < end; ++position) {
-        const std::span<const float> logits = next_logits();
-        // After it was set aside, a sequence reads some tokens again.
-        if (position < sequence->scored) continue;
-        sequence->owner->score(sequence->tokens[++sequence->scored], logits);
-      }
+    for (Index position = before; position < scoring_end; ++position) {
+      const Prediction prediction = predictions_.next();
+      // After it was set aside, a sequence reads some tokens again.
+      if (position < sequence->scored) continue;
+      ++sequence->scored;
+      sequence->owner->score(prediction);
     }
-    if (sequence->left() == 0) continue_answer(*sequence, next_logits());
+    if (sequence->left() == 0) continue_answer(*sequence, predictions_.next());
   }
 }
 
@@ -219,9 +225,9 @@ void Scheduler::publish(Sequence& sequence, Index before) {
   }
 }
 
-void Scheduler::continue_answer(Sequence& sequence, std::span<const float> logits) {
+void Scheduler::continue_answer(Sequence& sequence, const Prediction& prediction) {
   const bool last = std::ssize(sequence.tokens) + 1 == sequence.max_length;
-  const std::optional<TokenId> token = sequence.owner->next(logits, last);
+  const std::optional<TokenId> token = sequence.owner->next(prediction, last);
   ++totals_.generated_tokens;
   sequence.ended = last || !token;
   if (sequence.ended) return;

@@ -1,5 +1,6 @@
 #pragma once
 
+#include <algorithm>
 #include <deque>
 #include <memory>
 #include <optional>
@@ -7,6 +8,7 @@
 #include <vector>
 
 #include "base/function_ref.h"
+#include "infer/predictions.h"
 #include "infer/prefix_cache.h"
 #include "model/decoder.h"
 
@@ -27,12 +29,13 @@ class SequenceOwner {
  public:
   virtual ~SequenceOwner() = default;
 
+  /// What `next` wants drawn. Nothing if it will fetch the logits and choose for itself.
+  virtual std::optional<Draw> draw() const = 0;
   /// The next token, or nothing to end the sequence. With `last`, it ends either way.
-  virtual std::optional<TokenId> next(std::span<const float> logits, bool last) = 0;
+  virtual std::optional<TokenId> next(const Prediction& prediction, bool last) = 0;
 
-  /// If the request asks for them: the logits that predict each of the prompt's tokens but the
-  /// first.
-  virtual void score(TokenId /*token*/, std::span<const float> /*logits*/) {}
+  /// If the request asks for them: the scores of each of the prompt's tokens but the first.
+  virtual void score(const Prediction& /*prediction*/) {}
   /// That many of the prompt's tokens were in the cache.
   virtual void started(Index /*cached*/) {}
   /// Ends the sequence before the next step.
@@ -47,7 +50,8 @@ struct SequenceRequest {
   Index max_length = 0;
   /// What it points to must live as long as `owner`.
   ActiveAdapter adapter;
-  bool scores_prompt = false;
+  /// If set, the prompt's tokens are scored, each with that many of the likeliest.
+  std::optional<Index> prompt_best_count;
   /// Only sequences of the same scope share prefixes, since a hit tells what another has sent.
   Digest cache_scope{};
 };
@@ -91,7 +95,7 @@ class Scheduler {
   void add(SequenceRequest request);
 
   /// After an exception the scheduler is of no further use. `check_pass` is called after each pass,
-  /// before any owner sees its logits, and may throw.
+  /// before any owner sees its results, and may throw.
   void step(FunctionRef<void()> check_pass = [] {});
 
  private:
@@ -100,7 +104,7 @@ class Scheduler {
     /// How many tokens have been through the model, and how many more the step takes.
     Index cached = 0;
     Index planned = 0;
-    /// How many of the prompt's positions the owner has the logits of.
+    /// How many of the prompt's positions the owner has the scores of.
     Index scored = 0;
     std::vector<PrefixCache::Page> pages;
     PrefixCache::Prefix prefix;
@@ -112,7 +116,11 @@ class Scheduler {
     bool ended = false;
 
     Index left() const { return std::ssize(tokens) - cached; }
-    bool is_scoring() const { return scores_prompt && scored + 1 < prompt_length; }
+    bool is_scoring() const { return prompt_best_count && scored + 1 < prompt_length; }
+    /// The step gives logits that score the prompt for the positions from `cached` up to this.
+    Index scoring_end() const {
+      return is_scoring() ? std::min(cached + planned, std::ssize(tokens) - 1) : cached;
+    }
   };
 
   struct Budget {
@@ -131,9 +139,10 @@ class Scheduler {
   bool is_being_read(const Sequence& sequence, Index length) const;
   bool admit(Sequence& sequence, std::vector<PrefixCache::Page> known);
 
+  void add_draws(const Sequence& sequence);
   void run_pass(std::span<Sequence* const> sequences, FunctionRef<void()> check_pass);
   void publish(Sequence& sequence, Index before);
-  void continue_answer(Sequence& sequence, std::span<const float> logits);
+  void continue_answer(Sequence& sequence, const Prediction& prediction);
 
   const ModelSpec& spec_;
   Decoder& decoder_;
@@ -147,6 +156,7 @@ class Scheduler {
   std::deque<Sequence> waiting_;
   std::vector<Sequence*> planned_;
   Batch batch_;
+  Predictions predictions_{backend_};
   Totals totals_;
 };
 

@@ -41,12 +41,11 @@ void Decoder::backward() {
   pass_.reset();
 }
 
-std::span<const float> Decoder::logits(const Batch& batch, const Weights* weights) {
+Matrix Decoder::logits(const Batch& batch, const Weights* weights) {
   const std::unique_ptr<Decoder, void (*)(Decoder*)> reset(
       this, [](Decoder* decoder) { decoder->stand_in_ = nullptr; });
   stand_in_ = weights;
-  run(batch, Goal::Logits, {});
-  return results();
+  return run(batch, Goal::Logits, {});
 }
 
 PassMemory Decoder::measure(const Batch& batch, const BackwardSettings& settings) {
@@ -80,25 +79,27 @@ void Decoder::reserve(const PassMemory& memory) {
   grow(scratch_, reserved_.scratch, memory.scratch);
 }
 
-void Decoder::run(const Batch& batch, Goal goal, const BackwardSettings& settings) {
+Matrix Decoder::run(const Batch& batch, Goal goal, const BackwardSettings& settings) {
   batch_ = &batch;
   pass_.reset();
   finish_sends();
   // This ends the last pass's, whose memory is about to be used again.
   for (Readback* values : {&result_, &partial_output_, &counts_, &probabilities_})
     values->start({});
-  if (batch.size() == 0) return;
+  if (batch.size() == 0) return {};
   reserve(measure(batch, goal, settings));
   saved_.rewind(0);
   scratch_.rewind(0);
   if (goal == Goal::Logits && batch.size() == std::ssize(batch.spans)) backend_.expect_repeat();
   Pass& pass = pass_.emplace(&backend_, backend_.compute_type(), batch, saved_, scratch_, tape_);
-  result_.start(run_forward(pass, goal, settings));
+  const Matrix result = run_forward(pass, goal, settings);
+  if (goal != Goal::Logits) result_.start(result);
   partial_output_.start(last_share_);
   if (has_head() && routers_ != nullptr) {
     counts_.start(routers_->counts);
     probabilities_.start(routers_->probabilities);
   }
+  return result;
 }
 
 std::span<const float> Decoder::results() {

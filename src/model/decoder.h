@@ -90,8 +90,9 @@ class Decoder {
   /// tokens.
   double balance_loss() const { return balance_loss_; }
 
-  /// [outputs, vocabulary], row after row. `weights`, if given, stand in for the decoder's own.
-  std::span<const float> logits(const Batch& batch, const Weights* weights = nullptr);
+  /// [outputs, vocabulary] in f32, on the device, for which it does not wait. `weights`, if given,
+  /// stand in for the decoder's own.
+  Matrix logits(const Batch& batch, const Weights* weights = nullptr);
 
   /// Throws if the model's files have changed, so that the latest logits cannot be trusted. `score`
   /// does this itself.
@@ -117,7 +118,7 @@ class Decoder {
   };
 
   PassMemory measure(const Batch& batch, Goal goal, const BackwardSettings& settings);
-  void run(const Batch& batch, Goal goal, const BackwardSettings& settings);
+  Matrix run(const Batch& batch, Goal goal, const BackwardSettings& settings);
   void begin_pass(Pass& pass, const BackwardSettings& settings);
   Matrix run_forward(Pass& pass, Goal goal, const BackwardSettings& settings);
   void run_backward(Pass& pass);

@@ -48,7 +48,8 @@ Index step_bytes(const ModelSpec& spec, const Weights& weights, Backend& backend
   std::fill(labels.end() - outputs, labels.end(), 0);
   Batch batch;
   batch.add_labelled(tokens, labels);
-  const Index logits = storage_bytes(DType::F32, outputs * spec.vocabulary);
+  // A row that is fetched, and its changed copy.
+  const Index logits = storage_bytes(DType::F32, 2 * spec.vocabulary);
   return Decoder(spec, weights, backend).measure_logits(batch).total() + logits;
 }
 

@@ -3,7 +3,7 @@
 #include <algorithm>
 
 #include "api/runtime.h"
-#include "infer/sampler.h"
+#include "infer/predictions.h"
 #include "text/stop_strings.h"
 #include "text/utf8.h"
 
@@ -20,8 +20,9 @@ SamplingOptions with_some_tokens(SamplingOptions sampling) {
 }  // namespace
 
 struct Generation::Shared {
-  explicit Shared(GenerationSettings chosen)
-      : settings(std::move(chosen)), sampler(with_some_tokens(settings.sampling)) {}
+  explicit Shared(GenerationSettings chosen) : settings(std::move(chosen)) {
+    check_ranges(with_some_tokens(settings.sampling));
+  }
 
   void post(AnswerEvent event) {
     const std::scoped_lock lock(mutex);
@@ -66,20 +67,24 @@ class Generation::Answer final : public SequenceOwner {
   bool abandoned() const override { return ended_ || shared_->abandoned; }
   void started(Index cached) override { next_.cached_tokens = cached; }
 
-  void score(TokenId token, std::span<const float> logits) override {
+  void score(const Prediction& prediction) override {
     try {
-      next_.prompt_scores.push_back(score_token(logits, token, settings_.top_logprobs.value_or(0)));
+      next_.prompt_scores.push_back(prediction.scores());
     } catch (const std::exception&) {
       fail_with(std::current_exception());
     }
   }
 
-  std::optional<TokenId> next(std::span<const float> logits, bool last) override {
+  std::optional<Draw> draw() const override {
+    return changes_logits() ? std::nullopt : std::optional(next_draw());
+  }
+
+  std::optional<TokenId> next(const Prediction& prediction, bool last) override {
     if (ended_) return std::nullopt;
     try {
       AnswerEvent event = std::exchange(next_, {});
       event.answer = index_;
-      if (settings_.sampling.max_tokens > 0) add_token(logits, event);
+      if (settings_.sampling.max_tokens > 0) add_token(prediction, event);
       if (last && event.finish == Finish::None) event.finish = Finish::Length;
       ended_ = event.finish != Finish::None;
       if (ended_ && text_) end_text(*text_, event);
@@ -99,22 +104,33 @@ class Generation::Answer final : public SequenceOwner {
     shared_->post({.answer = index_, .error = std::move(error)});
   }
 
-  TokenId choose(std::span<const float> logits) {
-    if (constraint_ || settings_.rules.any()) {
-      std::vector<float>& changed = shared_->changed_logits;
-      changed.assign(logits.begin(), logits.end());
-      penalties_.apply(changed);
-      if (constraint_) constraint_->mask(changed);
-      logits = changed;
-    }
-    return shared_->sampler.choose(logits, derive_key(key_, length_++));
+  bool changes_logits() const { return constraint_ || settings_.rules.any(); }
+
+  Draw next_draw() const {
+    return {settings_.sampling, Random(derive_key(key_, length_)).uniform(),
+            settings_.top_logprobs.value_or(Draw::kUnscored)};
   }
 
-  void add_token(std::span<const float> logits, AnswerEvent& event) {
-    const TokenId token = choose(logits);
+  TokenId choose(const Prediction& prediction, std::optional<TokenScores>& scores) {
+    if (!changes_logits()) {
+      if (settings_.top_logprobs) scores = prediction.scores();
+      return prediction.token();
+    }
+    const std::span<const float> logits = prediction.fetch_logits();
+    std::vector<float>& changed = shared_->changed_logits;
+    changed.assign(logits.begin(), logits.end());
+    penalties_.apply(changed);
+    if (constraint_) constraint_->mask(changed);
+    const TokenId token = shared_->sampler.choose(changed, next_draw());
+    if (settings_.top_logprobs) scores = score_token(logits, token, *settings_.top_logprobs);
+    return token;
+  }
+
+  void add_token(const Prediction& prediction, AnswerEvent& event) {
+    const TokenId token = choose(prediction, event.scores);
+    ++length_;
     event.token = token;
     event.offset = characters_;
-    if (settings_.top_logprobs) event.scores = score_token(logits, token, *settings_.top_logprobs);
     if (std::ranges::count(settings_.stop_tokens, token) > 0 ||
         (!settings_.ignores_end_tokens && std::ranges::count(settings_.end_tokens, token) > 0)) {
       event.finish = Finish::Stop;
@@ -162,8 +178,10 @@ SequenceRequest Generation::add_answer(const Lease& adapter, std::vector<TokenId
   const Index most =
       std::max<Index>(std::min(settings.sampling.max_tokens, max_length - length), 1);
   auto answer = std::make_shared<Answer>(shared_, adapter, answers_++, draw, prompt, tokens);
-  return {std::move(answer), std::move(prompt),      length + most,
-          adapter->active(), settings.scores_prompt, settings.cache_scope};
+  const auto best_count =
+      settings.scores_prompt ? std::optional(settings.top_logprobs.value_or(0)) : std::nullopt;
+  return {std::move(answer), std::move(prompt), length + most,
+          adapter->active(), best_count,        settings.cache_scope};
 }
 
 std::vector<AnswerEvent> Generation::take_events() {

@@ -6,7 +6,7 @@
 #include <exception>
 #include <mutex>
 
-#include "graft/sampling.h"
+#include "backend/host_sampler.h"
 #include "infer/logit_rules.h"
 #include "server/adapters/registry.h"
 #include "text/grammar/constraint.h"

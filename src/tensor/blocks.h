@@ -273,9 +273,10 @@ struct Tag {
   static_assert(sizeof(Block) == block_size(Block::kType).bytes && alignof(Block) == 1);
 };
 
-/// Calls `body(Tag<Block>())` with the layout of `type`, which has one.
+/// Calls `body(Tag<Block>())` with the layout of `type`, which has one. Out of line, it would move
+/// what a GPU kernel's `body` refers to from registers to memory.
 template <class Body>
-constexpr auto visit_layout(DType type, const Body& body) {
+[[gnu::always_inline]] constexpr auto visit_layout(DType type, const Body& body) {
   switch (type) {
     case DType::Q8_0:
       return body(Tag<Q8Zero>());

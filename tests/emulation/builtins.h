@@ -49,5 +49,11 @@ inline float4 __ldcg(const float4* address) { return *address; }
 inline unsigned atomicInc(unsigned* count, unsigned last) {
   return std::exchange(*count, *count >= last ? 0 : *count + 1);
 }
+inline unsigned __byte_perm(unsigned low, unsigned high, unsigned places) {
+  const std::uint64_t bytes = std::uint64_t{high} << 32 | low;
+  unsigned picked = 0;
+  for (int i = 0; i < 4; ++i) picked |= (bytes >> (places >> 4 * i & 7) * 8 & 0xff) << 8 * i;
+  return picked;
+}
 inline int __popc(unsigned bits) { return std::popcount(bits); }
 // NOLINTEND(bugprone-reserved-identifier, readability-identifier-naming)

@@ -85,6 +85,19 @@ def test_greedy_answers(gpu_job, family):
         assert answer and answer == tiny_models.greedy(reference, prompt, 8)[: len(answer)]
 
 
+@pytest.mark.parametrize("limits", [(), ("--top-k", 9, "--top-p", 0.9)], ids=["all", "limited"])
+def test_a_seed_gives_the_cpus_answers(gpu_job, limits):
+    job = gpu_job("qwen3", False)
+    rows = [{"input_ids": row["input_ids"]} for row in job.rows]
+    data = tiny_models.write_jsonl(job.folder / "prompts.jsonl", rows)
+    flags = ("--input", data, "--max-tokens", 6, "--precision", "f32", "--json")
+
+    def answers(*more):
+        return job.graft("generate", job.model, *flags, "--temperature", 2, *limits, *more).stdout
+
+    assert answers("--seed", 1) == answers("--seed", 1, "--device", "cpu") != answers("--seed", 2)
+
+
 @pytest.mark.parametrize("lora", [True, False], ids=["lora", "full"])
 def test_offloading(gpu_job, lora):
     job = gpu_job("qwen3_moe", lora, sharded.LENGTHS, num_hidden_layers=5)

@@ -38,3 +38,25 @@ def test_mixed_adapters(gpu, serve, store, tiny_model, tiny_adapter, tmp_path, f
         )
     for (name, prompt), answer in zip(requests, answers, strict=True):
         assert_greedy(references[name], prompt, answer.choices[0])
+
+
+def test_sampling_and_scores_are_the_cpus(gpu, serve, tiny_model):
+    model = tiny_model("qwen3")
+    flags = ("--precision", "f32", "--max-model-len", 128)
+    servers = [serve(model, *device, *flags) for device in (gpu, ("--device", "cpu"))]
+    drawn = {"temperature": 2, "seed": 5, "max_tokens": 5, "logprobs": 3}
+    # The last fetches its logits, beside others that do not.
+    changes = [{"echo": True}, {"top_p": 0.8}, {"min_p": 0.5}, {"repetition_penalty": 3}]
+
+    def answers(served):
+        def ask(change):
+            return served.complete_without_client("base", [9, 10, 11], **drawn | change)
+
+        with ThreadPoolExecutor(len(changes)) as clients:
+            return [answer.choices[0].logprobs for answer in clients.map(ask, changes)]
+
+    for own, expected in zip(*map(answers, servers), strict=True):
+        assert own.tokens == expected.tokens
+        assert own.token_logprobs[1:] == pytest.approx(expected.token_logprobs[1:], abs=1e-4)
+        for best, right in zip(own.top_logprobs[1:], expected.top_logprobs[1:], strict=True):
+            assert vars(best) == pytest.approx(vars(right), abs=1e-4)

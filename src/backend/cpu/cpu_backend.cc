@@ -149,6 +149,7 @@ class CpuBackend final : public HostBackend {
 
   ExpertOperations& experts() override { return *experts_; }
   RecurrentOperations& recurrence() override { return *recurrence_; }
+  SamplingOperations& sampling() override { return *sampling_; }
   SelectionOperations& selection() override { return *selection_; }
   StreamOperations& streams() override { return *streams_; }
 
@@ -196,6 +197,7 @@ class CpuBackend final : public HostBackend {
   AttentionRunner attention_{workers_, device_.isa};
   std::shared_ptr<ExpertOperations> experts_ = make_experts(device_);
   std::shared_ptr<RecurrentOperations> recurrence_ = make_recurrence(device_);
+  std::shared_ptr<SamplingOperations> sampling_ = make_sampling();
   std::shared_ptr<SelectionOperations> selection_ = make_selection(device_);
   std::shared_ptr<StreamOperations> streams_ = make_streams(device_);
 };

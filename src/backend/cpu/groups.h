@@ -18,6 +18,7 @@ struct Device {
 
 std::shared_ptr<ExpertOperations> make_experts(const Device& device);
 std::shared_ptr<RecurrentOperations> make_recurrence(const Device& device);
+std::shared_ptr<SamplingOperations> make_sampling();
 std::shared_ptr<SelectionOperations> make_selection(const Device& device);
 std::shared_ptr<StreamOperations> make_streams(const Device& device);
 

@@ -75,7 +75,7 @@ void Context::load_kernels() {
   int source = 0;
   check(driver().cuFuncGetAttribute(&source, CU_FUNC_ATTRIBUTE_PTX_VERSION, functions_.front()),
         "describe a kernel");
-  overlaps_launches_ = source >= 90 && !std::getenv("XNOPDL");
+  overlaps_launches_ = source >= 90;
 }
 
 Index Context::free_memory() const {

@@ -193,6 +193,7 @@ class CudaBackend final : public Backend {
 
   ExpertOperations& experts() override { return *experts_; }
   RecurrentOperations& recurrence() override { return *recurrence_; }
+  SamplingOperations& sampling() override { return *sampling_; }
   SelectionOperations& selection() override { return *selection_; }
   StreamOperations& streams() override { return *streams_; }
 
@@ -220,6 +221,7 @@ class CudaBackend final : public Backend {
   Launcher gpu_;
   std::unique_ptr<ExpertOperations> experts_ = make_experts(gpu_);
   std::unique_ptr<RecurrentOperations> recurrence_ = make_recurrence(gpu_);
+  std::unique_ptr<SamplingOperations> sampling_ = make_sampling(gpu_);
   std::unique_ptr<SelectionOperations> selection_ = make_selection(gpu_);
   std::unique_ptr<StreamOperations> streams_ = make_streams(gpu_);
   std::vector<std::int32_t> order_;

@@ -1,6 +1,7 @@
 #include "backend/cuda/expert_layers.h"
 
 #include "backend/cuda/products.h"
+#include "backend/cuda/skinny_products.h"
 
 namespace graft::cuda {
 
@@ -12,18 +13,28 @@ class GroupedLayer::Sum {
         product_{.starts = layer.starts_, .out = out, .alpha = alpha, .bias = bias} {}
 
   Sum& add(const Matrix& a, MatrixOf b) {
-    product_.terms.at(product_.term_count++) = {a,
-                                                gpu_.staged_matrices(experts_, [&](Index expert) {
-                                                  const Matrix own = b(expert);
-                                                  whole_columns_ &= has_whole_columns(own);
-                                                  quantized_ |= is_quantized(own.type);
-                                                  return own;
-                                                })};
+    const int index = product_.term_count++;
+    const auto noted = [&](Index expert) {
+      const Matrix own = b(expert);
+      whole_columns_ &= has_whole_columns(own);
+      quantized_ |= is_quantized(own.type);
+      is_skinny_ = is_skinny_ && is_skinny_term({a, own}, index);
+      if (is_skinny_ && index == 0) {
+        warp_bytes_ = std::max(warp_bytes_, WeightStage::of(own.type).warp_bytes());
+      }
+      return own;
+    };
+    product_.terms.at(index) = {a, gpu_.staged_matrices(experts_, noted)};
     return *this;
   }
 
   void run() const {
     const Matrix& out = product_.out;
+    if (is_skinny_) {
+      const Index strips = ceil_div(out.cols, SkinnyWork::kWarpColumns);
+      return gpu_.launch(kernel::grouped_skinny, over_strips(gpu_, strips, out.rows, warp_bytes_),
+                         product_);
+    }
     // With about one row each, an expert's weights would not be shared in a tile either.
     if (whole_columns_ && out.rows <= experts_) {
       return gpu_.launch(kernel::grouped_few_rows,
@@ -41,6 +52,8 @@ class GroupedLayer::Sum {
   GroupedProduct product_;
   bool whole_columns_ = true;
   bool quantized_ = false;
+  bool is_skinny_ = product_.out.rows <= SkinnyWork::kFewRows * experts_;
+  int warp_bytes_ = 0;
 };
 
 GroupedLayer::GroupedLayer(Launcher& gpu, const ExpertLayer& layer, Integers starts)

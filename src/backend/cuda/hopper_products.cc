@@ -41,7 +41,7 @@ bool fits(const Product& product) {
 bool pays(const Product& product, Index multiprocessors) {
   constexpr Index kMaxQuickDepth = 4096;
   if (product.term_count == 0) return false;
-  if (product.term_count == 1 && !product.bias && !std::getenv("XOWN")) return false;
+  if (product.term_count == 1 && !product.bias) return false;
   Index depth = 0;
   for (const Term& term : product.terms()) depth += term.a.cols;
   const Index blocks =

@@ -4,6 +4,7 @@
 #include "backend/cuda/products.h"
 
 #include "backend/cuda/hopper_products.h"
+#include "backend/cuda/skinny_products.h"
 #include "backend/cuda/thin_products.h"
 #include "base/range.h"
 
@@ -139,9 +140,12 @@ void multiply(Launcher& gpu, std::span<const Product> products) {
   const ArenaScope temporaries(gpu.workspace());
   ThinProductBatch thin(gpu);
   HopperProducts hopper(gpu);
-  for (const Product& given : products) {
+  for (std::size_t i = 0; i < products.size(); ++i) {
+    const Product& given = products[i];
     if (given.out.size() == 0) continue;
-    if (has_few_rows(given, gpu.compute_type())) {
+    if (const std::size_t taken = multiply_skinny(gpu, products.subspan(i))) {
+      i += taken - 1;
+    } else if (has_few_rows(given, gpu.compute_type())) {
       multiply_few_rows(gpu, given);
     } else if (!thin.add(given)) {
       const Product product = given.out.row_major() ? given : transposed(given);

@@ -35,8 +35,7 @@ void ThinProductBatch::launch() {
   const auto panels_of = [](const Job::Item& item) { return ceil_div(item.a.cols, Job::kSteps); };
   Index all_panels = 0;
   for (const Job::Item& item : items) all_panels += tiles_of(item) * panels_of(item);
-  const Index wanted =
-      gpu_.multiprocessors() * (std::getenv("XW") ? std::atoi(std::getenv("XW")) : 3);
+  const Index wanted = 3 * gpu_.multiprocessors();
 
   const ArenaScope temporaries(gpu_.workspace());
   std::span<unsigned> counts = gpu_.counts();

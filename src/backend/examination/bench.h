@@ -84,5 +84,6 @@ struct Case {
 
 std::span<const Case> core_cases();
 std::span<const Case> family_cases();
+std::span<const Case> serving_cases();
 
 }  // namespace graft::examination

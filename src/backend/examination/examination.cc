@@ -14,7 +14,8 @@ std::vector<Finding> examine(Backend& backend, Thoroughness thoroughness) {
   constexpr Index kFullSize = 5;
   const std::unique_ptr<Backend> reference = make_reference_backend(backend.compute_type());
   std::vector<Finding> findings;
-  for (const auto cases : {examination::core_cases(), examination::family_cases()}) {
+  for (const auto cases :
+       {examination::core_cases(), examination::family_cases(), examination::serving_cases()}) {
     for (const auto& [operations, run] : cases) {
       const auto error_at = [&, run = run](Index size) {
         examination::Bench own(backend, size);

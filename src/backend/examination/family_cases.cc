@@ -29,6 +29,14 @@ void routing(Bench& bench) {
   }
 }
 
+ExpertRows dispatched(Bench& bench, const Route& route) {
+  const Index count = std::ssize(route.choices);
+  const ExpertRows rows{bench.integers(route.rule.experts + 1), bench.integers(count),
+                        bench.f32(count, 1), bench.integers(count)};
+  bench.run(Dispatch{route.choices, route.weights, rows});
+  return rows;
+}
+
 void experts_of(Bench& bench, Index tokens) {
   constexpr Index kExperts = 3;
   constexpr Index kRank = 4;
@@ -36,9 +44,7 @@ void experts_of(Bench& bench, Index tokens) {
   constexpr Index kWidth = 16;
   const Route route = routed(bench, {kExperts, 2}, tokens);
   const Index count = 2 * tokens;
-  const ExpertRows rows{bench.integers(kExperts + 1), bench.integers(count), bench.f32(count, 1),
-                        bench.integers(count)};
-  bench.run(Dispatch{route.choices, route.weights, rows});
+  const ExpertRows rows = dispatched(bench, route);
 
   const auto trained = [&](Index height, Index width) {
     return Parameter{bench.f32(height, width, 0.4), bench.f32(height, width)};
@@ -69,9 +75,26 @@ void experts_of(Bench& bench, Index tokens) {
   bench.run(ExpertsBackward{op, dy, bench.like(op.out)});
 }
 
+void frozen_experts_in_decode(Bench& bench) {
+  constexpr Index kWidth = 32;
+  const Matrix x = bench.values(3, bench.scaled(kWidth));
+  const auto parts = [&](DType type, Index out, Index in) {
+    return std::array{Parameter{bench.weight(type, out, in)},
+                      Parameter{bench.weight(type, out, in)}};
+  };
+  const std::array gate_up = parts(DType::FP4, 2 * kWidth, x.cols);
+  const std::array down = parts(DType::BF16, x.cols, kWidth);
+  bench.run(Experts{.x = x,
+                    .rows = dispatched(bench, routed(bench, {2, 1}, x.rows)),
+                    .gate_up = {gate_up},
+                    .down = {down},
+                    .out = bench.like(x)});
+}
+
 void experts(Bench& bench) {
   experts_of(bench, 1);
   experts_of(bench, bench.scaled(bench.scaled(9)));
+  frozen_experts_in_decode(bench);
 }
 
 void convolution(Bench& bench) {

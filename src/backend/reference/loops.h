@@ -23,6 +23,7 @@ inline void set(const Matrix& m, Index row, Index col, double value, bool accumu
 
 std::shared_ptr<ExpertOperations> make_experts(DType compute);
 std::shared_ptr<RecurrentOperations> make_recurrence(DType compute);
+std::shared_ptr<SamplingOperations> make_sampling();
 std::shared_ptr<SelectionOperations> make_selection(DType compute);
 std::shared_ptr<StreamOperations> make_streams(DType compute);
 
@@ -60,12 +61,14 @@ class Loops final : public HostBackend {
 
   ExpertOperations& experts() override { return *experts_; }
   RecurrentOperations& recurrence() override { return *recurrence_; }
+  SamplingOperations& sampling() override { return *sampling_; }
   SelectionOperations& selection() override { return *selection_; }
   StreamOperations& streams() override { return *streams_; }
 
  private:
   std::shared_ptr<ExpertOperations> experts_ = make_experts(compute_type());
   std::shared_ptr<RecurrentOperations> recurrence_ = make_recurrence(compute_type());
+  std::shared_ptr<SamplingOperations> sampling_ = make_sampling();
   std::shared_ptr<SelectionOperations> selection_ = make_selection(compute_type());
   std::shared_ptr<StreamOperations> streams_ = make_streams(compute_type());
 };

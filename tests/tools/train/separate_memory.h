@@ -87,6 +87,7 @@ class SeparateMemoryBackend final : public Backend, private Transfers {
   // The memory stays open until the next operation of another kind has run.
   ExpertOperations& experts() override { return opened().experts(); }
   RecurrentOperations& recurrence() override { return opened().recurrence(); }
+  SamplingOperations& sampling() override { return opened().sampling(); }
   SelectionOperations& selection() override { return opened().selection(); }
   StreamOperations& streams() override { return opened().streams(); }
 

@@ -22,6 +22,8 @@ struct Shape {
   ExpertGate gate;
   /// Every token takes the last experts.
   bool crowded = false;
+  /// As models lay them out, which a GPU's kernels for decode need.
+  bool dense = false;
 };
 
 constexpr ExpertGate kClamped{.interleaved = true, .limit = 0.5F, .sharpness = 1.702F};
@@ -68,7 +70,7 @@ class Case {
     const Index experts = shape_.rule.experts;
     for (Index i = 0; i < experts * each; ++i) {
       parts.push_back(parameter(shape_.full ? kF32 : DType::BF16, out / each, in, shape_.full,
-                                {shape_.column_major}));
+                                {shape_.column_major, shape_.dense ? 0 : 3}));
     }
     ExpertLayer result{.parts = parts, .scale = 0.75F};
     if (shape_.full) result.bias = parameter(kF32, experts, out, true);
@@ -112,6 +114,14 @@ TEST_P(BackendTest, Experts) {
        .rank = 1,
        .full = true,
        .crowded = true},
+      {.name = "decode",
+       .tokens = 11,
+       .rule = {3, 2},
+       .hidden = 160,
+       .width = 32,
+       .rank = 3,
+       .crowded = true,
+       .dense = true},
   };
   for (const Shape& shape : shapes) {
     SCOPED_TRACE(shape.name);

@@ -30,6 +30,8 @@ class QuantizedTrial : public Trial {
  public:
   using Trial::Trial;
 
+  Index fp8_tile_cols = 45;
+
   /// Any bytes at all. Rows are at least `cols` long.
   Matrix noise(DType type, Index rows, Index cols) {
     if (is_self_contained(type)) cols = round_up(cols, block_values(type));
@@ -45,7 +47,7 @@ class QuantizedTrial : public Trial {
                                        .origin = matrix.size()});
       return matrix;
     }
-    Scales scales = {.row_length = cols, .tile_rows = 5, .tile_cols = 45};
+    Scales scales = {.row_length = cols, .tile_rows = 5, .tile_cols = fp8_tile_cols};
     if (type == DType::NF4) scales = {.row_length = matrix.size(), .tile_cols = 64};
     const Index tiles = ceil_div(matrix.size() / scales.row_length, scales.tile_rows) *
                         ceil_div(scales.row_length, scales.tile_cols);
@@ -168,6 +170,67 @@ TEST_P(BackendTest, MatmulOfQuantizedWeightsAcrossSlabsAndBlocksOfColumns) {
       }
     }
   }
+}
+
+// As models lay them out, which a GPU's kernels for decode need.
+constexpr Storage kAligned{.gap = 8};
+
+TEST_P(BackendTest, MatmulOfDecodeTakesEveryQuantizedType) {
+  for (const DType type : types_up_to(DType::FP4)) {
+    const bool has_long_blocks = block_values(type) > 32;
+    for (const auto& [m, k] : {std::array<Index, 2>{1, has_long_blocks ? 2304 : 2368},
+                               {11, has_long_blocks ? 768 : 576}}) {
+      SCOPED_TRACE(fmt::format("{}: m {} k {}", dtype_name(type), m, k));
+      QuantizedTrial trial(compute());
+      trial.fp8_tile_cols = 128;
+      Product product{.out = trial.blank(DType::F32, m, 16)};
+      product.add(trial.random(compute(), m, k, kAligned),
+                  trial.weight(type, 32, k).row_range(16, 16).transposed());
+      trial.compare(Matmul{{&product, 1}}, {{"y", product.out, sum_of(k)}});
+    }
+  }
+}
+
+TEST_P(BackendTest, MatmulOfDecodeJoinsLayersWithLoraAndBias) {
+  constexpr Index kInputs = 512;
+  for (const Index m : {1, 8, 9, 33, 70}) {
+    SCOPED_TRACE(m);
+    QuantizedTrial trial(compute());
+    trial.fp8_tile_cols = kInputs;
+    const Matrix x = trial.random(compute(), m, kInputs, kAligned);
+    const std::array weights{trial.weight(DType::Q4_K, 133, kInputs),
+                             trial.weight(DType::Q6_K, 8, kInputs),
+                             trial.weight(DType::FP8, 19, kInputs),
+                             trial.weight(DType::NF4, 5, 2 * kInputs).col_range(kInputs, kInputs),
+                             trial.random(DType::BF16, 21, kInputs, {.gap = 32})};
+    std::vector<Product> products;
+    std::vector<Output> outputs;
+    for (const Matrix& weight : weights) {
+      const std::size_t i = products.size();
+      const Index n = weight.rows;
+      Product& product = products.emplace_back(
+          Product{.out = trial.random(i % 3 == 1 ? DType::F32 : compute(), m, n),
+                  .alpha = 0.5F,
+                  .bias = i < 2 ? trial.random_vector(n) : Matrix{},
+                  .accumulate = i % 2 == 1});
+      product.add(x, weight.transposed());
+      if (i % 2 == 0) {
+        product.add(trial.random(compute(), m, 11), trial.random(DType::F32, n, 11).transposed());
+      }
+      outputs.push_back({"y", product.out, sum_of(kInputs)});
+    }
+    trial.compare(Matmul{products}, outputs);
+  }
+}
+
+TEST_P(BackendTest, MatmulOfDecodeKeepsAnFp8NanInItsColumn) {
+  QuantizedTrial trial(compute());
+  trial.fp8_tile_cols = 32;
+  const Matrix weight = trial.weight(DType::FP8, 3, 64);
+  weight.data[64 + 37] = std::byte{0xff};
+  Product product{.out = trial.blank(DType::F32, 1, 3)};
+  product.add(trial.random(compute(), 1, 64, kAligned), weight.transposed());
+  trial.compare(Matmul{{&product, 1}}, {{"y", product.out, sum_of(64)}});
 }
 
 TEST_P(BackendTest, CopyDecodesEveryQuantizedType) {

@@ -293,10 +293,10 @@ TEST_P(DecoderTest, CachedDecodingMatchesTheUncachedPass) {
       batch.add_cached(std::span(rows[i].tokens).first(known), past[i], step[i], pages[i], 1 - i);
       past[i] += step[i];
     }
-    const std::span<const float> logits = decoder.logits(batch);
+    const Matrix logits = decoder.logits(batch);
     ASSERT_EQ(logits.size(), wants_output ? 2 * vocabulary : 0);
     for (int i = 0; wants_output && i < 2; ++i) {
-      const std::span<const float> own = logits.subspan(i * vocabulary, vocabulary);
+      const std::span<const float> own(logits.floats(i), vocabulary);
       double total = 0;
       for (const double logit : own) total += std::exp(logit);
       EXPECT_NEAR(own[rows[i].tokens[past[i]]] - std::log(total), expected[i][past[i] - 1],

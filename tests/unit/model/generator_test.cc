@@ -66,7 +66,8 @@ class Generation {
       tokens.push_back(0);
       Row row{tokens, Tokens(tokens.size(), kNoLabel)};
       row.labels.back() = 0;
-      const std::span<const float> logits = decoder_.logits(batch_of({&row, 1}));
+      const Matrix last = decoder_.logits(batch_of({&row, 1}));
+      const std::span<const float> logits(last.floats(), last.cols);
       tokens.back() = static_cast<TokenId>(std::ranges::max_element(logits) - logits.begin());
     }
     return tokens;

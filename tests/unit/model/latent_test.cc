@@ -73,9 +73,9 @@ TEST(LatentAttention, AbsorbsQuantizedWeightsAndLoraInABatchOfOldAndNewSequences
       second.add_cached(tokens, past, kLength - past, Indices(pages).subspan(i, 1));
     }
     decoder.logits(first);
-    const std::span<const float> logits = decoder.logits(second);
+    const Matrix logits = decoder.logits(second);
     for (Index i = 0; i < kSequences; ++i) {
-      const auto own = logits.subspan(i * spec.vocabulary, spec.vocabulary);
+      const std::span<const float> own(logits.floats(i), spec.vocabulary);
       ASSERT_NEAR(log_probability(own, rows[i].tokens.back()), expected[i], 2e-5) << i;
     }
   }

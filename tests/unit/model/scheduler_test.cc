@@ -9,8 +9,6 @@
 
 #include "backend/cpu/cpu_backend.h"
 #include "base/random.h"
-#include "infer/logit_rules.h"
-#include "infer/sampler.h"
 #include "model/tiny_model.h"
 
 namespace graft::testing {
@@ -23,12 +21,21 @@ class Reader final : public SequenceOwner {
  public:
   Reader(Tokens whole, Index prompt) : text(std::move(whole)), done(prompt) {}
 
-  std::optional<TokenId> next(std::span<const float> logits, bool /*last*/) override {
-    score(text.at(done), logits);
+  // Every other token is scored from its fetched logits.
+  std::optional<Draw> draw() const override {
+    if (done % 2 == 0) return std::nullopt;
+    return Draw{.best_count = done % 3, .given = text.at(done)};
+  }
+  std::optional<TokenId> next(const Prediction& prediction, bool /*last*/) override {
+    if (draw()) {
+      score(prediction);
+    } else {
+      logprobs.push_back(score_token(prediction.fetch_logits(), text.at(done), 0).chosen.logprob);
+    }
     return text[done++];
   }
-  void score(TokenId token, std::span<const float> logits) override {
-    logprobs.push_back(score_token(logits, token, 0).chosen.logprob);
+  void score(const Prediction& prediction) override {
+    logprobs.push_back(prediction.scores().chosen.logprob);
   }
   void started(Index count) override { cached = count; }
   bool abandoned() const override { return done >= leaves_at; }
@@ -61,7 +68,7 @@ class SchedulerTest : public ::testing::TestWithParam<Kind> {
                    {text.begin(), text.begin() + prompt},
                    std::ssize(text),
                    {.digest = {digest}},
-                   scores});
+                   scores ? std::optional<Index>(1) : std::nullopt});
     return reader;
   }
 

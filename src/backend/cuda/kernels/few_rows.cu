@@ -1,5 +1,5 @@
-// Products of decoding, which read each weight once or twice and so decode it in place. A team sums
-// one column, whose weights follow one another in memory.
+// Products of decode without tensor cores: in f32, for layouts that skinny.cu does not take, and
+// for mixed adapters. A team sums one column, whose weights follow one another in memory.
 
 #include "backend/cuda/kernels/decoding.h"
 

@@ -1,4 +1,4 @@
-#include "infer/sampler.h"
+#include "backend/host_sampler.h"
 
 #include <algorithm>
 #include <array>
@@ -6,9 +6,12 @@
 #include <limits>
 
 #include "base/error.h"
-#include "base/random.h"
 
 namespace graft {
+
+void fail_not_finite() {
+  fail("the model's output is not finite; its weights or its adapter's are damaged");
+}
 
 TokenId likeliest(std::span<const float> logits) {
   // Independent lanes, which the compiler turns into vectors.
@@ -26,9 +29,7 @@ TokenId likeliest(std::span<const float> logits) {
   }
   for (const float logit : logits.subspan(whole)) offer(0, logit);
   const float best = std::ranges::max(largest);
-  if (!std::isfinite(best) || std::ranges::max(broken) != 0) {
-    fail("the model's output is not finite; its weights or its adapter's are damaged");
-  }
+  if (!std::isfinite(best) || std::ranges::max(broken) != 0) fail_not_finite();
   const std::size_t lane = std::ranges::find(largest, best) - largest.begin();
   std::size_t first = logits.size();
   if (std::ranges::count(largest, best) == 1) {
@@ -38,54 +39,62 @@ TokenId likeliest(std::span<const float> logits) {
   return static_cast<TokenId>(first);
 }
 
-Sampler::Sampler(const SamplingOptions& options) : options_(options) {
-  if (options.max_tokens < 1) fail_input("--max-tokens must be at least 1");
-  if (!std::isfinite(options.temperature) || options.temperature < 0) {
-    fail_input("--temperature must be 0 or more");
+TokenScores score_token(std::span<const float> logits, TokenId token, Index best_count) {
+  const float most = logits[likeliest(logits)];
+  double total = 0;
+  std::vector<ScoredToken> best;
+  for (TokenId id = 0; id < std::ssize(logits); ++id) {
+    total += std::exp(logits[id] - most);
+    const bool is_full = std::ssize(best) == best_count;
+    if (is_full && (best.empty() || logits[id] <= best.back().logprob)) continue;
+    if (is_full) best.pop_back();
+    best.insert(std::ranges::upper_bound(best, logits[id], std::greater(), &ScoredToken::logprob),
+                {id, logits[id]});
   }
-  if (std::isnan(options.top_p) || options.top_p <= 0 || options.top_p > 1) {
-    fail_input("--top-p must be above 0 and at most 1");
-  }
-  const bool is_share = options.min_p >= 0 && options.min_p <= 1;
-  if (!is_share) fail_input("min_p must be from 0 to 1");
-  if (options.top_k < 0) fail_input("--top-k must be 0, for no limit, or more");
+  const auto logprob = [&](float logit) {
+    return static_cast<float>(logit - most - std::log(total));
+  };
+  for (ScoredToken& each : best) each.logprob = logprob(each.logprob);
+  return {{token, logprob(logits[token])}, std::move(best)};
 }
 
-TokenId Sampler::choose(std::span<const float> logits, std::uint64_t key) {
+TokenId Sampler::choose(std::span<const float> logits, const Draw& draw) {
+  const SamplingOptions& options = draw.options;
   const TokenId best = likeliest(logits);
-  if (options_.temperature == 0) return best;
+  if (draw.given != Draw::kNoToken) return draw.given;
+  if (options.temperature == 0) return best;
 
   candidates_.clear();
   for (TokenId id = 0; id < std::ssize(logits); ++id) {
     const float weight =
-        std::exp(static_cast<float>((logits[id] - logits[best]) / options_.temperature));
+        std::exp(static_cast<float>((logits[id] - logits[best]) / options.temperature));
     if (weight > 0) candidates_.push_back({weight, id});
   }
-  keep_top_k();
-  keep_top_p();
-  std::erase_if(candidates_, [this](Candidate c) { return c.weight < options_.min_p; });
-  double draw = Random(key).uniform() * total_weight();
+  keep_top_k(options.top_k);
+  keep_top_p(options.top_p);
+  std::erase_if(candidates_, [&](Candidate c) { return c.weight < options.min_p; });
+  double left = draw.uniform * total_weight();
   for (const Candidate& candidate : candidates_) {
-    draw -= candidate.weight;
-    if (draw < 0) return candidate.id;
+    left -= candidate.weight;
+    if (left < 0) return candidate.id;
   }
   return candidates_.back().id;
 }
 
-void Sampler::keep_top_k() {
-  if (options_.top_k == 0 || options_.top_k >= std::ssize(candidates_)) return;
-  const auto last = candidates_.begin() + options_.top_k - 1;
+void Sampler::keep_top_k(Index top_k) {
+  if (top_k == 0 || top_k >= std::ssize(candidates_)) return;
+  const auto last = candidates_.begin() + top_k - 1;
   std::ranges::nth_element(candidates_, last, std::greater(), &Candidate::weight);
   // Ties with the last one stay, as in transformers.
   std::erase_if(candidates_, [least = last->weight](Candidate c) { return c.weight < least; });
   std::ranges::sort(candidates_, {}, &Candidate::id);
 }
 
-void Sampler::keep_top_p() {
-  if (options_.top_p == 1) return;
-  double wanted = options_.top_p * total_weight();
+void Sampler::keep_top_p(double top_p) {
+  if (top_p == 1) return;
+  double wanted = top_p * total_weight();
   // All of these together weigh less than what is cut, so they need no sorting.
-  const double light = (1 - options_.top_p) / static_cast<double>(candidates_.size());
+  const double light = (1 - top_p) / static_cast<double>(candidates_.size());
   std::erase_if(candidates_, [light](Candidate c) { return c.weight < light; });
   std::ranges::stable_sort(candidates_, std::greater(), &Candidate::weight);
   std::size_t kept = 0;

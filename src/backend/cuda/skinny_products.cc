@@ -1,0 +1,147 @@
+#include "backend/cuda/skinny_products.h"
+
+#include <ranges>
+
+#include "backend/cuda/products.h"
+
+namespace graft::cuda {
+namespace {
+
+constexpr Index kLineBytes = 16;
+/// The neighbours that a lane decodes with one scale.
+constexpr Index kLaneValues = SkinnyWork::kStep / 4;
+constexpr Index kMostRank = 128;
+
+bool starts_line(const std::byte* address) {
+  return reinterpret_cast<std::uintptr_t>(address) % kLineBytes == 0;
+}
+
+/// Whether each column begins a tile, and a shift of a value's number gives its tile from there.
+bool has_regular_scales(const Matrix& b) {
+  const Scales& scales = *b.scales;
+  const Index first = (scales.origin + b.offset) % scales.row_length;
+  const Index width = scales.tile_cols;
+  const bool shifts =
+      width >= kLaneValues && std::has_single_bit(static_cast<std::uint64_t>(width));
+  if (b.col_stride != scales.row_length) {
+    const Index end = first + (b.cols - 1) * b.col_stride + b.rows;
+    return shifts && first % width == 0 && b.col_stride % width == 0 && end <= scales.row_length;
+  }
+  return first + b.rows <= scales.row_length &&
+         (first + b.rows <= width || (shifts && first % width == 0));
+}
+
+/// Columns must be whole blocks and pieces. They are copied in whole lines, which must stay within
+/// the matrix.
+bool has_strips(const Matrix& b) {
+  if (b.type != DType::BF16 && !is_quantized(b.type)) return false;
+  const Index unit = std::max(kLaneValues, block_values(b.type));
+  if (!has_whole_columns(b) || b.size() == 0 || (b.rows | b.col_stride | b.offset) % unit != 0) {
+    return false;
+  }
+  return starts_line(b.data + storage_bytes(b.type, b.offset)) &&
+         starts_line(b.data + storage_bytes(b.type, b.position(b.rows, b.cols - 1))) &&
+         (b.scales == nullptr || has_regular_scales(b));
+}
+
+// Beyond, cuBLASLt is as fast, or pays for the bf16 copy that it needs.
+Index most_rows(DType weights) {
+  return is_quantized(weights) ? 2 * SkinnyWork::kBlockRows : SkinnyWork::kFewRows;
+}
+
+bool is_skinny(const Product& product) {
+  const std::span<const Term> terms = product.terms();
+  return (terms.size() == 1 || (terms.size() == 2 && is_skinny_term(terms[1], 1))) &&
+         product.out.rows > 0 && product.out.rows <= most_rows(terms[0].b.type) &&
+         product.out.row_major() && is_skinny_term(terms[0], 0);
+}
+
+template <class Value>
+Index most_of(const SkinnyWork& work, const Value& value) {
+  Index most = 0;
+  for (int i = 0; i < work.count; ++i) {
+    most = std::max<Index>(most, value(WeightStage::of(work.products[i].layer.b.type)));
+  }
+  return most;
+}
+
+Index column_tiles(const SkinnyWork& work, Index width) {
+  Index tiles = 0;
+  for (int i = 0; i < work.count; ++i) tiles += ceil_div(work.products[i].out.cols, width);
+  return tiles;
+}
+
+/// What leaves the busiest multiprocessor the least to do. It needs two blocks to keep busy, and a
+/// block's start and partial sums take about as long as two stages.
+Index best_splits(Index blocks, Index stages, Index multiprocessors) {
+  const auto cost = [=](Index splits) {
+    return std::max<Index>(ceil_div(blocks * splits, multiprocessors), 2) *
+           (ceil_div(stages, splits) + 2);
+  };
+  return std::ranges::min(std::views::iota(Index{1}, stages + 1), {}, cost);
+}
+
+void multiply_in_splits(Launcher& gpu, SkinnyWork& work, Index warp_bytes) {
+  constexpr int kAcross = SkinnyWork::kBlockColumns / kRun;
+  constexpr int kDown = kBlockThreads / kAcross;
+  const Matrix& x = work.products[0].layer.a;
+  const ArenaScope temporaries(gpu.workspace());
+  const Index across = column_tiles(work, SkinnyWork::kBlockColumns);
+  const Index down = ceil_div(x.rows, SkinnyWork::kBlockRows);
+  const Index stages =
+      ceil_div(x.cols, most_of(work, [](WeightStage stage) { return stage.values; }));
+  const Index splits = best_splits(across * down, stages, gpu.multiprocessors());
+  work.splits = static_cast<int>(splits);
+  work.partials = gpu.take(DType::F32, splits * x.rows, across * SkinnyWork::kBlockColumns);
+  const Index shared_rows = round_up(std::min<Index>(x.rows, SkinnyWork::kBlockRows), kDown);
+  const Index shared_bytes = float_bytes(DType::BF16, 2 * shared_rows * SkinnyWork::kStep) +
+                             kBlockThreads / kWarp * warp_bytes;
+  gpu.launch(kernel::skinny_partials, {{across, splits, down}, {kBlockThreads, 1}, shared_bytes},
+             work);
+  gpu.launch(kernel::skinny_sums, {{across, ceil_div(x.rows, kDown), 1}, {kAcross, kDown}}, work);
+}
+
+}  // namespace
+
+bool is_skinny_term(const Term& term, int index) {
+  const auto& [a, b, in_bytes] = term;
+  if (a.type != DType::BF16 || !a.row_major()) return false;
+  if (index > 0) {
+    return index == 1 && a.cols <= kMostRank && !is_quantized(b.type) && has_whole_columns(b);
+  }
+  return starts_line(a.data) && starts_line(a.at(1)) && has_strips(b);
+}
+
+Grid over_strips(const Launcher& gpu, Index strips, Index rows_apart, int warp_bytes) {
+  // Fewer warps have longer shares of the sum, which is better once the blocks fill the GPU.
+  constexpr Index kManyBlocks = 2;
+  const int warps = strips * rows_apart >= kManyBlocks * gpu.multiprocessors() ? 4 : 8;
+  return {{strips, rows_apart, 1}, {warps * kWarp, 1}, Index{warps} * warp_bytes};
+}
+
+std::size_t multiply_skinny(Launcher& gpu, std::span<const Product> products) {
+  SkinnyWork work;
+  const Matrix& x = products.front().term_list[0].a;
+  for (const Product& product : products.first(std::min(products.size(), work.products.size()))) {
+    const Term& layer = product.term_list[0];
+    if (!is_skinny(product) || !same_shape(layer.a, x)) break;
+    work.products[work.count++] = {product.out,
+                                   {layer.a, gpu.staged(layer.b)},
+                                   product.term_count > 1 ? product.term_list[1] : Term{},
+                                   product.bias,
+                                   product.alpha,
+                                   product.accumulate};
+  }
+  if (work.count == 0) return 0;
+  const auto warp_bytes =
+      static_cast<int>(most_of(work, [](WeightStage stage) { return stage.warp_bytes(); }));
+  if (x.rows > SkinnyWork::kFewRows) {
+    multiply_in_splits(gpu, work, warp_bytes);
+  } else {
+    const Index strips = column_tiles(work, SkinnyWork::kWarpColumns);
+    gpu.launch(kernel::skinny_few_rows, over_strips(gpu, strips, 1, warp_bytes), work);
+  }
+  return work.count;
+}
+
+}  // namespace graft::cuda
