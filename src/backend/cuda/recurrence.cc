@@ -4,9 +4,23 @@
 namespace graft::cuda {
 namespace {
 
-/// For each of `count` stretches of tokens and each head, threads for its memory's `lines`.
-Grid over_lines(Index count, Index heads, Index lines) {
-  return {{count, heads, ceil_div(lines * kDeltaLanes, kDeltaThreads)}, {kDeltaThreads, 1}};
+/// Up to this many tokens for each sequence, a chunk would be mostly padding.
+constexpr Index kMostSteps = 4;
+
+/// How many numbers span_tile takes for tiles of this length.
+Index tile_count(std::span<const Span> spans, Index tokens, Index length) {
+  return first_tile(tokens, std::ssize(spans), length);
+}
+
+Grid over_patches(const Convolution& op) {
+  return over_runs(tile_count(op.spans, op.x.rows, kConvolvedRows), op.x.cols);
+}
+
+/// For each of `count` stretches of tokens and each head, a warp for 16 columns of its memory.
+Grid over_sweeps(const DeltaChunks& job, Index count) {
+  return {{count, job.op.heads(), ceil_div(job.layout.value_squares * kWarp, kDeltaThreads)},
+          {kDeltaThreads, 1},
+          job.layout.tuned ? kDeltaSweepBytes : 0};
 }
 
 class GpuRecurrence final : public RecurrentOperations {
@@ -15,9 +29,8 @@ class GpuRecurrence final : public RecurrentOperations {
 
   void run(const Convolution& given) override {
     gpu_.begin();
-    Convolution op = given;
-    op.spans = gpu_.staged(op.spans);
-    gpu_.launch(kernel::convolve, over_values(op.x), op);
+    const Convolution op = staged(given);
+    gpu_.launch(kernel::convolve, over_patches(op), op);
     if (op.past_inputs)
       gpu_.launch(kernel::keep_past_inputs, over_items(std::ssize(op.spans) * op.x.cols), op);
   }
@@ -27,9 +40,9 @@ class GpuRecurrence final : public RecurrentOperations {
     const Matrix& x = op.forward.x;
     ConvolutionGradient job{op, gpu_.take(DType::F32, x.rows, x.cols),
                             Launcher::rows_per_partial(x.rows)};
-    job.op.forward.spans = gpu_.staged(op.forward.spans);
-    gpu_.launch(kernel::convolution_slopes, over_values(x), job);
-    if (op.dx) gpu_.launch(kernel::convolution_input_gradient, over_values(x), job);
+    job.op.forward = staged(op.forward);
+    gpu_.launch(kernel::convolution_slopes, over_patches(op.forward), job);
+    if (op.dx) gpu_.launch(kernel::convolution_input_gradient, over_patches(op.forward), job);
     if (!op.dweight) return;
     job.partials = gpu_.take(DType::F32, ceil_div(x.rows, job.rows_each), op.dweight.size());
     gpu_.launch(kernel::convolution_weight_partials, over_values(job.partials), job);
@@ -38,45 +51,62 @@ class GpuRecurrence final : public RecurrentOperations {
 
   void run(const DeltaRule& op) override {
     gpu_.begin();
-    gpu_.launch(kernel::delta_columns, over_columns(op), prepare(op));
+    if (op.memory &&
+        std::ranges::all_of(op.spans, [](const Span& span) { return span.length <= kMostSteps; }))
+      return run_steps(staged(op));
+    const DeltaChunks job = prepare(staged(op), false);
+    gpu_.launch(job.layout.tuned ? kernel::delta_forward_128 : kernel::delta_forward_any,
+                over_sweeps(job, std::ssize(op.spans)), job);
   }
 
   void run(const DeltaRuleBackward& back) override {
     gpu_.begin();
-    const DeltaRule& op = back.forward;
+    const DeltaChunks chunks = prepare(staged(back.forward), true);
+    const DeltaRule& op = chunks.op;
+    const DeltaLayout& layout = chunks.layout;
     const Index tokens = op.q.rows;
-    const Index spans = std::ssize(op.spans);
-    const Index keys = op.heads() * op.key_size;
-    const auto take = [&](Index cols) { return gpu_.take(DType::F32, tokens, cols); };
-    DeltaGradient job{.op = back,
-                      .work = prepare(op),
-                      .derrors = take(op.v.cols),
-                      .dq = take(keys),
-                      .dk_read = take(keys),
-                      .dk_written = take(keys),
-                      .anchors = gpu_.take(DType::F32, DeltaRule::snapshot_count(tokens), keys),
-                      .steps = take(op.heads()),
-                      .dbias = take(op.heads())};
-    job.op.forward = job.work.op;
-    job.work.errors = take(op.v.cols);
-    const Index runs = first_tile(tokens, spans, DeltaRule::kSnapshotTokens);
-    gpu_.launch(kernel::delta_columns, over_columns(op), job.work);
-    gpu_.launch(kernel::delta_columns_backward, over_columns(op), job);
-    gpu_.launch(kernel::delta_rows, over_lines(runs, op.heads(), op.key_size), job);
-    gpu_.launch(kernel::delta_rows_backward, over_lines(spans, op.heads(), op.key_size), job);
-    gpu_.launch(kernel::delta_tokens, over_teams(tokens * op.heads(), op.key_size), job);
-    gpu_.launch(kernel::delta_decays, over_items(runs * op.heads()), job);
-    gpu_.launch(kernel::delta_keys, over_teams(tokens * op.key_heads(), op.key_size), job);
-    if (back.ddecay_log) gpu_.add_column_sums(job.steps, {}, back.ddecay_log);
+    const auto values = [&](int parts) {
+      return take_records(op.heads(), DeltaLayout::chunk_count(op), layout.values_bytes(parts));
+    };
+    const auto memories = [&] {
+      return take_records(op.heads(), op.snapshots.rows, layout.memory_bytes());
+    };
+    DeltaGradient job{
+        .op = back,
+        .chunks = chunks,
+        .errors = values(layout.gradient_parts()),
+        .derrors = values(layout.gradient_parts()),
+        .dout = values(layout.input_parts()),
+        .memories = memories(),
+        .dmemories = memories(),
+        .sums = take_records(op.key_heads(), DeltaLayout::chunk_count(op), layout.sums_bytes()),
+        .dlog = gpu_.take(DType::F32, tokens, op.heads()),
+        .dbias = gpu_.take(DType::F32, tokens, op.heads())};
+    job.op.forward = op;
+    const Index stretches = tile_count(op.spans, tokens, DeltaRule::kSnapshotTokens);
+    gpu_.launch(layout.tuned ? kernel::delta_reverse_128 : kernel::delta_reverse_any,
+                over_sweeps(chunks, std::ssize(op.spans)), job);
+    gpu_.launch(layout.tuned ? kernel::delta_errors_128 : kernel::delta_errors_any,
+                over_sweeps(chunks, stretches), job);
+    gpu_.launch(layout.tuned ? kernel::delta_gradients_128 : kernel::delta_gradients_any,
+                {{stretches, op.key_heads(), 1}, {kBlockThreads, 1}, kDeltaBoardBytes}, job);
+    if (back.ddecay_log) gpu_.add_column_sums(job.dlog, {}, back.ddecay_log);
     if (back.ddecay_bias) gpu_.add_column_sums(job.dbias, {}, back.ddecay_bias);
   }
 
  private:
-  static Grid over_columns(const DeltaRule& op) {
-    return over_lines(std::ssize(op.spans), op.heads(), op.value_size());
+  Convolution staged(Convolution op) {
+    op.spans = gpu_.staged(op.spans);
+    // Many tokens repay a copy in which each tap's weights follow one another.
+    constexpr Index kManyTokens = 64;
+    if (op.x.rows < kManyTokens) return op;
+    const Matrix by_tap = gpu_.take(DType::F32, op.taps(), op.x.cols);
+    gpu_.convert(op.weight.transposed(), by_tap);
+    op.weight = by_tap.transposed();
+    return op;
   }
 
-  DeltaWork prepare(DeltaRule op) {
+  DeltaRule staged(DeltaRule op) {
     if (std::max(op.key_size, op.value_size()) > kLargestDeltaHead) {
       fail_input(
           "on a GPU the delta rule's heads may have {} values, and this model's have {}; use "
@@ -84,10 +114,33 @@ class GpuRecurrence final : public RecurrentOperations {
           kLargestDeltaHead, std::max(op.key_size, op.value_size()));
     }
     op.spans = gpu_.staged(op.spans);
+    return op;
+  }
+
+  Matrix take_records(Index heads, Index count, Index bytes) {
+    return gpu_.take(DType::F32, heads, count * bytes / Index{sizeof(float)});
+  }
+
+  void run_steps(const DeltaRule& op) {
     const auto like = [&](const Matrix& m) { return gpu_.take(DType::F32, m.rows, m.cols); };
-    const DeltaWork work{op, like(op.q), like(op.k), like(op.decay), like(op.strength)};
-    gpu_.launch(kernel::delta_prepare, over_teams(op.q.rows * op.key_heads(), op.key_size), work);
-    return work;
+    const DeltaSteps job{op, like(op.q), like(op.k), like(op.decay), like(op.strength)};
+    gpu_.launch(kernel::delta_step_inputs, over_teams(op.q.rows * op.key_heads(), op.key_size),
+                job);
+    const Index blocks = ceil_div(op.value_size() * kDeltaLanes, kDeltaThreads);
+    gpu_.launch(kernel::delta_steps,
+                {{std::ssize(op.spans), op.heads(), blocks}, {kDeltaThreads, 1}}, job);
+  }
+
+  DeltaChunks prepare(const DeltaRule& op, bool for_backward) {
+    const DeltaLayout layout = DeltaLayout::of(op);
+    const Index count = DeltaLayout::chunk_count(op);
+    const auto terms = [&] { return take_records(op.heads(), count, DeltaLayout::kTermsBytes); };
+    const DeltaChunks job{op, layout, take_records(op.key_heads(), count, layout.keys_bytes()),
+                          terms(), for_backward ? terms() : Matrix{}};
+    gpu_.launch(
+        layout.tuned ? kernel::delta_prepare_128 : kernel::delta_prepare_any,
+        {{count, op.heads() / op.key_heads(), op.key_heads()}, {kWarp, 1}, kDeltaBoardBytes}, job);
+    return job;
   }
 
   Launcher& gpu_;

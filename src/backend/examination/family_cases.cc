@@ -1,5 +1,6 @@
 // The operations that only some models need.
 
+#include "backend/delta_layout.h"
 #include "backend/examination/bench.h"
 
 namespace graft::examination {
@@ -109,32 +110,28 @@ void convolution(Bench& bench) {
   bench.run(op);
 }
 
-void delta_rule(Bench& bench) {
-  constexpr Index kHeads = 2;
-  const Index size = bench.scaled(6);
-  const Index tokens = bench.scaled(30);
+void delta_rule_of(Bench& bench, Index heads, Index size, Index tokens) {
   const auto values = [&](Index cols) { return bench.values(tokens, cols); };
-  DeltaRule op{values(size),
-               values(size),
-               values(kHeads * size),
-               values(kHeads),
-               values(kHeads),
-               bench.f32(1, kHeads),
-               bench.f32(1, kHeads),
-               bench.spans({3, tokens - 3}),
-               size,
-               false,
-               values(kHeads * size)};
-  op.snapshots = bench.f32(DeltaRule::snapshot_count(tokens), kHeads * size * size);
+  DeltaRule op{
+      values(size),        values(size),        values(heads * size),  values(heads), values(heads),
+      bench.f32(1, heads), bench.f32(1, heads), bench.spans({tokens}), size,          false,
+      values(heads * size)};
+  op.snapshots = bench.f32(DeltaRule::snapshot_count(tokens), heads * size * size);
   bench.run(op);
   bench.run(DeltaRuleBackward{op, bench.like(op.out), bench.like(op.q), bench.like(op.k),
-                              bench.like(op.v), values(kHeads), values(kHeads),
-                              bench.f32(1, kHeads), bench.f32(1, kHeads)});
+                              bench.like(op.v), values(heads), values(heads), bench.f32(1, heads),
+                              bench.f32(1, heads)});
   op.spans = bench.spans({3, tokens - 3}, {7, 0});
   op.out = bench.like(op.out);
   op.snapshots = {};
-  op.memory = bench.f32(2, kHeads * size * size);
+  op.memory = bench.f32(2, heads * size * size);
   bench.run(op);
+}
+
+void delta_rule(Bench& bench) {
+  delta_rule_of(bench, 2, bench.scaled(6), bench.scaled(30));
+  // With the cache this is a decoding step, unless it is scaled.
+  delta_rule_of(bench, 1, DeltaLayout::kTunedSize, 4 + 2 * bench.scaled(bench.scaled(1)));
 }
 
 void selection(Bench& bench) {

@@ -157,6 +157,8 @@ TEST_P(BackendTest, Convolution) {
   compare({compute(), {5, 1, 2, 9}, 7, 4, 1});
   compare({compute(), {3, 2, 20, 6, 7}, 37, 3, 3, Nonlinearity::GeluTanh});
   compare({compute(), {30, 11}, 1043, 4, 1});
+  // With their gaps, these rows all begin at multiples of 16 bytes.
+  compare({compute(), {61, 2, 14}, 21, 4, 2});
 }
 
 TEST_P(BackendTest, DeltaRule) {
@@ -165,37 +167,62 @@ TEST_P(BackendTest, DeltaRule) {
   DeltaTrial(compute(), {129, 3, 257, 128}, {2, 6, 19, 11, true}).compare();
   DeltaTrial(compute(), {70}, {1, 2, 70, 147}).compare();
   DeltaTrial(compute(), {140}, {1, 2, 128, 128}).compare();
+  DeltaTrial(compute(), {35}, {1, 1, 256, 17}).compare();
+}
+
+// Two snapshots, after a span that shifts them.
+TEST_P(BackendTest, DeltaRuleOnSeveralHeadsOf128) {
+  DeltaTrial(compute(), {3, 270}, {2, 2, 128, 128}).compare();
 }
 
 TEST_P(BackendTest, DeltaRuleWithACache) {
-  for (const Heads& heads : {Heads{2, 4, 7, 5, true}, Heads{1, 2, 33, 147}}) {
-    DeltaTrial c(compute(), {1, 1, 2, 70, 40, 1}, heads);
+  const auto compare = [](const Lengths& lengths, const Heads& heads) {
+    DeltaTrial c(compute(), lengths, heads);
     c.op.snapshots = {};
     c.op.memory = scattered_states(c.trial, c.spans, heads.key_size * c.op.v.cols);
     c.compare();
+  };
+  for (const Heads& heads : {Heads{2, 4, 7, 5, true}, Heads{1, 2, 33, 147}}) {
+    compare({1, 1, 4, 2}, heads);
+    compare({1, 1, 2, 70, 40, 1}, heads);
   }
+  compare({2, 1}, {1, 1, 130, 3});
+  compare({37, 1}, {1, 1, 128, 128});
+}
+
+/// In bf16 also a head of the size for which a GPU has kernels that split factors into fewer parts.
+std::vector<Heads> hard_heads(DType compute, Index count) {
+  std::vector<Heads> heads{{1, count, 16, 9}};
+  if (compute == DType::BF16) heads.push_back({1, 1, 128, 128});
+  return heads;
 }
 
 TEST_P(BackendTest, DeltaRuleWithStrongDecays) {
-  DeltaTrial always(compute(), {150}, {1, 4, 16, 9});
-  always.trial.randomize(always.op.decay_log, 1, 6);
-  always.compare();
+  for (const Heads& heads : hard_heads(compute(), 4)) {
+    DeltaTrial always(compute(), {150}, heads);
+    always.trial.randomize(always.op.decay_log, 1, 6);
+    always.compare();
+  }
 
   // A token that erases all does not blur the slow decays after it.
-  DeltaTrial seldom(compute(), {150}, {1, 2, 16, 9});
-  for (Index row = 1; row < 150; row += 37)
-    seldom.trial.randomize(seldom.op.decay.row_range(row, 1), 1e6, 1e7);
-  seldom.compare();
+  for (const Heads& heads : hard_heads(compute(), 2)) {
+    DeltaTrial seldom(compute(), {150}, heads);
+    for (Index row = 1; row < 150; row += 37)
+      seldom.trial.randomize(seldom.op.decay.row_range(row, 1), 1e6, 1e7);
+    seldom.compare();
+  }
 }
 
 TEST_P(BackendTest, DeltaRuleWithOneKeyAtFullStrength) {
-  DeltaTrial c(compute(), {150}, {1, 2, 16, 9});
-  for (Index row = 1; row < 150; ++row) {
-    c.trial.run(Copy{c.op.k.row_range(0, 1), c.op.k.row_range(row, 1)});
+  for (const Heads& heads : hard_heads(compute(), 2)) {
+    DeltaTrial c(compute(), {150}, heads);
+    for (Index row = 1; row < 150; ++row) {
+      c.trial.run(Copy{c.op.k.row_range(0, 1), c.op.k.row_range(row, 1)});
+    }
+    c.trial.randomize(c.op.strength, 5, 30);
+    c.trial.randomize(c.op.decay, -30, -5);
+    c.compare();
   }
-  c.trial.randomize(c.op.strength, 5, 30);
-  c.trial.randomize(c.op.decay, -30, -5);
-  c.compare();
 }
 
 TEST_P(BackendTest, DeltaRuleWithZeroKeysAndQueries) {

@@ -1,49 +1,69 @@
 #pragma once
 
-// The part of catalog.h for the delta rule.
+// The part of catalog.h for the delta rule and the convolution before it.
 
-#include "backend/recurrence.h"
+#include "backend/delta_layout.h"
 
 namespace graft::cuda {
 
-/// This many lanes share a row or a column of the delta rule's memory.
-inline constexpr int kDeltaLanes = 8;
-inline constexpr int kDeltaThreads = 128;
 inline constexpr int kLargestDeltaHead = 256;
 
+/// Token by token, this many lanes share a column of the memory.
+inline constexpr int kDeltaLanes = 8;
+inline constexpr int kDeltaThreads = 128;
+
+inline constexpr DeltaLayout kTunedDelta{true, DeltaLayout::kTunedSize / DeltaLayout::kSide,
+                                         DeltaLayout::kTunedSize / DeltaLayout::kSide};
+/// Two chunks: a sweep works on one while the next arrives.
+inline constexpr int kDeltaSweepBytes = 2 * (kTunedDelta.keys_bytes() + DeltaLayout::kTermsBytes);
+/// What the other chunked kernels share.
+inline constexpr int kDeltaBoardBytes = 6 << 10;
+
+/// A thread convolves a run of channels for this many tokens.
+inline constexpr int kConvolvedRows = 4;
+
 /// All f32, with a row for each token.
-struct DeltaWork {
+struct DeltaSteps {
   DeltaRule op;
   Matrix q;  // of unit length, and the queries then scaled
   Matrix k;
   Matrix kept;  // [tokens, heads]
   Matrix strength;
-  /// If given, as v: it gets v - k S, and nothing else is written.
-  Matrix errors;
+};
+
+/// Each matrix has a row for each head, or key head, with a record for each chunk.
+struct DeltaChunks {
+  DeltaRule op;
+  DeltaLayout layout;
+  Matrix keys;
+  Matrix terms;
+  Matrix transposed_terms;  // for the backward pass alone
 };
 
 struct DeltaGradient {
   DeltaRuleBackward op;
-  DeltaWork work;
-  Matrix derrors;  // as v
-  /// [tokens, heads * key_size]: what the queries and keys get through what they read of earlier
-  /// tokens, and the keys through what they write for later ones.
-  Matrix dq;
-  Matrix dk_read;
-  Matrix dk_written;
-  /// In the snapshots' rows, [.., heads * key_size]: each row of a snapshot times its gradient.
-  Matrix anchors;
-  /// [tokens, heads]: how much a token adds to the gradient of log(kept) of the one after it. Then
-  /// its parts of the gradients of decay_log, and of decay_bias.
-  Matrix steps;
+  DeltaChunks chunks;
+  Matrix errors;
+  Matrix derrors;
+  Matrix dout;
+  /// A record for each snapshot.
+  Matrix memories;
+  Matrix dmemories;
+  /// The gradients at the unit queries and keys, summed over a key head's value heads.
+  Matrix sums;
+  /// [tokens, heads], f32: each token's parts of the gradients of decay_log and decay_bias.
+  Matrix dlog;
   Matrix dbias;
 };
 
 // clang-format off
 #define GRAFT_DELTA_KERNELS(X) \
-  X(delta_prepare, DeltaWork) X(delta_columns, DeltaWork) X(delta_columns_backward, DeltaGradient) \
-  X(delta_rows, DeltaGradient) X(delta_rows_backward, DeltaGradient) \
-  X(delta_tokens, DeltaGradient) X(delta_decays, DeltaGradient) X(delta_keys, DeltaGradient)
+  X(delta_step_inputs, DeltaSteps) X(delta_steps, DeltaSteps) \
+  X(delta_prepare_128, DeltaChunks) X(delta_prepare_any, DeltaChunks) \
+  X(delta_forward_128, DeltaChunks) X(delta_forward_any, DeltaChunks) \
+  X(delta_errors_128, DeltaGradient) X(delta_errors_any, DeltaGradient) \
+  X(delta_reverse_128, DeltaGradient) X(delta_reverse_any, DeltaGradient) \
+  X(delta_gradients_128, DeltaGradient) X(delta_gradients_any, DeltaGradient)
 // clang-format on
 
 }  // namespace graft::cuda
