@@ -26,8 +26,8 @@ endforeach()
 file(STRINGS ${GRAFT_cuda_FOLDER}/cuda.h version REGEX "^#define CUDA_VERSION ")
 string(REGEX MATCH "[0-9]+$" GRAFT_CUDA_VERSION "${version}")
 math(EXPR GRAFT_CUDA_MAJOR "${GRAFT_CUDA_VERSION} / 1000")
-if(GRAFT_CUDA_MAJOR LESS 12)
-  message(WARNING "CUDA ${GRAFT_CUDA_MAJOR} has no C++20, so this build has no CUDA backend")
+if(GRAFT_CUDA_VERSION LESS 12030)
+  message(WARNING "${GRAFT_NVCC} is older than CUDA 12.3, so this build has no CUDA backend")
   return()
 endif()
 set(GRAFT_HAS_CUDA ON)
@@ -67,10 +67,15 @@ function(graft_embed_kernels target)
     if(name MATCHES ^hopper_)
       set(kind hopper)
     endif()
+    # Only the fallbacks for odd shapes may spill registers.
+    set(spills)
+    if(GRAFT_WERROR AND NOT name MATCHES _any$)
+      set(spills -Xptxas=-warn-spills)
+    endif()
     set(image ${CMAKE_CURRENT_BINARY_DIR}/${name}.fatbin)
     add_custom_command(OUTPUT ${image}
       COMMAND ${PROJECT_SOURCE_DIR}/scripts/cached-nvcc ${cache_folder}/graft/kernels ${image} ${source}
-        ${GRAFT_NVCC} ${flags} ${${kind}}
+        ${GRAFT_NVCC} ${flags} ${spills} ${${kind}}
       DEPENDS ${source} DEPFILE ${image}.d COMMENT "Building kernels ${name}.fatbin" VERBATIM)
     list(APPEND images ${image})
     string(APPEND data ".balign 16\ngraft_${name}_image: .incbin \"${image}\"\n")

@@ -58,12 +58,15 @@ endif()
 if(GRAFT_HAS_CUDA)
   add_subdirectory(emulation)
   target_compile_definitions(backend_test PRIVATE GRAFT_HAS_CUDA)
-  foreach(type F32 BF16)
-    add_test(NAME backend_cuda_${type}
-      COMMAND backend_test --gtest_brief=1 --gtest_filter=BackendTest.*/${type}-*Int8*)
-    set_tests_properties(backend_cuda_${type} PROPERTIES COST 2 FAIL_REGULAR_EXPRESSION " 0 tests" ENVIRONMENT
-      "GRAFT_TEST_DEVICE=cuda;GRAFT_EMULATED_MEMORY=128000000;LD_LIBRARY_PATH=${PROJECT_BINARY_DIR}/tests/emulation")
-  endforeach()
+  function(graft_gpu_test name architecture filter)
+    add_test(NAME backend_cuda_${name} COMMAND backend_test --gtest_brief=1 --gtest_filter=${filter}-*Int8*)
+    set_tests_properties(backend_cuda_${name} PROPERTIES COST 2 FAIL_REGULAR_EXPRESSION " 0 tests" ENVIRONMENT
+      "GRAFT_TEST_DEVICE=cuda;GRAFT_EMULATED_ARCHITECTURE=${architecture};GRAFT_EMULATED_MEMORY=128000000;LD_LIBRARY_PATH=${PROJECT_BINARY_DIR}/tests/emulation")
+  endfunction()
+  graft_gpu_test(F32 90 BackendTest.*/F32)
+  graft_gpu_test(BF16 90 BackendTest.*/BF16)
+  # What Hopper has kernels of its own for.
+  graft_gpu_test(ampere 80 BackendTest.*Attention*/BF16:BackendTest.MatmulOf*Lora/BF16:BackendTest.*Experts*/BF16)
 else()
   # The CUDA backend is part of what must pass.
   add_test(NAME nvcc_was_found COMMAND ${CMAKE_COMMAND} -E false)

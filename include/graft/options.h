@@ -13,8 +13,9 @@ enum class Device { Auto, Cpu, Cuda };
 
 /// The type of the matrix products' inputs. `Auto` is bf16 where the hardware multiplies it. `Int8`
 /// is `Auto` with 8-bit products: in training with all frozen weights, and in inference, where
-/// `Auto` has them too, with quantised ones.
-enum class Precision { Auto, F32, BF16, Int8 };
+/// `Auto` has them too, with quantised ones. `FP8` is for training on a Hopper GPU: bf16, with FP8
+/// products in the frozen linear layers of the blocks.
+enum class Precision { Auto, F32, BF16, Int8, FP8 };
 
 /// The type that the frozen weights of the blocks' linear layers are put in while they load.
 enum class Quantize { None, Q8_0, Q4_K, NF4 };

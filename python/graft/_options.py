@@ -16,7 +16,7 @@ DroppedPart: TypeAlias = Literal["system", "tools", "text", "reasoning", "calls"
 
 class ModelOptions(TypedDict, total=False):
     device: Literal["auto", "cpu", "cuda"]
-    precision: Literal["auto", "f32", "bf16", "int8"]
+    precision: Literal["auto", "f32", "bf16", "int8", "fp8"]
     threads: int
     quantize: Literal["q8_0", "q4_k", "nf4"] | None
     recompute: Recompute

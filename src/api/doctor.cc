@@ -4,6 +4,7 @@
 
 #include "api/runtime.h"
 #include "backend/examination/examination.h"
+#include "backend/precision.h"
 #include "base/error.h"
 #include "base/machine.h"
 #include "base/units.h"
@@ -57,8 +58,7 @@ bool Diagnosis::passed() const {
 }
 
 Diagnosis diagnose(const RuntimeOptions& options) {
-  if (options.precision == Precision::Int8)
-    fail_input("there are checks for f32 and bf16, and none for int8");
+  if (is_8_bit(options.precision)) fail_input("there are checks for f32 and bf16 alone");
   Diagnosis result{{fmt::format("Host: {} cores, {} of memory free", usable_cores(),
                                 format_bytes(available_memory()))}};
   std::vector<Gpu> gpus;

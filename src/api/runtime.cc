@@ -24,7 +24,10 @@ int thread_count(const RuntimeOptions& options) {
 
 std::optional<Gpu> choose_gpu(const RuntimeOptions& options, Index resident, Reporter& reporter,
                               int place) {
-  const bool insists = options.device == Device::Cuda;
+  const bool fp8 = options.precision == Precision::FP8;
+  const bool insists = options.device == Device::Cuda || fp8;
+  if (fp8 && options.device == Device::Cpu)
+    fail_input("--precision fp8 is for a GPU; the CPU has --precision int8");
   if (options.precision == Precision::Int8 && insists)
     fail_input("--precision int8 is for the CPU; with --device cuda leave it out");
   if (!insists &&
@@ -34,6 +37,9 @@ std::optional<Gpu> choose_gpu(const RuntimeOptions& options, Index resident, Rep
     const std::vector<Gpu> gpus = find_gpus();
     // A launcher may show each rank only its own.
     const Gpu& gpu = gpus[place % gpus.size()];
+    if (fp8 && !gpu.has_hopper_kernels) {
+      fail_input("the {} is sm_{}, and does not run Hopper's kernels", gpu.name, gpu.architecture);
+    }
     // The libraries, activations and the cache need their share.
     constexpr Index kLibraryBytes = 64 << 20;
     if (const Index free = free_memory_of(gpu);
@@ -46,6 +52,9 @@ std::optional<Gpu> choose_gpu(const RuntimeOptions& options, Index resident, Rep
     return gpu;
   } catch (const Error& error) {
     if (insists && dynamic_cast<const InputError*>(&error) == nullptr) throw;
+    if (fp8)
+      fail_input("--precision fp8 needs an H100 or H200: {}. Or use --precision bf16",
+                 error.what());
     if (insists) fail_input("{}. Or use --device cpu", error.what());
     reporter.notice(fmt::format("Using the CPU: {}", error.what()));
     return std::nullopt;
@@ -63,6 +72,9 @@ std::unique_ptr<Backend> make_backend(const RuntimeOptions& options, Purpose pur
 
 std::unique_ptr<Backend> make_inference_backend(const RuntimeOptions& options,
                                                 const Checkpoint& model, Reporter& reporter) {
+  if (options.precision == Precision::FP8) {
+    fail_input("--precision fp8 is for training; its results run in bf16, and see --quantize");
+  }
   return make_backend(options, Purpose::Inference,
                       choose_gpu(options, model.weight_bytes(), reporter));
 }

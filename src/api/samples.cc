@@ -2,6 +2,7 @@
 
 #include <algorithm>
 
+#include "backend/precision.h"
 #include "base/error.h"
 
 namespace graft {
@@ -28,7 +29,7 @@ void fill_column(SampleQuestions& questions, std::string SampleAnswer::*column, 
   Reporter silent;
   EngineOptions chosen = {options.runtime, options.chat};
   // As a user will run it, and as it was validated.
-  if (chosen.runtime.precision == Precision::Int8) chosen.runtime.precision = Precision::Auto;
+  if (is_8_bit(chosen.runtime.precision)) chosen.runtime.precision = Precision::Auto;
   if (!adapter.empty()) chosen.adapter = Adapter::open(adapter, model, silent);
   GenerateCallbacks callbacks;
   callbacks.before_pass = [&] {

@@ -4,6 +4,7 @@
 #include "api/text_front_end.h"
 #include "api/trainer_state.h"
 #include "backend/cpu/isa.h"
+#include "backend/precision.h"
 #include "base/machine.h"
 #include "base/units.h"
 #include "checkpoint/identity.h"
@@ -110,6 +111,7 @@ void Trainer::State::open_device() {
           make_host_backend({.precision = Precision::F32, .threads = threads_}, Purpose::Training);
   });
   if (!options_.profile) return;
+  if (is_8_bit(precision())) profile_.name_bytes(precision_name(precision()));
   backend_->set_profile(&profile_);
   if (home_) home_->set_profile(&profile_);
 }
@@ -250,13 +252,14 @@ void Trainer::State::read_data() {
 }
 
 Precision Trainer::State::precision() const {
-  if (runtime_.precision == Precision::Int8) return Precision::Int8;
+  if (is_8_bit(runtime_.precision)) return runtime_.precision;
   return backend_->compute_type() == DType::BF16 ? Precision::BF16 : Precision::F32;
 }
 
 std::string Trainer::State::arithmetic() const {
-  return fmt::format("{}{}", precision() == Precision::Int8 ? "int8 and " : "",
-                     backend_->compute_type() == DType::BF16 ? "bf16" : "f32");
+  const char* floats = backend_->compute_type() == DType::BF16 ? "bf16" : "f32";
+  return is_8_bit(precision()) ? fmt::format("{} and {}", precision_name(precision()), floats)
+                               : floats;
 }
 
 Facts Trainer::State::facts() const {

@@ -23,6 +23,8 @@ struct Gpu {
   std::array<char, 16> identity{};
   /// Why Graft cannot use it, or nothing.
   std::string obstacle;
+  /// On sm_90, unless GRAFT_GPU_KERNELS is `portable`.
+  bool has_hopper_kernels = false;
 };
 
 /// There is at least one. Throws InputError, which says what is missing: the GPU, its driver, or

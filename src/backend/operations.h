@@ -26,7 +26,9 @@ struct Term {
   Matrix a;  // [m, k], compute, either layout
   Matrix b;  // [k, n], any, either layout; rounded to the compute type as it is read
   /// The tuned CPU path then rounds each kByteGroup neighbours along k, of both factors, to whole
-  /// multiples of a 127th of their largest, and sums their products exactly. Others ignore it.
+  /// multiples of a 127th of their largest, and sums their products exactly. Hopper rounds both to
+  /// FP8 (e4m3), with a power of two for each of the output's rows and columns that all such terms
+  /// share, except in products too small or ragged to gain. Others ignore it.
   /// `a` and the product's output must be row-major.
   bool in_bytes = false;
 };
@@ -34,6 +36,8 @@ struct Term {
 /// out = alpha * (a0 b0 + a1 b1 + ...) + bias. A layer and its LoRA update are one such sum.
 struct Product {
   static constexpr int kMaxTerms = 8;
+  /// From this size on, a GPU may round LoRA's update to the output's type before it adds the rest.
+  static constexpr Index kLargeOutput = Index{1} << 20;
 
   Matrix out;  // [m, n]: compute and row-major, or f32 in either layout
   std::array<Term, kMaxTerms> term_list;

@@ -31,8 +31,7 @@ Work expert_work(const Experts& op, int passes) {
     values += (layer->parts.front().trains() ? passes : 1) * layer->inputs() * outputs;
     values += passes * layer->rank() * (layer->inputs() + outputs);
   }
-  return {2 * static_cast<double>(values * std::ssize(op.rows.tokens)),
-          op.down.in_bytes ? "int8" : "", op.down.in_bytes};
+  return {2 * static_cast<double>(values * std::ssize(op.rows.tokens)), {}, op.down.in_bytes};
 }
 
 }  // namespace
@@ -46,7 +45,6 @@ Work work_of(const Matmul& op) {
     }
     work.in_bytes |= product.has_bytes();
   }
-  if (work.in_bytes) work.kind = "int8";
   return work;
 }
 
@@ -70,7 +68,8 @@ std::string Profile::Entry::name() const {
   return work.kind.empty() ? words : words.append(", ").append(work.kind);
 }
 
-void Profile::add(const char* signature, const Work& work, std::chrono::duration<double> time) {
+void Profile::add(const char* signature, Work work, std::chrono::duration<double> time) {
+  if (work.in_bytes) work.kind = bytes_name_;
   auto entry = std::ranges::find_if(entries_, [&](const Entry& other) {
     return other.work.kind == work.kind && std::string_view(other.signature) == signature;
   });

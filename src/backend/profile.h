@@ -52,12 +52,16 @@ class Profile {
         std::chrono::steady_clock::now() - start);
   }
 
+  /// The kind of work that is in bytes, such as "int8".
+  void name_bytes(const char* name) { bytes_name_ = name; }
+
   std::span<const Entry> entries() const { return entries_; }
 
  private:
-  void add(const char* signature, const Work& work, std::chrono::duration<double> time);
+  void add(const char* signature, Work work, std::chrono::duration<double> time);
 
   std::vector<Entry> entries_;
+  const char* bytes_name_ = "bytes";
 };
 
 /// Runs an operation under the backend's profile, if it has one.

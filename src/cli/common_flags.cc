@@ -102,7 +102,8 @@ void add_runtime_flags(Flags& flags, RuntimeOptions& runtime) {
                    {{"auto", Precision::Auto},
                     {"f32", Precision::F32},
                     {"bf16", Precision::BF16},
-                    {"int8", Precision::Int8}},
+                    {"int8", Precision::Int8},
+                    {"fp8", Precision::FP8}},
                    "The type of the matrix products' inputs (auto)");
   add_threads_flag(flags, runtime.threads);
   flags.section("Weights");

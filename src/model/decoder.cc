@@ -113,7 +113,7 @@ std::span<const float> Decoder::results() {
 void Decoder::begin_pass(Pass& pass, const BackwardSettings& settings) {
   tape_.clear();
   pass.vocabulary_slice = backend_.grain().vocabulary_slice;
-  pass.frozen_in_bytes = settings.frozen_in_bytes;
+  pass.in_bytes = settings.in_bytes;
   pass.peers = &share_.peers;
   pass.peers->traffic = {};
   state_ = BlockState::make(pass, spec_);

@@ -4,6 +4,7 @@
 #include <span>
 #include <vector>
 
+#include "backend/precision.h"
 #include "backend/transfers.h"
 #include "graft/moe.h"
 #include "model/stage_link.h"
@@ -20,8 +21,7 @@ struct BackwardSettings {
   float balance_scale = 0;
   /// In a pipeline: an earlier pass's `backward` comes right after this `forward`.
   bool backward_follows = false;
-  /// `--precision int8`.
-  bool frozen_in_bytes = false;
+  InBytes in_bytes;
 };
 
 /// The memory that a pass takes.

@@ -59,7 +59,7 @@ ExpertLayer layer_of(Pass& pass, const Module& module, Index kept_rows) {
           .b = lora.b,
           .scale = lora.scale,
           .u = keeps_u ? pass.saved.take(pass.compute, kept_rows, lora.rank()) : Matrix{},
-          .in_bytes = pass.frozen_in_bytes && !module.parts.front().trains()};
+          .in_bytes = pass.in_bytes.head_and_experts && !module.parts.front().trains()};
 }
 
 // `op` has all but its layers and its wide values.

@@ -11,7 +11,7 @@ namespace {
 void compute_logits(Pass& pass, const Matrix& x, const Matrix& u, const Head& head,
                     const Matrix& logits, Index first) {
   Product product = linear_product(x, u, head.module, logits, first);
-  product.term_list[0].in_bytes = pass.frozen_in_bytes && !head.module.weight.trains();
+  product.term_list[0].in_bytes = pass.in_bytes.head_and_experts && !head.module.weight.trains();
   pass.run(product);
   // A batch of several adapters takes the whole vocabulary at once.
   const AdaptedOutput output{&head.module, logits};

@@ -144,7 +144,7 @@ std::array<Value, kMaxLinears> linear_as(DType type, Pass& pass, Group group,
 
 std::array<Value, kMaxLinears> linear(Pass& pass, const Value& x,
                                       std::initializer_list<const Module*> modules) {
-  return linear_as(pass.compute, pass, {.x = x, .frozen_in_bytes = pass.frozen_in_bytes}, modules);
+  return linear_as(pass.compute, pass, {.x = x, .frozen_in_bytes = pass.in_bytes.linears}, modules);
 }
 
 Value linear_f32(Pass& pass, const Value& x, const Module& module) {
@@ -160,7 +160,7 @@ void add_linear(Pass& pass, const Value& x, const Module& module, Stream& stream
   Group group{.x = x,
               .all = {Layer{.module = &module, .y = y}},
               .count = 1,
-              .frozen_in_bytes = pass.frozen_in_bytes};
+              .frozen_in_bytes = pass.in_bytes.linears};
   forward(pass, group, true);
   record(pass, group);
 }

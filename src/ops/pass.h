@@ -2,6 +2,7 @@
 
 #include "backend/backend.h"
 #include "backend/checks.h"
+#include "backend/precision.h"
 #include "backend/profile.h"
 #include "backend/workspace.h"
 #include "ops/batch.h"
@@ -122,8 +123,7 @@ class Pass {
   Arena& scratch;
   Tape& tape;
   bool recording = false;
-  /// Whether linear layers multiply by their frozen weights in bytes.
-  bool frozen_in_bytes = false;
+  InBytes in_bytes;
   Index vocabulary_slice = kCpuGrain.vocabulary_slice;
   /// The most that one operation has needed so far, if on a GPU.
   Index workspace = 0;

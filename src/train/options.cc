@@ -3,6 +3,7 @@
 #include <algorithm>
 #include <cmath>
 
+#include "backend/precision.h"
 #include "base/error.h"
 #include "base/paths.h"
 #include "data/sources.h"
@@ -101,7 +102,8 @@ void check_combinations(const TrainOptions& options) {
   refuse(full && options.dropout > 0, "--dropout", "with --method full");
   refuse(full && options.runtime.quantize != Quantize::None, "--quantize",
          "with --method full, which freezes no weight");
-  refuse(full && options.runtime.precision == Precision::Int8, "--precision int8",
+  refuse(full && is_8_bit(options.runtime.precision),
+         fmt::format("--precision {}", precision_name(options.runtime.precision)),
          "with --method full, which freezes no weight");
   refuse(full && continues, "--init-adapter", "with --method full");
   refuse(options.steps && options.epochs, "--epochs", "with --steps");

@@ -1,5 +1,6 @@
 #include "train/run_record.h"
 
+#include "backend/precision.h"
 #include "base/error.h"
 #include "base/hash.h"
 #include "base/json.h"
@@ -19,14 +20,11 @@ std::uint64_t read_hex(const Json& text) {
   return std::strtoull(text.get<std::string>().c_str(), nullptr, 16);
 }
 
-const char* precision_name(Precision precision) {
-  if (precision == Precision::Int8) return "int8";
-  return precision == Precision::BF16 ? "bf16" : "f32";
-}
-
 Precision read_precision(const Json& name) {
-  if (name == "int8") return Precision::Int8;
-  return name == "bf16" ? Precision::BF16 : Precision::F32;
+  for (const Precision precision : {Precision::BF16, Precision::Int8, Precision::FP8}) {
+    if (name == precision_name(precision)) return precision;
+  }
+  return Precision::F32;
 }
 
 void check_same_settings(const Json& saved, const TrainOptions& options, const Path& file) {
@@ -105,9 +103,9 @@ void RunRecord::write(const Path& file, const TrainOptions& options) const {
 
 RuntimeOptions RunRecord::carry_over(TrainOptions& options) const {
   if (!shares_prefixes) options.share_prefixes = false;
-  if (precision == Precision::Int8 && options.runtime.precision == Precision::Auto) {
-    const bool moves_to_gpu = options.runtime.device == Device::Cuda;
-    options.runtime.precision = moves_to_gpu ? Precision::BF16 : Precision::Int8;
+  if (is_8_bit(precision) && options.runtime.precision == Precision::Auto) {
+    const bool moves = options.runtime.device == (on_gpu ? Device::Cpu : Device::Cuda);
+    options.runtime.precision = moves ? Precision::BF16 : precision;
   }
   RuntimeOptions runtime = options.runtime;
   if (runtime.device == Device::Auto) runtime.device = on_gpu ? Device::Cuda : Device::Cpu;

@@ -144,7 +144,7 @@ TrainingLoop::Tally TrainingLoop::run_passes(std::span<const std::int64_t> rows,
           options_.moe_combine_gradient.value_or(MoeCombineGradientStrategy::Serial),
       .balance_scale =
           static_cast<float>(options_.router_aux_loss / static_cast<double>(size.tokens)),
-      .frozen_in_bytes = options_.runtime.precision == Precision::Int8};
+      .in_bytes = InBytes::of(options_.runtime.precision)};
   const TransferTotals before = world_.totals();
   const Index gpu_bytes_before = mesh_.gpu_bytes();
   const std::size_t passes =

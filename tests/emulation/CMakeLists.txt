@@ -10,6 +10,8 @@ function(graft_stand_in name version)
   target_include_directories(emulated_${name}
     PRIVATE .. ${PROJECT_SOURCE_DIR}/src ${PROJECT_SOURCE_DIR}/include)
   target_link_libraries(emulated_${name} PRIVATE graft_cuda_headers)
+  # Kernels take tensor maps by value, and no other compiler calls them.
+  target_compile_options(emulated_${name} PRIVATE -Wno-psabi)
   graft_not_fuzzed(emulated_${name})
   add_dependencies(unit emulated_${name})
   add_dependencies(tools emulated_${name})

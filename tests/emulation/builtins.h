@@ -2,6 +2,7 @@
 
 // The part of CUDA C++ that the kernels use, for an ordinary compiler. It is included before them.
 
+#include <algorithm>
 #include <bit>
 #include <cstdint>
 #include <utility>
@@ -21,6 +22,9 @@ struct uint3 {
 };
 struct alignas(16) uint4 {
   unsigned x, y, z, w;
+};
+struct alignas(8) uint2 {
+  unsigned x, y;
 };
 struct alignas(8) float2 {
   float x, y;
@@ -49,6 +53,7 @@ inline float4 __ldcg(const float4* address) { return *address; }
 inline unsigned atomicInc(unsigned* count, unsigned last) {
   return std::exchange(*count, *count >= last ? 0 : *count + 1);
 }
+inline void atomicMax(unsigned* largest, unsigned value) { *largest = std::max(*largest, value); }
 inline unsigned __byte_perm(unsigned low, unsigned high, unsigned places) {
   const std::uint64_t bytes = std::uint64_t{high} << 32 | low;
   unsigned picked = 0;

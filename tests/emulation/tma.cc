@@ -122,6 +122,7 @@ void wait_for_phase(Barrier* barrier, int parity) {
 
 void sync_cluster() { emulation::meet_cluster(); }
 void fence_for_async() {}
+void acquire_map(const TensorMap& /*map*/) {}
 
 void load_box(void* to, const TensorMap& map, int line, int first, Barrier* barrier) {
   const Mapped mapped = Mapped::of(map);
@@ -172,7 +173,9 @@ CUresult cuTensorMapEncodeTiled(CUtensorMap* map, CUtensorMapDataType type, cuui
                                 CUtensorMapInterleave interleave, CUtensorMapSwizzle swizzle,
                                 CUtensorMapL2promotion /*promotion*/,
                                 CUtensorMapFloatOOBfill fill) {
-  const std::size_t element = type == CU_TENSOR_MAP_DATA_TYPE_FLOAT32 ? 4 : 2;
+  const std::size_t element = type == CU_TENSOR_MAP_DATA_TYPE_FLOAT32 ? 4
+                              : type == CU_TENSOR_MAP_DATA_TYPE_UINT8 ? 1
+                                                                      : 2;
   const auto address = [](const void* pointer) {
     return reinterpret_cast<std::uintptr_t>(pointer);
   };

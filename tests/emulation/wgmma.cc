@@ -3,11 +3,12 @@
 // rows.
 
 #include <algorithm>
+#include <cmath>
 #include <cstring>
 
 #include "emulation/blocks.h"
 #include "emulation/device.h"
-#include "tensor/dtype.h"
+#include "tensor/scales.h"
 // After the builtins.
 #include "backend/cuda/kernels/hopper.h"
 
@@ -18,7 +19,8 @@ using emulation::kLanes;
 using emulation::require;
 using emulation::unfinished;
 
-constexpr int kSteps = 16;
+/// What an instruction takes of each line.
+constexpr int kStepBytes = 32;
 constexpr int kMaxCols = 256;
 
 /// "Matrix Descriptor Format", with the 128-byte swizzle.
@@ -32,14 +34,16 @@ class Descriptor {
   }
 
   /// `index` is the left factor's row, or the right one's column.
-  float at(std::size_t index, std::size_t step, bool transposed) const {
+  float at(std::size_t index, std::size_t step, bool transposed, bool fp8) const {
     const std::size_t plain =
         start_ + (transposed
                       ? index % 64 * 2 + index / 64 * leading_ + step % 8 * 128 + step / 8 * stride_
-                      : index % 8 * 128 + index / 8 * stride_ + step * 2);
+                      : index % 8 * 128 + index / 8 * stride_ + step * (fp8 ? 1 : 2));
     require(plain < memory_.size(), "a factor within shared memory");
+    const std::byte& first = memory_[plain ^ (plain >> 3 & 0x70)];
+    if (fp8) return e4m3_to_f32(first);
     std::uint16_t bits = 0;
-    std::memcpy(&bits, &memory_[plain ^ (plain >> 3 & 0x70)], sizeof bits);
+    std::memcpy(&bits, &first, sizeof bits);
     return bf16_to_f32(bits);
   }
 
@@ -59,12 +63,14 @@ struct Started {
   std::uint64_t b;
   bool transposed;
   bool adds;
+  bool fp8 = false;
 };
 
 void multiply_rows(const emulation::LaneData& lanes) {
   const auto own = [&](int lane) -> const Started& { return *static_cast<Started*>(lanes[lane]); };
   const Started& all = own(0);
-  float a[16][kSteps];
+  const int steps = all.fp8 ? kStepBytes : kStepBytes / 2;
+  float a[16][kStepBytes];
   if (all.registers != nullptr) {
     for (int i = 0; i < 8 * kLanes; ++i) {
       const int lane = i / 8;
@@ -75,15 +81,16 @@ void multiply_rows(const emulation::LaneData& lanes) {
   } else {
     const Descriptor left(all.a);
     const std::size_t top = threadIdx.x / kLanes % 4 * 16;
-    for (int i = 0; i < 16 * kSteps; ++i)
-      a[i / kSteps][i % kSteps] = left.at(top + i / kSteps, i % kSteps, false);
+    for (int i = 0; i < 16 * steps; ++i)
+      a[i / steps][i % steps] = left.at(top + i / steps, i % steps, false, all.fp8);
   }
   const Descriptor right(all.b);
   for (int part = 0; part < all.cols / 8; ++part) {
     float products[16][8] = {};
-    for (int step = 0; step < kSteps; ++step) {
+    for (int step = 0; step < steps; ++step) {
       float b[8];
-      for (int col = 0; col < 8; ++col) b[col] = right.at(8 * part + col, step, all.transposed);
+      for (int col = 0; col < 8; ++col)
+        b[col] = right.at(8 * part + col, step, all.transposed, all.fp8);
       for (int row = 0; row < 16; ++row) {
         for (int col = 0; col < 8; ++col) products[row][col] += a[row][step] * b[col];
       }
@@ -96,7 +103,40 @@ void multiply_rows(const emulation::LaneData& lanes) {
   }
 }
 
+void start(Started started) {
+  unfinished().matmuls.emplace_back(
+      [started]() mutable { emulation::meet_warp(&started, multiply_rows); });
+}
+
+/// The nearest code, or the even one of two.
+std::uint32_t nearest_e4m3(float value) {
+  constexpr std::uint32_t kLargest = 0x7e;
+  if (std::isnan(value)) return kLargest + 1;
+  const auto halfway_after = [](std::uint32_t code) {
+    return (e4m3_to_f32(static_cast<std::byte>(code)) +
+            e4m3_to_f32(static_cast<std::byte>(code + 1))) /
+           2;
+  };
+  const float size = std::abs(value);
+  std::uint32_t code = 0;
+  for (std::uint32_t bit = 0x40; bit > 0; bit /= 2) {
+    if (code + bit <= kLargest && size > halfway_after(code + bit - 1)) code += bit;
+  }
+  if (code % 2 == 1 && size == halfway_after(code)) ++code;
+  return code | (std::signbit(value) ? 0x80 : 0);
+}
+
 }  // namespace
+
+std::uint32_t pack_fp8(const std::array<float, 4>& values) {
+  std::uint32_t four = 0;
+  for (int i = 0; i < 4; ++i) four |= nearest_e4m3(values[i]) << 8 * i;
+  return four;
+}
+
+void start_fp8_matmul(Strip<kMaxCols>& sums, SharedFactor a, SharedFactor b, bool adds) {
+  start({sums.data(), kMaxCols, nullptr, a.bits, b.bits, false, adds, true});
+}
 
 template <bool Transposed, std::size_t Parts, class Left>
 void start_matmul(std::array<Sums, Parts>& sums, const Left& a, SharedFactor b, bool adds) {
@@ -107,8 +147,7 @@ void start_matmul(std::array<Sums, Parts>& sums, const Left& a, SharedFactor b, 
   } else {
     started.a = a.bits;
   }
-  unfinished().matmuls.emplace_back(
-      [started]() mutable { emulation::meet_warp(&started, multiply_rows); });
+  start(started);
 }
 
 template void start_matmul<false>(Strip<32>&, const SharedFactor&, SharedFactor, bool);

@@ -97,7 +97,11 @@ def test_the_first_check_reaches_every_kernel(traced, work):
 
 @pytest.mark.parametrize(
     ("kernel", "operations"),
-    [("flash_keys_128", "attention on packed rows"), ("dispatch", "experts"), ("update", "AdamW")],
+    [
+        ("hopper_flash_keys_128", "attention on packed rows"),
+        ("dispatch", "experts"),
+        ("update", "AdamW"),
+    ],
 )
 def test_a_wrong_kernel_stops_the_run(emulated_gpu, graft, work, kernel, operations):
     emulated_gpu(broken=kernel, gpus=1)

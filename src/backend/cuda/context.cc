@@ -1,7 +1,6 @@
 #include "backend/cuda/context.h"
 
 #include <algorithm>
-#include <cstdlib>
 #include <cstring>
 
 #include "base/error.h"
@@ -40,9 +39,6 @@ Context::Context(Gpu gpu) : gpu_(std::move(gpu)), handle_(open_context(gpu_)) {
   CUdevice device = 0;
   check(driver().cuDeviceGet(&device, gpu_.number), "answer");
   multiprocessors_ = attribute(device, CU_DEVICE_ATTRIBUTE_MULTIPROCESSOR_COUNT);
-  const char* wanted = std::getenv("GRAFT_GPU_KERNELS");
-  on_hopper_ =
-      gpu_.architecture == 90 && (wanted == nullptr || std::string_view(wanted) != "portable");
   load_kernels();
 }
 
@@ -50,7 +46,7 @@ Context::~Context() { enter(); }
 
 // All at once: loading one later would wait for the GPU, which may be waiting for another rank.
 void Context::load_kernels() {
-  for (const void* image : kernel_images(on_hopper_)) {
+  for (const void* image : kernel_images(on_hopper())) {
     CUmodule module = nullptr;
     check(driver().cuModuleLoadData(&module, image), "load graft's kernels");
     modules_.emplace_back(module);
@@ -59,7 +55,7 @@ void Context::load_kernels() {
   for (const char* name : {GRAFT_CUDA_KERNELS(GRAFT_KERNEL_SYMBOL)}) {
 #undef GRAFT_KERNEL_SYMBOL
     const auto id = static_cast<KernelId>(functions_.size());
-    if (needs_hopper(id) && !on_hopper_) break;
+    if (needs_hopper(id) && !on_hopper()) break;
     CUfunction function = nullptr;
     CUresult result = CUDA_ERROR_NOT_FOUND;
     for (std::size_t i = 0; i < modules_.size() && result == CUDA_ERROR_NOT_FOUND; ++i) {

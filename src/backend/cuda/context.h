@@ -26,7 +26,7 @@ class Context : public std::enable_shared_from_this<Context> {
   const Gpu& gpu() const { return gpu_; }
   int multiprocessors() const { return multiprocessors_; }
   /// Whether it runs the kernels that need Hopper. GRAFT_GPU_KERNELS=portable says no.
-  bool on_hopper() const { return on_hopper_; }
+  bool on_hopper() const { return gpu_.has_hopper_kernels; }
   /// Whether a kernel may start before the last has ended: see follow_last_kernel.
   bool overlaps_launches() const { return overlaps_launches_; }
   CUfunction function(KernelId id) const { return functions_[static_cast<std::size_t>(id)]; }
@@ -50,7 +50,6 @@ class Context : public std::enable_shared_from_this<Context> {
   Gpu gpu_;
   std::shared_ptr<CUctx_st> handle_;
   int multiprocessors_ = 0;
-  bool on_hopper_ = false;
   bool overlaps_launches_ = false;
   std::vector<Owned<CUmodule>> modules_;
   std::vector<CUfunction> functions_;

@@ -95,7 +95,7 @@ class CudaBackend final : public Backend {
     job.op.from_rows = gpu_.staged(op.from_rows);
     job.op.to_rows = gpu_.staged(op.to_rows);
     if (op.accumulate && !op.to_rows.empty()) chain_steps(op.to_rows, job);
-    gpu_.launch(kernel::copy,
+    gpu_.launch(copy_kernel(op.from),
                 over_runs(job.firsts.empty() ? op.count() : std::ssize(job.firsts), op.to.cols),
                 job);
   }

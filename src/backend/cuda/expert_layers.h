@@ -16,7 +16,6 @@ class GroupedLayer {
 
  private:
   using MatrixOf = FunctionRef<Matrix(Index expert)>;
-  class Sum;
 
   const Parameter& part(Index expert, Index number) const {
     return layer_.parts[expert * parts_each_ + number];

@@ -1,4 +1,5 @@
 #include <algorithm>
+#include <cstdlib>
 
 #include "backend/cuda/blas.h"
 #include "backend/cuda/libraries.h"
@@ -25,6 +26,9 @@ Gpu describe(int number) {
               attribute(device, CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MINOR),
           static_cast<Index>(memory)};
   std::ranges::copy(identity.bytes, gpu.identity.begin());
+  const char* wanted = std::getenv("GRAFT_GPU_KERNELS");
+  gpu.has_hopper_kernels =
+      gpu.architecture == 90 && (wanted == nullptr || std::string_view(wanted) != "portable");
   if (gpu.architecture < kOldestArchitecture) {
     gpu.obstacle = fmt::format("the {} is sm_{}, and graft needs sm_{} (Ampere) or later", gpu.name,
                                gpu.architecture, kOldestArchitecture);

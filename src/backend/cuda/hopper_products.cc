@@ -1,31 +1,13 @@
 #include "backend/cuda/hopper_products.h"
 
 #include "backend/cuda/products.h"
+#include "backend/cuda/tensor_maps.h"
 
 namespace graft::cuda {
 namespace {
 
 using Job = HopperMatmul;
-
-/// `lines` has aligned rows.
-TensorMap map_of(const Matrix& lines, int box_lines) {
-  const auto wide = [](Index value) { return static_cast<cuuint64_t>(value); };
-  const std::array sizes{wide(lines.cols), wide(lines.rows)};
-  const cuuint64_t stride = wide(float_bytes(lines.type, lines.row_stride));
-  const std::array box{static_cast<cuuint32_t>(kLineBytes / float_bytes(lines.type, 1)),
-                       static_cast<cuuint32_t>(box_lines)};
-  const std::array<cuuint32_t, 2> steps{1, 1};
-  CUtensorMap map{};
-  check(driver().cuTensorMapEncodeTiled(
-            &map,
-            lines.type == DType::F32 ? CU_TENSOR_MAP_DATA_TYPE_FLOAT32
-                                     : CU_TENSOR_MAP_DATA_TYPE_BFLOAT16,
-            2, lines.data, sizes.data(), &stride, box.data(), steps.data(),
-            CU_TENSOR_MAP_INTERLEAVE_NONE, CU_TENSOR_MAP_SWIZZLE_128B,
-            CU_TENSOR_MAP_L2_PROMOTION_L2_256B, CU_TENSOR_MAP_FLOAT_OOB_FILL_NONE),
-        "describe a matrix");
-  return std::bit_cast<TensorMap>(map);
-}
+using Tile = HopperTile;
 
 bool fits(const Product& product) {
   const Matrix& out = product.out;
@@ -45,7 +27,7 @@ bool pays(const Product& product, Index multiprocessors) {
   Index depth = 0;
   for (const Term& term : product.terms()) depth += term.a.cols;
   const Index blocks =
-      ceil_div(product.out.rows, Job::kRows) * ceil_div(product.out.cols, Job::kCols);
+      ceil_div(product.out.rows, Tile::kRows) * ceil_div(product.out.cols, Tile::kCols);
   return depth <= kMaxQuickDepth || 2 * blocks >= multiprocessors;
 }
 
@@ -64,34 +46,56 @@ Matrix HopperProducts::readable(const Matrix& factor, bool by_rows) {
   return copy;
 }
 
-bool HopperProducts::add(const Product& product) {
-  if (!gpu_.on_hopper() || gpu_.compute_type() != DType::BF16 || !fits(product) ||
-      !pays(product, gpu_.multiprocessors())) {
-    return false;
+/// Layers that read the same input share its rounding.
+Fp8Factor HopperProducts::left_in_fp8(const Product& product) {
+  const std::span<const Term> terms = product.terms();
+  if (!terms[0].in_bytes || std::ranges::any_of(terms.subspan(1), &Term::in_bytes)) {
+    return round_left_factors(gpu_, product);
   }
+  if (plain_bytes(terms[0].a) != plain_bytes(last_input_)) {
+    last_input_ = terms[0].a;
+    last_input_in_fp8_ = round_left_factors(gpu_, product);
+  }
+  return last_input_in_fp8_;
+}
+
+bool HopperProducts::add(const Product& product) {
+  if (!gpu_.on_hopper() || gpu_.compute_type() != DType::BF16 || !fits(product)) return false;
+  const bool in_fp8 = takes_fp8(product);
+  if (!in_fp8 && !pays(product, gpu_.multiprocessors())) return false;
   // The first term has the weight, which is the one not to copy.
   const bool by_rows = product.terms().front().b.row_major();
-  if (by_rows != by_rows_ || sum_count_ == std::ssize(job_.sums) ||
+  if (by_rows != by_rows_ || in_fp8 != in_fp8_ || sum_count_ == std::ssize(job_.sums) ||
       term_count_ + product.term_count > std::ssize(job_.terms)) {
     launch();
   }
   by_rows_ = by_rows;
+  in_fp8_ = in_fp8;
   const Matrix& out = product.out;
-  const Job::Sum sum{.out = map_of(out, Job::kOutLines),
-                     .bias = product.bias.floats(),
-                     .cols = static_cast<int>(out.cols),
-                     .down = static_cast<int>(ceil_div(out.rows, Job::kCluster * Job::kRows)),
-                     .across = static_cast<int>(ceil_div(out.cols, Job::kCols)),
-                     .first_term = term_count_,
-                     .end_term = term_count_ + product.term_count,
-                     .alpha = product.alpha,
-                     .is_f32 = out.type == DType::F32,
-                     .accumulate = product.accumulate};
-  for (const Term& term : product.terms()) {
-    job_.depths[term_count_] = static_cast<int>(term.a.cols);
-    job_.terms[term_count_++] = {map_of(readable(term.a, true), Job::kRows),
-                                 map_of(readable(term.b, by_rows), Job::kRightLines)};
+  Job::Sum sum{.out = map_of(out, Tile::kOutLines),
+               .bias = product.bias.floats(),
+               .cols = static_cast<int>(out.cols),
+               .down = static_cast<int>(ceil_div(out.rows, Job::kCluster * Tile::kRows)),
+               .across = static_cast<int>(ceil_div(out.cols, Tile::kCols)),
+               .first_term = term_count_,
+               .alpha = product.alpha,
+               .is_f32 = out.type == DType::F32,
+               .accumulate = product.accumulate};
+  const auto add_term = [&](const Matrix& left, const Matrix& right) {
+    job_.depths[term_count_] = static_cast<int>(left.cols);
+    job_.terms[term_count_++] = {map_of(left, Tile::kRows), map_of(right, Tile::kRightLines)};
+  };
+  if (in_fp8) {
+    const Fp8Factor left = left_in_fp8(product);
+    const Fp8Factor right = round_right_factors(gpu_, product);
+    add_term(left.lines, right.lines);
+    sum.row_scales = left.scales;
+    sum.col_scales = right.scales;
   }
+  for (const Term& term : product.terms()) {
+    if (!in_fp8 || !term.in_bytes) add_term(readable(term.a, true), readable(term.b, by_rows));
+  }
+  sum.end_term = term_count_;
   job_.sums[sum_count_++] = sum;
   job_.tiles += sum.down * sum.across;
   return true;
@@ -106,8 +110,9 @@ void HopperProducts::launch() {
   gpu_.launch(kernel::round_factors, {{copy_blocks, copy_count_, 1}}, copies_);
   const Index clusters = std::min<Index>(job_.tiles, gpu_.multiprocessors() / Job::kCluster);
   gpu_.launch(
-      by_rows_ ? kernel::hopper_matmul_by_rows : kernel::hopper_matmul_by_columns,
-      {{clusters * Job::kCluster, 1, 1}, {Job::kThreads, 1}, kHopperSharedBytes, Job::kCluster},
+      in_fp8_ ? (by_rows_ ? kernel::hopper_fp8_by_rows : kernel::hopper_fp8_by_columns)
+              : (by_rows_ ? kernel::hopper_matmul_by_rows : kernel::hopper_matmul_by_columns),
+      {{clusters * Job::kCluster, 1, 1}, {Tile::kThreads, 1}, kHopperSharedBytes, Job::kCluster},
       job_);
   job_ = {};
   copies_ = {};

@@ -1,6 +1,6 @@
 #pragma once
 
-#include "backend/cuda/launcher.h"
+#include "backend/cuda/fp8_factors.h"
 
 namespace graft::cuda {
 
@@ -16,12 +16,16 @@ class HopperProducts {
 
  private:
   Matrix readable(const Matrix& factor, bool by_rows);
+  Fp8Factor left_in_fp8(const Product& product);
 
   Launcher& gpu_;
   HopperMatmul job_;
   int sum_count_ = 0;
   int term_count_ = 0;
   bool by_rows_ = false;
+  bool in_fp8_ = false;
+  Matrix last_input_;
+  Fp8Factor last_input_in_fp8_;
   FactorCopies copies_;
   int copy_count_ = 0;
 };

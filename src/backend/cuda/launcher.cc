@@ -1,6 +1,16 @@
 #include "backend/cuda/launcher.h"
 
+#include "backend/cuda/weight_strips.h"
+
 namespace graft::cuda {
+namespace {
+
+bool can_dequantize(const Matrix& from, const Matrix& to) {
+  return is_quantized(from.type) && has_strips(from.transposed()) && to.type == DType::BF16 &&
+         has_aligned_rows(to);
+}
+
+}  // namespace
 
 void Launcher::begin() {
   queue_->begin_operation();
@@ -50,7 +60,24 @@ const Matrix* Launcher::staged_matrices(Index count, FunctionRef<Matrix(Index)> 
 
 void Launcher::convert(const Matrix& from, const Matrix& to) {
   if (!from.row_major() && !to.row_major()) return convert(from.transposed(), to.transposed());
-  launch(kernel::copy, over_runs(to), {{.from = staged(from), .to = to}});
+  if (can_dequantize(from, to))
+    return convert(
+        1, [&](Index /*only*/) { return from; }, to);
+  launch(copy_kernel(from), over_runs(to), {{.from = staged(from), .to = to}});
+}
+
+void Launcher::convert(Index count, FunctionRef<Matrix(Index)> from, const Matrix& to) {
+  const Stacking job{{staged_matrices(count, from), static_cast<std::size_t>(count)}, to};
+  const Index rows = to.rows / count;
+  int warp_bytes = 0;
+  for (Index i = 0; i < count; ++i) {
+    const Matrix own = from(i);
+    if (!can_dequantize(own, to))
+      return launch(kernel::stack, over_runs(rows, to.cols).times(count), job);
+    warp_bytes = std::max(warp_bytes, WeightStage::of(own.type).warp_bytes());
+  }
+  const Index strips = ceil_div(rows, SkinnyWork::kWarpColumns);
+  launch(kernel::dequantize, over_strips(*this, strips, count, warp_bytes), job);
 }
 
 Index Launcher::rows_per_partial(Index rows) {

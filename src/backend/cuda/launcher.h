@@ -34,6 +34,10 @@ class Launcher {
   /// Unset memory, with rows at multiples of 16 bytes. It grows to what operations have needed, and
   /// then stays.
   Matrix take(DType type, Index rows, Index cols);
+  /// In f32, at most a quarter of what free_memory keeps back.
+  Index most_temporary_values() const {
+    return std::min(Index{1} << 26, queue_->context().gpu().memory / 256);
+  }
   Arena& workspace() { return workspace_; }
   /// Zeros on the device, by which a kernel's blocks find the last to finish. It leaves zeros.
   std::span<unsigned> counts() const {
@@ -53,6 +57,8 @@ class Launcher {
 
   /// Copy, with no lists of rows.
   void convert(const Matrix& from, const Matrix& to);
+  /// The same for several matrices of one shape, which `to` gets one below the other.
+  void convert(Index count, FunctionRef<Matrix(Index)> from, const Matrix& to);
 
   /// sums += the sum over the rows of from * times. If `sums` is narrower, each of the groups of
   /// that many columns adds to it.

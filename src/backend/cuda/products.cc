@@ -72,8 +72,7 @@ Product part_of(Product product, Range rows, Range cols) {
 
 /// Halves a product whose temporaries would be too large, and tells whether it did.
 bool multiply_halves(Launcher& gpu, const Product& product, bool keeps_sums) {
-  // In f32, at most a quarter of what free_memory keeps back.
-  const Index most_values = std::min(Index{1} << 26, gpu.queue().context().gpu().memory / 256);
+  const Index most_values = gpu.most_temporary_values();
   const Index m = product.out.rows;
   const Index n = product.out.cols;
   const auto is_huge = [&](Matrix Term::*factor) {
@@ -102,9 +101,23 @@ void multiply_few_rows(Launcher& gpu, const Product& product) {
              with_scales_staged(gpu, product));
 }
 
+/// A layer whose f32 sums would not stay in the cache. Its update is written first, and cuBLASLt
+/// adds to that: 6 bytes of traffic for each value, where the sums would take 10.
+bool starts_with_update(const Product& product) {
+  const std::span<const Term> terms = product.terms();
+  return product.out.type == DType::BF16 && product.out.size() >= Product::kLargeOutput &&
+         terms.size() == 2 && is_long(terms[0]) && !is_long(terms[1]) && !product.bias &&
+         !product.accumulate;
+}
+
 void multiply_term_by_term(Launcher& gpu, const Product& product) {
   const Matrix& out = product.out;
   if (std::ranges::none_of(product.terms(), is_long)) return multiply_in_tiles(gpu, product);
+  if (starts_with_update(product)) {
+    const Term& update = product.terms().back();
+    multiply_in_tiles(gpu, Product{.out = out, .alpha = product.alpha}.add(update.a, update.b));
+    return add_long_term(gpu, product.terms().front(), out, product.alpha, true);
+  }
   if (multiply_halves(gpu, product, true)) return;
 
   const ArenaScope temporaries(gpu.workspace());

@@ -127,8 +127,9 @@ class GpuRecurrence final : public RecurrentOperations {
     gpu_.launch(kernel::delta_step_inputs, over_teams(op.q.rows * op.key_heads(), op.key_size),
                 job);
     const Index blocks = ceil_div(op.value_size() * kDeltaLanes, kDeltaThreads);
-    gpu_.launch(kernel::delta_steps,
-                {{std::ssize(op.spans), op.heads(), blocks}, {kDeltaThreads, 1}}, job);
+    gpu_.launch(
+        op.key_size <= DeltaLayout::kTunedSize ? kernel::delta_steps_128 : kernel::delta_steps_any,
+        {{std::ssize(op.spans), op.heads(), blocks}, {kDeltaThreads, 1}}, job);
   }
 
   DeltaChunks prepare(const DeltaRule& op, bool for_backward) {

@@ -3,46 +3,12 @@
 #include <ranges>
 
 #include "backend/cuda/products.h"
+#include "backend/cuda/weight_strips.h"
 
 namespace graft::cuda {
 namespace {
 
-constexpr Index kLineBytes = 16;
-/// The neighbours that a lane decodes with one scale.
-constexpr Index kLaneValues = SkinnyWork::kStep / 4;
 constexpr Index kMostRank = 128;
-
-bool starts_line(const std::byte* address) {
-  return reinterpret_cast<std::uintptr_t>(address) % kLineBytes == 0;
-}
-
-/// Whether each column begins a tile, and a shift of a value's number gives its tile from there.
-bool has_regular_scales(const Matrix& b) {
-  const Scales& scales = *b.scales;
-  const Index first = (scales.origin + b.offset) % scales.row_length;
-  const Index width = scales.tile_cols;
-  const bool shifts =
-      width >= kLaneValues && std::has_single_bit(static_cast<std::uint64_t>(width));
-  if (b.col_stride != scales.row_length) {
-    const Index end = first + (b.cols - 1) * b.col_stride + b.rows;
-    return shifts && first % width == 0 && b.col_stride % width == 0 && end <= scales.row_length;
-  }
-  return first + b.rows <= scales.row_length &&
-         (first + b.rows <= width || (shifts && first % width == 0));
-}
-
-/// Columns must be whole blocks and pieces. They are copied in whole lines, which must stay within
-/// the matrix.
-bool has_strips(const Matrix& b) {
-  if (b.type != DType::BF16 && !is_quantized(b.type)) return false;
-  const Index unit = std::max(kLaneValues, block_values(b.type));
-  if (!has_whole_columns(b) || b.size() == 0 || (b.rows | b.col_stride | b.offset) % unit != 0) {
-    return false;
-  }
-  return starts_line(b.data + storage_bytes(b.type, b.offset)) &&
-         starts_line(b.data + storage_bytes(b.type, b.position(b.rows, b.cols - 1))) &&
-         (b.scales == nullptr || has_regular_scales(b));
-}
 
 // Beyond, cuBLASLt is as fast, or pays for the bf16 copy that it needs.
 Index most_rows(DType weights) {
@@ -110,13 +76,6 @@ bool is_skinny_term(const Term& term, int index) {
     return index == 1 && a.cols <= kMostRank && !is_quantized(b.type) && has_whole_columns(b);
   }
   return starts_line(a.data) && starts_line(a.at(1)) && has_strips(b);
-}
-
-Grid over_strips(const Launcher& gpu, Index strips, Index rows_apart, int warp_bytes) {
-  // Fewer warps have longer shares of the sum, which is better once the blocks fill the GPU.
-  constexpr Index kManyBlocks = 2;
-  const int warps = strips * rows_apart >= kManyBlocks * gpu.multiprocessors() ? 4 : 8;
-  return {{strips, rows_apart, 1}, {warps * kWarp, 1}, Index{warps} * warp_bytes};
 }
 
 std::size_t multiply_skinny(Launcher& gpu, std::span<const Product> products) {

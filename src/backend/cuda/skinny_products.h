@@ -13,7 +13,4 @@ std::size_t multiply_skinny(Launcher& gpu, std::span<const Product> products);
 /// Whether those kernels take it as a product's first term, or else as its second.
 bool is_skinny_term(const Term& term, int index);
 
-/// For the kernels in which a block has kWarpColumns columns, and all of their sums.
-Grid over_strips(const Launcher& gpu, Index strips, Index rows_apart, int warp_bytes);
-
 }  // namespace graft::cuda

@@ -30,6 +30,14 @@ Matrix Bench::matrix(DType type, Index rows, Index cols, double reach) {
   return held_.back().matrix;
 }
 
+Matrix Bench::signs(Index rows, Index cols) {
+  const Matrix result = values(rows, cols);
+  std::vector<float> all = draw(rows * cols, 1);
+  for (float& value : all) value = std::copysign(1.0F, value);
+  write_bytes(backend_, keep_encoded(compute, all), result.data);
+  return result;
+}
+
 Matrix Bench::words(Index rows, Index cols) {
   const Buffer memory = backend_.allocate(float_bytes(DType::F32, rows * cols));
   held_.push_back({memory, Matrix::dense(memory.get(), DType::F32, rows, cols), true});

@@ -30,6 +30,8 @@ class Bench {
     return matrix(DType::F32, rows, cols, reach);
   }
   Matrix like(const Matrix& m) { return matrix(m.type, m.rows, m.cols); }
+  /// Each is 1 or -1.
+  Matrix signs(Index rows, Index cols);
   /// Zeroed, and compared bit for bit.
   Matrix words(Index rows, Index cols);
   Integers integers(Index count);

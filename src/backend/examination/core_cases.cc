@@ -28,6 +28,15 @@ void lora_layer(Bench& bench) {
   bench.run(ColumnSums{y, bench.f32(1, out)});
 }
 
+// Its values are exact in any byte.
+void layer_in_bytes(Bench& bench) {
+  const Matrix x = bench.signs(bench.scaled(20), bench.scaled(40));
+  const Matrix weight = bench.signs(bench.scaled(24), x.cols);
+  const Matrix dy = bench.signs(x.rows, weight.rows);
+  bench.run(Product{.out = bench.like(dy)}.add(x, weight.transposed(), true));
+  bench.run(Product{.out = bench.like(x)}.add(dy, weight, true));
+}
+
 void weight_types(Bench& bench) {
   constexpr Index kCols = 256;
   const Index rows = bench.scaled(3);
@@ -192,6 +201,7 @@ void optimizer(Bench& bench) {
 }
 
 constexpr std::array kCases{Case{"products, with LoRA and gradients", lora_layer},
+                            Case{"products in bytes", layer_in_bytes},
                             Case{"weights of every type", weight_types},
                             Case{"mixed adapters", mixed_adapters},
                             Case{"embeddings, copies and dropout", rows},

@@ -38,9 +38,8 @@ ExpertRows dispatched(Bench& bench, const Route& route) {
   return rows;
 }
 
-void experts_of(Bench& bench, Index tokens) {
+void experts_of(Bench& bench, Index tokens, Index rank) {
   constexpr Index kExperts = 3;
-  constexpr Index kRank = 4;
   constexpr Index kHidden = 24;
   constexpr Index kWidth = 16;
   const Route route = routed(bench, {kExperts, 2}, tokens);
@@ -53,12 +52,9 @@ void experts_of(Bench& bench, Index tokens) {
   std::array<std::vector<Parameter>, 2> parts;
   const auto layer = [&](std::vector<Parameter>& own, Index in, Index out) {
     for (Index expert = 0; expert < kExperts; ++expert) own.push_back(trained(out, in));
-    return ExpertLayer{own,
-                       trained(kExperts, out),
-                       trained(kExperts * kRank, in),
-                       trained(kExperts * out, kRank),
-                       0.5F,
-                       bench.values(count, kRank)};
+    return ExpertLayer{
+        own,  trained(kExperts, out),   trained(kExperts * rank, in), trained(kExperts * out, rank),
+        0.5F, bench.values(count, rank)};
   };
   const Experts op{.x = bench.values(tokens, kHidden),
                    .rows = rows,
@@ -76,15 +72,14 @@ void experts_of(Bench& bench, Index tokens) {
   bench.run(ExpertsBackward{op, dy, bench.like(op.out)});
 }
 
-void frozen_experts_in_decode(Bench& bench) {
-  constexpr Index kWidth = 32;
-  const Matrix x = bench.values(3, bench.scaled(kWidth));
+void frozen_experts(Bench& bench, Index tokens, Index hidden, Index width) {
+  const Matrix x = bench.values(tokens, hidden);
   const auto parts = [&](DType type, Index out, Index in) {
     return std::array{Parameter{bench.weight(type, out, in)},
                       Parameter{bench.weight(type, out, in)}};
   };
-  const std::array gate_up = parts(DType::FP4, 2 * kWidth, x.cols);
-  const std::array down = parts(DType::BF16, x.cols, kWidth);
+  const std::array gate_up = parts(DType::FP4, 2 * width, x.cols);
+  const std::array down = parts(DType::BF16, x.cols, width);
   bench.run(Experts{.x = x,
                     .rows = dispatched(bench, routed(bench, {2, 1}, x.rows)),
                     .gate_up = {gate_up},
@@ -93,9 +88,11 @@ void frozen_experts_in_decode(Bench& bench) {
 }
 
 void experts(Bench& bench) {
-  experts_of(bench, 1);
-  experts_of(bench, bench.scaled(bench.scaled(9)));
-  frozen_experts_in_decode(bench);
+  experts_of(bench, 1, 4);
+  experts_of(bench, bench.scaled(bench.scaled(9)), 8);
+  // A decode step, and prefills with aligned rows and with ragged ones.
+  frozen_experts(bench, 3, bench.scaled(32), 32);
+  for (const Index width : {8, 5}) frozen_experts(bench, 20, bench.scaled(32), width);
 }
 
 void convolution(Bench& bench) {

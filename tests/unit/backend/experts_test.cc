@@ -22,7 +22,7 @@ struct Shape {
   ExpertGate gate;
   /// Every token takes the last experts.
   bool crowded = false;
-  /// As models lay them out, which a GPU's kernels for decode need.
+  /// As models lay them out, which a GPU's fastest kernels need.
   bool dense = false;
 };
 
@@ -46,10 +46,10 @@ class Case {
          .down = layer(compute, down_, 1, shape.width, shape.hidden),
          .gate = shape.gate,
          .weights_input = shape.weights_input,
-         .wide = trial.blank(compute, rows, 2 * shape.width),
-         .out = trial.blank(compute, rows, shape.hidden)},
+         .wide = blank(compute, rows, 2 * shape.width),
+         .out = blank(compute, rows, shape.hidden)},
         trial.random(kF32, shape.tokens, shape.hidden),
-        trial.blank(compute, rows, shape.hidden)};
+        blank(compute, rows, shape.hidden)};
   }
 
   Trial trial;
@@ -57,6 +57,10 @@ class Case {
   std::vector<Parameter> trained;
 
  private:
+  Matrix blank(DType type, Index rows, Index cols) {
+    return trial.blank(type, rows, cols, {.gap = shape_.dense ? 8 : 3});
+  }
+
   // Scaled so that each layer's outputs are about as large as its inputs.
   Parameter parameter(DType type, Index rows, Index cols, bool trains, Storage storage = {}) {
     Parameter result{trial.blank(type, rows, cols, storage)};
@@ -77,7 +81,7 @@ class Case {
     if (shape_.rank == 0) return result;
     result.a = parameter(kF32, experts * shape_.rank, in, true);
     result.b = parameter(kF32, experts * out, shape_.rank, true);
-    result.u = trial.blank(compute, shape_.tokens * shape_.rule.chosen, shape_.rank);
+    result.u = blank(compute, shape_.tokens * shape_.rule.chosen, shape_.rank);
     return result;
   }
 
@@ -121,6 +125,29 @@ TEST_P(BackendTest, Experts) {
        .width = 32,
        .rank = 3,
        .crowded = true,
+       .dense = true},
+      {.name = "aligned",
+       .tokens = 140,
+       .rule = {5, 2},
+       .hidden = 264,
+       .width = 40,
+       .gate_up_parts = 2,
+       .rank = 8,
+       .dense = true},
+      {.name = "aligned, all on one",
+       .tokens = 261,
+       .rule = {3, 1},
+       .hidden = 24,
+       .width = 8,
+       .rank = 16,
+       .column_major = true,
+       .crowded = true,
+       .dense = true},
+      {.name = "aligned, trained",
+       .tokens = 40,
+       .hidden = 72,
+       .width = 16,
+       .full = true,
        .dense = true},
   };
   for (const Shape& shape : shapes) {

@@ -243,6 +243,20 @@ TEST_P(BackendTest, MatmulOfAlignedLayersWithLora) {
   }
 }
 
+TEST_P(BackendTest, MatmulOfALargeLayerWithLora) {
+  constexpr Index kSize = 1024;
+  constexpr Index kRank = 4;
+  constexpr double kSmall = 0x1p-6;
+  static_assert(kSize * kSize >= Product::kLargeOutput);
+  Trial trial(compute());
+  const Product product =
+      make_product(trial, compute(), {kSize, kSize, {{65}, {kRank}}, Target::Compute, 0.5F});
+  trial.randomize(product.terms().back().b, -kSmall, kSmall);
+  const double update_rounding = compute() == DType::BF16 ? kRoundBf16 * kRank * kSmall / 2 : 0;
+  trial.compare(Matmul{{&product, 1}},
+                {{"out", product.out, {sum_of(65 + kRank).absolute + update_rounding}}});
+}
+
 // A GPU splits these sums among its blocks, and takes eight in a launch.
 TEST_P(BackendTest, MatmulOfManyThinProducts) {
   Dice dice;

@@ -191,6 +191,20 @@ TEST_P(BackendTest, MatmulOfDecodeTakesEveryQuantizedType) {
   }
 }
 
+// The left factor is by columns, so that a GPU first makes bf16 of the whole weight.
+TEST_P(BackendTest, MatmulOfPrefillTakesEveryQuantizedType) {
+  for (const DType type : types_up_to(DType::FP4)) {
+    SCOPED_TRACE(dtype_name(type));
+    const Index k = block_values(type) > 32 ? 2304 : 2368;
+    QuantizedTrial trial(compute());
+    trial.fp8_tile_cols = 128;
+    Product product{.out = trial.blank(DType::F32, 2, 72)};
+    product.add(trial.random(compute(), 2, k, {.column_major = true}),
+                trial.weight(type, 88, k).row_range(16, 72).transposed());
+    trial.compare(Matmul{{&product, 1}}, {{"y", product.out, sum_of(k)}});
+  }
+}
+
 TEST_P(BackendTest, MatmulOfDecodeJoinsLayersWithLoraAndBias) {
   constexpr Index kInputs = 512;
   for (const Index m : {1, 8, 9, 33, 70}) {

@@ -29,6 +29,11 @@ struct RowCopy {
   Indices next;
 };
 
+struct Stacking {
+  std::span<const Matrix> from;
+  Matrix to;
+};
+
 /// Bit for bit, since they may be integers.
 struct WordCopy {
   std::span<const float> from;
@@ -135,7 +140,7 @@ struct GroupedProduct {
   Matrix bias;  // optional, [experts, n]
 };
 
-/// out[expert] += left' right, over the expert's rows.
+/// out[expert] += left' right, over the expert's rows. The outputs are row-major.
 struct GroupedGradient {
   Integers starts;
   Matrix left;
@@ -190,7 +195,8 @@ struct GroupChoice {
 
 // clang-format off
 #define GRAFT_CUDA_KERNELS(X) \
-  X(copy, RowCopy) X(copy_words, WordCopy) \
+  X(copy, RowCopy) X(copy_quantized, RowCopy) \
+  X(stack, Stacking) X(dequantize, Stacking) X(copy_words, WordCopy) \
   X(fill, Fill) X(activate, Activation) X(activate_backward, ActivationBackward) \
   X(drop_out, Dropout) X(rope_table, RopeTable) X(rope, Rope) X(update, UpdateStep) \
   X(column_partials, ColumnPartials) X(add_partials, PartialSums) \
@@ -241,6 +247,10 @@ namespace kernel {
 GRAFT_CUDA_KERNELS(GRAFT_KERNEL_NAME)
 #undef GRAFT_KERNEL_NAME
 }  // namespace kernel
+
+constexpr Kernel<RowCopy> copy_kernel(const Matrix& from) {
+  return is_quantized(from.type) ? kernel::copy_quantized : kernel::copy;
+}
 
 /// Work that comes in runs of unequal length is cut into tiles that stay within their run. Run
 /// `index`, which begins at `first`, has those from this number on. Some numbers are left over, but

@@ -58,7 +58,8 @@ struct DeltaGradient {
 
 // clang-format off
 #define GRAFT_DELTA_KERNELS(X) \
-  X(delta_step_inputs, DeltaSteps) X(delta_steps, DeltaSteps) \
+  X(delta_step_inputs, DeltaSteps) \
+  X(delta_steps_128, DeltaSteps) X(delta_steps_any, DeltaSteps) \
   X(delta_prepare_128, DeltaChunks) X(delta_prepare_any, DeltaChunks) \
   X(delta_forward_128, DeltaChunks) X(delta_forward_any, DeltaChunks) \
   X(delta_errors_128, DeltaGradient) X(delta_errors_any, DeltaGradient) \

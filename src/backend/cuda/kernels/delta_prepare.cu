@@ -178,7 +178,7 @@ __device__ inline void prepare(const DeltaChunks& job) {
 
 }  // namespace
 
-GRAFT_KERNEL_WITH(delta_prepare_128, kWarp, 16) { prepare<true>(job); }
+GRAFT_KERNEL_WITH(delta_prepare_128, kWarp, 12) { prepare<true>(job); }
 GRAFT_KERNEL_WITH(delta_prepare_any, kWarp) { prepare<false>(job); }
 
 }  // namespace graft::cuda

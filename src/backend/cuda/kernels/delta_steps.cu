@@ -110,10 +110,11 @@ GRAFT_KERNEL(delta_step_inputs) {
 }
 
 // blockIdx.x is the span, and blockIdx.y the head.
-GRAFT_KERNEL_WITH(delta_steps, kDeltaThreads, 4) {
-  constexpr int kMostShare = kLargestDeltaHead / kDeltaLanes;
-  if (job.op.key_size <= kLargestDeltaHead / 2) return step_column<kMostShare / 2>(job);
-  step_column<kMostShare>(job);
+GRAFT_KERNEL_WITH(delta_steps_128, kDeltaThreads, 4) {
+  step_column<DeltaLayout::kTunedSize / kDeltaLanes>(job);
+}
+GRAFT_KERNEL_WITH(delta_steps_any, kDeltaThreads, 2) {
+  step_column<kLargestDeltaHead / kDeltaLanes>(job);
 }
 
 }  // namespace graft::cuda

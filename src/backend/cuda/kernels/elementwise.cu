@@ -4,22 +4,40 @@
 namespace graft::cuda {
 namespace {
 
+/// Decoding takes so many registers that copies of floats have a kernel without it.
+template <bool Decodes>
 __device__ inline Run read_across(const Matrix& from, Index row, Index col) {
-  if (from.row_major()) return decode_run(from, row, col, from.cols - col);
-  return make_run(
-      [&](int i) { return col + i < from.cols ? decode_run(from, row, col + i, 1)[0] : 0.0F; });
+  const auto read = [&](Index first, Index count) {
+    return Decodes ? decode_run(from, row, first, count)
+                   : load_run(from.type, from.at(row, first), count);
+  };
+  if (from.row_major()) return read(col, from.cols - col);
+  return make_run([&](int i) { return col + i < from.cols ? read(col + i, 1)[0] : 0.0F; });
 }
 
+template <bool Decodes>
 __device__ inline void copy_run(const Copy& op, Index step, Index col) {
   const Index from = op.from_rows.empty() ? step : op.from_rows[step];
   const Index to = op.to_rows.empty() ? step : op.to_rows[step];
   const float scale = op.row_scales ? op.scale * load(op.row_scales, step) : op.scale;
-  Run values = read_across(op.from, from, col);
+  Run values = read_across<Decodes>(op.from, from, col);
   for_run([&](int i) { values[i] *= scale; });
   if (op.to.row_major()) return row_of(op.to, to).set_run(col, values, op.accumulate);
   for_run([&](int i) {
     if (col + i < op.to.cols) store(op.to, to, col + i, values[i], op.accumulate);
   });
+}
+
+template <bool Decodes>
+__device__ inline void copy_rows(const RowCopy& job) {
+  const bool chained = !job.firsts.empty();
+  const Place place =
+      own_place(chained ? std::ssize(job.firsts) : job.op.count(), job.op.to.cols, kRun);
+  if (!place.inside) return;
+  for (Index step = chained ? job.firsts[place.row] : place.row; step >= 0;) {
+    copy_run<Decodes>(job.op, step, place.col);
+    step = chained ? job.next[step] : -1;
+  }
 }
 
 __device__ inline Run ones_unless(const Matrix& m, const Place& place) {
@@ -28,15 +46,15 @@ __device__ inline Run ones_unless(const Matrix& m, const Place& place) {
 
 }  // namespace
 
-GRAFT_KERNEL_WITH(copy, kBlockThreads, 3) {
-  const bool chained = !job.firsts.empty();
-  const Place place =
-      own_place(chained ? std::ssize(job.firsts) : job.op.count(), job.op.to.cols, kRun);
+GRAFT_KERNEL_WITH(copy, kBlockThreads, 4) { copy_rows<false>(job); }
+GRAFT_KERNEL_WITH(copy_quantized, kBlockThreads, 2) { copy_rows<true>(job); }
+
+GRAFT_KERNEL_WITH(stack, kBlockThreads, 2) {
+  const Matrix& from = job.from[blockIdx.y];
+  const Place place = own_place(from.rows, from.cols, kRun);
   if (!place.inside) return;
-  for (Index step = chained ? job.firsts[place.row] : place.row; step >= 0;) {
-    copy_run(job.op, step, place.col);
-    step = chained ? job.next[step] : -1;
-  }
+  row_of(job.to, blockIdx.y * from.rows + place.row)
+      .set_run(place.col, read_across<true>(from, place.row, place.col));
 }
 
 GRAFT_KERNEL(copy_words) {
@@ -132,7 +150,7 @@ GRAFT_KERNEL(rope) {
   group_of(turned, 0, 1, pairs).set_run(place.col, high);
 }
 
-GRAFT_KERNEL(update) {
+GRAFT_KERNEL_WITH(update, kBlockThreads, 4) {
   const Update& op = job.op;
   const Index col = own_item() * kRun;
   if (col >= op.weights.cols) return;

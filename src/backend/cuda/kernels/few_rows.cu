@@ -37,7 +37,7 @@ __device__ inline void write_sums(const FewSums& sums, Index rows, const Write& 
 
 }  // namespace
 
-GRAFT_KERNEL(few_rows) {
+GRAFT_KERNEL_WITH(few_rows, kBlockThreads, 2) {
   const Index groups = ceil_div(job.out.rows, kFewRows);
   const Index col = team_item() / groups;
   const Index first = team_item() % groups * kFewRows;
@@ -52,7 +52,7 @@ GRAFT_KERNEL(few_rows) {
   });
 }
 
-GRAFT_KERNEL(grouped_few_rows) {
+GRAFT_KERNEL_WITH(grouped_few_rows, kBlockThreads, 2) {
   const Index row = blockIdx.y;
   const Index col = team_item();
   if (col >= job.out.cols) return;
@@ -67,7 +67,7 @@ GRAFT_KERNEL(grouped_few_rows) {
 }
 
 // A team for each update and row of its A.
-GRAFT_KERNEL(low_rank_down) {
+GRAFT_KERNEL_WITH(low_rank_down, kBlockThreads, 2) {
   const LowRankUpdate& update = job.updates[blockIdx.y];
   const Index inner = team_item();
   if (inner >= update.a.rows) return;

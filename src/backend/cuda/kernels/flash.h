@@ -42,7 +42,7 @@ struct FlashBlock {
   int tile;
   int tiles;
 
-  __device__ FlashBlock(int key_heads)
+  __device__ explicit FlashBlock(int key_heads)
       : key_head(static_cast<int>(blockIdx.x) % key_heads),
         tile(static_cast<int>(blockIdx.x) / key_heads),
         tiles(static_cast<int>(gridDim.x) / key_heads) {}

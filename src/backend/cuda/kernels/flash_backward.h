@@ -16,13 +16,6 @@ __device__ inline void differentiate(Strip<Shape::kPassing>& scores,
                                      Strip<Shape::kPassing>& gradient, const Scoring& scoring,
                                      const Mask& mask, const TotalsOf& totals_of) {
   constexpr int kCols = Shape::kPassing;
-  const auto to_shares = [&] {
-    mask();
-    for_strip<kCols>([&](int part, int i) {
-      scores[part][i] =
-          quick_exp2(fmaf(scores[part][i], scoring.factor, -totals_of(part, i).log2_sum));
-    });
-  };
   Pipeline<Shape>::finish(scores, gradient);
   for_strip<kCols>([&](int part, int i) { gradient[part][i] -= totals_of(part, i).mean; });
   if (scoring.inner != 0) {
@@ -30,7 +23,11 @@ __device__ inline void differentiate(Strip<Shape::kPassing>& scores,
     for_strip<kCols>(
         [&](int part, int i) { gradient[part][i] *= fmaf(-scores[part][i], scores[part][i], 1); });
   }
-  to_shares();
+  mask();
+  for_strip<kCols>([&](int part, int i) {
+    scores[part][i] =
+        quick_exp2(fmaf(scores[part][i], scoring.factor, -totals_of(part, i).log2_sum));
+  });
   for_strip<kCols>([&](int part, int i) { gradient[part][i] *= scores[part][i]; });
 }
 

@@ -32,7 +32,7 @@ struct HeadTile {
                         const Offset& offset) const {
     constexpr int kAcross = Shape::kWidth / kRun;
     constexpr int kDown = Shape::kFetchers / kAcross;
-    const int own = thread() % Shape::kFetchers;
+    const int own = thread_anew() % Shape::kFetchers;
     const int col = own % kAcross * kRun;
     if (col >= size) end = 0;
 #pragma unroll 4

@@ -36,6 +36,9 @@ __device__ inline SharedFactor shared_factor(const void* start, int panel_bytes)
 template <bool Transposed, std::size_t Parts, class Left>
 __device__ void start_matmul(std::array<Sums, Parts>& sums, const Left& a, SharedFactor b,
                              bool adds);
+/// The same over 32 steps of FP8, with a right factor that is not transposed. The instruction keeps
+/// about 14 bits of its sums.
+__device__ void start_fp8_matmul(Strip<256>& sums, SharedFactor a, SharedFactor b, bool adds);
 /// Those since `begin_matmuls` make a group. Their registers are not to be touched until it is
 /// finished.
 __device__ void begin_matmuls();
@@ -52,6 +55,9 @@ __device__ inline void pin([[maybe_unused]] std::array<Sums, Parts>& sums) {
   for (int i = 0; i < 4 * int{Parts}; ++i) asm volatile("" : "+f"(sums[i / 4][i % 4])::"memory");
 #endif
 }
+
+/// As e4m3, rounded to nearest even, with the first in the lowest byte.
+__device__ std::uint32_t pack_fp8(const std::array<float, 4>& values);
 
 /// A phase ends when all its threads have arrived and all the bytes that they expect have landed.
 using Barrier = std::uint64_t;
@@ -71,6 +77,8 @@ __device__ void sync_cluster();
 /// Orders ordinary accesses to shared memory before those of wgmma and TMA.
 __device__ void fence_for_async();
 
+/// Before TMA uses a map in global memory, where another may have lain.
+__device__ void acquire_map(const TensorMap& map);
 /// Start to move the map's box whose corner is at `line` and `first`. What lies outside the matrix
 /// is read as zeros, and not written. The second form fills both blocks of a cluster.
 __device__ void load_box(void* to, const TensorMap& map, int line, int first, Barrier* barrier);
@@ -99,18 +107,19 @@ __device__ inline void set_registers() {
 #define GRAFT_SUM_NAME(z, i, unused) BOOST_PP_EXPR_IF(i, ", ") "%" #i
 #define GRAFT_SUM(z, i, unused) "+f"(sums[(i) / 4][(i) % 4])
 #define GRAFT_INPUT(count, i) "%" BOOST_PP_STRINGIZE(BOOST_PP_ADD(count, i))
-#define GRAFT_WGMMA_OPENING(cols, count) \
+#define GRAFT_WGMMA_OPENING(shape, count) \
   "{ .reg .pred adds; setp.ne.b32 adds, " GRAFT_INPUT(count, 0) ", 0; " \
-  "wgmma.mma_async.sync.aligned.m64n" #cols "k16.f32.bf16.bf16 " \
-  "{" BOOST_PP_REPEAT(count, GRAFT_SUM_NAME, ~) "}, "
+  "wgmma.mma_async.sync.aligned.m64n" shape " {" BOOST_PP_REPEAT(count, GRAFT_SUM_NAME, ~) "}, "
 #define GRAFT_WGMMA(cols, count) \
   if constexpr (Parts * 8 == (cols) && std::is_same_v<Left, SharedFactor>) { \
-    asm volatile(GRAFT_WGMMA_OPENING(cols, count) GRAFT_INPUT(count, 3) ", " \
+    asm volatile(GRAFT_WGMMA_OPENING(#cols "k16.f32.bf16.bf16", count) \
+                 GRAFT_INPUT(count, 3) ", " \
                  GRAFT_INPUT(count, 1) ", adds, 1, 1, 0, " GRAFT_INPUT(count, 2) "; }" \
                  : BOOST_PP_ENUM(count, GRAFT_SUM, ~) \
                  : "r"(int{adds}), "l"(b.bits), "n"(int{Transposed}), "l"(a.bits)); \
   } else if constexpr (Parts * 8 == (cols)) { \
-    asm volatile(GRAFT_WGMMA_OPENING(cols, count) "{" GRAFT_INPUT(count, 3) ", " \
+    asm volatile(GRAFT_WGMMA_OPENING(#cols "k16.f32.bf16.bf16", count) \
+                 "{" GRAFT_INPUT(count, 3) ", " \
                  GRAFT_INPUT(count, 4) ", " GRAFT_INPUT(count, 5) ", " GRAFT_INPUT(count, 6) "}, " \
                  GRAFT_INPUT(count, 1) ", adds, 1, 1, " GRAFT_INPUT(count, 2) "; }" \
                  : BOOST_PP_ENUM(count, GRAFT_SUM, ~) \
@@ -127,6 +136,22 @@ __device__ void start_matmul(std::array<Sums, Parts>& sums, const Left& a, Share
   GRAFT_WGMMA(64, 32)
   GRAFT_WGMMA(128, 64)
   GRAFT_WGMMA(256, 128)
+}
+
+__device__ __forceinline__ void start_fp8_matmul(Strip<256>& sums, SharedFactor a, SharedFactor b,
+                                                 bool adds) {
+  asm volatile(GRAFT_WGMMA_OPENING("256k32.f32.e4m3.e4m3", 128) "%129, %130, adds, 1, 1; }"
+               : BOOST_PP_ENUM(128, GRAFT_SUM, ~)
+               : "r"(int{adds}), "l"(a.bits), "l"(b.bits));
+}
+
+__device__ __forceinline__ std::uint32_t pack_fp8(const std::array<float, 4>& values) {
+  std::uint32_t four = 0;
+  asm("{ .reg .b16 low, high; cvt.rn.satfinite.e4m3x2.f32 low, %2, %1; "
+      "cvt.rn.satfinite.e4m3x2.f32 high, %4, %3; mov.b32 %0, {low, high}; }"
+      : "=r"(four)
+      : "f"(values[0]), "f"(values[1]), "f"(values[2]), "f"(values[3]));
+  return four;
 }
 
 __device__ __forceinline__ void begin_matmuls() {
@@ -187,6 +212,10 @@ __device__ __forceinline__ void sync_cluster() {
 
 __device__ __forceinline__ void fence_for_async() {
   asm volatile("fence.proxy.async.shared::cta;" ::: "memory");
+}
+
+__device__ __forceinline__ void acquire_map(const TensorMap& map) {
+  asm volatile("fence.proxy.tensormap::generic.acquire.sys [%0], 128;" ::"l"(&map) : "memory");
 }
 
 __device__ __forceinline__ void load_box(void* to, const TensorMap& map, int line, int first,

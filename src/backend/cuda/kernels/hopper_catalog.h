@@ -17,17 +17,21 @@ struct alignas(64) TensorMap {
   std::array<std::uint64_t, 16> words{};
 };
 
-/// Several products in one launch, each the sum of its terms, rounded once.
-struct HopperMatmul {
-  /// A block's tile. Two blocks, one below the other, make a cluster and share the right factor.
+/// A block's share of a product.
+struct HopperTile {
   static constexpr int kRows = 128;
   static constexpr int kCols = 256;
-  static constexpr int kCluster = 2;
-  /// Eight warps multiply, and one fetches.
-  static constexpr int kThreads = 9 * 32;
+  /// Two warpgroups multiply, with the registers that the one which fetches gives up.
+  static constexpr int kThreads = 3 * 128;
   /// The lines in a box of the right factor and of the output. The left factor's has kRows.
   static constexpr int kRightLines = 64;
   static constexpr int kOutLines = 16;
+};
+
+/// Several products in one launch, each the sum of its terms, rounded once.
+struct HopperMatmul {
+  /// Two blocks, one below the other, make a cluster and share the right factor.
+  static constexpr int kCluster = 2;
 
   struct Factors {
     TensorMap a;
@@ -37,6 +41,9 @@ struct HopperMatmul {
   struct Sum {
     TensorMap out;
     const float* bias = nullptr;
+    /// For the kernels whose first term is in FP8. They fill whole tiles.
+    const float* row_scales = nullptr;
+    const float* col_scales = nullptr;
     int cols = 0;
     /// In tiles of a cluster. They are numbered through all sums.
     int down = 0;
@@ -54,9 +61,45 @@ struct HopperMatmul {
   int tiles = 0;
 };
 
+/// A GroupedProduct in bf16.
+struct HopperGrouped {
+  struct Factors {
+    TensorMap a;
+    std::span<const TensorMap> b;  // for each expert
+    int depth = 0;
+  };
+
+  std::array<Factors, 3> terms;
+  int term_count = 0;
+  std::span<const std::int32_t> starts;
+  Matrix out;
+  float alpha = 1;
+  Matrix bias;  // optional, [experts, n], f32
+};
+
+/// The factors of several terms, joined along their sum. Each row, or each column, becomes a line
+/// of FP8 with a scale.
+struct Fp8Rounding {
+  /// The side of the square that a block turns.
+  static constexpr int kPatch = 128;
+
+  /// In bf16, with aligned rows, and whole runs along the sum and along their rows.
+  std::array<Matrix, Product::kMaxTerms> parts;
+  int count = 0;
+  std::byte* lines = nullptr;
+  Index stride = 0;
+  float* scales = nullptr;
+  /// For columns: the bits of each one's largest magnitude, which start as zeros.
+  unsigned* maxima = nullptr;
+};
+
 // clang-format off
 #define GRAFT_HOPPER_KERNELS(X) \
   X(hopper_matmul_by_columns, HopperMatmul) X(hopper_matmul_by_rows, HopperMatmul) \
+  X(hopper_fp8_by_columns, HopperMatmul) X(hopper_fp8_by_rows, HopperMatmul) \
+  X(round_rows_to_fp8, Fp8Rounding) X(round_columns_to_fp8, Fp8Rounding) \
+  X(fp8_column_maxima, Fp8Rounding) \
+  X(hopper_grouped_by_columns, HopperGrouped) X(hopper_grouped_by_rows, HopperGrouped) \
   X(hopper_flash_64, AttentionWork) X(hopper_flash_128, AttentionWork) \
   X(hopper_flash_256, AttentionWork) \
   X(hopper_flash_queries_64, AttentionGradient) X(hopper_flash_keys_64, AttentionGradient) \

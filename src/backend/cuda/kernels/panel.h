@@ -13,8 +13,8 @@ class Panel {
   static constexpr int kBytes = panel_bytes(Size, Steps, sizeof(Element));
 
   /// `factor` is [at most Size, all steps].
-  __device__ Panel(const Matrix& factor, std::byte* room)
-      : values_(reinterpret_cast<Element*>(room)), by_steps_(factor.row_major()) {}
+  __device__ Panel(const Matrix& factor, std::byte* room, int own_thread = thread())
+      : values_(reinterpret_cast<Element*>(room)), by_steps_(factor.row_major()), thread_(own_thread) {}
 
   /// Steps past the factor's end are zero, up to a multiple of 16. Other places stay unset.
   __device__ void fetch(const Matrix& factor, Index first_step) const {
@@ -31,9 +31,9 @@ class Panel {
 
   /// 16 x 16, as a left factor has them.
   __device__ Fragment fragment(int index, int step) const {
-    const int within = lane() % 8;
-    index += lane() / 8 % 2 * 8;
-    step += lane() / 16 * 8;
+    const int within = thread_ & 7;
+    index += thread_ & 8;
+    step += (thread_ & 16) / 2;
     if (by_steps_) return load_matrices(values_ + (index + within) * (Steps + kPadding) + step);
     return load_matrices_transposed(values_ + (step + within) * (Size + kPadding) + index);
   }
@@ -47,9 +47,9 @@ class Panel {
     // Short lines take fewer threads each, so that all threads load at once.
     const int shift = length <= 2 * kRun ? 1 : std::countr_zero(unsigned{Length / kRun});
     const int down = kBlockThreads >> shift;
-    const int col = (thread() & ((1 << shift) - 1)) * kRun;
+    const int col = (thread_ & ((1 << shift) - 1)) * kRun;
     if (col >= length) return;
-    int line = thread() >> shift;
+    int line = thread_ >> shift;
     Element* to = values_ + line * (Length + kPadding) + col;
     if (kType == DType::BF16 && lines.type == kType && col + kRun <= lines.cols &&
         is_aligned(lines.data) && lines.row_stride % kRun == 0) {
@@ -73,6 +73,7 @@ class Panel {
 
   Element* values_;
   bool by_steps_;
+  int thread_;
 };
 
 }  // namespace graft::cuda

@@ -42,40 +42,27 @@ __device__ inline float lora_sum(const Term& lora, Index row, Index col) {
   return sum;
 }
 
-/// A warp's share of a strip's sums. The warps take its stages in turn, and read the activations
-/// where they lie.
+/// A warp's share of a strip's sums. It reads the activations where they lie.
 __device__ inline Sums sum_few_rows(const Term& layer, Index first_col) {
   const Matrix& x = layer.a;
-  const int warps = team_size() / kWarp;
   // Nobody reads the sums of the rows past the end.
   const auto* own_row =
       reinterpret_cast<const uint4*>(x.at(least(lane() / 4, x.rows - 1), first_of_piece(0)));
   Sums sums{};
-  with_strip(layer.b, first_col, shared_memory(), [&]<class Strip>(Strip strip) GRAFT_INLINE {
-    if (warp() < strip.stages()) strip.fetch(warp(), 0);
-    strip.prepare();
-    for (int stage = warp(), slot = 0; stage < strip.stages(); stage += warps, slot = 1 - slot) {
-      // Unrolled, the steps of a long block share the reading of its scales.
-#pragma unroll(Strip::kBlock.values > kPiece ? 2 : 1)
-      for (int part = 0; part < Strip::kStageSteps; ++part) {
-        const int step = stage * Strip::kStageSteps + part;
-        std::array<uint4, kPieceRuns> runs{};
-        if (strip.has_piece(step)) {
+  with_strip(layer.b, first_col, shared_memory(), [&](auto strip) GRAFT_INLINE {
+    using Runs = std::array<uint4, kPieceRuns>;
+    const auto read = [&](int step) GRAFT_INLINE {
+      Runs runs{};
+      if (!strip.has_piece(step)) return runs;
 #pragma unroll
-          for (int i = 0; i < kPieceRuns; ++i)
-            runs[i] = own_row[step * (SkinnyWork::kStep / kRun) + i];
-        }
-        const std::array scales = strip.scales(step);
-        if (part == 0) {
-          finish_copies();
-          __syncwarp();
-          if (stage + warps < strip.stages()) strip.fetch(stage + warps, 1 - slot);
-        }
-        const PiecePair weights = strip.decode(stage, part, slot, scales);
+      for (int i = 0; i < kPieceRuns; ++i) runs[i] = own_row[step * (SkinnyWork::kStep / kRun) + i];
+      return runs;
+    };
+    share_steps(strip, read,
+                [&](int /*step*/, const Runs& runs, const PiecePair& weights) GRAFT_INLINE {
 #pragma unroll
-        for (int i = 0; i < kPieceRuns; ++i) multiply_run(sums, weights, i, runs[i]);
-      }
-    }
+                  for (int i = 0; i < kPieceRuns; ++i) multiply_run(sums, weights, i, runs[i]);
+                });
   });
   return sums;
 }

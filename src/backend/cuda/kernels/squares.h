@@ -34,10 +34,11 @@ __device__ inline void unrolled(const Body& body, int count = Most) {
 /// One of a lane's values in a square.
 struct Cell {
   int index;
+  int owner = lane();
 
   __device__ int half() const { return index / 2 % 2; }
-  __device__ int row() const { return lane() / 4 + 8 * half(); }
-  __device__ int col() const { return lane() % 4 * 2 + index % 2 + index / 4 * 8; }
+  __device__ int row() const { return owner / 4 + 8 * half(); }
+  __device__ int col() const { return owner % 4 * 2 + index % 2 + index / 4 * 8; }
   __device__ float operator()(const Square& square) const { return square[index]; }
 };
 
@@ -167,7 +168,9 @@ struct SquareGrid {
   }
 
   __device__ Square read(int down, int across) const {
+    const int owner = thread_anew() & (kWarp - 1);
     return make_square([&](Cell cell) {
+      cell.owner = owner;
       // Without a branch, so that all the loads are under way together.
       const bool inside = holds(down, across, cell);
       const float value = load_value(type, data, inside ? position(down, across, cell) : 0);

@@ -32,6 +32,7 @@ __device__ inline void add_steps(ThinSums& sums, const Matrix& left, const Matri
     finish_copies();
     __syncthreads();
     const auto steps = static_cast<int>(least(Job::kSteps, end - start));
+#pragma unroll 2
     for (int step = 0; step < steps && warp() * 16 < left.rows; step += 16) {
       const Fragment a = wide.fragment(warp() * 16, step);
       for_parts(static_cast<int>(right.rows), [&](int part) {

@@ -29,6 +29,14 @@ __device__ inline Index least(Index left, Index right) { return left < right ? l
 __device__ inline Index most(Index left, Index right) { return left > right ? left : right; }
 
 __device__ inline int thread() { return static_cast<int>(threadIdx.x); }
+/// The same, for what a loop should work out anew and not keep in registers.
+__device__ inline int thread_anew() {
+  int own = thread();
+#ifdef __CUDACC__
+  asm volatile("mov.u32 %0, %%tid.x;" : "=r"(own));
+#endif
+  return own;
+}
 __device__ inline int lane() { return thread() % kWarp; }
 __device__ inline int warp() { return thread() / kWarp; }
 __device__ inline Index own_item() { return Index{blockIdx.x} * blockDim.x + threadIdx.x; }

@@ -1,6 +1,6 @@
-// Products on tiles of kTile x kTile, for all that cuBLASLt does not take: short sums, which end
-// LoRA's layers, and experts, whose rows only the device knows. Factors of any type and layout are
-// decoded on their way to shared memory. bf16 goes through the tensor cores.
+// Products on tiles of kTile x kTile, for all that neither cuBLASLt nor wgmma takes: short sums,
+// which end LoRA's layers, and experts, whose rows only the device knows. Factors of any layout are
+// converted on their way to shared memory. bf16 goes through the tensor cores.
 
 #include "backend/cuda/kernels/panel.h"
 
@@ -12,26 +12,29 @@ template <class Element, bool Decodes = false>
 class Tile {
  public:
   __device__ Tile(const Matrix& out, Index first_row, Index first_col)
-      : first_row_(first_row),
-        first_col_(first_col),
+      : first_row_(static_cast<int>(first_row)),
+        first_col_(static_cast<int>(first_col)),
         rows_(static_cast<int>(least(kTile, out.rows - first_row))),
         cols_(static_cast<int>(least(kTile, out.cols - first_col))) {}
 
-  __device__ void add(const Matrix& a, const Matrix& b) {
-    const Matrix left = a.row_range(first_row_, rows_);
-    const Matrix right = b.transposed().row_range(first_col_, cols_);
+  __device__ void add(const Matrix& a, const Matrix& b) { add(a, b, 0, static_cast<int>(a.cols)); }
+
+  /// The steps of the sum from `first` to `end`.
+  __device__ void add(const Matrix& a, const Matrix& b, int first, int end) {
     // One pair of panels is multiplied while the other arrives.
     int pair = 0;
-    for (Index step = -kSteps; step < a.cols; step += kSteps, pair = 2 - pair) {
+    for (int step = first - kSteps; step < end; step += kSteps, pair = 2 - pair) {
       finish_copies();
       __syncthreads();
-      if (step + kSteps < a.cols) {
-        panel(left, pair).fetch(left, step + kSteps);
-        panel(right, pair + 1).fetch(right, step + kSteps);
+      // Not unrolled, so that neither factor's addresses stay in registers beside the sums.
+#pragma unroll 1
+      for (int side = 0; side < 2 && step + kSteps < end; ++side) {
+        const Matrix factor = side == 0 ? a.block(first_row_, rows_, 0, end)
+                                        : b.transposed().block(first_col_, cols_, 0, end);
+        panel(factor, pair + side).fetch(factor, step + kSteps);
       }
-      if (step < 0) continue;
-      multiply(panel(left, 2 - pair), panel(right, 3 - pair),
-               static_cast<int>(least(kSteps, a.cols - step)));
+      if (step < first) continue;
+      multiply(panel(a, 2 - pair), panel(b.transposed(), 3 - pair), std::min(+kSteps, end - step));
     }
   }
 
@@ -78,7 +81,7 @@ class Tile {
   using Factor = Panel<Element, kTile, kSteps, Decodes>;
 
   static __device__ Factor panel(const Matrix& factor, int place) {
-    return {factor, shared_memory() + place * Factor::kBytes};
+    return {factor, shared_memory() + place * Factor::kBytes, thread_anew()};
   }
   static __device__ int top(int down) { return warp() / 4 * 64 + down * 16; }
   static __device__ int side(int across) { return warp() % 4 * 32 + across * 8; }
@@ -127,8 +130,8 @@ class Tile {
     }
   }
 
-  Index first_row_;
-  Index first_col_;
+  int first_row_;
+  int first_col_;
   int rows_;
   int cols_;
   std::array<std::array<Sums, 4>, 4> sums_{};
@@ -159,46 +162,42 @@ template <class Element, bool Decodes>
 __device__ inline void multiply_grouped(const GroupedProduct& job) {
   const TilePlace place(job.out.cols);
   const auto start = [&](Index expert) { return first_tile(job.starts[expert], expert, kTile); };
-  const Index expert = last_at_most(std::ssize(job.starts) - 1, place.down, start);
+  const auto expert = static_cast<int>(last_at_most(std::ssize(job.starts) - 1, place.down, start));
   const Index first = job.starts[expert] + (place.down - start(expert)) * kTile;
-  const Index rows = job.starts[expert + 1] - first;
-  if (rows <= 0) return;
-  const Matrix out = job.out.row_range(first, rows);
-  Tile<Element, Decodes> tile(out, 0, place.first_col);
-  for (int i = 0; i < job.term_count; ++i) {
-    tile.add(job.terms[i].a.row_range(first, rows), job.terms[i].b[expert]);
-  }
-  tile.write(out, job.alpha, false, {}, job.bias.row_range(expert, 1));
+  const Index end = job.starts[expert + 1];
+  if (first >= end) return;
+  Tile<Element, Decodes> tile(job.out.row_range(0, end), first, place.first_col);
+  for (int i = 0; i < job.term_count; ++i) tile.add(job.terms[i].a, job.terms[i].b[expert]);
+  tile.write(job.out, job.alpha, false, {}, job.bias.row_range(expert, 1));
 }
 
 template <class Element>
 __device__ inline void add_grouped_gradient(const GroupedGradient& job) {
-  const Index expert = blockIdx.y;
-  const Index first = job.starts[expert];
-  const Index rows = job.starts[expert + 1] - first;
-  if (rows == 0) return;
-  const bool turned = !job.out[expert].row_major();
-  const Matrix out = turned ? job.out[expert].transposed() : job.out[expert];
-  const TilePlace place(out.cols);
-  Tile<Element> tile(out, place.down * kTile, place.first_col);
-  tile.add((turned ? job.right : job.left).row_range(first, rows).transposed(),
-           (turned ? job.left : job.right).row_range(first, rows));
-  tile.write(out, 1, true);
+  const unsigned expert = blockIdx.y;
+  const int first = job.starts[expert];
+  const int end = job.starts[expert + 1];
+  if (first == end) return;
+  const TilePlace place(job.out[expert].cols);
+  Tile<Element> tile(job.out[expert], place.down * kTile, place.first_col);
+  tile.add(job.left.transposed(), job.right, first, end);
+  tile.write(job.out[expert], 1, true);
 }
 
 }  // namespace
 
 // With two blocks on a multiprocessor, one multiplies while the other waits for memory.
 GRAFT_KERNEL_WITH(tiles_bf16, kBlockThreads, 2) { multiply_tile<std::uint16_t>(job); }
-GRAFT_KERNEL(tiles_f32) { multiply_tile<float>(job); }
+GRAFT_KERNEL_WITH(tiles_f32, kBlockThreads, 1) { multiply_tile<float>(job); }
 GRAFT_KERNEL_WITH(grouped_tiles_bf16, kBlockThreads, 2) {
   multiply_grouped<std::uint16_t, false>(job);
 }
-GRAFT_KERNEL(grouped_tiles_quantized) { multiply_grouped<std::uint16_t, true>(job); }
-GRAFT_KERNEL(grouped_tiles_f32) { multiply_grouped<float, true>(job); }
+GRAFT_KERNEL_WITH(grouped_tiles_quantized, kBlockThreads, 1) {
+  multiply_grouped<std::uint16_t, true>(job);
+}
+GRAFT_KERNEL_WITH(grouped_tiles_f32, kBlockThreads, 1) { multiply_grouped<float, true>(job); }
 GRAFT_KERNEL_WITH(grouped_gradient_bf16, kBlockThreads, 2) {
   add_grouped_gradient<std::uint16_t>(job);
 }
-GRAFT_KERNEL(grouped_gradient_f32) { add_grouped_gradient<float>(job); }
+GRAFT_KERNEL_WITH(grouped_gradient_f32, kBlockThreads, 1) { add_grouped_gradient<float>(job); }
 
 }  // namespace graft::cuda

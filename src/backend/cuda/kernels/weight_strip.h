@@ -202,7 +202,7 @@ class WeightStrip {
   __device__ void fetch(int stage, int slot) const {
     const int rest = static_cast<int>(bytes_of(length_)) - stage * kStage.bytes;
     const int bytes = kBlock.values < kStage.values && rest < kStage.bytes ? rest : kStage.bytes;
-    const auto own = static_cast<int>(threadIdx.x % 4 * kLine);
+    const auto own = (thread_anew() & 3) * kLine;
 #pragma unroll
     for (int i = 0; i < 2; ++i) {
       const int lead = lead_of(i, stage);
@@ -296,6 +296,30 @@ class WeightStrip {
   std::array<int, 2> first_tiles_{};
   int tile_shift_ = 0;
 };
+
+/// The warps of a block take a strip's stages in turn. Each calls `read(step)` before it waits for
+/// that step's weights, and then `use(step, what that gave, the weights)`.
+template <class Strip, class Read, class Use>
+GRAFT_INLINE __device__ inline void share_steps(Strip& strip, const Read& read, const Use& use) {
+  const int warps = team_size() / kWarp;
+  if (warp() < strip.stages()) strip.fetch(warp(), 0);
+  strip.prepare();
+  for (int stage = warp(), slot = 0; stage < strip.stages(); stage += warps, slot = 1 - slot) {
+    // Unrolled, the steps of a long block share the reading of its scales.
+#pragma unroll(Strip::kBlock.values > kPiece ? 2 : 1)
+    for (int part = 0; part < Strip::kStageSteps; ++part) {
+      const int step = stage * Strip::kStageSteps + part;
+      const auto early = read(step);
+      const std::array scales = strip.scales(step);
+      if (part == 0) {
+        finish_copies();
+        __syncwarp();
+        if (stage + warps < strip.stages()) strip.fetch(stage + warps, 1 - slot);
+      }
+      use(step, early, strip.decode(stage, part, slot, scales));
+    }
+  }
+}
 
 /// Calls `body(a WeightStrip of b's type)`, so that each type has a loop of its own.
 template <class Body>

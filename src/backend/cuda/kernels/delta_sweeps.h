@@ -1,3 +1,5 @@
+#pragma once
+
 // The sweeps that carry the delta rule's memory, or its gradient, from chunk to chunk. A warp keeps
 // 16 columns of it in registers, and needs no other's. All is transposed here, so that the result
 // of one product is the left factor of the next. blockIdx.y is the head.
@@ -5,7 +7,6 @@
 #include "backend/cuda/kernels/delta_chunk.h"
 
 namespace graft::cuda {
-namespace {
 
 /// A warp's 16 values of each of a chunk's tokens, which are the columns.
 using Halves = std::array<Square, 2>;
@@ -44,7 +45,7 @@ __device__ inline void start_copies(void* to, const void* from, int bytes) {
   constexpr int kEach = sizeof(uint4);
 #pragma unroll
   for (int done = 0; done < bytes; done += kDeltaThreads * kEach) {
-    const int at = done + thread() * kEach;
+    const int at = done + thread_anew() * kEach;
     start_copy(static_cast<std::byte*>(to) + at, static_cast<const std::byte*>(from) + at, true);
   }
 }
@@ -215,6 +216,7 @@ __device__ inline Stretch whole_span(const DeltaRule& op) {
   return Stretch::of(op.spans, span, 0, span.length);
 }
 
+// blockIdx.x is the span.
 template <bool Tuned>
 __device__ inline void sweep_forward(const DeltaChunks& job) {
   constexpr std::size_t kOutputParts = DeltaShape<Tuned>::kGradientParts;
@@ -240,6 +242,7 @@ __device__ inline void sweep_forward(const DeltaChunks& job) {
   if (op.memory) sweep.write_memory(op.memory_of(span, blockIdx.y));
 }
 
+// blockIdx.x is the stretch from one snapshot to the next.
 template <bool Tuned>
 __device__ inline void sweep_errors(const DeltaGradient& job) {
   constexpr std::size_t kParts = DeltaShape<Tuned>::kGradientParts;
@@ -259,7 +262,7 @@ __device__ inline void sweep_errors(const DeltaGradient& job) {
       });
 }
 
-// With G the gradient of the memory that a chunk leaves:
+// blockIdx.x is the span. With G the gradient of the memory that a chunk leaves:
 //
 //     dV = inverse' (scores' dout + write K G)
 //     G before = fade G + Q' (query_read dout) - K' (key_read dV)
@@ -289,17 +292,5 @@ __device__ inline void sweep_reverse(const DeltaGradient& job) {
         if (chunk.tokens.has_snapshot()) sweep.keep_memory(job.dmemories, chunk.tokens.snapshot());
       });
 }
-
-}  // namespace
-
-// blockIdx.x is the span.
-GRAFT_KERNEL_WITH(delta_forward_128, kDeltaThreads, 2) { sweep_forward<true>(job); }
-GRAFT_KERNEL_WITH(delta_forward_any, kDeltaThreads, 2) { sweep_forward<false>(job); }
-GRAFT_KERNEL_WITH(delta_reverse_128, kDeltaThreads, 2) { sweep_reverse<true>(job); }
-GRAFT_KERNEL_WITH(delta_reverse_any, kDeltaThreads, 2) { sweep_reverse<false>(job); }
-
-// blockIdx.x is the stretch from one snapshot to the next.
-GRAFT_KERNEL_WITH(delta_errors_128, kDeltaThreads, 2) { sweep_errors<true>(job); }
-GRAFT_KERNEL_WITH(delta_errors_any, kDeltaThreads, 2) { sweep_errors<false>(job); }
 
 }  // namespace graft::cuda

@@ -1,0 +1,21 @@
+#pragma once
+
+#include "backend/cuda/launcher.h"
+
+namespace graft::cuda {
+
+/// A factor as the tensor cores take FP8: a line along the sum for each of the output's rows, or
+/// for each of its columns.
+struct Fp8Factor {
+  Matrix lines;
+  const float* scales = nullptr;
+};
+
+/// Whether its terms in bytes can be joined into one of FP8.
+bool takes_fp8(const Product& product);
+
+/// Of those terms. Both lie in the workspace.
+Fp8Factor round_left_factors(Launcher& gpu, const Product& product);
+Fp8Factor round_right_factors(Launcher& gpu, const Product& product);
+
+}  // namespace graft::cuda
