@@ -45,7 +45,8 @@ def with_rounding(model):
 @pytest.fixture
 def lora_job(gpu, graft, job, tiny_model, tiny_adapter):
     def build(family):
-        model = tiny_model(family)
+        # Ragged or narrow layers would stay in bf16.
+        model = tiny_model(family, hidden_size=96, intermediate_size=144, head_dim=40)
         return job(model, tiny_models.random_rows(model, (40, 70)), tiny_adapter(model))
 
     if (

@@ -129,6 +129,8 @@ void delta_rule(Bench& bench) {
   delta_rule_of(bench, 2, bench.scaled(6), bench.scaled(30));
   // With the cache this is a decoding step, unless it is scaled.
   delta_rule_of(bench, 1, DeltaLayout::kTunedSize, 4 + 2 * bench.scaled(bench.scaled(1)));
+  // A decoding step with wider heads has a kernel of its own.
+  delta_rule_of(bench, 1, DeltaLayout::kTunedSize + 2, 4);
 }
 
 void selection(Bench& bench) {
