@@ -45,6 +45,9 @@ def compare(setup: Setup, args: argparse.Namespace) -> None:
     setup.train("speed", data, *flags, "--device", "cuda", "--precision", "bf16")
     ours = setup.metrics("speed")
     own_speed = speed_of("Graft", ours)
+    if args.fp8:
+        setup.train("fp8", data, *flags, "--precision", "fp8")
+        speed_of("Graft, FP8", setup.metrics("fp8"))
 
     peer = [sys.executable, BENCH / "speed_peer.py", setup.model, data, "bf16", "--rows", ROWS]
     peer += ["--rank", RANK, "--device", args.peer_device]
@@ -71,6 +74,7 @@ def main() -> None:
     add("--steps", type=int, default=10, help="timed steps, after three that warm up (10)")
     add("--tokens", type=int, default=2048, help="in a row (2048)")
     add("--compile-limit", type=int, default=600, help="seconds for torch.compile, or 0 (600)")
+    add("--fp8", action="store_true", help="also time Graft in FP8, on an H100 or H200")
     add("--peer-device", default="cuda", help="where PyTorch runs (cuda)")
     args = parser.parse_args()
     build = Path(os.environ.get("GRAFT_BUILD", BENCH.parent / "build")).resolve()

@@ -51,8 +51,7 @@ TrainingPlan plan_training(const std::string& model, const TrainOptions& options
   const TrainedTensors tensors(outline, adapter ? &*adapter : nullptr);
 
   // Nothing is computed, so the backends only stand for a precision and a memory.
-  const bool on_gpu =
-      options.runtime.device == Device::Cuda || options.runtime.precision == Precision::FP8;
+  const bool on_gpu = insists_on_gpu(options.runtime);
   RuntimeOptions runtime{.precision = options.runtime.precision, .threads = 1};
   if (on_gpu && runtime.precision != Precision::F32) runtime.precision = Precision::BF16;
   const auto device = make_host_backend(runtime, Purpose::Training);

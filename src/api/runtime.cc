@@ -22,14 +22,18 @@ int thread_count(const RuntimeOptions& options) {
   return options.threads > 0 ? options.threads : usable_cores();
 }
 
+bool insists_on_gpu(const RuntimeOptions& options) {
+  if (options.precision == Precision::FP8 && options.device == Device::Cpu)
+    fail_input("--precision fp8 is for a GPU; the CPU has --precision int8");
+  if (options.precision == Precision::Int8 && options.device == Device::Cuda)
+    fail_input("--precision int8 is for the CPU; with --device cuda leave it out");
+  return options.device == Device::Cuda || options.precision == Precision::FP8;
+}
+
 std::optional<Gpu> choose_gpu(const RuntimeOptions& options, Index resident, Reporter& reporter,
                               int place) {
   const bool fp8 = options.precision == Precision::FP8;
-  const bool insists = options.device == Device::Cuda || fp8;
-  if (fp8 && options.device == Device::Cpu)
-    fail_input("--precision fp8 is for a GPU; the CPU has --precision int8");
-  if (options.precision == Precision::Int8 && insists)
-    fail_input("--precision int8 is for the CPU; with --device cuda leave it out");
+  const bool insists = insists_on_gpu(options);
   if (!insists &&
       (options.device == Device::Cpu || options.precision == Precision::Int8 || !may_have_gpu()))
     return std::nullopt;

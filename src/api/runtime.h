@@ -17,6 +17,9 @@ namespace graft {
 int thread_count(const RuntimeOptions& options);
 enum class Purpose : std::uint8_t { Training, Inference };
 
+/// By the device or the precision. Throws InputError if the two disagree.
+bool insists_on_gpu(const RuntimeOptions& options);
+
 /// The GPU that `options` ask for, or none for the CPU. A machine's ranks each take the one at
 /// their `place`. `auto` takes a GPU only if it has room for the `resident` bytes, and says why if
 /// not.

@@ -44,9 +44,9 @@ def with_rounding(model):
 
 @pytest.fixture
 def lora_job(gpu, graft, job, tiny_model, tiny_adapter):
-    def build(family):
+    def build(family, width=144):
         # Ragged or narrow layers would stay in bf16.
-        model = tiny_model(family, hidden_size=96, intermediate_size=144, head_dim=40)
+        model = tiny_model(family, hidden_size=96, intermediate_size=width, head_dim=40)
         return job(model, tiny_models.random_rows(model, (40, 70)), tiny_adapter(model))
 
     if (
@@ -58,9 +58,10 @@ def lora_job(gpu, graft, job, tiny_model, tiny_adapter):
     return build
 
 
-@pytest.mark.parametrize("family", ["qwen2", "qwen3"])
-def test_the_gradient_has_the_error_of_its_rounding(lora_job, family):
-    job = lora_job(family)
+# The tensor cores keep about 14 bits of FP8's sums, which would show first in Qwen3-8B's longest.
+@pytest.mark.parametrize(("family", "width"), [("qwen2", 144), ("qwen3", 144), ("qwen3", 12288)])
+def test_the_gradient_has_the_error_of_its_rounding(lora_job, family, width):
+    job = lora_job(family, width)
     exact = runs.reference_gradient(job.reference(), job.rows)
     expected = error(runs.reference_gradient(with_rounding(job.reference()), job.rows), exact)
     assert 0.5 * expected < error(job.gradient("run", *FP8), exact) < 1.25 * expected
@@ -86,8 +87,11 @@ def test_the_profile_names_it(lora_job):
 def test_where_it_would_do_nothing(lora_job, graft, monkeypatch):
     job = lora_job("qwen3")
     assert "is for a GPU" in job.run("cpu", *FP8, "--device", "cpu", status=2).stderr
+    assert "is for a GPU" in graft("plan", job.model, *FP8, "--device", "cpu", status=2).stderr
     assert "is for training" in graft("eval", job.model, job.data, *FP8, status=2).stderr
     full = ("-o", job.folder / "full", "--method", "full", *FP8)
     assert "freezes no weight" in graft("train", job.model, job.data, *full, status=2).stderr
     monkeypatch.setenv("GRAFT_GPU_KERNELS", "portable")
     assert "needs an H100 or H200" in job.run("older", *FP8, status=2).stderr
+    monkeypatch.setenv("GRAFT_GPU_KERNELS", "portabel")
+    assert "is 'portabel'" in job.run("mistyped", "--device", "cuda", status=2).stderr

@@ -12,6 +12,14 @@ namespace {
 
 constexpr int kOldestArchitecture = 80;
 
+bool wants_portable_kernels() {
+  const char* given = std::getenv("GRAFT_GPU_KERNELS");
+  const std::string_view wanted = given != nullptr ? given : "";
+  if (!wanted.empty() && wanted != "portable")
+    fail_input("GRAFT_GPU_KERNELS is '{}'; set it to 'portable', or unset it", wanted);
+  return !wanted.empty();
+}
+
 Gpu describe(int number) {
   CUdevice device = 0;
   check(driver().cuDeviceGet(&device, number), "answer");
@@ -26,9 +34,7 @@ Gpu describe(int number) {
               attribute(device, CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MINOR),
           static_cast<Index>(memory)};
   std::ranges::copy(identity.bytes, gpu.identity.begin());
-  const char* wanted = std::getenv("GRAFT_GPU_KERNELS");
-  gpu.has_hopper_kernels =
-      gpu.architecture == 90 && (wanted == nullptr || std::string_view(wanted) != "portable");
+  gpu.has_hopper_kernels = !wants_portable_kernels() && gpu.architecture == 90;
   if (gpu.architecture < kOldestArchitecture) {
     gpu.obstacle = fmt::format("the {} is sm_{}, and graft needs sm_{} (Ampere) or later", gpu.name,
                                gpu.architecture, kOldestArchitecture);

@@ -22,7 +22,8 @@ bool has_few_rows(const Product& product, DType compute) {
 
 Product with_scales_staged(Launcher& gpu, Product product) {
   for (Term& term : std::span(product.term_list).first(product.term_count)) {
-    term = {gpu.staged(term.a), gpu.staged(term.b)};
+    term.a = gpu.staged(term.a);
+    term.b = gpu.staged(term.b);
   }
   return product;
 }
@@ -65,7 +66,8 @@ Product part_of(Product product, Range rows, Range cols) {
   product.out = product.out.block(rows.first, rows.count, cols.first, cols.count);
   product.bias = product.bias.col_range(cols.first, cols.count);
   for (Term& term : std::span(product.term_list).first(product.term_count)) {
-    term = {term.a.row_range(rows.first, rows.count), term.b.col_range(cols.first, cols.count)};
+    term.a = term.a.row_range(rows.first, rows.count);
+    term.b = term.b.col_range(cols.first, cols.count);
   }
   return product;
 }
