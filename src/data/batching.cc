@@ -32,6 +32,7 @@ RowSize total_size(const Dataset& data, std::span<const std::int64_t> rows) {
     total.tokens += size.tokens;
     total.targets += size.targets;
     total.longest_sequence = std::max(total.longest_sequence, size.longest_sequence);
+    total.shortest_sequence = std::min(total.shortest_sequence, size.shortest_sequence);
   }
   return total;
 }

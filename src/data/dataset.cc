@@ -119,6 +119,7 @@ void Dataset::add(std::span<const LabelledSequence> sequences, std::int64_t file
     size.tokens += length;
     size.targets += static_cast<std::int32_t>(count_targets(sequence));
     size.longest_sequence = std::max(size.longest_sequence, length);
+    size.shortest_sequence = std::min(size.shortest_sequence, length);
   }
   sizes_.push_back(size);
   rows_.append(words);
@@ -129,7 +130,7 @@ std::int64_t Dataset::rows() const { return std::ssize(sizes_); }
 
 RowSize Dataset::size(std::int64_t row) const {
   const StoredSize& size = sizes_.at(row);
-  return {size.tokens, size.targets, size.longest_sequence};
+  return {size.tokens, size.targets, size.longest_sequence, size.shortest_sequence};
 }
 
 std::vector<LabelledSequence> Dataset::read(std::int64_t row) const {

@@ -3,6 +3,7 @@
 #include <cstdint>
 #include <deque>
 #include <functional>
+#include <limits>
 #include <optional>
 #include <span>
 #include <string>
@@ -65,6 +66,7 @@ struct RowSize {
   /// Trained tokens, counted after the shift.
   std::int64_t targets = 0;
   std::int64_t longest_sequence = 0;
+  std::int64_t shortest_sequence = std::numeric_limits<std::int32_t>::max();
 };
 
 /// A data file as tokens. They lie in an unnamed temporary file; memory holds a few numbers a row.
@@ -100,6 +102,7 @@ class Dataset {
     std::int32_t tokens = 0;
     std::int32_t targets = 0;
     std::int32_t longest_sequence = 0;
+    std::int32_t shortest_sequence = std::numeric_limits<std::int32_t>::max();
     std::int64_t file_row = 0;
   };
 

@@ -46,7 +46,10 @@ LayoutPlan LayoutPlanner::plan(const ParallelOptions& parallel) const {
   TrainOptions options = options_;
   options.parallel = parallel;
   const Index rows = ceil_div(options.batch_size, layout.data());
-  const Workload workload{setting_.row_tokens, 0, rows * setting_.row_tokens};
+  const Workload workload{.longest_sequence = setting_.row_tokens,
+                          .step_tokens = rows * setting_.row_tokens,
+                          .step_sequences = rows,
+                          .shortest_sequence = setting_.row_tokens};
   std::deque<PlannedRank> ranks;
   std::vector<MemoryPlan> wishes;
   // In each stage, the first rank has the largest part of every split.

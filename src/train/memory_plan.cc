@@ -32,6 +32,11 @@ Batch batch_of(Index tokens, Batch batch) {
   return batch;
 }
 
+Batch batch_of_many(Index tokens, Index sequences, Batch batch) {
+  for (Index i = 0; i < sequences; ++i) batch = batch_of((tokens + i) / sequences, std::move(batch));
+  return batch;
+}
+
 // A branch that gathers all tokens, and whose own is the only one that they predict.
 Batch branching_batch_of(Index tokens, const Batch& settings) {
   Batch batch = batch_of(tokens - 1, settings);
@@ -87,6 +92,14 @@ MemoryPlan MemoryPlanner::measure(const MemoryNeeds& needs, Index micro_tokens,
     const PassMemory branching =
         decoder_.measure(branching_batch_of(tokens, settings_), {.recomputed_blocks = recomputed});
     pass.scratch = std::max(pass.scratch, branching.scratch);
+  }
+  // A GPU's delta rule pads each sequence to whole chunks. A row's last token takes no room.
+  if (const Index sequences =
+          std::min(needs.step_sequences, tokens / std::max<Index>(needs.shortest_sequence - 1, 1));
+      needs.on_gpu && sequences > 1) {
+    const PassMemory many = decoder_.measure(batch_of_many(tokens, sequences, settings_),
+                                             {.recomputed_blocks = recomputed});
+    pass.workspace = std::max(pass.workspace, many.workspace);
   }
   if (needs.longest_eval_sequence > tokens) {
     const PassMemory eval = decoder_.measure_score(batch_of(needs.longest_eval_sequence, {}));

@@ -20,8 +20,10 @@ struct MemoryNeeds {
   int passes_in_flight = 1;
   Index longest_sequence = 0;
   Index longest_eval_sequence = 0;
-  /// No step has more tokens.
+  /// No step has more of these.
   Index step_tokens = 0;
+  Index step_sequences = 1;
+  Index shortest_sequence = 1;
   std::optional<Index> micro_tokens;
   /// Without `micro_tokens`, the size of pass to try first.
   Index preferred_tokens = 0;

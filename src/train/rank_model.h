@@ -17,6 +17,9 @@ struct Workload {
   /// The longest prefix that rows are seen to share, and the most that such a step computes.
   Index shared_tokens = 0;
   Index distinct_tokens = 0;
+  /// Bounds on how many sequences a pass has.
+  Index step_sequences = 1;
+  Index shortest_sequence = 1;
 };
 
 /// All that one rank holds in order to train. It takes no memory until `start`, and so also serves

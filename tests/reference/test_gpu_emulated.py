@@ -8,6 +8,7 @@ import sys
 from pathlib import Path
 
 import pytest
+import training_runs as runs
 from tiny_models import random_rows
 
 CUDA = ("--device", "cuda")
@@ -160,6 +161,26 @@ def test_too_little_memory(emulated_gpu, graft, job, tiny_model):
     assert "the GPU's memory" in work.run("more", *CUDA, "--memory-limit", "9GB", status=2).stderr
     errors = graft("eval", model, work.data, *CUDA, status=1).stderr
     assert "is out of memory" in errors and "of 200 MB is free" in errors
+
+
+def test_a_weight_decoded_in_parts_stays_in_fp8(emulated_gpu, job, tiny_model):
+    model = tiny_model("qwen3", hidden_size=256, intermediate_size=4096, num_hidden_layers=1, layer_types=None)
+    work = job(model, random_rows(model, (140,)))
+    flags = ("--precision", "fp8", "--quantize", "q8_0", *runs.STEADY, "--steps", 1)
+    whole = work.train("whole", *flags)
+    # A temporary may have a value for each 256 bytes of this.
+    emulated_gpu(memory=200_000_000)
+    runs.assert_same_run(work.train("parts", *flags), whole)
+
+
+def test_the_plan_counts_each_short_rows_chunk(emulated_gpu, job, tiny_model):
+    heads = {"linear_num_key_heads": 2, "linear_num_value_heads": 4}
+    heads |= {"linear_key_head_dim": 128, "linear_value_head_dim": 128}
+    layers = {"num_hidden_layers": 2, "layer_types": None, "full_attention_interval": 2}
+    model = tiny_model("qwen3_5", hidden_size=32, intermediate_size=32, **heads, **layers)
+    work = job(model, random_rows(model, (9,) * 128))
+    emulated_gpu(memory=110_000_000)
+    work.train("run", *CUDA, "--precision", "bf16", "--steps", 1, "--batch-size", 128)
 
 
 def test_ranks_need_a_gpu_each(emulated_gpu, work):

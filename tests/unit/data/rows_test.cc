@@ -39,7 +39,7 @@ TEST_F(Data, TokenIdsAreKeptAsGivenAndNeedNoTokenizer) {
   ASSERT_EQ(data.rows(), 2);
   EXPECT_EQ(data.read(0).at(0).tokens, std::vector({5, 256, 0, 7}));
   EXPECT_EQ(data.read(0).at(0).labels, std::vector({-100, -100, 0, 9}));
-  EXPECT_THAT(data.size(0), FieldsAre(4, 2, 4));
+  EXPECT_THAT(data.size(0), FieldsAre(4, 2, 4, 4));
   EXPECT_EQ(data.read(1).at(0).tokens, std::vector({1, 2}));
   EXPECT_THAT(said.warnings, ElementsAre(HasSubstr("dropped 1 row (line 3)")));
 }
