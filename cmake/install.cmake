@@ -12,6 +12,9 @@ target_link_options(graft_shared PRIVATE LINKER:--version-script=${CMAKE_CURRENT
 set_target_properties(graft_shared PROPERTIES OUTPUT_NAME graft EXPORT_NAME graft LINKER_LANGUAGE CXX
   VERSION ${PROJECT_VERSION} SOVERSION ${PROJECT_VERSION_MAJOR}.${PROJECT_VERSION_MINOR})
 
+# CMake pads a path that it will rewrite with an empty entry, which the loader takes for the current folder.
+set_target_properties(graft graft_shared PROPERTIES BUILD_WITH_INSTALL_RPATH ON INSTALL_RPATH_USE_LINK_PATH ON)
+
 set(package_folder ${CMAKE_INSTALL_LIBDIR}/cmake/graft)
 install(TARGETS graft)
 install(TARGETS graft_shared EXPORT graft)

@@ -86,6 +86,19 @@ def test_the_library_path_comes_before_pip(emulated_gpu, work, site, build_dir, 
     assert files == {own / "libcublasLt.so.12"}
 
 
+def test_no_library_comes_from_the_current_folder(build_dir):
+    loader = subprocess.run(
+        [build_dir / "graft", "--version"],
+        env=os.environ | {"LD_DEBUG": "libs", "LD_LIBRARY_PATH": ""},
+        capture_output=True,
+        text=True,
+        check=True,
+    )
+    tried = re.findall(r"trying file=(.*)", loader.stderr)
+    assert tried
+    assert [path for path in tried if not path.startswith("/")] == []
+
+
 def test_missing_libraries_are_named(work, site, build_dir, without_libraries):
     def train(name, *flags):
         arguments = work.arguments(name, "--steps", 1, *flags)
