@@ -33,7 +33,8 @@ Batch batch_of(Index tokens, Batch batch) {
 }
 
 Batch batch_of_many(Index tokens, Index sequences, Batch batch) {
-  for (Index i = 0; i < sequences; ++i) batch = batch_of((tokens + i) / sequences, std::move(batch));
+  for (Index i = 0; i < sequences; ++i)
+    batch = batch_of((tokens + i) / sequences, std::move(batch));
   return batch;
 }
 

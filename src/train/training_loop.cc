@@ -85,12 +85,11 @@ const MemoryPlan& TrainingLoop::plan(const std::optional<MemoryPlan>& earlier) {
     most_sequences = std::max(most_sequences, size.tokens / size.shortest_sequence);
   }
   const Index step_rows = ceil_div(options_.batch_size, mesh_.data.size);
-  Workload workload = {
-      .longest_sequence = all.longest_sequence,
-      .longest_eval_sequence = total_size(eval_data_, eval_rows_).longest_sequence,
-      .step_tokens = std::min(all.tokens, largest_row * step_rows),
-      .step_sequences = most_sequences * step_rows,
-      .shortest_sequence = all.shortest_sequence};
+  Workload workload = {.longest_sequence = all.longest_sequence,
+                       .longest_eval_sequence = total_size(eval_data_, eval_rows_).longest_sequence,
+                       .step_tokens = std::min(all.tokens, largest_row * step_rows),
+                       .step_sequences = most_sequences * step_rows,
+                       .shortest_sequence = all.shortest_sequence};
   note_sharing(workload);
   const Index host_share = available_memory() / world_.neighbours().ranks;
   Index limit = options_.memory_limit.value_or(host_share);

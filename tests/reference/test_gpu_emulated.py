@@ -164,7 +164,9 @@ def test_too_little_memory(emulated_gpu, graft, job, tiny_model):
 
 
 def test_a_weight_decoded_in_parts_stays_in_fp8(emulated_gpu, job, tiny_model):
-    model = tiny_model("qwen3", hidden_size=256, intermediate_size=4096, num_hidden_layers=1, layer_types=None)
+    model = tiny_model(
+        "qwen3", hidden_size=256, intermediate_size=4096, num_hidden_layers=1, layer_types=None
+    )
     work = job(model, random_rows(model, (140,)))
     flags = ("--precision", "fp8", "--quantize", "q8_0", *runs.STEADY, "--steps", 1)
     whole = work.train("whole", *flags)

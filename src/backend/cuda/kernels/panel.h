@@ -14,7 +14,9 @@ class Panel {
 
   /// `factor` is [at most Size, all steps].
   __device__ Panel(const Matrix& factor, std::byte* room, int own_thread = thread())
-      : values_(reinterpret_cast<Element*>(room)), by_steps_(factor.row_major()), thread_(own_thread) {}
+      : values_(reinterpret_cast<Element*>(room)),
+        by_steps_(factor.row_major()),
+        thread_(own_thread) {}
 
   /// Steps past the factor's end are zero, up to a multiple of 16. Other places stay unset.
   __device__ void fetch(const Matrix& factor, Index first_step) const {
