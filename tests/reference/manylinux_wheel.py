@@ -1,4 +1,4 @@
-"""The manylinux wheel. It takes a build of its own, so only `make manylinux-test` runs this file."""
+"""The manylinux wheel. It takes a build of its own, so only `make manylinux-test` runs this."""
 
 import os
 import re

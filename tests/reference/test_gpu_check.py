@@ -56,7 +56,8 @@ def test_serving_needs_no_openai(check, emulation, tmp_path):
 
 
 def test_the_benchmark_runs(check, emulation):
-    assert "speed / fastest peer's" in check("--emulate", emulation, "speed")
+    output = check("--emulate", emulation, "speed", "--", "--fp8")
+    assert "Graft, FP8" in output and "speed / fastest peer's" in output
 
 
 def test_the_programs_take_pips_cublas(check, emulation, tmp_path):

@@ -6,9 +6,6 @@
 namespace graft::cuda {
 namespace {
 
-using Job = HopperMatmul;
-using Tile = HopperTile;
-
 bool fits(const Product& product) {
   const Matrix& out = product.out;
   // TMA writes 16 bytes at a time. In bf16 its addition would round a second time.
@@ -27,7 +24,7 @@ bool pays(const Product& product, Index multiprocessors) {
   Index depth = 0;
   for (const Term& term : product.terms()) depth += term.a.cols;
   const Index blocks =
-      ceil_div(product.out.rows, Tile::kRows) * ceil_div(product.out.cols, Tile::kCols);
+      ceil_div(product.out.rows, HopperTile::kRows) * ceil_div(product.out.cols, HopperTile::kCols);
   return depth <= kMaxQuickDepth || 2 * blocks >= multiprocessors;
 }
 
@@ -72,18 +69,20 @@ bool HopperProducts::add(const Product& product) {
   by_rows_ = by_rows;
   in_fp8_ = in_fp8;
   const Matrix& out = product.out;
-  Job::Sum sum{.out = map_of(out, Tile::kOutLines),
-               .bias = product.bias.floats(),
-               .cols = static_cast<int>(out.cols),
-               .down = static_cast<int>(ceil_div(out.rows, Job::kCluster * Tile::kRows)),
-               .across = static_cast<int>(ceil_div(out.cols, Tile::kCols)),
-               .first_term = term_count_,
-               .alpha = product.alpha,
-               .is_f32 = out.type == DType::F32,
-               .accumulate = product.accumulate};
+  HopperMatmul::Sum sum{
+      .out = map_of(out, HopperTile::kOutLines),
+      .bias = product.bias.floats(),
+      .cols = static_cast<int>(out.cols),
+      .down = static_cast<int>(ceil_div(out.rows, HopperMatmul::kCluster * HopperTile::kRows)),
+      .across = static_cast<int>(ceil_div(out.cols, HopperTile::kCols)),
+      .first_term = term_count_,
+      .alpha = product.alpha,
+      .is_f32 = out.type == DType::F32,
+      .accumulate = product.accumulate};
   const auto add_term = [&](const Matrix& left, const Matrix& right) {
     job_.depths[term_count_] = static_cast<int>(left.cols);
-    job_.terms[term_count_++] = {map_of(left, Tile::kRows), map_of(right, Tile::kRightLines)};
+    job_.terms[term_count_++] = {map_of(left, HopperTile::kRows),
+                                 map_of(right, HopperTile::kRightLines)};
   };
   if (in_fp8) {
     const Fp8Factor left = left_in_fp8(product);
@@ -108,12 +107,16 @@ void HopperProducts::launch() {
     copy_blocks = std::max(copy_blocks, over_runs(pair.to).blocks[0]);
   }
   gpu_.launch(kernel::round_factors, {{copy_blocks, copy_count_, 1}}, copies_);
-  const Index clusters = std::min<Index>(job_.tiles, gpu_.multiprocessors() / Job::kCluster);
-  gpu_.launch(
-      in_fp8_ ? (by_rows_ ? kernel::hopper_fp8_by_rows : kernel::hopper_fp8_by_columns)
-              : (by_rows_ ? kernel::hopper_matmul_by_rows : kernel::hopper_matmul_by_columns),
-      {{clusters * Job::kCluster, 1, 1}, {Tile::kThreads, 1}, kHopperSharedBytes, Job::kCluster},
-      job_);
+  const Index clusters =
+      std::min<Index>(job_.tiles, gpu_.multiprocessors() / HopperMatmul::kCluster);
+  gpu_.launch(in_fp8_
+                  ? (by_rows_ ? kernel::hopper_fp8_by_rows : kernel::hopper_fp8_by_columns)
+                  : (by_rows_ ? kernel::hopper_matmul_by_rows : kernel::hopper_matmul_by_columns),
+              {{clusters * HopperMatmul::kCluster, 1, 1},
+               {HopperTile::kThreads, 1},
+               kHopperSharedBytes,
+               HopperMatmul::kCluster},
+              job_);
   job_ = {};
   copies_ = {};
   sum_count_ = term_count_ = copy_count_ = 0;
