@@ -164,15 +164,19 @@ CUresult cuModuleGetFunction(CUfunction* function, CUmodule module, const char* 
 }
 
 CUresult cuFuncSetAttribute(CUfunction function, CUfunction_attribute name, int value) {
-  // sm_86 has the least. A kilobyte is left for the kernel's static part.
-  const int most = (architecture() == 90 ? 227 : 98) << 10;
+  // sm_86 has the least.
+  const int most = ((architecture() == 90 ? 227 : 99) << 10) - function->static_shared_bytes;
   if (name != CU_FUNC_ATTRIBUTE_MAX_DYNAMIC_SHARED_SIZE_BYTES || value > most)
     return CUDA_ERROR_INVALID_VALUE;
   function->most_shared_bytes = value;
   return CUDA_SUCCESS;
 }
 
-CUresult cuFuncGetAttribute(int* value, CUfunction_attribute name, CUfunction /*function*/) {
+CUresult cuFuncGetAttribute(int* value, CUfunction_attribute name, CUfunction function) {
+  if (name == CU_FUNC_ATTRIBUTE_SHARED_SIZE_BYTES) {
+    *value = function->static_shared_bytes;
+    return CUDA_SUCCESS;
+  }
   *value = architecture() >= 90 ? 90 : 80;
   return name == CU_FUNC_ATTRIBUTE_PTX_VERSION ? CUDA_SUCCESS : CUDA_ERROR_INVALID_VALUE;
 }

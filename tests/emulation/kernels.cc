@@ -42,18 +42,39 @@ std::string_view image_at(const void* start) {
   return {static_cast<const char*>(start), header.size + header.contents};
 }
 
-CUfunc_st* find_kernel(std::string_view image, std::string_view symbol) {
-  const std::string entry = ".entry " + std::string(symbol) + "(";
+// Far quicker than string_view's own search.
+static std::string_view from_first(std::string_view text, std::string_view part) {
   const auto* found =
-      static_cast<const char*>(::memmem(image.data(), image.size(), entry.data(), entry.size()));
-  if (found == nullptr) return nullptr;
-  const std::string_view ptx = image.substr(found - image.data());
+      static_cast<const char*>(::memmem(text.data(), text.size(), part.data(), part.size()));
+  return text.substr(found != nullptr ? found - text.data() : text.size());
+}
+
+// Of the arrays that are declared before the kernel ends, those that it names.
+static int static_shared_bytes(std::string_view image, std::string_view from_entry) {
+  const std::size_t after = from_first(from_entry, "\n}\n\n").size();
+  image.remove_suffix(after);
+  from_entry.remove_suffix(after);
+  int bytes = 0;
+  while (!(image = from_first(image, ".shared .align ")).empty()) {
+    const std::size_t end = image.find('[');
+    const std::size_t name = image.rfind(' ', end) + 1;
+    if (!from_first(from_entry, image.substr(name, end - name)).empty())
+      bytes += std::atoi(&image.at(end + 1));
+    image.remove_prefix(end);
+  }
+  return bytes;
+}
+
+CUfunc_st* find_kernel(std::string_view image, std::string_view symbol) {
+  const std::string_view ptx = from_first(image, ".entry " + std::string(symbol) + "(");
+  if (ptx.empty()) return nullptr;
   const auto number_after = [&](std::string_view text) {
     return static_cast<unsigned>(std::atoi(&ptx.at(ptx.find(text) + text.size())));
   };
   auto* kernel = std::ranges::find(cuda::kernels, symbol, &CUfunc_st::name);
   require(kernel != cuda::kernels.end() && number_after("[") == kernel->argument_bytes,
           "both compilers to make the same of a kernel's argument");
+  kernel->static_shared_bytes = static_shared_bytes(image, ptx);
   kernel->most_threads = number_after(".maxntid ");
   return kernel;
 }

@@ -12,6 +12,7 @@ struct CUfunc_st {  // NOLINT(readability-identifier-naming)
   void (*run)(const std::byte* argument);
   unsigned most_threads = 0;
   unsigned most_shared_bytes = 48 << 10;
+  int static_shared_bytes = 0;
 };
 
 namespace graft::emulation {

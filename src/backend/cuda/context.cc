@@ -62,8 +62,12 @@ void Context::load_kernels() {
       result = driver().cuModuleGetFunction(&function, modules_[i].get(), name);
     }
     check(result, "find a kernel");
+    // A kernel's own arrays count against the chip's limit too.
+    int own = 0;
+    check(driver().cuFuncGetAttribute(&own, CU_FUNC_ATTRIBUTE_SHARED_SIZE_BYTES, function),
+          "describe a kernel");
     check(driver().cuFuncSetAttribute(function, CU_FUNC_ATTRIBUTE_MAX_DYNAMIC_SHARED_SIZE_BYTES,
-                                      shared_limit(id)),
+                                      shared_limit(id) - own),
           "give a kernel its shared memory");
     functions_.push_back(function);
   }

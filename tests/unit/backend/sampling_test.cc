@@ -79,7 +79,7 @@ TEST_P(BackendTest, SamplingMarksRowsThatAreNotNumbers) {
 
 // Evenly spaced draws give each token its share, which is worked out by hand here.
 TEST_P(BackendTest, SamplingHasTheExactDistribution) {
-  constexpr std::array kWeights{1.0F, 4.0F, 2.0F, 8.0F, 2.0F, 0.5F};
+  static constexpr std::array kWeights{1.0F, 4.0F, 2.0F, 8.0F, 2.0F, 0.5F};
   struct Expected {
     SamplingOptions options;
     std::array<int, kWeights.size()> counts;
