@@ -103,7 +103,7 @@ template <std::size_t A, std::size_t B>
 __device__ inline void add_product(Square& sums, const Split<A>& a, const Split<B>& b) {
   // Tensor cores truncate each sum. So the smallest terms come first, and two factors that have
   // every bit of an f32 are multiplied apart from `sums`.
-  constexpr int kOrders = A > B ? A : B;
+  constexpr int kOrders = std::max(A, B);
   constexpr bool kApart = A == kAllParts && B == kAllParts;
   std::array<Sums, 2> halves{};
   if (!kApart) unrolled<8>([&](int i) { halves[i / 4][i % 4] = sums[i]; });
