@@ -18,8 +18,8 @@ include(cmake/layer.cmake)
 
 # Lowest first: a layer includes only from those before it. scripts/check_layers.py holds that.
 set(GRAFT_LAYERS
-  base tensor backend comm ops formats text usage families checkpoint lora export model data parallel
-  infer fabric report train api server cli)
+  platform base tensor backend comm ops formats tokenizer jinja grammar chat families weights adapters
+  export model parallel runtime generate data eval fabric report train config api server cli)
 foreach(layer IN LISTS GRAFT_LAYERS)
   if(EXISTS ${CMAKE_CURRENT_SOURCE_DIR}/src/${layer}/CMakeLists.txt)
     add_subdirectory(src/${layer})

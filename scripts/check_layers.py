@@ -7,31 +7,37 @@ from pathlib import Path
 
 # Lowest first. A folder includes only from itself, from those before it and from include/graft.
 LAYERS = [
+    "platform",
     "base",
     "tensor",
     "backend",
     "comm",
     "ops",
     "formats",
-    "text",
-    "usage",
+    "tokenizer",
+    "jinja",
+    "grammar",
+    "chat",
     "families",
-    "checkpoint",
-    "lora",
+    "weights",
+    "adapters",
     "export",
     "model",
-    "data",
     "parallel",
-    "infer",
+    "runtime",
+    "generate",
+    "data",
+    "eval",
     "fabric",
     "report",
     "train",
+    "config",
     "api",
     "server",
     "cli",
 ]
 # GGUF and transformers name kinds of tokenizers after the first models that had them.
-MAY_NAME_FAMILIES = {"src/text/format_names.cc"}
+MAY_NAME_FAMILIES = {"src/tokenizer/format_names.cc"}
 SUFFIXES = {".h", ".cc", ".cu", ".cuh", ".inc"}
 
 INCLUDE = re.compile(r'\s*#\s*include\s*[<"]([^>"]+)[>"]')

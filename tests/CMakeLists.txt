@@ -45,7 +45,7 @@ endforeach()
 set_tests_properties(backend model PROPERTIES COST 1)
 
 # The decoder's tests generate with the real cache.
-target_link_libraries(model_test PRIVATE graft_infer)
+target_link_libraries(model_test PRIVATE graft_generate)
 
 # The reference tests start the program by its path.
 if(CMAKE_CROSSCOMPILING_EMULATOR)

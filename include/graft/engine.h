@@ -51,6 +51,8 @@ struct Completion {
   std::int64_t row = 0;
   /// Why a row has no answer: it is empty, bad or too long. Empty if it has one.
   std::string error;
+  /// If asked for: the model's log-probability of each of `token_ids`, before any sampling option.
+  std::vector<float> logprobs;
 
   /// "stop" or "length", as OpenAI's API says it. Empty beside an error.
   std::string_view finish_reason() const {

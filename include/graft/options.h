@@ -2,6 +2,7 @@
 
 #include <cstdint>
 #include <filesystem>
+#include <memory>
 #include <optional>
 #include <string>
 #include <vector>
@@ -100,6 +101,8 @@ struct DataOptions {
   SplitBy split_by = SplitBy::Auto;
   /// Any name that iconv knows. By default what a byte-order mark says, or else UTF-8.
   std::string encoding;
+  /// Data in memory, as a file would hold it. `path` then only names it in messages.
+  std::shared_ptr<const std::string> contents;
 };
 
 }  // namespace graft

@@ -96,6 +96,8 @@ struct TrainOptions {
   std::vector<std::string> more_eval_data;
   /// The split of `eval_data`, where that is a folder or a hub dataset.
   std::string eval_split;
+  /// As `DataOptions::contents`, for `eval_data`.
+  std::shared_ptr<const std::string> eval_contents;
 };
 
 /// All the calls of one kind of operation.

@@ -5,10 +5,10 @@
 #include <nanobind/stl/vector.h>
 
 #include "base/json.h"
+#include "base/utf8.h"
 #include "cli/trl_config.h"
 #include "graft/error.h"
 #include "native/training.h"
-#include "text/utf8.h"
 
 // graft._native. python/graft/_native.pyi has its types.
 namespace graft::python {

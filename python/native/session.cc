@@ -1,10 +1,10 @@
 #include "native/session.h"
 
 #include "api/internals.h"
-#include "base/error.h"
 #include "base/json.h"
 #include "cli/export_flags.h"
 #include "cli/row_answers.h"
+#include "platform/error.h"
 
 namespace graft::python {
 namespace {

@@ -1,7 +1,7 @@
 #include "native/training.h"
 
 #include "cli/train_flags.h"
-#include "train/run_folder.h"
+#include "train/checkpoints/run_folder.h"
 
 namespace graft::python {
 

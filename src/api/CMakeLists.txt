@@ -1,1 +1,1 @@
-graft_layer(api graft_export graft_infer graft_train)
+graft_layer(api graft_export graft_eval graft_train)

@@ -2,14 +2,14 @@
 
 #include <algorithm>
 
-#include "base/error.h"
+#include "adapters/gguf_adapter.h"
+#include "adapters/peft_config.h"
 #include "base/hash.h"
 #include "base/json.h"
 #include "base/paths.h"
-#include "checkpoint/identity.h"
-#include "lora/gguf_adapter.h"
-#include "lora/peft_config.h"
-#include "train/run_folder.h"
+#include "platform/error.h"
+#include "train/checkpoints/run_folder.h"
+#include "weights/identity.h"
 
 namespace graft {
 namespace {
@@ -29,7 +29,7 @@ std::optional<BaseRecord> recorded_base(const Path& adapter) {
 
 bool is_base(const BaseRecord& base, const Path& place) try {
   Reporter silent;
-  const Checkpoint model = Checkpoint::open(place, silent);
+  const ModelWeights model = ModelWeights::open(place, silent);
   return base.identity.empty() ? base.fingerprint == model.fingerprint()
                                : !identity_mismatch(base.identity, model);
 } catch (const InputError&) {
@@ -59,14 +59,14 @@ std::optional<Path> find_on_disk(const BaseRecord& base, const Path& adapter) {
 }
 
 // Only to compare with, so nothing is downloaded, and a copy that does not open is none.
-std::optional<Checkpoint> open_local_copy(const BaseRecord& base, const Path& adapter) try {
+std::optional<ModelWeights> open_local_copy(const BaseRecord& base, const Path& adapter) try {
   Reporter silent;
   if (const std::optional<Path> path = find_on_disk(base, adapter)) {
-    return Checkpoint::open(*path, silent);
+    return ModelWeights::open(*path, silent);
   }
   HubSettings offline = HubSettings::from_environment();
   offline.offline = true;
-  return Checkpoint::open(fetch_model(base.name, ModelFiles::All, offline, silent), silent);
+  return ModelWeights::open(fetch_model(base.name, ModelFiles::All, offline, silent), silent);
 } catch (const Error&) {
   return std::nullopt;
 }
@@ -112,7 +112,7 @@ void BaseCheck::check(const Path& adapter) const {
   if (!base) return;
   // Without an identity, the base itself is the best witness.
   if (base->identity.empty() && base->fingerprint != model_.fingerprint()) {
-    const std::optional<Checkpoint> copy = open_local_copy(*base, adapter);
+    const std::optional<ModelWeights> copy = open_local_copy(*base, adapter);
     if (copy && base->fingerprint.value_or(copy->fingerprint()) == copy->fingerprint()) {
       if (is_same_file(copy->path(), model_.path())) return;
       return check_identity(model_identity(*copy), *base, adapter.string());

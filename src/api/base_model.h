@@ -5,9 +5,9 @@
 #include <string>
 #include <utility>
 
-#include "checkpoint/checkpoint.h"
+#include "chat/usage/usage_record.h"
 #include "formats/hub.h"
-#include "usage/usage_record.h"
+#include "weights/model_weights.h"
 
 // The model that an adapter belongs to.
 namespace graft {
@@ -31,7 +31,7 @@ ModelPlace locate_result(const std::string& name, ModelFiles files, Reporter& re
 class BaseCheck {
  public:
   /// `model` must outlive it. `merged` is from its record.
-  BaseCheck(const Checkpoint& model, std::string merged, bool allow_other_base)
+  BaseCheck(const ModelWeights& model, std::string merged, bool allow_other_base)
       : model_(model), merged_(std::move(merged)), allow_other_base_(allow_other_base) {}
 
   /// For a folder or a GGUF adapter, and for one that has come from another process.
@@ -44,7 +44,7 @@ class BaseCheck {
   [[noreturn]] void refuse(const BaseRecord& base, const std::string& source,
                            std::string_view difference) const;
 
-  const Checkpoint& model_;
+  const ModelWeights& model_;
   std::string merged_;
   bool allow_other_base_;
   mutable std::mutex mutex_;

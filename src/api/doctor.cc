@@ -3,19 +3,19 @@
 #include <algorithm>
 
 #include "api/runtime.h"
-#include "backend/examination/examination.h"
 #include "backend/precision.h"
-#include "base/error.h"
-#include "base/machine.h"
+#include "backend/self_test/self_test.h"
 #include "base/units.h"
 #include "comm/gpu_links.h"
+#include "platform/error.h"
+#include "platform/machine.h"
 
 namespace graft {
 namespace {
 
 DeviceCheck check_device(Backend& backend, Precision precision) {
   DeviceCheck result{backend.description(), precision};
-  for (Finding& finding : examine(backend, Thoroughness::Full)) {
+  for (Finding& finding : run_self_test(backend, Thoroughness::Full)) {
     result.checks.push_back({std::move(finding.operations), finding.error, finding.allowed});
   }
   return result;

@@ -4,30 +4,30 @@
 #include <cmath>
 #include <map>
 
+#include "adapters/vocabulary.h"
 #include "api/exact_match.h"
 #include "api/internals.h"
 #include "api/runtime.h"
 #include "api/text_front_end.h"
 #include "base/json.h"
-#include "infer/generator.h"
-#include "infer/scoring.h"
-#include "lora/vocabulary.h"
+#include "eval/scoring.h"
+#include "generate/generator.h"
 
 namespace graft {
 namespace {
 
-constexpr Index kScoredTokensPerPass = 1024;
+constexpr Index kScoredTokensPerBatch = 1024;
 
-std::optional<AdapterData> adapter_data(const EngineOptions& options, const Checkpoint& model) {
+std::optional<AdapterData> adapter_data(const EngineOptions& options, const ModelWeights& model) {
   if (!options.adapter) return std::nullopt;
   return adapter_for(*options.adapter, model);
 }
 
 // Half of what the weights leave, since activations need their share.
-Index cache_budget(const Checkpoint& model, Backend& backend) {
+Index cache_budget(const ModelWeights& model, Backend& backend) {
   const Index available = backend.free_memory();
   // A GPU has them by now. Mapped files do not count as used.
-  if (backend.transfers() != nullptr) return available / 2;
+  if (backend.caps().has_own_memory) return available / 2;
   return std::max((available - model.weight_bytes()) / 2, available / 8);
 }
 
@@ -39,24 +39,24 @@ class Engine::State {
       : model_(model),
         options_(options),
         reporter_(reporter),
-        adapter_(adapter_data(options, Internals::of(model).checkpoint)),
-        checkpoint_(prepare_model(
-            model_for(adapter_ ? &*adapter_ : nullptr, Internals::of(model).checkpoint),
+        adapter_(adapter_data(options, Internals::of(model).model_weights)),
+        model_weights_(prepare_model(
+            model_for(adapter_ ? &*adapter_ : nullptr, Internals::of(model).model_weights),
             options.runtime, reporter)),
-        backend_(make_inference_backend(options.runtime, checkpoint_, reporter)),
-        weights_(Weights::load(checkpoint_, adapter_ ? &*adapter_ : nullptr, *backend_)),
-        decoder_(checkpoint_.spec(), weights_, *backend_),
-        cache_bytes_(cache_budget(checkpoint_, *backend_)),
+        backend_(make_inference_backend(options.runtime, model_weights_, reporter)),
+        weights_(Weights::load(model_weights_, adapter_ ? &*adapter_ : nullptr, *backend_)),
+        decoder_(model_weights_.spec(), weights_, *backend_),
+        cache_bytes_(cache_budget(model_weights_, *backend_)),
         cache_pages_(
-            PagedCache::costs(checkpoint_.spec(), *backend_).pages_within(cache_bytes_, 1)),
-        generator_(checkpoint_.spec(), decoder_, *backend_, cache_bytes_),
-        text_(usage_of(model, options.adapter, options.chat), checkpoint_.spec(), reporter) {
-    if (backend_->transfers() != nullptr) reporter.notice("Running on " + backend_->description());
+            KvCache::costs(model_weights_.spec(), *backend_).pages_within(cache_bytes_, 1)),
+        generator_(model_weights_.spec(), decoder_, *backend_, cache_bytes_),
+        text_(usage_of(model, options.adapter, options.chat), model_weights_.spec(), reporter) {
+    if (backend_->caps().has_own_memory) reporter.notice("Running on " + backend_->description());
     const auto in_blocks = [](const auto& entry) {
       return is_quantized(entry.first) && is_self_contained(entry.first);
     };
     if (options.runtime.precision == Precision::Int8 &&
-        std::ranges::none_of(checkpoint_.type_counts(), in_blocks)) {
+        std::ranges::none_of(model_weights_.type_counts(), in_blocks)) {
       reporter.warning("--precision int8 has no effect, since no weight is of a GGUF block type");
     }
   }
@@ -138,13 +138,15 @@ class Engine::State {
         if (options.on_row) options.on_row(of_file_row);
       }
     };
-    const Index pass_tokens = std::max(kScoredTokensPerPass, backend_->grain().pass_tokens);
-    result.loss = score_rows(decoder_, data, rows, pass_tokens, [&](std::span<const float> row) {
-      report_until(data.file_row(done++));
-      of_file_row.insert(of_file_row.end(), row.begin(), row.end());
-      reporter_.progress("Scoring", static_cast<double>(done), static_cast<double>(rows.size()),
-                         "");
-    });
+    const Index micro_batch_tokens =
+        std::max(kScoredTokensPerBatch, backend_->caps().micro_batch_tokens);
+    result.loss =
+        score_rows(decoder_, data, rows, micro_batch_tokens, [&](std::span<const float> row) {
+          report_until(data.file_row(done++));
+          of_file_row.insert(of_file_row.end(), row.begin(), row.end());
+          reporter_.progress("Scoring", static_cast<double>(done), static_cast<double>(rows.size()),
+                             "");
+        });
     report_until(data.file_rows());
     if (!std::isfinite(result.loss)) {
       fail("the loss is not finite; the model's weights or its adapter's are damaged");
@@ -155,7 +157,7 @@ class Engine::State {
 
  private:
   std::vector<TokenId> end_tokens(bool raw) {
-    if (!text_.has_tokenizer()) return configured_end_tokens(checkpoint_);
+    if (!text_.has_tokenizer()) return configured_end_tokens(model_weights_);
     if (raw) return text_.chat().assets().end_tokens;
     return {text_.chat().stop_tokens().begin(), text_.chat().stop_tokens().end()};
   }
@@ -171,7 +173,7 @@ class Engine::State {
   std::string obstacle(const Prompt& prompt, const SamplingOptions& sampling) const {
     if (prompt.row == 0 || !prompt.error.empty()) return prompt.error;
     const Index length = std::ssize(prompt.token_ids);
-    const Index positions = checkpoint_.spec().max_positions;
+    const Index positions = model_weights_.spec().max_positions;
     if (length > positions) {
       return fmt::format(
           "the prompt has {} tokens, but the model has only {} positions; shorten it", length,
@@ -192,7 +194,7 @@ class Engine::State {
   EngineOptions options_;
   Reporter& reporter_;
   std::optional<AdapterData> adapter_;
-  Checkpoint checkpoint_;
+  ModelWeights model_weights_;
   std::unique_ptr<Backend> backend_;
   Weights weights_;
   Decoder decoder_;

@@ -5,8 +5,8 @@
 #include <map>
 
 #include "api/runtime.h"
-#include "data/answer_judge.h"
-#include "text/chat_messages.h"
+#include "chat/chat_messages.h"
+#include "eval/answer_judge.h"
 
 namespace graft {
 namespace {

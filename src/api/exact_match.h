@@ -1,7 +1,7 @@
 #pragma once
 
 #include "data/dataset.h"
-#include "infer/generator.h"
+#include "generate/generator.h"
 
 namespace graft {
 

@@ -2,16 +2,16 @@
 
 #include <algorithm>
 
+#include "adapters/vocabulary.h"
 #include "api/internals.h"
 #include "api/runtime.h"
-#include "base/error.h"
 #include "base/hash.h"
-#include "checkpoint/gguf_view.h"
 #include "export/keeping_type.h"
 #include "export/type_mix.h"
 #include "graft/export.h"
-#include "lora/vocabulary.h"
+#include "platform/error.h"
 #include "train/agreement.h"
+#include "weights/gguf_view.h"
 
 namespace graft {
 namespace {
@@ -38,7 +38,7 @@ void check_options(const ExportOptions& options) {
   if (options.shard_bytes == 0U) fail_input("--shard-size must be above 0");
 }
 
-bool rounds_a_computed_value(const Checkpoint& model) {
+bool rounds_a_computed_value(const ModelWeights& model) {
   const std::vector<GgufPlace> places = gguf_places(model);
   for (ModuleId id = 0; id < places.size(); ++id) {
     if (places[id].is_computed() && model.tensors(id).weight.type == DType::F16) return true;
@@ -60,7 +60,7 @@ void report(const MergeRounding& rounding, bool has_type, Reporter& reporter) {
   const std::string facts = fmt::format(
       "rounding lost {:.1f}% of the adapter's change, and added noise {:.2g} times its size",
       100 * std::max(0.0, rounding.lost), rounding.noise);
-  if (rounding.lost > kMostLost) {
+  if (rounding.lost > kMaxLost) {
     reporter.warning(
         fmt::format("the fine-tune is weakened: {}; without --type it is kept", facts));
   } else {
@@ -77,27 +77,27 @@ std::optional<ExportResult> export_with_adapter(const Model& model, const Export
   if (adapter != nullptr && &Internals::of(adapter->model) != &Internals::of(model)) {
     fail_input("the adapter {} was opened for another model", adapter->folder.string());
   }
-  Checkpoint checkpoint =
-      model_for(adapter != nullptr ? &adapter->data : nullptr, Internals::of(model).checkpoint);
-  if (checkpoint.gguf() != nullptr && options.format == ExportFormat::Gguf &&
-      checkpoint.spec().vocabulary != Internals::of(model).checkpoint.spec().vocabulary) {
+  ModelWeights model_weights =
+      model_for(adapter != nullptr ? &adapter->data : nullptr, Internals::of(model).model_weights);
+  if (model_weights.gguf() != nullptr && options.format == ExportFormat::Gguf &&
+      model_weights.spec().vocabulary != Internals::of(model).model_weights.spec().vocabulary) {
     fail_input(
         "the adapter resizes the vocabulary that {} holds; merge it with --format hf, and export "
         "that folder",
-        checkpoint.path().string());
+        model_weights.path().string());
   }
   Usage usage = usage_of(model, options.adapter, options.chat);
   if (adapter != nullptr &&
       (options.format == ExportFormat::Gguf || options.format == ExportFormat::HuggingFace)) {
     // An adapter has learnt the error of the weights that it was trained on.
     const Quantize quantize = runtime_for(model, {}).quantize;
-    checkpoint =
-        prepare_model(checkpoint, {.threads = options.threads, .quantize = quantize}, reporter);
+    model_weights =
+        prepare_model(model_weights, {.threads = options.threads, .quantize = quantize}, reporter);
     usage.record.merged = fmt::format("{:016x}", hash_text(Internals::of(model).usage.record.merged,
                                                            adapter_fingerprint(adapter->data)));
   }
-  const ExportJob job{checkpoint,
-                      Internals::of(model).checkpoint,
+  const ExportJob job{model_weights,
+                      Internals::of(model).model_weights,
                       Internals::of(model).name,
                       adapter != nullptr ? &adapter->data : nullptr,
                       adapter != nullptr ? adapter->folder : Path(),

@@ -1,10 +1,10 @@
-#include "checkpoint/gguf_view.h"
+#include "weights/gguf_view.h"
 
 #include <algorithm>
 
 #include "api/internals.h"
-#include "base/error.h"
 #include "graft/checkpoint.h"
+#include "platform/error.h"
 
 namespace graft {
 
@@ -16,10 +16,10 @@ struct GgufView::State {
 };
 
 GgufView::GgufView(const Model& model, Reporter& reporter, Recompute recompute) {
-  const Checkpoint& checkpoint = Internals::of(model).checkpoint;
+  const ModelWeights& model_weights = Internals::of(model).model_weights;
   const ViewSettings settings = {.recompute = recompute};
-  State state = {model, view_metadata(checkpoint, settings, reporter)};
-  for (ViewTensor& tensor : view_tensors(checkpoint, lazy_modules(checkpoint), settings)) {
+  State state = {model, view_metadata(model_weights, settings, reporter)};
+  for (ViewTensor& tensor : view_tensors(model_weights, lazy_modules(model_weights), settings)) {
     const Shape& shape = tensor.values.shape;
     state.tensors.push_back(
         {tensor.name, {shape.rbegin(), shape.rend()}, std::string(dtype_name(tensor.file_type))});
@@ -33,7 +33,7 @@ const GgufMetadata& GgufView::metadata() const { return state_->metadata; }
 const std::vector<GgufView::Tensor>& GgufView::tensors() const { return state_->tensors; }
 
 const std::vector<std::string>& GgufView::unread() const {
-  return Internals::of(state_->model).checkpoint.unread();
+  return Internals::of(state_->model).model_weights.unread();
 }
 
 void GgufView::read(std::string_view name, std::int64_t first_row, std::span<float> values) const {

@@ -2,12 +2,12 @@
 
 #include <optional>
 
+#include "adapters/adapter.h"
 #include "api/base_model.h"
+#include "chat/usage/usage.h"
 #include "comm/world.h"
 #include "graft/model.h"
 #include "graft/parallel.h"
-#include "lora/adapter.h"
-#include "usage/usage.h"
 
 namespace graft {
 
@@ -19,7 +19,7 @@ struct Model::State {
   ModelPlace place;
   /// `place`'s.
   std::string name;
-  Checkpoint checkpoint;
+  ModelWeights model_weights;
   /// That of the adapter that it is named by.
   std::optional<UsageRecord> named_record;
   Path folder;

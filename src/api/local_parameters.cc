@@ -5,7 +5,7 @@
 namespace graft {
 
 std::vector<LocalParameter> list_local_parameters(std::span<const TensorPiece> pieces,
-                                                  const Checkpoint& model, bool by_tensor) {
+                                                  const ModelWeights& model, bool by_tensor) {
   std::vector<LocalParameter> list;
   for (const TensorPiece& piece : pieces) {
     const TrainedTensor& whole = *piece.tensor->whole;

@@ -2,12 +2,12 @@
 
 #include <algorithm>
 
+#include "adapters/slot_pool.h"
+#include "adapters/targets.h"
 #include "api/internals.h"
 #include "api/runtime.h"
-#include "base/error.h"
-#include "base/machine.h"
-#include "lora/slot_pool.h"
-#include "lora/targets.h"
+#include "platform/error.h"
+#include "platform/machine.h"
 
 namespace graft {
 
@@ -18,7 +18,7 @@ struct LoraSlotPool::State {
 
 LoraSlotPool::LoraSlotPool(const Model& model, std::int64_t slots, const LoraSlotOptions& options,
                            Precision precision) {
-  const std::span<const ModuleSpec> modules = Internals::of(model).checkpoint.modules();
+  const std::span<const ModuleSpec> modules = Internals::of(model).model_weights.modules();
   SlotLayout layout(modules, find_slot_targets(modules, options.targets), options.max_rank,
                     slot_type(precision));
   check_pool_fits(layout, slots, available_memory());
@@ -33,7 +33,7 @@ std::int64_t LoraSlotPool::slots() const { return state_->pool.slots(); }
 std::int64_t LoraSlotPool::bytes() const { return state_->pool.bytes(); }
 
 void LoraSlotPool::load(std::int64_t slot, const Adapter& adapter) {
-  const AdapterData data = adapter_for(adapter, Internals::of(state_->model).checkpoint);
+  const AdapterData data = adapter_for(adapter, Internals::of(state_->model).model_weights);
   state_->pool.layout().check(data);
   state_->pool.land(slot, data);
 }

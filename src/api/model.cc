@@ -8,11 +8,11 @@ Model::State::State(const std::string& given, const ModelOptions& options, Repor
     : given_name(given),
       place(locate_result(given, ModelFiles::All, reporter)),
       name(place.name),
-      checkpoint(Checkpoint::open(place.path, reporter)),
+      model_weights(ModelWeights::open(place.path, reporter)),
       named_record(place.adapter.empty() ? std::nullopt : UsageRecord::read(place.adapter)),
       folder(is_gguf_file(place.path) ? absolute(place.path).parent_path() : place.path),
-      usage(Usage::load(checkpoint.path(), {}, {})),
-      base_check(checkpoint, usage.record.merged, options.allow_other_base) {}
+      usage(Usage::load(model_weights.path(), {}, {})),
+      base_check(model_weights, usage.record.merged, options.allow_other_base) {}
 
 Model Model::open(const std::string& name, Reporter& reporter, const ModelOptions& options) {
   Model model;
@@ -20,13 +20,13 @@ Model Model::open(const std::string& name, Reporter& reporter, const ModelOption
   return model;
 }
 
-const std::filesystem::path& Model::path() const { return state_->checkpoint.path(); }
+const std::filesystem::path& Model::path() const { return state_->model_weights.path(); }
 const std::filesystem::path& Model::folder() const { return state_->folder; }
 
 Adapter Adapter::open(const std::filesystem::path& folder, const Model& model, Reporter& reporter) {
   Adapter adapter;
   adapter.state_ = std::make_shared<const State>(
-      State{folder, model, read_adapter(folder, Internals::of(model).checkpoint, reporter),
+      State{folder, model, read_adapter(folder, Internals::of(model).model_weights, reporter),
             Internals::of(model).usage.with_adapter(folder)});
   Internals::of(model).base_check.check(folder);
   return adapter;

@@ -1,14 +1,14 @@
 #include "graft/plan.h"
 
+#include "adapters/vocabulary.h"
 #include "api/base_model.h"
 #include "api/runtime.h"
 #include "api/text_front_end.h"
-#include "base/error.h"
-#include "base/machine.h"
-#include "lora/vocabulary.h"
 #include "parallel/layout_choice.h"
-#include "train/layout_planner.h"
+#include "platform/error.h"
+#include "platform/machine.h"
 #include "train/options.h"
+#include "train/planner/layout_planner.h"
 
 namespace graft {
 namespace {
@@ -39,7 +39,7 @@ TrainingPlan plan_training(const std::string& model, const TrainOptions& options
                            const Cluster& cluster, Reporter& reporter) {
   check_settings(options);
   const ModelPlace place = locate_result(model, ModelFiles::WithoutWeights, reporter);
-  Checkpoint outline = Checkpoint::outline(place.path, reporter);
+  ModelWeights outline = ModelWeights::outline(place.path, reporter);
   std::optional<AdapterData> adapter;
   if (const Path start = place.adapter_or(options.init_adapter, "--init-adapter"); !start.empty()) {
     adapter = read_adapter(start, outline, reporter);
@@ -56,7 +56,7 @@ TrainingPlan plan_training(const std::string& model, const TrainOptions& options
   if (on_gpu && runtime.precision != Precision::F32) runtime.precision = Precision::BF16;
   const auto device = make_host_backend(runtime, Purpose::Training);
   const auto host = make_host_backend(runtime, Purpose::Training);
-  if (on_gpu) device->set_grain(kGpuGrain);
+  if (on_gpu) device->set_caps(kGpuCaps);
   const bool offloads = options.parallel.memory.offload_to_cpu;
   if (offloads && !on_gpu) {
     reporter.warning("--offload-to-cpu has nothing to move without --device cuda");

@@ -2,15 +2,15 @@
 
 #include "api/internals.h"
 #include "backend/cpu/cpu_backend.h"
-#include "backend/examination/examination.h"
-#include "base/error.h"
+#include "backend/self_test/self_test.h"
 #include "base/json.h"
-#include "base/machine.h"
 #include "base/thread_pool.h"
 #include "base/units.h"
-#include "checkpoint/held_weight.h"
 #include "model/adapter_order.h"
-#include "text/tokenizer_files.h"
+#include "platform/error.h"
+#include "platform/machine.h"
+#include "tokenizer/tokenizer_files.h"
+#include "weights/held_weight.h"
 
 namespace graft {
 
@@ -75,7 +75,7 @@ std::unique_ptr<Backend> make_backend(const RuntimeOptions& options, Purpose pur
 }
 
 std::unique_ptr<Backend> make_inference_backend(const RuntimeOptions& options,
-                                                const Checkpoint& model, Reporter& reporter) {
+                                                const ModelWeights& model, Reporter& reporter) {
   if (options.precision == Precision::FP8) {
     fail_input("--precision fp8 is for training; its results run in bf16, and see --quantize");
   }
@@ -92,9 +92,9 @@ std::unique_ptr<Backend> make_host_backend(const RuntimeOptions& options, Purpos
                           int8 ? QuantizedDots::Int8 : QuantizedDots::Float);
 }
 
-Checkpoint prepare_model(const Checkpoint& model, const RuntimeOptions& options,
-                         Reporter& reporter) {
-  Checkpoint result =
+ModelWeights prepare_model(const ModelWeights& model, const RuntimeOptions& options,
+                           Reporter& reporter) {
+  ModelWeights result =
       options.recompute == Recompute::AsConverted ? model.as_converted(reporter) : model;
   const std::optional<DType> type = quantized_type(options.quantize);
   if (!type) return result;
@@ -102,9 +102,9 @@ Checkpoint prepare_model(const Checkpoint& model, const RuntimeOptions& options,
   return result.quantized(*type, pool, reporter);
 }
 
-AdapterData adapter_for(const Adapter& adapter, const Checkpoint& model) {
+AdapterData adapter_for(const Adapter& adapter, const ModelWeights& model) {
   const auto& state = Internals::of(adapter);
-  const Checkpoint& its_model = Internals::of(state.model).checkpoint;
+  const ModelWeights& its_model = Internals::of(state.model).model_weights;
   if (&its_model != &model && its_model.fingerprint() != model.fingerprint()) {
     fail_input("{} was opened for another model", state.folder.string());
   }
@@ -118,7 +118,7 @@ AnswerStream answer_stream(const ChatFormat& chat, std::span<const TokenId> prom
           prompt.last(raw ? std::min(kContextTokens, prompt.size()) : 0)};
 }
 
-std::vector<TokenId> configured_end_tokens(const Checkpoint& model) {
+std::vector<TokenId> configured_end_tokens(const ModelWeights& model) {
   if (model.gguf() != nullptr) {
     const std::vector<Index> ids = model.config().integers("eos_token_id");
     return {ids.begin(), ids.end()};

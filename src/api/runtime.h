@@ -3,13 +3,13 @@
 #include <memory>
 #include <optional>
 
+#include "adapters/adapter.h"
 #include "backend/gpu.h"
 #include "base/token.h"
+#include "chat/answer_stream.h"
+#include "chat/chat_format.h"
 #include "graft/model.h"
 #include "graft/options.h"
-#include "lora/adapter.h"
-#include "text/answer_stream.h"
-#include "text/chat_format.h"
 
 namespace graft {
 
@@ -33,11 +33,11 @@ std::unique_ptr<Backend> make_host_backend(const RuntimeOptions& options, Purpos
 
 /// The device that runs `model` without training it.
 std::unique_ptr<Backend> make_inference_backend(const RuntimeOptions& options,
-                                                const Checkpoint& model, Reporter& reporter);
+                                                const ModelWeights& model, Reporter& reporter);
 
 /// `model` as `--recompute` and `--quantize` ask for it.
-Checkpoint prepare_model(const Checkpoint& model, const RuntimeOptions& options,
-                         Reporter& reporter);
+ModelWeights prepare_model(const ModelWeights& model, const RuntimeOptions& options,
+                           Reporter& reporter);
 
 /// The type of adapters' slots.
 inline DType slot_type(Precision precision) {
@@ -45,12 +45,12 @@ inline DType slot_type(Precision precision) {
 }
 
 /// The adapter in the order of `model`'s files. Throws InputError if it was opened for another.
-AdapterData adapter_for(const Adapter& adapter, const Checkpoint& model);
+AdapterData adapter_for(const Adapter& adapter, const ModelWeights& model);
 
 /// What turns the tokens that answer `prompt` into text.
 AnswerStream answer_stream(const ChatFormat& chat, std::span<const TokenId> prompt, bool raw);
 
 /// The end tokens of a model that has no tokenizer.
-std::vector<TokenId> configured_end_tokens(const Checkpoint& model);
+std::vector<TokenId> configured_end_tokens(const ModelWeights& model);
 
 }  // namespace graft

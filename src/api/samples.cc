@@ -3,7 +3,7 @@
 #include <algorithm>
 
 #include "backend/precision.h"
-#include "base/error.h"
+#include "platform/error.h"
 
 namespace graft {
 namespace {

@@ -4,9 +4,9 @@
 #include <string>
 #include <utility>
 
-#include "base/error.h"
 #include "base/json.h"
 #include "data/sources.h"
+#include "platform/error.h"
 
 namespace graft {
 

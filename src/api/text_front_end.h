@@ -2,10 +2,10 @@
 
 #include <optional>
 
+#include "chat/usage/saved_usage.h"
 #include "data/dataset.h"
 #include "families/model_spec.h"
 #include "graft/options.h"
-#include "usage/saved_usage.h"
 
 namespace graft {
 

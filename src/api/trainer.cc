@@ -5,7 +5,7 @@
 
 #include "api/local_parameters.h"
 #include "api/trainer_state.h"
-#include "base/machine.h"
+#include "platform/machine.h"
 #include "train/options.h"
 #include "train/profiling.h"
 
@@ -57,7 +57,7 @@ std::optional<StepMetrics> Trainer::State::step(FunctionRef<bool(double)> go_on)
 }
 
 std::optional<StepMetrics> Trainer::State::find_gradient(FunctionRef<bool(double)> go_on) {
-  std::jthread saver = output_->save_beside_passes(steps_done_, wants_save_at_once);
+  std::jthread saver = output_->save_in_background(steps_done_, wants_save_at_once);
   const std::optional<StepMetrics> metrics = loop_->find_gradient(steps_done_ + 1, go_on);
   const bool could_save = saver.joinable();
   saver = {};
@@ -69,7 +69,7 @@ std::optional<StepMetrics> Trainer::State::find_gradient(FunctionRef<bool(double
 }
 
 double Trainer::State::validate(const StepMetrics& step) {
-  std::jthread saver = output_->save_beside_passes(steps_done_, wants_save_at_once, step);
+  std::jthread saver = output_->save_in_background(steps_done_, wants_save_at_once, step);
   const double loss = loop_->validation_loss(reporter_);
   saver = {};
   check_model_unchanged();

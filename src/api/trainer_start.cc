@@ -1,23 +1,23 @@
 #include <ctime>
 
+#include "adapters/base_record.h"
+#include "adapters/vocabulary.h"
 #include "api/runtime.h"
 #include "api/text_front_end.h"
 #include "api/trainer_state.h"
 #include "backend/cpu/isa.h"
 #include "backend/precision.h"
-#include "base/machine.h"
 #include "base/units.h"
-#include "checkpoint/identity.h"
-#include "lora/base_record.h"
-#include "lora/vocabulary.h"
 #include "model/adapter_order.h"
 #include "parallel/layout_choice.h"
+#include "platform/machine.h"
 #include "train/advice.h"
 #include "train/agreement.h"
 #include "train/describe_run.h"
 #include "train/gpu_choice.h"
 #include "train/options.h"
 #include "train/untrained_targets.h"
+#include "weights/identity.h"
 
 namespace graft {
 
@@ -111,7 +111,7 @@ void Trainer::State::open_device() {
           make_host_backend({.precision = Precision::F32, .threads = threads_}, Purpose::Training);
   });
   if (!options_.profile) return;
-  if (is_8_bit(precision())) profile_.name_bytes(precision_name(precision()));
+  if (is_8_bit(precision())) profile_.name_low_precision(precision_name(precision()));
   backend_->set_profile(&profile_);
   if (home_) home_->set_profile(&profile_);
 }
@@ -135,7 +135,7 @@ RunRecord Trainer::State::make_plan() {
   const std::string layout = layout_.ranks > 1 ? layout_.description() : "";
   std::optional<MemoryPlan> earlier_plan;
   if (earlier_ && earlier_->layout == layout) {
-    earlier_plan = {earlier_->micro_tokens, earlier_->recomputed_blocks};
+    earlier_plan = {earlier_->micro_batch_tokens, earlier_->checkpointed_blocks};
   }
   plan_ = loop_->plan(earlier_plan);
   return {.model = Internals::of(model_).name,
@@ -146,8 +146,8 @@ RunRecord Trainer::State::make_plan() {
           .precision = precision(),
           .on_gpu = gpu_.has_value(),
           .shares_prefixes = loop_->shares_prefixes(),
-          .micro_tokens = plan_.micro_tokens,
-          .recomputed_blocks = plan_.recomputed_blocks,
+          .micro_batch_tokens = plan_.micro_batch_tokens,
+          .checkpointed_blocks = plan_.checkpointed_blocks,
           .layout = layout};
 }
 
@@ -167,11 +167,11 @@ void Trainer::State::start(RunRecord record) {
       fail_input("{} is saved at step {}, beyond the {} steps asked for; raise --steps or --epochs",
                  folder_->path().string(), steps_done_, total_steps());
     }
-    saves_->check_space(saves_to_come(options_, steps_done_, total_steps()), reporter_);
+    saves_->check_space(checkpoints_to_come(options_, steps_done_, total_steps()), reporter_);
   });
   world_.together([&] {
     if (!earlier_) return model.start(plan_, saves_->values_at(0), threads_, reporter_);
-    read_save([&](const Path& /*save*/) {
+    read_checkpoint([&](const Path& /*save*/) {
       model.start(plan_, saves_->values_at(steps_done_), threads_, reporter_);
       saves_->read_moments(steps_done_);
     });
@@ -191,8 +191,8 @@ void Trainer::State::start(RunRecord record) {
   if (finished) publish();
 }
 
-void Trainer::State::read_save(FunctionRef<void(const Path&)> read) const {
-  const Path save = folder_->save_path(steps_done_);
+void Trainer::State::read_checkpoint(FunctionRef<void(const Path&)> read) const {
+  const Path save = folder_->checkpoint_path(steps_done_);
   try {
     read(save);
   } catch (const InputError& error) {
@@ -208,11 +208,11 @@ void Trainer::State::open_starting_weights() {
     if (options_.method != Method::Full) {
       adapter_ = read_adapter(folder, stored_base(), reporter_);
     } else if (!holds_shards(folder)) {
-      running_ = Checkpoint::open(folder, reporter_);
+      running_ = ModelWeights::open(folder, reporter_);
     }
   };
   if (steps_done_ > 0) {
-    read_save(open);
+    read_checkpoint(open);
   } else if (!options_.init_adapter.empty()) {
     open(options_.init_adapter);
     Internals::of(model_).base_check.check(options_.init_adapter);
@@ -229,7 +229,7 @@ void Trainer::State::read_data() {
   Usage usage = Usage::load(model_.path(), options_.init_adapter, options_.chat);
   // A run goes on with the prompts that it began with, whatever it inherited then.
   if (earlier_) {
-    usage.record = UsageRecord::read(folder_->save_path(steps_done_)).value_or(UsageRecord());
+    usage.record = UsageRecord::read(folder_->checkpoint_path(steps_done_)).value_or(UsageRecord());
   }
   if (options_.data.raw) usage.record.prompt.raw = RawPrompts::None;
   const std::string& given = options_.data.prompt_template;
@@ -276,16 +276,17 @@ void Trainer::State::announce(const MemoryPlan& plan) {
                                tensors_->parameter_count(), loop_->training_rows(), total_steps(),
                                total_steps() == 1 ? "" : "s", arithmetic(),
                                backend_->description()));
-  if (precision() == Precision::Int8 && !multiplies_bytes(best_isa())) {
+  if (precision() == Precision::Int8 && !multiplies_int8(best_isa())) {
     reporter_.warning(
         "--precision int8 gains little or nothing without VNNI or Arm's dot products");
   }
   announce_ranks(world_, options_, layout_, loop_->training_rows(), reporter_);
-  reporter_.notice(fmt::format(
-      "Memory: at most {}{}, with passes of {} tokens and {} of {} blocks "
-      "recomputed",
-      format_bytes_rounded_up(plan.total_bytes), layout_.ranks > 1 ? " a rank" : "",
-      plan.micro_tokens, plan.recomputed_blocks, loop_->model().weights.share().blocks.count));
+  reporter_.notice(
+      fmt::format("Memory: at most {}{}, with passes of {} tokens and {} of {} blocks "
+                  "recomputed",
+                  format_bytes_rounded_up(plan.total_bytes), layout_.ranks > 1 ? " a rank" : "",
+                  plan.micro_batch_tokens, plan.checkpointed_blocks,
+                  loop_->model().weights.model_shard().blocks.count));
   if (folder_->replaces()) {
     reporter_.notice(fmt::format("The earlier result stays in {} until this run has finished",
                                  options_.output.string()));

@@ -5,9 +5,9 @@
 #include "backend/gpu.h"
 #include "backend/profile.h"
 #include "graft/trainer.h"
+#include "train/checkpoints/run_output.h"
+#include "train/checkpoints/run_record.h"
 #include "train/publishing.h"
-#include "train/run_output.h"
-#include "train/run_record.h"
 #include "train/training_loop.h"
 
 namespace graft {
@@ -34,9 +34,9 @@ class Trainer::State {
   std::function<bool()> wants_save_at_once;
 
  private:
-  const Checkpoint& stored_base() const { return Internals::of(model_).checkpoint; }
+  const ModelWeights& stored_base() const { return Internals::of(model_).model_weights; }
   /// With the adapter's vocabulary, once that is read.
-  const Checkpoint& base() const { return resized_ ? *resized_ : stored_base(); }
+  const ModelWeights& base() const { return resized_ ? *resized_ : stored_base(); }
 
   void continue_named_adapter();
   void claim_folder();
@@ -45,7 +45,7 @@ class Trainer::State {
   void agree_on_inputs();
   RunRecord make_plan();
   void start(RunRecord record);
-  void read_save(FunctionRef<void(const Path&)> read) const;
+  void read_checkpoint(FunctionRef<void(const Path&)> read) const;
   void open_starting_weights();
   void read_data();
   Precision precision() const;
@@ -78,9 +78,9 @@ class Trainer::State {
   /// Null unless the shards are offloaded.
   std::unique_ptr<Backend> home_;
   std::optional<AdapterData> adapter_;
-  std::optional<Checkpoint> resized_;
+  std::optional<ModelWeights> resized_;
   /// The base as it runs, or the save that full tuning goes on from.
-  std::optional<Checkpoint> running_;
+  std::optional<ModelWeights> running_;
   std::optional<Dataset> data_;
   std::optional<Dataset> eval_data_;
   SavedUsage usage_;
@@ -90,7 +90,7 @@ class Trainer::State {
   std::optional<Mesh> mesh_;
   std::optional<TrainingLoop> loop_;
   MemoryPlan plan_;
-  std::optional<RunSaves> saves_;
+  std::optional<Checkpointer> saves_;
   std::optional<Publishing> publishing_;
   std::optional<RunOutput> output_;
 };

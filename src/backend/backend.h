@@ -16,22 +16,25 @@ class SelectionOperations;
 class StreamOperations;
 class Transfers;
 
-/// How finely work is best cut.
-struct Grain {
-  /// From this many tokens on, a pass is as quick for each as a larger one.
-  Index pass_tokens;
+/// What the layers above may know of a device.
+struct DeviceCaps {
+  /// Tuning parameters: from this many tokens on, a larger micro-batch is no faster for each token.
+  Index micro_batch_tokens = 0;
   /// The logits of this many ids exist at once.
-  Index vocabulary_slice;
-  /// Whether operations take what workspace.h says.
+  Index vocabulary_slice = 0;
+  /// Its memory is not the host's, so weights are copied there and `transfers` reach it.
+  bool has_own_memory = false;
+  /// Its operations take what workspace.h says.
   bool has_workspace = false;
 };
 
-/// Each pass packs the weights anew. From these sizes on that is little beside the products, which
-/// in bf16 take half the time. A slice's logits for a thousand tokens stay in the last-level cache.
-inline constexpr Grain kCpuGrain{512, 1536};
-inline constexpr Grain kCpuBf16Grain{1024, 1536};
+/// Each forward pass packs the weights anew. From these sizes on that is little beside the matmuls,
+/// which in bf16 take half the time. A slice's logits for a thousand tokens stay in the last-level
+/// cache.
+inline constexpr DeviceCaps kCpuCaps{512, 1536};
+inline constexpr DeviceCaps kCpuBf16Caps{1024, 1536};
 /// Enough tiles for a few rounds over all multiprocessors.
-inline constexpr Grain kGpuGrain{8192, 8192, true};
+inline constexpr DeviceCaps kGpuCaps{8192, 8192, true, true};
 
 /// A device, with its memory and its operations. Shapes are checked above this interface, and
 /// operations take effect in the order of their calls, perhaps after the calls return. One thread
@@ -49,14 +52,19 @@ class Backend {
   /// The type of attention's cached keys and values: the compute type, or BF16.
   virtual DType cache_type() const { return compute_type(); }
 
-  const Grain& grain() const { return grain_; }
+  const DeviceCaps& caps() const { return caps_; }
   /// Also for planning, where a CPU's backend stands for a GPU.
-  void set_grain(const Grain& grain) { grain_ = grain; }
+  void set_caps(const DeviceCaps& caps) { caps_ = caps; }
+
+  /// A backend that rounds activations to int8 for quantised weights does so only while this is
+  /// set, which is for passes that generate or evaluate. No gradient is taken through that
+  /// rounding.
+  bool allows_int8_dots = true;
 
   /// What could still be allocated.
   virtual Index free_memory() const = 0;
 
-  /// Null if its memory is the host's.
+  /// Null unless it `has_own_memory`.
   virtual Transfers* transfers() { return nullptr; }
 
   /// The operations from here to the next transfer are likely those of an earlier time, with other
@@ -75,7 +83,7 @@ class Backend {
 
   /// Makes host bytes readable by operations, without a copy where the device can. They must
   /// outlive the result.
-  virtual Buffer share(std::span<const std::byte> bytes) = 0;
+  virtual Buffer upload(std::span<const std::byte> bytes) = 0;
 
   /// The bytes of a dense matrix in host memory, without a copy where the device can. They may
   /// change with the matrix.
@@ -100,7 +108,7 @@ class Backend {
   virtual void run(const ActivationBackward& op) = 0;
   virtual void run(const Dropout& op) = 0;
   virtual void run(const FoldLogits& op) = 0;
-  virtual void run(const FinishLoss& op) = 0;
+  virtual void run(const FinishLogprobs& op) = 0;
   virtual void run(const LogitGradient& op) = 0;
   virtual void run(const SumSquares& op) = 0;
   virtual void run(const Update& op) = 0;
@@ -120,7 +128,7 @@ class Backend {
   }
 
  private:
-  Grain grain_ = kCpuGrain;
+  DeviceCaps caps_ = kCpuCaps;
   Profile* profile_ = nullptr;
 };
 

@@ -4,8 +4,8 @@
 #include <bitset>
 
 #include "backend/shapes.h"
-#include "base/arithmetic.h"
-#include "base/error.h"
+#include "platform/arithmetic.h"
+#include "platform/error.h"
 
 namespace graft {
 namespace {
@@ -38,20 +38,20 @@ bool names_rows(Indices rows, const Matrix& m, Index count) {
   return std::ssize(rows) == count && all_below(rows, m.rows);
 }
 
-void check_product(const Product& product, DType compute) {
-  const Matrix& out = product.out;
+void check_gemm(const Gemm& gemm, DType compute) {
+  const Matrix& out = gemm.out;
   ensure(out.type == DType::F32 ? has_either_layout(out) : is(out, compute),
          "a product's output to be f32, or row-major in the compute type");
-  ensure(!product.bias || (is_vector(product.bias, out.cols) && out.row_major()),
+  ensure(!gemm.bias || (is_vector(gemm.bias, out.cols) && out.row_major()),
          "a product's bias to be a vector as wide as its row-major output");
-  ensure(product.term_count > 0 && product.term_count <= Product::kMaxTerms,
+  ensure(gemm.term_count > 0 && gemm.term_count <= Gemm::kMaxTerms,
          "a product to have between one and kMaxTerms terms");
-  for (const auto& [a, b, in_bytes] : product.terms()) {
+  for (const auto& [a, b, low_precision] : gemm.terms()) {
     ensure(has_either_layout(a) && has_either_layout(b), "a term to have two factors");
     ensure(a.type == compute, "a term's left factor to be in the compute type");
     ensure(a.rows == out.rows && a.cols == b.rows && b.cols == out.cols,
            "a term's shapes to be [m, k] and [k, n] for an output of [m, n]");
-    ensure(!in_bytes || (a.row_major() && out.row_major()),
+    ensure(!low_precision || (a.row_major() && out.row_major()),
            "a term in bytes to have a row-major left factor and output");
   }
 }
@@ -61,9 +61,9 @@ bool same_start(const Matrix& left, const Matrix& right) {
   return left.data == right.data && left.size() > 0 && right.size() > 0;
 }
 
-bool depends_on(const Product& product, const Product& writer) {
-  if (&product != &writer && same_start(product.out, writer.out)) return true;
-  return std::ranges::any_of(product.terms(), [&](const Term& term) {
+bool depends_on(const Gemm& gemm, const Gemm& writer) {
+  if (&gemm != &writer && same_start(gemm.out, writer.out)) return true;
+  return std::ranges::any_of(gemm.terms(), [&](const Term& term) {
     return same_start(term.a, writer.out) || same_start(term.b, writer.out);
   });
 }
@@ -104,17 +104,17 @@ void check_slice(const Matrix& logits, Index first_id, Indices labels, const Mat
 }  // namespace
 
 void check(const Matmul& op, DType compute) {
-  for (const Product& product : op.products) check_product(product, compute);
-  for (const Product& writer : op.products) {
-    for (const Product& product : op.products) {
-      ensure(!depends_on(product, writer), "no product to use what one beside it writes");
+  for (const Gemm& gemm : op.gemms) check_gemm(gemm, compute);
+  for (const Gemm& writer : op.gemms) {
+    for (const Gemm& gemm : op.gemms) {
+      ensure(!depends_on(gemm, writer), "no product to use what one beside it writes");
     }
   }
 }
 
 void check(const LowRankUpdates& op, DType compute) {
   for (const auto& [x, a, b, scale, y] : op.updates) {
-    ensure(is(x, compute) && x.rows <= LowRankUpdate::kMostRows,
+    ensure(is(x, compute) && x.rows <= LowRankUpdate::kMaxRows,
            "a low-rank update's input to be a few rows in the compute type");
     ensure((a.type == compute || a.type == DType::BF16) && a.rows > 0 &&
                is(a, a.type, a.rows, x.cols) && is(b, a.type, y.cols, a.rows),
@@ -196,7 +196,7 @@ void check(const Attention& op, DType compute) {
   ensure(is(op.k, compute) || is(op.k, DType::BF16), "keys in the compute type or in bf16");
   ensure(divides(op.head_size, op.k.cols) && divides(op.k.cols, op.q.cols),
          "whole heads, and as many query heads for each key head");
-  ensure(is(op.v, op.k.type) && op.v.rows == op.k.rows && divides(op.key_heads(), op.v.cols),
+  ensure(is(op.v, op.k.type) && op.v.rows == op.k.rows && divides(op.num_kv_heads(), op.v.cols),
          "a value of the same type for each key");
   ensure(is(op.out, compute, op.q.rows, op.heads() * op.value_size()),
          "attention to write a value in the compute type for each query");
@@ -205,7 +205,7 @@ void check(const Attention& op, DType compute) {
          "attention to have a positive scale, and a window and a chunk from 0");
   ensure(!op.sinks || is_vector(op.sinks, op.heads()), "a sink for each head");
   ensure(op.soft_cap >= 0, "attention's soft cap not to be negative");
-  ensure(!op.log_sum || is(op.log_sum, DType::F32, op.q.rows, op.heads()),
+  ensure(!op.lse || is(op.lse, DType::F32, op.q.rows, op.heads()),
          "a log-sum for each token and head");
   Index next = 0;
   Index keys = 0;
@@ -226,7 +226,7 @@ void check(const Attention& op, DType compute) {
 void check(const AttentionBackward& op, DType compute) {
   const Attention& forward = op.forward;
   check(forward, compute);
-  ensure(static_cast<bool>(forward.log_sum), "attention's backward pass to have the log-sums");
+  ensure(static_cast<bool>(forward.lse), "attention's backward pass to have the log-sums");
   ensure(
       forward.k.type == compute &&
           std::ranges::all_of(forward.spans, [](const Span& span) { return span.pages.empty(); }),
@@ -269,21 +269,23 @@ void check(const FoldLogits& op, DType compute) {
          "both a weight for each logit and an f32 mixture for each token");
 }
 
-void check(const FinishLoss& op, DType compute) {
+void check(const FinishLogprobs& op, DType compute) {
   const Index tokens = op.state.rows;
   ensure(is(op.state, DType::F32, tokens, SoftmaxState::kColumns) &&
              is(op.logprobs, DType::F32, tokens, 1),
          "a softmax state and a log-probability for each token");
   if (!op.mixture && !op.label_rows) return;
   ensure(is(op.mixture, DType::F32, tokens, op.mixture.cols) &&
-             is(op.label_rows, compute, tokens, op.mixture.cols),
-         "both an f32 mixture and a row of the head for each token");
+             is(op.label_rows, compute, tokens, op.mixture.cols) &&
+             std::ssize(op.dlogprobs) == tokens,
+         "an f32 mixture, a row of the head and a gradient for each token");
 }
 
 void check(const LogitGradient& op, DType compute) {
   check_slice(op.logits, op.first_id, op.labels, op.state);
-  ensure(is(op.dlogits, compute, op.logits.rows, op.logits.cols),
-         "a gradient in the compute type for each logit");
+  ensure(is(op.dlogits, compute, op.logits.rows, op.logits.cols) &&
+             std::ssize(op.dlogprobs) == op.logits.rows,
+         "a gradient for each token, and one in the compute type for each logit");
 }
 
 void check(const SumSquares& op, DType /*compute*/) {

@@ -23,7 +23,7 @@ void check(const Activation& op, DType compute);
 void check(const ActivationBackward& op, DType compute);
 void check(const Dropout& op, DType compute);
 void check(const FoldLogits& op, DType compute);
-void check(const FinishLoss& op, DType compute);
+void check(const FinishLogprobs& op, DType compute);
 void check(const LogitGradient& op, DType compute);
 void check(const SumSquares& op, DType compute);
 void check(const Update& op, DType compute);

@@ -1,7 +1,7 @@
 #pragma once
 
 #include "backend/recurrence.h"
-#include "base/arithmetic.h"
+#include "platform/arithmetic.h"
 
 namespace graft {
 

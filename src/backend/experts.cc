@@ -1,7 +1,7 @@
 #include "backend/experts.h"
 
 #include "backend/shapes.h"
-#include "base/error.h"
+#include "platform/error.h"
 
 namespace graft {
 namespace {

@@ -98,7 +98,7 @@ struct ExpertLayer {
   /// With LoRA and a backward pass: [rows, rank], compute. It keeps scale * x a'.
   Matrix u;
   /// As in Term, for the products with `parts`.
-  bool in_bytes = false;
+  bool low_precision = false;
 
   Index inputs() const { return parts.front().value.cols; }
   Index outputs(Index experts) const {

@@ -5,7 +5,7 @@
 #include <cstdlib>
 #include <fstream>
 
-#include "base/file.h"
+#include "platform/file.h"
 
 namespace graft {
 namespace {

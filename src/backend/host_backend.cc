@@ -1,6 +1,6 @@
 #include "backend/host_backend.h"
 
-#include "base/machine.h"
+#include "platform/machine.h"
 
 namespace graft {
 

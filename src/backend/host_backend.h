@@ -10,14 +10,14 @@ namespace graft {
 class HostBackend : public Backend {
  public:
   explicit HostBackend(DType compute_type) : compute_type_(compute_type) {
-    set_grain(compute_type == DType::F32 ? kCpuGrain : kCpuBf16Grain);
+    set_caps(compute_type == DType::F32 ? kCpuCaps : kCpuBf16Caps);
   }
 
   DType compute_type() const final { return compute_type_; }
   Index free_memory() const final;
   Buffer allocate(Index bytes) final { return allocate_host(bytes); }
 
-  Buffer share(std::span<const std::byte> bytes) final {
+  Buffer upload(std::span<const std::byte> bytes) final {
     return {Buffer(), const_cast<std::byte*>(bytes.data())};
   }
 

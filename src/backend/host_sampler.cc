@@ -5,7 +5,7 @@
 #include <cmath>
 #include <limits>
 
-#include "base/error.h"
+#include "platform/error.h"
 
 namespace graft {
 
@@ -13,7 +13,7 @@ void fail_not_finite() {
   fail("the model's output is not finite; its weights or its adapter's are damaged");
 }
 
-TokenId likeliest(std::span<const float> logits) {
+TokenId argmax(std::span<const float> logits) {
   // Independent lanes, which the compiler turns into vectors.
   constexpr std::size_t kLanes = 16;
   std::array<float, kLanes> largest;
@@ -40,7 +40,7 @@ TokenId likeliest(std::span<const float> logits) {
 }
 
 TokenScores score_token(std::span<const float> logits, TokenId token, Index best_count) {
-  const float most = logits[likeliest(logits)];
+  const float most = logits[argmax(logits)];
   double total = 0;
   std::vector<ScoredToken> best;
   for (TokenId id = 0; id < std::ssize(logits); ++id) {
@@ -59,8 +59,8 @@ TokenScores score_token(std::span<const float> logits, TokenId token, Index best
 }
 
 TokenId Sampler::choose(std::span<const float> logits, const Draw& draw) {
-  const SamplingOptions& options = draw.options;
-  const TokenId best = likeliest(logits);
+  const DrawOptions& options = draw.options;
+  const TokenId best = argmax(logits);
   if (draw.given != Draw::kNoToken) return draw.given;
   if (options.temperature == 0) return best;
 

@@ -13,7 +13,7 @@ namespace graft {
 [[noreturn]] void fail_not_finite();
 
 /// The first of the largest.
-TokenId likeliest(std::span<const float> logits);
+TokenId argmax(std::span<const float> logits);
 
 struct ScoredToken {
   TokenId token = 0;

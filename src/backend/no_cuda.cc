@@ -1,5 +1,5 @@
 #include "backend/gpu.h"
-#include "base/error.h"
+#include "platform/error.h"
 
 namespace graft {
 namespace {

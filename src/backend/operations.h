@@ -19,22 +19,22 @@ namespace graft {
 using Indices = std::span<const std::int32_t>;
 
 struct Term {
-  static constexpr Index kByteGroup = 64;
+  static constexpr Index kW8A8Group = 64;
   /// A group whose values are all smaller than this counts as zeros.
-  static constexpr float kLeastRounded = 1e-36F;
+  static constexpr float kMinRounded = 1e-36F;
 
   Matrix a;  // [m, k], compute, either layout
   Matrix b;  // [k, n], any, either layout; rounded to the compute type as it is read
-  /// The tuned CPU path then rounds each kByteGroup neighbours along k, of both factors, to whole
+  /// The tuned CPU path then rounds each kW8A8Group neighbours along k, of both factors, to whole
   /// multiples of a 127th of their largest, and sums their products exactly. Hopper rounds both to
   /// FP8 (e4m3), with a power of two for each of the output's rows and columns that all such terms
   /// share, except in products too small or ragged to gain. Others ignore it.
   /// `a` and the product's output must be row-major.
-  bool in_bytes = false;
+  bool low_precision = false;
 };
 
 /// out = alpha * (a0 b0 + a1 b1 + ...) + bias. A layer and its LoRA update are one such sum.
-struct Product {
+struct Gemm {
   static constexpr int kMaxTerms = 8;
   /// From this size on, a GPU may round LoRA's update to the output's type before it adds the rest.
   static constexpr Index kLargeOutput = Index{1} << 20;
@@ -46,14 +46,14 @@ struct Product {
   Matrix bias;              // optional, [1, n]; out must be row-major
   bool accumulate = false;  // add to out
 
-  Product& add(const Matrix& a, const Matrix& b, bool in_bytes = false) {
-    term_list.at(term_count++) = {a, b, in_bytes};
+  Gemm& add(const Matrix& a, const Matrix& b, bool low_precision = false) {
+    term_list.at(term_count++) = {a, b, low_precision};
     return *this;
   }
   std::span<const Term> terms() const { return std::span(term_list).first(term_count); }
   bool has_bytes() const {
     for (const Term& term : terms()) {
-      if (term.in_bytes) return true;
+      if (term.low_precision) return true;
     }
     return false;
   }
@@ -61,12 +61,12 @@ struct Product {
 
 /// Products that do not depend on one another, and so can share the threads.
 struct Matmul {
-  std::span<const Product> products;
+  std::span<const Gemm> gemms;
 };
 
 /// y += scale * x a' b', for a few rows.
 struct LowRankUpdate {
-  static constexpr Index kMostRows = 4;
+  static constexpr Index kMaxRows = 4;
   /// This many values after each row of `b` must be there to be read, whatever they are.
   static constexpr Index kReadableBeyond = 16;
 
@@ -158,9 +158,9 @@ struct Rope {
   Matrix table;
   Index head_size = 0;
   bool inverse = false;
-  bool neighbour_pairs = false;  // angle i turns columns 2 i and 2 i + 1 instead
-  float magnitude = 1;           // multiplies the columns that turn, in either direction
-  Index first_col = 0;           // this many columns of each head come before those that turn
+  bool interleaved = false;  // angle i turns columns 2 i and 2 i + 1 instead
+  float magnitude = 1;       // multiplies the columns that turn, in either direction
+  Index first_col = 0;       // this many columns of each head come before those that turn
 };
 
 /// Tokens in one page of a cache.
@@ -208,14 +208,14 @@ inline double soft_cap_slope(double capped, double cap) {
 /// Causal attention within each span. The spans tile the rows of q, in order.
 struct Attention {
   Matrix q;  // [tokens, heads * head_size], compute
-  Matrix k;  // [keys or cache rows, key_heads * head_size], compute or, in a cache, bf16
-  Matrix v;  // [as k, key_heads * value_size]. Head h reads key head h / (heads / key_heads)
+  Matrix k;  // [keys or cache rows, num_kv_heads * head_size], compute or, in a cache, bf16
+  Matrix v;  // [as k, num_kv_heads * value_size]. Head h reads key head h / (heads / num_kv_heads)
   std::span<const Span> spans;
   Index head_size = 0;
   float scale = 1;     // positive
   Index window = 0;    // a token sees this many, itself included; 0 for all
   Matrix out;          // [tokens, heads * value_size], compute
-  Matrix log_sum;      // optional, [tokens, heads], f32: log of the sum of exp(score)
+  Matrix lse;          // optional, [tokens, heads], f32: log of the sum of exp(score)
   float soft_cap = 0;  // on each score, scale * q.k
   Index chunk = 0;     // if not 0, a token sees only those whose position / chunk is its own
   Matrix sinks;        // optional, [1, heads]: one more score in each softmax, of no value
@@ -225,12 +225,12 @@ struct Attention {
   Matrix remainder;
 
   constexpr Index heads() const { return q.cols / head_size; }
-  constexpr Index key_heads() const { return k.cols / head_size; }
-  constexpr Index value_size() const { return v.cols / key_heads(); }
+  constexpr Index num_kv_heads() const { return k.cols / head_size; }
+  constexpr Index value_size() const { return v.cols / num_kv_heads(); }
 };
 
 struct AttentionBackward {
-  Attention forward;  // as it ran, with log_sum and without a cache
+  Attention forward;  // as it ran, with lse and without a cache
   Matrix dout;
   Matrix dq;  // all three compute, and overwritten
   Matrix dk;
@@ -299,24 +299,24 @@ struct FoldLogits {
 };
 
 /// Ends the running softmax. With total = others + exp(label logit - max):
-struct FinishLoss {
+struct FinishLogprobs {
   Matrix state;
   Matrix logprobs;  // [tokens, 1], f32: label logit - max - log(total)
-  // Optional together: mixture = scale * (mixture - others * label_rows) / total, which is the
-  // gradient of scale * -logprob at the head's input.
+  // Optional together: mixture = dlogprobs * (others * label_rows - mixture) / total, which is the
+  // gradient at the head's input.
   Matrix mixture;
   Matrix label_rows;  // [tokens, hidden], compute: the head's row for each label
-  float scale = 1;
+  std::span<const float> dlogprobs;
   float soft_cap = 0;  // as in FoldLogits; each label's row is multiplied by its slope
 };
 
-/// dlogits = scale * (softmax - one-hot label) on one slice, from the finished state.
+/// dlogits = dlogprobs * (one-hot label - softmax) on one slice, from the finished state.
 struct LogitGradient {
   Matrix logits;  // f32
   Index first_id = 0;
   Indices labels;
   Matrix state;
-  float scale = 1;
+  std::span<const float> dlogprobs;
   Matrix dlogits;      // compute
   float soft_cap = 0;  // that the logits went through; dlogits is the gradient before it
 };

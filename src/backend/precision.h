@@ -12,11 +12,11 @@ constexpr bool is_8_bit(Precision precision) {
 }
 
 /// Which frozen weights those are.
-struct InBytes {
+struct LowPrecision {
   bool linears = false;
   bool head_and_experts = false;
 
-  static constexpr InBytes of(Precision precision) {
+  static constexpr LowPrecision of(Precision precision) {
     return {is_8_bit(precision), precision == Precision::Int8};
   }
 };

@@ -31,19 +31,19 @@ Work expert_work(const Experts& op, int passes) {
     values += (layer->parts.front().trains() ? passes : 1) * layer->inputs() * outputs;
     values += passes * layer->rank() * (layer->inputs() + outputs);
   }
-  return {2 * static_cast<double>(values * std::ssize(op.rows.tokens)), {}, op.down.in_bytes};
+  return {2 * static_cast<double>(values * std::ssize(op.rows.tokens)), {}, op.down.low_precision};
 }
 
 }  // namespace
 
 Work work_of(const Matmul& op) {
   Work work{.kind = "thin"};
-  for (const Product& product : op.products) {
-    for (const Term& term : product.terms()) {
-      work.flops += 2 * static_cast<double>(product.out.size() * term.a.cols);
+  for (const Gemm& gemm : op.gemms) {
+    for (const Term& term : gemm.terms()) {
+      work.flops += 2 * static_cast<double>(gemm.out.size() * term.a.cols);
       if (std::min({term.a.rows, term.a.cols, term.b.cols}) > kThin) work.kind = {};
     }
-    work.in_bytes |= product.has_bytes();
+    work.low_precision |= gemm.has_bytes();
   }
   return work;
 }
@@ -69,12 +69,12 @@ std::string Profile::Entry::name() const {
 }
 
 void Profile::add(const char* signature, Work work, std::chrono::duration<double> time) {
-  if (work.in_bytes) work.kind = bytes_name_;
+  if (work.low_precision) work.kind = bytes_name_;
   auto entry = std::ranges::find_if(entries_, [&](const Entry& other) {
     return other.work.kind == work.kind && std::string_view(other.signature) == signature;
   });
   if (entry == entries_.end()) {
-    entry = entries_.insert(entry, {signature, {0, work.kind, work.in_bytes}});
+    entry = entries_.insert(entry, {signature, {0, work.kind, work.low_precision}});
   }
   entry->work.flops += work.flops;
   entry->seconds += time.count();

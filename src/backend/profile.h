@@ -16,7 +16,7 @@ struct Work {
   /// Sets apart operations of one type whose speeds differ.
   std::string_view kind;
   /// Whether most of it is multiplied in bytes.
-  bool in_bytes = false;
+  bool low_precision = false;
 };
 
 Work work_of(const Matmul& op);
@@ -53,7 +53,7 @@ class Profile {
   }
 
   /// The kind of work that is in bytes, such as "int8".
-  void name_bytes(const char* name) { bytes_name_ = name; }
+  void name_low_precision(const char* name) { bytes_name_ = name; }
 
   std::span<const Entry> entries() const { return entries_; }
 

@@ -3,7 +3,7 @@
 #include <algorithm>
 
 #include "backend/shapes.h"
-#include "base/error.h"
+#include "platform/error.h"
 
 namespace graft {
 namespace {
@@ -60,7 +60,7 @@ void check(const DeltaRule& op, DType compute) {
   ensure(is(op.strength, compute, tokens, op.heads()) && is_like(op.decay, op.strength),
          "a strength and a decay for each token and head");
   ensure(divides(op.key_size, op.q.cols) && divides(op.heads(), op.v.cols) &&
-             divides(op.key_heads(), op.heads()),
+             divides(op.num_k_heads(), op.heads()),
          "whole heads, and as many value heads for each key head");
   ensure(is_vector(op.decay_log, op.heads()) && is_vector(op.decay_bias, op.heads()),
          "a rate and a bias of decay for each head");

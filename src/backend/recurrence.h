@@ -57,7 +57,7 @@ struct DeltaRule {
   static constexpr float kEpsilon = 1e-6F;
   static constexpr Index kSnapshotTokens = 128;
 
-  Matrix q;           // [tokens, key_heads * key_size], compute
+  Matrix q;           // [tokens, num_k_heads * key_size], compute
   Matrix k;           // as q
   Matrix v;           // [tokens, heads * value_size], compute
   Matrix strength;    // [tokens, heads], compute
@@ -76,10 +76,10 @@ struct DeltaRule {
   Matrix snapshots;
 
   constexpr Index heads() const { return strength.cols; }
-  constexpr Index key_heads() const { return q.cols / key_size; }
+  constexpr Index num_k_heads() const { return q.cols / key_size; }
   constexpr Index value_size() const { return v.cols / heads(); }
   constexpr Index key_head(Index head) const {
-    return tiled_heads ? head % key_heads() : head / (heads() / key_heads());
+    return tiled_heads ? head % num_k_heads() : head / (heads() / num_k_heads());
   }
 
   /// Snapshots lie at least kSnapshotTokens rows apart, so one long span needs the most.

@@ -1,14 +1,14 @@
 #include "backend/sampling.h"
 
 #include "backend/shapes.h"
-#include "base/error.h"
+#include "platform/error.h"
 
 namespace graft {
 
 void check(const Sample& op, DType /*compute*/) {
-  constexpr Index kMostExactIds = Index{1} << 24;
+  constexpr Index kMaxExactIds = Index{1} << 24;
   const Index vocabulary = op.logits.cols;
-  ensure(shapes::is(op.logits, DType::F32) && vocabulary > 0 && vocabulary <= kMostExactIds,
+  ensure(shapes::is(op.logits, DType::F32) && vocabulary > 0 && vocabulary <= kMaxExactIds,
          "f32 logits, with ids that f32 can hold");
   ensure(shapes::is(op.results, DType::F32) && op.results.rows == std::ssize(op.draws),
          "a row of f32 results for each draw");
@@ -20,7 +20,7 @@ void check(const Sample& op, DType /*compute*/) {
                Sample::columns_for(draw.best_count) <= op.results.cols,
            "tokens and room for the likeliest that are wanted");
     ensure(draw.uniform >= 0 && draw.uniform < 1, "a draw from 0 to below 1");
-    const SamplingOptions& options = draw.options;
+    const DrawOptions& options = draw.options;
     ensure(options.temperature >= 0 && options.top_k >= 0 && options.top_p > 0 &&
                options.top_p <= 1 && options.min_p >= 0 && options.min_p <= 1,
            "sampling options within their ranges");

@@ -4,9 +4,16 @@
 
 #include "backend/backend.h"
 #include "base/token.h"
-#include "graft/sampling.h"
 
 namespace graft {
+
+/// See SamplingOptions.
+struct DrawOptions {
+  double temperature = 0;
+  double top_p = 1;
+  Index top_k = 0;
+  double min_p = 0;
+};
 
 /// What is wanted of one row of logits.
 ///
@@ -17,8 +24,8 @@ struct Draw {
   static constexpr TokenId kNoToken = -1;
   static constexpr Index kUnscored = -1;
 
-  SamplingOptions options;  // without max_tokens and seed
-  double uniform = 0;       // in [0, 1)
+  DrawOptions options;
+  double uniform = 0;  // in [0, 1)
   /// Unless kUnscored, the token's log-probability is wanted, and that many of the likeliest with
   /// theirs. These are the model's own: no option changes them.
   Index best_count = kUnscored;

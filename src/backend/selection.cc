@@ -3,8 +3,8 @@
 #include <algorithm>
 
 #include "backend/shapes.h"
-#include "base/arithmetic.h"
-#include "base/error.h"
+#include "platform/arithmetic.h"
+#include "platform/error.h"
 
 namespace graft {
 namespace {

@@ -1,7 +1,7 @@
 #include "backend/streams.h"
 
 #include "backend/shapes.h"
-#include "base/error.h"
+#include "platform/error.h"
 
 namespace graft {
 

@@ -15,7 +15,7 @@ void write_bytes(Backend& backend, std::span<const std::byte> from, std::byte* t
 
 void fill_from_host(Backend& backend, std::byte* to, Index bytes,
                     FunctionRef<void(std::byte*)> fill) {
-  if (backend.transfers() == nullptr) return fill(to);
+  if (!backend.caps().has_own_memory) return fill(to);
   const Buffer host = allocate_host(bytes);
   fill(host.get());
   write_bytes(backend, {host.get(), static_cast<std::size_t>(bytes)}, to);

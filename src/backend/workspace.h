@@ -21,7 +21,7 @@ inline Index workspace_bytes(const ExpertsBackward& op) {
 }
 
 inline Index workspace_bytes(const DeltaRule& op) {
-  return DeltaLayout::chunk_count(op) * (op.key_heads() * DeltaLayout::of(op).keys_bytes() +
+  return DeltaLayout::chunk_count(op) * (op.num_k_heads() * DeltaLayout::of(op).keys_bytes() +
                                          op.heads() * DeltaLayout::kTermsBytes);
 }
 
@@ -34,7 +34,7 @@ inline Index workspace_bytes(const DeltaRuleBackward& op) {
                      2 * forward.snapshots.rows * layout.memory_bytes() +
                      float_bytes(DType::F32, 2 * forward.q.rows);
   return workspace_bytes(forward) + forward.heads() * head +
-         forward.key_heads() * chunks * layout.sums_bytes();
+         forward.num_k_heads() * chunks * layout.sums_bytes();
 }
 
 }  // namespace graft

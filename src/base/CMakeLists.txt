@@ -1,5 +1,4 @@
-graft_layer(base fmt::fmt nlohmann_json::nlohmann_json PkgConfig::xxhash Threads::Threads OpenSSL::Crypto
-  ${CMAKE_DL_LIBS})
+graft_layer(base graft_platform nlohmann_json::nlohmann_json PkgConfig::xxhash OpenSSL::Crypto)
 
 # Some builds of xxHash pick AVX2 or AVX-512 as they run. The hashes are the same.
 include(CheckCXXSymbolExists)

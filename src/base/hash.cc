@@ -8,7 +8,7 @@
 
 #include <charconv>
 
-#include "base/error.h"
+#include "platform/error.h"
 
 namespace graft {
 

@@ -5,7 +5,7 @@
 #include <utility>
 #include <vector>
 
-#include "base/error.h"
+#include "platform/error.h"
 
 namespace graft {
 namespace {
@@ -41,16 +41,16 @@ class Builder {
   }
 
   bool end_object() {
-    constexpr std::size_t kMostSearched = 16;
+    constexpr std::size_t kMaxSearched = 16;
     const std::span<Json> members = open_members();
     const std::span<std::string> keys = std::span(keys_).last(members.size());
     Json::object_t object;
     Json::object_t::Container& pairs = object;
     pairs.reserve(keys.size());
     std::unordered_map<std::string_view, std::size_t> places;
-    if (keys.size() > kMostSearched) places.reserve(keys.size());
+    if (keys.size() > kMaxSearched) places.reserve(keys.size());
     for (std::size_t i = 0; i < keys.size(); ++i) {
-      const std::size_t place = keys.size() > kMostSearched
+      const std::size_t place = keys.size() > kMaxSearched
                                     ? places.try_emplace(keys[i], pairs.size()).first->second
                                     : object.find(keys[i]) - object.begin();
       if (place == pairs.size()) pairs.emplace_back(keys[i], nullptr);

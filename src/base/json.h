@@ -5,8 +5,8 @@
 #include <string>
 #include <string_view>
 
-#include "base/file.h"
 #include "base/json_fwd.h"
+#include "platform/file.h"
 
 namespace graft {
 

@@ -2,7 +2,7 @@
 
 #include <vector>
 
-#include "base/file.h"
+#include "platform/file.h"
 
 // Questions about paths. What cannot be looked at counts as absent.
 namespace graft {

@@ -10,8 +10,8 @@
 #include <cstdio>
 #include <set>
 
-#include "base/error.h"
 #include "base/paths.h"
+#include "platform/error.h"
 
 namespace graft {
 namespace {

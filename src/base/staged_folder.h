@@ -4,7 +4,7 @@
 #include <string>
 #include <vector>
 
-#include "base/file.h"
+#include "platform/file.h"
 
 // Replaces several entries of a folder in one step, whenever the process may die.
 //

@@ -6,7 +6,7 @@
 #include <system_error>
 #include <utility>
 
-#include "base/error.h"
+#include "platform/error.h"
 
 namespace graft {
 namespace {

@@ -3,7 +3,7 @@
 #include <CLI/CLI.hpp>
 #include <algorithm>
 
-#include "base/error.h"
+#include "platform/error.h"
 
 namespace graft::cli {
 namespace {

@@ -2,7 +2,7 @@
 
 #include <cstdlib>
 
-#include "base/error.h"
+#include "platform/error.h"
 
 namespace graft::cli {
 namespace {

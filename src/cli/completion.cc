@@ -1,7 +1,7 @@
 #include <algorithm>
 
-#include "base/error.h"
 #include "cli/command.h"
+#include "platform/error.h"
 
 namespace graft::cli {
 namespace {

@@ -9,11 +9,11 @@
 #include <sstream>
 #include <utility>
 
-#include "base/error.h"
 #include "cli/json_text.h"
 #include "data/columnar_input.h"
 #include "data/encoding.h"
 #include "data/text_input.h"
+#include "platform/error.h"
 
 namespace graft::cli {
 namespace {

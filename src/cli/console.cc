@@ -7,10 +7,10 @@
 #include <cerrno>
 #include <cstdlib>
 
-#include "base/error.h"
-#include "base/file.h"
 #include "base/units.h"
-#include "text/utf8.h"
+#include "base/utf8.h"
+#include "platform/error.h"
+#include "platform/file.h"
 
 namespace graft::cli {
 namespace {

@@ -1,16 +1,16 @@
 #include <algorithm>
 #include <cstdlib>
 
+#include "adapters/gguf_adapter.h"
 #include "api/base_model.h"
 #include "api/text_front_end.h"
-#include "base/arithmetic.h"
-#include "base/error.h"
-#include "base/machine.h"
-#include "checkpoint/checkpoint.h"
 #include "cli/command.h"
 #include "cli/common_flags.h"
 #include "cli/json_text.h"
-#include "lora/gguf_adapter.h"
+#include "platform/arithmetic.h"
+#include "platform/error.h"
+#include "platform/machine.h"
+#include "weights/model_weights.h"
 
 namespace graft::cli {
 namespace {

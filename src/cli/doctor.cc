@@ -2,10 +2,10 @@
 
 #include <fmt/format.h>
 
-#include "base/error.h"
 #include "cli/command.h"
 #include "cli/common_flags.h"
 #include "cli/json_text.h"
+#include "platform/error.h"
 
 namespace graft::cli {
 namespace {

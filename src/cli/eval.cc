@@ -2,13 +2,13 @@
 
 #include <algorithm>
 
-#include "base/error.h"
-#include "base/file.h"
 #include "base/paths.h"
 #include "cli/command.h"
 #include "cli/common_flags.h"
 #include "cli/json_text.h"
 #include "data/sources.h"
+#include "platform/error.h"
+#include "platform/file.h"
 
 namespace graft::cli {
 namespace {

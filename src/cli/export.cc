@@ -1,11 +1,11 @@
 #include "graft/export.h"
 
-#include "base/error.h"
 #include "base/units.h"
 #include "cli/command.h"
 #include "cli/common_flags.h"
 #include "cli/export_flags.h"
 #include "cli/signals.h"
+#include "platform/error.h"
 
 namespace graft::cli {
 namespace {

@@ -3,12 +3,12 @@
 #include <algorithm>
 #include <map>
 
-#include "base/error.h"
 #include "base/strings.h"
 #include "cli/arguments.h"
 #include "cli/config_file.h"
 #include "cli/suggestion.h"
 #include "cli/trl_config.h"
+#include "platform/error.h"
 
 namespace graft::cli {
 namespace {

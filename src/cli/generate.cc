@@ -1,12 +1,12 @@
 #include <algorithm>
 
-#include "base/error.h"
-#include "base/file.h"
 #include "base/strings.h"
 #include "cli/command.h"
 #include "cli/common_flags.h"
 #include "cli/json_text.h"
 #include "cli/row_answers.h"
+#include "platform/error.h"
+#include "platform/file.h"
 
 namespace graft::cli {
 namespace {

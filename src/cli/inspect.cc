@@ -2,15 +2,15 @@
 #include <map>
 #include <set>
 
-#include "base/error.h"
+#include "adapters/adapter.h"
+#include "adapters/gguf_adapter.h"
+#include "adapters/peft_folder.h"
 #include "base/json.h"
 #include "base/units.h"
 #include "cli/command.h"
 #include "formats/hub.h"
-#include "lora/adapter.h"
-#include "lora/gguf_adapter.h"
-#include "lora/peft_folder.h"
-#include "text/text_assets.h"
+#include "platform/error.h"
+#include "tokenizer/text_assets.h"
 
 namespace graft::cli {
 namespace {
@@ -47,29 +47,29 @@ class BlockFacts {
     if (size > 0) sizes_[key].insert(size);
   }
 
-  void note_heads(Index heads, Index key_heads, Index size) {
+  void note_heads(Index heads, Index num_kv_heads, Index size) {
     note("heads", heads);
-    note("key_heads", key_heads);
+    note("key_heads", num_kv_heads);
     note("head_size", size);
   }
 
   void add(const AttentionSpec& spec) {
     ++mixers_["attention"];
-    note_heads(spec.heads, spec.key_heads, spec.head_size);
+    note_heads(spec.heads, spec.num_kv_heads, spec.head_size);
     note("sliding_window", spec.window);
     note("attention_chunk", spec.chunk);
     sliding_layers_ += spec.window > 0 ? 1 : 0;
   }
 
-  void add(const LatentAttentionSpec& spec) {
+  void add(const MlaSpec& spec) {
     ++mixers_["latent_attention"];
-    note_heads(spec.heads, spec.heads, spec.plain_size + spec.turned_size);
-    note("latent_size", spec.latent_rank);
+    note_heads(spec.heads, spec.heads, spec.qk_nope_head_dim + spec.qk_rope_head_dim);
+    note("latent_size", spec.kv_lora_rank);
   }
 
-  void add(const DeltaRuleSpec& spec) {
+  void add(const GatedDeltaNetSpec& spec) {
     ++mixers_["delta_rule"];
-    note("delta_key_heads", spec.key_heads);
+    note("delta_key_heads", spec.num_k_heads);
     note("delta_value_heads", spec.value_heads);
   }
 
@@ -91,7 +91,7 @@ class BlockFacts {
 };
 
 /// All but those of the experts that a token does not take.
-Index active_parameters(const Checkpoint& model) {
+Index active_parameters(const ModelWeights& model) {
   Index count = model.parameter_count();
   for (const ModuleSpec& module : model.modules()) {
     if (module.kind != ModuleKind::Experts) continue;
@@ -108,7 +108,7 @@ std::string_view target_name(const ModuleSpec& module) {
 }
 
 Json describe_model(const Path& folder, Reporter& reporter) {
-  const Checkpoint model = Checkpoint::open(folder, reporter);
+  const ModelWeights model = ModelWeights::open(folder, reporter);
   Json facts = {{"kind", "model"}, {"path", folder.string()}, {"family", model.family()}};
   facts["wrapper"] = model.wrapper().empty() ? Json() : Json(model.wrapper());
   facts["parameters"] = model.parameter_count();

@@ -11,9 +11,9 @@
 #include <filesystem>
 #include <future>
 
-#include "base/error.h"
-#include "base/file.h"
 #include "cli/signals.h"
+#include "platform/error.h"
+#include "platform/file.h"
 
 namespace graft::cli {
 namespace {

@@ -4,11 +4,11 @@
 #include <algorithm>
 #include <new>
 
-#include "base/error.h"
 #include "cli/command.h"
 #include "cli/local_ranks.h"
 #include "cli/signals.h"
 #include "cli/suggestion.h"
+#include "platform/error.h"
 
 namespace graft::cli {
 namespace {

@@ -2,12 +2,12 @@
 
 #include <array>
 
-#include "base/error.h"
 #include "base/units.h"
 #include "cli/command.h"
 #include "cli/common_flags.h"
 #include "cli/json_text.h"
 #include "cli/train_flags.h"
+#include "platform/error.h"
 
 namespace graft::cli {
 namespace {

@@ -2,11 +2,11 @@
 
 #include <optional>
 
-#include "base/error.h"
 #include "base/units.h"
 #include "cli/command.h"
 #include "cli/common_flags.h"
 #include "cli/signals.h"
+#include "platform/error.h"
 
 namespace graft::cli {
 

@@ -1,4 +1,3 @@
-#include "base/error.h"
 #include "base/units.h"
 #include "cli/command.h"
 #include "cli/common_flags.h"
@@ -7,6 +6,7 @@
 #include "cli/signals.h"
 #include "cli/train_flags.h"
 #include "graft/trainer.h"
+#include "platform/error.h"
 
 namespace graft::cli {
 namespace {

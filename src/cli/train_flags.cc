@@ -1,9 +1,9 @@
 #include "cli/train_flags.h"
 
-#include "base/error.h"
 #include "base/units.h"
 #include "cli/common_flags.h"
 #include "data/sources.h"
+#include "platform/error.h"
 
 namespace graft::cli {
 namespace {

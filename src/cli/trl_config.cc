@@ -6,11 +6,11 @@
 #include <map>
 #include <optional>
 
-#include "base/error.h"
 #include "base/strings.h"
 #include "cli/trl_data.h"
 #include "cli/trl_keys.h"
 #include "cli/values.h"
+#include "platform/error.h"
 
 namespace graft::cli {
 namespace {

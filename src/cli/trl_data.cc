@@ -1,10 +1,10 @@
 #include "cli/trl_data.h"
 
-#include "base/error.h"
 #include "base/json.h"
 #include "base/paths.h"
 #include "data/data_folder.h"
 #include "formats/hub_repository.h"
+#include "platform/error.h"
 
 namespace graft::cli {
 namespace {

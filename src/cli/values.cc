@@ -5,7 +5,7 @@
 #include <charconv>
 #include <cmath>
 
-#include "base/error.h"
+#include "platform/error.h"
 
 namespace graft::cli {
 namespace {

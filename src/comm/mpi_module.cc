@@ -1,5 +1,5 @@
-#include "base/shared_library.h"
 #include "comm/launch.h"
+#include "platform/shared_library.h"
 
 namespace graft {
 

@@ -1,5 +1,5 @@
-#include "base/error.h"
 #include "comm/launch.h"
+#include "platform/error.h"
 
 namespace graft {
 

@@ -1,5 +1,5 @@
-#include "base/error.h"
 #include "comm/gpu_links.h"
+#include "platform/error.h"
 
 namespace graft {
 

@@ -9,8 +9,8 @@
 #include <exception>
 #include <new>
 
-#include "base/error.h"
 #include "base/hash.h"
+#include "platform/error.h"
 
 namespace graft {
 namespace {

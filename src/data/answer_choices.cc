@@ -3,9 +3,9 @@
 #include <algorithm>
 #include <charconv>
 
-#include "base/error.h"
 #include "base/json.h"
-#include "text/chat_messages.h"
+#include "chat/chat_messages.h"
+#include "platform/error.h"
 
 namespace graft {
 

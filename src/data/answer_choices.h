@@ -3,8 +3,8 @@
 #include <string>
 #include <vector>
 
+#include "chat/conversation/field_set.h"
 #include "graft/error.h"
-#include "text/conversation/field_set.h"
 
 namespace graft {
 

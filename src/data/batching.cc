@@ -3,8 +3,8 @@
 #include <algorithm>
 #include <numeric>
 
-#include "base/arithmetic.h"
 #include "base/hash.h"
+#include "platform/arithmetic.h"
 
 namespace graft {
 namespace {
@@ -82,8 +82,8 @@ std::span<const std::int64_t> RowOrder::rows_of_step(std::int64_t step) {
   return rows().subspan(first, std::min(batch_size_, std::ssize(rows_) - first));
 }
 
-void for_each_pass(const Dataset& data, std::span<const std::int64_t> rows, Index max_tokens,
-                   std::uint64_t key, Batch& batch, FunctionRef<void()> run) {
+void for_each_micro_batch(const Dataset& data, std::span<const std::int64_t> rows, Index max_tokens,
+                          std::uint64_t key, Batch& batch, FunctionRef<void()> run) {
   const Index total = std::max<Index>(total_size(data, rows).tokens, 1);
   const Index fair_share = ceil_div(total, ceil_div(total, std::min(max_tokens, total)));
   batch.clear();

@@ -44,7 +44,7 @@ class RowOrder {
 
 /// Fills `batch` with the rows' sequences, in order, and calls `run` for each pass. Passes are of
 /// about equal size and at most `max_tokens`; a longer sequence runs alone. `key` seeds dropout.
-void for_each_pass(const Dataset& data, std::span<const std::int64_t> rows, Index max_tokens,
-                   std::uint64_t key, Batch& batch, FunctionRef<void()> run);
+void for_each_micro_batch(const Dataset& data, std::span<const std::int64_t> rows, Index max_tokens,
+                          std::uint64_t key, Batch& batch, FunctionRef<void()> run);
 
 }  // namespace graft

@@ -14,7 +14,7 @@
 #include <cstdlib>
 #include <cstring>
 
-#include "base/error.h"
+#include "platform/error.h"
 
 namespace graft {
 namespace {

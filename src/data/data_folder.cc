@@ -7,12 +7,12 @@
 #include <set>
 #include <utility>
 
-#include "base/error.h"
 #include "base/json.h"
 #include "base/paths.h"
 #include "base/strings.h"
 #include "data/file_kind.h"
 #include "data/split_names.h"
+#include "platform/error.h"
 
 namespace graft {
 namespace {

@@ -5,11 +5,11 @@
 #include <limits>
 #include <utility>
 
-#include "base/arithmetic.h"
-#include "base/error.h"
 #include "base/hash.h"
 #include "data/row_stream.h"
 #include "data/sources.h"
+#include "platform/arithmetic.h"
+#include "platform/error.h"
 
 namespace graft {
 namespace {

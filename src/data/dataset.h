@@ -9,11 +9,11 @@
 #include <string>
 #include <vector>
 
+#include "chat/usage/usage_record.h"
 #include "data/prompt_habits.h"
 #include "data/spill_file.h"
 #include "graft/options.h"
 #include "graft/reporter.h"
-#include "usage/usage_record.h"
 
 namespace graft {
 

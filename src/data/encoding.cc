@@ -8,7 +8,7 @@
 #include <cerrno>
 #include <utility>
 
-#include "base/error.h"
+#include "platform/error.h"
 
 namespace graft {
 namespace {

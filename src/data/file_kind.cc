@@ -5,8 +5,8 @@
 #include <algorithm>
 #include <initializer_list>
 
-#include "base/file.h"
 #include "base/strings.h"
+#include "platform/file.h"
 
 namespace graft {
 namespace {

@@ -6,8 +6,8 @@
 #include <cerrno>
 #include <memory>
 
-#include "base/error.h"
 #include "base/paths.h"
+#include "platform/error.h"
 
 namespace graft {
 namespace {

@@ -3,8 +3,8 @@
 #include <algorithm>
 #include <utility>
 
-#include "base/error.h"
-#include "text/conversation/field_names.h"
+#include "chat/conversation/field_names.h"
+#include "platform/error.h"
 
 namespace graft {
 

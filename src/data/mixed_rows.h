@@ -6,8 +6,8 @@
 #include <string>
 #include <vector>
 
+#include "chat/usage/usage_record.h"
 #include "data/row_reader.h"
-#include "usage/usage_record.h"
 
 namespace graft {
 

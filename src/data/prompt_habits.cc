@@ -1,8 +1,8 @@
 #include "data/prompt_habits.h"
 
-#include "text/chat_messages.h"
-#include "text/conversation/conversation.h"
-#include "usage/usage_record.h"
+#include "chat/chat_messages.h"
+#include "chat/conversation/conversation.h"
+#include "chat/usage/usage_record.h"
 
 namespace graft {
 namespace {

@@ -2,7 +2,7 @@
 
 #include <cstdint>
 
-#include "text/chat_format.h"
+#include "chat/chat_format.h"
 
 namespace graft {
 

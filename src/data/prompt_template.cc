@@ -4,9 +4,9 @@
 #include <array>
 #include <utility>
 
-#include "base/error.h"
-#include "text/chat_messages.h"
-#include "text/utf8.h"
+#include "base/utf8.h"
+#include "chat/chat_messages.h"
+#include "platform/error.h"
 
 namespace graft {
 

@@ -5,7 +5,7 @@
 #include <vector>
 
 #include "base/function_ref.h"
-#include "text/prompt_frame.h"
+#include "chat/prompt_frame.h"
 
 namespace graft {
 

@@ -4,9 +4,9 @@
 #include <array>
 #include <utility>
 
-#include "base/error.h"
 #include "base/strings.h"
 #include "data/file_kind.h"
+#include "platform/error.h"
 
 namespace graft {
 

@@ -3,11 +3,11 @@
 #include <algorithm>
 #include <utility>
 
-#include "base/error.h"
 #include "base/json.h"
+#include "chat/chat_messages.h"
 #include "data/encoding.h"
 #include "data/file_kind.h"
-#include "text/chat_messages.h"
+#include "platform/error.h"
 
 namespace graft {
 namespace {

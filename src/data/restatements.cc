@@ -4,7 +4,7 @@
 
 #include "base/json.h"
 #include "base/strings.h"
-#include "text/chat_messages.h"
+#include "chat/chat_messages.h"
 
 namespace graft {
 namespace {

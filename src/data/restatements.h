@@ -3,7 +3,7 @@
 #include <span>
 #include <string_view>
 
-#include "text/conversation/field_set.h"
+#include "chat/conversation/field_set.h"
 
 namespace graft {
 

@@ -4,10 +4,10 @@
 #include <string>
 #include <utility>
 
-#include "base/error.h"
+#include "chat/chat_messages.h"
 #include "data/records.h"
 #include "data/row_reader.h"
-#include "text/chat_messages.h"
+#include "platform/error.h"
 
 namespace graft {
 namespace {

@@ -3,7 +3,7 @@
 #include <string_view>
 #include <vector>
 
-#include "text/conversation/field_set.h"
+#include "chat/conversation/field_set.h"
 
 // Why a row has no one meaning, and what to type. Each throws InputError.
 namespace graft {

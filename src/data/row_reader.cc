@@ -5,14 +5,14 @@
 #include <charconv>
 #include <utility>
 
-#include "base/error.h"
 #include "base/strings.h"
+#include "chat/chat_messages.h"
+#include "chat/conversation/message_reader.h"
+#include "chat/conversation/turn_masks.h"
 #include "data/answer_choices.h"
 #include "data/restatements.h"
 #include "data/row_errors.h"
-#include "text/chat_messages.h"
-#include "text/conversation/message_reader.h"
-#include "text/conversation/turn_masks.h"
+#include "platform/error.h"
 
 namespace graft {
 namespace {

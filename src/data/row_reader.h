@@ -5,10 +5,10 @@
 #include <string_view>
 #include <vector>
 
+#include "chat/conversation/conversation.h"
 #include "data/prompt_template.h"
 #include "data/token_rows.h"
 #include "graft/options.h"
-#include "text/conversation/conversation.h"
 
 namespace graft {
 

@@ -7,14 +7,14 @@
 #include <utility>
 #include <vector>
 
-#include "base/error.h"
 #include "base/thread_pool.h"
+#include "base/utf8.h"
 #include "data/answer_choices.h"
 #include "data/encoding.h"
 #include "data/mixed_rows.h"
 #include "data/record_stream.h"
 #include "data/row_tally.h"
-#include "text/utf8.h"
+#include "platform/error.h"
 
 namespace graft {
 namespace {

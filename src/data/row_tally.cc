@@ -4,8 +4,8 @@
 #include <set>
 #include <utility>
 
-#include "base/error.h"
-#include "text/utf8.h"
+#include "base/utf8.h"
+#include "platform/error.h"
 
 namespace graft {
 namespace {

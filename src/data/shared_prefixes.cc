@@ -54,7 +54,7 @@ Index SharedPrefixes::distinct_tokens() const {
   return tokens;
 }
 
-Index SharedPrefixes::count_passes(Index max_tokens) const {
+Index SharedPrefixes::count_micro_batches(Index max_tokens) const {
   Index passes = 0;
   Index size = 0;
   for (const Entry& entry : entries_) {
@@ -66,12 +66,13 @@ Index SharedPrefixes::count_passes(Index max_tokens) const {
   return passes;
 }
 
-void SharedPrefixes::for_each_pass(Index max_tokens, Batch& batch, FunctionRef<void()> run) const {
+void SharedPrefixes::for_each_micro_batch(Index max_tokens, Batch& batch,
+                                          FunctionRef<void()> run) const {
   // The smallest limit that needs no more passes makes them about equal.
-  const Index passes = count_passes(max_tokens);
+  const Index passes = count_micro_batches(max_tokens);
   for (Index too_small = 0; max_tokens - too_small > 1;) {
     const Index middle = too_small + (max_tokens - too_small) / 2;
-    (count_passes(middle) <= passes ? max_tokens : too_small) = middle;
+    (count_micro_batches(middle) <= passes ? max_tokens : too_small) = middle;
   }
   batch.clear();
   for (const auto& [sequence, length, shared] : entries_) {

@@ -17,8 +17,8 @@ class SharedPrefixes {
   /// What one pass over the whole step would compute.
   Index distinct_tokens() const;
 
-  /// As for_each_pass, where a shared token counts once in each pass. There is no dropout.
-  void for_each_pass(Index max_tokens, Batch& batch, FunctionRef<void()> run) const;
+  /// As for_each_micro_batch, where a shared token counts once in each pass. There is no dropout.
+  void for_each_micro_batch(Index max_tokens, Batch& batch, FunctionRef<void()> run) const;
 
  private:
   struct Entry {
@@ -28,7 +28,7 @@ class SharedPrefixes {
     Index shared = 0;
   };
 
-  Index count_passes(Index max_tokens) const;
+  Index count_micro_batches(Index max_tokens) const;
 
   std::vector<Entry> entries_;
 };

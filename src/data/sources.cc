@@ -7,7 +7,6 @@
 #include <set>
 #include <utility>
 
-#include "base/error.h"
 #include "base/paths.h"
 #include "data/data_folder.h"
 #include "data/encoding.h"
@@ -15,6 +14,7 @@
 #include "data/file_pattern.h"
 #include "data/split_names.h"
 #include "formats/hub_dataset.h"
+#include "platform/error.h"
 
 namespace graft {
 namespace {

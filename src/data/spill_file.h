@@ -6,7 +6,7 @@
 #include <span>
 #include <vector>
 
-#include "base/file.h"
+#include "platform/file.h"
 
 namespace graft {
 

@@ -6,9 +6,9 @@
 #include <string_view>
 #include <utility>
 
-#include "base/error.h"
+#include "chat/chat_messages.h"
 #include "data/encoding.h"
-#include "text/chat_messages.h"
+#include "platform/error.h"
 
 namespace graft {
 namespace {

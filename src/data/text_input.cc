@@ -10,10 +10,10 @@
 #include <optional>
 #include <utility>
 
-#include "base/error.h"
-#include "base/file.h"
 #include "data/columnar_input.h"
 #include "data/encoding.h"
+#include "platform/error.h"
+#include "platform/file.h"
 
 namespace graft {
 namespace {

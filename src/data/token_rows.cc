@@ -4,10 +4,10 @@
 #include <limits>
 #include <utility>
 
-#include "base/error.h"
 #include "base/json.h"
-#include "text/chat_messages.h"
-#include "text/conversation/turn_masks.h"
+#include "chat/chat_messages.h"
+#include "chat/conversation/turn_masks.h"
+#include "platform/error.h"
 
 namespace graft {
 namespace {

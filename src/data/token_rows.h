@@ -3,8 +3,8 @@
 #include <string>
 #include <vector>
 
-#include "text/chat_format.h"
-#include "text/conversation/field_set.h"
+#include "chat/chat_format.h"
+#include "chat/conversation/field_set.h"
 
 // Rows that say for themselves what is trained. Both throw InputError.
 namespace graft {

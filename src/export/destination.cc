@@ -3,15 +3,15 @@
 #include <algorithm>
 #include <utility>
 
-#include "base/error.h"
+#include "adapters/adapter.h"
+#include "adapters/peft_config.h"
 #include "base/paths.h"
 #include "base/units.h"
+#include "chat/usage/usage.h"
 #include "formats/gguf.h"
 #include "formats/model_files.h"
 #include "formats/write_safetensors.h"
-#include "lora/adapter.h"
-#include "lora/peft_config.h"
-#include "usage/usage.h"
+#include "platform/error.h"
 
 namespace graft {
 namespace {

@@ -4,10 +4,11 @@
 #include <array>
 #include <limits>
 
-#include "base/error.h"
+#include "adapters/base_record.h"
+#include "adapters/gguf_adapter.h"
+#include "adapters/peft_config.h"
 #include "base/json.h"
 #include "base/units.h"
-#include "checkpoint/write_checkpoint.h"
 #include "export/destination.h"
 #include "export/exported_text.h"
 #include "export/keeping_type.h"
@@ -20,10 +21,9 @@
 #include "formats/sampling_defaults.h"
 #include "formats/write_gguf.h"
 #include "formats/write_safetensors.h"
-#include "lora/base_record.h"
-#include "lora/gguf_adapter.h"
-#include "lora/peft_config.h"
-#include "text/gguf_vocabulary.h"
+#include "platform/error.h"
+#include "tokenizer/gguf/vocabulary.h"
+#include "weights/write_model.h"
 
 namespace graft {
 namespace {
@@ -126,22 +126,22 @@ class Exporter {
         options_.type ? plain_type(options_.type)
                       : announce(keeping_type(model_, merged, job_.threads), "the model");
     const std::vector<OutputTensor> tensors =
-        combine(merged, checkpoint_tensors(model_, merged.base, merged.tied, type),
-                checkpoint_tensors(model_, merged.merged, merged.tied, type));
+        combine(merged, model_tensors(model_, merged.base, merged.tied, type),
+                model_tensors(model_, merged.merged, merged.tied, type));
     const std::optional<ExportedText> text = load_text();
 
     ask();
     StagedFolder folder(options_.output);
     if (text) without_base(text->saved(TemplateReader::Transformers)).write(folder.path());
-    write_checkpoint_configs(model_, merged.tied, type.value_or(model_.float_type()),
-                             text ? text->stop_tokens() : std::span<const TokenId>(),
-                             job_.adapter_path, folder.path());
+    write_model_configs(model_, merged.tied, type.value_or(model_.float_type()),
+                        text ? text->stop_tokens() : std::span<const TokenId>(), job_.adapter_path,
+                        folder.path());
     check_free_space(folder.path(), total_bytes(tensors));
     const std::uint64_t shard_bytes = std::min<std::uint64_t>(
         options_.shard_bytes.value_or(kDefaultShardBytes), std::numeric_limits<Index>::max());
     TensorWriter writer(job_.threads, progress(total_bytes(tensors)));
     write_model_weights(folder.path(), tensors, static_cast<Index>(shard_bytes), writer,
-                        checkpoint_integers(model_));
+                        model_integers(model_));
     ask();
     folder.commit(is_model_file);
     return {total_bytes(tensors), {}, meter_.result()};
@@ -318,7 +318,7 @@ class Exporter {
   }
 
   const ExportJob& job_;
-  const Checkpoint& model_;
+  const ModelWeights& model_;
   const ExportOptions& options_;
   const std::vector<Path> inputs_;
   const Usage& usage_;

@@ -1,15 +1,15 @@
 #pragma once
 
+#include "adapters/adapter.h"
+#include "chat/usage/usage.h"
 #include "graft/export.h"
-#include "lora/adapter.h"
-#include "usage/usage.h"
 
 namespace graft {
 
 struct ExportJob {
   /// With the adapter's vocabulary, and as its files have it.
-  const Checkpoint& model;
-  const Checkpoint& stored_model;
+  const ModelWeights& model;
+  const ModelWeights& stored_model;
   /// As the user gave it.
   std::string model_name;
   /// Null, with an empty path, if there is none.

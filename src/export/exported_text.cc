@@ -1,9 +1,9 @@
 #include "export/exported_text.h"
 
-#include "base/error.h"
 #include "base/json.h"
-#include "text/chat_format.h"
-#include "text/tokenizer_files.h"
+#include "chat/chat_format.h"
+#include "platform/error.h"
+#include "tokenizer/tokenizer_files.h"
 
 namespace graft {
 

@@ -6,12 +6,12 @@
 #include <vector>
 
 #include "base/json_fwd.h"
+#include "chat/chat_dialect.h"
+#include "chat/usage/saved_usage.h"
 #include "export/turn_layout.h"
 #include "graft/gguf.h"
 #include "graft/options.h"
 #include "graft/reporter.h"
-#include "text/chat_dialect.h"
-#include "usage/saved_usage.h"
 
 namespace graft {
 

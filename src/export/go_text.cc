@@ -3,7 +3,7 @@
 #include <fmt/core.h>
 #include <utf8proc.h>
 
-#include "text/utf8.h"
+#include "base/utf8.h"
 
 namespace graft {
 namespace {

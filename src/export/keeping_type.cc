@@ -7,10 +7,10 @@
 #include <atomic>
 #include <cmath>
 
-#include "base/arithmetic.h"
-#include "base/error.h"
 #include "export/rounding_meter.h"
 #include "families/f16_families.h"
+#include "platform/arithmetic.h"
+#include "platform/error.h"
 
 namespace graft {
 namespace {
@@ -21,11 +21,11 @@ constexpr Index kRunValues = 2048;
 constexpr Index kScanValues = 1 << 16;
 
 /// Half of what is promised, which leaves room for the sample's error.
-constexpr double kMostLostInSample = kMostLost / 2;
+constexpr double kMaxLostInSample = kMaxLost / 2;
 /// Noise is harmless if it is this small beside the change. More of it is, if it is also as small
 /// beside the weights as F16's.
-constexpr double kMostNoise = 0.05;
-constexpr double kMostFineNoise = 0.5;
+constexpr double kMaxNoise = 0.05;
+constexpr double kMaxFineNoise = 0.5;
 constexpr double kNoiseOfF16 = 0x1p-11;
 
 struct TensorSample {
@@ -104,8 +104,8 @@ Trial try_types(std::span<const TunedTensor> tensors, ThreadPool& pool) {
   // A few rows that changed much must not hide the loss of all the rest.
   rounding->lost = std::max(rounding->lost, values_lost / all.changed);
   const bool is_fine = std::sqrt(all.sums.error_error / all.weight_weight) <= kNoiseOfF16;
-  const bool is_quiet = rounding->noise <= (is_fine ? kMostFineNoise : kMostNoise);
-  return {*rounding, rounding->lost <= kMostLostInSample && is_quiet};
+  const bool is_quiet = rounding->noise <= (is_fine ? kMaxFineNoise : kMaxNoise);
+  return {*rounding, rounding->lost <= kMaxLostInSample && is_quiet};
 }
 
 bool fit_f16(std::span<const LazyTensor> tensors, ThreadPool& pool) {
@@ -145,7 +145,7 @@ TypeChoice climb(std::span<const TunedTensor> tensors, std::span<const DType> la
   return {DType::F32, own.rounding};
 }
 
-TypeChoice for_folder(const Checkpoint& base, std::span<const LazyModule> before,
+TypeChoice for_folder(const ModelWeights& base, std::span<const LazyModule> before,
                       std::span<const LazyModule> tuned,
                       const std::function<bool(ModuleId)>& may_differ, int threads) {
   std::vector<TunedTensor> tensors;
@@ -170,21 +170,21 @@ TypeChoice for_folder(const Checkpoint& base, std::span<const LazyModule> before
 }  // namespace
 
 std::string TypeChoice::verdict(std::string_view what) const {
-  const std::string harm = in_own_types.lost > kMostLostInSample
+  const std::string harm = in_own_types.lost > kMaxLostInSample
                                ? fmt::format("undo {:.0f}% of it", 100 * in_own_types.lost)
                                : fmt::format("add noise {:.2g} times its size", in_own_types.noise);
   return fmt::format("writing {} in {} to keep the fine-tune; the base's type would {}", what,
                      dtype_name(wider.value()), harm);
 }
 
-TypeChoice keeping_type(const Checkpoint& base, std::span<const LazyModule> tuned, int threads) {
+TypeChoice keeping_type(const ModelWeights& base, std::span<const LazyModule> tuned, int threads) {
   const auto is_own = [&](ModuleId id) {
     return base.modules()[id].role != Role::Head || !base.spec().tied_head;
   };
   return for_folder(base, lazy_modules(base), tuned, is_own, threads);
 }
 
-TypeChoice keeping_type(const Checkpoint& base, const MergedModel& model, int threads) {
+TypeChoice keeping_type(const ModelWeights& base, const MergedModel& model, int threads) {
   const auto is_changed = [&](ModuleId id) {
     return model.changed_weights.contains(id) || model.changed_biases.contains(id);
   };

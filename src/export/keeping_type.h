@@ -13,7 +13,7 @@
 namespace graft {
 
 /// A type keeps a fine-tune if it loses at most this share of the change.
-inline constexpr double kMostLost = 0.02;
+inline constexpr double kMaxLost = 0.02;
 
 struct TypeChoice {
   /// Empty if the base's own types keep the fine-tune.
@@ -28,8 +28,9 @@ struct TypeChoice {
 /// For a Hugging Face folder of `base` with the `tuned` modules, to be written in
 /// `wider.value_or(base.float_type())`. Runtimes compute in a folder's type, so F16 is chosen only
 /// for families whose activations fit it, and after a look at every weight.
-TypeChoice keeping_type(const Checkpoint& base, std::span<const LazyModule> tuned, int threads = 1);
-TypeChoice keeping_type(const Checkpoint& base, const MergedModel& model, int threads);
+TypeChoice keeping_type(const ModelWeights& base, std::span<const LazyModule> tuned,
+                        int threads = 1);
+TypeChoice keeping_type(const ModelWeights& base, const MergedModel& model, int threads);
 
 /// A tensor as it would be written, and its values before the fine-tune.
 struct TunedTensor {

@@ -113,7 +113,7 @@ LazyTensor checked(const StoredTensor& tensor, const ModuleSpec& module) {
 
 }  // namespace
 
-MergedModel::MergedModel(const Checkpoint& model, const AdapterData* adapter)
+MergedModel::MergedModel(const ModelWeights& model, const AdapterData* adapter)
     : base(lazy_modules(model)), merged(base), tied(model.spec().tied_head) {
   if (adapter == nullptr) return;
   tied = tied && treats_alike(*adapter, 0, base.size() - 1);

@@ -3,8 +3,8 @@
 #include <set>
 #include <vector>
 
-#include "checkpoint/gguf_view.h"
-#include "lora/adapter.h"
+#include "adapters/adapter.h"
+#include "weights/gguf_view.h"
 
 namespace graft {
 
@@ -12,7 +12,7 @@ namespace graft {
 /// adapter must outlive it.
 struct MergedModel {
   /// `adapter` may be null. Nothing is computed until rows are read, and then in f32.
-  MergedModel(const Checkpoint& model, const AdapterData* adapter);
+  MergedModel(const ModelWeights& model, const AdapterData* adapter);
 
   bool changes(const ViewTensor& tensor) const {
     return tensor.holds_any(changed_weights, changed_biases);

@@ -2,10 +2,10 @@
 
 #include <algorithm>
 
-#include "base/error.h"
 #include "base/json.h"
 #include "export/go_text.h"
 #include "export/tool_layout.h"
+#include "platform/error.h"
 
 namespace graft {
 namespace {

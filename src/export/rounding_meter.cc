@@ -5,7 +5,7 @@
 #include <cmath>
 #include <numeric>
 
-#include "base/arithmetic.h"
+#include "platform/arithmetic.h"
 
 namespace graft {
 namespace {

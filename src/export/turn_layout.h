@@ -10,7 +10,7 @@
 #include <utility>
 #include <vector>
 
-#include "text/prompt_frame.h"
+#include "chat/prompt_frame.h"
 
 namespace graft {
 

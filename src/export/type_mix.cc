@@ -51,12 +51,12 @@ bool gets_more_bits(Index place, Index count) {
 bool counts_as_70b(const ModelSpec& spec) {
   const auto* attention = std::get_if<AttentionSpec>(&spec.blocks.front().mixer);
   return spec.blocks.size() == 80 && attention != nullptr &&
-         attention->key_heads < attention->heads;
+         attention->num_kv_heads < attention->heads;
 }
 
 class Mix {
  public:
-  Mix(ExportType mix, const Checkpoint& model, std::span<const ViewTensor> tensors)
+  Mix(ExportType mix, const ModelWeights& model, std::span<const ViewTensor> tensors)
       : is_medium_(mix == ExportType::Q4_K_M), is_70b_(counts_as_70b(model.spec())) {
     for (const ViewTensor& tensor : tensors) {
       // A file may hold blocks that the model does not run.
@@ -100,7 +100,7 @@ class Mix {
 
 }  // namespace
 
-void apply_type_mix(ExportType mix, const Checkpoint& model, std::span<ViewTensor> tensors,
+void apply_type_mix(ExportType mix, const ModelWeights& model, std::span<ViewTensor> tensors,
                     GgufMetadata& metadata) {
   const Mix types(mix, model, tensors);
   for (ViewTensor& tensor : tensors) {

@@ -1,4 +1,4 @@
-graft_layer(fabric graft_lora graft_text)
+graft_layer(fabric graft_adapters graft_chat)
 
 if(GRAFT_FABRIC)
   pkg_check_modules(libfabric libfabric>=1.11)

@@ -4,10 +4,10 @@
 
 #include <cstring>
 
-#include "base/arithmetic.h"
-#include "base/error.h"
 #include "base/json.h"
-#include "text/utf8.h"
+#include "base/utf8.h"
+#include "platform/arithmetic.h"
+#include "platform/error.h"
 
 namespace graft::fabric {
 namespace {

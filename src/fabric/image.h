@@ -3,9 +3,9 @@
 #include <map>
 #include <mutex>
 
+#include "adapters/peft_folder.h"
 #include "fabric/manifest.h"
 #include "fabric/transport.h"
-#include "lora/peft_folder.h"
 #include "tensor/buffer.h"
 
 namespace graft::fabric {

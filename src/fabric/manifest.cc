@@ -1,9 +1,9 @@
 #include "fabric/manifest.h"
 
-#include "base/arithmetic.h"
-#include "base/error.h"
 #include "fabric/message.h"
 #include "formats/safetensors.h"
+#include "platform/arithmetic.h"
+#include "platform/error.h"
 
 namespace graft::fabric {
 namespace {

@@ -8,7 +8,7 @@
 #include "base/json_fwd.h"
 #include "graft/lora.h"
 #include "tensor/stored_tensor.h"
-#include "text/text_assets.h"
+#include "tokenizer/text_assets.h"
 
 namespace graft::fabric {
 

@@ -1,7 +1,7 @@
 #include "fabric/message.h"
 
-#include "base/error.h"
 #include "base/hash.h"
+#include "platform/error.h"
 
 namespace graft::fabric {
 namespace {

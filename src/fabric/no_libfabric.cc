@@ -1,5 +1,5 @@
-#include "base/error.h"
 #include "fabric/transport.h"
+#include "platform/error.h"
 
 namespace graft::fabric {
 namespace {

@@ -2,16 +2,16 @@
 
 #include <random>
 
-#include "base/error.h"
 #include "base/hash.h"
 #include "fabric/message.h"
 #include "formats/http.h"
+#include "platform/error.h"
 
 namespace graft::fabric {
 namespace {
 
-constexpr Seconds kLeastOfferTime{10};
-constexpr double kLeastBytesPerSecond = 2e6;
+constexpr Seconds kMinOfferTime{10};
+constexpr double kMinBytesPerSecond = 2e6;
 
 std::string lacks_route(std::string_view url) {
   const std::size_t path = url.find('/', url.find("://") + 3);
@@ -49,7 +49,7 @@ bool lacks_tls(std::string_view failure) {
 }  // namespace
 
 Seconds offer_time(Index bytes) {
-  return kLeastOfferTime + Seconds(static_cast<double>(bytes) / kLeastBytesPerSecond);
+  return kMinOfferTime + Seconds(static_cast<double>(bytes) / kMinBytesPerSecond);
 }
 
 Offer Offer::parse(const Json& json) {

@@ -2,9 +2,9 @@
 
 #include <set>
 
-#include "base/error.h"
 #include "fabric/message.h"
 #include "formats/http.h"
+#include "platform/error.h"
 
 namespace graft::fabric {
 namespace {

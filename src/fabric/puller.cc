@@ -2,9 +2,9 @@
 
 #include <cstring>
 
-#include "base/error.h"
-#include "base/machine.h"
 #include "base/units.h"
+#include "platform/error.h"
+#include "platform/machine.h"
 
 namespace graft::fabric {
 namespace {

@@ -3,9 +3,9 @@
 #include <array>
 #include <bit>
 
-#include "base/arithmetic.h"
-#include "base/error.h"
 #include "base/units.h"
+#include "platform/arithmetic.h"
+#include "platform/error.h"
 
 namespace graft::fabric {
 namespace {

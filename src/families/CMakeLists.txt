@@ -1,1 +1,1 @@
-graft_layer(families graft_formats graft_text)
+graft_layer(families graft_formats graft_tokenizer)

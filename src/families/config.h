@@ -6,8 +6,8 @@
 #include <string_view>
 #include <vector>
 
-#include "base/file.h"
 #include "base/json_fwd.h"
+#include "platform/file.h"
 #include "tensor/matrix.h"
 
 namespace graft {

@@ -10,40 +10,40 @@ namespace {
 // transformers does not pass `rms_norm_eps` to these norms.
 constexpr float kLatentEpsilon = 1e-6F;
 
-LatentAttentionSpec read_latent_attention(const Config& config, const RotaryTraits& traits) {
+MlaSpec read_mla(const Config& config, const RotaryTraits& traits) {
   const Index heads = config.size("num_attention_heads", traits.heads);
   constexpr std::string_view kKeyHeads = "num_key_value_heads";
   if (config.size(kKeyHeads, heads) != heads) {
     config.refuse(kKeyHeads,
                   fmt::format("but latent attention has a key for each of its {} heads", heads));
   }
-  const LatentAttentionSpec latent{
+  const MlaSpec latent{
       .heads = heads,
       .query_rank = config.is_null("q_lora_rank") ? 0 : config.size("q_lora_rank", 1536),
-      .latent_rank = config.size("kv_lora_rank", 512, kMaxHeadSize),
-      .plain_size = config.size("qk_nope_head_dim", 128, kMaxHeadSize),
-      .turned_size = config.size("qk_rope_head_dim", 64, kMaxHeadSize),
+      .kv_lora_rank = config.size("kv_lora_rank", 512, kMaxHeadSize),
+      .qk_nope_head_dim = config.size("qk_nope_head_dim", 128, kMaxHeadSize),
+      .qk_rope_head_dim = config.size("qk_rope_head_dim", 64, kMaxHeadSize),
       .value_size = config.size("v_head_dim", 128, kMaxHeadSize),
       .rope = 0,
-      .neighbour_pairs = traits.neighbour_pairs,
+      .interleaved = traits.interleaved,
       .bias = config.flag("attention_bias", false),
       .epsilon = kLatentEpsilon};
-  if (latent.turned_size % 2 != 0) config.refuse("qk_rope_head_dim", "but RoPE needs pairs");
+  if (latent.qk_rope_head_dim % 2 != 0) config.refuse("qk_rope_head_dim", "but RoPE needs pairs");
   return latent;
 }
 
 }  // namespace
 
-ModelSpec read_latent_decoder(const Config& config, const RotaryTraits& traits) {
+ModelSpec read_mla_decoder(const Config& config, const RotaryTraits& traits) {
   refuse_per_layer_config(config);
-  LatentAttentionSpec latent = read_latent_attention(config, traits);
+  MlaSpec latent = read_mla(config, traits);
   ModelSpec spec = read_decoder(config, traits, latent);
   read_layer_types(config, std::ssize(spec.blocks), {kFullAttention});
 
-  const RopeSpec rope = read_rope(config, traits.rope, latent.turned_size, spec.max_positions);
+  const RopeSpec rope = read_rope(config, traits.rope, latent.qk_rope_head_dim, spec.max_positions);
   const double sharpening = read_whole_head_magnitude(config);
   latent.scale = static_cast<float>(sharpening * sharpening /
-                                    std::sqrt(latent.plain_size + latent.turned_size));
+                                    std::sqrt(latent.qk_nope_head_dim + latent.qk_rope_head_dim));
   latent.rope_magnitude = static_cast<float>(rope.magnitude);
   for (BlockSpec& block : spec.blocks) block.mixer = latent;
   add_frequencies(spec, rope);

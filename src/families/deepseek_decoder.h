@@ -20,7 +20,7 @@ inline constexpr ModuleNames kDeepSeekNames = kExpertNames.with({
 });
 
 /// With latent attention and a dense feed-forward in every block.
-ModelSpec read_latent_decoder(const Config& config, const RotaryTraits& traits);
+ModelSpec read_mla_decoder(const Config& config, const RotaryTraits& traits);
 
 /// transformers' defaults.
 struct DeepSeekExpertsTraits {

@@ -26,9 +26,9 @@ ModelSpec read_spec(const Config& config) {
       .vocabulary = 102400,
       .width = 11008,
       .max_positions = 2048,
-      .neighbour_pairs = true,
+      .interleaved = true,
   };
-  ModelSpec spec = read_latent_decoder(config, traits);
+  ModelSpec spec = read_mla_decoder(config, traits);
   add_deepseek_experts(config, {.width = 1407, .shared = 2}, read_softmax_routing(config), spec);
   return spec;
 }

@@ -12,9 +12,9 @@ ModelSpec read_spec(const Config& config) {
       .blocks = 61,
       .max_positions = 4096,
       .heads = 128,
-      .neighbour_pairs = !config.is_null("rope_interleave") && config.flag("rope_interleave", true),
+      .interleaved = !config.is_null("rope_interleave") && config.flag("rope_interleave", true),
   };
-  ModelSpec spec = read_latent_decoder(config, traits);
+  ModelSpec spec = read_mla_decoder(config, traits);
   add_deepseek_experts(config, {.dense_blocks = 3, .width = 2048, .scale = 2.5},
                        read_sigmoid_routing(config, 256, 8, 4), spec);
   return spec;

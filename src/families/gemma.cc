@@ -16,7 +16,7 @@ ModelSpec read_spec(const Config& config) {
       .blocks = 28,
       .max_positions = 8192,
       .heads = 16,
-      .key_heads = 16,
+      .num_kv_heads = 16,
       .head_size = 256,
       .tied_head = true,
       .function = says_gelu ? std::optional(Nonlinearity::GeluTanh) : std::nullopt,

@@ -30,7 +30,7 @@ ModelSpec read_spec(const Config& config) {
   traits.vocabulary = 262208;
   traits.max_positions = 131072;
   traits.score_divisor = read_score_divisor(config);
-  traits.head_norms = true;
+  traits.qk_norm = true;
 
   ModelSpec spec = read_decoder_without_rope(config, traits);
   const LayerRopeSource sliding{config.section("rope_parameters"), "sliding_attention",

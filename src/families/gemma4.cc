@@ -68,7 +68,7 @@ void read_listed_heads(const Config& config, ModelSpec& spec) {
     const AttentionSpec& own = attention_of(block);
     const AttentionSpec* other = std::exchange(last[type_of(own)], &own);
     if (other != nullptr &&
-        (other->head_size != own.head_size || other->key_heads != own.key_heads)) {
+        (other->head_size != own.head_size || other->num_kv_heads != own.num_kv_heads)) {
       config.refuse("per_layer_config", "but the layers of one type must have like heads");
     }
   }
@@ -84,8 +84,9 @@ void read_heads(const Config& config, ModelSpec& spec) {
     attention.keys_as_values = keys_as_values;
     if (listed) continue;
     attention.head_size = 512;
-    const char* key_heads = keys_as_values ? "num_global_key_value_heads" : "num_key_value_heads";
-    read_head_shape(config, key_heads, "global_head_dim", attention);
+    const char* num_kv_heads =
+        keys_as_values ? "num_global_key_value_heads" : "num_key_value_heads";
+    read_head_shape(config, num_kv_heads, "global_head_dim", attention);
   }
   if (listed) read_listed_heads(config, spec);
 }
@@ -149,7 +150,7 @@ ModelSpec read_spec(const Config& config) {
   traits.blocks = 30;
   traits.max_positions = kUnified ? 262144 : 131072;
   traits.score_divisor = 1;
-  traits.head_norms = true;
+  traits.qk_norm = true;
 
   ModelSpec spec = read_decoder_without_rope(config, traits);
   // transformers makes the last block a full one, whatever the config says.

@@ -14,7 +14,7 @@ RotaryTraits read_gemma2_traits(const Config& config, Index period, Index window
           .width = 9216,
           .blocks = 26,
           .heads = 8,
-          .key_heads = 4,
+          .num_kv_heads = 4,
           .head_size = 256,
           .tied_head = true,
           .function = read_nonlinearity(config, "hidden_activation", "gelu_pytorch_tanh"),

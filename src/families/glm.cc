@@ -18,14 +18,14 @@ ModelSpec read_spec(const Config& config) {
       .width = 13696,
       .blocks = 40,
       .max_positions = 131072,
-      .key_heads = 2,
+      .num_kv_heads = 2,
       .head_size = 128,
       .epsilon = 1.5625e-7,
       .fused_feed_forward = true,
       .projection_bias = config.flag("attention_bias", true),
       .output_norms = kOutputNorms,
-      .neighbour_pairs = true,
-      .rope = {.turned_share = 0.5},
+      .interleaved = true,
+      .rope = {.rotary_fraction = 0.5},
   };
   return read_rotary_decoder(config, traits);
 }

@@ -11,11 +11,11 @@ ModelSpec read_spec(const Config& config) {
       .blocks = 46,
       .max_positions = 131072,
       .heads = 96,
-      .key_heads = 8,
+      .num_kv_heads = 8,
       .epsilon = 1e-5,
       .projection_bias = config.flag("attention_bias", false),
-      .head_norms = config.flag("use_qk_norm", false),
-      .rope = {.turned_share = 0.5},
+      .qk_norm = config.flag("use_qk_norm", false),
+      .rope = {.rotary_fraction = 0.5},
   };
   ModelSpec spec = read_rotary_decoder(config, traits);
   add_deepseek_experts(config, {.dense_blocks = 1, .width = 1408},

@@ -37,7 +37,7 @@ ModelSpec read_spec(const Config& config) {
   }
 
   AttentionSpec attention{.heads = heads,
-                          .key_heads = heads,
+                          .num_kv_heads = heads,
                           .head_size = hidden / heads,
                           .fused_projection = true,
                           .projection_bias = true,

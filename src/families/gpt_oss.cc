@@ -31,7 +31,7 @@ ModelSpec read_spec(const Config& config) {
       .blocks = 36,
       .max_positions = 131072,
       .heads = 64,
-      .key_heads = 8,
+      .num_kv_heads = 8,
       .head_size = 64,
       .epsilon = 1e-5,
       .projection_bias = attention_bias,

@@ -14,32 +14,32 @@ RotaryTraits read_hybrid_traits(const Config& config) {
           .blocks = 48,
           .max_positions = 32768,
           .heads = 16,
-          .key_heads = 2,
+          .num_kv_heads = 2,
           .head_size = 256,
           .projection_bias = attention_bias,
           .output_bias = attention_bias,
-          .head_norms = true,
-          .rope = {.turned_share = 0.25}};
+          .qk_norm = true,
+          .rope = {.rotary_fraction = 0.25}};
 }
 
-DeltaRuleSpec read_delta_rule(const Config& config) {
-  const DeltaRuleSpec delta{
-      .key_heads = config.size("linear_num_key_heads", 16),
+GatedDeltaNetSpec read_delta_rule(const Config& config) {
+  const GatedDeltaNetSpec delta{
+      .num_k_heads = config.size("linear_num_key_heads", 16),
       .value_heads = config.size("linear_num_value_heads", 32),
       .key_size = config.size("linear_key_head_dim", 128, kMaxDeltaHeadSize),
       .value_size = config.size("linear_value_head_dim", 128, kMaxDeltaHeadSize),
       .taps = config.size("linear_conv_kernel_dim", 4, kMaxTaps),
       .function = read_nonlinearity(config, "hidden_act", "silu")};
-  if (delta.value_heads % delta.key_heads != 0) {
+  if (delta.value_heads % delta.num_k_heads != 0) {
     config.refuse("linear_num_key_heads",
                   fmt::format("and {} key heads cannot be shared evenly by {} value heads",
-                              delta.key_heads, delta.value_heads));
+                              delta.num_k_heads, delta.value_heads));
   }
   return delta;
 }
 
 ModelSpec read_hybrid_decoder(const Config& config, const RotaryTraits& traits,
-                              const DeltaRuleSpec& delta,
+                              const GatedDeltaNetSpec& delta,
                               std::vector<std::string_view> attention_types) {
   constexpr std::string_view kLinear = "linear_attention";
   refuse_per_layer_config(config);

@@ -27,12 +27,12 @@ inline constexpr ModuleNames kHybridNames = kExpertNames.with({
 RotaryTraits read_hybrid_traits(const Config& config);
 
 /// The `linear_*` keys, `hidden_act` for the convolution, and SiLU for the gate.
-DeltaRuleSpec read_delta_rule(const Config& config);
+GatedDeltaNetSpec read_delta_rule(const Config& config);
 
 /// With a dense feed-forward in every block. `layer_types` calls the blocks without the delta rule
 /// by one of `attention_types`.
 ModelSpec read_hybrid_decoder(const Config& config, const RotaryTraits& traits,
-                              const DeltaRuleSpec& delta,
+                              const GatedDeltaNetSpec& delta,
                               std::vector<std::string_view> attention_types = {kFullAttention});
 
 }  // namespace graft

@@ -80,7 +80,7 @@ class ModuleLister {
 
   void sublayer(const AttentionSpec& attention) {
     const Index queries = attention.heads * attention.head_size;
-    const Index keys = attention.key_heads * attention.head_size;
+    const Index keys = attention.num_kv_heads * attention.head_size;
     const bool has_keys = !attention.reuses_keys;
     if (attention.fused_projection) {
       linear(Role::QueryKeyValue, spec_.hidden, queries + 2 * keys, attention.projection_bias);
@@ -92,7 +92,7 @@ class ModuleLister {
         linear(Role::Value, spec_.hidden, keys, attention.projection_bias);
       }
     }
-    if (attention.head_norms) {
+    if (attention.qk_norm) {
       norm(Role::QueryNorm, attention.norms_span_heads ? queries : attention.head_size);
       if (has_keys) norm(Role::KeyNorm, attention.norms_span_heads ? keys : attention.head_size);
     }
@@ -105,8 +105,8 @@ class ModuleLister {
     linear(Role::AttentionOutput, queries, spec_.hidden, attention.output_bias);
   }
 
-  void sublayer(const LatentAttentionSpec& latent) {
-    const Index queries = latent.heads * (latent.plain_size + latent.turned_size);
+  void sublayer(const MlaSpec& latent) {
+    const Index queries = latent.heads * (latent.qk_nope_head_dim + latent.qk_rope_head_dim);
     if (latent.query_rank == 0) {
       linear(Role::Query, spec_.hidden, queries, false);
     } else {
@@ -114,14 +114,15 @@ class ModuleLister {
       norm(Role::QueryDownNorm, latent.query_rank);
       linear(Role::QueryUp, latent.query_rank, queries, false);
     }
-    linear(Role::LatentDown, spec_.hidden, latent.latent_rank + latent.turned_size, latent.bias);
-    norm(Role::LatentNorm, latent.latent_rank);
-    linear(Role::LatentUp, latent.latent_rank,
-           latent.heads * (latent.plain_size + latent.value_size), false);
+    linear(Role::LatentDown, spec_.hidden, latent.kv_lora_rank + latent.qk_rope_head_dim,
+           latent.bias);
+    norm(Role::LatentNorm, latent.kv_lora_rank);
+    linear(Role::LatentUp, latent.kv_lora_rank,
+           latent.heads * (latent.qk_nope_head_dim + latent.value_size), false);
     linear(Role::AttentionOutput, latent.heads * latent.value_size, spec_.hidden, latent.bias);
   }
 
-  void sublayer(const DeltaRuleSpec& delta) {
+  void sublayer(const GatedDeltaNetSpec& delta) {
     if (delta.fused_projections) {
       linear(Role::DeltaInput, spec_.hidden, delta.channels() + delta.values(), false);
       linear(Role::DeltaRates, spec_.hidden, 2 * delta.value_heads, false);

@@ -68,12 +68,12 @@ ModelSpec read_spec(const Config& config) {
       .blocks = 48,
       .max_positions = 131072,
       .heads = 40,
-      .key_heads = 8,
+      .num_kv_heads = 8,
       .head_size = 128,
       .epsilon = 1e-5,
       .projection_bias = attention_bias,
       .output_bias = attention_bias,
-      .neighbour_pairs = true,
+      .interleaved = true,
       .rope = {.theta = 500000},
   };
   const AttentionSpec attention = read_attention(config, traits);

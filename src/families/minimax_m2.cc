@@ -23,7 +23,7 @@ void refuse_other_designs(const Config& config) {
   }
 }
 
-double read_turned_share(const Config& config) {
+double read_rotary_fraction(const Config& config) {
   const Index head_size = config.size("head_dim", kHeadSize, kMaxHeadSize);
   const Index columns = config.size("rotary_dim", head_size, head_size);
   if (config.has("rotary_dim") && columns % 2 != 0)
@@ -40,10 +40,10 @@ ModelSpec read_spec(const Config& config) {
       .blocks = 62,
       .max_positions = 196608,
       .heads = 48,
-      .key_heads = 8,
+      .num_kv_heads = 8,
       .head_size = kHeadSize,
-      .head_norms = true,
-      .rope = {.theta = 5e6, .turned_share = read_turned_share(config)},
+      .qk_norm = true,
+      .rope = {.theta = 5e6, .rotary_fraction = read_rotary_fraction(config)},
   };
   ModelSpec spec = read_rotary_decoder(config, traits);
   for (BlockSpec& block : spec.blocks) attention_of(block).norms_span_heads = true;

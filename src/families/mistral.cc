@@ -9,7 +9,7 @@ ModelSpec read_spec(const Config& config) {
       .vocabulary = 32000,
       .width = 14336,
       .max_positions = 131072,
-      .key_heads = 8,
+      .num_kv_heads = 8,
       .window = read_window(config),
   };
   return read_rotary_decoder(config, traits);

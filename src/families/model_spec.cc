@@ -28,7 +28,7 @@ class Hasher {
 
   void add(const AttentionSpec& spec) {
     add_numbers(spec.heads, spec.scale, spec.window, spec.rope);
-    add_if_set("neighbour pairs", spec.neighbour_pairs);
+    add_if_set("neighbour pairs", spec.interleaved);
     add_if_set("RoPE magnitude", spec.rope_magnitude, 1);
     add_if_set("score cap", spec.soft_cap);
     add_if_set("value norm", spec.value_norm);
@@ -42,13 +42,13 @@ class Hasher {
     if (indexer.heads > 0) add_numbers(indexer.heads, indexer.budget, indexer.group);
   }
 
-  void add(const LatentAttentionSpec& spec) {
-    add_numbers(spec.heads, spec.plain_size, spec.scale, spec.rope, spec.neighbour_pairs,
+  void add(const MlaSpec& spec) {
+    add_numbers(spec.heads, spec.qk_nope_head_dim, spec.scale, spec.rope, spec.interleaved,
                 spec.rope_magnitude, spec.epsilon);
   }
 
-  void add(const DeltaRuleSpec& spec) {
-    add_numbers(spec.key_heads, spec.value_heads, spec.function, spec.gate_function,
+  void add(const GatedDeltaNetSpec& spec) {
+    add_numbers(spec.num_k_heads, spec.value_heads, spec.function, spec.gate_function,
                 spec.grouped_input, spec.tiled_heads);
   }
 

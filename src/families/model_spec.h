@@ -39,7 +39,7 @@ struct QueryTemperature {
 
 struct AttentionSpec {
   Index heads = 0;
-  Index key_heads = 0;
+  Index num_kv_heads = 0;
   Index head_size = 0;
   float scale = 1;
   /// 0 for none.
@@ -51,9 +51,9 @@ struct AttentionSpec {
   bool projection_bias = false;
   bool output_bias = false;
   /// Queries and keys are normalised head by head, before RoPE.
-  bool head_norms = false;
+  bool qk_norm = false;
   /// RoPE turns columns 2 i and 2 i + 1 of a head, rather than i and i + half.
-  bool neighbour_pairs = false;
+  bool interleaved = false;
   /// Multiplies the columns that RoPE turns. Where all turn, `scale` holds its square instead.
   float rope_magnitude = 1;
   /// Each score becomes cap * tanh(score / cap). 0 for none.
@@ -66,7 +66,7 @@ struct AttentionSpec {
   int shared_slot = -1;
   /// It has no keys and values of its own, and attends to those in `shared_slot`.
   bool reuses_keys = false;
-  /// With `head_norms`: each norm takes all heads at once.
+  /// With `qk_norm`: each norm takes all heads at once.
   bool norms_span_heads = false;
   /// Queries and keys are normalised head by head after RoPE, without a weight.
   bool unit_heads = false;
@@ -81,23 +81,23 @@ struct AttentionSpec {
   /// In one rank's share of a model with `norms_span_heads`, queries and keys are made whole, and
   /// its own start at these heads.
   Index first_head = 0;
-  Index first_key_head = 0;
+  Index first_kv_head = 0;
 };
 
 /// Keys and values are made from one narrow vector for each token, which is all that a cache holds
 /// beside the turned columns that all heads' keys share.
-struct LatentAttentionSpec {
+struct MlaSpec {
   Index heads = 0;
   /// 0 if the queries have one projection.
   Index query_rank = 0;
-  Index latent_rank = 0;
+  Index kv_lora_rank = 0;
   /// A query or key has these columns, in this order.
-  Index plain_size = 0;
-  Index turned_size = 0;
+  Index qk_nope_head_dim = 0;
+  Index qk_rope_head_dim = 0;
   Index value_size = 0;
   float scale = 1;
   int rope = -1;
-  bool neighbour_pairs = false;
+  bool interleaved = false;
   float rope_magnitude = 1;
   /// On the two narrowing projections and the output.
   bool bias = false;
@@ -106,8 +106,8 @@ struct LatentAttentionSpec {
 };
 
 /// Gated DeltaNet: each value head keeps a matrix that decays, and that each token corrects.
-struct DeltaRuleSpec {
-  Index key_heads = 0;
+struct GatedDeltaNetSpec {
+  Index num_k_heads = 0;
   Index value_heads = 0;
   Index key_size = 0;
   Index value_size = 0;
@@ -121,10 +121,10 @@ struct DeltaRuleSpec {
   /// The fused DeltaInput goes key head by key head, each with its query, key, values and gates.
   /// Otherwise all queries come first, then keys, values and gates.
   bool grouped_input = false;
-  /// Value head h reads key head h % key_heads, rather than h / (value_heads / key_heads).
+  /// Value head h reads key head h % num_k_heads, rather than h / (value_heads / num_k_heads).
   bool tiled_heads = false;
 
-  Index keys() const { return key_heads * key_size; }
+  Index keys() const { return num_k_heads * key_size; }
   Index values() const { return value_heads * value_size; }
   Index channels() const { return 2 * keys() + values(); }
 };
@@ -179,7 +179,7 @@ struct NgramSpec {
 };
 
 struct BlockSpec {
-  std::variant<AttentionSpec, LatentAttentionSpec, DeltaRuleSpec> mixer;
+  std::variant<AttentionSpec, MlaSpec, GatedDeltaNetSpec> mixer;
   std::variant<DenseFeedForwardSpec, ExpertsSpec> feed_forward;
   /// Both sublayers' outputs are normalised before they join the stream.
   bool output_norms = false;

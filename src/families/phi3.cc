@@ -19,7 +19,7 @@ ModelSpec read_spec(const Config& config) {
       .fused_attention = true,
       .fused_feed_forward = true,
       .window = {slides ? read_window(config).size : 0},
-      .rope = {.turned_share = 1, .trained_length = 4096, .has_old_longrope_names = true},
+      .rope = {.rotary_fraction = 1, .trained_length = 4096, .has_old_longrope_names = true},
   };
   return read_rotary_decoder(config, traits);
 }

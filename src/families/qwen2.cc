@@ -10,7 +10,7 @@ ModelSpec read_spec(const Config& config) {
       .vocabulary = 151936,
       .width = 22016,
       .max_positions = 32768,
-      .key_heads = 32,
+      .num_kv_heads = 32,
       .projection_bias = true,
       .window = read_switched_window(config),
   };

@@ -19,7 +19,7 @@ ModelSpec read_spec(const Config& config) {
       .blocks = 24,
       .max_positions = 32768,
       .heads = 16,
-      .key_heads = 16,
+      .num_kv_heads = 16,
       .projection_bias = config.flag("qkv_bias", true),
       .window = read_alternating_window(config),
   };

@@ -11,11 +11,11 @@ ModelSpec read_spec(const Config& config) {
       .vocabulary = 151936,
       .width = 22016,
       .max_positions = 32768,
-      .key_heads = 32,
+      .num_kv_heads = 32,
       .head_size = 128,
       .projection_bias = attention_bias,
       .output_bias = attention_bias,
-      .head_norms = true,
+      .qk_norm = true,
       .window = read_switched_window(config),
   };
   return read_rotary_decoder(config, traits);

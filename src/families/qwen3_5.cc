@@ -18,7 +18,7 @@ ModelSpec read_dense_spec(const Config& config) {
   traits.hidden = 4096;
   traits.width = 12288;
   traits.blocks = 32;
-  traits.key_heads = 4;
+  traits.num_kv_heads = 4;
   return read_blocks(config, traits);
 }
 

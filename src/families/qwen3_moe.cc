@@ -12,10 +12,10 @@ ModelSpec read_spec(const Config& config) {
       .width = 6144,
       .blocks = 24,
       .max_positions = 32768,
-      .key_heads = 4,
+      .num_kv_heads = 4,
       .projection_bias = attention_bias,
       .output_bias = attention_bias,
-      .head_norms = true,
+      .qk_norm = true,
       // In every block, whatever `max_window_layers` says.
       .window = {.size = read_switched_window(config).size, .is_fixed = true},
   };

@@ -10,7 +10,7 @@ constexpr ModuleNames kNames = kHybridNames.with({
 });
 
 ModelSpec read_spec(const Config& config) {
-  DeltaRuleSpec delta = read_delta_rule(config);
+  GatedDeltaNetSpec delta = read_delta_rule(config);
   delta.fused_projections = delta.grouped_input = true;
   ModelSpec spec = read_hybrid_decoder(config, read_hybrid_traits(config), delta);
   const QwenExpertsTraits defaults{

@@ -60,9 +60,9 @@ IndexerSpec read_indexer(const Config& config, const IndexerSpec& defaults, Inde
   return indexer;
 }
 
-DeltaRuleSpec read_gated_delta_rule(const Config& config) {
+GatedDeltaNetSpec read_gated_delta_rule(const Config& config) {
   constexpr std::string_view kGate = "output_gate_type";
-  DeltaRuleSpec delta = read_delta_rule(config);
+  GatedDeltaNetSpec delta = read_delta_rule(config);
   const std::string_view key = config.is_set(kGate) ? kGate : "hidden_act";
   const std::string name = config.text(key, "silu");
   if (name != "silu" && name != "sigmoid") {
@@ -77,7 +77,7 @@ ModelSpec read_blocks(const Config& config, const IndexerSpec& defaults) {
   traits.vocabulary = 248320;
   traits.width = 12288;
   traits.blocks = 40;
-  traits.rope.turned_share = 1;
+  traits.rope.rotary_fraction = 1;
   ModelSpec spec = read_hybrid_decoder(config, traits, read_gated_delta_rule(config),
                                        {kFullAttention, "indexed_attention"});
   spec.streams = {.count = config.size("hc_count", 4, kMaxStreams),

@@ -6,9 +6,9 @@
 #include <limits>
 #include <set>
 
-#include "base/arithmetic.h"
 #include "base/random.h"
 #include "families/hybrid_decoder.h"
+#include "platform/arithmetic.h"
 
 namespace graft {
 namespace {
@@ -94,7 +94,7 @@ void add_ngrams(const Config& config, ModelSpec& spec) {
   Index ordinal = 0;
   for (const Index number : numbers) {
     if (number < 1 || number > std::ssize(spec.blocks) ||
-        !std::holds_alternative<DeltaRuleSpec>(spec.blocks[number - 1].mixer)) {
+        !std::holds_alternative<GatedDeltaNetSpec>(spec.blocks[number - 1].mixer)) {
       config.refuse(
           kBlocks,
           fmt::format("but layer {}, counted from 1, is no linear_attention layer", number));

@@ -114,7 +114,7 @@ struct RopeRecipe {
   std::string type;
   double theta = 0;
   // `partial_rotary_factor`.
-  double turned_share = 1;
+  double rotary_fraction = 1;
   Index trained_length = 0;
   // The section of the config that holds the scaling's own keys.
   Config settings;
@@ -134,10 +134,10 @@ constexpr std::string_view kTrainedLength = "original_max_position_embeddings";
 // How many of a head's columns RoPE is made for. A proportional one takes all, and stops some.
 Index rope_columns(const Config& place, const RopeRecipe& recipe, bool may_leave_out,
                    Index head_size) {
-  if (recipe.turned_share > 1) place.refuse(kShare, "but must not be above 1");
-  if (recipe.turned_share == 1 || recipe.type == "proportional") return head_size;
+  if (recipe.rotary_fraction > 1) place.refuse(kShare, "but must not be above 1");
+  if (recipe.rotary_fraction == 1 || recipe.type == "proportional") return head_size;
   if (!may_leave_out) place.refuse(kShare, "but this family turns every column of a head");
-  const auto columns = static_cast<Index>(head_size * recipe.turned_share);
+  const auto columns = static_cast<Index>(head_size * recipe.rotary_fraction);
   if (columns == 0 || columns % 2 != 0) {
     place.refuse(kShare,
                  fmt::format("and RoPE cannot pair {} of a head's {} columns", columns, head_size));
@@ -148,7 +148,7 @@ Index rope_columns(const Config& place, const RopeRecipe& recipe, bool may_leave
 // The settings are `parent`'s section `key`.
 RopeSpec make_rope(const Config& parent, std::string_view key, const RopeRecipe& recipe,
                    Index columns, Index max_positions) {
-  const auto& [type, theta, turned_share, trained_length, settings] = recipe;
+  const auto& [type, theta, rotary_fraction, trained_length, settings] = recipe;
   RopeSpec rope{.max_positions = max_positions};
   for (const float period : rope_periods(theta, columns)) rope.frequencies.push_back(1 / period);
   if (type == "linear") {
@@ -173,7 +173,7 @@ RopeSpec make_rope(const Config& parent, std::string_view key, const RopeRecipe&
     parent.refuse(key, "which gives rotations that are out of range");
   }
   if (type == "proportional") {
-    const auto turning_pairs = static_cast<Index>(turned_share * columns) / 2;
+    const auto turning_pairs = static_cast<Index>(rotary_fraction * columns) / 2;
     std::fill(rope.frequencies.begin() + turning_pairs, rope.frequencies.end(), 0.0F);
   }
   return rope;
@@ -205,15 +205,15 @@ RopeSpec read_rope(const Config& config, const RopeRules& rules, Index head_size
   RopeRecipe recipe{
       .type = settings.text(type_key(settings), "default"),
       .theta = settings.positive("rope_theta", config.positive("rope_theta", rules.theta)),
-      .turned_share =
-          share_place.positive(kShare, config.is_null(kShare) ? 1 : rules.turned_share.value_or(1)),
+      .rotary_fraction = share_place.positive(
+          kShare, config.is_null(kShare) ? 1 : rules.rotary_fraction.value_or(1)),
       .trained_length = config.size(kTrainedLength, rules.trained_length.value_or(settings.size(
                                                         kTrainedLength, max_positions))),
       .settings = settings};
   if (rules.has_old_longrope_names && (recipe.type == "su" || recipe.type == "yarn"))
     recipe.type = "longrope";
   const Index columns =
-      rope_columns(share_place, recipe, rules.turned_share.has_value(), head_size);
+      rope_columns(share_place, recipe, rules.rotary_fraction.has_value(), head_size);
   return make_rope(config, key, recipe, columns, max_positions);
 }
 
@@ -235,7 +235,7 @@ RopeSpec read_layer_rope(const Config& parent, std::string_view key, std::option
   }
   const RopeRecipe recipe{.type = settings.text(type_key(settings), "default"),
                           .theta = settings.positive("rope_theta", theta),
-                          .turned_share = settings.positive(kShare, 1),
+                          .rotary_fraction = settings.positive(kShare, 1),
                           .trained_length = settings.size(kTrainedLength, max_positions),
                           .settings = settings};
   const Index columns = rope_columns(settings, recipe, false, head_size);

@@ -23,7 +23,7 @@ struct RopeRules {
   /// The default `rope_theta`.
   double theta = 10000;
   /// The default `partial_rotary_factor`. Empty if the family's code cannot leave columns out.
-  std::optional<double> turned_share;
+  std::optional<double> rotary_fraction;
   /// A default for the top-level `original_max_position_embeddings`, which wins over the settings'.
   std::optional<Index> trained_length;
   /// LongRoPE was once called "su" and "yarn".

@@ -83,13 +83,13 @@ AttentionSpec read_attention(const Config& config, const RotaryTraits& traits) {
   constexpr std::string_view kKeyHeads = "num_key_value_heads";
   AttentionSpec attention{
       .heads = heads,
-      .key_heads = config.is_null(kKeyHeads) ? heads : traits.key_heads.value_or(heads),
+      .num_kv_heads = config.is_null(kKeyHeads) ? heads : traits.num_kv_heads.value_or(heads),
       .head_size = traits.head_size.value_or(hidden / heads),
       .fused_projection = traits.fused_attention,
       .projection_bias = traits.projection_bias,
       .output_bias = traits.output_bias,
-      .head_norms = traits.head_norms,
-      .neighbour_pairs = traits.neighbour_pairs};
+      .qk_norm = traits.qk_norm,
+      .interleaved = traits.interleaved};
   read_head_shape(config, kKeyHeads, "head_dim", attention);
   attention.scale = score_scale(traits, attention.head_size, 1);
   return attention;
@@ -97,10 +97,10 @@ AttentionSpec read_attention(const Config& config, const RotaryTraits& traits) {
 
 void read_head_shape(const Config& config, std::string_view key_heads_key,
                      std::string_view head_size_key, AttentionSpec& attention) {
-  attention.key_heads = config.size(key_heads_key, attention.key_heads);
-  if (attention.heads % attention.key_heads != 0) {
+  attention.num_kv_heads = config.size(key_heads_key, attention.num_kv_heads);
+  if (attention.heads % attention.num_kv_heads != 0) {
     config.refuse(key_heads_key, fmt::format("and {} key heads cannot be shared evenly by {} heads",
-                                             attention.key_heads, attention.heads));
+                                             attention.num_kv_heads, attention.heads));
   }
   attention.head_size = config.size(head_size_key, attention.head_size, kMaxHeadSize);
   if (attention.head_size % 2 != 0) {

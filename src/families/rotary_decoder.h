@@ -54,7 +54,7 @@ struct RotaryTraits {
   Index max_positions = 0;
   Index heads = 32;
   /// Empty for as many as there are query heads.
-  std::optional<Index> key_heads;
+  std::optional<Index> num_kv_heads;
   /// Empty for hidden / heads.
   std::optional<Index> head_size;
   double epsilon = 1e-6;
@@ -69,9 +69,9 @@ struct RotaryTraits {
   bool projection_bias = false;
   bool output_bias = false;
   bool feed_forward_bias = false;
-  bool head_norms = false;
+  bool qk_norm = false;
   bool output_norms = false;
-  bool neighbour_pairs = false;
+  bool interleaved = false;
   SlidingWindow window;
   RopeRules rope;
 };

@@ -1,6 +1,6 @@
 #include "families/saved_layout.h"
 
-#include "base/arithmetic.h"
+#include "platform/arithmetic.h"
 
 #include <fmt/core.h>
 

@@ -19,7 +19,7 @@ ModelSpec read_spec(const Config& config) {
       .blocks = kBlocks,
       .max_positions = 32768,
       .heads = 16,
-      .key_heads = 4,
+      .num_kv_heads = 4,
       .tied_head = true,
       .projection_bias = attention_bias,
       .output_bias = attention_bias,

@@ -8,8 +8,8 @@
 #include <cctype>
 #include <cmath>
 
-#include "base/error.h"
 #include "formats/gguf_header.h"
+#include "platform/error.h"
 
 namespace graft {
 namespace {

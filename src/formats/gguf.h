@@ -7,8 +7,8 @@
 #include <string_view>
 #include <vector>
 
-#include "base/file.h"
 #include "graft/gguf.h"
+#include "platform/file.h"
 #include "tensor/stored_tensor.h"
 
 namespace graft {

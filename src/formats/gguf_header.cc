@@ -4,10 +4,10 @@
 #include <bit>
 #include <cstring>
 
-#include "base/arithmetic.h"
-#include "base/error.h"
 #include "base/units.h"
 #include "formats/gguf.h"
+#include "platform/arithmetic.h"
+#include "platform/error.h"
 
 namespace graft {
 namespace {

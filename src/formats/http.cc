@@ -10,7 +10,7 @@
 #include <exception>
 #include <utility>
 
-#include "base/error.h"
+#include "platform/error.h"
 
 namespace graft {
 namespace {

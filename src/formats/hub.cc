@@ -8,12 +8,12 @@
 #include <optional>
 #include <vector>
 
-#include "base/error.h"
 #include "base/strings.h"
 #include "formats/gguf.h"
 #include "formats/hub_cache.h"
 #include "formats/hub_snapshot.h"
 #include "formats/model_files.h"
+#include "platform/error.h"
 
 namespace graft {
 namespace {

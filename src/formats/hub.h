@@ -5,9 +5,9 @@
 #include <functional>
 #include <string>
 
-#include "base/file.h"
 #include "formats/http.h"
 #include "graft/reporter.h"
+#include "platform/file.h"
 
 namespace graft {
 

@@ -11,8 +11,8 @@
 #include <utility>
 #include <vector>
 
-#include "base/error.h"
 #include "base/strings.h"
+#include "platform/error.h"
 
 namespace graft {
 namespace {

@@ -6,10 +6,10 @@
 #include <span>
 #include <string>
 
-#include "base/file.h"
 #include "formats/hub_listing.h"
 #include "formats/hub_repository.h"
 #include "graft/reporter.h"
+#include "platform/file.h"
 
 namespace graft {
 

@@ -3,8 +3,8 @@
 #include <algorithm>
 #include <thread>
 
-#include "base/error.h"
 #include "base/strings.h"
+#include "platform/error.h"
 
 namespace graft {
 namespace {

@@ -6,9 +6,9 @@
 #include <map>
 #include <optional>
 
-#include "base/error.h"
 #include "formats/hub_snapshot.h"
 #include "formats/model_files.h"
+#include "platform/error.h"
 
 namespace graft {
 namespace {

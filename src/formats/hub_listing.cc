@@ -1,7 +1,7 @@
 #include "formats/hub_listing.h"
 
-#include "base/error.h"
 #include "base/json.h"
+#include "platform/error.h"
 
 namespace graft {
 namespace {

@@ -6,7 +6,7 @@
 #include <string>
 #include <string_view>
 
-#include "base/file.h"
+#include "platform/file.h"
 
 // What the hub says a repository holds, and the copy of that which the cache keeps.
 namespace graft {

@@ -3,9 +3,9 @@
 #include <algorithm>
 #include <utility>
 
-#include "base/error.h"
 #include "base/units.h"
 #include "formats/model_files.h"
+#include "platform/error.h"
 
 namespace graft {
 

@@ -4,7 +4,7 @@
 #include <mutex>
 #include <utility>
 
-#include "base/error.h"
+#include "platform/error.h"
 
 namespace graft {
 namespace {

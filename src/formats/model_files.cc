@@ -4,8 +4,8 @@
 #include <array>
 #include <cctype>
 
-#include "base/error.h"
 #include "base/json.h"
+#include "platform/error.h"
 
 namespace graft {
 

@@ -6,7 +6,7 @@
 #include <string_view>
 #include <vector>
 
-#include "base/file.h"
+#include "platform/file.h"
 
 // Which files make up a Hugging Face model, whether on the disk or on the hub.
 namespace graft {

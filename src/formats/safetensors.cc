@@ -7,10 +7,10 @@
 #include <set>
 #include <utility>
 
-#include "base/error.h"
 #include "base/json.h"
 #include "base/paths.h"
 #include "formats/model_files.h"
+#include "platform/error.h"
 
 namespace graft {
 namespace {

@@ -6,7 +6,7 @@
 #include <string>
 #include <vector>
 
-#include "base/file.h"
+#include "platform/file.h"
 #include "tensor/stored_tensor.h"
 
 namespace graft {

@@ -1,8 +1,8 @@
 #pragma once
 
-#include "base/file.h"
 #include "base/json_fwd.h"
 #include "formats/gguf.h"
+#include "platform/file.h"
 
 // How a model or an adapter says that it is to be sampled: in generation_config.json, whose names
 // are used here, or in a GGUF file's `general.sampling.*`.

@@ -4,8 +4,8 @@
 #include <cmath>
 #include <utility>
 
-#include "base/arithmetic.h"
-#include "base/error.h"
+#include "platform/arithmetic.h"
+#include "platform/error.h"
 
 namespace graft {
 namespace {

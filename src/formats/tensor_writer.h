@@ -5,9 +5,9 @@
 #include <string>
 #include <vector>
 
-#include "base/file.h"
 #include "base/thread_pool.h"
 #include "formats/lazy_tensor.h"
+#include "platform/file.h"
 
 namespace graft {
 

@@ -5,9 +5,9 @@
 #include <bit>
 #include <set>
 
-#include "base/arithmetic.h"
-#include "base/error.h"
 #include "formats/gguf_types.h"
+#include "platform/arithmetic.h"
+#include "platform/error.h"
 
 namespace graft {
 namespace {

@@ -5,11 +5,11 @@
 #include <tuple>
 #include <utility>
 
-#include "base/arithmetic.h"
-#include "base/error.h"
 #include "base/json.h"
 #include "formats/model_files.h"
 #include "formats/safetensors.h"
+#include "platform/arithmetic.h"
+#include "platform/error.h"
 
 namespace graft {
 namespace {

@@ -1,1 +1,1 @@
-graft_layer(model graft_ops graft_lora)
+graft_layer(model graft_ops graft_adapters)

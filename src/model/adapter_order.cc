@@ -2,12 +2,12 @@
 
 #include <deque>
 
-#include "checkpoint/lazy_module.h"
+#include "weights/lazy_module.h"
 
 namespace graft {
 namespace {
 
-AdapterData reordered(AdapterData adapter, const Checkpoint& model,
+AdapterData reordered(AdapterData adapter, const ModelWeights& model,
                       LazyTensor (*reorder)(const LazyTensor&, const StoredForm&)) {
   struct Storage {
     std::shared_ptr<const void> unchanged;
@@ -35,11 +35,11 @@ AdapterData reordered(AdapterData adapter, const Checkpoint& model,
 
 }  // namespace
 
-AdapterData adapter_in_stored_order(const AdapterData& adapter, const Checkpoint& model) {
+AdapterData adapter_in_stored_order(const AdapterData& adapter, const ModelWeights& model) {
   return reordered(adapter, model, in_stored_order);
 }
 
-AdapterData adapter_in_model_order(const AdapterData& adapter, const Checkpoint& model) {
+AdapterData adapter_in_model_order(const AdapterData& adapter, const ModelWeights& model) {
   return reordered(adapter, model, in_model_order);
 }
 

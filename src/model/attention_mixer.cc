@@ -21,7 +21,7 @@ std::array<Value, kMaxLinears> project(Pass& pass, const BlockContext& block,
   }
   const Value all = linear(pass, x, {&block[Role::QueryKeyValue]})[0];
   const Index queries = spec.heads * spec.head_size;
-  const Index keys = spec.key_heads * spec.head_size;
+  const Index keys = spec.num_kv_heads * spec.head_size;
   return {columns(pass, all, 0, queries), columns(pass, all, queries, keys),
           columns(pass, all, queries + keys, keys)};
 }
@@ -29,13 +29,13 @@ std::array<Value, kMaxLinears> project(Pass& pass, const BlockContext& block,
 // Queries or keys, made ready for their product. A norm is as wide as one head, or as all of them.
 Value normalize_and_turn(Pass& pass, const BlockContext& block, const AttentionSpec& spec,
                          Value heads, Role head_norm) {
-  if (spec.head_norms) heads = norm(pass, heads, block[head_norm], block.norm_settings());
+  if (spec.qk_norm) heads = norm(pass, heads, block[head_norm], block.norm_settings());
   const Range own = head_norm == Role::QueryNorm ? Range{spec.first_head, spec.heads}
-                                                 : Range{spec.first_key_head, spec.key_heads};
+                                                 : Range{spec.first_kv_head, spec.num_kv_heads};
   heads = own_columns(pass, heads, {own.first * spec.head_size, own.count * spec.head_size});
   if (spec.rope >= 0) {
     rope(pass, heads,
-         {block.rope_tables[spec.rope], spec.head_size, spec.neighbour_pairs, spec.rope_magnitude});
+         {block.rope_tables[spec.rope], spec.head_size, spec.interleaved, spec.rope_magnitude});
   }
   if (spec.unit_heads)
     heads = weightless_norm(pass, heads, spec.head_size, block.spec.norm.epsilon);
@@ -43,9 +43,9 @@ Value normalize_and_turn(Pass& pass, const BlockContext& block, const AttentionS
 }
 
 // The block that made them reads them back like any other, so that all gradients meet in one sum.
-Value share(Pass& pass, const Value& own, Stream& shared) {
-  if (own.data) write_stream(pass, own, shared);
-  return view_stream(pass, shared, 0, shared.data.cols);
+Value share(Pass& pass, const Value& own, Residual& shared) {
+  if (own.data) write_residual(pass, own, shared);
+  return view_residual(pass, shared, 0, shared.data.cols);
 }
 
 }  // namespace
@@ -69,7 +69,7 @@ void run_sublayer(Pass& pass, const BlockContext& block, const AttentionSpec& sp
     if (spec.value_norm) v = weightless_norm(pass, v, spec.head_size, block.spec.norm.epsilon);
     k = normalize_and_turn(pass, block, spec, k, Role::KeyNorm);
   }
-  const BlockCache* cache = block.cache(pass);
+  const BlockKvCache* cache = block.cache(pass);
   if (spec.shared_slot >= 0 && cache == nullptr) {
     k = share(pass, k, place.state.shared.at(spec.shared_slot).keys);
     v = share(pass, v, place.state.shared.at(spec.shared_slot).values);

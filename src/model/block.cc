@@ -14,7 +14,7 @@ namespace graft {
 namespace {
 
 // The modules around a sublayer. The last three are for several streams.
-struct Surroundings {
+struct SublayerRoles {
   Role input_norm;
   Role output_norm;
   Role gates_down;
@@ -22,9 +22,9 @@ struct Surroundings {
   Role write;
 };
 
-constexpr Surroundings kAroundMixer{Role::MixerNorm, Role::MixerOutputNorm, Role::MixerStreamsDown,
+constexpr SublayerRoles kMixerRoles{Role::MixerNorm, Role::MixerOutputNorm, Role::MixerStreamsDown,
                                     Role::MixerStreamsUp, Role::MixerStreamsWrite};
-constexpr Surroundings kAroundFeedForward{Role::FeedForwardNorm, Role::FeedForwardOutputNorm,
+constexpr SublayerRoles kFeedForwardRoles{Role::FeedForwardNorm, Role::FeedForwardOutputNorm,
                                           Role::FeedForwardStreamsDown, Role::FeedForwardStreamsUp,
                                           Role::FeedForwardStreamsWrite};
 
@@ -39,16 +39,16 @@ Value gated_mean(Pass& pass, const Value& streams, const Value& narrow, const Mo
 // `choice` is a block's mixer or its feed-forward.
 template <class Choice>
 void add_sublayer(Pass& pass, const BlockContext& block, const Choice& choice,
-                  const Surroundings& roles, BlockState& state, const Matrix& kept_share = {}) {
+                  const SublayerRoles& roles, BlockState& state, const Matrix& kept_share = {}) {
   const SublayerScope scope(pass);
-  const auto run = [&](const Value& x, Stream& sum) {
+  const auto run = [&](const Value& x, Residual& sum) {
     // An output norm needs the whole output, so such a sublayer sums its shares itself.
     const bool leaves_share = !block.spec.blocks[block.index].output_norms;
-    Stream share = leaves_share ? begin_share(pass, sum) : Stream{};
+    Residual share = leaves_share ? begin_partial_sum(pass, sum) : Residual{};
     const Sublayer place{enter_shards(pass, x), leaves_share ? share : sum, roles.output_norm,
                          state};
     std::visit([&](const auto& sublayer) { run_sublayer(pass, block, sublayer, place); }, choice);
-    if (leaves_share) add_shares(pass, share, sum, kept_share);
+    if (leaves_share) add_partial_sums(pass, share, sum, kept_share);
   };
   const Module& input_norm = block[roles.input_norm];
   const Index count = block.spec.streams.count;
@@ -59,7 +59,7 @@ void add_sublayer(Pass& pass, const BlockContext& block, const Choice& choice,
   const Value streams = norm(pass, state.hidden, input_norm, block.streams_norm_settings());
   const Value to_mix = second_view(pass, streams);
   const auto projected = linear(pass, streams, {&block[roles.gates_down], &block[roles.write]});
-  Stream sum{pass.take(DType::F32, pass.batch.size(), block.spec.hidden), state.output_gradient};
+  Residual sum{pass.take(DType::F32, pass.batch.size(), block.spec.hidden), state.output_gradient};
   pass.run(Fill{sum.data, 0});
   run(gated_mean(pass, to_mix, projected[0], block[roles.gates_up], count), sum);
   write_streams(pass, sum, projected[1], state.hidden);
@@ -79,9 +79,10 @@ bool skips_prompts(const Pass& pass, const BlockContext& block) {
 void add_per_layer_input(Pass& pass, const BlockContext& block, BlockState& state) {
   const SublayerScope scope(pass);
   const PerLayerInputSpec& spec = block.spec.per_layer_input;
-  const Value gate = linear(pass, copy_stream(pass, state.hidden), {&block[Role::PerLayerGate]})[0];
+  const Value gate =
+      linear(pass, copy_residual(pass, state.hidden), {&block[Role::PerLayerGate]})[0];
   const Value input =
-      view_stream(pass, state.per_layer_inputs, block.index * spec.width, spec.width);
+      view_residual(pass, state.per_layer_inputs, block.index * spec.width, spec.width);
   const Value gated = activate(pass, spec.function, gate, input);
   add_norm(pass, linear(pass, gated, {&block[Role::PerLayerOutput]})[0],
            block[Role::PerLayerOutputNorm], block.norm_settings(), state.hidden);
@@ -95,12 +96,12 @@ void embed_per_layer_inputs(Pass& pass, const BlockContext& outer, BlockState& s
         false);
   const SublayerScope scope(pass);
   const Value projected =
-      linear(pass, copy_stream(pass, state.hidden), {&outer[Role::PerLayerProjection]})[0];
+      linear(pass, copy_residual(pass, state.hidden), {&outer[Role::PerLayerProjection]})[0];
   // The projection is to be divided by sqrt(hidden), which to the norm only makes epsilon larger.
   NormSettings settings = outer.norm_settings();
   settings.epsilon *= static_cast<float>(outer.spec.hidden);
   add_norm(pass, projected, outer[Role::PerLayerProjectionNorm], settings, state.per_layer_inputs);
-  scale_stream(pass, state.per_layer_inputs, std::numbers::sqrt2_v<float> / 2);
+  scale_residual(pass, state.per_layer_inputs, std::numbers::sqrt2_v<float> / 2);
 }
 
 // The attention of a block that leaves its keys for later ones, or null.
@@ -112,13 +113,13 @@ const AttentionSpec* sharing_attention(const BlockSpec& block) {
 }  // namespace
 
 BlockState BlockState::make(Pass& pass, const ModelSpec& spec) {
-  BlockState state{.hidden = make_stream(pass, DType::F32,
-                                         std::max<Index>(spec.streams.count, 1) * spec.hidden)};
+  BlockState state{.hidden = make_residual(pass, DType::F32,
+                                           std::max<Index>(spec.streams.count, 1) * spec.hidden)};
   if (spec.streams.count > 0 && pass.recording) {
     state.output_gradient = pass.scratch.take(DType::F32, pass.batch.size(), spec.hidden);
   }
   if (const Index width = spec.per_layer_input.width; width > 0) {
-    state.per_layer_inputs = make_stream(pass, DType::F32, width * std::ssize(spec.blocks));
+    state.per_layer_inputs = make_residual(pass, DType::F32, width * std::ssize(spec.blocks));
   }
   if (!pass.batch.cache.empty()) return state;
   for (const BlockSpec& block : spec.blocks) {
@@ -126,8 +127,8 @@ BlockState BlockState::make(Pass& pass, const ModelSpec& spec) {
     if (mixer == nullptr) continue;
     SharedKeys& slot = state.shared.at(mixer->shared_slot);
     ensure(!slot.keys.data, "one block to fill each slot of shared keys");
-    slot.keys = make_stream(pass, pass.compute, mixer->key_heads * mixer->head_size);
-    slot.values = make_stream(pass, pass.compute, slot.keys.data.cols);
+    slot.keys = make_residual(pass, pass.compute, mixer->num_kv_heads * mixer->head_size);
+    slot.values = make_residual(pass, pass.compute, slot.keys.data.cols);
   }
   return state;
 }
@@ -154,8 +155,8 @@ void BlockState::expect_all_gradients() {
 
 void embed_inputs(Pass& pass, const BlockContext& outer, BlockState& state) {
   const ModelSpec& spec = outer.spec;
-  Stream first{state.hidden.data.col_range(0, spec.hidden),
-               state.hidden.gradient.col_range(0, spec.hidden)};
+  Residual first{state.hidden.data.col_range(0, spec.hidden),
+                 state.hidden.gradient.col_range(0, spec.hidden)};
   embed_tokens(pass, outer[Role::Embedding], spec.embedding_scale, first);
   if (spec.learned_positions) {
     embed(pass, outer[Role::PositionEmbedding], pass.batch.positions, 1, first, true);
@@ -171,7 +172,7 @@ void add_output(Pass& pass, const BlockContext& block, const Value& x, Role outp
     add_linear(pass, x, block[output], place.sum);
     return;
   }
-  add_norm(pass, sum_shares(pass, linear(pass, x, {&block[output]})[0]), block[place.output_norm],
+  add_norm(pass, sum_partials(pass, linear(pass, x, {&block[output]})[0]), block[place.output_norm],
            block.norm_settings(), place.sum);
 }
 
@@ -190,22 +191,22 @@ Value head_input(Pass& pass, const BlockContext& outer, const BlockState& state)
 void run_block(Pass& pass, const BlockContext& block, BlockState& state) {
   const BlockSpec& spec = block.spec.blocks[block.index];
   if (spec.ngrams) add_ngram_embeddings(pass, block, *spec.ngrams, state.hidden);
-  add_sublayer(pass, block, spec.mixer, kAroundMixer, state);
+  add_sublayer(pass, block, spec.mixer, kMixerRoles, state);
   const bool ends_in_shares = pass.splits_tensors() && !spec.output_norms && !spec.scales_stream &&
                               block.spec.streams.count + block.spec.per_layer_input.width == 0;
   if (skips_prompts(pass, block)) {
-    on_output_rows(pass, state.hidden, [&](Stream& outputs) {
+    on_output_rows(pass, state.hidden, [&](Residual& outputs) {
       BlockState own{.hidden = outputs};
-      add_sublayer(pass, block, spec.feed_forward, kAroundFeedForward, own);
+      add_sublayer(pass, block, spec.feed_forward, kFeedForwardRoles, own);
       outputs = own.hidden;
     });
   } else {
-    add_sublayer(pass, block, spec.feed_forward, kAroundFeedForward, state,
+    add_sublayer(pass, block, spec.feed_forward, kFeedForwardRoles, state,
                  ends_in_shares ? block.output_share : Matrix{});
   }
   if (block.spec.per_layer_input.width > 0) add_per_layer_input(pass, block, state);
   if (spec.scales_stream) {
-    scale_stream(pass, state.hidden, 1, block[Role::StreamScale].weight.value);
+    scale_residual(pass, state.hidden, 1, block[Role::StreamScale].weight.value);
   }
   if (!block.output_share || ends_in_shares) return;
   const bool has_all = !pass.splits_tensors() || pass.peers->tensor.rank == 0;

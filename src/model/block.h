@@ -11,16 +11,16 @@ namespace graft {
 
 /// Keys, after RoPE, and values, for later blocks to attend to.
 struct SharedKeys {
-  Stream keys;
-  Stream values;
+  Residual keys;
+  Residual values;
 };
 
 /// All that one block hands to the next, with its gradient. A part that the model lacks is absent.
 struct BlockState {
   /// The residual streams, side by side.
-  Stream hidden;
+  Residual hidden;
   /// Each block's columns, side by side. Set before the first block.
-  Stream per_layer_inputs;
+  Residual per_layer_inputs;
   /// Each is set once, by one block. With a cache they are absent, since the blocks share that.
   std::array<SharedKeys, kSharedKeySlots> shared;
   /// With several streams: the gradient of a sublayer's output, while its backward steps run.
@@ -60,7 +60,7 @@ struct BlockContext {
 
   const Module& operator[](Role role) const { return weights.at(index, role); }
   /// Null unless the pass generates.
-  const BlockCache* cache(const Pass& pass) const {
+  const BlockKvCache* cache(const Pass& pass) const {
     return pass.batch.cache.empty() ? nullptr : &pass.batch.cache[index];
   }
   NormSettings norm_settings() const {

@@ -6,12 +6,12 @@
 namespace graft {
 
 Decoder::Decoder(const ModelSpec& spec, const Weights& weights, Backend& backend,
-                 DecoderShare share)
+                 DecoderShard model_shard)
     : spec_(spec),
       weights_(weights),
       backend_(backend),
-      share_(std::move(share)),
-      own_blocks_(share_.blocks.value_or(Range{0, std::ssize(spec.blocks)})),
+      model_shard_(std::move(model_shard)),
+      own_blocks_(model_shard_.blocks.value_or(Range{0, std::ssize(spec.blocks)})),
       blocks_(spec.blocks.size()),
       result_(backend),
       partial_output_(backend),
@@ -58,13 +58,13 @@ PassMemory Decoder::measure(const Batch& batch, Goal goal, const BackwardSetting
   Pass rehearsal(nullptr, backend_.compute_type(), batch, saved, scratch, tape_);
   run_forward(rehearsal, goal, settings);
   run_backward(rehearsal);
-  return {saved.peak(), scratch.peak(), backend_.grain().has_workspace ? rehearsal.workspace : 0};
+  return {saved.peak(), scratch.peak(), backend_.caps().has_workspace ? rehearsal.workspace : 0};
 }
 
 void Decoder::reserve(const PassMemory& memory) {
   // Other ranks' tokens decide how many rows come to this one's experts.
   Arena::Overflow overflow;
-  if (!share_.peers.experts.alone()) {
+  if (!model_shard_.peers.experts.alone()) {
     overflow = [this](Index bytes) { return backend_.allocate(bytes); };
   }
   const auto grow = [&](Arena& arena, Index& capacity, Index bytes) {
@@ -112,20 +112,20 @@ std::span<const float> Decoder::results() {
 
 void Decoder::begin_pass(Pass& pass, const BackwardSettings& settings) {
   tape_.clear();
-  pass.vocabulary_slice = backend_.grain().vocabulary_slice;
-  pass.in_bytes = settings.in_bytes;
-  pass.peers = &share_.peers;
+  pass.vocabulary_slice = backend_.caps().vocabulary_slice;
+  pass.low_precision = settings.low_precision;
+  pass.peers = &model_shard_.peers;
   pass.peers->traffic = {};
   state_ = BlockState::make(pass, spec_);
-  recomputed_blocks_ = pass.recording ? settings.recomputed_blocks : 0;
+  checkpointed_blocks_ = pass.recording ? settings.checkpointed_blocks : 0;
   routers_ = nullptr;
   last_share_ = {};
   if (pass.recording) {
     // Every rank of a tensor group adds the balancing loss's gradient.
-    const float scale = settings.balance_scale / static_cast<float>(share_.peers.tensor.size);
+    const float scale = settings.balance_scale / static_cast<float>(model_shard_.peers.tensor.size);
     routers_ = tape_.keep(start_routers(pass, spec_, settings.combine_gradient, scale));
   }
-  if (pass.recording && share_.keeps_partial_output && has_head()) {
+  if (pass.recording && model_shard_.keeps_partial_output && has_head()) {
     last_share_ = pass.scratch.take(DType::F32, pass.batch.size(), state_.hidden.data.cols);
   }
   rope_tables_.clear();
@@ -151,7 +151,7 @@ Matrix Decoder::run_forward(Pass& pass, Goal goal, const BackwardSettings& setti
     embed_inputs(pass, outer, state_);
   } else {
     link_.receive_state(pass, state_, routers_);
-    if (pass.recording && share_.earlier_stages_train) state_.expect_all_gradients();
+    if (pass.recording && model_shard_.earlier_stages_train) state_.expect_all_gradients();
   }
   forward_blocks(pass);
   if (!has_head())
@@ -165,7 +165,8 @@ Matrix Decoder::run_forward(Pass& pass, Goal goal, const BackwardSettings& setti
   if (goal == Goal::Logits) {
     head_logits(pass, x, head, result);
   } else {
-    head_loss(pass, x, head, settings.loss_scale, result);
+    dlogprobs_.assign(outputs, -settings.loss_scale);
+    head_loss(pass, x, head, dlogprobs_, result);
   }
   return result;
 }
@@ -181,13 +182,13 @@ void Decoder::run_backward(Pass& pass) {
   tape_.unwind(head_mark_, pass);
   backward_blocks(pass);
   tape_.unwind(0, pass);
-  if (share_.earlier_stages_train) link_.send_gradient(pass, state_, *routers_);
+  if (model_shard_.earlier_stages_train) link_.send_gradient(pass, state_, *routers_);
 }
 
 void Decoder::forward_blocks(Pass& pass) {
   const bool training = pass.recording;
   for (auto index = static_cast<int>(own_blocks_.first); index < own_blocks_.end(); ++index) {
-    const bool recomputed = is_recomputed(index);
+    const bool recomputed = is_checkpointed(index);
     blocks_[index] = {
         .input = recomputed ? state_.checkpoint(pass) : BlockState{},
         .runs_backward = training && (state_.needs_gradient() || weights_.trains(index)),
@@ -207,19 +208,20 @@ void Decoder::backward_blocks(Pass& pass) {
   for (auto index = static_cast<int>(own_blocks_.end()) - 1; index >= own_blocks_.first; --index) {
     BlockRecord& block = blocks_[index];
     if (block.runs_backward) acquire(pass, index, Direction::Backward);
-    if (block.runs_backward && is_recomputed(index)) {
+    if (block.runs_backward && is_checkpointed(index)) {
       pass.saved.rewind(block.saved_mark);
       run_block(pass, context(index), block.input);
     }
     tape_.unwind(block.tape_mark, pass);
-    if (block.runs_backward && share_.hooks != nullptr && pass.computes()) {
-      share_.hooks->gradients_ready(index);
+    if (block.runs_backward && model_shard_.hooks != nullptr && pass.computes()) {
+      model_shard_.hooks->gradients_ready(index);
     }
   }
 }
 
 void Decoder::acquire(const Pass& pass, int block, Direction direction) const {
-  if (share_.hooks != nullptr && pass.computes()) share_.hooks->acquire(block, direction);
+  if (model_shard_.hooks != nullptr && pass.computes())
+    model_shard_.hooks->acquire(block, direction);
 }
 
 }  // namespace graft

@@ -15,13 +15,13 @@ struct BackwardSettings {
   /// What each label's negative log-probability counts in the loss.
   float loss_scale = 1;
   /// The first this many of its blocks save only their input, and run again in the backward pass.
-  int recomputed_blocks = 0;
+  int checkpointed_blocks = 0;
   MoeCombineGradientStrategy combine_gradient = MoeCombineGradientStrategy::Serial;
   /// What a sequence's balancing loss counts in the loss, for each of its tokens.
   float balance_scale = 0;
   /// In a pipeline: an earlier pass's `backward` comes right after this `forward`.
   bool backward_follows = false;
-  InBytes in_bytes;
+  LowPrecision low_precision;
 };
 
 /// The memory that a pass takes.
@@ -49,7 +49,7 @@ class BlockHooks {
 };
 
 /// What one rank runs of a model that several share.
-struct DecoderShare {
+struct DecoderShard {
   /// By default all. The first stage also embeds, and the last has the head.
   std::optional<Range> blocks;
   bool earlier_stages_train = false;
@@ -64,7 +64,8 @@ struct DecoderShare {
 class Decoder {
  public:
   /// All three must outlive it.
-  Decoder(const ModelSpec& spec, const Weights& weights, Backend& backend, DecoderShare share = {});
+  Decoder(const ModelSpec& spec, const Weights& weights, Backend& backend,
+          DecoderShard model_shard = {});
 
   /// Each label's log-probability.
   std::span<const float> score(const Batch& batch);
@@ -79,12 +80,12 @@ class Decoder {
   std::span<const float> results();
 
   /// Waits until the other stages have all that this one sent.
-  void finish_sends() { link_.finish(share_.peers.stages); }
+  void finish_sends() { link_.finish(model_shard_.peers.stages); }
 
   /// After `train`, if the share keeps it: see ShardStepResult.
   std::span<const float> partial_output() const { return partial_values_; }
   /// Of the latest pass or measurement.
-  const Traffic& traffic() const { return share_.peers.traffic; }
+  const Traffic& traffic() const { return model_shard_.peers.traffic; }
 
   /// After `train` with a `balance_scale`: the sum of each sequence's balancing loss times its
   /// tokens.
@@ -127,9 +128,9 @@ class Decoder {
   void acquire(const Pass& pass, int block, Direction direction) const;
   bool has_head() const { return own_blocks_.end() == std::ssize(blocks_); }
   bool takes_gradient() const {
-    return !has_head() && (share_.earlier_stages_train || share_.stage_trains);
+    return !has_head() && (model_shard_.earlier_stages_train || model_shard_.stage_trains);
   }
-  bool is_recomputed(int block) const { return block - own_blocks_.first < recomputed_blocks_; }
+  bool is_checkpointed(int block) const { return block - own_blocks_.first < checkpointed_blocks_; }
   BlockContext context(int block) const {
     return {spec_, stand_in_ != nullptr ? *stand_in_ : weights_, rope_tables_, block, routers_};
   }
@@ -138,7 +139,7 @@ class Decoder {
   const Weights& weights_;
   const Weights* stand_in_ = nullptr;
   Backend& backend_;
-  DecoderShare share_;
+  DecoderShard model_shard_;
   Range own_blocks_;
   StageLink link_;
   PassMemory reserved_;
@@ -152,11 +153,12 @@ class Decoder {
   std::vector<Matrix> rope_tables_;
   std::vector<BlockRecord> blocks_;
   std::size_t head_mark_ = 0;
-  int recomputed_blocks_ = 0;
+  int checkpointed_blocks_ = 0;
   RouterTraining* routers_ = nullptr;
   Matrix last_share_;
 
   const Batch* batch_ = nullptr;
+  std::vector<float> dlogprobs_;
   Readback result_;
   Readback partial_output_;
   Readback counts_;

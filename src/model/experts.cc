@@ -22,7 +22,7 @@ Mixture mixture_of(const BlockContext& block, const ExpertsSpec& spec) {
 }
 
 void add_shared_expert(Pass& pass, const BlockContext& block, const ExpertsSpec& spec,
-                       const Value& x, Stream& sum) {
+                       const Value& x, Residual& sum) {
   Value logit;
   if (spec.shared_weight) logit = linear_f32(pass, second_view(pass, x), block[Role::SharedWeight]);
   const auto wide = linear(pass, x, {&block[Role::SharedGate], &block[Role::SharedUp]});
@@ -38,17 +38,17 @@ void add_shared_expert(Pass& pass, const BlockContext& block, const ExpertsSpec&
 void run_beside_dense(Pass& pass, const BlockContext& block, const ExpertsSpec& spec,
                       const DenseFeedForwardSpec& dense_spec, const Sublayer& place) {
   const NormSettings settings = block.norm_settings();
-  const Stream& hidden = place.state.hidden;
+  const Residual& hidden = place.state.hidden;
   const auto input = [&](Role role, const NormSettings& own) {
     return enter_shards(pass, norm(pass, hidden, block[role], own));
   };
-  const Value dense = sum_shares(
+  const Value dense = sum_partials(
       pass, linear(pass, widen(pass, block, dense_spec, place.x), {&block[Role::Down]})[0]);
 
   const Value logits =
       linear_f32(pass, input(Role::RouterNorm, {settings.epsilon}), block[Role::Router]);
   scale(pass, logits, static_cast<float>(1 / std::sqrt(block.spec.hidden)));
-  const Value mixed = sum_shares(
+  const Value mixed = sum_partials(
       pass, mix_experts(pass, input(Role::ExpertsNorm, settings), logits, mixture_of(block, spec)));
 
   const Value left = norm(pass, dense, block[Role::DenseOutputNorm], settings);

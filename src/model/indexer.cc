@@ -23,7 +23,7 @@ void run_indexer(Pass& pass, const BlockContext& block, const AttentionSpec& spe
   const Matrix projected = linear(pass, {x}, {&block[Role::IndexProjection]})[0].data;
   GroupedKeys grouped{projected.col_range(width, indexer.head_size), pass.batch.spans,
                       indexer.group};
-  if (const BlockCache* cache = block.cache(pass)) {
+  if (const BlockKvCache* cache = block.cache(pass)) {
     pass.run(Copy{.from = grouped.keys, .to = cache->index_keys, .to_rows = pass.batch.cache_rows});
     grouped.keys = cache->index_keys;
   }

@@ -7,7 +7,7 @@
 namespace graft {
 
 void add_ngram_embeddings(Pass& pass, const BlockContext& block, const NgramSpec& spec,
-                          Stream& streams) {
+                          Residual& streams) {
   const SublayerScope scope(pass);
   const NormSettings settings = block.streams_norm_settings();
   const Value embeddings = embed_ngrams(
@@ -20,7 +20,7 @@ void add_ngram_embeddings(Pass& pass, const BlockContext& block, const NgramSpec
   const Value gated = gate_values(pass, queries, keys, projected[1]);
   add_to_stream(pass, second_view(pass, gated), streams);
 
-  const BlockCache* cache = block.cache(pass);
+  const BlockKvCache* cache = block.cache(pass);
   const Value normalized = norm(pass, gated, block[Role::NgramConvolutionNorm], settings);
   const ConvolutionSettings convolution{Nonlinearity::Silu, spec.length,
                                         cache != nullptr ? cache->ngram_inputs : Matrix{}};

@@ -4,7 +4,7 @@ namespace graft {
 namespace {
 
 template <class Move>
-void for_streams(const BlockState& state, Matrix Stream::*part, const Move& move) {
+void for_streams(const BlockState& state, Matrix Residual::*part, const Move& move) {
   move(state.hidden.*part);
   move(state.per_layer_inputs.*part);
   for (const SharedKeys& shared : state.shared) {
@@ -15,7 +15,7 @@ void for_streams(const BlockState& state, Matrix Stream::*part, const Move& move
 
 template <class Move>
 void for_state(const BlockState& state, const RouterTraining* routers, const Move& move) {
-  for_streams(state, &Stream::data, move);
+  for_streams(state, &Residual::data, move);
   if (routers == nullptr) return;
   move(routers->counts);
   move(routers->probabilities);
@@ -23,7 +23,7 @@ void for_state(const BlockState& state, const RouterTraining* routers, const Mov
 
 template <class Move>
 void for_gradient(const BlockState& state, const RouterTraining& routers, const Move& move) {
-  for_streams(state, &Stream::gradient, move);
+  for_streams(state, &Residual::gradient, move);
   move(routers.counts);
 }
 

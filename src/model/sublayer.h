@@ -11,7 +11,7 @@ struct Sublayer {
   /// Its input, normalised.
   Value x;
   /// What it adds its output to: the residual stream or, where there are several, a sum from zero.
-  Stream& sum;
+  Residual& sum;
   /// The norm of its output, in blocks that have those.
   Role output_norm;
   BlockState& state;
@@ -23,9 +23,9 @@ void add_output(Pass& pass, const BlockContext& block, const Value& x, Role outp
 
 void run_sublayer(Pass& pass, const BlockContext& block, const AttentionSpec& spec,
                   const Sublayer& place);
-void run_sublayer(Pass& pass, const BlockContext& block, const LatentAttentionSpec& spec,
+void run_sublayer(Pass& pass, const BlockContext& block, const MlaSpec& spec,
                   const Sublayer& place);
-void run_sublayer(Pass& pass, const BlockContext& block, const DeltaRuleSpec& spec,
+void run_sublayer(Pass& pass, const BlockContext& block, const GatedDeltaNetSpec& spec,
                   const Sublayer& place);
 void run_sublayer(Pass& pass, const BlockContext& block, const DenseFeedForwardSpec& spec,
                   const Sublayer& place);

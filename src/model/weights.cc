@@ -2,10 +2,10 @@
 
 #include <algorithm>
 
-#include "backend/shared_tensor.h"
+#include "adapters/adapter.h"
+#include "backend/device_tensor.h"
 #include "backend/transfers.h"
-#include "base/error.h"
-#include "lora/adapter.h"
+#include "platform/error.h"
 
 namespace graft {
 
@@ -24,7 +24,7 @@ Weights::Weights(std::span<const ModuleSpec> specs) : modules_(specs.size()), pa
   }
 }
 
-Weights Weights::load(const Checkpoint& model, const AdapterData* adapter, Backend& backend) {
+Weights Weights::load(const ModelWeights& model, const AdapterData* adapter, Backend& backend) {
   model.check_unchanged();
   Weights weights(model.modules());
   weights.source_ = &model;
@@ -40,8 +40,8 @@ Weights Weights::load(const Checkpoint& model, const AdapterData* adapter, Backe
     if (saved.bias) weights[saved.module].bias = {weights.copy_as_f32(*saved.bias, backend)};
   }
   for (const LoraPair& pair : adapter->pairs) {
-    weights[pair.module].lora = {.a = {weights.share(pair.a, backend)},
-                                 .b = {weights.share(pair.b, backend)},
+    weights[pair.module].lora = {.a = {weights.upload(pair.a, backend)},
+                                 .b = {weights.upload(pair.b, backend)},
                                  .scale = adapter->scale(pair)};
   }
   return weights;
@@ -52,10 +52,10 @@ void Weights::load_weight(ModuleId id, const ModuleSpec& spec, const ModuleTenso
   if (!spec.is_matrix()) return set_weight(id, spec, {copy_as_f32(tensors.weight, backend)});
   ModuleSpec layout = spec;
   layout.stored_transposed = spec.stored_transposed != tensors.form.transposed;
-  if (tensors.parts.empty()) return set_weight(id, layout, {share(tensors.weight, backend)});
+  if (tensors.parts.empty()) return set_weight(id, layout, {upload(tensors.weight, backend)});
   std::vector<Parameter> parts;
   for (const StoredTensor& part : tensors.parts) {
-    parts.push_back(oriented({share(part, backend)}, layout));
+    parts.push_back(oriented({upload(part, backend)}, layout));
   }
   set_parts(id, std::move(parts));
 }
@@ -91,8 +91,8 @@ bool Weights::trains(int block) const {
                              [this](int id) { return id != kAbsent && modules_[id].trains(); });
 }
 
-Matrix Weights::share(const StoredTensor& tensor, Backend& backend) {
-  SharedTensor shared(backend, tensor);
+Matrix Weights::upload(const StoredTensor& tensor, Backend& backend) {
+  DeviceTensor shared(backend, tensor);
   buffers_.push_back(std::move(shared.holder));
   return shared.matrix;
 }

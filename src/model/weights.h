@@ -10,7 +10,7 @@
 
 namespace graft {
 
-class Checkpoint;
+class ModelWeights;
 struct AdapterData;
 struct ModuleTensors;
 
@@ -36,7 +36,7 @@ class Weights {
   ~Weights() = default;
 
   /// Uses the tensors in place, so both sources must outlive the result. `adapter` may be null.
-  static Weights load(const Checkpoint& model, const AdapterData* adapter, Backend& backend);
+  static Weights load(const ModelWeights& model, const AdapterData* adapter, Backend& backend);
 
   Module& operator[](ModuleId id) { return modules_.at(id); }
   const Module& at(int block, Role role) const;
@@ -61,10 +61,10 @@ class Weights {
 
   void load_weight(ModuleId id, const ModuleSpec& spec, const ModuleTensors& tensors,
                    Backend& backend);
-  Matrix share(const StoredTensor& tensor, Backend& backend);
+  Matrix upload(const StoredTensor& tensor, Backend& backend);
   Matrix copy_as_f32(const StoredTensor& tensor, Backend& backend);
 
-  const Checkpoint* source_ = nullptr;
+  const ModelWeights* source_ = nullptr;
   std::vector<Module> modules_;
   /// What each module's `parts` points to.
   std::vector<std::vector<Parameter>> parts_;

@@ -25,7 +25,7 @@ Attention for_some(Pass& pass, Attention op, const Branches& branches) {
   op.v = branches.gather(pass, op.v);
   op.spans = branches.spans;
   op.out = branches.own(op.out);
-  op.log_sum = branches.own(op.log_sum);
+  op.lse = branches.own(op.lse);
   op.remainder = branches.own(op.remainder);
   return op;
 }
@@ -80,7 +80,7 @@ void rope(Pass& pass, const Value& x, const RopeSettings& settings) {
                 settings.table,
                 settings.head_size,
                 inverse,
-                settings.neighbour_pairs,
+                settings.interleaved,
                 settings.magnitude,
                 settings.first_col};
   };
@@ -170,7 +170,7 @@ Value attend(Pass& pass, const Value& q, const Value& k, const Value& v,
   const Value out =
       pass.value(op.out, q.gradient || k.gradient || v.gradient || settings.sinks.trains());
   if (out.gradient != nullptr) {
-    op.log_sum = pass.saved.take(DType::F32, q.data.rows, op.heads());
+    op.lse = pass.saved.take(DType::F32, q.data.rows, op.heads());
     if (pass.compute != DType::F32) {
       op.remainder = pass.saved.take(pass.compute, op.out.rows, op.out.cols);
     }

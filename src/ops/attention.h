@@ -12,7 +12,7 @@ Matrix rope_table(Pass& pass, FunctionRef<std::span<const float>(Index length)> 
 struct RopeSettings {
   Matrix table;
   Index head_size = 0;
-  bool neighbour_pairs = false;
+  bool interleaved = false;
   float magnitude = 1;
   /// This many columns of each head come before those that turn.
   Index first_col = 0;
@@ -40,7 +40,7 @@ struct AttentionSettings {
   Index window = 0;
   float soft_cap = 0;
   /// If given, attention reads it, after storing `k` and `v` in it unless they are absent.
-  const BlockCache* cache = nullptr;
+  const BlockKvCache* cache = nullptr;
   Index chunk = 0;
   /// Optional, [1, heads].
   Parameter sinks;

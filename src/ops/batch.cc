@@ -2,7 +2,7 @@
 
 #include <algorithm>
 
-#include "base/error.h"
+#include "platform/error.h"
 
 namespace graft {
 

@@ -11,7 +11,7 @@
 namespace graft {
 
 /// What one block keeps of the tokens that it has seen. What it has no use for is absent.
-struct BlockCache {
+struct BlockKvCache {
   /// In pages, with a row for each token, in the compute type.
   Matrix keys;
   Matrix values;
@@ -56,7 +56,7 @@ struct Batch {
   std::vector<TokenId> labels;
 
   /// When generating: each block's cache, and the row of it that each token fills.
-  std::span<const BlockCache> cache;
+  std::span<const BlockKvCache> cache;
   std::vector<std::int32_t> cache_rows;
   /// Ascending. Tokens outside them take the modules as they are.
   std::vector<AdapterRun> adapters;

@@ -5,13 +5,13 @@
 namespace graft {
 namespace {
 
-void look_up(Pass& pass, const Module& table, const OwnIds& own, float scale, Stream& stream,
+void look_up(Pass& pass, const Module& table, const OwnIds& own, float scale, Residual& residual,
              bool add) {
   const Indices ids = own.ids;
   const Matrix mask = own.mask;
   const Lora& lora = table.lora;
   pass.run(Copy{.from = table.weight.value.transposed(),
-                .to = stream.data,
+                .to = residual.data,
                 .from_rows = ids,
                 .accumulate = add,
                 .scale = scale,
@@ -22,17 +22,17 @@ void look_up(Pass& pass, const Module& table, const OwnIds& own, float scale, St
                   .to = rows,
                   .from_rows = ids.subspan(first, count),
                   .row_scales = mask.row_range(first, count)});
-    const Matrix out = stream.data.row_range(first, count);
-    pass.run(Product{.out = out, .alpha = scale * update.scale, .accumulate = true}.add(
+    const Matrix out = residual.data.row_range(first, count);
+    pass.run(Gemm{.out = out, .alpha = scale * update.scale, .accumulate = true}.add(
         rows, update.b.value.transposed()));
     return rows;
   };
-  const Matrix u = lora ? add_update(0, stream.data.rows, lora) : Matrix{};
-  for_each_adapted(pass.batch, table, stream.data.rows, add_update);
+  const Matrix u = lora ? add_update(0, residual.data.rows, lora) : Matrix{};
+  for_each_adapted(pass.batch, table, residual.data.rows, add_update);
   if (!pass.recording || !table.trains()) return;
 
-  stream.needs_gradient = true;
-  pass.tape.record([&table, &lora, ids, mask, scale, u, dstream = stream.gradient](Pass& back) {
+  residual.needs_gradient = true;
+  pass.tape.record([&table, &lora, ids, mask, scale, u, dresidual = residual.gradient](Pass& back) {
     const auto add_to_ids = [&](const Matrix& from, const Matrix& gradient) {
       back.run(Copy{.from = from,
                     .to = gradient.transposed(),
@@ -41,33 +41,34 @@ void look_up(Pass& pass, const Module& table, const OwnIds& own, float scale, St
                     .scale = scale,
                     .row_scales = mask});
     };
-    if (table.weight.trains()) add_to_ids(dstream, table.weight.gradient);
+    if (table.weight.trains()) add_to_ids(dresidual, table.weight.gradient);
     if (!lora.trains()) return;
-    const Matrix dy = back.in_compute_type(dstream);
+    const Matrix dy = back.in_compute_type(dresidual);
     const Matrix du = back.scratch.take(DType::F32, u.rows, u.cols);
-    Products products;
-    products.add({.out = du, .alpha = lora.scale}).add(dy, lora.b.value);
-    products.add(weight_gradient(lora.b.gradient, dy, u)).alpha = scale * lora.scale;
-    products.run(back);
+    Gemms gemms;
+    gemms.add({.out = du, .alpha = lora.scale}).add(dy, lora.b.value);
+    gemms.add(weight_gradient(lora.b.gradient, dy, u)).alpha = scale * lora.scale;
+    gemms.run(back);
     add_to_ids(du, lora.a.gradient);
   });
 }
 
 }  // namespace
 
-void embed(Pass& pass, const Module& table, Indices ids, float scale, Stream& stream, bool add) {
+void embed(Pass& pass, const Module& table, Indices ids, float scale, Residual& residual,
+           bool add) {
   const SublayerScope scope(pass);
-  look_up(pass, table, {ids}, scale, stream, add);
+  look_up(pass, table, {ids}, scale, residual, add);
 }
 
-void embed_tokens(Pass& pass, const Module& table, float scale, Stream& stream) {
-  if (!pass.splits_tensors()) return embed(pass, table, pass.batch.tokens, scale, stream, false);
+void embed_tokens(Pass& pass, const Module& table, float scale, Residual& residual) {
+  if (!pass.splits_tensors()) return embed(pass, table, pass.batch.tokens, scale, residual, false);
   const SublayerScope scope(pass);
-  Stream share = begin_share(pass, stream);
+  Residual share = begin_partial_sum(pass, residual);
   look_up(pass, table, own_ids(pass, pass.batch.tokens, 0, pass.peers->own_tokens), scale, share,
           true);
-  pass.run(Fill{stream.data, 0});
-  add_shares(pass, share, stream);
+  pass.run(Fill{residual.data, 0});
+  add_partial_sums(pass, share, residual);
 }
 
 }  // namespace graft

@@ -59,7 +59,7 @@ ExpertLayer layer_of(Pass& pass, const Module& module, Index kept_rows) {
           .b = lora.b,
           .scale = lora.scale,
           .u = keeps_u ? pass.saved.take(pass.compute, kept_rows, lora.rank()) : Matrix{},
-          .in_bytes = pass.in_bytes.head_and_experts && !module.parts.front().trains()};
+          .low_precision = pass.low_precision.head_and_experts && !module.parts.front().trains()};
 }
 
 // `op` has all but its layers and its wide values.
@@ -186,10 +186,10 @@ Value mix_by_adapter(Pass& pass, const Value& x, const Value& logits, const Mixt
   return {out};
 }
 
-void join_stream(const Value& y, Stream& stream) {
+void join_residual(const Value& y, Residual& residual) {
   if (y.gradient == nullptr) return;
-  y.gradient->matrix = stream.gradient;
-  stream.needs_gradient = true;
+  y.gradient->matrix = residual.gradient;
+  residual.needs_gradient = true;
 }
 
 }  // namespace
@@ -215,26 +215,27 @@ Value mix_experts(Pass& pass, const Value& x, const Value& logits, const Mixture
 }
 
 void add_experts(Pass& pass, const Value& x, const Value& logits, const Mixture& mixture,
-                 Stream& stream) {
-  join_stream(mix_by_adapter(pass, x, logits, mixture, stream.data, true), stream);
+                 Residual& residual) {
+  join_residual(mix_by_adapter(pass, x, logits, mixture, residual.data, true), residual);
 }
 
 void add_weighted(Pass& pass, const Value& x, const Value& logit, const RouterTraining* training,
-                  Stream& stream) {
+                  Residual& residual) {
   constexpr RoutingRule kAlways{.experts = 1, .chosen = 1, .scores = RoutingRule::Scores::Sigmoid};
   const Value weight = route(pass, logit, {kAlways}).weights;
-  pass.run(Combine{x.data, {}, weight.data, stream.data, true});
-  const Value y = pass.value(stream.data, x.gradient != nullptr || weight.gradient != nullptr);
-  join_stream(y, stream);
+  pass.run(Combine{x.data, {}, weight.data, residual.data, true});
+  const Value y = pass.value(residual.data, x.gradient != nullptr || weight.gradient != nullptr);
+  join_residual(y, residual);
   if (y.gradient == nullptr) return;
-  pass.tape.record([x, weight, dy = stream.gradient, strategy = strategy_of(training)](Pass& back) {
-    if (const Matrix dweight = back.gradient_for(weight)) {
-      back.run(CombineGradient{strategy, dy, x.data, {}, dweight});
-    }
-    if (const Matrix dx = back.gradient_for(x)) {
-      back.run(Copy{.from = dy, .to = dx, .row_scales = weight.data});
-    }
-  });
+  pass.tape.record(
+      [x, weight, dy = residual.gradient, strategy = strategy_of(training)](Pass& back) {
+        if (const Matrix dweight = back.gradient_for(weight)) {
+          back.run(CombineGradient{strategy, dy, x.data, {}, dweight});
+        }
+        if (const Matrix dx = back.gradient_for(x)) {
+          back.run(Copy{.from = dy, .to = dx, .row_scales = weight.data});
+        }
+      });
 }
 
 }  // namespace graft

@@ -41,10 +41,10 @@ ExpertRows dispatch(Pass& pass, Integers choices, const Matrix& weights, Index e
 Value mix_experts(Pass& pass, const Value& x, const Value& logits, const Mixture& mixture);
 /// Adds that to the stream.
 void add_experts(Pass& pass, const Value& x, const Value& logits, const Mixture& mixture,
-                 Stream& stream);
+                 Residual& residual);
 
 /// Adds each row of `x`, times the sigmoid of its one f32 logit, to the stream.
 void add_weighted(Pass& pass, const Value& x, const Value& logit, const RouterTraining* training,
-                  Stream& stream);
+                  Residual& residual);
 
 }  // namespace graft

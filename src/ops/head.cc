@@ -10,9 +10,10 @@ namespace {
 // The logits from `first` on, as many as `logits` has columns.
 void compute_logits(Pass& pass, const Matrix& x, const Matrix& u, const Head& head,
                     const Matrix& logits, Index first) {
-  Product product = linear_product(x, u, head.module, logits, first);
-  product.term_list[0].in_bytes = pass.in_bytes.head_and_experts && !head.module.weight.trains();
-  pass.run(product);
+  Gemm gemm = linear_gemm(x, u, head.module, logits, first);
+  gemm.term_list[0].low_precision =
+      pass.low_precision.head_and_experts && !head.module.weight.trains();
+  pass.run(gemm);
   // A batch of several adapters takes the whole vocabulary at once.
   const AdaptedOutput output{&head.module, logits};
   add_run_updates(pass, x, {&output, 1});
@@ -55,9 +56,9 @@ Matrix label_rows(Pass& pass, const Matrix& weight) {
 }
 
 Matrix head_lora_down(Pass& pass, const Matrix& x, const Module& head) {
-  Products products;
-  const Matrix u = lora_down(pass, x, head, pass.batch.output_keys, products);
-  products.run(pass);
+  Gemms gemms;
+  const Matrix u = lora_down(pass, x, head, pass.batch.output_keys, gemms);
+  gemms.run(pass);
   return u;
 }
 
@@ -65,7 +66,8 @@ Matrix head_lora_down(Pass& pass, const Matrix& x, const Module& head) {
 // row. That mixture is summed along with the softmax, as attention sums its values, so that the
 // logits are computed once.
 void frozen_head_loss(Pass& pass, const Value& x, const Head& head, Indices labels,
-                      float loss_scale, const Matrix& state, const Matrix& logprobs) {
+                      std::span<const float> dlogprobs, const Matrix& state,
+                      const Matrix& logprobs) {
   const Matrix& weight = head.module.weight.value;
   const Matrix mixture = pass.saved.take(DType::F32, x.data.rows, x.data.cols);
   for_slices(pass, x.data, {}, head, [&](Index first, const Matrix& logits) {
@@ -73,19 +75,19 @@ void frozen_head_loss(Pass& pass, const Value& x, const Head& head, Indices labe
     pass.run(FoldLogits{logits, first, labels, state, weights, mixture, head.soft_cap});
     // Never in bytes: where the rows share a large mean, the label's row cancels it and leaves the
     // rounding. On GPT-2 that tripled the gradient's error.
-    pass.run(Product{.out = mixture, .accumulate = true}.add(weights,
-                                                             weight.row_range(first, logits.cols)));
+    pass.run(Gemm{.out = mixture, .accumulate = true}.add(weights,
+                                                          weight.row_range(first, logits.cols)));
   });
   join_softmaxes(pass, state, mixture);
   pass.run(
-      FinishLoss{state, logprobs, mixture, label_rows(pass, weight), loss_scale, head.soft_cap});
+      FinishLogprobs{state, logprobs, mixture, label_rows(pass, weight), dlogprobs, head.soft_cap});
   pass.tape.record(
       [x, mixture](Pass& back) { back.run(Copy{.from = mixture, .to = back.gradient_for(x)}); });
 }
 
 // The head's own gradients need the finished softmax, so the logits are computed again.
 void trained_head_backward(Pass& pass, const Value& x, const Matrix& u, const Head& capped,
-                           Indices labels, float loss_scale, const Matrix& state) {
+                           Indices labels, std::span<const float> dlogprobs, const Matrix& state) {
   const Module& head = capped.module;
   const Matrix dx = pass.gradient_for(x);
   const Lora& lora = head.lora;
@@ -94,20 +96,19 @@ void trained_head_backward(Pass& pass, const Value& x, const Matrix& u, const He
   for_slices(pass, x.data, u, capped, [&](Index first, const Matrix& logits) {
     const auto slice = [&](const Matrix& matrix) { return matrix.row_range(first, logits.cols); };
     const Matrix dlogits = pass.scratch.take(pass.compute, logits.rows, logits.cols);
-    pass.run(LogitGradient{logits, first, labels, state, loss_scale, dlogits, capped.soft_cap});
-    Products products;
+    pass.run(LogitGradient{logits, first, labels, state, dlogprobs, dlogits, capped.soft_cap});
+    Gemms gemms;
     const bool later = first > 0;
-    if (dx)
-      products.add({.out = dx_sum, .accumulate = later}).add(dlogits, slice(head.weight.value));
+    if (dx) gemms.add({.out = dx_sum, .accumulate = later}).add(dlogits, slice(head.weight.value));
     if (lora) {
-      products.add({.out = du_sum, .alpha = lora.scale, .accumulate = later})
+      gemms.add({.out = du_sum, .alpha = lora.scale, .accumulate = later})
           .add(dlogits, slice(lora.b.value));
     }
-    if (lora.b.trains()) products.add(weight_gradient(slice(lora.b.gradient), dlogits, u));
+    if (lora.b.trains()) gemms.add(weight_gradient(slice(lora.b.gradient), dlogits, u));
     if (head.weight.trains()) {
-      products.add(weight_gradient(slice(head.weight.gradient), dlogits, x.data));
+      gemms.add(weight_gradient(slice(head.weight.gradient), dlogits, x.data));
     }
-    products.run(pass);
+    gemms.run(pass);
     if (head.bias.trains()) {
       pass.run(ColumnSums{dlogits, head.bias.gradient.col_range(first, logits.cols)});
     }
@@ -124,13 +125,13 @@ void trained_head_backward(Pass& pass, const Value& x, const Matrix& u, const He
 
 }  // namespace
 
-void head_loss(Pass& pass, const Value& x, const Head& head, float loss_scale,
+void head_loss(Pass& pass, const Value& x, const Head& head, std::span<const float> dlogprobs,
                const Matrix& logprobs) {
   const Module& module = head.module;
   const Indices labels = labels_of(pass, module.weight.value.rows);
   const Matrix state = pass.take(DType::F32, x.data.rows, SoftmaxState::kColumns);
   if (x.gradient != nullptr && !module.lora && !module.trains()) {
-    frozen_head_loss(pass, x, head, labels, loss_scale, state, logprobs);
+    frozen_head_loss(pass, x, head, labels, dlogprobs, state, logprobs);
     return;
   }
   const Matrix u = head_lora_down(pass, x.data, module);
@@ -138,10 +139,10 @@ void head_loss(Pass& pass, const Value& x, const Head& head, float loss_scale,
     pass.run(FoldLogits{logits, first, labels, state});
   });
   join_softmaxes(pass, state, {});
-  pass.run(FinishLoss{state, logprobs});
+  pass.run(FinishLogprobs{state, logprobs});
   if (!pass.recording || (x.gradient == nullptr && !module.trains())) return;
-  pass.tape.record([x, u, head, labels, loss_scale, state](Pass& back) {
-    trained_head_backward(back, x, u, head, labels, loss_scale, state);
+  pass.tape.record([x, u, head, labels, dlogprobs, state](Pass& back) {
+    trained_head_backward(back, x, u, head, labels, dlogprobs, state);
   });
 }
 

@@ -4,7 +4,7 @@
 
 namespace graft {
 
-void repeat_stream(Pass& pass, const Stream& streams, Index width) {
+void repeat_stream(Pass& pass, const Residual& streams, Index width) {
   for (Index col = width; col < streams.data.cols; col += width) {
     pass.run(
         Copy{.from = streams.data.col_range(0, width), .to = streams.data.col_range(col, width)});
@@ -30,7 +30,7 @@ Value mix_streams(Pass& pass, const Value& x, const Value& gates, Index count) {
   return y;
 }
 
-void write_streams(Pass& pass, const Stream& sum, const Value& logits, Stream& streams) {
+void write_streams(Pass& pass, const Residual& sum, const Value& logits, Residual& streams) {
   pass.run(WriteStreams{sum.data, logits.data, streams.data});
   if (!pass.recording || (!sum.needs_gradient && logits.gradient == nullptr)) return;
   streams.needs_gradient = true;
@@ -61,7 +61,7 @@ void scale(Pass& pass, const Value& x, float factor) {
   });
 }
 
-void add_to_stream(Pass& pass, const Value& x, Stream& stream) {
+void add_to_stream(Pass& pass, const Value& x, Residual& stream) {
   pass.run(Copy{.from = x.data, .to = stream.data, .accumulate = true});
   if (x.gradient == nullptr) return;
   stream.needs_gradient = true;

@@ -18,9 +18,11 @@ struct Group {
   Value x;
   std::array<Layer, kMaxLinears> all;
   std::size_t count = 0;
-  bool frozen_in_bytes = false;
+  bool frozen_in_low_precision = false;
 
-  bool in_bytes(const Parameter& weight) const { return frozen_in_bytes && !weight.trains(); }
+  bool low_precision(const Parameter& weight) const {
+    return frozen_in_low_precision && !weight.trains();
+  }
   std::span<Layer> layers() { return std::span(all).first(count); }
   std::span<const Layer> layers() const { return std::span(all).first(count); }
 };
@@ -47,24 +49,23 @@ Index output_count(const Module& module) {
 }
 
 void forward(Pass& pass, Group& group, bool accumulate) {
-  Products products;
+  Gemms gemms;
   for (Layer& layer : group.layers()) {
-    layer.u = lora_down(pass, group.x.data, *layer.module, keys_of(pass.batch, group.x), products);
+    layer.u = lora_down(pass, group.x.data, *layer.module, keys_of(pass.batch, group.x), gemms);
   }
-  products.run(pass);
+  gemms.run(pass);
   for (const Layer& layer : group.layers()) {
     const Module& module = *layer.module;
     for_each_part(module, [&](const Parameter& part, Index first) {
       const Index count = part.value.rows;
-      Product& product = products.add({.out = layer.y.data.col_range(first, count),
-                                       .bias = module.bias.value.col_range(first, count),
-                                       .accumulate = accumulate});
-      product.add(group.x.data, part.value.transposed(), group.in_bytes(part));
-      if (module.lora)
-        product.add(layer.u, module.lora.b.value.row_range(first, count).transposed());
+      Gemm& gemm = gemms.add({.out = layer.y.data.col_range(first, count),
+                              .bias = module.bias.value.col_range(first, count),
+                              .accumulate = accumulate});
+      gemm.add(group.x.data, part.value.transposed(), group.low_precision(part));
+      if (module.lora) gemm.add(layer.u, module.lora.b.value.row_range(first, count).transposed());
     });
   }
-  products.run(pass);
+  gemms.run(pass);
   std::array<AdaptedOutput, kMaxLinears> outputs;
   std::ranges::transform(group.layers(), outputs.begin(), [](const Layer& layer) {
     return AdaptedOutput{layer.module, layer.y.data};
@@ -81,12 +82,12 @@ void backward(Pass& pass, const Group& group) {
   const Matrix x = reads_x ? pass.recall(group.x) : Matrix{};
   const TokenKeys keys = keys_of(pass.batch, group.x);
 
-  Products before_du;
-  Products after_du;
+  Gemms before_du;
+  Gemms after_du;
   // Layers in parts have more terms than one product takes.
-  std::array<Product, 2> dx_sums{Product{.out = dx}, Product{.out = dx, .accumulate = true}};
-  const auto add_to_dx = [&](const Matrix& left, const Matrix& right, bool in_bytes) {
-    dx_sums[dx_sums[0].term_count < Product::kMaxTerms ? 0 : 1].add(left, right, in_bytes);
+  std::array<Gemm, 2> dx_sums{Gemm{.out = dx}, Gemm{.out = dx, .accumulate = true}};
+  const auto add_to_dx = [&](const Matrix& left, const Matrix& right, bool low_precision) {
+    dx_sums[dx_sums[0].term_count < Gemm::kMaxTerms ? 0 : 1].add(left, right, low_precision);
   };
   std::array<Matrix, kMaxLinears> du;
   for (std::size_t i = 0; i < group.count; ++i) {
@@ -96,7 +97,7 @@ void backward(Pass& pass, const Group& group) {
     const Lora& lora = module->lora;
     for_each_part(*module, [&](const Parameter& part, Index first) {
       const Matrix dpart = dy.col_range(first, part.value.rows);
-      add_to_dx(dpart, part.value, group.in_bytes(part));
+      add_to_dx(dpart, part.value, group.low_precision(part));
       if (part.trains()) before_du.add(weight_gradient(part.gradient, dpart, x));
     });
     if (module->bias.trains()) pass.run(ColumnSums{dy, module->bias.gradient});
@@ -111,7 +112,7 @@ void backward(Pass& pass, const Group& group) {
   before_du.run(pass);
   after_du.run(pass);
   if (!dx) return;
-  for (const Product& sum : dx_sums) {
+  for (const Gemm& sum : dx_sums) {
     if (sum.term_count > 0) pass.run(sum);
   }
   for (std::size_t i = 0; i < group.count && pass.batch.dropout > 0; ++i) {
@@ -144,23 +145,24 @@ std::array<Value, kMaxLinears> linear_as(DType type, Pass& pass, Group group,
 
 std::array<Value, kMaxLinears> linear(Pass& pass, const Value& x,
                                       std::initializer_list<const Module*> modules) {
-  return linear_as(pass.compute, pass, {.x = x, .frozen_in_bytes = pass.in_bytes.linears}, modules);
+  return linear_as(pass.compute, pass,
+                   {.x = x, .frozen_in_low_precision = pass.low_precision.linears}, modules);
 }
 
 Value linear_f32(Pass& pass, const Value& x, const Module& module) {
   return linear_as(DType::F32, pass, {.x = x}, {&module})[0];
 }
 
-void add_linear(Pass& pass, const Value& x, const Module& module, Stream& stream) {
-  const Value y = pass.value(stream.data, x.gradient != nullptr || module.trains());
+void add_linear(Pass& pass, const Value& x, const Module& module, Residual& residual) {
+  const Value y = pass.value(residual.data, x.gradient != nullptr || module.trains());
   if (y.gradient != nullptr) {
-    y.gradient->matrix = stream.gradient;
-    stream.needs_gradient = true;
+    y.gradient->matrix = residual.gradient;
+    residual.needs_gradient = true;
   }
   Group group{.x = x,
               .all = {Layer{.module = &module, .y = y}},
               .count = 1,
-              .frozen_in_bytes = pass.in_bytes.linears};
+              .frozen_in_low_precision = pass.low_precision.linears};
   forward(pass, group, true);
   record(pass, group);
 }

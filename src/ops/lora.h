@@ -13,9 +13,9 @@ namespace graft {
 using TokenKeys = std::span<const std::uint64_t>;
 
 /// Independent products, gathered to run as one operation.
-class Products {
+class Gemms {
  public:
-  Product& add(const Product& product) { return list_.at(count_++) = product; }
+  Gemm& add(const Gemm& gemm) { return list_.at(count_++) = gemm; }
 
   void run(Pass& pass) {
     if (count_ > 0) pass.run(Matmul{std::span(list_).first(count_)});
@@ -23,7 +23,7 @@ class Products {
   }
 
  private:
-  std::array<Product, 16> list_;
+  std::array<Gemm, 16> list_;
   std::size_t count_ = 0;
 };
 
@@ -49,11 +49,11 @@ inline Matrix lora_input(Pass& pass, const Matrix& x, const Module& module, Toke
 
 /// Gives u, which exists once `products` have run. Absent if the module has no LoRA.
 inline Matrix lora_down(Pass& pass, const Matrix& x, const Module& module, TokenKeys keys,
-                        Products& products) {
+                        Gemms& gemms) {
   if (!module.lora) return {};
   const Matrix u = pass.take(pass.compute, x.rows, module.lora.rank());
   const Matrix input = lora_input(pass, x, module, keys);
-  products.add({.out = u, .alpha = module.lora.scale}).add(input, module.lora.a.value.transposed());
+  gemms.add({.out = u, .alpha = module.lora.scale}).add(input, module.lora.a.value.transposed());
   return u;
 }
 
@@ -62,22 +62,22 @@ inline void add_lora_input_gradient(Pass& pass, const Matrix& du, const Module& 
                                     TokenKeys keys, const Matrix& dx) {
   const ArenaScope scope(pass.scratch);
   const Matrix undropped = pass.scratch.take(pass.compute, dx.rows, dx.cols);
-  pass.run(Product{.out = undropped}.add(du, module.lora.a.value));
+  pass.run(Gemm{.out = undropped}.add(du, module.lora.a.value));
   drop_out(pass, undropped, dx, module, keys, true);
 }
 
 /// gradient += left' right
-inline Product weight_gradient(const Matrix& gradient, const Matrix& left, const Matrix& right) {
-  return Product{.out = gradient, .accumulate = true}.add(left.transposed(), right);
+inline Gemm weight_gradient(const Matrix& gradient, const Matrix& left, const Matrix& right) {
+  return Gemm{.out = gradient, .accumulate = true}.add(left.transposed(), right);
 }
 
 /// The module's outputs from `first` on, as many as `out` has columns.
-inline Product linear_product(const Matrix& x, const Matrix& u, const Module& module,
-                              const Matrix& out, Index first = 0) {
-  Product product{.out = out, .bias = module.bias.value.col_range(first, out.cols)};
-  product.add(x, module.weight.value.row_range(first, out.cols).transposed());
-  if (module.lora) product.add(u, module.lora.b.value.row_range(first, out.cols).transposed());
-  return product;
+inline Gemm linear_gemm(const Matrix& x, const Matrix& u, const Module& module, const Matrix& out,
+                        Index first = 0) {
+  Gemm gemm{.out = out, .bias = module.bias.value.col_range(first, out.cols)};
+  gemm.add(x, module.weight.value.row_range(first, out.cols).transposed());
+  if (module.lora) gemm.add(u, module.lora.b.value.row_range(first, out.cols).transposed());
+  return gemm;
 }
 
 }  // namespace graft

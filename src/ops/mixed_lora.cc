@@ -8,8 +8,8 @@ namespace {
 void add_by_products(Pass& pass, const LowRankUpdate& update) {
   const ArenaScope scope(pass.scratch);
   const Matrix u = pass.scratch.take(pass.compute, update.x.rows, update.a.rows);
-  pass.run(Product{.out = u, .alpha = update.scale}.add(update.x, update.a.transposed()));
-  pass.run(Product{.out = update.y, .accumulate = true}.add(u, update.b.transposed()));
+  pass.run(Gemm{.out = u, .alpha = update.scale}.add(update.x, update.a.transposed()));
+  pass.run(Gemm{.out = update.y, .accumulate = true}.add(u, update.b.transposed()));
 }
 
 }  // namespace
@@ -26,7 +26,7 @@ void add_run_updates(Pass& pass, const Matrix& x, std::span<const AdaptedOutput>
     const auto add = [&](Index first, Index rows, const Lora& lora) {
       const LowRankUpdate update{x.row_range(first, rows), lora.a.value, lora.b.value, lora.scale,
                                  output.y.row_range(first, rows)};
-      if (rows > LowRankUpdate::kMostRows) return add_by_products(pass, update);
+      if (rows > LowRankUpdate::kMaxRows) return add_by_products(pass, update);
       updates[count++] = update;
       if (count == updates.size()) flush();
     };

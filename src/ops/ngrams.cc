@@ -107,10 +107,10 @@ void backward(Pass& pass, const Module& table, const NgramHashes& hashes, const 
   Matrix du;
   if (lora.trains()) {
     du = pass.scratch.take(DType::F32, u.rows, u.cols);
-    Products products;
-    products.add({.out = du, .alpha = lora.scale}).add(dy, lora.b.value);
-    products.add(weight_gradient(lora.b.gradient, dy, u)).alpha = lora.scale;
-    products.run(pass);
+    Gemms gemms;
+    gemms.add({.out = du, .alpha = lora.scale}).add(dy, lora.b.value);
+    gemms.add(weight_gradient(lora.b.gradient, dy, u)).alpha = lora.scale;
+    gemms.run(pass);
   }
   const auto add = [&](const Matrix& from, const Parameter& to, Indices ids, Indices rows) {
     if (!to.trains()) return;
@@ -136,7 +136,7 @@ void add_run_update(Pass& pass, const NgramHashes& hashes, Range tokens, const L
   const auto own = [&](const Matrix& all) {
     return all.row_range(tokens.first * each, tokens.count * each);
   };
-  pass.run(Product{.out = own(out), .alpha = lora.scale, .accumulate = true}.add(
+  pass.run(Gemm{.out = own(out), .alpha = lora.scale, .accumulate = true}.add(
       own(u), lora.b.value.transposed()));
 }
 
@@ -160,7 +160,7 @@ Value embed_ngrams(Pass& pass, const Module& table, const NgramHashes& hashes) {
     });
   });
   if (lora) {
-    pass.run(Product{.out = sum, .alpha = lora.scale, .accumulate = true}.add(
+    pass.run(Gemm{.out = sum, .alpha = lora.scale, .accumulate = true}.add(
         u, lora.b.value.transposed()));
     pass.run(Copy{.from = sum, .to = out});
   }

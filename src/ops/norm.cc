@@ -53,10 +53,11 @@ Value normalize(Pass& pass, const Norm& op, const Module& module, const Value& x
 
 }  // namespace
 
-Value norm(Pass& pass, const Stream& stream, const Module& module, const NormSettings& settings) {
-  const Matrix dx = stream.needs_gradient ? stream.gradient : Matrix{};
-  return normalize(pass, norm_of(pass, stream.data, module, settings), module,
-                   stream.needs_gradient, true, [dx](Pass& /*back*/) { return dx; });
+Value norm(Pass& pass, const Residual& residual, const Module& module,
+           const NormSettings& settings) {
+  const Matrix dx = residual.needs_gradient ? residual.gradient : Matrix{};
+  return normalize(pass, norm_of(pass, residual.data, module, settings), module,
+                   residual.needs_gradient, true, [dx](Pass& /*back*/) { return dx; });
 }
 
 Value norm(Pass& pass, const Value& x, const Module& module, const NormSettings& settings) {
@@ -70,13 +71,13 @@ Value weightless_norm(Pass& pass, const Value& x, Index width, float epsilon) {
 }
 
 void add_norm(Pass& pass, const Value& x, const Module& module, const NormSettings& settings,
-              Stream& stream) {
-  Norm op = norm_of(x.data, module, settings, stream.data);
+              Residual& residual) {
+  Norm op = norm_of(x.data, module, settings, residual.data);
   op.accumulate = true;
   const Value y = normalize(pass, op, module, x);
   if (y.gradient == nullptr) return;
-  y.gradient->matrix = stream.gradient;
-  stream.needs_gradient = true;
+  y.gradient->matrix = residual.gradient;
+  residual.needs_gradient = true;
 }
 
 }  // namespace graft

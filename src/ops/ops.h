@@ -12,9 +12,9 @@
 namespace graft {
 
 /// Sets the stream to `scale` times the embedding of `ids`, or adds that to it.
-void embed(Pass& pass, const Module& table, Indices ids, float scale, Stream& stream, bool add);
+void embed(Pass& pass, const Module& table, Indices ids, float scale, Residual& residual, bool add);
 /// Sets the stream from the batch's tokens, in a table that a tensor group splits by ids.
-void embed_tokens(Pass& pass, const Module& table, float scale, Stream& stream);
+void embed_tokens(Pass& pass, const Module& table, float scale, Residual& residual);
 
 struct NormSettings {
   float epsilon = 0;
@@ -24,30 +24,32 @@ struct NormSettings {
   Index group = 0;
 };
 
-Value norm(Pass& pass, const Stream& stream, const Module& module, const NormSettings& settings);
+Value norm(Pass& pass, const Residual& residual, const Module& module,
+           const NormSettings& settings);
 /// Normalises each group of columns that is as wide as the module.
 Value norm(Pass& pass, const Value& x, const Module& module, const NormSettings& settings);
 /// The same without a weight, for groups of `width` columns.
 Value weightless_norm(Pass& pass, const Value& x, Index width, float epsilon);
 /// Adds the normalised `x` to the stream.
 void add_norm(Pass& pass, const Value& x, const Module& module, const NormSettings& settings,
-              Stream& stream);
+              Residual& residual);
 
 /// A stream that is not yet set, in memory that lasts as long as the caller's. Its gradient is
 /// zero.
-Stream make_stream(Pass& pass, DType type, Index width);
+Residual make_residual(Pass& pass, DType type, Index width);
 /// Sets the stream to `x`, as its one reader.
-void write_stream(Pass& pass, const Value& x, Stream& stream);
+void write_residual(Pass& pass, const Value& x, Residual& residual);
 /// Some columns of the stream, in the compute type. A view if the stream has that type, and then
 /// the stream must not change until the backward pass is over; else a copy.
-Value view_stream(Pass& pass, const Stream& stream, Index first, Index count);
+Value view_residual(Pass& pass, const Residual& residual, Index first, Index count);
 /// The whole stream as it is now, in the compute type.
-Value copy_stream(Pass& pass, const Stream& stream);
+Value copy_residual(Pass& pass, const Residual& residual);
 /// Multiplies it in place, also by the one f32 value of `stored_factor` if that is given.
-void scale_stream(Pass& pass, const Stream& stream, float factor, const Matrix& stored_factor = {});
+void scale_residual(Pass& pass, const Residual& residual, float factor,
+                    const Matrix& stored_factor = {});
 
 /// The rows of the stream that the batch asks about.
-Value select_outputs(Pass& pass, const Stream& stream);
+Value select_outputs(Pass& pass, const Residual& residual);
 
 inline constexpr std::size_t kMaxLinears = 4;
 
@@ -60,7 +62,7 @@ std::array<Value, kMaxLinears> linear(Pass& pass, const Value& x,
 Value linear_f32(Pass& pass, const Value& x, const Module& module);
 
 /// Adds a linear layer's output to the stream.
-void add_linear(Pass& pass, const Value& x, const Module& module, Stream& stream);
+void add_linear(Pass& pass, const Value& x, const Module& module, Residual& residual);
 
 /// A view of some columns. Every column of `x` must be in one such view that is read.
 Value columns(Pass& pass, const Value& x, Index first, Index count);
@@ -81,9 +83,9 @@ struct Head {
 };
 
 /// Writes each label's log-probability to `logprobs`, [outputs, 1] in f32. The loss whose gradient
-/// is taken is their sum times -`loss_scale`. The logits exist a slice of the vocabulary at a time.
+/// is taken is their sum times -`dlogprobs`. The logits exist a slice of the vocabulary at a time.
 /// In a tensor group the head has a part of the vocabulary, and `x` gets a share of its gradient.
-void head_loss(Pass& pass, const Value& x, const Head& head, float loss_scale,
+void head_loss(Pass& pass, const Value& x, const Head& head, std::span<const float> dlogprobs,
                const Matrix& logprobs);
 
 /// All logits, in f32, for sampling. It has no backward step.

@@ -32,7 +32,7 @@ struct Value {
 
 /// An activation that lasts the whole pass and has many readers, each of which adds to its
 /// gradient. The residual stream is one, in f32, and sublayers add to it in place.
-struct Stream {
+struct Residual {
   Matrix data;
   /// f32.
   Matrix gradient;
@@ -63,7 +63,7 @@ class Pass {
     check(op, compute);
     run_profiled(*backend_, op);
   }
-  void run(const Product& product) { run(Matmul{{&product, 1}}); }
+  void run(const Gemm& gemm) { run(Matmul{{&gemm, 1}}); }
 
   bool computes() const { return backend_ != nullptr; }
   bool splits_tensors() const { return peers != nullptr && !peers->tensor.alone(); }
@@ -123,8 +123,8 @@ class Pass {
   Arena& scratch;
   Tape& tape;
   bool recording = false;
-  InBytes in_bytes;
-  Index vocabulary_slice = kCpuGrain.vocabulary_slice;
+  LowPrecision low_precision;
+  Index vocabulary_slice = kCpuCaps.vocabulary_slice;
   /// The most that one operation has needed so far, if on a GPU.
   Index workspace = 0;
   /// Null is a rank that is alone.

@@ -8,7 +8,7 @@
 #include <type_traits>
 #include <vector>
 
-#include "base/error.h"
+#include "platform/error.h"
 
 namespace graft {
 

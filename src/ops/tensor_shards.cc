@@ -27,20 +27,20 @@ Value enter_shards(Pass& pass, const Value& x) {
   return x;
 }
 
-Value sum_shares(Pass& pass, const Value& share) {
+Value sum_partials(Pass& pass, const Value& share) {
   if (pass.splits_tensors()) sum_in_place(pass, share.data);
   return share;
 }
 
-Stream begin_share(Pass& pass, const Stream& sum) {
-  Stream share = sum;
+Residual begin_partial_sum(Pass& pass, const Residual& sum) {
+  Residual share = sum;
   if (!pass.splits_tensors()) return share;
   share.data = pass.scratch.take(DType::F32, sum.data.rows, sum.data.cols);
   pass.run(Fill{share.data, 0});
   return share;
 }
 
-void add_shares(Pass& pass, const Stream& share, Stream& sum, const Matrix& kept) {
+void add_partial_sums(Pass& pass, const Residual& share, Residual& sum, const Matrix& kept) {
   sum.needs_gradient = share.needs_gradient;
   if (!pass.splits_tensors()) return;
   if (kept) {

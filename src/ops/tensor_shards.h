@@ -12,12 +12,12 @@ namespace graft {
 Value enter_shards(Pass& pass, const Value& x);
 
 /// Replaces each rank's share of a value by the sum of all.
-Value sum_shares(Pass& pass, const Value& share);
+Value sum_partials(Pass& pass, const Value& share);
 
 /// Zeros that split work adds its share to, in place of `sum`. They lie in scratch memory.
-Stream begin_share(Pass& pass, const Stream& sum);
+Residual begin_partial_sum(Pass& pass, const Residual& sum);
 /// Adds all ranks' shares to `sum`. If `kept` is there, it gets this rank's share of the new sum.
-void add_shares(Pass& pass, const Stream& share, Stream& sum, const Matrix& kept = {});
+void add_partial_sums(Pass& pass, const Residual& share, Residual& sum, const Matrix& kept = {});
 
 /// Some columns of a value that every rank has whole.
 Value own_columns(Pass& pass, const Value& x, Range columns);

@@ -2,14 +2,14 @@
 
 namespace graft {
 
-Value select_outputs(Pass& pass, const Stream& stream) {
+Value select_outputs(Pass& pass, const Residual& residual) {
   const Indices rows = pass.batch.output_rows;
-  const Value y = pass.value(pass.scratch.take(DType::F32, std::ssize(rows), stream.data.cols),
-                             stream.needs_gradient);
-  pass.run(Copy{.from = stream.data, .to = y.data, .from_rows = rows});
+  const Value y = pass.value(pass.scratch.take(DType::F32, std::ssize(rows), residual.data.cols),
+                             residual.needs_gradient);
+  pass.run(Copy{.from = residual.data, .to = y.data, .from_rows = rows});
   if (y.gradient == nullptr) return y;
-  pass.tape.record([y, rows, dstream = stream.gradient](Pass& back) {
-    back.run(Copy{.from = y.gradient->matrix, .to = dstream, .to_rows = rows});
+  pass.tape.record([y, rows, dresidual = residual.gradient](Pass& back) {
+    back.run(Copy{.from = y.gradient->matrix, .to = dresidual, .to_rows = rows});
   });
   return y;
 }

@@ -2,8 +2,8 @@
 #include <cmath>
 #include <functional>
 
-#include "base/error.h"
 #include "graft/parallel.h"
+#include "platform/error.h"
 
 namespace graft {
 

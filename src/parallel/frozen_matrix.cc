@@ -3,7 +3,7 @@
 #include <cstring>
 #include <numeric>
 
-#include "base/arithmetic.h"
+#include "platform/arithmetic.h"
 
 namespace graft {
 namespace {

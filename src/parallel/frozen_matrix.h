@@ -1,8 +1,8 @@
 #pragma once
 
-#include "checkpoint/held_weight.h"
 #include "parallel/tensor_cut.h"
 #include "tensor/scales.h"
+#include "weights/held_weight.h"
 
 namespace graft {
 

@@ -1,18 +1,22 @@
 #include "parallel/frozen_weights.h"
 
-#include "base/arithmetic.h"
+#include "platform/arithmetic.h"
 
 namespace graft {
 
-FrozenWeights::FrozenWeights(const TrainedTensors& tensors, const ModelShare& share,
+FrozenWeights::FrozenWeights(const TrainedTensors& tensors, const ModelShard& model_shard,
                              const RankGroup& tensor, Memories memories, Weights& weights)
-    : tensors_(tensors), share_(share), tensor_(tensor), memories_(memories), weights_(weights) {}
+    : tensors_(tensors),
+      model_shard_(model_shard),
+      tensor_(tensor),
+      memories_(memories),
+      weights_(weights) {}
 
 void FrozenWeights::bind_vectors() {
   vector_bytes_ = 0;
   const std::span<const ModuleSpec> modules = tensors_.model().modules();
   for (ModuleId id = 0; id < modules.size(); ++id) {
-    if (share_.stage_of(modules[id]) != 0) continue;
+    if (model_shard_.stage_of(modules[id]) != 0) continue;
     if (!modules[id].is_matrix()) bind_vector(id, TensorPart::Weight);
     if (modules[id].has_bias) bind_vector(id, TensorPart::Bias);
   }
@@ -24,7 +28,7 @@ void FrozenWeights::bind_vector(ModuleId id, TensorPart part) {
   const ModuleTensors& stored = tensors_.model().tensors(id);
   const SavedModule* saved = tensors_.saved(id);
   const bool is_bias = part == TensorPart::Bias;
-  const TensorCut cut = cut_tensor(module, share_.cuts[id], part,
+  const TensorCut cut = cut_tensor(module, model_shard_.cuts[id], part,
                                    is_bias ? module.bias_shape() : module.weight_shape(), tensor_);
   if (cut.size() == 0) return;
   const Index bytes = float_bytes(DType::F32, cut.size());
@@ -71,7 +75,7 @@ Matrix FrozenWeights::hold_whole(LocalMatrix& local) {
 }
 
 void FrozenWeights::bind_matrices(Bundle& bundle, std::byte* address) {
-  const Checkpoint& model = tensors_.model();
+  const ModelWeights& model = tensors_.model();
   for (auto next = bundle.frozen.begin(); next != bundle.frozen.end();) {
     const ModuleId id = next->module;
     std::vector<Parameter> parts;

@@ -3,7 +3,7 @@
 #include <deque>
 #include <vector>
 
-#include "backend/shared_tensor.h"
+#include "backend/device_tensor.h"
 #include "model/weights.h"
 #include "parallel/flat_values.h"
 #include "parallel/shard_layout.h"
@@ -15,8 +15,8 @@ namespace graft {
 class FrozenWeights {
  public:
   /// All must outlive it.
-  FrozenWeights(const TrainedTensors& tensors, const ModelShare& share, const RankGroup& tensor,
-                Memories memories, Weights& weights);
+  FrozenWeights(const TrainedTensors& tensors, const ModelShard& model_shard,
+                const RankGroup& tensor, Memories memories, Weights& weights);
 
   /// Between these two, it reads the model's files.
   void start_loading(int threads) { pool_.emplace(threads); }
@@ -39,7 +39,7 @@ class FrozenWeights {
   Matrix hold_whole(LocalMatrix& local);
 
   const TrainedTensors& tensors_;
-  const ModelShare& share_;
+  const ModelShard& model_shard_;
   RankGroup tensor_;
   Memories memories_;
   Weights& weights_;
@@ -47,7 +47,7 @@ class FrozenWeights {
   Index vector_bytes_ = 0;
   std::vector<Buffer> buffers_;
   std::deque<QuantizedTensor> taken_;
-  std::vector<SharedTensor> shared_;
+  std::vector<DeviceTensor> shared_;
 };
 
 }  // namespace graft

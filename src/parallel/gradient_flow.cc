@@ -2,7 +2,7 @@
 
 #include <algorithm>
 
-#include "base/arithmetic.h"
+#include "platform/arithmetic.h"
 
 namespace graft {
 namespace {
@@ -33,7 +33,7 @@ Index for_shared_runs(const Bundle& bundle, const RankGroup& group, const Body& 
   Index length = 0;
   for (const LocalTensor& tensor : bundle.trained) {
     for (const AxisRun& run : tensor.holders) {
-      if (run.copies == 1 || !tensor.shares_gradient) continue;
+      if (run.copies == 1 || !tensor.has_partial_gradient) continue;
       body(Range{tensor.offset + run.first, run.count},
            Range{length + group.rank / run.copies * run.count, run.count});
       length += group.size / run.copies * run.count;
@@ -137,27 +137,27 @@ void GradientFlow::open(int bundle) {
   clear_values(memories_.device, on_device(bundle));
 }
 
-void GradientFlow::close(int bundle, bool last_pass) {
+void GradientFlow::close(int bundle, bool last_micro_batch) {
   const Bundle& tensors = layout_.bundles[bundle];
-  if (tensors.trained.empty() || (layout_.in_place && !last_pass)) return;
+  if (tensors.trained.empty() || (layout_.in_place && !last_micro_batch)) return;
   sum_over_holders(bundle);
-  if (!memories_.offloads()) return scatter(bundle, last_pass);
+  if (!memories_.offloads()) return scatter(bundle, last_micro_batch);
   // The copy runs beside the next block's work.
   finish_arriving();
-  arriving_ = {bundle, last_pass};
+  arriving_ = {bundle, last_micro_batch};
   copy_ = memories_.device.transfers()->start_download(
       on_device(bundle).data, std::as_writable_bytes(span_of(at_home(bundle))));
 }
 
 void GradientFlow::finish_arriving() {
   if (!arriving_) return;
-  const auto [bundle, last_pass] = *arriving_;
+  const auto [bundle, last_micro_batch] = *arriving_;
   arriving_.reset();
   memories_.device.transfers()->wait(copy_);
-  scatter(bundle, last_pass);
+  scatter(bundle, last_micro_batch);
 }
 
-void GradientFlow::scatter(int bundle, bool last_pass) {
+void GradientFlow::scatter(int bundle, bool last_micro_batch) {
   const Bundle& tensors = layout_.bundles[bundle];
   finish_scattering();
   const Matrix sums = at_home(bundle);
@@ -172,7 +172,7 @@ void GradientFlow::scatter(int bundle, bool last_pass) {
     const Range own{slicing.shard_offset, slicing.values[layout_.spread.shards.rank].count};
     shards_.start(sums, slicing.values, slice(gradient_, own));
   }
-  scattering_ = {bundle, last_pass};
+  scattering_ = {bundle, last_micro_batch};
 }
 
 void GradientFlow::sum_over_holders(int bundle) {
@@ -194,7 +194,7 @@ void GradientFlow::sum_over_holders(int bundle) {
 void GradientFlow::finish_scattering() {
   if (!scattering_) return;
   shards_.finish();
-  if (scattering_->last_pass) start_replicas(scattering_->bundle);
+  if (scattering_->last_micro_batch) start_replicas(scattering_->bundle);
   scattering_.reset();
 }
 

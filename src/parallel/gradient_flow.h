@@ -30,7 +30,7 @@ class GradientFlow {
 
   /// These go around a block's backward pass. The outer bundle stays open until `finish_step`.
   void open(int bundle);
-  void close(int bundle, bool last_pass);
+  void close(int bundle, bool last_micro_batch);
   /// After it, the shard holds the step's gradient.
   void finish_step();
 
@@ -41,7 +41,7 @@ class GradientFlow {
   };
   struct Scattering {
     int bundle = 0;
-    bool last_pass = false;
+    bool last_micro_batch = false;
   };
 
   static std::size_t slot_of(int bundle) { return bundle == 0 ? 0 : 1 + bundle % 2; }
@@ -49,7 +49,7 @@ class GradientFlow {
   const LocalTensor* tied_tensor() const;
   void sum_over_holders(int bundle);
   void finish_arriving();
-  void scatter(int bundle, bool last_pass);
+  void scatter(int bundle, bool last_micro_batch);
   void finish_scattering();
   void start_replicas(int bundle);
 

@@ -2,9 +2,9 @@
 
 #include <fmt/format.h>
 
-#include "base/error.h"
 #include "base/function_ref.h"
-#include "parallel/model_share.h"
+#include "parallel/model_shard.h"
+#include "platform/error.h"
 
 namespace graft {
 namespace {

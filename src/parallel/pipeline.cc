@@ -46,25 +46,25 @@ class StopVotes {
 
 }  // namespace
 
-PassPipeline::PassPipeline(RankWeights& weights, const RankGroup& stages, Backend& backend,
-                           bool keeps_partial_output)
+Pipeline::Pipeline(RankWeights& weights, const RankGroup& stages, Backend& backend,
+                   bool keeps_partial_output)
     : weights_(weights), stages_(stages.size) {
-  DecoderShare share = weights.decoder_share();
-  share.keeps_partial_output = keeps_partial_output;
+  DecoderShard model_shard = weights.decoder_shard();
+  model_shard.keeps_partial_output = keeps_partial_output;
   for (int stage = stages.rank; stage < stages.size; ++stage) {
-    decoders_.emplace_back(weights.share().spec, weights.weights(), backend, share);
+    decoders_.emplace_back(weights.model_shard().spec, weights.weights(), backend, model_shard);
   }
   const std::array<TokenId, 2> tokens{};
   filler_.add_labelled(tokens, tokens);
 }
 
-void PassPipeline::reserve(const PassMemory& memory) {
+void Pipeline::reserve(const PassMemory& memory) {
   for (Decoder& decoder : decoders_) decoder.reserve(memory);
 }
 
-void PassPipeline::train(std::span<const Batch> batches, std::size_t count,
-                         const BackwardSettings& settings, const RankGroup& world,
-                         OnForward on_forward) {
+void Pipeline::train(std::span<const Batch> batches, std::size_t count,
+                     const BackwardSettings& settings, const RankGroup& world,
+                     OnForward on_forward) {
   BackwardSettings own = settings;
   BackwardSettings for_nothing = settings;
   for_nothing.loss_scale = for_nothing.balance_scale = 0;
@@ -86,7 +86,7 @@ void PassPipeline::train(std::span<const Batch> batches, std::size_t count,
       decoder.forward(filler_, for_nothing);
     }
     if (pass >= ahead) {
-      weights_.set_last_pass(pass - ahead + 1 == count);
+      weights_.set_last_micro_batch(pass - ahead + 1 == count);
       decoder_of(pass - ahead).backward();
     }
     // Only now, so that a GPU has the backward pass to work on while the host waits.
@@ -97,7 +97,7 @@ void PassPipeline::train(std::span<const Batch> batches, std::size_t count,
   weights_.finish_step();
 }
 
-void PassPipeline::score(std::span<const Batch> batches, std::size_t count, OnForward on_forward) {
+void Pipeline::score(std::span<const Batch> batches, std::size_t count, OnForward on_forward) {
   for (std::size_t pass = 0; pass < count; ++pass) {
     Decoder& decoder = decoder_of(pass);
     if (pass < batches.size()) {
@@ -109,7 +109,7 @@ void PassPipeline::score(std::span<const Batch> batches, std::size_t count, OnFo
   finish_sends();
 }
 
-void PassPipeline::finish_sends() {
+void Pipeline::finish_sends() {
   for (Decoder& decoder : decoders_) decoder.finish_sends();
 }
 

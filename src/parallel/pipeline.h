@@ -9,13 +9,13 @@ namespace graft {
 
 /// Runs a rank's passes through its stage, which may be the whole model. The schedule is one
 /// forward, one backward: a stage runs as many passes ahead as there are stages after it.
-class PassPipeline {
+class Pipeline {
  public:
   /// It is told of each forward pass by its number, and says whether to go on.
   using OnForward = FunctionRef<bool(std::size_t, std::span<const float> logprobs, const Decoder&)>;
 
-  PassPipeline(RankWeights& weights, const RankGroup& stages, Backend& backend,
-               bool keeps_partial_output);
+  Pipeline(RankWeights& weights, const RankGroup& stages, Backend& backend,
+           bool keeps_partial_output);
 
   /// The most passes that have gone forward and not yet back. Each needs its own memory.
   int in_flight() const { return static_cast<int>(decoders_.size()); }

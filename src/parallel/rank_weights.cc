@@ -7,7 +7,7 @@ namespace graft {
 RankWeights::SpreadWeights::SpreadWeights(const RankWeights& owner, bool of_experts,
                                           const LayoutSettings& settings,
                                           const GatherSettings& gathering, Index shard_start)
-    : layout(owner.tensors_, owner.share_, owner.mesh_, of_experts, settings, shard_start),
+    : layout(owner.tensors_, owner.model_shard_, owner.mesh_, of_experts, settings, shard_start),
       gather(layout, owner.memories_, gathering),
       flow(layout, owner.mesh_, owner.memories_) {}
 
@@ -16,9 +16,9 @@ RankWeights::RankWeights(const TrainedTensors& tensors, const Mesh& mesh, Memori
     : tensors_(tensors),
       mesh_(mesh),
       memories_(memories),
-      share_(share_model(tensors.model().architecture(), mesh)),
+      model_shard_(shard_model(tensors.model().architecture(), mesh)),
       weights_(tensors.model().modules()),
-      frozen_(tensors, share_, mesh.tensor, memories, weights_) {
+      frozen_(tensors, model_shard_, mesh.tensor, memories, weights_) {
   spreads_.emplace_back(*this, false, layout, gather, 0);
   if (!mesh.experts.alone()) spreads_.emplace_back(*this, true, layout, gather, length());
   describe_modules();
@@ -32,9 +32,9 @@ RankWeights::RankWeights(const TrainedTensors& tensors, const Mesh& mesh, Memori
 }
 
 void RankWeights::describe_modules() {
-  inputs_.resize(share_.cuts.size());
+  inputs_.resize(model_shard_.cuts.size());
   for (ModuleId id = 0; id < inputs_.size(); ++id) {
-    inputs_[id].assign(share_.cuts[id].inputs.begin(), share_.cuts[id].inputs.end());
+    inputs_[id].assign(model_shard_.cuts[id].inputs.begin(), model_shard_.cuts[id].inputs.end());
     weights_[id].inputs = inputs_[id];
     weights_[id].trains_elsewhere = tensors_.trains(id);
   }
@@ -44,12 +44,12 @@ void RankWeights::describe_modules() {
   }
 }
 
-DecoderShare RankWeights::decoder_share() {
-  DecoderShare result{.blocks = share_.blocks,
-                      .peers = {mesh_.tensor, share_.vocabulary, mesh_.experts, mesh_.stages},
+DecoderShard RankWeights::decoder_shard() {
+  DecoderShard result{.blocks = model_shard_.blocks,
+                      .peers = {mesh_.tensor, model_shard_.vocabulary, mesh_.experts, mesh_.stages},
                       .hooks = this};
-  for (ModuleId id = 0; id < share_.cuts.size(); ++id) {
-    const int stage = share_.stage_of(tensors_.model().modules()[id]);
+  for (ModuleId id = 0; id < model_shard_.cuts.size(); ++id) {
+    const int stage = model_shard_.stage_of(tensors_.model().modules()[id]);
     result.earlier_stages_train |= stage < 0 && tensors_.trains(id);
     result.stage_trains |= stage == 0 && tensors_.trains(id);
   }
@@ -78,7 +78,7 @@ void RankWeights::bind_trained(const LocalTensor& tensor, const Parameter& store
   switch (tensor.whole->part) {
     case TensorPart::Weight: {
       ModuleSpec own = modules[id];
-      own.experts = share_.cuts[id].experts.count;
+      own.experts = model_shard_.cuts[id].experts.count;
       weights_.set_weight(id, own, stored);
       if (tensor.whole->tied) weights_.set_weight(modules.size() - 1, modules.back(), stored);
       break;
@@ -174,7 +174,7 @@ void RankWeights::finish_step() {
 }
 
 void RankWeights::acquire(int block, Direction direction) {
-  const int bundle = bundle_of(share_, block);
+  const int bundle = bundle_of(model_shard_, block);
   for (SpreadWeights& spread : spreads_) {
     spread.gather.acquire(bundle, direction == Direction::Forward ? 1 : -1);
     if (direction == Direction::Backward) spread.flow.open(bundle);
@@ -182,7 +182,8 @@ void RankWeights::acquire(int block, Direction direction) {
 }
 
 void RankWeights::gradients_ready(int block) {
-  for (SpreadWeights& spread : spreads_) spread.flow.close(bundle_of(share_, block), last_pass_);
+  for (SpreadWeights& spread : spreads_)
+    spread.flow.close(bundle_of(model_shard_, block), last_micro_batch_);
 }
 
 }  // namespace graft

@@ -29,9 +29,9 @@ class RankWeights final : public BlockHooks {
   RankWeights(const RankWeights&) = delete;
   RankWeights& operator=(const RankWeights&) = delete;
 
-  const ModelShare& share() const { return share_; }
+  const ModelShard& model_shard() const { return model_shard_; }
   const Weights& weights() const { return weights_; }
-  DecoderShare decoder_share();
+  DecoderShard decoder_shard();
 
   /// Of the two vectors, with padding that stays zero.
   Index length() const { return spreads_.back().layout.shard_end; }
@@ -49,7 +49,7 @@ class RankWeights final : public BlockHooks {
   void read_pieces(const TensorSource& source, const Matrix& vector) const;
 
   /// Whether the backward passes that follow end their step.
-  void set_last_pass(bool last) { last_pass_ = last; }
+  void set_last_micro_batch(bool last) { last_micro_batch_ = last; }
   /// Completes `gradient`. The values may change until the next pass.
   void finish_step();
 
@@ -75,7 +75,7 @@ class RankWeights final : public BlockHooks {
   const TrainedTensors& tensors_;
   const Mesh& mesh_;
   Memories memories_;
-  ModelShare share_;
+  ModelShard model_shard_;
   Weights weights_;
   FrozenWeights frozen_;
   std::deque<SpreadWeights> spreads_;
@@ -85,7 +85,7 @@ class RankWeights final : public BlockHooks {
   std::vector<Buffer> buffers_;
   Matrix values_{no_memory().get()};
   Matrix gradient_;
-  bool last_pass_ = true;
+  bool last_micro_batch_ = true;
 };
 
 }  // namespace graft

@@ -2,7 +2,7 @@
 
 #include <algorithm>
 
-#include "base/arithmetic.h"
+#include "platform/arithmetic.h"
 
 namespace graft {
 namespace {
@@ -129,39 +129,40 @@ void list_pieces(Bundle& bundle, const Spread& spread, const RankGroup& tensor_g
 
 }  // namespace
 
-ShardLayout::ShardLayout(const TrainedTensors& tensors, const ModelShare& share, const Mesh& mesh,
-                         bool of_experts, const LayoutSettings& settings, Index shard_start)
+ShardLayout::ShardLayout(const TrainedTensors& tensors, const ModelShard& model_shard,
+                         const Mesh& mesh, bool of_experts, const LayoutSettings& settings,
+                         Index shard_start)
     : spread(of_experts ? mesh.expert_weights : mesh.weights),
       in_place(spread.shards.alone() && !settings.offloads),
-      bundles(1 + share.blocks.count),
+      bundles(1 + model_shard.blocks.count),
       shard_end(shard_start) {
-  const Checkpoint& model = tensors.model();
+  const ModelWeights& model = tensors.model();
   const auto is_here = [&](const ModuleSpec& module) {
-    return share.stage_of(module) == 0 &&
+    return model_shard.stage_of(module) == 0 &&
            of_experts == (module.kind == ModuleKind::Experts && !mesh.experts.alone());
   };
 
   for (const TrainedTensor& whole : tensors.all()) {
     const ModuleSpec& module = model.modules()[whole.module];
-    const bool borrowed = whole.tied && !share.embeds() && is_here(model.modules().back());
+    const bool borrowed = whole.tied && !model_shard.embeds() && is_here(model.modules().back());
     if (!is_here(module) && !borrowed) continue;
-    const ModuleCut& cut = share.cuts[whole.module];
+    const ModuleCut& cut = model_shard.cuts[whole.module];
     LocalTensor local{&whole, cut_tensor(module, cut, whole.part, whole.shape, mesh.tensor)};
     if (local.cut.size() == 0) continue;
     const bool is_bias = whole.part == TensorPart::Bias;
     local.holders =
         runs_by_holders(local.cut, whole.shape, mesh.tensor, is_bias && !cut.inputs.empty());
-    local.shares_gradient = cut.within_split;
+    local.has_partial_gradient = cut.within_split;
     local.borrowed = borrowed;
     // The products would round it as they read it.
     if (!in_place && module.is_matrix() && !is_bias) local.type = settings.compute;
-    bundles[bundle_of(share, module.block)].trained.push_back(std::move(local));
+    bundles[bundle_of(model_shard, module.block)].trained.push_back(std::move(local));
   }
 
   for (ModuleId id = 0; id < model.modules().size(); ++id) {
     const ModuleSpec& module = model.modules()[id];
     if (!is_here(module) || !module.is_matrix() || tensors.trains(id, TensorPart::Weight)) continue;
-    if (module.role == Role::Head && share.embeds() && tensors.ties_head()) continue;
+    if (module.role == Role::Head && model_shard.embeds() && tensors.ties_head()) continue;
     const SavedModule* saved = tensors.saved(id);
     const auto hold = [&] {
       if (saved == nullptr || !saved->weight) {
@@ -171,7 +172,8 @@ ShardLayout::ShardLayout(const TrainedTensors& tensors, const ModelShare& share,
       return hold_weight(model.spec(), module,
                          module.experts > 0 ? split_experts(weight) : ModuleTensors{weight}, {});
     };
-    add_frozen(id, module, share.cuts[id], hold(), bundles[bundle_of(share, module.block)]);
+    add_frozen(id, module, model_shard.cuts[id], hold(),
+               bundles[bundle_of(model_shard, module.block)]);
   }
 
   for (Bundle& bundle : bundles) {

@@ -16,7 +16,7 @@ struct LocalTensor {
   /// See `runs_by_holders`.
   AxisRuns holders;
   /// Its holders each get a share of its gradient, rather than all of it.
-  bool shares_gradient = false;
+  bool has_partial_gradient = false;
   /// It is a tied weight, which another stage owns.
   bool borrowed = false;
   /// As the operations read it.
@@ -83,7 +83,7 @@ struct LayoutSettings {
 struct ShardLayout {
   /// The experts' modules if `of_experts`, and the others if not. Unless experts are split, all are
   /// "the others". Its trained values follow the first `shard_start` of this rank's.
-  ShardLayout(const TrainedTensors& tensors, const ModelShare& share, const Mesh& mesh,
+  ShardLayout(const TrainedTensors& tensors, const ModelShard& model_shard, const Mesh& mesh,
               bool of_experts, const LayoutSettings& settings, Index shard_start);
   // Pieces point to tensors.
   ShardLayout(const ShardLayout&) = delete;
@@ -99,8 +99,8 @@ struct ShardLayout {
 };
 
 /// A block's place in ShardLayout::bundles.
-inline int bundle_of(const ModelShare& share, int block) {
-  return block == kNoBlock ? 0 : 1 + block - static_cast<int>(share.blocks.first);
+inline int bundle_of(const ModelShard& model_shard, int block) {
+  return block == kNoBlock ? 0 : 1 + block - static_cast<int>(model_shard.blocks.first);
 }
 
 }  // namespace graft

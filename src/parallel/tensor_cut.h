@@ -3,7 +3,7 @@
 #include <optional>
 #include <span>
 
-#include "parallel/model_share.h"
+#include "parallel/model_shard.h"
 #include "parallel/trained_tensors.h"
 
 namespace graft {

@@ -3,9 +3,9 @@
 #include <algorithm>
 #include <array>
 
-#include "base/error.h"
-#include "lora/factors.h"
-#include "lora/token_rows.h"
+#include "adapters/factors.h"
+#include "adapters/token_rows.h"
+#include "platform/error.h"
 
 namespace graft {
 namespace {
@@ -21,7 +21,7 @@ bool decays(const ModuleSpec& module, TensorPart part) {
 
 }  // namespace
 
-TrainedTensors::TrainedTensors(const Checkpoint& model, const AdapterData* adapter)
+TrainedTensors::TrainedTensors(const ModelWeights& model, const AdapterData* adapter)
     : model_(model), adapter_(adapter) {
   if (adapter == nullptr) {
     for (ModuleId id = 0; id < model.modules().size(); ++id) {

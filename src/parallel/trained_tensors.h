@@ -5,8 +5,8 @@
 #include <string>
 #include <vector>
 
-#include "checkpoint/lazy_module.h"
-#include "lora/adapter.h"
+#include "adapters/adapter.h"
+#include "weights/lazy_module.h"
 
 // The tensors that a run trains, whole, however they are spread over its ranks.
 namespace graft {
@@ -34,9 +34,9 @@ using TensorSource = std::function<LazyTensor(const TrainedTensor&)>;
 /// What trains of an adapter or, without one, all of a model. Both must outlive it.
 class TrainedTensors {
  public:
-  TrainedTensors(const Checkpoint& model, const AdapterData* adapter);
+  TrainedTensors(const ModelWeights& model, const AdapterData* adapter);
 
-  const Checkpoint& model() const { return model_; }
+  const ModelWeights& model() const { return model_; }
   const AdapterData* adapter() const { return adapter_; }
   std::span<const TrainedTensor> all() const { return tensors_; }
   Index value_count() const;
@@ -63,7 +63,7 @@ class TrainedTensors {
   void add(ModuleId module, TensorPart part, const Shape& shape);
   const TrainedTensor* find(ModuleId module, TensorPart part) const;
 
-  const Checkpoint& model_;
+  const ModelWeights& model_;
   const AdapterData* adapter_;
   std::vector<TrainedTensor> tensors_;
   std::map<std::pair<ModuleId, TensorPart>, std::size_t> places_;

@@ -15,7 +15,7 @@ constexpr double kLeft = 58;
 constexpr double kRight = kWidth - 18;
 constexpr double kTop = 10;
 constexpr double kBottom = kHeight - 24;
-constexpr std::size_t kMostDots = 30;
+constexpr std::size_t kMaxDots = 30;
 
 /// From 0 to a round number, in about five round steps.
 struct Axis {
@@ -64,7 +64,7 @@ std::string draw_chart(std::string_view title, const Series& series, double last
   for (const auto& [step, mean, lowest, highest, points] : buckets) {
     line += place(step, mean);
     band = place(step, lowest) + band + place(step, highest);
-    if (buckets.size() > kMostDots) continue;
+    if (buckets.size() > kMaxDots) continue;
     dots += fmt::format(
         R"(<circle cx="{:.1f}" cy="{:.1f}" r="2.5"><title>Step {:.0f}: {:.5g}</title></circle>)",
         x(step), y(mean), step, mean);

@@ -6,7 +6,7 @@
 #include <boost/crc.hpp>
 #include <string>
 
-#include "base/error.h"
+#include "platform/error.h"
 
 // TFRecords of TensorFlow's Event messages. Five fields do not call for the protobuf library.
 namespace graft {

@@ -2,8 +2,8 @@
 
 #include <span>
 
-#include "base/file.h"
 #include "graft/train_options.h"
+#include "platform/file.h"
 
 namespace graft {
 

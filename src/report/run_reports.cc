@@ -4,7 +4,7 @@
 #include <chrono>
 #include <fstream>
 
-#include "base/error.h"
+#include "platform/error.h"
 #include "report/model_card.h"
 #include "report/page.h"
 
@@ -57,7 +57,7 @@ void RunReports::log(const StepMetrics& step) try {
   warn_once(fmt::format("{}; TensorBoard gets no more steps", error.what()));
 }
 
-void RunReports::write_for_save(bool with_result) {
+void RunReports::write_for_checkpoint(bool with_result) {
   const SampleAnswers none{.note =
                                run_.wants_samples ? "They are added when the run has ended." : ""};
   replace(kPageFile, report_page(run_, history_, none, with_result));
@@ -73,7 +73,7 @@ void RunReports::remove_card() { remove(kCardFile); }
 void RunReports::move_to(Path metrics) {
   metrics_ = std::move(metrics);
   // For the warning, where someone's own page or card has stayed.
-  write_for_save(true);
+  write_for_checkpoint(true);
 }
 
 void RunReports::remove(const char* name) const {

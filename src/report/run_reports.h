@@ -21,7 +21,7 @@ class RunReports {
 
   /// The page, as of the last step that was logged. The card speaks for the result, and so is
   /// written only `with_result`, which must be in the folder by then.
-  void write_for_save(bool with_result);
+  void write_for_checkpoint(bool with_result);
   void write_samples(const SampleAnswers& samples);
   void remove_card();
 

@@ -3,9 +3,9 @@
 #include <fstream>
 #include <optional>
 
-#include "base/error.h"
 #include "base/json.h"
 #include "base/units.h"
+#include "platform/error.h"
 
 namespace graft {
 namespace {

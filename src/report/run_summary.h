@@ -7,8 +7,8 @@
 #include <utility>
 #include <vector>
 
-#include "base/file.h"
 #include "graft/train_options.h"
+#include "platform/file.h"
 #include "report/series.h"
 
 namespace graft {

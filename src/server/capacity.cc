@@ -3,22 +3,22 @@
 #include <algorithm>
 #include <numeric>
 
+#include "adapters/targets.h"
 #include "api/runtime.h"
 #include "base/units.h"
-#include "lora/targets.h"
 
 namespace graft::server {
 namespace {
 
 // The program, its tokenizer, its connections, and BodyMemory's 64 MB.
 constexpr Index kProgramBytes = 128'000'000;
-constexpr Index kPromptTokensBesideAnswers = 128;
+constexpr Index kPrefillTokensBesideDecode = 128;
 
 void check_range(const char* flag, Index value, Index least, Index most) {
   if (value < least || value > most) fail_input("{} must be from {} to {}", flag, least, most);
 }
 
-Capacity plan_slots(const ServerOptions& options, const Checkpoint& model,
+Capacity plan_slots(const ServerOptions& options, const ModelWeights& model,
                     std::span<const AdapterData> pinned, Index max_loras) {
   std::set<ModuleId> covered = find_slot_targets(model.modules(), options.slots.targets);
   if (max_loras == 0) covered.clear();
@@ -32,7 +32,7 @@ Capacity plan_slots(const ServerOptions& options, const Checkpoint& model,
 
 // Without a folder or a peer, slots serve only for adapters that a trainer may come to publish. So
 // they get no more than a quarter of the `spare` bytes.
-Capacity plan_slots_within(const ServerOptions& options, const Checkpoint& model,
+Capacity plan_slots_within(const ServerOptions& options, const ModelWeights& model,
                            std::span<const AdapterData> pinned, Index spare) {
   Capacity wanted = plan_slots(options, model, pinned, options.max_loras);
   if (!options.adapter_dir.empty() || !options.peers.empty()) return wanted;
@@ -42,7 +42,7 @@ Capacity plan_slots_within(const ServerOptions& options, const Checkpoint& model
 
 // The largest step: a piece of a prompt that is scored, beside every other sequence's next token.
 Index step_bytes(const ModelSpec& spec, const Weights& weights, Backend& backend, Index sequences) {
-  const std::vector<TokenId> tokens(Scheduler::kPassTokens + sequences);
+  const std::vector<TokenId> tokens(Scheduler::kMaxBatchedTokens + sequences);
   std::vector<TokenId> labels(tokens.size(), kNoLabel);
   const Index outputs = sequences + Scheduler::kScoredTokens;
   std::fill(labels.end() - outputs, labels.end(), 0);
@@ -64,10 +64,10 @@ Index wanted_length(const ServerOptions& options, const ModelSpec& spec) {
 }
 
 // Recurrent states get at most half of the cache's bytes, if there are pages too.
-SchedulerLimits share_cache(const PagedCache::Costs& costs, Index bytes, Index sequences,
+SchedulerLimits share_cache(const KvCache::Costs& costs, Index bytes, Index sequences,
                             Index length) {
   SchedulerLimits limits{.sequences = sequences,
-                         .prompt_tokens_beside_answers = kPromptTokensBesideAnswers};
+                         .prefill_tokens_beside_decode = kPrefillTokensBesideDecode};
   if (costs.state > 0) {
     const Index states = bytes / (costs.page > 0 ? 2 : 1) / costs.state;
     limits.sequences = std::clamp<Index>(states - states / 4, 1, sequences);
@@ -81,7 +81,7 @@ SchedulerLimits share_cache(const PagedCache::Costs& costs, Index bytes, Index s
 
 }  // namespace
 
-Capacity plan_capacity(const ServerOptions& options, const Checkpoint& model,
+Capacity plan_capacity(const ServerOptions& options, const ModelWeights& model,
                        const Weights& weights, Backend& backend,
                        std::span<const AdapterData> pinned, Reporter& reporter) {
   check_range("--max-loras", options.max_loras, 1, 4096);
@@ -91,7 +91,7 @@ Capacity plan_capacity(const ServerOptions& options, const Checkpoint& model,
   const Index max_length = wanted_length(options, spec);
 
   // A GPU has the weights by now. Mapped files do not count as used.
-  const bool on_gpu = backend.transfers() != nullptr;
+  const bool on_gpu = backend.caps().has_own_memory;
   const Index available = backend.free_memory() + (on_gpu ? model.weight_bytes() : 0);
   const Index limit = options.memory_limit.value_or(available);
   if (on_gpu && limit > available) {
@@ -113,7 +113,7 @@ Capacity plan_capacity(const ServerOptions& options, const Checkpoint& model,
   // Mapped weights that do not fit are read again from the disk, which is slow but works.
   const bool takes_all = options.memory_limit || on_gpu;
   Index left = takes_all ? limit - fixed : std::max(limit - fixed, limit / 4);
-  const PagedCache::Costs costs = PagedCache::costs(spec, backend);
+  const KvCache::Costs costs = KvCache::costs(spec, backend);
   const Index one_sequence = pages_for(max_length) * costs.page + costs.state;
   Capacity capacity = plan_slots_within(options, model, pinned, left - one_sequence);
   capacity.max_length = max_length;

@@ -2,9 +2,9 @@
 
 #include <set>
 
+#include "adapters/slot_pool.h"
+#include "generate/scheduler.h"
 #include "graft/server.h"
-#include "infer/scheduler.h"
-#include "lora/slot_pool.h"
 
 namespace graft::server {
 
@@ -20,7 +20,7 @@ struct Capacity {
 
 /// `pinned` are the adapters named at the start. Throws InputError, with the flags that would help,
 /// for options that are out of range or do not fit.
-Capacity plan_capacity(const ServerOptions& options, const Checkpoint& model,
+Capacity plan_capacity(const ServerOptions& options, const ModelWeights& model,
                        const Weights& weights, Backend& backend,
                        std::span<const AdapterData> pinned, Reporter& reporter);
 

@@ -3,9 +3,9 @@
 #include <algorithm>
 
 #include "api/runtime.h"
-#include "infer/predictions.h"
-#include "text/stop_strings.h"
-#include "text/utf8.h"
+#include "base/utf8.h"
+#include "chat/stop_strings.h"
+#include "generate/predictions.h"
 
 namespace graft::server {
 namespace {
@@ -107,7 +107,9 @@ class Generation::Answer final : public SequenceOwner {
   bool changes_logits() const { return constraint_ || settings_.rules.any(); }
 
   Draw next_draw() const {
-    return {settings_.sampling, Random(derive_key(key_, length_)).uniform(),
+    const SamplingOptions& o = settings_.sampling;
+    return {{o.temperature, o.top_p, o.top_k, o.min_p},
+            Random(derive_key(key_, length_)).uniform(),
             settings_.top_logprobs.value_or(Draw::kUnscored)};
   }
 

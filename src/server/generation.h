@@ -7,9 +7,9 @@
 #include <mutex>
 
 #include "backend/host_sampler.h"
-#include "infer/logit_rules.h"
+#include "generate/logit_rules.h"
+#include "grammar/constraint.h"
 #include "server/adapters/registry.h"
-#include "text/grammar/constraint.h"
 
 namespace graft::server {
 

@@ -6,8 +6,8 @@
 #include <mutex>
 #include <thread>
 
+#include "generate/scheduler.h"
 #include "graft/reporter.h"
-#include "infer/scheduler.h"
 
 namespace graft::server {
 

@@ -63,28 +63,29 @@ class Server::State {
         peers_(options.peers, access_.admin_key(), puller_, reporter),
         model_(model),
         kept_(StateFolder(options, Internals::of(model).name, listener_.address(), reporter),
-              Internals::of(model_).checkpoint, reporter),
-        checkpoint_(prepare_model(Internals::of(model).checkpoint, options.runtime, reporter)),
-        backend_(make_inference_backend(options.runtime, checkpoint_, reporter)),
-        weights_(Weights::load(checkpoint_, nullptr, *backend_)),
-        loader_(Internals::of(model).checkpoint, checkpoint_, Internals::of(model).base_check,
+              Internals::of(model_).model_weights, reporter),
+        model_weights_(
+            prepare_model(Internals::of(model).model_weights, options.runtime, reporter)),
+        backend_(make_inference_backend(options.runtime, model_weights_, reporter)),
+        weights_(Weights::load(model_weights_, nullptr, *backend_)),
+        loader_(Internals::of(model).model_weights, model_weights_, Internals::of(model).base_check,
                 *backend_, options.chat, reporter),
         pinned_(read_pinned(options, loader_)),
-        capacity_(plan_capacity(with_room_for_token_rows(options, checkpoint_, *loader_.base()),
-                                checkpoint_, weights_, *backend_, pinned_, reporter)),
+        capacity_(plan_capacity(with_room_for_token_rows(options, model_weights_, *loader_.base()),
+                                model_weights_, weights_, *backend_, pinned_, reporter)),
         adapters_(options.model_name.empty() ? Internals::of(model).name : options.model_name,
                   loader_, SlotPool(capacity_.layout, capacity_.slots, backend_.get()),
                   capacity_.max_loras, folder_, peers_),
         publications_(adapters_, kept_, puller_, !access_.admin_key().empty()),
-        loop_(checkpoint_.spec(), weights_, *backend_, capacity_.limits,
-              {[this] { Internals::of(model_).checkpoint.check_unchanged(); },
+        loop_(model_weights_.spec(), weights_, *backend_, capacity_.limits,
+              {[this] { Internals::of(model_).model_weights.check_unchanged(); },
                [this] { listener_.stop(); }},
               reporter),
         answering_(
             adapters_, loop_,
-            {checkpoint_.spec().vocabulary, capacity_.max_length,
+            {model_weights_.spec().vocabulary, capacity_.max_length,
              capacity_.limits.sequences + options.max_queue},
-            loader_.base()->chat ? std::vector<TokenId>() : configured_end_tokens(checkpoint_)),
+            loader_.base()->chat ? std::vector<TokenId>() : configured_end_tokens(model_weights_)),
         routes_(access_, adapters_, publications_, loop_, answering_, reporter) {
     if (options.fabric != Fabric::Auto) puller_.providers();
     for (std::size_t i = 0; i < pinned_.size(); ++i) {
@@ -120,7 +121,7 @@ class Server::State {
   PeerStores peers_;
   Model model_;
   KeptPublications kept_;
-  Checkpoint checkpoint_;
+  ModelWeights model_weights_;
   std::unique_ptr<Backend> backend_;
   Weights weights_;
   AdapterLoader loader_;

@@ -6,8 +6,8 @@
 #include <utility>
 #include <vector>
 
-#include "base/arithmetic.h"
-#include "base/error.h"
+#include "platform/arithmetic.h"
+#include "platform/error.h"
 #include "tensor/buffer.h"
 #include "tensor/matrix.h"
 

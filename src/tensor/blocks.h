@@ -11,7 +11,7 @@
 #include <bit>
 #include <cstdint>
 
-#include "base/error.h"
+#include "platform/error.h"
 #include "tensor/dtype.h"
 
 namespace graft::blocks {

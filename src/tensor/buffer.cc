@@ -6,9 +6,9 @@
 #include <mutex>
 #include <vector>
 
-#include "base/error.h"
-#include "base/file.h"
 #include "base/units.h"
+#include "platform/error.h"
+#include "platform/file.h"
 
 namespace graft {
 

@@ -3,8 +3,8 @@
 #include <algorithm>
 #include <cmath>
 
-#include "base/arithmetic.h"
-#include "base/error.h"
+#include "platform/arithmetic.h"
+#include "platform/error.h"
 #include "tensor/buffer.h"
 #include "tensor/decode.h"
 #include "tensor/encode.h"

@@ -1,7 +1,7 @@
 #include "tensor/scales.h"
 
-#include "base/arithmetic.h"
-#include "base/error.h"
+#include "platform/arithmetic.h"
+#include "platform/error.h"
 
 namespace graft {
 

@@ -4,7 +4,7 @@
 #include <numeric>
 #include <utility>
 
-#include "base/error.h"
+#include "platform/error.h"
 #include "tensor/decode.h"
 #include "tensor/scales.h"
 

@@ -7,7 +7,7 @@
 
 namespace graft {
 
-void advise_on_adapter_names(const Checkpoint& base, Reporter& reporter) {
+void advise_on_adapter_names(const ModelWeights& base, Reporter& reporter) {
   if (!base.wrapper().empty() ||
       (base.gguf() != nullptr && likely_wrapper(*base.gguf(), base.architecture()) != nullptr)) {
     reporter.notice(

@@ -3,11 +3,11 @@
 #include <algorithm>
 
 #include "backend/cpu/isa.h"
-#include "base/error.h"
 #include "base/hash.h"
 #include "base/json.h"
 #include "base/random.h"
 #include "parallel/layout_choice.h"
+#include "platform/error.h"
 #include "train/options.h"
 
 namespace graft {

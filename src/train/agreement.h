@@ -1,9 +1,9 @@
 #pragma once
 
+#include "adapters/adapter.h"
 #include "backend/gpu.h"
 #include "comm/world.h"
 #include "graft/train_options.h"
-#include "lora/adapter.h"
 #include "parallel/mesh.h"
 
 // What the ranks of a run check at its start. Each `require` waits for all ranks, and throws

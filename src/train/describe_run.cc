@@ -2,10 +2,10 @@
 
 #include "base/json.h"
 #include "base/paths.h"
+#include "base/utf8.h"
 #include "data/sources.h"
-#include "text/utf8.h"
+#include "train/checkpoints/run_inputs.h"
 #include "train/options.h"
-#include "train/run_inputs.h"
 
 namespace graft {
 namespace {

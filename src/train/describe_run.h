@@ -1,7 +1,7 @@
 #pragma once
 
 #include "report/run_summary.h"
-#include "train/run_record.h"
+#include "train/checkpoints/run_record.h"
 
 namespace graft {
 

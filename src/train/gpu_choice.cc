@@ -2,12 +2,12 @@
 
 #include <set>
 
-#include "base/error.h"
-#include "checkpoint/held_weight.h"
+#include "platform/error.h"
+#include "weights/held_weight.h"
 
 namespace graft {
 
-Index resident_bytes(const TrainOptions& options, const Checkpoint& model,
+Index resident_bytes(const TrainOptions& options, const ModelWeights& model,
                      const RankLayout& layout) {
   if (options.parallel.memory.offload_to_cpu) return 0;
   Index bytes = model.weight_bytes();

@@ -4,10 +4,10 @@
 #include <cmath>
 
 #include "backend/precision.h"
-#include "base/error.h"
 #include "base/paths.h"
 #include "data/sources.h"
 #include "formats/http.h"
+#include "platform/error.h"
 
 namespace graft {
 namespace {
@@ -33,21 +33,21 @@ void require_not_negative(double value, std::string_view flag) {
   require(std::isfinite(value) && value >= 0, flag, "0 or more");
 }
 
-void require_share(double value, std::string_view flag) {
+void require_fraction(double value, std::string_view flag) {
   require(value >= 0 && value < 1, flag, "at least 0 and below 1");
 }
 
 void check_ranges(const TrainOptions& options) {
   require_count(options.rank, "--rank", kMaxLoraRank);
   require_positive(options.alpha, "--alpha");
-  require_share(static_cast<float>(options.dropout), "--dropout");
+  require_fraction(static_cast<float>(options.dropout), "--dropout");
   require_count(options.batch_size, "--batch-size");
   require_count(options.micro_tokens, "--micro-tokens");
   require_positive(options.epochs, "--epochs");
   require_count(options.steps, "--steps");
   require_not_negative(peak_learning_rate(options), "--lr");
-  require_share(options.beta1, "--betas");
-  require_share(options.beta2, "--betas");
+  require_fraction(options.beta1, "--betas");
+  require_fraction(options.beta2, "--betas");
   require_positive(static_cast<float>(options.epsilon), "--eps");
   require_not_negative(options.warmup, "--warmup");
   require(options.warmup < 1 ||
@@ -57,7 +57,7 @@ void check_ranges(const TrainOptions& options) {
   require_not_negative(options.clip, "--clip");
   require_not_negative(static_cast<float>(options.router_aux_loss), "--router-aux-loss");
   require(options.memory_limit.value_or(1) > 0, "--memory-limit", "above 0");
-  require_share(options.eval_fraction, "--eval-fraction");
+  require_fraction(options.eval_fraction, "--eval-fraction");
   require_count(options.eval_every, "--eval-every");
   require_count(options.save_every, "--save-every");
   const std::int64_t samples = options.report_samples.value_or(0);
@@ -197,7 +197,7 @@ std::string published_name(const TrainOptions& options) {
   return (absolute(options.output) / "").lexically_normal().parent_path().filename();
 }
 
-void check_options_fit(const TrainOptions& options, const Checkpoint& model,
+void check_options_fit(const TrainOptions& options, const ModelWeights& model,
                        const AdapterData* adapter, Reporter& reporter) {
   const auto refuse = [&](bool given, std::string_view flag) {
     if (!given || has_experts(model.spec())) return;

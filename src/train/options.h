@@ -1,8 +1,8 @@
 #pragma once
 
+#include "adapters/adapter.h"
 #include "base/json_fwd.h"
 #include "graft/train_options.h"
-#include "lora/adapter.h"
 
 namespace graft {
 
@@ -20,7 +20,7 @@ void check_options(const TrainOptions& options);
 /// The same without the files, which a plan does not need.
 void check_settings(const TrainOptions& options);
 /// The same for what depends on the model, and on the adapter if there is one.
-void check_options_fit(const TrainOptions& options, const Checkpoint& model,
+void check_options_fit(const TrainOptions& options, const ModelWeights& model,
                        const AdapterData* adapter, Reporter& reporter);
 
 /// These fill in the defaults.

@@ -16,9 +16,10 @@ std::vector<OperationTime> list_times(const Profile& profile, double seconds, DT
         OperationTime{entry.name(), entry.calls, entry.seconds, entry.work.flops});
     seconds -= entry.seconds;
     if (threads == 0 || time.flops == 0) continue;
-    const bool in_bytes = entry.work.in_bytes;
-    if (!peaks.contains(in_bytes)) peaks[in_bytes] = measure_peak(compute, in_bytes, threads);
-    time.peak_flops_per_second = peaks[in_bytes];
+    const bool low_precision = entry.work.low_precision;
+    if (!peaks.contains(low_precision))
+      peaks[low_precision] = measure_peak(compute, low_precision, threads);
+    time.peak_flops_per_second = peaks[low_precision];
   }
   std::ranges::sort(times, std::greater(), &OperationTime::seconds);
   times.push_back({.name = "outside operations", .seconds = std::max(seconds, 0.0)});

@@ -2,15 +2,15 @@
 
 #include <cstring>
 
+#include "chat/usage/token_claims.h"
 #include "model/adapter_order.h"
+#include "train/checkpoints/tensor_pieces.h"
 #include "train/options.h"
-#include "train/tensor_pieces.h"
-#include "usage/token_claims.h"
 
 namespace graft {
 
 Publishing::Publishing(const TrainOptions& options, World& world, const TrainedTensors& tensors,
-                       const Parameters& parameters, ResultDetails details, Reporter& reporter)
+                       const ParameterGroup& parameters, ResultDetails details, Reporter& reporter)
     : options_(options),
       world_(world),
       tensors_(tensors),

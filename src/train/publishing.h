@@ -3,7 +3,7 @@
 #include <optional>
 
 #include "fabric/publisher.h"
-#include "train/run_saves.h"
+#include "train/checkpoints/checkpointer.h"
 
 namespace graft {
 
@@ -13,7 +13,7 @@ class Publishing {
  public:
   /// Throws InputError, on all ranks, if the first cannot publish.
   Publishing(const TrainOptions& options, World& world, const TrainedTensors& tensors,
-             const Parameters& parameters, ResultDetails details, Reporter& reporter);
+             const ParameterGroup& parameters, ResultDetails details, Reporter& reporter);
 
   /// Copies the values as they are after `step`, unless it has. The rest happens in the background.
   void publish(std::int64_t step);
@@ -39,7 +39,7 @@ class Publishing {
   const TrainOptions& options_;
   World& world_;
   const TrainedTensors& tensors_;
-  const Parameters& parameters_;
+  const ParameterGroup& parameters_;
   const ResultDetails details_;
   std::string token_claims_;
   std::map<std::string, std::vector<Place>> places_;

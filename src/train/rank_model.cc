@@ -40,8 +40,8 @@ bool RankModel::shares_prefixes(Index longest_sequence) const {
 }
 
 Index RankModel::preferred_tokens(const Workload& workload) const {
-  Index tokens = memories_.device.grain().pass_tokens;
-  tokens *= pass_size_factor(tensors_.model().spec());
+  Index tokens = memories_.device.caps().micro_batch_tokens;
+  tokens *= micro_batch_size_factor(tensors_.model().spec());
   // Each pass gathers the weights anew.
   constexpr Index kShardedFactor = 4;
   if (layout_.shards > 1 || memories_.offloads()) tokens *= kShardedFactor;
@@ -67,24 +67,23 @@ MemoryNeeds RankModel::needs(const Workload& workload, Index limit,
   const Index beside = adapters * float_bytes(DType::F32, tensors_.value_count());
   const Index all = memory.at_rest + memory.in_transit + parameters.moment_bytes() + beside +
                     tensors_.model().copied_bytes();
-  return {
-      .limit = limit,
-      .fixed_bytes = memories_.offloads() ? memory.offload_device : all,
-      .blocks = static_cast<int>(weights.share().blocks.count),
-      .passes_in_flight = pipeline.in_flight(),
-      .longest_sequence = workload.longest_sequence,
-      .longest_eval_sequence = workload.longest_eval_sequence,
-      .step_tokens = workload.step_tokens,
-      .step_sequences = workload.step_sequences,
-      .shortest_sequence = workload.shortest_sequence,
-      .micro_tokens = options_.micro_tokens,
-      .preferred_tokens = earlier ? earlier->micro_tokens : preferred_tokens(workload),
-      .checkpointing = options_.checkpointing,
-      .least_recomputed = earlier ? earlier->recomputed_blocks : 0,
-      .full_tuning = tensors_.adapter() == nullptr,
-      .shared_tokens = workload.shared_tokens,
-      .on_gpu = memories_.device.transfers() != nullptr || memories_.device.grain().has_workspace,
-      .offloaded_bytes = memories_.offloads() ? all - memory.offload_device : 0};
+  return {.limit = limit,
+          .fixed_bytes = memories_.offloads() ? memory.offload_device : all,
+          .blocks = static_cast<int>(weights.model_shard().blocks.count),
+          .micro_batches_in_flight = pipeline.in_flight(),
+          .longest_sequence = workload.longest_sequence,
+          .longest_eval_sequence = workload.longest_eval_sequence,
+          .step_tokens = workload.step_tokens,
+          .step_sequences = workload.step_sequences,
+          .shortest_sequence = workload.shortest_sequence,
+          .micro_batch_tokens = options_.micro_tokens,
+          .preferred_tokens = earlier ? earlier->micro_batch_tokens : preferred_tokens(workload),
+          .checkpointing = options_.checkpointing,
+          .min_checkpointed_blocks = earlier ? earlier->checkpointed_blocks : 0,
+          .full_tuning = tensors_.adapter() == nullptr,
+          .shared_tokens = workload.shared_tokens,
+          .on_gpu = memories_.device.caps().has_own_memory,
+          .offloaded_bytes = memories_.offloads() ? all - memory.offload_device : 0};
 }
 
 void RankModel::start(const MemoryPlan& plan, const TensorSource& values, int threads,

@@ -3,8 +3,8 @@
 #include <optional>
 
 #include "parallel/pipeline.h"
-#include "train/memory_plan.h"
-#include "train/parameters.h"
+#include "train/optim/parameter_group.h"
+#include "train/planner/memory_plan.h"
 
 namespace graft {
 
@@ -32,7 +32,9 @@ class RankModel {
   /// A resumed run prefers its `earlier` plan.
   MemoryNeeds needs(const Workload& workload, Index limit,
                     const std::optional<MemoryPlan>& earlier) const;
-  MemoryPlanner planner() { return {weights.share().spec, pipeline.decoder(), empty_batch()}; }
+  MemoryPlanner planner() {
+    return {weights.model_shard().spec, pipeline.decoder(), empty_batch()};
+  }
 
   /// With the run's settings.
   Batch empty_batch() const;
@@ -44,8 +46,8 @@ class RankModel {
   void start(const MemoryPlan& plan, const TensorSource& values, int threads, Reporter& reporter);
 
   RankWeights weights;
-  Parameters parameters;
-  PassPipeline pipeline;
+  ParameterGroup parameters;
+  Pipeline pipeline;
 
  private:
   Index preferred_tokens(const Workload& workload) const;

@@ -5,24 +5,25 @@
 #include <utility>
 
 #include "base/hash.h"
-#include "base/machine.h"
 #include "base/units.h"
+#include "platform/machine.h"
 #include "train/options.h"
 
 namespace graft {
 namespace {
 
 // As transformers rounds a share of the steps.
-std::int64_t share_of(double share, std::int64_t count) {
+std::int64_t fraction_of(double model_shard, std::int64_t count) {
   constexpr double kMost = 1e15;
-  return static_cast<std::int64_t>(std::min(std::ceil(share * static_cast<double>(count)), kMost));
+  return static_cast<std::int64_t>(
+      std::min(std::ceil(model_shard * static_cast<double>(count)), kMost));
 }
 
 LearningRate make_schedule(const TrainOptions& options, std::int64_t steps_per_epoch) {
   const std::int64_t steps =
-      options.steps.value_or(share_of(options.epochs.value_or(1), steps_per_epoch));
+      options.steps.value_or(fraction_of(options.epochs.value_or(1), steps_per_epoch));
   return {options.schedule, peak_learning_rate(options),
-          share_of(options.warmup, options.warmup < 1 ? steps : 1), steps};
+          fraction_of(options.warmup, options.warmup < 1 ? steps : 1), steps};
 }
 
 }  // namespace
@@ -32,7 +33,7 @@ RowList TrainingLoop::split_rows(const TrainOptions& options, const Dataset& dat
   RowList rows = all_rows(data);
   if (eval_data != nullptr) eval_rows = all_rows(*eval_data);
   if (options.eval_fraction > 0) {
-    const std::int64_t count = share_of(options.eval_fraction, data.rows());
+    const std::int64_t count = fraction_of(options.eval_fraction, data.rows());
     if (count >= data.rows()) {
       fail_input("--eval-fraction {} leaves none of the {} rows to train on", options.eval_fraction,
                  data.rows());
@@ -60,7 +61,7 @@ std::optional<SharedPrefixes> TrainingLoop::share_prefixes(
     std::span<const std::int64_t> rows) const {
   if (!shares_prefixes_) return std::nullopt;
   // LongRoPE turns a long row's prefix by other angles.
-  SharedPrefixes shared(data_, rows, model_.weights.share().spec.long_rope.trained_length);
+  SharedPrefixes shared(data_, rows, model_.weights.model_shard().spec.long_rope.trained_length);
   return shared.longest() > 0 ? std::optional(std::move(shared)) : std::nullopt;
 }
 
@@ -93,7 +94,7 @@ const MemoryPlan& TrainingLoop::plan(const std::optional<MemoryPlan>& earlier) {
   note_sharing(workload);
   const Index host_share = available_memory() / world_.neighbours().ranks;
   Index limit = options_.memory_limit.value_or(host_share);
-  if (device_.transfers() != nullptr) {
+  if (device_.caps().has_own_memory) {
     limit = std::min(options_.memory_limit.value_or(std::numeric_limits<Index>::max()),
                      device_.free_memory());
   }
@@ -109,8 +110,8 @@ const MemoryPlan& TrainingLoop::plan(const std::optional<MemoryPlan>& earlier) {
     plan_ = model_.planner().fitting(needs);
   });
   const MemoryPlan agreed = strictest(gather_values(world_.group(), plan_));
-  plan_ = model_.planner().measure(needs, agreed.micro_tokens, agreed.recomputed_blocks);
-  pass_tokens_ = std::min(workload.step_tokens, plan_.micro_tokens);
+  plan_ = model_.planner().measure(needs, agreed.micro_batch_tokens, agreed.checkpointed_blocks);
+  micro_batch_tokens_ = std::min(workload.step_tokens, plan_.micro_batch_tokens);
   return plan_;
 }
 
@@ -123,16 +124,16 @@ std::size_t TrainingLoop::cut_passes(const Dataset& data, std::span<const std::i
     batches_[passes_++] = batch;
   };
   if (const auto shared = trains ? share_prefixes(own) : std::nullopt) {
-    shared->for_each_pass(pass_tokens_, batch, keep);
+    shared->for_each_micro_batch(micro_batch_tokens_, batch, keep);
   } else {
-    for_each_pass(data, own, pass_tokens_, key, batch, keep);
+    for_each_micro_batch(data, own, micro_batch_tokens_, key, batch, keep);
   }
   return std::ranges::max(gather_values(mesh_.data, passes_));
 }
 
 void TrainingLoop::count(std::size_t pass, std::span<const float> logprobs, Tally& tally) const {
   for (std::size_t i = 0; i < logprobs.size(); ++i) {
-    if (!model_.weights.share().vocabulary.contains(batches_[pass].labels[i])) continue;
+    if (!model_.weights.model_shard().vocabulary.contains(batches_[pass].labels[i])) continue;
     tally.loss_sum -= logprobs[i];
     ++tally.samples;
   }
@@ -143,12 +144,12 @@ TrainingLoop::Tally TrainingLoop::run_passes(std::span<const std::int64_t> rows,
   const RowSize size = total_size(data_, rows);
   const BackwardSettings backward = {
       .loss_scale = 1 / static_cast<float>(size.targets),
-      .recomputed_blocks = plan_.recomputed_blocks,
+      .checkpointed_blocks = plan_.checkpointed_blocks,
       .combine_gradient =
           options_.moe_combine_gradient.value_or(MoeCombineGradientStrategy::Serial),
       .balance_scale =
           static_cast<float>(options_.router_aux_loss / static_cast<double>(size.tokens)),
-      .in_bytes = InBytes::of(options_.runtime.precision)};
+      .low_precision = LowPrecision::of(options_.runtime.precision)};
   const TransferTotals before = world_.totals();
   const Index gpu_bytes_before = mesh_.gpu_bytes();
   const std::size_t passes =

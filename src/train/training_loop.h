@@ -2,8 +2,8 @@
 
 #include "comm/world.h"
 #include "data/shared_prefixes.h"
+#include "train/optim/schedule.h"
 #include "train/rank_model.h"
-#include "train/schedule.h"
 
 namespace graft {
 
@@ -81,7 +81,7 @@ class TrainingLoop {
   LearningRate rate_;
   RankModel model_;
   MemoryPlan plan_;
-  Index pass_tokens_ = 0;
+  Index micro_batch_tokens_ = 0;
   bool shares_prefixes_ = false;
   /// Only the first `passes_` are in use; the others keep their memory.
   std::vector<Batch> batches_;

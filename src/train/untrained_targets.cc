@@ -4,13 +4,13 @@
 
 #include <algorithm>
 
-#include "base/arithmetic.h"
-#include "base/error.h"
+#include "adapters/token_rows.h"
+#include "adapters/untrained_tokens.h"
 #include "base/random.h"
-#include "checkpoint/lazy_module.h"
-#include "lora/token_rows.h"
-#include "lora/untrained_tokens.h"
-#include "text/text_assets.h"
+#include "platform/arithmetic.h"
+#include "platform/error.h"
+#include "tokenizer/text_assets.h"
+#include "weights/lazy_module.h"
 
 namespace graft {
 namespace {
@@ -70,7 +70,7 @@ std::string name_tokens(std::span<const TokenId> tokens, const Tokenizer& tokeni
 
 }  // namespace
 
-void adapt_untrained_targets(AdapterData& adapter, const Checkpoint& model, const Dataset& data,
+void adapt_untrained_targets(AdapterData& adapter, const ModelWeights& model, const Dataset& data,
                              std::optional<Tokenizer> tokenizer, Reporter& reporter) {
   const ModuleId id = model.modules().size() - 1;
   const ModuleSpec& head = model.modules()[id];

@@ -15,7 +15,7 @@
 #include <string>
 #include <thread>
 
-#include "base/arithmetic.h"
+#include "platform/arithmetic.h"
 
 namespace graft::emulation {
 namespace {

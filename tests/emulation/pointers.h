@@ -31,7 +31,7 @@ void check_table(const Value* first, std::size_t count) {
 inline void check_pointers(const Scales* scales) { check_table(scales, 1); }
 
 // These two have a matrix for each expert, behind a bare pointer.
-inline void check_pointers(const cuda::GroupedProduct& job) {
+inline void check_pointers(const cuda::GroupedGemm& job) {
   const auto& [starts, out, terms, term_count, alpha, bias] = job;
   for (const auto& [a, b] : terms) {
     check_pointers(a);

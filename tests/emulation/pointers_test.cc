@@ -5,8 +5,8 @@
 #include <cstdlib>
 #include <memory>
 
+#include "backend/cuda/gemms.h"
 #include "backend/cuda/launcher.h"
-#include "backend/cuda/products.h"
 #include "backend/gpu.h"
 
 namespace graft::cuda {
@@ -60,9 +60,9 @@ TEST_F(Pointers, InAnArgument) {
 
 TEST_F(Pointers, InAnArrayOfTerms) {
   expect_only_the_hosts_refused([&](std::byte* memory) {
-    Product product{.out = zero_};
+    Gemm gemm{.out = zero_};
     gpu_.launch(kernel::few_rows, over_teams(1, 1),
-                product.add(zero_, zero_).add(one_value(memory), zero_));
+                gemm.add(zero_, zero_).add(one_value(memory), zero_));
   });
 }
 

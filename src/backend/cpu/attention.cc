@@ -19,19 +19,19 @@ Index backward_parts(const Attention& op, const Span& span) {
   constexpr Index kTokensPerPart = 256;
   constexpr Index kTasksPerSpan = 16;
   return std::clamp<Index>(span.length / kTokensPerPart, 1,
-                           ceil_div(kTasksPerSpan, op.key_heads()));
+                           ceil_div(kTasksPerSpan, op.num_kv_heads()));
 }
 
 // The same for the pages of a long past that few blocks read, as when all heads share one key head.
 Index forward_parts(const Attention& op, const Span& span) {
-  constexpr Index kProductsPerPart = Index{1} << 23;
+  constexpr Index kGemmsPerPart = Index{1} << 23;
   constexpr Index kTasksPerSpan = 64;
   if (span.length == 0) return 1;
   if (TokenAttention::suits(op, span)) return TokenAttention::parts(op, span);
   const Index keys = span.past - first_key(op, span.past);
   const Index queries = std::min(round_up(span.length * group_size(op), 16), kQueryBlock);
-  const Index worthwhile = keys * queries * (op.head_size + op.value_size()) / kProductsPerPart;
-  const Index wanted = kTasksPerSpan / (op.key_heads() * block_count(op, span));
+  const Index worthwhile = keys * queries * (op.head_size + op.value_size()) / kGemmsPerPart;
+  const Index wanted = kTasksPerSpan / (op.num_kv_heads() * block_count(op, span));
   return std::max<Index>(std::min({worthwhile, wanted, keys / kPageTokens}), 1);
 }
 
@@ -88,7 +88,8 @@ std::size_t AttentionRunner::run_some(const Attention& op, std::span<const Span>
     if (storage_bytes(DType::F32, next.row * width) >= kPartialBytes) break;
     starts_.push_back(next);
     const Index parts = forward_parts(op, span);
-    next.task += parts * (TokenAttention::suits(op, span) ? 1 : op.key_heads() * group_count(span));
+    next.task +=
+        parts * (TokenAttention::suits(op, span) ? 1 : op.num_kv_heads() * group_count(span));
     if (has_partial_sums(op, span)) next.row += span.length * op.heads() * parts;
   }
   const Matrix partial =
@@ -139,13 +140,13 @@ void AttentionRunner::run(const AttentionBackward& op) {
   Start next;
   for (const Span& span : forward.spans) {
     starts_.push_back(next);
-    const Index tasks = forward.key_heads() * backward_parts(forward, span);
+    const Index tasks = forward.num_kv_heads() * backward_parts(forward, span);
     next.task += tasks;
     next.row += tasks * span.key_count();
   }
   workers_.reserve_own(QueryBlocks::bytes(forward));
   const Index partial_bytes = storage_bytes(DType::F32, next.row * width);
-  const Index sink_bytes = op.dsinks ? storage_bytes(DType::F32, forward.log_sum.size()) : 0;
+  const Index sink_bytes = op.dsinks ? storage_bytes(DType::F32, forward.lse.size()) : 0;
   std::byte* memory = workers_.shared.reserve(partial_bytes + sink_bytes);
   const Matrix sink_terms =
       op.dsinks ? Matrix::dense(memory + partial_bytes, DType::F32, forward.q.rows, forward.heads())
@@ -197,7 +198,7 @@ void AttentionRunner::run(const AttentionBackward& op) {
     const std::size_t index = after - forward.spans.begin() - 1;
     const Index token = row - forward.spans[index].first_key_row();
     const Index parts = backward_parts(forward, forward.spans[index]);
-    for (Index head = 0; head < forward.key_heads(); ++head) {
+    for (Index head = 0; head < forward.num_kv_heads(); ++head) {
       const Matrix total = partial_sums(index, head * parts);
       for (Index part = 1; part < parts; ++part) {
         const Matrix sums = partial_sums(index, head * parts + part);

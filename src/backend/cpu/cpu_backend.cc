@@ -5,14 +5,14 @@
 #include <numeric>
 
 #include "backend/cpu/attention.h"
-#include "backend/cpu/byte_matmul.h"
 #include "backend/cpu/groups.h"
 #include "backend/cpu/int8_matmul.h"
 #include "backend/cpu/kernels/low_rank.h"
 #include "backend/cpu/matmul.h"
 #include "backend/cpu/quantized_operands.h"
+#include "backend/cpu/w8a8_matmul.h"
 #include "backend/host_backend.h"
-#include "base/error.h"
+#include "platform/error.h"
 
 namespace graft {
 namespace cpu {
@@ -41,14 +41,14 @@ class CpuBackend final : public HostBackend {
   }
 
   void run(const Matmul& op) override {
-    const Matmul rest = byte_matmul_.take_from(op);
-    if (device_.dots == QuantizedDots::Float) {
+    const Matmul rest = w8a8_matmul_.take_from(op);
+    if (device_.dots == QuantizedDots::Float || !allows_int8_dots) {
       matmul_.run(rest);
     } else {
       matmul_.run(int8_matmul_.take_from(rest));
       int8_matmul_.run();
     }
-    byte_matmul_.run();
+    w8a8_matmul_.run();
   }
 
   void run(const Attention& op) override { attention_.run(op); }
@@ -112,7 +112,7 @@ class CpuBackend final : public HostBackend {
     });
   }
 
-  void run(const FinishLoss& op) override {
+  void run(const FinishLogprobs& op) override {
     workers_.for_rows(op.state.rows, 64 + op.mixture.cols, [&](Index row) {
       const float* state = op.state.floats(row);
       const double label = double{state[SoftmaxState::kLabelLogit]} - state[SoftmaxState::kMax];
@@ -121,8 +121,9 @@ class CpuBackend final : public HostBackend {
       *op.logprobs.floats(row) = static_cast<float>(label - std::log1p(others + std::expm1(label)));
       if (!op.mixture) return;
       const double pull = others * soft_cap_slope(state[SoftmaxState::kLabelLogit], op.soft_cap);
-      rows_.blend(row_of(op.label_rows, row), static_cast<float>(-op.scale * pull / total),
-                  row_of(op.mixture, row), static_cast<float>(op.scale / total), op.mixture.cols);
+      const double scale = -op.dlogprobs[row];
+      rows_.blend(row_of(op.label_rows, row), static_cast<float>(-scale * pull / total),
+                  row_of(op.mixture, row), static_cast<float>(scale / total), op.mixture.cols);
     });
   }
 
@@ -193,7 +194,7 @@ class CpuBackend final : public HostBackend {
   const LowRankKernel low_rank_ = low_rank_kernel(device_.isa);
   MatmulRunner matmul_;
   Int8MatmulRunner int8_matmul_{workers_, device_.isa};
-  ByteMatmulRunner byte_matmul_{workers_, device_.isa};
+  W8A8MatmulRunner w8a8_matmul_{workers_, device_.isa};
   AttentionRunner attention_{workers_, device_.isa};
   std::shared_ptr<ExpertOperations> experts_ = make_experts(device_);
   std::shared_ptr<RecurrentOperations> recurrence_ = make_recurrence(device_);

@@ -85,7 +85,7 @@ DeltaHead::Chunk DeltaHead::take_chunk(Index row, const Matrix& memory) {
 
 // In f32 a matrix with padded rows serves as a panel where it lies, so nothing is packed.
 void DeltaHead::multiply(std::initializer_list<Factors> terms, const Epilogue& epilogue) const {
-  const Index width = kernels_.product.widest_panel;
+  const Index width = kernels_.gemm.widest_panel;
   for (Index col = 0; col < epilogue.out.cols; col += width) {
     std::array<PackedTerm, 2> packed;
     std::size_t count = 0;
@@ -96,13 +96,13 @@ void DeltaHead::multiply(std::initializer_list<Factors> terms, const Epilogue& e
     Epilogue part = epilogue;
     part.out = epilogue.out.col_range(col, std::min(width, epilogue.out.cols - col));
     part.addend = epilogue.addend.col_range(col, part.out.cols);
-    kernels_.product.multiply(std::span(packed).first(count), part);
+    kernels_.gemm.multiply(std::span(packed).first(count), part);
   }
 }
 
 Matrix DeltaHead::transpose(const Matrix& from) {
   const Matrix to = take(from.cols, from.rows);
-  kernels_.product.pack(from.transposed(), {to.data, to.rows, to.row_stride});
+  kernels_.gemm.pack(from.transposed(), {to.data, to.rows, to.row_stride});
   return to;
 }
 

@@ -11,13 +11,13 @@ namespace {
 void join_heads(const RowKernels& rows, const DeltaRule& op, const Matrix& parts, const Matrix& x,
                 float scale, const Matrix& dx, Index row) {
   const Index size = op.key_size;
-  const Index group = op.heads() / op.key_heads();
+  const Index group = op.heads() / op.num_k_heads();
   const auto part = [&](Index key_head, Index member) {
     const Index head =
-        op.tiled_heads ? member * op.key_heads() + key_head : key_head * group + member;
+        op.tiled_heads ? member * op.num_k_heads() + key_head : key_head * group + member;
     return row_of(parts, head * x.rows + row);
   };
-  for (Index key_head = 0; key_head < op.key_heads(); ++key_head) {
+  for (Index key_head = 0; key_head < op.num_k_heads(); ++key_head) {
     const Row total = part(key_head, 0);
     for (Index i = 1; i < group; ++i) rows.blend(part(key_head, i), 1, total, 1, size);
     const Row own = row_of(x, row, key_head * size);

@@ -10,7 +10,7 @@ namespace graft::cpu {
 namespace {
 
 // An expert that needs more has columns enough for all threads, and would not stay in one's cache.
-constexpr Index kMostLoneBytes = 16 << 20;
+constexpr Index kMaxLoneBytes = 16 << 20;
 // Reading and packing an expert's weights takes about as long as this many rows.
 constexpr Index kWeightsInRows = 24;
 
@@ -52,7 +52,7 @@ class CpuExperts final : public ExpertOperations {
     Index remaining = list_jobs(forward.rows);
     const Index bytes = expert_bytes(forward);
     const int threads = workers_.pool.size();
-    const bool can_part = threads > 1 && bytes <= kMostLoneBytes;
+    const bool can_part = threads > 1 && bytes <= kMaxLoneBytes;
     if (can_part) make_lone_backends();
 
     const Crew everyone{device_.backend, &workers_, kernels_, memory_.reserve(bytes)};
@@ -89,6 +89,7 @@ class CpuExperts final : public ExpertOperations {
     while (std::ssize(lone_) < workers_.pool.size()) {
       lone_.push_back(make_cpu_backend(workers_.kernels.compute, device_.isa, 1, device_.dots));
     }
+    for (const auto& lone : lone_) lone->allows_int8_dots = device_.backend.allows_int8_dots;
   }
 
   const Device& device_;

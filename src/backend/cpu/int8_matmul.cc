@@ -13,10 +13,10 @@ constexpr Index kRowsBeforeFloats = 8;
 // This many rows are rounded at a time.
 constexpr Index kRowsInHand = 512;
 // Each chunk of rows unpacks the weights anew.
-constexpr Index kLeastChunkRows = 64;
+constexpr Index kMinChunkRows = 64;
 
 bool suits_int8(const Term& term) {
-  const auto& [a, b, in_bytes] = term;
+  const auto& [a, b, low_precision] = term;
   if (!is_quantized(b.type) || !is_self_contained(b.type)) return false;
   const Index block = block_values(b.type);
   return a.row_major() && b.row_stride == 1 && b.rows > 0 && b.rows % block == 0 &&
@@ -43,16 +43,16 @@ Index Int8MatmulRunner::Job::rounded_bytes() const {
 
 Matmul Int8MatmulRunner::take_from(const Matmul& op) {
   jobs_.clear();
-  rest_.assign(op.products.begin(), op.products.end());
-  for (Product& product : rest_) {
-    if (take(product) && product.term_count == 0) product.out = {};
+  rest_.assign(op.gemms.begin(), op.gemms.end());
+  for (Gemm& gemm : rest_) {
+    if (take(gemm) && gemm.term_count == 0) gemm.out = {};
   }
   return {rest_};
 }
 
-bool Int8MatmulRunner::take(Product& product) {
-  const Matrix& out = product.out;
-  const std::span<Term> terms = std::span(product.term_list).first(product.term_count);
+bool Int8MatmulRunner::take(Gemm& gemm) {
+  const Matrix& out = gemm.out;
+  const std::span<Term> terms = std::span(gemm.term_list).first(gemm.term_count);
   const auto term = std::ranges::find_if(terms, suits_int8);
   if (term == terms.end() || !out.row_major() || out.size() == 0) return false;
   const Int8Tiles tiles =
@@ -60,12 +60,12 @@ bool Int8MatmulRunner::take(Product& product) {
   if (!tiles && out.rows > kRowsBeforeFloats) return false;
   jobs_.push_back({.term = *term,
                    .epilogue = {.out = out,
-                                .alpha = product.alpha,
-                                .addend = product.accumulate || terms.size() > 1 ? out : Matrix{},
-                                .bias = std::exchange(product.bias, {}).floats()},
+                                .alpha = gemm.alpha,
+                                .addend = gemm.accumulate || terms.size() > 1 ? out : Matrix{},
+                                .bias = std::exchange(gemm.bias, {}).floats()},
                    .tiles = tiles});
   std::copy(term + 1, terms.end(), term);
-  --product.term_count;
+  --gemm.term_count;
   return true;
 }
 
@@ -76,7 +76,7 @@ void Int8MatmulRunner::run() {
     Index panels = 0;
     for (const Job& job : jobs_) panels += job.panels();
     Index chunk_rows = kRowsInHand;
-    while (chunk_rows > kLeastChunkRows &&
+    while (chunk_rows > kMinChunkRows &&
            panels * (kRowsInHand / chunk_rows) < 8 * Index{workers_.pool.size()}) {
       chunk_rows /= 2;
     }
@@ -148,7 +148,7 @@ void Int8MatmulRunner::run_task(const Job& job, Index first_row, Index chunk_row
   own.out = own.out.block(first_row + row, rows, col, b.cols);
   if (own.addend) own.addend = own.out;
   if (own.bias != nullptr) own.bias += col;
-  workers_.kernels.product.finish(sums, own);
+  workers_.kernels.gemm.finish(sums, own);
 }
 
 }  // namespace graft::cpu

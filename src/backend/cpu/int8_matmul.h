@@ -35,7 +35,7 @@ class Int8MatmulRunner {
     Index rounded_bytes() const;
   };
 
-  bool take(Product& product);
+  bool take(Gemm& gemm);
   void round_rows(Index first_row);
   void round_into(Job& job, std::byte* memory);
   void run_task(const Job& job, Index first_row, Index chunk_rows, Index task, std::byte* memory);
@@ -43,7 +43,7 @@ class Int8MatmulRunner {
   Workers& workers_;
   Isa isa_;
   std::vector<Job> jobs_;
-  std::vector<Product> rest_;
+  std::vector<Gemm> rest_;
 };
 
 }  // namespace graft::cpu

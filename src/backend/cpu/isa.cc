@@ -14,7 +14,7 @@
 #include <array>
 #include <cstdlib>
 
-#include "base/error.h"
+#include "platform/error.h"
 
 namespace graft {
 namespace {

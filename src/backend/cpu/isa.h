@@ -20,7 +20,7 @@ enum class Isa : std::uint8_t {
 };
 
 /// Whether one instruction adds the products of each four bytes to a 32-bit sum.
-constexpr bool multiplies_bytes(Isa isa) { return isa == Isa::Avx2Vnni || isa >= Isa::Avx512Vnni; }
+constexpr bool multiplies_int8(Isa isa) { return isa == Isa::Avx2Vnni || isa >= Isa::Avx512Vnni; }
 constexpr bool multiplies_bf16(Isa isa) { return isa == Isa::Avx512Bf16 || isa == Isa::NeonBf16; }
 
 /// As GRAFT_ISA names it, such as "avx512-bf16".

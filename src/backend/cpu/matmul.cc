@@ -9,7 +9,7 @@ namespace {
 
 // A whole number of tiles and of vectors, on every instruction set.
 constexpr Index kChunkRows = 48;
-constexpr Index kSumsBytes = kChunkRows * kMostBlockCols * 4;
+constexpr Index kSumsBytes = kChunkRows * kMaxBlockCols * 4;
 // Up to here, reading `b` again for each row is quicker than packing it.
 constexpr Index kUnpackedRows = 3;
 // A longer sum is cut into slabs, so that a tile's rows of `a` stay in the first cache and a block
@@ -27,43 +27,41 @@ bool is_read_in_place(const Matrix& a, DType compute) {
 // For a few tokens, packing the weights would cost more than multiplying by them. As the left
 // operand of the transposed product, they are read where they lie. The tokens then fill whole
 // vectors, and more than half a vector of padding undoes the gain.
-bool streams_weights(const Product& product, const Kernels& kernels) {
-  const Matrix& out = product.out;
-  const Index lanes = kernels.product.lanes;
+bool streams_weights(const Gemm& gemm, const Kernels& kernels) {
+  const Matrix& out = gemm.out;
+  const Index lanes = kernels.gemm.lanes;
   const bool suits = out.rows > kUnpackedRows && out.rows <= kChunkRows &&
                      round_up(out.rows, lanes) - out.rows <= lanes / 2;
-  return suits && out.cols > kChunkRows && out.row_major() && product.term_count > 0 &&
-         is_read_in_place(product.term_list[0].b.transposed(), kernels.compute);
+  return suits && out.cols > kChunkRows && out.row_major() && gemm.term_count > 0 &&
+         is_read_in_place(gemm.term_list[0].b.transposed(), kernels.compute);
 }
 
 // Packing favours a large `b`, and stores favour a row-major output. LoRA's dB = dY' u is
 // therefore taken as its transpose, u' dY.
-bool better_transposed(const Product& product) {
-  const Matrix& out = product.out;
-  if (out.type != DType::F32 || product.bias || product.term_count == 0) return false;
-  if (out.cols <= kChunkRows && out.rows > kChunkRows) return !product.term_list[0].a.row_major();
+bool better_transposed(const Gemm& gemm) {
+  const Matrix& out = gemm.out;
+  if (out.type != DType::F32 || gemm.bias || gemm.term_count == 0) return false;
+  if (out.cols <= kChunkRows && out.rows > kChunkRows) return !gemm.term_list[0].a.row_major();
   return !out.row_major() && out.rows > kChunkRows;
 }
 
-Product transposed(const Product& product) {
-  Product result = product;
-  result.out = product.out.transposed();
-  for (int i = 0; i < product.term_count; ++i) {
-    result.term_list[i] = {product.term_list[i].b.transposed(),
-                           product.term_list[i].a.transposed()};
+Gemm transposed(const Gemm& gemm) {
+  Gemm result = gemm;
+  result.out = gemm.out.transposed();
+  for (int i = 0; i < gemm.term_count; ++i) {
+    result.term_list[i] = {gemm.term_list[i].b.transposed(), gemm.term_list[i].a.transposed()};
   }
   return result;
 }
 
-Index total_words(const Product& product, DType compute) {
+Index total_words(const Gemm& gemm, DType compute) {
   Index words = 0;
-  for (const Term& term : product.terms()) words += word_count(compute, term.a.cols);
+  for (const Term& term : gemm.terms()) words += word_count(compute, term.a.cols);
   return words;
 }
 
 // Ends a product whose output is column-major. `epilogue` is for the transpose of `sums`.
-void finish_transposed(const ProductKernels& kernels, const Matrix& sums,
-                       const Epilogue& epilogue) {
+void finish_transposed(const GemmKernels& kernels, const Matrix& sums, const Epilogue& epilogue) {
   constexpr Index kCols = 16;
   std::array<float, kCols * kChunkRows> turned;
   for (Index first = 0; first < sums.cols; first += kCols) {
@@ -79,34 +77,34 @@ void finish_transposed(const ProductKernels& kernels, const Matrix& sums,
   }
 }
 
-Epilogue epilogue_of(const Product& product, const Matrix& out, Index col) {
+Epilogue epilogue_of(const Gemm& gemm, const Matrix& out, Index col) {
   return {.out = out,
-          .alpha = product.alpha,
-          .addend = product.accumulate ? out : Matrix{},
-          .bias = product.bias ? product.bias.floats() + col : nullptr};
+          .alpha = gemm.alpha,
+          .addend = gemm.accumulate ? out : Matrix{},
+          .bias = gemm.bias ? gemm.bias.floats() + col : nullptr};
 }
 
 }  // namespace
 
 MatmulRunner::MatmulRunner(Workers& workers) : workers_(workers), held_(workers.pool.size()) {
-  constexpr std::size_t kUsualProducts = 16;
-  plans_.reserve(kUsualProducts);
+  constexpr std::size_t kUsualGemms = 16;
+  plans_.reserve(kUsualGemms);
 }
 
-MatmulRunner::Plan MatmulRunner::make_plan(const Product& product, Index all_cols) const {
+MatmulRunner::Plan MatmulRunner::make_plan(const Gemm& gemm, Index all_cols) const {
   const DType compute = workers_.kernels.compute;
-  const bool streamed = streams_weights(product, workers_.kernels);
-  Plan plan{.product = streamed || better_transposed(product) ? transposed(product) : product,
+  const bool streamed = streams_weights(gemm, workers_.kernels);
+  Plan plan{.gemm = streamed || better_transposed(gemm) ? transposed(gemm) : gemm,
             .streamed = streamed};
-  const Matrix& out = plan.product.out;
+  const Matrix& out = plan.gemm.out;
   plan.chunks = ceil_div(out.rows, kChunkRows);
   plan.unpacked =
-      out.rows <= kUnpackedRows && std::ranges::all_of(plan.product.terms(), [&](const Term& term) {
+      out.rows <= kUnpackedRows && std::ranges::all_of(plan.gemm.terms(), [&](const Term& term) {
         return term.a.type == compute && term.a.row_major() && term.b.row_stride == 1;
       });
 
-  const Index words = std::max<Index>(total_words(plan.product, compute), 1);
-  const bool thin = plan.chunks == 1 && plan.product.term_list[0].b.row_major();
+  const Index words = std::max<Index>(total_words(plan.gemm, compute), 1);
+  const bool thin = plan.chunks == 1 && plan.gemm.term_list[0].b.row_major();
   const Index deepest = thin ? kThinSlabWords : kSlabWords;
   // Slabs of equal depth, cut where a packed square ends.
   const Index slabs = ceil_div(words, streamed ? kStreamedSlabWords : deepest);
@@ -126,14 +124,14 @@ void MatmulRunner::prepare_shared_memory() {
   const DType compute = workers_.kernels.compute;
   const auto for_each_awkward = [&](const auto& body) {
     for (Plan& plan : plans_) {
-      for (int i = 0; i < plan.product.term_count && !plan.unpacked; ++i) {
-        const Matrix& a = plan.product.term_list[i].a;
+      for (int i = 0; i < plan.gemm.term_count && !plan.unpacked; ++i) {
+        const Matrix& a = plan.gemm.term_list[i].a;
         if (!is_read_in_place(a, compute)) body(a, plan.prepared[i]);
       }
     }
   };
   const auto partial_bytes = [](const Plan& plan) {
-    const Matrix& out = plan.product.out;
+    const Matrix& out = plan.gemm.out;
     const bool in_place = plan.rounds() == 1 || (out.type == DType::F32 && out.row_major());
     return in_place ? 0 : round_up(storage_bytes(DType::F32, out.size()), 64);
   };
@@ -141,13 +139,13 @@ void MatmulRunner::prepare_shared_memory() {
   for (const Plan& plan : plans_) bytes += partial_bytes(plan);
   for_each_awkward([&](const Matrix& a, Panels& panels) {
     panels.words = word_count(compute, a.cols);
-    panels.width = std::min(kChunkRows, round_up(a.rows, workers_.kernels.product.lanes));
+    panels.width = std::min(kChunkRows, round_up(a.rows, workers_.kernels.gemm.lanes));
     bytes += panels.bytes(a.rows);
   });
 
   std::byte* memory = workers_.shared.reserve(bytes);
   for (Plan& plan : plans_) {
-    const Matrix& out = plan.product.out;
+    const Matrix& out = plan.gemm.out;
     const Index own = partial_bytes(plan);
     plan.partial = own > 0 ? Matrix::dense(memory, DType::F32, out.rows, out.cols) : out;
     memory += own;
@@ -166,11 +164,11 @@ void MatmulRunner::prepare_shared_memory() {
 void MatmulRunner::run(const Matmul& op) {
   plans_.clear();
   Index all_cols = 0;
-  for (const Product& product : op.products) all_cols += product.out.cols;
+  for (const Gemm& gemm : op.gemms) all_cols += gemm.out.cols;
   Index packed_words = 0;
-  for (const Product& product : op.products) {
-    if (product.out.size() == 0) continue;
-    const Plan& plan = plans_.emplace_back(make_plan(product, all_cols));
+  for (const Gemm& gemm : op.gemms) {
+    if (gemm.out.size() == 0) continue;
+    const Plan& plan = plans_.emplace_back(make_plan(gemm, all_cols));
     packed_words = std::max(packed_words, plan.slab_words * plan.block_cols);
   }
   prepare_shared_memory();
@@ -179,7 +177,7 @@ void MatmulRunner::run(const Matmul& op) {
     Index tasks = 0;
     for (Plan& plan : plans_) {
       plan.first_task = tasks;
-      tasks += ceil_div(plan.product.out.cols, plan.block_cols) * plan.chunks;
+      tasks += ceil_div(plan.gemm.out.cols, plan.block_cols) * plan.chunks;
     }
     std::ranges::fill(held_, PackedBlock{});
     // Weights that are used once arrive soonest in the order of their addresses.
@@ -194,21 +192,21 @@ void MatmulRunner::run(const Matmul& op) {
 
 void MatmulRunner::run_task(Index round, Index task, int worker) {
   const Plan& plan = *(std::ranges::upper_bound(plans_, task, {}, &Plan::first_task) - 1);
-  const Product& product = plan.product;
-  const ProductKernels& kernels = workers_.kernels.product;
+  const Gemm& gemm = plan.gemm;
+  const GemmKernels& kernels = workers_.kernels.gemm;
   const Index chunk = (task - plan.first_task) % plan.chunks;
   const Index row = chunk * kChunkRows;
   const Index col = (task - plan.first_task) / plan.chunks * plan.block_cols;
-  const Matrix out = product.out.block(row, std::min(kChunkRows, product.out.rows - row), col,
-                                       std::min(plan.block_cols, product.out.cols - col));
+  const Matrix out = gemm.out.block(row, std::min(kChunkRows, gemm.out.rows - row), col,
+                                    std::min(plan.block_cols, gemm.out.cols - col));
   const Matrix sums = plan.rounds() > 1
                           ? plan.partial.block(row, out.rows, col, out.cols)
                           : Matrix::dense(workers_.own(worker), DType::F32, out.rows, out.cols);
-  const Epilogue whole = out.row_major() ? epilogue_of(product, out, col) : Epilogue{.out = sums};
+  const Epilogue whole = out.row_major() ? epilogue_of(gemm, out, col) : Epilogue{.out = sums};
 
   if (plan.unpacked) {
     std::memset(sums.data, 0, sums.size() * 4);
-    for (const auto& [a, b, in_bytes] : product.terms()) {
+    for (const auto& [a, b, low_precision] : gemm.terms()) {
       add_dots_any(workers_, {a, b.col_range(col, out.cols)}, sums);
     }
     kernels.finish(sums, whole);
@@ -224,24 +222,24 @@ void MatmulRunner::run_task(Index round, Index task, int worker) {
     }
   }
   if (!out.row_major() && round + 1 == plan.rounds()) {
-    finish_transposed(kernels, sums, epilogue_of(product, out.transposed(), row));
+    finish_transposed(kernels, sums, epilogue_of(gemm, out.transposed(), row));
   }
 }
 
 void MatmulRunner::multiply_slab(const Plan& plan, Index slab, const Block& block,
                                  const Epilogue& epilogue) const {
-  const ProductKernels& kernels = workers_.kernels.product;
+  const GemmKernels& kernels = workers_.kernels.gemm;
   const DType compute = workers_.kernels.compute;
   const Index word_depth = compute == DType::F32 ? 1 : 2;
   const Matrix& out = epilogue.out;
-  std::array<PackedTerm, Product::kMaxTerms> terms;
+  std::array<PackedTerm, Gemm::kMaxTerms> terms;
   std::size_t count = 0;
   std::byte* memory = block.memory;
 
   // The slab's start, counted from the start of each term in turn.
   Index start = slab * plan.slab_words;
-  for (int i = 0; i < plan.product.term_count; ++i) {
-    const Term& term = plan.product.term_list[i];
+  for (int i = 0; i < plan.gemm.term_count; ++i) {
+    const Term& term = plan.gemm.term_list[i];
     const Index words = word_count(compute, term.a.cols);
     const Index first = std::max<Index>(start, 0);
     const Panels b = {memory, std::min(start + plan.slab_words, words) - first,

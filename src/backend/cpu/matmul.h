@@ -18,9 +18,9 @@ class MatmulRunner {
 
  private:
   struct Plan {
-    Product product;
+    Gemm gemm;
     /// The transposes of those `a` that cannot be read in place; null data for the others.
-    std::array<Panels, Product::kMaxTerms> prepared{};
+    std::array<Panels, Gemm::kMaxTerms> prepared{};
     /// The product is transposed so that `a` is the weights, which are read once.
     bool streamed = false;
     bool unpacked = false;
@@ -50,7 +50,7 @@ class MatmulRunner {
     Index task = -1;
   };
 
-  Plan make_plan(const Product& product, Index all_cols) const;
+  Plan make_plan(const Gemm& gemm, Index all_cols) const;
   void prepare_shared_memory();
   void run_task(Index round, Index task, int worker);
   void multiply_slab(const Plan& plan, Index slab, const Block& block,

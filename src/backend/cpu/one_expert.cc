@@ -17,7 +17,7 @@ Index padded_cols(DType type, Index cols) {
 // One expert's share of a layer.
 struct Layer {
   Layer(const ExpertLayer& all, Index experts, Index expert)
-      : scale(all.scale), in_bytes(all.in_bytes) {
+      : scale(all.scale), low_precision(all.low_precision) {
     const auto own = [&](const Parameter& stacked) {
       const Index rows = stacked.value.rows / experts;
       return stacked.row_range(expert * rows, rows);
@@ -34,7 +34,7 @@ struct Layer {
   Parameter a;
   Parameter b;
   float scale;
-  bool in_bytes;
+  bool low_precision;
 };
 
 // Some consecutive rows of one expert.
@@ -88,10 +88,10 @@ class Run {
     return to;
   }
 
-  Product& add(const Product& product) { return products_.at(pending_++) = product; }
+  Gemm& add(const Gemm& gemm) { return gemms_.at(pending_++) = gemm; }
 
   void multiply() {
-    if (pending_ > 0) crew_.backend.run(Matmul{std::span(products_).first(pending_)});
+    if (pending_ > 0) crew_.backend.run(Matmul{std::span(gemms_).first(pending_)});
     pending_ = 0;
   }
 
@@ -101,10 +101,10 @@ class Run {
     Index first = 0;
     for (const Parameter& part : layer.parts) {
       const Index cols = part.value.rows;
-      Product& product =
+      Gemm& gemm =
           add({.out = y.col_range(first, cols), .bias = layer.bias.value.col_range(first, cols)});
-      product.add(x, part.value.transposed(), layer.in_bytes);
-      if (layer.a.value) product.add(u, layer.b.value.row_range(first, cols).transposed());
+      gemm.add(x, part.value.transposed(), layer.low_precision);
+      if (layer.a.value) gemm.add(u, layer.b.value.row_range(first, cols).transposed());
       first += cols;
     }
     multiply();
@@ -115,12 +115,12 @@ class Run {
     const auto add_gradient = [&](const Parameter& to, const Matrix& left, const Matrix& right) {
       if (to.trains()) add({.out = to.gradient, .accumulate = true}).add(left.transposed(), right);
     };
-    Product dx_sum{.out = dx};
+    Gemm dx_sum{.out = dx};
     Index first = 0;
     for (const Parameter& part : layer.parts) {
       const Matrix dpart = dy.col_range(first, part.value.rows);
       add_gradient(part, dpart, x);
-      dx_sum.add(dpart, part.value, layer.in_bytes);
+      dx_sum.add(dpart, part.value, layer.low_precision);
       first += dpart.cols;
     }
     if (layer.bias.trains()) crew_.backend.run(ColumnSums{dy, layer.bias.gradient});
@@ -176,7 +176,7 @@ class Run {
   Index first_;
   Index count_;
   std::byte* free_;
-  std::array<Product, 4> products_;
+  std::array<Gemm, 4> gemms_;
   std::size_t pending_ = 0;
 };
 

@@ -4,16 +4,16 @@
 #include <chrono>
 #include <numeric>
 
-#include "backend/cpu/kernels/byte_products.h"
+#include "backend/cpu/kernels/w8a8_gemm.h"
 #include "base/thread_pool.h"
 
 namespace graft {
 
-double measure_peak(DType compute_type, bool in_bytes, int threads) {
+double measure_peak(DType compute_type, bool low_precision, int threads) {
   constexpr Index kRounds = 10'000'000;
   const Isa isa = best_isa();
-  const auto spin = in_bytes ? cpu::byte_kernels(isa, compute_type).spin
-                             : cpu::product_kernels(isa, compute_type).spin;
+  const auto spin = low_precision ? cpu::w8a8_kernels(isa, compute_type).spin
+                                  : cpu::gemm_kernels(isa, compute_type).spin;
   ThreadPool pool(threads);
   std::vector<double> operations(threads);
   double best = 0;

@@ -6,6 +6,6 @@ namespace graft {
 
 /// The operations a second of `threads` threads that run nothing but the multiply-add instructions
 /// of the products, in the compute type or in bytes. It is the best of ten trials.
-double measure_peak(DType compute_type, bool in_bytes, int threads);
+double measure_peak(DType compute_type, bool low_precision, int threads);
 
 }  // namespace graft

@@ -32,7 +32,7 @@ class DecodeBuffer {
 }  // namespace
 
 void pack_any(const Workers& workers, const Matrix& b, const Panels& to) {
-  const ProductKernels& kernels = workers.kernels.product;
+  const GemmKernels& kernels = workers.kernels.gemm;
   if (!is_quantized(b.type)) return kernels.pack(b, to);
   DecodeBuffer buffer(workers);
   // The part of `to` for the values of `b` from (row, col) on.
@@ -55,8 +55,8 @@ void pack_any(const Workers& workers, const Matrix& b, const Panels& to) {
 }
 
 void add_dots_any(const Workers& workers, const Term& term, const Matrix& sums) {
-  const auto& [a, b, in_bytes] = term;
-  if (!is_quantized(b.type)) return workers.kernels.product.add_dots(term, sums);
+  const auto& [a, b, low_precision] = term;
+  if (!is_quantized(b.type)) return workers.kernels.gemm.add_dots(term, sums);
   constexpr Index kColumns = 4;
   constexpr Index kDepth = DecodeBuffer::kValues / kColumns;
   DecodeBuffer buffer(workers);
@@ -64,7 +64,7 @@ void add_dots_any(const Workers& workers, const Term& term, const Matrix& sums) 
     const Index cols = std::min(kColumns, b.cols - col);
     for (Index row = 0; row < b.rows; row += kDepth) {
       const Index depth = std::min(kDepth, b.rows - row);
-      workers.kernels.product.add_dots(
+      workers.kernels.gemm.add_dots(
           {a.col_range(row, depth), buffer.decode_columns(b.block(row, depth, col, cols))},
           sums.col_range(col, cols));
     }

@@ -7,10 +7,10 @@
 
 namespace graft::cpu {
 
-/// See ProductKernels::pack.
+/// See GemmKernels::pack.
 void pack_any(const Workers& workers, const Matrix& b, const Panels& to);
 
-/// See ProductKernels::add_dots.
+/// See GemmKernels::add_dots.
 void add_dots_any(const Workers& workers, const Term& term, const Matrix& sums);
 
 /// See RowKernels::blend. `from` is one row with its values side by side, or a single value.

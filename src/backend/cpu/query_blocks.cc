@@ -13,7 +13,7 @@ namespace {
 
 using PerQuery = std::array<float, kQueryBlock>;
 
-constexpr Index kMostBlocks = 4;
+constexpr Index kMaxBlocks = 4;
 
 // Scratch memory, in pieces that each hold any operand of a block.
 class Slots {
@@ -34,8 +34,8 @@ class Slots {
 
 Panels pack_into(const Kernels& kernels, const Matrix& b, std::byte* memory) {
   const Panels panels = {memory, word_count(kernels.compute, b.rows),
-                         kernels.product.panel_width(b.cols)};
-  kernels.product.pack(b, panels);
+                         kernels.gemm.panel_width(b.cols)};
+  kernels.gemm.pack(b, panels);
   return panels;
 }
 
@@ -113,7 +113,7 @@ class QueryBlock {
 
   Matrix tile_at(std::byte* memory, DType type) const {
     return Matrix::dense(memory, type, kPageTokens, kQueryBlock)
-        .col_range(0, round_up(count_, kernels_.product.lanes));
+        .col_range(0, round_up(count_, kernels_.gemm.lanes));
   }
 
   Matrix zeros_at(std::byte* memory, Index size) const {
@@ -158,7 +158,7 @@ class QueryBlock {
     }
     if (rows.type == DType::F32 || rows.cols % 2 == 0) return Words::rows_of(rows);
     const Panels panels = {scratch_.spare, word_count(rows.type, rows.cols), kPageTokens};
-    kernels_.product.pack(rows.transposed(), panels);
+    kernels_.gemm.pack(rows.transposed(), panels);
     return panels.as_left();
   }
 
@@ -167,7 +167,7 @@ class QueryBlock {
 
   void multiply(const Words& a, const Panels& b, const Epilogue& epilogue) const {
     const PackedTerm term = {a, b};
-    kernels_.product.multiply({&term, 1}, epilogue);
+    kernels_.gemm.multiply({&term, 1}, epilogue);
   }
 
   void add_product(const Words& a, const Panels& b, const Matrix& sums) const {
@@ -263,7 +263,7 @@ class BackwardBlock : public QueryBlock {
     for (Index i = 0; i < count_; ++i) {
       const auto [row, head] = places_[i];
       // That of a query that saw nothing is minus infinity, like all its scores.
-      log_sums_[i] = std::max(op_.log_sum.floats(row)[head], std::numeric_limits<float>::lowest());
+      lse_[i] = std::max(op_.lse.floats(row)[head], std::numeric_limits<float>::lowest());
       for (const Matrix* part : {&op_.out, &op_.remainder}) {
         if (!*part) continue;
         deltas_[i] +=
@@ -280,7 +280,7 @@ class BackwardBlock : public QueryBlock {
     const ScoreTile tile = score_tile(keys, q_across_);
     multiply(by_key(head_rows(op_.v, value_size_, keys)), dout_across_,
              {.out = dweights.row_range(0, keys.count)});
-    kernels_.softmax.score_gradient(tile, {log_sums_.data(), deltas_.data(), dweights.floats(),
+    kernels_.softmax.score_gradient(tile, {lse_.data(), deltas_.data(), dweights.floats(),
                                            weights.data, dscores.data, dscore_panel});
     if (share.keys) {
       add_product(Words::rows_of(weights), dout_down_, dv.row_range(keys.first, keys.count));
@@ -298,8 +298,7 @@ class BackwardBlock : public QueryBlock {
                          op_.head_size);
       if (!sink_terms) continue;
       const auto [row, head] = places_[i];
-      sink_terms.floats(row)[head] =
-          -std::exp(op_.sinks.floats()[head] - log_sums_[i]) * deltas_[i];
+      sink_terms.floats(row)[head] = -std::exp(op_.sinks.floats()[head] - lse_[i]) * deltas_[i];
     }
   }
 
@@ -310,7 +309,7 @@ class BackwardBlock : public QueryBlock {
   Panels q_down_;
   Panels dout_across_;
   Panels dout_down_;
-  PerQuery log_sums_{};
+  PerQuery lse_{};
   PerQuery deltas_{};
 };
 
@@ -353,7 +352,7 @@ class BlockGroup {
  private:
   Slots slots_;
   PageScratch scratch_;
-  std::array<std::optional<Block>, kMostBlocks> blocks_;
+  std::array<std::optional<Block>, kMaxBlocks> blocks_;
 };
 
 }  // namespace
@@ -375,12 +374,12 @@ void write_output(const Kernels& kernels, const Attention& op, Index row, Index 
     std::memcpy(remainder.data, out.data, float_bytes(out.type, size));
     kernels.row.blend(sums, factor, remainder, -1, size);
   }
-  if (op.log_sum) op.log_sum.floats(row)[head] = top + std::log(softmax.total);
+  if (op.lse) op.lse.floats(row)[head] = top + std::log(softmax.total);
 }
 
 Index QueryBlocks::most(const Attention& op) {
   constexpr Index kRoomForEachOperand = 128 << 10;
-  return std::clamp<Index>(kRoomForEachOperand / Slots::bytes_of_one(op), 1, kMostBlocks);
+  return std::clamp<Index>(kRoomForEachOperand / Slots::bytes_of_one(op), 1, kMaxBlocks);
 }
 
 Index QueryBlocks::bytes(const Attention& op) {

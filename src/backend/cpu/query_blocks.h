@@ -8,7 +8,7 @@
 
 namespace graft::cpu {
 
-inline Index group_size(const Attention& op) { return op.heads() / op.key_heads(); }
+inline Index group_size(const Attention& op) { return op.heads() / op.num_kv_heads(); }
 
 /// What a query has made of some keys. In a row of partial sums these follow the values.
 struct Softmax {

@@ -1,6 +1,6 @@
 #include "backend/cpu/groups.h"
 #include "backend/host_sampler.h"
-#include "base/error.h"
+#include "platform/error.h"
 
 namespace graft::cpu {
 namespace {

@@ -7,9 +7,9 @@
 namespace graft::cpu {
 
 Index TokenAttention::parts(const Attention& op, const Span& span) {
-  constexpr Index kMostParts = 32;
+  constexpr Index kMaxParts = 32;
   const Index pages = span.past / kPageTokens + 1 - first_key(op, span.past) / kPageTokens;
-  return std::min(pages, kMostParts);
+  return std::min(pages, kMaxParts);
 }
 
 Index TokenAttention::bytes(const Attention& op) {

@@ -12,8 +12,8 @@ class TokenAttention {
 
   /// With more heads to a key head, blocks of queries fill their vectors and are quicker.
   static bool suits(const Attention& op, const Span& span) {
-    constexpr Index kMostHeadsToAKeyHead = 8;
-    return span.length == 1 && op.heads() <= kMostHeadsToAKeyHead * op.key_heads();
+    constexpr Index kMaxHeadsToAKeyHead = 8;
+    return span.length == 1 && op.heads() <= kMaxHeadsToAKeyHead * op.num_kv_heads();
   }
 
   static Index parts(const Attention& op, const Span& span);

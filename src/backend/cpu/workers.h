@@ -11,7 +11,7 @@
 namespace graft::cpu {
 
 /// Of the columns that a task computes.
-inline constexpr Index kMostBlockCols = 512;
+inline constexpr Index kMaxBlockCols = 512;
 
 /// Scratch memory that grows to its largest use, and so allocates nothing once warm. Pages cost
 /// nothing until they are touched, so it leaves room for sizes that follow the data, as experts'
@@ -72,11 +72,11 @@ class Workers {
   /// Cuts `cols` columns into blocks of whole panels, each of which a worker packs into its
   /// second-level cache. `all_cols`, of all products that run together, make `blocks` if they can.
   Index block_cols(Index cols, Index column_bytes, Index all_cols, Index blocks) const {
-    constexpr Index kLeastCols = 64;
-    const Index panel = kernels.product.widest_panel;
+    constexpr Index kMinCols = 64;
+    const Index panel = kernels.gemm.widest_panel;
     const Index wanted =
         std::min(block_bytes_ / column_bytes, ceil_div(all_cols, blocks) + panel - 1);
-    const Index most = std::clamp(wanted / panel * panel, kLeastCols, kMostBlockCols);
+    const Index most = std::clamp(wanted / panel * panel, kMinCols, kMaxBlockCols);
     return round_up(ceil_div(cols, ceil_div(cols, most)), panel);
   }
 

@@ -12,12 +12,12 @@ struct FlashKernel {
 
   template <class Shape>
   static constexpr FlashKernel of(Kernel<Argument> kernel) {
-    static_assert(Shape::kBytes <= (Shape::kHopper ? kHopperSharedBytes : kMostSharedBytes));
+    static_assert(Shape::kBytes <= (Shape::kHopper ? kHopperSharedBytes : kMaxSharedBytes));
     return {kernel, Shape::kKept, Shape::kThreads, Shape::kBytes};
   }
 
   Grid over(const Attention& op, Index rows) const {
-    return {{first_tile(rows, std::ssize(op.spans), kept) * op.key_heads(), 1, 1},
+    return {{first_tile(rows, std::ssize(op.spans), kept) * op.num_kv_heads(), 1, 1},
             {threads, 1},
             shared_bytes};
   }
@@ -57,7 +57,7 @@ constexpr std::array kFlashes{
 
 bool has_aligned_bf16_rows(const Matrix& m) { return m.type == DType::BF16 && has_aligned_rows(m); }
 
-Index query_rows(const Attention& op) { return op.q.rows * op.heads() / op.key_heads(); }
+Index query_rows(const Attention& op) { return op.q.rows * op.heads() / op.num_kv_heads(); }
 
 /// Null if the plain kernels must do it.
 const Flash* flash_for(const Launcher& gpu, const Attention& op,
@@ -79,14 +79,14 @@ const Flash* flash_for(const Launcher& gpu, const Attention& op,
 
 // It follows the longest past only in powers of two, so that a step's graph lasts.
 int split_count(const Attention& op, Index blocks, Index wanted_blocks) {
-  constexpr Index kLeastKeys = 4 * kPageTokens;
-  constexpr Index kMostSplits = 32;
+  constexpr Index kMinKeys = 4 * kPageTokens;
+  constexpr Index kMaxSplits = 32;
   Index longest = 0;
   for (const Span& span : op.spans) longest = std::max(longest, span.past);
   const auto by_length =
-      static_cast<Index>(std::bit_floor(static_cast<std::uint64_t>(longest / kLeastKeys)));
+      static_cast<Index>(std::bit_floor(static_cast<std::uint64_t>(longest / kMinKeys)));
   return static_cast<int>(
-      std::clamp<Index>(std::min(by_length, wanted_blocks / blocks), 1, kMostSplits));
+      std::clamp<Index>(std::min(by_length, wanted_blocks / blocks), 1, kMaxSplits));
 }
 
 }  // namespace
@@ -102,10 +102,10 @@ void attend(Launcher& gpu, Attention op) {
   const int splits = split_count(op, grid.blocks[0] * grid.blocks[1], wanted_blocks);
   grid.blocks[2] = splits;
   op.spans = gpu.staged(op.spans);
-  AttentionWork work{op, HeadCounts::of(op), splits, op.out, op.log_sum};
+  AttentionWork work{op, HeadCounts::of(op), splits, op.out, op.lse};
   if (splits > 1) {
     work.out = gpu.take(DType::F32, op.q.rows, op.out.cols * splits);
-    work.log_sum = gpu.take(DType::F32, op.q.rows, op.heads() * splits);
+    work.lse = gpu.take(DType::F32, op.q.rows, op.heads() * splits);
   }
   gpu.launch(flash != nullptr ? flash->forward.kernel : kernel::attend, grid, work);
   if (splits > 1) {
@@ -135,7 +135,7 @@ void attend_backward(Launcher& gpu, AttentionBackward op) {
   }
   const Index sums = forward.head_size + forward.value_size();
   gpu.launch(kernel::query_gradient, over_warps(tokens, sums).times(forward.heads()), job);
-  gpu.launch(kernel::key_gradient, over_warps(forward.k.rows, sums).times(forward.key_heads()),
+  gpu.launch(kernel::key_gradient, over_warps(forward.k.rows, sums).times(forward.num_kv_heads()),
              job);
 }
 

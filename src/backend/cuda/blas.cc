@@ -8,7 +8,7 @@
 #include <optional>
 
 #include "backend/cuda/libraries.h"
-#include "base/error.h"
+#include "platform/error.h"
 
 namespace graft::cuda {
 namespace {
@@ -120,10 +120,10 @@ class Blas::State {
 
   const Plan& plan(const Gemm& gemm) {
     // Each length of a pass brings its own.
-    constexpr std::size_t kMostPlans = 1 << 14;
+    constexpr std::size_t kMaxPlans = 1 << 14;
     const Problem problem{Stored::of(gemm.b), Stored::of(gemm.a), Stored::of(gemm.out)};
     if (const auto known = plans_.find(problem); known != plans_.end()) return known->second;
-    if (plans_.size() == kMostPlans) plans_.clear();
+    if (plans_.size() == kMaxPlans) plans_.clear();
     return plans_.emplace(problem, make_plan(problem)).first->second;
   }
 

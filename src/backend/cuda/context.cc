@@ -3,8 +3,8 @@
 #include <algorithm>
 #include <cstring>
 
-#include "base/error.h"
 #include "base/units.h"
+#include "platform/error.h"
 
 namespace graft::cuda {
 

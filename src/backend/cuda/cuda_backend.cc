@@ -4,11 +4,11 @@
 #include <numeric>
 
 #include "backend/cuda/attention.h"
+#include "backend/cuda/gemms.h"
 #include "backend/cuda/groups.h"
 #include "backend/cuda/memory.h"
-#include "backend/cuda/products.h"
-#include "base/error.h"
 #include "base/units.h"
+#include "platform/error.h"
 
 namespace graft {
 namespace cuda {
@@ -18,7 +18,7 @@ class CudaBackend final : public Backend {
  public:
   CudaBackend(DType compute, const Gpu& gpu)
       : queue_(std::make_shared<Queue>(gpu)), memory_(queue_), gpu_(queue_, compute) {
-    set_grain(kGpuGrain);
+    set_caps(kGpuCaps);
   }
 
   const std::shared_ptr<Queue>& queue() const { return queue_; }
@@ -38,7 +38,7 @@ class CudaBackend final : public Backend {
   }
 
   Buffer allocate(Index bytes) override { return queue_->allocate(bytes); }
-  Buffer share(std::span<const std::byte> bytes) override { return memory_.share(bytes); }
+  Buffer upload(std::span<const std::byte> bytes) override { return memory_.share(bytes); }
   Transfers* transfers() override { return &memory_; }
   void expect_repeat() override { queue_->expect_repeat(); }
 
@@ -52,8 +52,8 @@ class CudaBackend final : public Backend {
 
   void upload(std::span<const float> from, const Matrix& to) override {
     // A short list travels as a table, for which nobody waits.
-    constexpr std::size_t kMostStaged = 1 << 18;
-    if (from.size() > kMostStaged) return write_bytes(*this, std::as_bytes(from), to.data);
+    constexpr std::size_t kMaxStaged = 1 << 18;
+    if (from.size() > kMaxStaged) return write_bytes(*this, std::as_bytes(from), to.data);
     if (from.empty()) return;
     gpu_.begin();
     const std::span<const float> table = gpu_.staged(from);
@@ -69,7 +69,7 @@ class CudaBackend final : public Backend {
 
   void run(const Matmul& op) override {
     gpu_.begin();
-    multiply(gpu_, op.products);
+    multiply(gpu_, op.gemms);
   }
 
   void run(const LowRankUpdates& op) override {
@@ -160,23 +160,27 @@ class CudaBackend final : public Backend {
     gpu_.launch(kernel::fold_logits, over_teams(op.logits.rows, op.logits.cols), job);
   }
 
-  void run(const FinishLoss& op) override {
-    gpu_.launch(kernel::finish_loss, over_runs(op.state.rows, std::max<Index>(op.mixture.cols, 1)),
-                op);
+  void run(const FinishLogprobs& op) override {
+    gpu_.begin();
+    FinishLogprobs job = op;
+    job.dlogprobs = gpu_.staged(op.dlogprobs);
+    gpu_.launch(kernel::finish_logprobs,
+                over_runs(op.state.rows, std::max<Index>(op.mixture.cols, 1)), job);
   }
 
   void run(const LogitGradient& op) override {
     gpu_.begin();
     LogitGradient job = op;
     job.labels = gpu_.staged(op.labels);
+    job.dlogprobs = gpu_.staged(op.dlogprobs);
     gpu_.launch(kernel::logit_gradient, over_runs(op.logits), job);
   }
 
   void run(const SumSquares& op) override {
     // The same on every GPU, so that the sum is too.
-    constexpr Index kMostBlocks = 1024;
+    constexpr Index kMaxBlocks = 1024;
     gpu_.begin();
-    const Index blocks = std::clamp<Index>(over_runs(op.values).blocks[0] / 4, 1, kMostBlocks);
+    const Index blocks = std::clamp<Index>(over_runs(op.values).blocks[0] / 4, 1, kMaxBlocks);
     const Matrix partials = gpu_.take(DType::F32, blocks, 1);
     gpu_.launch(kernel::square_partials, {{blocks, 1, 1}}, {op.values, partials});
     gpu_.add_partials({partials, op.sum, false});

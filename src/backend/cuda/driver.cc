@@ -2,7 +2,7 @@
 
 #include "backend/cuda/libraries.h"
 #include "backend/gpu.h"
-#include "base/error.h"
+#include "platform/error.h"
 
 namespace graft::cuda {
 namespace {
@@ -71,7 +71,7 @@ void check(CUresult result, const char* what) {
   }
 }
 
-Owned<CUstream> make_stream() {
+Owned<CUstream> make_residual() {
   CUstream stream = nullptr;
   check(driver().cuStreamCreate(&stream, CU_STREAM_NON_BLOCKING), "make a stream");
   return Owned<CUstream>(stream);

@@ -6,7 +6,7 @@
 #include <memory>
 #include <vector>
 
-#include "base/shared_library.h"
+#include "platform/shared_library.h"
 
 namespace graft::cuda {
 
@@ -58,7 +58,7 @@ template <class Handle>
 using Owned = std::unique_ptr<std::remove_pointer_t<Handle>, Release>;
 
 /// It does not wait for the default stream.
-Owned<CUstream> make_stream();
+Owned<CUstream> make_residual();
 Owned<CUevent> make_event();
 
 }  // namespace graft::cuda

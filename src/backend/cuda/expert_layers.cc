@@ -1,7 +1,7 @@
 #include "backend/cuda/expert_layers.h"
 
-#include "backend/cuda/grouped_products.h"
-#include "backend/cuda/products.h"
+#include "backend/cuda/gemms.h"
+#include "backend/cuda/grouped_gemms.h"
 
 namespace graft::cuda {
 

@@ -5,24 +5,24 @@
 namespace graft::cuda {
 namespace {
 
-auto terms_in_bytes(const Product& product) {
-  return product.terms() | std::views::filter(&Term::in_bytes);
+auto low_precision_terms(const Gemm& gemm) {
+  return gemm.terms() | std::views::filter(&Term::low_precision);
 }
 
 /// `factor_of(term)` has a row for each line.
 template <class FactorOf>
-Fp8Factor round_factors(Launcher& gpu, const Product& product, const FactorOf& factor_of) {
-  const Matrix first = factor_of(terms_in_bytes(product).front());
+Fp8Factor round_factors(Launcher& gpu, const Gemm& gemm, const FactorOf& factor_of) {
+  const Matrix first = factor_of(low_precision_terms(gemm).front());
   const bool turns = !first.row_major();
   Index depth = 0;
-  for (const Term& term : terms_in_bytes(product)) depth += term.a.cols;
+  for (const Term& term : low_precision_terms(gemm)) depth += term.a.cols;
   constexpr Index kLineAlignment = 16;
   Fp8Rounding job{.stride = round_up(depth, kLineAlignment)};
   job.lines = gpu.take(DType::F32, 1, first.rows * job.stride / Index{sizeof(float)}).data;
   job.scales = gpu.take(DType::F32, 1, round_up(first.rows, HopperTile::kCols)).floats();
 
   const ArenaScope temporaries(gpu.workspace());
-  for (const Term& term : terms_in_bytes(product)) {
+  for (const Term& term : low_precision_terms(gemm)) {
     Matrix& part = job.parts.at(job.count++);
     part = turns ? factor_of(term).transposed() : factor_of(term);
     if (part.type == DType::BF16 && has_aligned_rows(part)) continue;
@@ -47,18 +47,18 @@ Fp8Factor round_factors(Launcher& gpu, const Product& product, const FactorOf& f
 
 }  // namespace
 
-bool takes_fp8(const Product& product) {
-  return product.has_bytes() && product.out.cols % kRun == 0 &&
-         std::ranges::all_of(terms_in_bytes(product),
+bool takes_fp8(const Gemm& gemm) {
+  return gemm.has_bytes() && gemm.out.cols % kRun == 0 &&
+         std::ranges::all_of(low_precision_terms(gemm),
                              [](const Term& term) { return term.a.cols % kRun == 0; });
 }
 
-Fp8Factor round_left_factors(Launcher& gpu, const Product& product) {
-  return round_factors(gpu, product, [](const Term& term) { return term.a; });
+Fp8Factor round_left_factors(Launcher& gpu, const Gemm& gemm) {
+  return round_factors(gpu, gemm, [](const Term& term) { return term.a; });
 }
 
-Fp8Factor round_right_factors(Launcher& gpu, const Product& product) {
-  return round_factors(gpu, product, [](const Term& term) { return term.b.transposed(); });
+Fp8Factor round_right_factors(Launcher& gpu, const Gemm& gemm) {
+  return round_factors(gpu, gemm, [](const Term& term) { return term.b.transposed(); });
 }
 
 }  // namespace graft::cuda

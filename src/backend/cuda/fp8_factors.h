@@ -12,10 +12,10 @@ struct Fp8Factor {
 };
 
 /// Whether its terms in bytes can be joined into one of FP8.
-bool takes_fp8(const Product& product);
+bool takes_fp8(const Gemm& gemm);
 
 /// Of those terms. Both lie in the workspace.
-Fp8Factor round_left_factors(Launcher& gpu, const Product& product);
-Fp8Factor round_right_factors(Launcher& gpu, const Product& product);
+Fp8Factor round_left_factors(Launcher& gpu, const Gemm& gemm);
+Fp8Factor round_right_factors(Launcher& gpu, const Gemm& gemm);
 
 }  // namespace graft::cuda

@@ -4,7 +4,7 @@
 #include "backend/cuda/blas.h"
 #include "backend/cuda/libraries.h"
 #include "backend/gpu.h"
-#include "base/error.h"
+#include "platform/error.h"
 
 namespace graft {
 namespace cuda {

@@ -37,7 +37,7 @@ bool Graphs::was_seen(std::span<const std::byte> commands) {
 }
 
 void Graphs::run(std::span<const std::byte> commands, CUstream stream, FunctionRef<void()> issue) {
-  constexpr std::size_t kMostGraphs = 64;
+  constexpr std::size_t kMaxGraphs = 64;
   const auto found = std::ranges::find_if(graphs_, [&](const Graph& graph) {
     return graph.commands.size() == commands.size() &&
            std::memcmp(graph.commands.data(), commands.data(), commands.size()) == 0;
@@ -46,7 +46,7 @@ void Graphs::run(std::span<const std::byte> commands, CUstream stream, FunctionR
     graphs_.splice(graphs_.begin(), graphs_, found);
   } else if (was_seen(commands)) {
     graphs_.push_front({{commands.begin(), commands.end()}, capture(stream, issue)});
-    if (graphs_.size() > kMostGraphs) graphs_.pop_back();
+    if (graphs_.size() > kMaxGraphs) graphs_.pop_back();
   } else {
     return issue();
   }

@@ -6,7 +6,7 @@
 #include <bit>
 
 #include "backend/cuda/kernels/catalog.h"
-#include "base/arithmetic.h"
+#include "platform/arithmetic.h"
 
 namespace graft::cuda {
 

@@ -81,9 +81,9 @@ void Launcher::convert(Index count, FunctionRef<Matrix(Index)> from, const Matri
 }
 
 Index Launcher::rows_per_partial(Index rows) {
-  constexpr Index kLeastRows = 32;
-  constexpr Index kMostPartials = 256;
-  return std::max(kLeastRows, ceil_div(rows, kMostPartials));
+  constexpr Index kMinRows = 32;
+  constexpr Index kMaxPartials = 256;
+  return std::max(kMinRows, ceil_div(rows, kMaxPartials));
 }
 
 void Launcher::add_column_sums(const Matrix& from, const Matrix& times, const Matrix& sums) {

@@ -4,7 +4,7 @@
 
 #include <string>
 
-#include "base/shared_library.h"
+#include "platform/shared_library.h"
 
 namespace graft::cuda {
 

@@ -6,7 +6,7 @@ Memory::Memory(const std::shared_ptr<Queue>& queue)
     : queue_(queue),
       streams_{std::make_shared<SideStream>(queue), std::make_shared<SideStream>(queue)} {}
 
-Buffer Memory::share(std::span<const std::byte> bytes) {
+Buffer Memory::upload(std::span<const std::byte> bytes) {
   const std::scoped_lock lock(mutex_);
   if (shared_.size() > 2 * live_at_last_sweep_) {
     std::erase_if(shared_, [](const auto& entry) { return entry.second.expired(); });

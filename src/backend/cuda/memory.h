@@ -13,7 +13,7 @@ class Memory final : public Transfers {
   explicit Memory(const std::shared_ptr<Queue>& queue);
 
   /// Bytes that are on the device already are not copied again.
-  Buffer share(std::span<const std::byte> bytes);
+  Buffer upload(std::span<const std::byte> bytes);
 
   Buffer allocate_pinned(Index bytes) override;
   Ticket start_upload(std::span<const std::byte> from, std::byte* to) override;

@@ -3,7 +3,7 @@
 #include <cstring>
 #include <limits>
 
-#include "base/error.h"
+#include "platform/error.h"
 
 namespace graft::cuda {
 namespace {
@@ -11,7 +11,7 @@ namespace {
 // Enough to share one copy of their tables, and few enough that the GPU starts soon.
 constexpr int kCommandsAtOnce = 32;
 // A pass of 60 layers with 512 quantised experts each takes about 20 MB.
-constexpr Index kMostTableBytes = 60 << 20;
+constexpr Index kMaxTableBytes = 60 << 20;
 constexpr auto kGemm = static_cast<KernelId>(0xff);
 
 /// Its argument follows it.
@@ -47,7 +47,7 @@ void start_kernel(const Context& context, KernelId id, const Grid& grid, void* a
 
 Queue::Queue(const Gpu& gpu)
     : context_(std::make_shared<Context>(gpu)),
-      stream_(make_stream()),
+      stream_(make_residual()),
       mark_(make_event()),
       blas_(*context_),
       tables_(*context_) {}
@@ -58,10 +58,10 @@ Queue::~Queue() {
 }
 
 void Queue::add_launch(KernelId id, const Grid& grid, std::span<const std::byte> argument) {
-  constexpr Index kMostOthers = 65535;
+  constexpr Index kMaxOthers = 65535;
   const auto [x, y, z] = grid.blocks;
   if (x == 0 || y == 0 || z == 0) return;
-  if (x > std::numeric_limits<int>::max() || y > kMostOthers || z > kMostOthers ||
+  if (x > std::numeric_limits<int>::max() || y > kMaxOthers || z > kMaxOthers ||
       grid.shared_bytes > shared_limit(id)) {
     fail("an operation of this model is too large for one launch on a GPU; use --device cpu");
   }
@@ -119,7 +119,7 @@ void Queue::flush() {
 }
 
 void Queue::begin_operation() {
-  if (tables_.bytes() > kMostTableBytes) finish();
+  if (tables_.bytes() > kMaxTableBytes) finish();
 }
 
 void Queue::finish() {

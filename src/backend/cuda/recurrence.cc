@@ -1,11 +1,11 @@
 #include "backend/cuda/groups.h"
-#include "base/error.h"
+#include "platform/error.h"
 
 namespace graft::cuda {
 namespace {
 
 /// Up to this many tokens for each sequence, a chunk would be mostly padding.
-constexpr Index kMostSteps = 4;
+constexpr Index kMaxSteps = 4;
 
 /// How many numbers span_tile takes for tiles of this length.
 Index tile_count(std::span<const Span> spans, Index tokens, Index length) {
@@ -52,7 +52,7 @@ class GpuRecurrence final : public RecurrentOperations {
   void run(const DeltaRule& op) override {
     gpu_.begin();
     if (op.memory &&
-        std::ranges::all_of(op.spans, [](const Span& span) { return span.length <= kMostSteps; }))
+        std::ranges::all_of(op.spans, [](const Span& span) { return span.length <= kMaxSteps; }))
       return run_steps(staged(op));
     const DeltaChunks job = prepare(staged(op), false);
     gpu_.launch(job.layout.tuned ? kernel::delta_forward_128 : kernel::delta_forward_any,
@@ -79,7 +79,7 @@ class GpuRecurrence final : public RecurrentOperations {
         .dout = values(layout.input_parts()),
         .memories = memories(),
         .dmemories = memories(),
-        .sums = take_records(op.key_heads(), DeltaLayout::chunk_count(op), layout.sums_bytes()),
+        .sums = take_records(op.num_k_heads(), DeltaLayout::chunk_count(op), layout.sums_bytes()),
         .dlog = gpu_.take(DType::F32, tokens, op.heads()),
         .dbias = gpu_.take(DType::F32, tokens, op.heads())};
     job.op.forward = op;
@@ -89,7 +89,7 @@ class GpuRecurrence final : public RecurrentOperations {
     gpu_.launch(layout.tuned ? kernel::delta_errors_128 : kernel::delta_errors_any,
                 over_sweeps(chunks, stretches), job);
     gpu_.launch(layout.tuned ? kernel::delta_gradients_128 : kernel::delta_gradients_any,
-                {{stretches, op.key_heads(), 1}, {kBlockThreads, 1}, kDeltaBoardBytes}, job);
+                {{stretches, op.num_k_heads(), 1}, {kBlockThreads, 1}, kDeltaBoardBytes}, job);
     if (back.ddecay_log) gpu_.add_column_sums(job.dlog, {}, back.ddecay_log);
     if (back.ddecay_bias) gpu_.add_column_sums(job.dbias, {}, back.ddecay_bias);
   }
@@ -124,7 +124,7 @@ class GpuRecurrence final : public RecurrentOperations {
   void run_steps(const DeltaRule& op) {
     const auto like = [&](const Matrix& m) { return gpu_.take(DType::F32, m.rows, m.cols); };
     const DeltaSteps job{op, like(op.q), like(op.k), like(op.decay), like(op.strength)};
-    gpu_.launch(kernel::delta_step_inputs, over_teams(op.q.rows * op.key_heads(), op.key_size),
+    gpu_.launch(kernel::delta_step_inputs, over_teams(op.q.rows * op.num_k_heads(), op.key_size),
                 job);
     const Index blocks = ceil_div(op.value_size() * kDeltaLanes, kDeltaThreads);
     gpu_.launch(
@@ -136,11 +136,12 @@ class GpuRecurrence final : public RecurrentOperations {
     const DeltaLayout layout = DeltaLayout::of(op);
     const Index count = DeltaLayout::chunk_count(op);
     const auto terms = [&] { return take_records(op.heads(), count, DeltaLayout::kTermsBytes); };
-    const DeltaChunks job{op, layout, take_records(op.key_heads(), count, layout.keys_bytes()),
+    const DeltaChunks job{op, layout, take_records(op.num_k_heads(), count, layout.keys_bytes()),
                           terms(), for_backward ? terms() : Matrix{}};
     gpu_.launch(
         layout.tuned ? kernel::delta_prepare_128 : kernel::delta_prepare_any,
-        {{count, op.heads() / op.key_heads(), op.key_heads()}, {kWarp, 1}, kDeltaBoardBytes}, job);
+        {{count, op.heads() / op.num_k_heads(), op.num_k_heads()}, {kWarp, 1}, kDeltaBoardBytes},
+        job);
     return job;
   }
 

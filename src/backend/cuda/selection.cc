@@ -16,11 +16,11 @@ class GpuSelection final : public SelectionOperations {
   }
 
   void run(const SelectGroups& op) override {
-    constexpr Index kMostScores = Index{1} << 24;
+    constexpr Index kMaxScores = Index{1} << 24;
     gpu_.begin();
     const Index tokens = op.grouped.tokens();
     const Index groups = std::max<Index>(op.words.cols, 1) * SelectGroups::kWordBits;
-    const Index at_once = std::min(tokens, ceil_div(kMostScores, groups));
+    const Index at_once = std::min(tokens, ceil_div(kMaxScores, groups));
     const Matrix scores = gpu_.take(DType::F32, at_once, groups);
     GroupChoice job{op};
     job.op.grouped.spans = gpu_.staged(op.grouped.spans);

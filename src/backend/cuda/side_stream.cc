@@ -4,7 +4,7 @@ namespace graft::cuda {
 
 SideStream::SideStream(std::shared_ptr<Queue> queue) : queue_(std::move(queue)) {
   queue_->context().enter();
-  stream_ = make_stream();
+  stream_ = make_residual();
   for (Owned<CUevent>& event : events_) event = make_event();
 }
 

@@ -23,8 +23,8 @@ const std::byte* Tables::add(std::span<const std::byte> bytes) {
     }
   }
   // A list that grows a little leaves the later ones in place, so a step's graph still fits.
-  constexpr std::size_t kLeastRoom = 256;
-  const auto room = static_cast<Index>(std::bit_ceil(std::max(bytes.size(), kLeastRoom)));
+  constexpr std::size_t kMinRoom = 256;
+  const auto room = static_cast<Index>(std::bit_ceil(std::max(bytes.size(), kMinRoom)));
   Chunk& chunk = chunk_with_room(room);
   const Index start = std::exchange(chunk.used, chunk.used + room);
   std::memcpy(chunk.host.get() + start, bytes.data(), bytes.size());

@@ -1,6 +1,6 @@
 #include "backend/cuda/weight_strips.h"
 
-#include "backend/cuda/products.h"
+#include "backend/cuda/gemms.h"
 
 namespace graft::cuda {
 namespace {

@@ -80,7 +80,7 @@ struct Query {
   std::vector<double> scores;
   std::vector<double> shares;
   double sink_share = 0;
-  double log_sum = 0;
+  double lse = 0;
 };
 
 template <class Visit>
@@ -89,7 +89,7 @@ void for_each_query(const Attention& op, Heads& q, Heads& k, const Visit& visit)
     for (Index offset = 0; offset < span.length; ++offset) {
       Query query{.token = span.begin + offset, .keys = visible_rows(op, span, offset)};
       for (; query.head < op.heads(); ++query.head) {
-        query.key_head = query.head / (op.heads() / op.key_heads());
+        query.key_head = query.head / (op.heads() / op.num_kv_heads());
         query.scores.clear();
         const double sink =
             op.sinks ? get(op.sinks, 0, query.head) : -std::numeric_limits<double>::infinity();
@@ -107,8 +107,8 @@ void for_each_query(const Attention& op, Heads& q, Heads& k, const Visit& visit)
           sum += share;
         }
         for (double& share : query.shares) share /= sum;
-        query.log_sum = largest + std::log(sum);
-        query.sink_share = std::exp(sink - query.log_sum);
+        query.lse = largest + std::log(sum);
+        query.sink_share = std::exp(sink - query.lse);
         visit(query);
       }
     }
@@ -136,8 +136,8 @@ void Loops::run(const Rope& op) {
       for (Index i = 0; i < pairs; ++i) {
         const double cos = op.magnitude * get(op.table, token, i);
         const double sin = op.magnitude * get(op.table, token, pairs + i) * (op.inverse ? -1 : 1);
-        const Index low_col = first + (op.neighbour_pairs ? 2 * i : i);
-        const Index high_col = low_col + (op.neighbour_pairs ? 1 : pairs);
+        const Index low_col = first + (op.interleaved ? 2 * i : i);
+        const Index high_col = low_col + (op.interleaved ? 1 : pairs);
         const double low = get(op.x, token, low_col);
         const double high = get(op.x, token, high_col);
         set(op.x, token, low_col, low * cos - high * sin);
@@ -157,7 +157,7 @@ void Loops::run(const Attention& op) {
       add_scaled(out.at(query.token, query.head), query.shares[j],
                  v.at(query.keys[j], query.key_head));
     }
-    if (op.log_sum) set(op.log_sum, query.token, query.head, query.log_sum);
+    if (op.lse) set(op.lse, query.token, query.head, query.lse);
   });
   out.write(op.out);
   if (op.remainder) out.write_remainder(op.out, op.remainder);
@@ -175,7 +175,7 @@ void Loops::run(const AttentionBackward& op) {
   Heads dv = Heads::zeros_like(op.dv, forward.value_size());
   std::vector<double> dsinks(forward.heads());
   for_each_query(forward, q, k, [&](const Query& query) {
-    const auto& [token, head, key_head, keys, scores, shares, sink_share, log_sum] = query;
+    const auto& [token, head, key_head, keys, scores, shares, sink_share, lse] = query;
     std::vector<double> dshares;
     dshares.reserve(keys.size());
     for (const Index key : keys) dshares.push_back(dot(dout.at(token, head), v.at(key, key_head)));

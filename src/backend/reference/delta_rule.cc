@@ -130,7 +130,7 @@ void backward(const DeltaRuleBackward& op, const Span& span, Index head, Sums& s
     const Memory& before = faded[row - span.begin];
     memory = before;
     token.correct(memory);
-    const Index place = row * forward.key_heads() + forward.key_head(head);
+    const Index place = row * forward.num_k_heads() + forward.key_head(head);
 
     const Vector dout = read(op.dout, row, head, forward.value_size());
     add(sums.dq[place], memory.times_value(dout), token.query_scale);
@@ -180,7 +180,7 @@ void RecurrentLoops::run(const DeltaRule& op) {
 void RecurrentLoops::run(const DeltaRuleBackward& op) {
   const DeltaRule& forward = op.forward;
   const Index size = forward.key_size;
-  const std::vector<Vector> zeros(forward.q.rows * forward.key_heads(), Vector(size));
+  const std::vector<Vector> zeros(forward.q.rows * forward.num_k_heads(), Vector(size));
   Sums sums{zeros, zeros, Vector(forward.heads()), Vector(forward.heads())};
   for (Index head = 0; head < forward.heads(); ++head) {
     for (const Span& span : forward.spans) backward(op, span, head, sums);
@@ -188,8 +188,8 @@ void RecurrentLoops::run(const DeltaRuleBackward& op) {
     if (op.ddecay_bias) set(op.ddecay_bias, 0, head, sums.ddecay_bias[head], true);
   }
   for (Index place = 0; place < std::ssize(zeros); ++place) {
-    const Index row = place / forward.key_heads();
-    const Index head = place % forward.key_heads();
+    const Index row = place / forward.num_k_heads();
+    const Index head = place % forward.num_k_heads();
     write(op.dq, row, head, gradient_before_unit(read(forward.q, row, head, size), sums.dq[place]));
     write(op.dk, row, head, gradient_before_unit(read(forward.k, row, head, size), sums.dk[place]));
   }

@@ -57,7 +57,7 @@ class OneExpert {
     return result;
   }
 
-  void multiply(const Product& product) { loops_.run(Matmul{{&product, 1}}); }
+  void multiply(const Gemm& gemm) { loops_.run(Matmul{{&gemm, 1}}); }
 
   Parameter own(const Parameter& all) const {
     const Index rows = all.value.rows / op_.rows.experts();
@@ -73,17 +73,17 @@ class OneExpert {
     Vector spare = vector(layer.rank());
     const Matrix u = layer.u ? layer.u.row_range(row, 1) : spare.matrix();
     if (layer.a.value) {
-      multiply(Product{.out = u, .alpha = layer.scale}.add(
+      multiply(Gemm{.out = u, .alpha = layer.scale}.add(
           x, own(layer.a).row_range(0, layer.rank()).value.transposed()));
     }
     Index first = 0;
     for (const Parameter& part : own_parts(layer)) {
       const Index count = part.value.rows;
-      Product product{.out = y.col_range(first, count),
-                      .bias = own(layer.bias).value.col_range(first, count)};
-      product.add(x, part.value.transposed());
-      if (layer.a.value) product.add(u, own(layer.b).value.row_range(first, count).transposed());
-      multiply(product);
+      Gemm gemm{.out = y.col_range(first, count),
+                .bias = own(layer.bias).value.col_range(first, count)};
+      gemm.add(x, part.value.transposed());
+      if (layer.a.value) gemm.add(u, own(layer.b).value.row_range(first, count).transposed());
+      multiply(gemm);
       first += count;
     }
   }
@@ -92,9 +92,9 @@ class OneExpert {
                        const Matrix& dx) {
     const auto add_outer = [&](const Parameter& to, const Matrix& left, const Matrix& right) {
       if (!to.trains()) return;
-      multiply(Product{.out = to.gradient, .accumulate = true}.add(left.transposed(), right));
+      multiply(Gemm{.out = to.gradient, .accumulate = true}.add(left.transposed(), right));
     };
-    Product dx_sum{.out = dx};
+    Gemm dx_sum{.out = dx};
     Index first = 0;
     for (const Parameter& part : own_parts(layer)) {
       dx_sum.add(dy.col_range(first, part.value.rows), part.value);
@@ -104,7 +104,7 @@ class OneExpert {
     if (layer.bias.trains()) loops_.run(ColumnSums{dy, own(layer.bias).gradient});
     Vector du = vector(layer.rank());
     if (layer.a.value) {
-      multiply(Product{.out = du.matrix(), .alpha = layer.scale}.add(dy, own(layer.b).value));
+      multiply(Gemm{.out = du.matrix(), .alpha = layer.scale}.add(dy, own(layer.b).value));
       add_outer(own(layer.b), dy, layer.u.row_range(row, 1));
       add_outer(own(layer.a).row_range(0, layer.rank()), du.matrix(), x);
       dx_sum.add(du.matrix(), own(layer.a).row_range(0, layer.rank()).value);

@@ -18,19 +18,19 @@ void append_columns(Rows& rows, const Matrix& factor, DType compute) {
   }
 }
 
-void multiply(const Product& product, DType compute) {
+void multiply(const Gemm& gemm, DType compute) {
   // A sum of products is one product of the factors laid end to end.
-  Rows left(product.out.rows);
-  Rows right(product.out.cols);
-  for (const Term& term : product.terms()) {
+  Rows left(gemm.out.rows);
+  Rows right(gemm.out.cols);
+  for (const Term& term : gemm.terms()) {
     append_columns(left, term.a, compute);
     append_columns(right, term.b.transposed(), compute);
   }
-  for (Index i = 0; i < product.out.rows; ++i) {
-    for (Index j = 0; j < product.out.cols; ++j) {
+  for (Index i = 0; i < gemm.out.rows; ++i) {
+    for (Index j = 0; j < gemm.out.cols; ++j) {
       const double sum = std::inner_product(left[i].begin(), left[i].end(), right[j].begin(), 0.0);
-      const double bias = product.bias ? get(product.bias, 0, j) : 0;
-      set(product.out, i, j, product.alpha * sum + bias, product.accumulate);
+      const double bias = gemm.bias ? get(gemm.bias, 0, j) : 0;
+      set(gemm.out, i, j, gemm.alpha * sum + bias, gemm.accumulate);
     }
   }
 }
@@ -38,7 +38,7 @@ void multiply(const Product& product, DType compute) {
 }  // namespace
 
 void Loops::run(const Matmul& op) {
-  for (const Product& product : op.products) multiply(product, compute_type());
+  for (const Gemm& gemm : op.gemms) multiply(gemm, compute_type());
 }
 
 void Loops::run(const LowRankUpdates& op) {

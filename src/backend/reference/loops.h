@@ -53,7 +53,7 @@ class Loops final : public HostBackend {
   void run(const Dropout& op) override;
   // loss.cc
   void run(const FoldLogits& op) override;
-  void run(const FinishLoss& op) override;
+  void run(const FinishLogprobs& op) override;
   void run(const LogitGradient& op) override;
   // update.cc
   void run(const SumSquares& op) override;

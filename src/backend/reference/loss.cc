@@ -49,14 +49,15 @@ void Loops::run(const FoldLogits& op) {
   }
 }
 
-void Loops::run(const FinishLoss& op) {
+void Loops::run(const FinishLogprobs& op) {
   for (Index token = 0; token < op.state.rows; ++token) {
     const Softmax softmax(op.state, token);
     set(op.logprobs, token, 0, softmax.label_logit - softmax.max - std::log(softmax.total));
     for (Index col = 0; col < op.mixture.cols; ++col) {
       const double pull = softmax.others * soft_cap_slope(softmax.label_logit, op.soft_cap) *
                           get(op.label_rows, token, col);
-      set(op.mixture, token, col, op.scale * (get(op.mixture, token, col) - pull) / softmax.total);
+      set(op.mixture, token, col,
+          op.dlogprobs[token] * (pull - get(op.mixture, token, col)) / softmax.total);
     }
   }
 }
@@ -69,7 +70,7 @@ void Loops::run(const LogitGradient& op) {
       const double logit = get(op.logits, token, i);
       const double weight = is_label ? -softmax.others : std::exp(logit - softmax.max);
       const double slope = soft_cap_slope(logit, op.soft_cap);
-      set(op.dlogits, token, i, op.scale * slope * weight / softmax.total);
+      set(op.dlogits, token, i, -op.dlogprobs[token] * slope * weight / softmax.total);
     }
   }
 }

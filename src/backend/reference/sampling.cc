@@ -12,7 +12,7 @@ namespace {
 
 /// `ids` has the likeliest first.
 TokenId draw_token(const std::vector<double>& logits, std::vector<TokenId> ids, const Draw& draw) {
-  const SamplingOptions& options = draw.options;
+  const DrawOptions& options = draw.options;
   if (draw.given != Draw::kNoToken) return draw.given;
   if (options.temperature == 0) return ids[0];
   const auto weight = [&, most = logits[ids[0]]](TokenId id) {

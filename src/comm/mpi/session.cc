@@ -8,7 +8,7 @@
 #include <cstdlib>
 #include <future>
 
-#include "base/error.h"
+#include "platform/error.h"
 
 namespace graft {
 namespace mpi {

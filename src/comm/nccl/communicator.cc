@@ -7,8 +7,8 @@
 #include "backend/cuda/cuda_backend.h"
 #include "backend/cuda/libraries.h"
 #include "backend/cuda/side_stream.h"
-#include "base/error.h"
 #include "comm/gpu_links.h"
+#include "platform/error.h"
 
 namespace graft {
 namespace {

@@ -9,10 +9,10 @@
 #include <random>
 #include <thread>
 
-#include "base/error.h"
 #include "fabric/libfabric/library.h"
 #include "fabric/libfabric/sockets.h"
 #include "fabric/transport.h"
+#include "platform/error.h"
 
 namespace graft::fabric {
 namespace {

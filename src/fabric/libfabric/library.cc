@@ -11,8 +11,8 @@
 #include <cstring>
 #include <optional>
 
-#include "base/error.h"
 #include "fabric/transport.h"
+#include "platform/error.h"
 
 namespace graft::fabric {
 namespace {

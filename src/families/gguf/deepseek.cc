@@ -9,27 +9,27 @@ namespace {
 constexpr std::string_view kScaleKey = "rope.scaling.yarn_log_multiplier";
 
 // To llama.cpp the narrow vector is the one head of keys and values.
-void write_latent_attention(GgufWriting& out) {
-  const auto& latent = std::get<LatentAttentionSpec>(out.spec.blocks.front().mixer);
+void write_mla(GgufWriting& out) {
+  const auto& latent = std::get<MlaSpec>(out.spec.blocks.front().mixer);
   out.set_size("attention.head_count", latent.heads);
   out.set_size("attention.head_count_kv", 1);
   if (latent.query_rank > 0) out.set_size("attention.q_lora_rank", latent.query_rank);
-  out.set_size("attention.kv_lora_rank", latent.latent_rank);
-  out.set_size("attention.key_length", latent.latent_rank + latent.turned_size);
-  out.set_size("attention.value_length", latent.latent_rank);
-  out.set_size("attention.key_length_mla", latent.plain_size + latent.turned_size);
+  out.set_size("attention.kv_lora_rank", latent.kv_lora_rank);
+  out.set_size("attention.key_length", latent.kv_lora_rank + latent.qk_rope_head_dim);
+  out.set_size("attention.value_length", latent.kv_lora_rank);
+  out.set_size("attention.key_length_mla", latent.qk_nope_head_dim + latent.qk_rope_head_dim);
   out.set_size("attention.value_length_mla", latent.value_size);
-  out.set_size("rope.dimension_count", latent.turned_size);
+  out.set_size("rope.dimension_count", latent.qk_rope_head_dim);
   if (latent.epsilon != out.spec.norm.epsilon) {
     out.ignored.emplace_back("that latent attention's norms do not take 'rms_norm_eps'");
   }
 }
 
 // The files from before attn_k_b have the heads' own sizes in place of the narrow vector's.
-void read_latent_attention(GgufReading& in) {
+void read_mla(GgufReading& in) {
   const Index heads = in.uniform("attention.head_count");
-  if (const Index key_heads = in.uniform("attention.head_count_kv", heads);
-      key_heads != 1 && key_heads != heads) {
+  if (const Index num_kv_heads = in.uniform("attention.head_count_kv", heads);
+      num_kv_heads != 1 && num_kv_heads != heads) {
     in.refuse("attention.head_count_kv", "but must be 1, or the number of heads");
   }
   in.set_size("num_key_value_heads", heads);
@@ -120,7 +120,7 @@ void read_glm_keys(GgufReading& in) {
   in.set_flag("use_qk_norm", in.any_block_has("attn_q_norm.weight"));
 }
 
-constexpr GgufRule kLatentAttention = {write_latent_attention, read_latent_attention};
+constexpr GgufRule kMla = {write_mla, read_mla};
 constexpr GgufRule kScoreScale = {write_score_scale, read_score_scale};
 
 }  // namespace
@@ -131,7 +131,7 @@ extern const GgufFamily kDeepSeekV2Gguf{
     .model_class = "DeepseekV2ForCausalLM",
     .rules = {{write_sizes_and_experts<11008>, read_sizes_and_experts},
               kVocabularySize,
-              kLatentAttention,
+              kMla,
               kRope<10000>,
               kScoreScale,
               {write_softmax_routing, read_softmax_routing}},
@@ -143,7 +143,7 @@ extern const GgufFamily kDeepSeekV3Gguf{
     .model_class = "DeepseekV3ForCausalLM",
     .rules = {{write_sizes_and_experts<18432>, read_sizes_and_experts},
               kVocabularySize,
-              kLatentAttention,
+              kMla,
               kRope<10000>,
               kScoreScale,
               kSigmoidRouting},

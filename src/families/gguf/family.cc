@@ -2,8 +2,8 @@
 
 #include <algorithm>
 
-#include "base/error.h"
 #include "families/family.h"
+#include "platform/error.h"
 
 namespace graft {
 

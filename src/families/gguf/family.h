@@ -10,7 +10,7 @@
 #include "families/architecture.h"
 #include "families/gguf/place.h"
 #include "families/gguf/rule.h"
-#include "text/gguf_vocabulary.h"
+#include "tokenizer/gguf/vocabulary.h"
 
 namespace graft {
 

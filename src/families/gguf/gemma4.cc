@@ -25,7 +25,7 @@ void write_keys(GgufWriting& out) {
   write_per_block(out, "feed_forward_length", out.config.flag("use_double_wide_mlp", false),
                   [&](std::size_t block) { return out.feed_forward(block).width; });
   write_per_block(out, "attention.head_count_kv", false,
-                  [&](std::size_t block) { return out.attention(block).key_heads; });
+                  [&](std::size_t block) { return out.attention(block).num_kv_heads; });
   out.set_size("embedding_length_per_layer_input", out.spec.per_layer_input.width);
 
   const Index shared = out.config.integer("num_kv_shared_layers", 0);
@@ -63,7 +63,7 @@ void read_partial_rope(GgufReading& in, Index head_size) {
   }
   in.set_text("rope_parameters.full_attention.rope_type", "proportional");
   in.set_number("rope_parameters.full_attention.partial_rotary_factor",
-                share_of(2 * (still - divisors.begin()), head_size));
+                fraction_of(2 * (still - divisors.begin()), head_size));
 }
 
 // Blocks whose sizes differ from these are caught by their tensors' shapes.
@@ -75,9 +75,10 @@ void read_keys(GgufReading& in) {
   const std::vector<Index> widths = in.per_block("feed_forward_length");
   in.set_size("intermediate_size", widths.front());
   in.set_flag("use_double_wide_mlp", widths.back() != widths.front());
-  const std::vector<Index> key_heads = in.per_block("attention.head_count_kv");
-  in.set_size("num_key_value_heads", key_heads[std::ranges::max_element(slides) - slides.begin()]);
-  in.set_size("num_global_key_value_heads", key_heads[first_full]);
+  const std::vector<Index> num_kv_heads = in.per_block("attention.head_count_kv");
+  in.set_size("num_key_value_heads",
+              num_kv_heads[std::ranges::max_element(slides) - slides.begin()]);
+  in.set_size("num_global_key_value_heads", num_kv_heads[first_full]);
   in.set_flag("attention_k_eq_v",
               !in.file().contains("blk." + std::to_string(first_full) + ".attn_v.weight"));
   in.set_size("num_kv_shared_layers", in.size("attention.shared_kv_layers", 0));

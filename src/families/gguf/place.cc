@@ -84,17 +84,18 @@ std::string name_in_block(int block, std::string_view name) {
 
 // After `skipped` places, value heads of `size` places: first each key head's first, then each
 // one's second. transformers keeps a key head's together.
-Order tiled_order(const DeltaRuleSpec& delta, Index size, Index skipped = 0) {
-  const Index per_key_head = delta.value_heads / delta.key_heads;
+Order tiled_order(const GatedDeltaNetSpec& delta, Index size, Index skipped = 0) {
+  const Index per_key_head = delta.value_heads / delta.num_k_heads;
   return {skipped + delta.value_heads * size, [&](Index place) {
             if (place < skipped) return place;
             const Index head = (place - skipped) / size;
-            const Index grouped = head % delta.key_heads * per_key_head + head / delta.key_heads;
+            const Index grouped =
+                head % delta.num_k_heads * per_key_head + head / delta.num_k_heads;
             return place + (grouped - head) * size;
           }};
 }
 
-void tile_heads(Role role, const DeltaRuleSpec& delta, StoredForm& form) {
+void tile_heads(Role role, const GatedDeltaNetSpec& delta, StoredForm& form) {
   if (role == Role::DeltaInput || role == Role::DeltaConvolution) {
     form.outputs = tiled_order(delta, delta.value_size, 2 * delta.keys());
   } else if (role == Role::DeltaGate) {
@@ -108,16 +109,16 @@ void tile_heads(Role role, const DeltaRuleSpec& delta, StoredForm& form) {
 }
 
 // All queries, then keys, values and gates. transformers goes key head by key head.
-Order ungrouped_order(const DeltaRuleSpec& delta) {
-  const Index values = delta.values() / delta.key_heads;
+Order ungrouped_order(const GatedDeltaNetSpec& delta) {
+  const Index values = delta.values() / delta.num_k_heads;
   const Index per_head = 2 * (delta.key_size + values);
-  return {delta.key_heads * per_head, [&](Index place) {
+  return {delta.num_k_heads * per_head, [&](Index place) {
             Index within_head = 0;
             for (const Index size : {delta.key_size, delta.key_size, values}) {
-              if (place < delta.key_heads * size) {
+              if (place < delta.num_k_heads * size) {
                 return place / size * per_head + within_head + place % size;
               }
-              place -= delta.key_heads * size;
+              place -= delta.num_k_heads * size;
               within_head += size;
             }
             return place / values * per_head + within_head + place % values;
@@ -180,17 +181,16 @@ class Placer {
     }
   }
 
-  void arrange(const ModuleSpec& module, const LatentAttentionSpec& latent,
-               GgufPlace& place) const {
+  void arrange(const ModuleSpec& module, const MlaSpec& latent, GgufPlace& place) const {
     if (module.role != Role::LatentUp || holds(place.name, false)) return;
     place.groups = latent.heads;
     place.pieces[0].count /= latent.heads;
-    place.split("attn_k_b", latent.plain_size, "attn_v_b");
+    place.split("attn_k_b", latent.qk_nope_head_dim, "attn_v_b");
     place.pieces[0].transposed = true;
   }
 
-  void arrange(const ModuleSpec& module, const DeltaRuleSpec& delta, GgufPlace& place) const {
-    if (family_.tiles_heads && delta.value_heads > delta.key_heads) {
+  void arrange(const ModuleSpec& module, const GatedDeltaNetSpec& delta, GgufPlace& place) const {
+    if (family_.tiles_heads && delta.value_heads > delta.num_k_heads) {
       tile_heads(module.role, delta, place.form);
     }
     if (module.role != Role::DeltaInput || !delta.fused_projections) return;
@@ -260,13 +260,13 @@ void fit_spec_to_places(Architecture& model, const std::vector<GgufPlace>& place
     const ModuleSpec& module = model.modules[id];
     BlockSpec& block = model.spec.blocks.at(module.block);
     if (module.role == Role::Query) {
-      std::get<AttentionSpec>(block.mixer).neighbour_pairs = true;
+      std::get<AttentionSpec>(block.mixer).interleaved = true;
     } else if (module.role == Role::ExpertGateUp) {
       std::get<ExpertsSpec>(block.feed_forward).gate.interleaved = false;
     } else if (module.role == Role::DeltaInput) {
-      std::get<DeltaRuleSpec>(block.mixer).grouped_input = false;
+      std::get<GatedDeltaNetSpec>(block.mixer).grouped_input = false;
     } else if (module.role == Role::DeltaDecayLog) {
-      std::get<DeltaRuleSpec>(block.mixer).tiled_heads = true;
+      std::get<GatedDeltaNetSpec>(block.mixer).tiled_heads = true;
     }
   }
 }

@@ -3,9 +3,9 @@
 
 #include <algorithm>
 
-#include "base/arithmetic.h"
 #include "families/gguf/qwen_rules.h"
 #include "families/qwen4_ngrams.h"
+#include "platform/arithmetic.h"
 
 namespace graft {
 namespace {

@@ -40,9 +40,9 @@ constexpr GgufRule kExperts = {write_experts, read_experts<kRenormalizes, kHasSh
 
 void write_delta_rule(GgufWriting& out) {
   std::vector<Index> recurrent;
-  const DeltaRuleSpec* delta = nullptr;
+  const GatedDeltaNetSpec* delta = nullptr;
   for (const BlockSpec& block : out.spec.blocks) {
-    const auto* own = std::get_if<DeltaRuleSpec>(&block.mixer);
+    const auto* own = std::get_if<GatedDeltaNetSpec>(&block.mixer);
     recurrent.push_back(own != nullptr ? 1 : 0);
     if (own != nullptr) delta = own;
   }
@@ -51,7 +51,7 @@ void write_delta_rule(GgufWriting& out) {
   out.set_size(kInterval, out.config.size(kInterval, 4));
   out.set_size("ssm.conv_kernel", delta->taps);
   out.set_size("ssm.state_size", delta->key_size);
-  out.set_size("ssm.group_count", delta->key_heads);
+  out.set_size("ssm.group_count", delta->num_k_heads);
   out.set_size("ssm.time_step_rank", delta->value_heads);
   out.set_size("ssm.inner_size", delta->values());
   if (delta->key_size != delta->value_size) {

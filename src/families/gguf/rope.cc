@@ -35,7 +35,7 @@ void write_columns(GgufWriting& out) {
 
 void read_columns(GgufReading& in) {
   in.set_number("rope_parameters.partial_rotary_factor",
-                share_of(rope_columns(in), read_head_size(in)));
+                fraction_of(rope_columns(in), read_head_size(in)));
 }
 
 void write_yarn(GgufWriting& out, const Config& settings) {
@@ -228,7 +228,7 @@ void read_rope(GgufReading& in, const std::string& section) {
   if (scales && type == "yarn") read_yarn(in, section);
 }
 
-double share_of(Index part, Index whole) {
+double fraction_of(Index part, Index whole) {
   const auto size = static_cast<double>(std::max<Index>(whole, 1));
   const auto wanted = static_cast<double>(part);
   return wanted / size * size < wanted ? (wanted + 0.5) / size : wanted / size;

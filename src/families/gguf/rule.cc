@@ -3,9 +3,9 @@
 #include <algorithm>
 #include <cmath>
 
-#include "base/error.h"
 #include "base/json.h"
 #include "families/family.h"
+#include "platform/error.h"
 
 namespace graft {
 namespace {

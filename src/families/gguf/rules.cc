@@ -25,7 +25,7 @@ void write_shared_sizes(GgufWriting& out) {
 
 void write_head_counts(GgufWriting& out) {
   out.set_size("attention.head_count", out.attention().heads);
-  out.set_size("attention.head_count_kv", out.attention().key_heads);
+  out.set_size("attention.head_count_kv", out.attention().num_kv_heads);
 }
 
 void write_sizes(GgufWriting& out) {

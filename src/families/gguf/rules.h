@@ -45,7 +45,7 @@ Config rope_settings(const Config& config);
 double rope_base(const Config& config, double default_base);
 
 /// A factor that, times `whole` and rounded down, gives `part`.
-double share_of(Index part, Index whole);
+double fraction_of(Index part, Index whole);
 
 Index read_head_size(GgufReading& in);
 

@@ -3,9 +3,9 @@
 #include <algorithm>
 #include <cmath>
 
-#include "base/error.h"
 #include "base/json.h"
 #include "families/gguf/family.h"
+#include "platform/error.h"
 
 namespace graft {
 namespace {
@@ -87,7 +87,7 @@ bool same_mathematics(Architecture read, const Architecture& original) {
   }
   for (std::size_t block = 0; block < spec.blocks.size(); ++block) {
     forgive_scales<AttentionSpec>(spec.blocks[block], wanted.blocks[block]);
-    forgive_scales<LatentAttentionSpec>(spec.blocks[block], wanted.blocks[block]);
+    forgive_scales<MlaSpec>(spec.blocks[block], wanted.blocks[block]);
   }
   return spec_fingerprint(spec) == spec_fingerprint(wanted);
 }

@@ -3,8 +3,8 @@
 #include <algorithm>
 #include <set>
 
-#include "base/error.h"
-#include "lora/adapter.h"
+#include "adapters/adapter.h"
+#include "platform/error.h"
 
 namespace graft::server {
 namespace {

@@ -4,7 +4,7 @@
 #include <string>
 #include <vector>
 
-#include "base/file.h"
+#include "platform/file.h"
 
 namespace graft::server {
 

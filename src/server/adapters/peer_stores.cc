@@ -3,8 +3,8 @@
 #include <future>
 #include <numeric>
 
-#include "base/error.h"
 #include "formats/http.h"
+#include "platform/error.h"
 #include "server/http/connection.h"
 
 namespace graft::server {

@@ -1,6 +1,6 @@
 #include "server/adapters/peer_watch.h"
 
-#include "base/error.h"
+#include "platform/error.h"
 #include "server/http/connection.h"
 
 namespace graft::server {

@@ -1,8 +1,8 @@
 #include "server/adapters/publications.h"
 
-#include "base/error.h"
 #include "base/paths.h"
 #include "fabric/message.h"
+#include "platform/error.h"
 
 namespace graft::server {
 namespace {

@@ -2,17 +2,17 @@
 
 #include <algorithm>
 
+#include "adapters/vocabulary.h"
 #include "base/json.h"
-#include "lora/vocabulary.h"
+#include "chat/usage/token_claims.h"
 #include "model/adapter_order.h"
-#include "text/tokenizer_files.h"
-#include "usage/token_claims.h"
+#include "tokenizer/tokenizer_files.h"
 
 namespace graft::server {
 namespace {
 
 // PEFT saves a copy of the embedding or the head beside LoRA on it.
-bool changes_nothing(const SavedModule& saved, const Checkpoint& model) {
+bool changes_nothing(const SavedModule& saved, const ModelWeights& model) {
   const ModuleTensors& base = model.tensors(saved.module);
   return !saved.bias && saved.weight && base.parts.empty() && !base.form.transposed &&
          same_values(*saved.weight, base.weight);
@@ -58,7 +58,7 @@ std::shared_ptr<const ServedAdapter> CheckedAdapter::land(SlotPool& pool, Index 
   return std::move(served);
 }
 
-AdapterLoader::AdapterLoader(const Checkpoint& files, const Checkpoint& running,
+AdapterLoader::AdapterLoader(const ModelWeights& files, const ModelWeights& running,
                              const BaseCheck& base_check, Backend& backend, const ChatOptions& chat,
                              Reporter& reporter)
     : files_(files),

@@ -6,14 +6,14 @@
 #include <optional>
 #include <vector>
 
+#include "adapters/slot_pool.h"
 #include "api/base_model.h"
+#include "chat/usage/usage.h"
 #include "fabric/image.h"
+#include "generate/scheduler.h"
 #include "graft/options.h"
-#include "infer/scheduler.h"
-#include "lora/slot_pool.h"
+#include "grammar/constraint.h"
 #include "server/openai/sampling_choices.h"
-#include "text/grammar/constraint.h"
-#include "usage/usage.h"
 
 namespace graft::server {
 
@@ -90,7 +90,7 @@ class AdapterLoader {
  public:
   /// `files` is the model as it was opened, and `running` as it runs. They and `base_check` must
   /// outlive the adapters.
-  AdapterLoader(const Checkpoint& files, const Checkpoint& running, const BaseCheck& base_check,
+  AdapterLoader(const ModelWeights& files, const ModelWeights& running, const BaseCheck& base_check,
                 Backend& backend, const ChatOptions& chat, Reporter& reporter);
 
   const std::shared_ptr<const ServedAdapter>& base() const { return base_; }
@@ -128,8 +128,8 @@ class AdapterLoader {
   Vocabulary vocabulary_of(const Usage& usage);
   void name_version(ServedAdapter& adapter, const Usage& usage) const;
 
-  const Checkpoint& files_;
-  const Checkpoint& running_;
+  const ModelWeights& files_;
+  const ModelWeights& running_;
   const BaseCheck& base_check_;
   Backend& backend_;
   const Usage usage_;

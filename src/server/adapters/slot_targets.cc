@@ -1,11 +1,11 @@
 #include "server/adapters/slot_targets.h"
 
-#include "checkpoint/lazy_module.h"
-#include "lora/untrained_tokens.h"
+#include "adapters/untrained_tokens.h"
+#include "weights/lazy_module.h"
 
 namespace graft::server {
 
-ServerOptions with_room_for_token_rows(ServerOptions options, const Checkpoint& model,
+ServerOptions with_room_for_token_rows(ServerOptions options, const ModelWeights& model,
                                        const ServedAdapter& base) {
   if (!base.chat) return options;
   const LazyTensor head = lazy_module(model.tensors(model.modules().size() - 1)).weight;

@@ -8,8 +8,8 @@
 #include <string>
 #include <string_view>
 
-#include "base/file.h"
 #include "graft/error.h"
+#include "platform/file.h"
 #include "server/http/body_memory.h"
 
 namespace graft::server {

@@ -13,7 +13,7 @@
 #include <list>
 #include <thread>
 
-#include "base/error.h"
+#include "platform/error.h"
 
 namespace graft::server {
 namespace {

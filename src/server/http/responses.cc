@@ -1,8 +1,8 @@
 #include "server/http/responses.h"
 
-#include "base/error.h"
 #include "base/json.h"
 #include "fabric/protocol.h"
+#include "platform/error.h"
 
 namespace graft::server {
 

@@ -3,8 +3,8 @@
 #include <algorithm>
 #include <random>
 
-#include "text/chat_messages.h"
-#include "text/utf8.h"
+#include "base/utf8.h"
+#include "chat/chat_messages.h"
 
 namespace graft::server {
 namespace {

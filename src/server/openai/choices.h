@@ -2,8 +2,8 @@
 
 #include <memory>
 
+#include "chat/answer/answer_format.h"
 #include "server/openai/request.h"
-#include "text/answer/answer_format.h"
 
 namespace graft::server {
 

@@ -4,8 +4,8 @@
 #include <bit>
 
 #include "base/json.h"
+#include "base/utf8.h"
 #include "graft/error.h"
-#include "text/utf8.h"
 
 // A size in bytes proves nothing: a template may trim white space or drop earlier reasoning, and a
 // token may stand for any number of bytes. So an abridged prompt takes the way of the whole one.

@@ -1,8 +1,8 @@
 #include "server/openai/sampling_choices.h"
 
-#include "base/error.h"
 #include "formats/gguf.h"
 #include "formats/sampling_defaults.h"
+#include "platform/error.h"
 #include "server/http/connection.h"
 #include "server/openai/fields.h"
 

@@ -3,7 +3,7 @@
 #include <limits>
 #include <optional>
 
-#include "base/file.h"
+#include "platform/file.h"
 #include "tensor/matrix.h"
 
 namespace graft::server {

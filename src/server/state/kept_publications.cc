@@ -2,10 +2,10 @@
 
 #include <algorithm>
 
-#include "base/error.h"
 #include "base/paths.h"
 #include "base/units.h"
-#include "checkpoint/identity.h"
+#include "platform/error.h"
+#include "weights/identity.h"
 
 namespace graft::server {
 namespace {
@@ -33,7 +33,8 @@ void check_disk(const Path& folder, Index bytes) {
 
 }  // namespace
 
-KeptPublications::KeptPublications(StateFolder folder, const Checkpoint& model, Reporter& reporter)
+KeptPublications::KeptPublications(StateFolder folder, const ModelWeights& model,
+                                   Reporter& reporter)
     : state_(std::move(folder)), model_(model), reporter_(reporter) {
   if (!state_.path().empty()) find_files();
   thread_ = std::thread([this] { write_until_stopped(); });

@@ -16,7 +16,7 @@ namespace graft::server {
 class KeptPublications {
  public:
   /// `model` and `reporter` must outlive it.
-  KeptPublications(StateFolder folder, const Checkpoint& model, Reporter& reporter);
+  KeptPublications(StateFolder folder, const ModelWeights& model, Reporter& reporter);
   KeptPublications(const KeptPublications&) = delete;
   KeptPublications& operator=(const KeptPublications&) = delete;
   /// Finishes the writing.
@@ -42,7 +42,7 @@ class KeptPublications {
   StateFolder state_;
   /// The model's. Empty until it exists.
   Path folder_;
-  const Checkpoint& model_;
+  const ModelWeights& model_;
   Reporter& reporter_;
   std::vector<Path> files_;
 

@@ -1,9 +1,9 @@
 #include "server/state/publication.h"
 
-#include "base/arithmetic.h"
-#include "base/error.h"
 #include "fabric/message.h"
 #include "fabric/protocol.h"
+#include "platform/arithmetic.h"
+#include "platform/error.h"
 
 namespace graft::server {
 

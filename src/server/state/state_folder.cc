@@ -8,9 +8,9 @@
 #include <array>
 #include <cstdlib>
 
-#include "base/error.h"
 #include "base/hash.h"
 #include "base/paths.h"
+#include "platform/error.h"
 
 namespace graft::server {
 namespace {

@@ -1,7 +1,7 @@
 #pragma once
 
-#include "base/file.h"
 #include "graft/server.h"
+#include "platform/file.h"
 
 namespace graft::server {
 

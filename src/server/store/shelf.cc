@@ -4,12 +4,12 @@
 
 #include <thread>
 
-#include "base/error.h"
 #include "base/units.h"
+#include "chat/usage/token_claims.h"
+#include "chat/usage/usage_record.h"
+#include "platform/error.h"
 #include "server/http/connection.h"
-#include "text/tokenizer_files.h"
-#include "usage/token_claims.h"
-#include "usage/usage_record.h"
+#include "tokenizer/tokenizer_files.h"
 
 namespace graft::server {
 namespace {

@@ -1,9 +1,9 @@
 #include "graft/store.h"
 
-#include "base/error.h"
-#include "base/machine.h"
 #include "fabric/message.h"
 #include "fabric/source.h"
+#include "platform/error.h"
+#include "platform/machine.h"
 #include "server/access.h"
 #include "server/http/responses.h"
 #include "server/openai/fields.h"

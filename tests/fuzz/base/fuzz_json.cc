@@ -2,8 +2,8 @@
 #include <string>
 #include <string_view>
 
-#include "base/error.h"
 #include "base/json.h"
+#include "platform/error.h"
 
 extern "C" int LLVMFuzzerTestOneInput(const std::uint8_t* data, std::size_t size) {
   const std::string_view text(reinterpret_cast<const char*>(data), size);

@@ -9,9 +9,9 @@
 #include <string>
 #include <utility>
 
-#include "base/error.h"
 #include "data/dataset.h"
-#include "text/tokenizer/spec.h"
+#include "platform/error.h"
+#include "tokenizer/pipeline/spec.h"
 
 namespace graft {
 namespace {

@@ -10,7 +10,7 @@
 namespace graft::fabric {
 namespace {
 
-constexpr Index kMostToOpen = 1 << 20;
+constexpr Index kMaxToOpen = 1 << 20;
 
 void insist(bool holds) {
   if (!holds) std::abort();
@@ -27,7 +27,7 @@ void read_manifest(Json json) {
   json["hash"] = to_hex(manifest.content_hash());
   insist(Manifest::parse(json).to_json() == manifest.to_json());
   insist(Manifest::parse(manifest.to_json()).content_hash() == manifest.content_hash());
-  if (manifest.bytes > kMostToOpen) return;
+  if (manifest.bytes > kMaxToOpen) return;
   // From the heap, where the sanitizer knows its end.
   const auto bytes = std::make_shared<std::vector<std::byte>>(manifest.bytes);
   Reporter silent;

@@ -1,7 +1,7 @@
 #include <cstdint>
 
-#include "base/error.h"
 #include "formats/http.h"
+#include "platform/error.h"
 
 extern "C" int LLVMFuzzerTestOneInput(const std::uint8_t* data, std::size_t size) {
   const auto pause = graft::rate_limit_pause({reinterpret_cast<const char*>(data), size});

@@ -3,8 +3,8 @@
 #include <span>
 #include <vector>
 
-#include "base/error.h"
 #include "formats/safetensors.h"
+#include "platform/error.h"
 
 namespace graft {
 namespace {

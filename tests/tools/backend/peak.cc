@@ -8,7 +8,7 @@
 #include <vector>
 
 #include "backend/cpu/isa.h"
-#include "base/machine.h"
+#include "platform/machine.h"
 
 int main(int count, char** values) {
   using namespace graft;
@@ -23,5 +23,5 @@ int main(int count, char** values) {
       measure_peak(type == "bf16" ? DType::BF16 : DType::F32, type == "int8", threads);
   const Isa isa = best_isa();
   fmt::print(R"({{"isa": "{}", "bf16": {}, "int8": {}, "threads": {}, "gflops": {:.1f}}}{})",
-             isa_name(isa), multiplies_bf16(isa), multiplies_bytes(isa), threads, peak / 1e9, '\n');
+             isa_name(isa), multiplies_bf16(isa), multiplies_int8(isa), threads, peak / 1e9, '\n');
 }

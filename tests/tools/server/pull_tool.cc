@@ -9,10 +9,10 @@
 #include <algorithm>
 #include <cstdio>
 
+#include "adapters/targets.h"
 #include "api/runtime.h"
-#include "base/arithmetic.h"
 #include "fabric/message.h"
-#include "lora/targets.h"
+#include "platform/arithmetic.h"
 #include "server/adapters/peer_stores.h"
 
 namespace graft {
@@ -95,7 +95,7 @@ std::vector<std::string> split(std::string_view list) {
 
 void run(const std::vector<std::string>& words) {
   Reporter quiet;
-  const Checkpoint model = Checkpoint::open(words[1], quiet);
+  const ModelWeights model = ModelWeights::open(words[1], quiet);
   const RuntimeOptions runtime{.precision = words[2] == "f32" ? Precision::F32 : Precision::Auto};
   SlotPool pool({model.modules(), find_slot_targets(model.modules(), split(words[4])),
                  std::stoi(words[3]), slot_type(runtime.precision)},

@@ -5,8 +5,8 @@
 
 #include "backend/cpu/cpu_backend.h"
 #include "separate_memory.h"
+#include "train/checkpoints/shard_files.h"
 #include "train/options.h"
-#include "train/shard_files.h"
 #include "train/training_loop.h"
 
 namespace graft {
@@ -23,7 +23,7 @@ void train(World& world, const std::vector<std::string>& words) {
                              .schedule = Schedule::Constant,
                              .warmup = 0,
                              .clip = std::stod(words.at(5))};
-  const Checkpoint model = Checkpoint::open(words.at(0), silent);
+  const ModelWeights model = ModelWeights::open(words.at(0), silent);
   const Dataset data =
       Dataset::load({.options = {words.at(1)}, .vocabulary = model.spec().vocabulary}, {}, silent);
   std::optional<AdapterData> adapter;

@@ -5,8 +5,8 @@
 #include <algorithm>
 
 #include "backend/transfers.h"
-#include "base/arithmetic.h"
-#include "base/error.h"
+#include "platform/arithmetic.h"
+#include "platform/error.h"
 
 namespace graft::testing {
 
@@ -17,6 +17,7 @@ class SeparateMemoryBackend final : public Backend, private Transfers {
   SeparateMemoryBackend(Backend& arithmetic, Index capacity)
       : arithmetic_(arithmetic), capacity_(capacity), memory_(allocate_host(kAddresses)) {
     ::mprotect(memory_.get(), kAddresses, PROT_NONE);
+    set_caps({kCpuCaps.micro_batch_tokens, kCpuCaps.vocabulary_slice, true});
   }
 
   std::string description() const override { return "a separate memory"; }
@@ -35,7 +36,7 @@ class SeparateMemoryBackend final : public Backend, private Transfers {
     return {memory_.get() + start, [this, bytes](std::byte* /*data*/) { used_ -= bytes; }};
   }
 
-  Buffer share(std::span<const std::byte> bytes) override {
+  Buffer upload(std::span<const std::byte> bytes) override {
     Buffer copy = allocate(std::ssize(bytes));
     unlocked([&] { std::ranges::copy(bytes, copy.get()); });
     return copy;
@@ -59,9 +60,9 @@ class SeparateMemoryBackend final : public Backend, private Transfers {
   }
 
   void run(const Matmul& op) override {
-    for (const Product& product : op.products) {
-      for (const auto& [a, b, in_bytes] : product.terms())
-        require_here({a, b, product.out, product.bias});
+    for (const Gemm& gemm : op.gemms) {
+      for (const auto& [a, b, low_precision] : gemm.terms())
+        require_here({a, b, gemm.out, gemm.bias});
     }
     pass_on(op, {});
   }
@@ -79,7 +80,7 @@ class SeparateMemoryBackend final : public Backend, private Transfers {
   void run(const ActivationBackward& op) override { pass_on(op, {}); }
   void run(const Dropout& op) override { pass_on(op, {}); }
   void run(const FoldLogits& op) override { pass_on(op, {}); }
-  void run(const FinishLoss& op) override { pass_on(op, {}); }
+  void run(const FinishLogprobs& op) override { pass_on(op, {}); }
   void run(const LogitGradient& op) override { pass_on(op, {}); }
   void run(const SumSquares& op) override { pass_on(op, {op.values}); }
   void run(const Update& op) override { pass_on(op, {op.weights, op.first_moment}); }

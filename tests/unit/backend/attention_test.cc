@@ -3,7 +3,7 @@
 #include <cmath>
 
 #include "backend/trial.h"
-#include "base/arithmetic.h"
+#include "platform/arithmetic.h"
 
 namespace graft::testing {
 namespace {
@@ -63,7 +63,7 @@ class AttentionTrial {
            .scale = static_cast<float>(c.sharpness / std::sqrt(c.heads.size)),
            .window = c.window,
            .out = trial_.blank(compute, tokens, c.heads.count * c.heads.value_size, storage_),
-           .log_sum = trial_.blank(DType::F32, tokens, c.heads.count),
+           .lse = trial_.blank(DType::F32, tokens, c.heads.count),
            .soft_cap = c.soft_cap,
            .chunk = c.chunk,
            .sinks = c.sinks ? trial_.random_vector(c.heads.count) : Matrix{}};
@@ -82,7 +82,7 @@ class AttentionTrial {
     pages_ = trial_.distinct(pages, pages);
     op_.k = trial_.blank(op_.k.type, pages * kPageTokens, op_.k.cols, storage_);
     op_.v = trial_.blank(op_.k.type, pages * kPageTokens, op_.v.cols, {.gap = 0});
-    if (!op_.sinks) op_.log_sum = {};
+    if (!op_.sinks) op_.lse = {};
     Index used = 0;
     for (std::size_t i = 0; i < spans_.size(); ++i) {
       Span& span = spans_[i];
@@ -130,7 +130,7 @@ class AttentionTrial {
 
   void forward() {
     trial_.compare(op_, {{"out", op_.out, {share_error()}},
-                         {"log_sum", op_.log_sum, {f32_error()}},
+                         {"log_sum", op_.lse, {f32_error()}},
                          {"remainder", op_.remainder, {share_error()}}});
   }
 
@@ -159,7 +159,7 @@ class AttentionTrial {
       backend.run(back);
     };
     trial_.compare_runs(both, {{"out", op_.out, {share_error()}},
-                               {"log_sum", op_.log_sum, {f32_error()}},
+                               {"log_sum", op_.lse, {f32_error()}},
                                {"remainder", op_.remainder, kAnyValue},
                                {"dq", back.dq, {error}},
                                {"dk", back.dk, {error * std::sqrt(op_.q.cols / op_.k.cols)}},
@@ -175,7 +175,7 @@ class AttentionTrial {
       backend.run(Copy{.from = op_.remainder, .to = whole, .accumulate = true});
     };
     trial_.compare_runs(add_up, {{"out", op_.out, {share_error()}},
-                                 {"log_sum", op_.log_sum, {f32_error()}},
+                                 {"log_sum", op_.lse, {f32_error()}},
                                  {"remainder", op_.remainder, kAnyValue},
                                  {"out and remainder", whole, {error}}});
   }
@@ -544,7 +544,7 @@ TEST_P(BackendTest, RopeOnWholeAndPartHeads) {
               trial.random(DType::F32, tokens, turned), head_size};
       for (const bool neighbours : {false, true}) {
         for (const bool inverse : {false, true}) {
-          op.neighbour_pairs = neighbours;
+          op.interleaved = neighbours;
           op.inverse = inverse;
           op.first_col = inverse == neighbours ? 0 : head_size - turned;
           op.magnitude = tokens == 1 ? 1 : 0.8F;

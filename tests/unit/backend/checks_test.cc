@@ -18,7 +18,7 @@ class Checks : public ::testing::Test {
   Matrix f32(Index rows, Index cols) { return arena_.take(DType::F32, rows, cols); }
   Matrix bf16(Index rows, Index cols) { return arena_.take(DType::BF16, rows, cols); }
 
-  static void check_one(const Product& product) { check(Matmul{{&product, 1}}, DType::BF16); }
+  static void check_one(const Gemm& gemm) { check(Matmul{{&gemm, 1}}, DType::BF16); }
 
   template <class Op>
   static void check_one(const Op& op) {
@@ -68,19 +68,19 @@ class Checks : public ::testing::Test {
 };
 
 TEST_F(Checks, Matmul) {
-  Product product{.out = bf16(4, 6), .bias = f32(1, 6)};
-  product.add(bf16(4, 5), f32(6, 5).transposed());
-  expect_exact(product, {&Product::out, &Product::bias});
-  expect_refused(product, {[](Product& p) { p.term_count = 0; },
-                           [](Product& p) { p.term_list[0].a.type = DType::F32; },
-                           [](Product& p) { --p.term_list[0].b.rows; },
-                           [](Product& p) { p.term_list[0].b.data = nullptr; },
-                           [](Product& p) { p.term_list[0].a.data = p.out.data; }});
-  EXPECT_FALSE(passes(Matmul{std::vector{product, product}}));
-  product.out = f32(6, 4).transposed();
-  EXPECT_FALSE(passes(product));
-  product.bias = {};
-  EXPECT_TRUE(passes(product));
+  Gemm gemm{.out = bf16(4, 6), .bias = f32(1, 6)};
+  gemm.add(bf16(4, 5), f32(6, 5).transposed());
+  expect_exact(gemm, {&Gemm::out, &Gemm::bias});
+  expect_refused(
+      gemm,
+      {[](Gemm& p) { p.term_count = 0; }, [](Gemm& p) { p.term_list[0].a.type = DType::F32; },
+       [](Gemm& p) { --p.term_list[0].b.rows; }, [](Gemm& p) { p.term_list[0].b.data = nullptr; },
+       [](Gemm& p) { p.term_list[0].a.data = p.out.data; }});
+  EXPECT_FALSE(passes(Matmul{std::vector{gemm, gemm}}));
+  gemm.out = f32(6, 4).transposed();
+  EXPECT_FALSE(passes(gemm));
+  gemm.bias = {};
+  EXPECT_TRUE(passes(gemm));
 }
 
 TEST_F(Checks, CopyRows) {
@@ -134,8 +134,7 @@ TEST_F(Checks, Rope) {
 TEST_F(Checks, Attention) {
   const std::vector<Span> spans{{0, 2}, {2, 3}};
   const Attention op{bf16(5, 24), bf16(5, 12), bf16(5, 12), spans, 6, 1, 0, bf16(5, 24), f32(5, 4)};
-  expect_exact(op,
-               {&Attention::q, &Attention::k, &Attention::v, &Attention::out, &Attention::log_sum});
+  expect_exact(op, {&Attention::q, &Attention::k, &Attention::v, &Attention::out, &Attention::lse});
   expect_refused(op, {[](Attention& a) { a.scale = 0; }, [](Attention& a) { a.window = -1; },
                       [](Attention& a) { a.soft_cap = -1; }, [](Attention& a) { a.head_size = 3; },
                       [](Attention& a) { a.spans = a.spans.first(1); },
@@ -144,7 +143,7 @@ TEST_F(Checks, Attention) {
   using Back = AttentionBackward;
   const Back back{op, bf16(5, 24), bf16(5, 24), bf16(5, 12), bf16(5, 12)};
   expect_exact(back, {&Back::dout, &Back::dq, &Back::dk, &Back::dv});
-  expect_refused(back, {[](Back& b) { b.forward.log_sum = {}; }});
+  expect_refused(back, {[](Back& b) { b.forward.lse = {}; }});
 }
 
 TEST_F(Checks, AttentionWithEverything) {
@@ -202,10 +201,11 @@ TEST_F(Checks, Loss) {
   expect_exact(fold, {&FoldLogits::logits, &FoldLogits::state, &FoldLogits::weights});
   expect_refused(fold, {[](FoldLogits& f) { f.mixture = {}; }, [](FoldLogits& f) { f.labels = {}; },
                         [](FoldLogits& f) { --f.mixture.rows; }});
-  expect_exact(
-      FinishLoss{state, f32(3, 1), f32(3, 5), bf16(3, 5)},
-      {&FinishLoss::state, &FinishLoss::logprobs, &FinishLoss::mixture, &FinishLoss::label_rows});
-  expect_exact(LogitGradient{fold.logits, 0, labels, state, 1, bf16(3, 9)},
+  const std::vector<float> dlogprobs(3);
+  expect_exact(FinishLogprobs{state, f32(3, 1), f32(3, 5), bf16(3, 5), dlogprobs},
+               {&FinishLogprobs::state, &FinishLogprobs::logprobs, &FinishLogprobs::mixture,
+                &FinishLogprobs::label_rows});
+  expect_exact(LogitGradient{fold.logits, 0, labels, state, dlogprobs, bf16(3, 9)},
                {&LogitGradient::logits, &LogitGradient::state, &LogitGradient::dlogits});
   labels[1] = -100;
   EXPECT_FALSE(passes(fold));

@@ -1,4 +1,4 @@
-// Term::in_bytes on Hopper, against the reference on factors that a scalar loop has rounded.
+// Term::low_precision on Hopper, against the reference on factors that a scalar loop has rounded.
 
 #include <fmt/core.h>
 
@@ -23,10 +23,10 @@ float as_e4m3(float value, float largest) {
 }
 
 /// The same product with its terms in bytes already rounded.
-Product rounded(Trial& trial, Product product) {
+Gemm rounded(Trial& trial, Gemm gemm) {
   std::array<std::vector<std::pair<Matrix, Matrix>>, 2> sides;
-  for (Term& term : std::span(product.term_list).first(product.term_count)) {
-    if (!term.in_bytes) continue;
+  for (Term& term : std::span(gemm.term_list).first(gemm.term_count)) {
+    if (!term.low_precision) continue;
     const Term copy{trial.blank(kBf16, term.a.rows, term.a.cols),
                     trial.blank(kBf16, term.b.rows, term.b.cols)};
     sides[0].emplace_back(term.a, copy.a);
@@ -48,19 +48,19 @@ Product rounded(Trial& trial, Product product) {
       }
     }
   }
-  return product;
+  return gemm;
 }
 
-void compare_in_fp8(Trial& trial, const std::vector<Product>& products, Tolerance tolerance) {
-  std::vector<Product> expected;
+void compare_in_fp8(Trial& trial, const std::vector<Gemm>& gemms, Tolerance tolerance) {
+  std::vector<Gemm> expected;
   std::vector<Output> outputs;
-  for (const Product& product : products) {
-    expected.push_back(rounded(trial, product));
-    outputs.push_back({"out", product.out, tolerance});
+  for (const Gemm& gemm : gemms) {
+    expected.push_back(rounded(trial, gemm));
+    outputs.push_back({"out", gemm.out, tolerance});
   }
   trial.compare_runs(
       [&](Backend& backend) {
-        backend.run(Matmul{backend.transfers() != nullptr ? products : expected});
+        backend.run(Matmul{backend.transfers() != nullptr ? gemms : expected});
       },
       outputs);
 }
@@ -89,9 +89,7 @@ TEST_P(BackendTest, Fp8RoundsEachValueToTheBit) {
             row == 5 || col == 6 ? 0 : std::ldexp(get(values, row, col), exponent));
       }
     }
-    const auto out = [&] {
-      return Product{.out = trial.blank(DType::F32, kSize, kSize, kAligned)};
-    };
+    const auto out = [&] { return Gemm{.out = trial.blank(DType::F32, kSize, kSize, kAligned)}; };
     compare_in_fp8(trial, {out().add(left, one, true), out().add(one, values, true)}, {});
   }
 }
@@ -108,19 +106,18 @@ TEST_P(BackendTest, Fp8LayersWithLoraAndBias) {
     const Matrix u = random(m, 5);
     const Matrix weight = random(n, k);
     const Matrix ragged = random(72, k, {});
-    compare_in_fp8(
-        trial,
-        {Product{.out = random(m, n), .alpha = 0.5F, .bias = trial.random_vector(n)}
-             .add(x, weight.transposed(), true)
-             .add(u, trial.random(DType::F32, n, 5).transposed()),
-         Product{.out = trial.random(DType::F32, m, 72, kAligned), .accumulate = true}.add(
-             x, ragged.transposed(), true)},
-        fp8_sum_of(k));
+    compare_in_fp8(trial,
+                   {Gemm{.out = random(m, n), .alpha = 0.5F, .bias = trial.random_vector(n)}
+                        .add(x, weight.transposed(), true)
+                        .add(u, trial.random(DType::F32, n, 5).transposed()),
+                    Gemm{.out = trial.random(DType::F32, m, 72, kAligned), .accumulate = true}.add(
+                        x, ragged.transposed(), true)},
+                   fp8_sum_of(k));
 
     const Matrix dy = random(m, n);
     trial.randomize(dy, -0.1, 0.1);
     compare_in_fp8(trial,
-                   {Product{.out = random(m, k)}
+                   {Gemm{.out = random(m, k)}
                         .add(dy, weight, true)
                         .add(u, trial.random(DType::F32, 5, k))
                         .add(random(m, 72), ragged, true)},
@@ -138,7 +135,7 @@ TEST_P(BackendTest, Fp8KeepsNanAndInfinityInTheirRowAndColumn) {
     set(a, 2, 0, -kInfinity);
     set(b, 0, 23, kNan);
     set(b, 39, 5, kInfinity);
-    compare_in_fp8(trial, {Product{.out = trial.blank(kBf16, 20, 24, kAligned)}.add(a, b, true)},
+    compare_in_fp8(trial, {Gemm{.out = trial.blank(kBf16, 20, 24, kAligned)}.add(a, b, true)},
                    fp8_sum_of(40));
   }
 }

@@ -21,23 +21,23 @@ class Gradient : public ::testing::Test {
   }
 
   void multiply(const Matrix& out, const Matrix& a, const Matrix& b, bool accumulate = false) {
-    Product product{.out = out, .accumulate = accumulate};
-    trial.run(Matmul{{&product.add(a, b), 1}});
+    Gemm gemm{.out = out, .accumulate = accumulate};
+    trial.run(Matmul{{&gemm.add(a, b), 1}});
   }
 
   Trial trial{kF32};
 };
 
 TEST_F(Gradient, OfABiasIsTheColumnSums) {
-  Product product{.out = random(4, 5), .bias = random(1, 5)};
-  product.add(random(4, 3), random(3, 5));
+  Gemm gemm{.out = random(4, 5), .bias = random(1, 5)};
+  gemm.add(random(4, 3), random(3, 5));
   const ColumnSums back{random(4, 5), zeros(1, 5)};
   trial.run(back);
   expect_gradient(
       [&] {
-        trial.run(Matmul{{&product, 1}});
+        trial.run(Matmul{{&gemm, 1}});
       },
-      product.out, back.from, product.bias, back.sums);
+      gemm.out, back.from, gemm.bias, back.sums);
 }
 
 TEST_F(Gradient, OfALookUpIsAnAccumulatingCopy) {
@@ -156,19 +156,20 @@ TEST_P(LossGradient, AtTheHeadsInputAndAtItsLogits) {
   constexpr Index kTokens = 4;
   constexpr Index kHidden = 5;
   constexpr Index kSlice = 3;
-  constexpr float kScale = 0.7F;
+
   const std::vector<std::int32_t> labels{0, 8, 3, 5};
   const Matrix x = random(kTokens, kHidden);
   const Matrix head = random(9, kHidden);
   const Matrix uncapped = random(kTokens, head.rows);
   const Matrix logits = cap == 0 ? uncapped : random_like(uncapped);
   const Matrix weights = random(kTokens, kSlice);
-  const FinishLoss finish{random(kTokens, SoftmaxState::kColumns),
-                          random(kTokens, 1),
-                          random_like(x),
-                          random_like(x),
-                          kScale,
-                          cap};
+  const std::vector<float> of_logprobs{-0.7F, 0.4F, 0, -0.2F};
+  const FinishLogprobs finish{random(kTokens, SoftmaxState::kColumns),
+                              random(kTokens, 1),
+                              random_like(x),
+                              random_like(x),
+                              of_logprobs,
+                              cap};
   const auto from_logits = [&] {
     if (cap != 0) trial.run(Activation{Nonlinearity::SoftCap, uncapped, {}, logits, cap});
     for (Index first = 0; first < head.rows; first += kSlice) {
@@ -196,10 +197,11 @@ TEST_P(LossGradient, AtTheHeadsInputAndAtItsLogits) {
   const Matrix dlogprobs = random(kTokens, 1);
   trial.run(Copy{finish.mixture, dx});
   for (Index first = 0; first < head.rows; first += kSlice) {
-    trial.run(LogitGradient{logits.col_range(first, kSlice), first, labels, finish.state, kScale,
-                            dlogits.col_range(first, kSlice), cap});
+    trial.run(LogitGradient{logits.col_range(first, kSlice), first, labels, finish.state,
+                            of_logprobs, dlogits.col_range(first, kSlice), cap});
   }
-  trial.run(Fill{dlogprobs, -kScale});
+  for (Index token = 0; token < kTokens; ++token)
+    trial.run(Fill{dlogprobs.row_range(token, 1), of_logprobs[token]});
   expect_gradient(from_logits, finish.logprobs, dlogprobs, uncapped, dlogits);
   expect_gradient(from_x, finish.logprobs, dlogprobs, x, dx);
 }

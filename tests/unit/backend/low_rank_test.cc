@@ -33,9 +33,9 @@ TEST_P(BackendTest, LowRankUpdatesOfMixedShapes) {
 TEST_P(BackendTest, MatmulAddsToAResultOfTheComputeType) {
   for (const auto& [m, n, k] : {std::array<Index, 3>{2, 19, 5}, {13, 130, 16}, {100, 70, 1700}}) {
     Trial trial(compute());
-    Product product{.out = trial.random(compute(), m, n), .accumulate = true};
-    product.add(trial.random(compute(), m, k), trial.random(DType::BF16, k, n, {true}));
-    trial.compare(Matmul{{&product, 1}}, {{"out", product.out, sum_of(k)}});
+    Gemm gemm{.out = trial.random(compute(), m, n), .accumulate = true};
+    gemm.add(trial.random(compute(), m, k), trial.random(DType::BF16, k, n, {true}));
+    trial.compare(Matmul{{&gemm, 1}}, {{"out", gemm.out, sum_of(k)}});
   }
 }
 

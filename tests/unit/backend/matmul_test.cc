@@ -42,42 +42,42 @@ std::string describe(const ProductCase& c) {
   return text + "\n";
 }
 
-Product make_product(Trial& trial, DType compute, const ProductCase& c) {
+Gemm make_product(Trial& trial, DType compute, const ProductCase& c) {
   const DType type = c.target == Target::Compute ? compute : DType::F32;
-  Product product{
+  Gemm gemm{
       .out = trial.blank(type, c.m, c.n, {c.target == Target::F32ColumnMajor, c.gap}),
       .alpha = c.alpha,
       .bias = c.bias ? trial.random_vector(c.n) : Matrix{},
       .accumulate = c.accumulate,
   };
-  if (c.accumulate) trial.randomize(product.out);
+  if (c.accumulate) trial.randomize(gemm.out);
   for (const TermCase& term : c.terms) {
     const Matrix a = trial.random(compute, c.m, term.k, {term.a_column_major, c.gap});
-    product.add(a, trial.random(term.b_type, term.k, c.n, {term.b_column_major, c.gap, true}));
+    gemm.add(a, trial.random(term.b_type, term.k, c.n, {term.b_column_major, c.gap, true}));
   }
-  return product;
+  return gemm;
 }
 
-void compare_products(Trial& trial, const std::vector<Product>& products) {
+void compare_products(Trial& trial, const std::vector<Gemm>& gemms) {
   std::vector<Output> outputs;
-  for (const Product& product : products) {
+  for (const Gemm& gemm : gemms) {
     Index depth = 0;
-    for (const Term& term : product.terms()) depth += term.a.cols;
-    outputs.push_back({"out", product.out, sum_of(depth)});
+    for (const Term& term : gemm.terms()) depth += term.a.cols;
+    outputs.push_back({"out", gemm.out, sum_of(depth)});
   }
-  trial.compare(Matmul{products}, outputs);
+  trial.compare(Matmul{gemms}, outputs);
 }
 
 void compare_cases(DType compute, const std::vector<ProductCase>& cases) {
   Trial trial(compute);
   std::string text;
-  std::vector<Product> products;
+  std::vector<Gemm> gemms;
   for (const ProductCase& c : cases) {
     text += describe(c);
-    products.push_back(make_product(trial, compute, c));
+    gemms.push_back(make_product(trial, compute, c));
   }
   SCOPED_TRACE(text);
-  compare_products(trial, products);
+  compare_products(trial, gemms);
 }
 
 /// Draws all that a case's sizes leave open.
@@ -90,7 +90,7 @@ class Dice {
     return choices[random_.below(choices.size())];
   }
 
-  ProductCase product(Index m, Index n, const std::vector<Index>& depths) {
+  ProductCase gemm(Index m, Index n, const std::vector<Index>& depths) {
     ProductCase c{.m = m, .n = n};
     for (const Index k : depths) c.terms.push_back({k, pick(kStoredTypes), coin(), coin()});
     c.target = pick(std::array{Target::Compute, Target::F32, Target::F32ColumnMajor});
@@ -127,7 +127,7 @@ TEST_P(BackendTest, MatmulAroundTheEdgesOfTiles) {
   for (const Index m : kEdges) {
     for (int i = 0; i < 12; ++i) {
       const Index n = dice.pick(kEdges);
-      compare_cases(compute(), {dice.product(m, n, {dice.pick(kEdges)})});
+      compare_cases(compute(), {dice.gemm(m, n, {dice.pick(kEdges)})});
     }
   }
 }
@@ -135,21 +135,21 @@ TEST_P(BackendTest, MatmulAroundTheEdgesOfTiles) {
 TEST_P(BackendTest, MatmulAroundTheEdgesOfBlocks) {
   Dice dice;
   for (const Index size : {255, 256, 257, 511, 513, 1025, 2049}) {
-    compare_cases(compute(), {dice.product(size, 19, {21})});
-    compare_cases(compute(), {dice.product(13, size, {21})});
-    compare_cases(compute(), {dice.product(13, 67, {size})});
+    compare_cases(compute(), {dice.gemm(size, 19, {21})});
+    compare_cases(compute(), {dice.gemm(13, size, {21})});
+    compare_cases(compute(), {dice.gemm(13, 67, {size})});
   }
-  compare_cases(compute(), {dice.product(263, 259, {257})});
-  compare_cases(compute(), {dice.product(50, 200, {1601, 16})});
+  compare_cases(compute(), {dice.gemm(263, 259, {257})});
+  compare_cases(compute(), {dice.gemm(50, 200, {1601, 16})});
 }
 
 TEST_P(BackendTest, MatmulOfAFewRowsByWeightsThatAreReadInPlace) {
   Dice dice;
   for (const Index m : {4, 8, 16, 27, 48}) {
     for (const Index k : {2, 70, 4200}) {
-      ProductCase c = dice.product(m, k > 100 ? 49 : 131, {k, 5});
+      ProductCase c = dice.gemm(m, k > 100 ? 49 : 131, {k, 5});
       c.terms[0] = {k, compute(), dice.coin(), true};
-      compare_cases(compute(), {c, dice.product(m, 60, {9})});
+      compare_cases(compute(), {c, dice.gemm(m, 60, {9})});
     }
   }
 }
@@ -197,17 +197,17 @@ TEST_P(BackendTest, MatmulInTheShapesOfLora) {
 
 TEST_P(BackendTest, MatmulOfSeveralTermsAndProducts) {
   Dice dice;
-  for (int terms = 1; terms <= Product::kMaxTerms; ++terms) {
+  for (int terms = 1; terms <= Gemm::kMaxTerms; ++terms) {
     std::vector<ProductCase> cases;
     for (int i = 0; i < 2 * terms; ++i) {
       std::vector<Index> depths(terms);
       for (Index& k : depths) k = dice.pick(kEdges);
       const Index m = dice.pick(kEdges);
-      cases.push_back(dice.product(m, dice.pick(kEdges), depths));
+      cases.push_back(dice.gemm(m, dice.pick(kEdges), depths));
     }
     compare_cases(compute(), cases);
   }
-  compare_cases(compute(), {dice.product(29, 70, {301, 7, 600, 1, 255})});
+  compare_cases(compute(), {dice.gemm(29, 70, {301, 7, 600, 1, 255})});
 }
 
 TEST_P(BackendTest, MatmulOfProductsThatShareAFactorAndAnOutputsRows) {
@@ -215,12 +215,12 @@ TEST_P(BackendTest, MatmulOfProductsThatShareAFactorAndAnOutputsRows) {
     Trial trial(compute());
     const Matrix x = trial.random(compute(), tokens, 75);
     const Matrix out = trial.blank(compute(), tokens, 90);
-    std::vector<Product> products;
+    std::vector<Gemm> gemms;
     for (const auto& [first, width] : {std::array<Index, 2>{0, 54}, {54, 18}, {72, 17}}) {
-      products.push_back({.out = out.col_range(first, width)});
-      products.back().add(x, trial.random(DType::BF16, width, 75).transposed());
+      gemms.push_back({.out = out.col_range(first, width)});
+      gemms.back().add(x, trial.random(DType::BF16, width, 75).transposed());
     }
-    compare_products(trial, products);
+    compare_products(trial, gemms);
   }
 }
 
@@ -232,7 +232,7 @@ TEST_P(BackendTest, MatmulOfAlignedLayersWithLora) {
     for (const bool by_columns : {false, true}) {
       std::vector<ProductCase> cases;
       for (const Index rank : {3, 16, 40}) {
-        ProductCase& c = cases.emplace_back(dice.product(m, n, {k, rank}));
+        ProductCase& c = cases.emplace_back(dice.gemm(m, n, {k, rank}));
         c.terms = {{k, DType::BF16, false, by_columns}, {rank, DType::F32, false, dice.coin()}};
         c.target = c.target == Target::Compute ? c.target : Target::F32;
         c.gap = 8;
@@ -247,14 +247,14 @@ TEST_P(BackendTest, MatmulOfALargeLayerWithLora) {
   constexpr Index kSize = 1024;
   constexpr Index kRank = 4;
   constexpr double kSmall = 0x1p-6;
-  static_assert(kSize * kSize >= Product::kLargeOutput);
+  static_assert(kSize * kSize >= Gemm::kLargeOutput);
   Trial trial(compute());
-  const Product product =
+  const Gemm gemm =
       make_product(trial, compute(), {kSize, kSize, {{65}, {kRank}}, Target::Compute, 0.5F});
-  trial.randomize(product.terms().back().b, -kSmall, kSmall);
+  trial.randomize(gemm.terms().back().b, -kSmall, kSmall);
   const double update_rounding = compute() == DType::BF16 ? kRoundBf16 * kRank * kSmall / 2 : 0;
-  trial.compare(Matmul{{&product, 1}},
-                {{"out", product.out, {sum_of(65 + kRank).absolute + update_rounding}}});
+  trial.compare(Matmul{{&gemm, 1}},
+                {{"out", gemm.out, {sum_of(65 + kRank).absolute + update_rounding}}});
 }
 
 // A GPU splits these sums among its blocks, and takes eight in a launch.
@@ -262,7 +262,7 @@ TEST_P(BackendTest, MatmulOfManyThinProducts) {
   Dice dice;
   std::vector<ProductCase> cases;
   for (const Index n : {1, 8, 9, 16, 17, 24, 33, 48, 63, 64}) {
-    cases.push_back(dice.product(dice.pick(std::array{17, 128, 150}), n, {n % 3 == 0 ? 120 : 696}));
+    cases.push_back(dice.gemm(dice.pick(std::array{17, 128, 150}), n, {n % 3 == 0 ? 120 : 696}));
     cases.back().bias = false;
     cases.back().gap = 8;
   }
@@ -291,12 +291,12 @@ TEST_P(BackendTest, MatmulSpreadsNanAndInfinityToTheirRowAndColumnOnly) {
         const ProductCase c{m, 37, {{45, type, false, by_columns}}, Target::Compute};
         SCOPED_TRACE(describe(c));
         Trial trial(compute());
-        const Product product = make_product(trial, compute(), c);
-        const auto& [a, b, in_bytes] = product.terms().front();
+        const Gemm gemm = make_product(trial, compute(), c);
+        const auto& [a, b, low_precision] = gemm.terms().front();
         set(a, 1, 44, kNan);
         set(b, 0, 36, kNan);
         set(b, 44, 5, kInfinity);
-        compare_products(trial, {product});
+        compare_products(trial, {gemm});
       }
     }
   }

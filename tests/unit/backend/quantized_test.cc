@@ -9,7 +9,7 @@
 
 #include "backend/cpu/cpu_backend.h"
 #include "backend/trial.h"
-#include "base/arithmetic.h"
+#include "platform/arithmetic.h"
 #include "tensor/blocks.h"
 #include "tensor/decode.h"
 #include "tensor/scales.h"
@@ -143,12 +143,12 @@ TEST_P(BackendTest, MatmulTakesSlicesOfEveryQuantizedTypeInBothLayouts) {
       SCOPED_TRACE(fmt::format("{}: m {} n {} k {}", dtype_name(type), m, n, k));
       QuantizedTrial trial(compute());
       const Matrix weight = trial.slice(type, n, k, first);
-      std::array<Product, 2> products = {Product{.out = trial.blank(compute(), m, n)},
-                                         Product{.out = trial.blank(DType::F32, m, k)}};
-      products[0].add(trial.random(compute(), m, k), weight.transposed());
-      products[1].add(trial.random(compute(), m, n), weight);
-      trial.compare(Matmul{products},
-                    {{"y", products[0].out, sum_of(k)}, {"dx", products[1].out, sum_of(n)}});
+      std::array<Gemm, 2> gemms = {Gemm{.out = trial.blank(compute(), m, n)},
+                                   Gemm{.out = trial.blank(DType::F32, m, k)}};
+      gemms[0].add(trial.random(compute(), m, k), weight.transposed());
+      gemms[1].add(trial.random(compute(), m, n), weight);
+      trial.compare(Matmul{gemms},
+                    {{"y", gemms[0].out, sum_of(k)}, {"dx", gemms[1].out, sum_of(n)}});
     }
   }
 }
@@ -161,12 +161,11 @@ TEST_P(BackendTest, MatmulOfQuantizedWeightsAcrossSlabsAndBlocksOfColumns) {
         SCOPED_TRACE(fmt::format("{}: m {} n {} k {} {}", dtype_name(type), m, n, k, by_columns));
         QuantizedTrial trial(compute());
         // An output by columns makes the weight the left factor of the transposed product.
-        Product product{.out = trial.blank(DType::F32, m, n, {.column_major = n == 600})};
-        product.add(trial.random(compute(), m, 3), trial.random(DType::F32, n, 3).transposed());
-        product.add(trial.random(compute(), m, k), by_columns
-                                                       ? trial.slice(type, n, k, 0).transposed()
-                                                       : trial.slice(type, k, n, 0));
-        trial.compare(Matmul{{&product, 1}}, {{"out", product.out, sum_of(k + 3)}});
+        Gemm gemm{.out = trial.blank(DType::F32, m, n, {.column_major = n == 600})};
+        gemm.add(trial.random(compute(), m, 3), trial.random(DType::F32, n, 3).transposed());
+        gemm.add(trial.random(compute(), m, k),
+                 by_columns ? trial.slice(type, n, k, 0).transposed() : trial.slice(type, k, n, 0));
+        trial.compare(Matmul{{&gemm, 1}}, {{"out", gemm.out, sum_of(k + 3)}});
       }
     }
   }
@@ -183,10 +182,10 @@ TEST_P(BackendTest, MatmulOfDecodeTakesEveryQuantizedType) {
       SCOPED_TRACE(fmt::format("{}: m {} k {}", dtype_name(type), m, k));
       QuantizedTrial trial(compute());
       trial.fp8_tile_cols = 128;
-      Product product{.out = trial.blank(DType::F32, m, 16)};
-      product.add(trial.random(compute(), m, k, kAligned),
-                  trial.weight(type, 32, k).row_range(16, 16).transposed());
-      trial.compare(Matmul{{&product, 1}}, {{"y", product.out, sum_of(k)}});
+      Gemm gemm{.out = trial.blank(DType::F32, m, 16)};
+      gemm.add(trial.random(compute(), m, k, kAligned),
+               trial.weight(type, 32, k).row_range(16, 16).transposed());
+      trial.compare(Matmul{{&gemm, 1}}, {{"y", gemm.out, sum_of(k)}});
     }
   }
 }
@@ -198,10 +197,10 @@ TEST_P(BackendTest, MatmulOfPrefillTakesEveryQuantizedType) {
     const Index k = block_values(type) > 32 ? 2304 : 2368;
     QuantizedTrial trial(compute());
     trial.fp8_tile_cols = 128;
-    Product product{.out = trial.blank(DType::F32, 2, 72)};
-    product.add(trial.random(compute(), 2, k, {.column_major = true}),
-                trial.weight(type, 88, k).row_range(16, 72).transposed());
-    trial.compare(Matmul{{&product, 1}}, {{"y", product.out, sum_of(k)}});
+    Gemm gemm{.out = trial.blank(DType::F32, 2, 72)};
+    gemm.add(trial.random(compute(), 2, k, {.column_major = true}),
+             trial.weight(type, 88, k).row_range(16, 72).transposed());
+    trial.compare(Matmul{{&gemm, 1}}, {{"y", gemm.out, sum_of(k)}});
   }
 }
 
@@ -217,23 +216,23 @@ TEST_P(BackendTest, MatmulOfDecodeJoinsLayersWithLoraAndBias) {
                              trial.weight(DType::FP8, 19, kInputs),
                              trial.weight(DType::NF4, 5, 2 * kInputs).col_range(kInputs, kInputs),
                              trial.random(DType::BF16, 21, kInputs, {.gap = 32})};
-    std::vector<Product> products;
+    std::vector<Gemm> gemms;
     std::vector<Output> outputs;
     for (const Matrix& weight : weights) {
-      const std::size_t i = products.size();
+      const std::size_t i = gemms.size();
       const Index n = weight.rows;
-      Product& product = products.emplace_back(
-          Product{.out = trial.random(i % 3 == 1 ? DType::F32 : compute(), m, n),
-                  .alpha = 0.5F,
-                  .bias = i < 2 ? trial.random_vector(n) : Matrix{},
-                  .accumulate = i % 2 == 1});
-      product.add(x, weight.transposed());
+      Gemm& gemm =
+          gemms.emplace_back(Gemm{.out = trial.random(i % 3 == 1 ? DType::F32 : compute(), m, n),
+                                  .alpha = 0.5F,
+                                  .bias = i < 2 ? trial.random_vector(n) : Matrix{},
+                                  .accumulate = i % 2 == 1});
+      gemm.add(x, weight.transposed());
       if (i % 2 == 0) {
-        product.add(trial.random(compute(), m, 11), trial.random(DType::F32, n, 11).transposed());
+        gemm.add(trial.random(compute(), m, 11), trial.random(DType::F32, n, 11).transposed());
       }
-      outputs.push_back({"y", product.out, sum_of(kInputs)});
+      outputs.push_back({"y", gemm.out, sum_of(kInputs)});
     }
-    trial.compare(Matmul{products}, outputs);
+    trial.compare(Matmul{gemms}, outputs);
   }
 }
 
@@ -242,9 +241,9 @@ TEST_P(BackendTest, MatmulOfDecodeKeepsAnFp8NanInItsColumn) {
   trial.fp8_tile_cols = 32;
   const Matrix weight = trial.weight(DType::FP8, 3, 64);
   weight.data[64 + 37] = std::byte{0xff};
-  Product product{.out = trial.blank(DType::F32, 1, 3)};
-  product.add(trial.random(compute(), 1, 64, kAligned), weight.transposed());
-  trial.compare(Matmul{{&product, 1}}, {{"y", product.out, sum_of(64)}});
+  Gemm gemm{.out = trial.blank(DType::F32, 1, 3)};
+  gemm.add(trial.random(compute(), 1, 64, kAligned), weight.transposed());
+  trial.compare(Matmul{{&gemm, 1}}, {{"y", gemm.out, sum_of(64)}});
 }
 
 TEST_P(BackendTest, CopyDecodesEveryQuantizedType) {
@@ -284,22 +283,22 @@ std::vector<double> rounded_to_int8(const Matrix& x, Index row) {
   return values;
 }
 
-std::vector<float> product_with(Isa isa, int threads, QuantizedDots dots, const Product& product) {
-  const Matmul op{{&product, 1}};
-  const DType compute = product.terms()[0].a.type;
+std::vector<float> product_with(Isa isa, int threads, QuantizedDots dots, const Gemm& gemm) {
+  const Matmul op{{&gemm, 1}};
+  const DType compute = gemm.terms()[0].a.type;
   check(op, compute);
   make_cpu_backend(compute, isa, threads, dots)->run(op);
-  return {product.out.floats(), product.out.floats() + product.out.size()};
+  return {gemm.out.floats(), gemm.out.floats() + gemm.out.size()};
 }
 
 bool has_tiles(Isa isa, DType type) {
   const bool whole_bytes = type == DType::Q8_0 || type == DType::IQ4_NL || type == DType::IQ4_XS;
-  return isa >= Isa::Avx2 && isa < Isa::NeonDot && (!whole_bytes || multiplies_bytes(isa));
+  return isa >= Isa::Avx2 && isa < Isa::NeonDot && (!whole_bytes || multiplies_int8(isa));
 }
 
 void expect_int8_product(QuantizedTrial& trial, const Matrix& x, const Matrix& weight) {
-  Product product{.out = trial.blank(DType::F32, x.rows, weight.rows, {.gap = 0})};
-  product.add(x, weight.transposed());
+  Gemm gemm{.out = trial.blank(DType::F32, x.rows, weight.rows, {.gap = 0})};
+  gemm.add(x, weight.transposed());
   std::vector<double> expected;
   double largest_term = 0;
   for (Index row = 0; row < x.rows; ++row) {
@@ -314,16 +313,16 @@ void expect_int8_product(QuantizedTrial& trial, const Matrix& x, const Matrix& w
     }
   }
   for (const Isa isa : supported_isas()) {
-    const std::vector<float> actual = product_with(isa, 1, QuantizedDots::Int8, product);
+    const std::vector<float> actual = product_with(isa, 1, QuantizedDots::Int8, gemm);
     if (x.rows > 8 && !has_tiles(isa, weight.type)) {
-      EXPECT_EQ(actual, product_with(isa, 1, QuantizedDots::Float, product));
+      EXPECT_EQ(actual, product_with(isa, 1, QuantizedDots::Float, gemm));
       continue;
     }
     for (std::size_t i = 0; i < actual.size(); ++i) {
       const double allowed = sum_of(x.cols).absolute * largest_term + 1e-6 * std::abs(expected[i]);
       ASSERT_NEAR(actual[i], expected[i], allowed) << isa_name(isa) << " at " << i;
     }
-    EXPECT_EQ(product_with(isa, 3, QuantizedDots::Int8, product), actual);
+    EXPECT_EQ(product_with(isa, 3, QuantizedDots::Int8, gemm), actual);
   }
 }
 
@@ -362,28 +361,28 @@ TEST_P(BackendTest, Int8DotsJoinOtherTermsAndProducts) {
     }
     const Matrix before = trial.random(DType::F32, rows, 4 * 70, {.gap = 0});
     const Matrix out = trial.blank(DType::F32, rows, before.cols, {.gap = 0});
-    std::array<Product, 4> products;
+    std::array<Gemm, 4> gemms;
     for (Index i = 0; i < 4; ++i) {
-      Product& product = products[i] = {.out = out.col_range(70 * i, 70),
-                                        .alpha = 0.5F,
-                                        .bias = i < 3 ? trial.random_vector(70) : Matrix{},
-                                        .accumulate = i % 2 == 1};
-      if (i < 2) product.add(trial.random(compute(), rows, 3), trial.random(compute(), 3, 70));
-      product.add(x, trial.weight(i == 1 ? DType::Q6_K : DType::Q4_K, 70, 256).transposed());
+      Gemm& gemm = gemms[i] = {.out = out.col_range(70 * i, 70),
+                               .alpha = 0.5F,
+                               .bias = i < 3 ? trial.random_vector(70) : Matrix{},
+                               .accumulate = i % 2 == 1};
+      if (i < 2) gemm.add(trial.random(compute(), rows, 3), trial.random(compute(), 3, 70));
+      gemm.add(x, trial.weight(i == 1 ? DType::Q6_K : DType::Q4_K, 70, 256).transposed());
     }
     const auto value = [&](Index row, Index col) {
-      const Product& product = products[col / 70];
+      const Gemm& gemm = gemms[col / 70];
       double sum = 0;
-      for (const auto& [a, b, in_bytes] : product.terms()) {
+      for (const auto& [a, b, low_precision] : gemm.terms()) {
         for (Index i = 0; i < a.cols; ++i) sum += get(a, row, i) * value_at(b, i, col % 70);
       }
-      return sum / 2 + (product.bias ? get(product.bias, 0, col % 70) : 0) +
-             (product.accumulate ? get(before, row, col) : 0);
+      return sum / 2 + (gemm.bias ? get(gemm.bias, 0, col % 70) : 0) +
+             (gemm.accumulate ? get(before, row, col) : 0);
     };
     for (const Isa isa : supported_isas()) {
       if (rows > 8 && !has_tiles(isa, DType::Q4_K)) continue;
       std::copy_n(before.floats(), before.size(), out.floats());
-      make_cpu_backend(compute(), isa, 3, QuantizedDots::Int8)->run(Matmul{products});
+      make_cpu_backend(compute(), isa, 3, QuantizedDots::Int8)->run(Matmul{gemms});
       for (Index i = 0; i < out.size(); i += 3) {
         ASSERT_NEAR(out.floats()[i], value(i / out.cols, i % out.cols), sum_of(256).absolute)
             << isa_name(isa) << " at " << i;
@@ -426,10 +425,10 @@ TEST_P(BackendTest, Int8DotsKeepValuesThatAreNotFiniteInSightAndInTheirRow) {
     const Matrix x = trial.random(compute(), 3, 256);
     set(x, 0, 77, kNan);
     set(x, 2, 5, -kInfinity);
-    Product product{.out = trial.blank(DType::F32, 3, 1, {.gap = 0})};
-    product.add(x, trial.weight(type, 1, 256).transposed());
+    Gemm gemm{.out = trial.blank(DType::F32, 3, 1, {.gap = 0})};
+    gemm.add(x, trial.weight(type, 1, 256).transposed());
     for (const Isa isa : supported_isas()) {
-      const std::vector<float> out = product_with(isa, 1, QuantizedDots::Int8, product);
+      const std::vector<float> out = product_with(isa, 1, QuantizedDots::Int8, gemm);
       EXPECT_TRUE(!std::isfinite(out[0]) && std::isfinite(out[1]) && !std::isfinite(out[2]));
     }
   }
@@ -446,14 +445,14 @@ TEST_P(BackendTest, Int8DotsLeaveOtherProductsAndTermsInFloats) {
   const Index rows = 1;
   const Isa isa = supported_isas().back();
   for (const Matrix& b : cases) {
-    Product product{.out = trial.blank(DType::F32, rows, b.cols, {.gap = 0})};
-    product.add(trial.random(compute(), rows, b.rows), b);
-    const std::vector<float> floats = product_with(isa, 1, QuantizedDots::Float, product);
-    EXPECT_EQ(product_with(isa, 1, QuantizedDots::Int8, product), floats);
+    Gemm gemm{.out = trial.blank(DType::F32, rows, b.cols, {.gap = 0})};
+    gemm.add(trial.random(compute(), rows, b.rows), b);
+    const std::vector<float> floats = product_with(isa, 1, QuantizedDots::Float, gemm);
+    EXPECT_EQ(product_with(isa, 1, QuantizedDots::Int8, gemm), floats);
     if (b.row_major()) continue;
     const Matrix zeros = trial.blank(compute(), rows, whole.rows);
     trial.randomize(zeros, 0, 0);
-    EXPECT_EQ(product_with(isa, 1, QuantizedDots::Int8, product.add(zeros, whole)), floats);
+    EXPECT_EQ(product_with(isa, 1, QuantizedDots::Int8, gemm.add(zeros, whole)), floats);
   }
 }
 

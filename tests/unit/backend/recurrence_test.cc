@@ -8,7 +8,7 @@
 #include "backend/finite_differences.h"
 #include "backend/reference/reference_backend.h"
 #include "backend/trial.h"
-#include "base/error.h"
+#include "platform/error.h"
 
 namespace graft::testing {
 namespace {

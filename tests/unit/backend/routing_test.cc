@@ -6,7 +6,7 @@
 #include "backend/cpu/cpu_backend.h"
 #include "backend/expert_cases.h"
 #include "backend/finite_differences.h"
-#include "base/error.h"
+#include "platform/error.h"
 
 namespace graft::testing {
 namespace {

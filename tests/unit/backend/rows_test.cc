@@ -332,15 +332,18 @@ void compare_loss(Trial& trial, DType compute, const Matrix& logits, Indices lab
     trial.compare(FoldLogits{part, first, labels, state, weights, mixture, soft_cap}, outputs);
     trial.randomize(mixture);
   }
+  std::vector<float> dlogprobs(tokens);
+  for (Index i = 0; i < tokens; ++i) dlogprobs[i] = 0.1F * static_cast<float>(i % 5 - 3);
   for (Index first = 0; with_gradient && first < logits.cols; first += slice) {
     const Matrix part = logits.col_range(first, std::min(slice, logits.cols - first));
     const LogitGradient op{
-        part, first, labels, state, 0.3F, trial.blank(compute, tokens, part.cols), soft_cap};
+        part, first, labels, state, dlogprobs, trial.blank(compute, tokens, part.cols), soft_cap};
     trial.compare(op, {{"dlogits", op.dlogits, exponential}});
   }
-  const FinishLoss op{state,   trial.blank(DType::F32, tokens, 1),
-                      mixture, with_gradient ? trial.random(compute, tokens, kHidden) : Matrix{},
-                      0.3F,    soft_cap};
+  const FinishLogprobs op{
+      state,     trial.blank(DType::F32, tokens, 1),
+      mixture,   with_gradient ? trial.random(compute, tokens, kHidden) : Matrix{},
+      dlogprobs, soft_cap};
   trial.compare(op, {{"logprobs", op.logprobs, {4 * kRoundF32, 4 * kRoundF32}},
                      {"mixture", op.mixture, sum_of(2)}});
 }
@@ -386,7 +389,7 @@ TEST_P(BackendTest, LossOfALogitThatIsNotFiniteIsNotFinite) {
         [&](Backend& backend) {
           backend.run(FoldLogits{logits.col_range(0, 25), 0, labels, state});
           backend.run(FoldLogits{logits.col_range(25, 35), 25, labels, state});
-          backend.run(FinishLoss{state, logprobs});
+          backend.run(FinishLogprobs{state, logprobs});
         },
         {{"logprobs", logprobs, {64 * kRoundF32}}, {"state", state, kAnyValue}});
     for (Index token = 0; token < 5; ++token) {

@@ -6,7 +6,7 @@
 
 #include "backend/contenders.h"
 #include "backend/trial.h"
-#include "base/error.h"
+#include "platform/error.h"
 
 namespace graft::testing {
 namespace {
@@ -16,7 +16,7 @@ constexpr DType kF32 = DType::F32;
 // An id that is wrong is wrong by 1 or more.
 constexpr Tolerance kLogprob{.absolute = 256 * kRoundF32};
 
-const std::vector<SamplingOptions> kOptions{
+const std::vector<DrawOptions> kOptions{
     {.temperature = 0, .top_k = 3},
     {.temperature = 1},
     {.temperature = 1e-60},
@@ -29,7 +29,7 @@ const std::vector<SamplingOptions> kOptions{
 void compare_draws(Trial& trial, const Matrix& logits, Index best_count) {
   Random random(logits.cols);
   std::vector<Draw> draws;
-  for (const SamplingOptions& options : kOptions) {
+  for (const DrawOptions& options : kOptions) {
     const Index index = std::ssize(draws);
     draws.push_back({.options = options,
                      .uniform = random.uniform(),
@@ -81,7 +81,7 @@ TEST_P(BackendTest, SamplingMarksRowsThatAreNotNumbers) {
 TEST_P(BackendTest, SamplingHasTheExactDistribution) {
   static constexpr std::array kWeights{1.0F, 4.0F, 2.0F, 8.0F, 2.0F, 0.5F};
   struct Expected {
-    SamplingOptions options;
+    DrawOptions options;
     std::array<int, kWeights.size()> counts;
   };
   for (const auto& [options, counts] :

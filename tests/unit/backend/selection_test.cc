@@ -7,8 +7,8 @@
 
 #include "backend/contenders.h"
 #include "backend/trial.h"
-#include "base/arithmetic.h"
-#include "base/error.h"
+#include "platform/arithmetic.h"
+#include "platform/error.h"
 
 namespace graft::testing {
 namespace {

@@ -4,7 +4,7 @@
 
 #include "backend/finite_differences.h"
 #include "backend/trial.h"
-#include "base/error.h"
+#include "platform/error.h"
 
 namespace graft::testing {
 namespace {

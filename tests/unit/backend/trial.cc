@@ -10,8 +10,8 @@
 
 #include "backend/contenders.h"
 #include "backend/reference/reference_backend.h"
-#include "base/arithmetic.h"
-#include "base/error.h"
+#include "platform/arithmetic.h"
+#include "platform/error.h"
 
 namespace graft::testing {
 namespace {

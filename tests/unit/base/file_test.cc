@@ -1,4 +1,4 @@
-#include "base/file.h"
+#include "platform/file.h"
 
 #include <fcntl.h>
 

@@ -1,4 +1,4 @@
-#include "base/mappings.h"
+#include "platform/mappings.h"
 
 #include <csignal>
 

@@ -9,7 +9,7 @@
 
 #include "data/dataset.h"
 #include "support/helpers.h"
-#include "text/tokenizer/spec.h"
+#include "tokenizer/pipeline/spec.h"
 
 namespace graft::testing {
 

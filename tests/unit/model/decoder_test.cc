@@ -8,7 +8,7 @@
 
 #include "backend/cpu/cpu_backend.h"
 #include "backend/reference/reference_backend.h"
-#include "infer/paged_cache.h"
+#include "generate/kv_cache.h"
 #include "model/allocations.h"
 #include "model/tiny_model.h"
 
@@ -249,7 +249,7 @@ TEST_P(DecoderTest, APassIgnoresWhatTheLastOneLeftBehind) {
 class Cache {
  public:
   explicit Cache(const ModelSpec& spec) : cache_(spec, *backend_, 6, 2) {
-    for (const BlockCache& block : cache_.blocks()) {
+    for (const BlockKvCache& block : cache_.blocks()) {
       for (const Matrix& matrix : {block.keys, block.values, block.index_keys, block.memory,
                                    block.mixer_inputs, block.ngram_inputs}) {
         if (matrix) backend_->run(Fill{matrix, std::nanf("")});
@@ -261,7 +261,7 @@ class Cache {
 
  private:
   std::unique_ptr<Backend> backend_ = cpu();
-  PagedCache cache_;
+  KvCache cache_;
 };
 
 TEST_P(DecoderTest, CachedDecodingMatchesTheUncachedPass) {

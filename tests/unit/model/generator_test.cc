@@ -1,6 +1,6 @@
 // The generator's cache, against passes that have none.
 
-#include "infer/generator.h"
+#include "generate/generator.h"
 
 #include <gmock/gmock.h>
 
@@ -28,7 +28,7 @@ class Generation {
   explicit Generation(const ModelSpec& spec) : model_(spec, [](const Tensor&) { return false; }) {}
 
   Generator generator(Index pages, Index states) {
-    const PagedCache::Costs costs = PagedCache::costs(model_.spec(), *backend_);
+    const KvCache::Costs costs = KvCache::costs(model_.spec(), *backend_);
     return {model_.spec(), decoder_, *backend_, pages * costs.page + states * costs.state};
   }
 

@@ -9,7 +9,7 @@ namespace {
 
 /// SmolLM2-135M's shape.
 ModelSpec real_spec(Index vocabulary) {
-  const BlockSpec block{AttentionSpec{.heads = 9, .key_heads = 3, .head_size = 64, .rope = 0},
+  const BlockSpec block{AttentionSpec{.heads = 9, .num_kv_heads = 3, .head_size = 64, .rope = 0},
                         DenseFeedForwardSpec{.width = 1536}};
   return {.vocabulary = vocabulary,
           .hidden = 576,

@@ -1,6 +1,6 @@
 // Shared prefixes, preemption and scoring, against passes that have no cache.
 
-#include "infer/scheduler.h"
+#include "generate/scheduler.h"
 
 #include <gtest/gtest.h>
 
@@ -126,7 +126,7 @@ TEST_P(SchedulerTest, TwinsThatArriveTogetherReadTheirPromptOnce) {
 
 TEST_P(SchedulerTest, AnyMixInACacheThatIsTooSmall) {
   Scheduler scheduler =
-      make({.pages = 5, .sequences = 4, .spare_states = 1, .prompt_tokens_beside_answers = 37});
+      make({.pages = 5, .sequences = 4, .spare_states = 1, .prefill_tokens_beside_decode = 37});
   const Tokens common = random_text(140);
   for (int i = 0; i < 14; ++i) {
     const Index prompt = 1 + static_cast<Index>(random.below(140));
@@ -144,9 +144,9 @@ TEST(Likeliest, IsTheFirstOfTheLargest) {
   for (int trial = 0; trial < 500; ++trial) {
     std::vector<float> logits(1 + random.below(70));
     for (float& logit : logits) logit = static_cast<float>(random.below(40));
-    EXPECT_EQ(likeliest(logits), std::ranges::max_element(logits) - logits.begin());
+    EXPECT_EQ(argmax(logits), std::ranges::max_element(logits) - logits.begin());
     logits[random.below(logits.size())] = NAN;
-    EXPECT_THROW(likeliest(logits), Error);
+    EXPECT_THROW(argmax(logits), Error);
   }
 }
 

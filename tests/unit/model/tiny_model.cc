@@ -26,18 +26,18 @@ std::vector<ModuleSpec> awkward_modules(const ModelSpec& spec) {
 // Block 0's keys are for blocks 2 and 4, and block 1's for block 3.
 ModelSpec sharing_spec(Index vocabulary) {
   AttentionSpec sliding{.heads = 2,
-                        .key_heads = 1,
+                        .num_kv_heads = 1,
                         .head_size = 6,
                         .scale = 0.4F,
                         .window = 4,
                         .rope = 0,
-                        .head_norms = true,
-                        .neighbour_pairs = true,
+                        .qk_norm = true,
+                        .interleaved = true,
                         .rope_magnitude = 1.1F,
                         .soft_cap = 0.8F,
                         .shared_slot = 0};
   AttentionSpec full{.heads = 2,
-                     .key_heads = 2,
+                     .num_kv_heads = 2,
                      .head_size = 4,
                      .scale = 0.5F,
                      .rope = 0,
@@ -63,27 +63,27 @@ ModelSpec sharing_spec(Index vocabulary) {
 }
 
 ModelSpec latent_spec(Index vocabulary) {
-  const LatentAttentionSpec narrow{.heads = 3,
-                                   .query_rank = 5,
-                                   .latent_rank = 7,
-                                   .plain_size = 3,
-                                   .turned_size = 4,
-                                   .value_size = 5,
-                                   .scale = 0.5F,
-                                   .rope = 0,
-                                   .neighbour_pairs = true,
-                                   .rope_magnitude = 1.1F,
-                                   .bias = true,
-                                   .epsilon = 0.2F};
-  LatentAttentionSpec direct = narrow;
+  const MlaSpec narrow{.heads = 3,
+                       .query_rank = 5,
+                       .kv_lora_rank = 7,
+                       .qk_nope_head_dim = 3,
+                       .qk_rope_head_dim = 4,
+                       .value_size = 5,
+                       .scale = 0.5F,
+                       .rope = 0,
+                       .interleaved = true,
+                       .rope_magnitude = 1.1F,
+                       .bias = true,
+                       .epsilon = 0.2F};
+  MlaSpec direct = narrow;
   direct.query_rank = 0;
-  direct.neighbour_pairs = direct.bias = false;
+  direct.interleaved = direct.bias = false;
   const AttentionSpec gated{.heads = 4,
-                            .key_heads = 2,
+                            .num_kv_heads = 2,
                             .head_size = 6,
                             .scale = 0.4F,
                             .rope = 0,
-                            .head_norms = true,
+                            .qk_norm = true,
                             .norms_span_heads = true,
                             .unit_heads = true,
                             .output_gate = true,
@@ -99,24 +99,24 @@ ModelSpec latent_spec(Index vocabulary) {
           .blocks = {{narrow, dense}, {gated, dense}, {direct, dense}}};
 }
 
-constexpr DeltaRuleSpec kDeltaRule{
-    .key_heads = 2, .value_heads = 4, .key_size = 5, .value_size = 3, .taps = 4};
+constexpr GatedDeltaNetSpec kDeltaRule{
+    .num_k_heads = 2, .value_heads = 4, .key_size = 5, .value_size = 3, .taps = 4};
 
 ModelSpec hybrid_spec(Index vocabulary) {
-  DeltaRuleSpec tiled = kDeltaRule;
+  GatedDeltaNetSpec tiled = kDeltaRule;
   tiled.tiled_heads = true;
-  DeltaRuleSpec grouped = kDeltaRule;
+  GatedDeltaNetSpec grouped = kDeltaRule;
   grouped.fused_projections = grouped.grouped_input = true;
-  const LatentAttentionSpec latent{.heads = 2,
-                                   .query_rank = 6,
-                                   .latent_rank = 7,
-                                   .plain_size = 3,
-                                   .turned_size = 4,
-                                   .value_size = 5,
-                                   .scale = 0.4F,
-                                   .rope = 0,
-                                   .neighbour_pairs = true,
-                                   .epsilon = 0.1F};
+  const MlaSpec latent{.heads = 2,
+                       .query_rank = 6,
+                       .kv_lora_rank = 7,
+                       .qk_nope_head_dim = 3,
+                       .qk_rope_head_dim = 4,
+                       .value_size = 5,
+                       .scale = 0.4F,
+                       .rope = 0,
+                       .interleaved = true,
+                       .epsilon = 0.1F};
   const ExpertsSpec shared{.routing = {.experts = 4, .chosen = 2, .renormalize = true},
                            .width = 5,
                            .shared_width = 7,
@@ -136,11 +136,11 @@ ModelSpec hybrid_spec(Index vocabulary) {
 }
 
 ModelSpec streams_spec(Index vocabulary) {
-  DeltaRuleSpec fused = kDeltaRule;
+  GatedDeltaNetSpec fused = kDeltaRule;
   fused.fused_projections = true;
   fused.gate_function = Nonlinearity::Sigmoid;
   const AttentionSpec indexed{.heads = 2,
-                              .key_heads = 1,
+                              .num_kv_heads = 1,
                               .head_size = 6,
                               .scale = 0.5F,
                               .rope = 0,
@@ -173,22 +173,22 @@ ModelSpec tiny_spec(Kind kind, Index vocabulary) {
   if (kind == Kind::Sharing) return sharing_spec(vocabulary);
   const bool classic = kind == Kind::Classic;
   const AttentionSpec grouped{.heads = 4,
-                              .key_heads = 2,
+                              .num_kv_heads = 2,
                               .head_size = 6,
                               .scale = 0.4F,
                               .window = 4,
                               .rope = 0,
                               .projection_bias = true,
-                              .head_norms = true};
+                              .qk_norm = true};
   const AttentionSpec fused{.heads = 3,
-                            .key_heads = 1,
+                            .num_kv_heads = 1,
                             .head_size = 6,
                             .scale = 0.5F,
                             .rope = 1,
                             .fused_projection = true,
                             .projection_bias = true,
                             .output_bias = true};
-  const AttentionSpec plain{.heads = 2, .key_heads = 2, .head_size = 4, .scale = 0.5F};
+  const AttentionSpec plain{.heads = 2, .num_kv_heads = 2, .head_size = 4, .scale = 0.5F};
   return {.vocabulary = vocabulary,
           .hidden = 11,
           .max_positions = 160,

@@ -8,9 +8,9 @@
 #include <string_view>
 #include <vector>
 
-#include "base/file.h"
 #include "graft/error.h"
 #include "graft/reporter.h"
+#include "platform/file.h"
 
 namespace graft::testing {
 

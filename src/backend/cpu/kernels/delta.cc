@@ -122,11 +122,7 @@ void fade_scores_backward(const Matrix& shares, const Matrix& scores, const Matr
 }
 
 DeltaKernels make_delta_kernels(Isa isa) {
-  return {product_kernels(isa, DType::F32),
-          row_kernels(isa),
-          sum_taps,
-          add_rows,
-          fade_scores,
+  return {gemm_kernels(isa, DType::F32), row_kernels(isa), sum_taps, add_rows, fade_scores,
           fade_scores_backward};
 }
 

@@ -21,7 +21,7 @@ struct Tap {
 /// is a tile with a row for each token i as a key, and below those one for each as a query.
 struct DeltaKernels {
   /// In f32 whatever the compute type, since errors in a memory last.
-  ProductKernels product;
+  GemmKernels gemm;
   RowKernels row;
 
   /// sums = the sum of each tap's input times its weights, column by column.

@@ -78,7 +78,7 @@ HWY_INLINE Floats narrow_to_bf16(Floats first, Floats second) {
 /// What makes a signed byte the `first` factor of `add_byte_dots`, which x86 takes as unsigned.
 inline constexpr int kFirstFactorOffset = GRAFT_NEON ? 0 : 128;
 
-/// Adds the products of each word's four bytes, exactly. Needs `multiplies_bytes`. On NEON, `first`
+/// Adds the products of each word's four bytes, exactly. Needs `multiplies_int8`. On NEON, `first`
 /// must come from `load_one`.
 HWY_INLINE hn::Vec<IntTag> add_byte_dots(hn::Vec<IntTag> sum, hn::Vec<IntTag> first,
                                          hn::Vec<IntTag> second) {

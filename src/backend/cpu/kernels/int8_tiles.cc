@@ -263,7 +263,7 @@ Int8Tiles table(DType weights) {
 }
 
 Int8Tiles make_int8_tiles(Isa isa, DType weights) {
-  return multiplies_bytes(isa) ? table<VnniSums>(weights) : table<ShortSums>(weights);
+  return multiplies_int8(isa) ? table<VnniSums>(weights) : table<ShortSums>(weights);
 }
 
 #else

@@ -4,7 +4,7 @@
 // one step at a time, stays in the first cache, and meets every strip of rows there.
 
 #include "backend/cpu/isa.h"
-#include "base/arithmetic.h"
+#include "platform/arithmetic.h"
 #include "tensor/matrix.h"
 
 namespace graft::cpu {

@@ -5,9 +5,9 @@
 #include <span>
 
 #include "backend/cpu/isa.h"
-#include "backend/cpu/kernels/products.h"
+#include "backend/cpu/kernels/gemm.h"
 #include "backend/operations.h"
-#include "base/arithmetic.h"
+#include "platform/arithmetic.h"
 
 namespace graft::cpu {
 
@@ -38,7 +38,7 @@ struct RunningSoftmax {
 
 /// dscores = scale * weights * (dweights - deltas), times the soft cap's slope.
 struct ScoreGradient {
-  const float* log_sums;
+  const float* lse;
   const float* deltas;
   const float* dweights;
   /// Written, in the compute type, with a row for each key.
@@ -90,12 +90,12 @@ RowKernels row_kernels(Isa isa);
 struct Kernels {
   Kernels(Isa isa, DType compute_type)
       : compute(compute_type),
-        product(product_kernels(isa, compute_type)),
+        gemm(gemm_kernels(isa, compute_type)),
         softmax(softmax_kernels(isa, compute_type)),
         row(row_kernels(isa)) {}
 
   DType compute;
-  ProductKernels product;
+  GemmKernels gemm;
   SoftmaxKernels softmax;
   RowKernels row;
 };

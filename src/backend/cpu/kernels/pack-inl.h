@@ -10,7 +10,7 @@
 #include <array>
 
 #include "backend/cpu/kernels/vectors-inl.h"
-#include "base/error.h"
+#include "platform/error.h"
 
 HWY_BEFORE_NAMESPACE();
 namespace graft::cpu::HWY_NAMESPACE {

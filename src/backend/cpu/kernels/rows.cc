@@ -142,9 +142,7 @@ void rope_halves(const Rope& op, Index row) {
   }
 }
 
-void rope(const Rope& op, Index row) {
-  (op.neighbour_pairs ? rope_neighbours : rope_halves)(op, row);
-}
+void rope(const Rope& op, Index row) { (op.interleaved ? rope_neighbours : rope_halves)(op, row); }
 
 // To 3e-7 of the result, keeping NaN. Near 0 the exponentials would cancel, so a series serves.
 HWY_INLINE Floats tanh(Floats x) {

@@ -137,15 +137,15 @@ class GradientColumn {
   HWY_INLINE GradientColumn(const ScoreTile& tile, const ScoreGradient& op, Index query)
       : scores_(tile, query),
         scale_(splat(tile.scale)),
-        log_sum_(load(f32_row(op.log_sums), query)),
+        lse_(load(f32_row(op.lse), query)),
         delta_(load(f32_row(op.deltas), query)),
         dweights_(f32_row(op.dweights + query)),
         slope_(tile.soft_cap) {}
 
   HWY_INLINE Gradients at(Index key) const {
     const Floats score = scores_.at(key);
-    // Rounding of a huge log_sum must not lift a weight above 1. The comparison keeps NaN.
-    const Floats exponent = hn::MulSub(score, scale_, log_sum_) * splat(kLog2E);
+    // Rounding of a huge lse must not lift a weight above 1. The comparison keeps NaN.
+    const Floats exponent = hn::MulSub(score, scale_, lse_) * splat(kLog2E);
     const Floats weight = exp2(hn::IfThenZeroElse(exponent > splat(0), exponent));
     const Floats pull = load(dweights_, key * kQueryBlock) - delta_;
     return {weight, slope_.times(scale_ * weight * pull, score)};
@@ -154,7 +154,7 @@ class GradientColumn {
  private:
   ScoreColumn<Masked> scores_;
   Floats scale_;
-  Floats log_sum_;
+  Floats lse_;
   Floats delta_;
   Row dweights_;
   CapSlope slope_;
@@ -266,7 +266,7 @@ void logit_gradient(const LogitGradient& op, Index row) {
   const float max = state[SoftmaxState::kMax];
   const float others = state[SoftmaxState::kOthers];
   const Floats scale =
-      splat(op.scale / (others + std::exp(state[SoftmaxState::kLabelLogit] - max)));
+      splat(-op.dlogprobs[row] / (others + std::exp(state[SoftmaxState::kLabelLogit] - max)));
   const CapSlope slope(op.soft_cap);
   for_vectors(op.logits.cols, [&](Index at, auto extent) GRAFT_LAMBDA {
     const Floats weight = exp_of_logits(logits, at, extent, max);

@@ -54,10 +54,10 @@ HWY_INLINE Floats sum_each(const Floats (&sums)[kKeys]) {
 
 template <DType Stored>
 void score_from(const Matrix q, const Matrix keys, const Matrix scores) {
-  const Index key_heads = keys.cols / q.cols;
-  const Index group = q.rows / key_heads;
+  const Index num_kv_heads = keys.cols / q.cols;
+  const Index group = q.rows / num_kv_heads;
   for (Index key = 0; key < keys.rows; key += kKeys) {
-    for (Index key_head = 0; key_head < key_heads; ++key_head) {
+    for (Index key_head = 0; key_head < num_kv_heads; ++key_head) {
       const HeadRows<Stored> rows(keys, key, key_head * q.cols);
       const Index last = (key_head + 1) * group - 1;
       for (Index head = key_head * group; head <= last; head += 2) {
@@ -115,10 +115,10 @@ float fold(float* scores, std::uint64_t seen, float scale, float& max, float& to
 // The weights beyond the last key are 0.
 template <DType Stored>
 void add_values_from(const Matrix weights, const Matrix values, const Matrix sums) {
-  const Index key_heads = values.cols / sums.cols;
-  const Index group = sums.rows / key_heads;
+  const Index num_kv_heads = values.cols / sums.cols;
+  const Index group = sums.rows / num_kv_heads;
   for (Index key = 0; key < values.rows; key += kKeys) {
-    for (Index key_head = 0; key_head < key_heads; ++key_head) {
+    for (Index key_head = 0; key_head < num_kv_heads; ++key_head) {
       const HeadRows<Stored> rows(values, key, key_head * sums.cols);
       for_vectors(sums.cols, [&](Index at, auto extent) GRAFT_LAMBDA {
         Floats own[kKeys];

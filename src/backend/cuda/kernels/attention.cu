@@ -47,7 +47,7 @@ class WeightedSum {
 struct Heads {
   const Attention& op;
   Index value_size = op.value_size();
-  Index group = op.heads() / op.key_heads();
+  Index group = op.heads() / op.num_kv_heads();
 
   __device__ Row q(Index token, Index head) const {
     return group_of(op.q, token, head, op.head_size);
@@ -74,7 +74,7 @@ __device__ inline Meeting meet(const AttentionGradient& job, const Heads& heads,
                                Index head, Index key) {
   const Attention& op = heads.op;
   const float score = heads.score(heads.q(token, head), heads.k(key, head / heads.group));
-  const float share = expf(score - load(op.log_sum, token, head));
+  const float share = expf(score - load(op.lse, token, head));
   const float dshare =
       dot(group_of(job.op.dout, token, head, heads.value_size), heads.v(key, head / heads.group));
   return {share,
@@ -122,13 +122,13 @@ GRAFT_KERNEL(merge_splits) {
   const Index token = team_item() / op.heads();
   const Index head = team_item() % op.heads();
   if (token >= op.q.rows) return;
-  const Row scores = group_of(job.log_sum, token, head, job.splits);
+  const Row scores = group_of(job.lse, token, head, job.splits);
   float max = kNoScore;
   float sum = 0;
   for (int split = 0; split < job.splits; ++split) max = fmaxf(max, scores[split]);
   for (int split = 0; split < job.splits; ++split) sum += expf(scores[split] - max);
   const SoftmaxEnd end(max, sum, sink_of(op, head));
-  if (op.log_sum && thread() == 0) store(op.log_sum, token, head, end.log_sum);
+  if (op.lse && thread() == 0) store(op.lse, token, head, end.lse);
   const Index size = op.value_size();
   const Row remainder = remainder_row(op, token, head, size);
   for_team_columns(size, 1, [&](Index col) {
@@ -159,10 +159,10 @@ GRAFT_KERNEL(query_totals) {
   });
   mean = team_sum(mean);
   if (!inside || thread() != 0) return;
-  const float log_sum = load(op.log_sum, token, head);
+  const float lse = load(op.lse, token, head);
   // A query that sees nothing has only scores of -infinity.
-  *job.totals_of(token, head) = {log_sum == -INFINITY ? 0 : log_sum * kLog2E, mean};
-  if (job.dsinks) store(job.dsinks, token, head, -mean * expf(sink_of(op, head) - log_sum));
+  *job.totals_of(token, head) = {lse == -INFINITY ? 0 : lse * kLog2E, mean};
+  if (job.dsinks) store(job.dsinks, token, head, -mean * expf(sink_of(op, head) - lse));
 }
 
 GRAFT_KERNEL_WITH(query_gradient, kWarp) {

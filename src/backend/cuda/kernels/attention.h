@@ -49,14 +49,14 @@ struct KeyRange {
 struct SoftmaxEnd {
   /// Turns a term into its share.
   float factor;
-  float log_sum;
+  float lse;
 
   __device__ SoftmaxEnd(float max, float sum, float sink) {
     const float largest = fmaxf(max, sink);
     const float shrink = expf(max - largest);
     const float total = fmaf(sum, shrink, expf(sink - largest));
     factor = total == 0 ? 0 : shrink / total;
-    log_sum = largest + logf(total);
+    lse = largest + logf(total);
   }
 };
 
@@ -88,8 +88,8 @@ struct SplitResult {
         out(group_of(job.out, token, head * job.splits + blockIdx.z, job.heads.value_size)),
         remainder(job.splits == 1 ? remainder_row(job.op, token, head, job.heads.value_size)
                                   : Row{}) {
-    if (writes_log_sum && job.log_sum) {
-      store(job.log_sum, token, head * job.splits + blockIdx.z, end.log_sum);
+    if (writes_log_sum && job.lse) {
+      store(job.lse, token, head * job.splits + blockIdx.z, end.lse);
     }
   }
 };

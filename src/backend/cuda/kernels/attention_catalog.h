@@ -16,7 +16,7 @@ struct HeadCounts {
   int value_size = 0;
 
   static constexpr HeadCounts of(const Attention& op) {
-    return {static_cast<int>(op.key_heads()), static_cast<int>(op.heads() / op.key_heads()),
+    return {static_cast<int>(op.num_kv_heads()), static_cast<int>(op.heads() / op.num_kv_heads()),
             static_cast<int>(op.value_size())};
   }
 };
@@ -29,7 +29,7 @@ struct AttentionWork {
   /// With several splits, each one's result, in f32: [tokens, heads * splits * value_size] and
   /// [tokens, heads * splits]. With one, the operation's own.
   Matrix out;
-  Matrix log_sum;
+  Matrix lse;
 };
 
 /// What a query's softmax leaves for the backward pass. It is the size of an asynchronous copy.

@@ -20,7 +20,7 @@ inline constexpr int kBlockThreads = 256;
 /// The values that a thread moves at once: 16 bytes of bf16.
 inline constexpr int kRun = 8;
 /// What every chip from sm_80 on gives a block that asks.
-inline constexpr int kMostSharedBytes = 98 << 10;
+inline constexpr int kMaxSharedBytes = 98 << 10;
 
 struct RowCopy {
   Copy op;
@@ -84,13 +84,13 @@ inline constexpr int kTileSharedBytes = 4 * panel_bytes(kTile, 64, 2);
 inline constexpr int kFewRows = 4;
 
 /// The output is row-major, and the factors are floats.
-struct TileProduct {
-  Product product;
+struct TileGemm {
+  Gemm gemm;
   Matrix addend;  // optional, f32
 };
 
 /// Products in bf16 of one term and few columns.
-struct ThinProducts {
+struct ThinGemms {
   static constexpr int kRows = 128;
   static constexpr int kMaxCols = 64;
   static constexpr int kSteps = 128;
@@ -122,7 +122,7 @@ struct FactorCopies {
     Matrix to;
   };
 
-  std::array<Pair, Product::kMaxTerms> pairs;
+  std::array<Pair, Gemm::kMaxTerms> pairs;
 };
 
 struct GroupedTerm {
@@ -131,7 +131,7 @@ struct GroupedTerm {
 };
 
 /// A product in which each expert's rows meet its own right factors.
-struct GroupedProduct {
+struct GroupedGemm {
   Integers starts;
   Matrix out;
   std::array<GroupedTerm, 3> terms;
@@ -202,13 +202,13 @@ struct GroupChoice {
   X(column_partials, ColumnPartials) X(add_partials, PartialSums) \
   X(square_partials, SquarePartials) X(span_sums, SpanSums) X(grouped_sums, GroupedSums) \
   X(norm, Norm) X(norm_backward, NormBackward) \
-  X(fold_logits, FoldLogits) X(finish_loss, FinishLoss) X(logit_gradient, LogitGradient) \
-  X(tiles_bf16, TileProduct) X(tiles_f32, TileProduct) \
-  X(grouped_tiles_bf16, GroupedProduct) X(grouped_tiles_f32, GroupedProduct) \
-  X(grouped_tiles_quantized, GroupedProduct) \
+  X(fold_logits, FoldLogits) X(finish_logprobs, FinishLogprobs) X(logit_gradient, LogitGradient) \
+  X(tiles_bf16, TileGemm) X(tiles_f32, TileGemm) \
+  X(grouped_tiles_bf16, GroupedGemm) X(grouped_tiles_f32, GroupedGemm) \
+  X(grouped_tiles_quantized, GroupedGemm) \
   X(grouped_gradient_bf16, GroupedGradient) X(grouped_gradient_f32, GroupedGradient) \
-  X(few_rows, Product) X(grouped_few_rows, GroupedProduct) \
-  X(thin_products, ThinProducts) X(round_factors, FactorCopies) \
+  X(few_rows, Gemm) X(grouped_few_rows, GroupedGemm) \
+  X(thin_gemms, ThinGemms) X(round_factors, FactorCopies) \
   GRAFT_ATTENTION_KERNELS(X) \
   X(route, Route) X(route_backward, RouteGradient) X(tally, Tally) \
   X(balance_gradient, BalanceGradient) X(dispatch, Dispatch) X(gate_experts, ExpertGating) \
@@ -233,7 +233,7 @@ enum class KernelId : std::uint8_t {
 
 constexpr bool needs_hopper(KernelId id) { return id >= KernelId::hopper_matmul_by_columns; }
 constexpr int shared_limit(KernelId id) {
-  return needs_hopper(id) ? kHopperSharedBytes : kMostSharedBytes;
+  return needs_hopper(id) ? kHopperSharedBytes : kMaxSharedBytes;
 }
 
 template <class Taken>

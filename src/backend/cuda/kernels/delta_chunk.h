@@ -118,25 +118,25 @@ struct Stretch {
 /// Sizes, which the tuned kernels know when they are compiled, and the places of records.
 template <bool Tuned>
 struct DeltaShape {
-  static constexpr int kMostSquares = (Tuned ? DeltaLayout::kTunedSize : kLargestDeltaHead) / kSide;
-  static constexpr DeltaLayout kLargest{Tuned, kMostSquares, kMostSquares};
+  static constexpr int kMaxSquares = (Tuned ? DeltaLayout::kTunedSize : kLargestDeltaHead) / kSide;
+  static constexpr DeltaLayout kLargest{Tuned, kMaxSquares, kMaxSquares};
   static constexpr std::size_t kInputParts = kLargest.input_parts();
   static constexpr std::size_t kGradientParts = kLargest.gradient_parts();
   using Input = Stored<kInputParts>;
   using Gradient = Stored<kGradientParts>;
   /// 16 rows, with a column for each value of a key.
-  using KeyRows = std::array<Square, kMostSquares>;
+  using KeyRows = std::array<Square, kMaxSquares>;
 
   const DeltaChunks& job;
   const DeltaRule& op = job.op;
-  int key_squares = Tuned ? kMostSquares : job.layout.key_squares;
-  int value_squares = Tuned ? kMostSquares : job.layout.value_squares;
+  int key_squares = Tuned ? kMaxSquares : job.layout.key_squares;
+  int value_squares = Tuned ? kMaxSquares : job.layout.value_squares;
   int key_size = Tuned ? DeltaLayout::kTunedSize : static_cast<int>(op.key_size);
   int value_size = Tuned ? DeltaLayout::kTunedSize : static_cast<int>(op.value_size());
 
   template <class Body>
   __device__ void for_key_squares(const Body& body) const {
-    unrolled<kMostSquares>(body, key_squares);
+    unrolled<kMaxSquares>(body, key_squares);
   }
 
   /// How many value heads share a key head.

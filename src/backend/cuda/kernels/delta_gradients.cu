@@ -104,10 +104,10 @@ class Gradients {
     board_.tokens[thread()] = token;
     // A token that keeps less has a gradient below the sum's roundings, which its decay would
     // swell.
-    constexpr float kLeastLog = -20;
+    constexpr float kMinLog = -20;
     board_.erases[thread()] =
         thread() < tokens_.count && (tokens_.first + thread() == 0 ||
-                                     log_kept(shape_.op, tokens_.row + thread(), head) < kLeastLog);
+                                     log_kept(shape_.op, tokens_.row + thread(), head) < kMinLog);
   }
 
   __device__ const DeltaToken& own_token(Cell cell) const {
@@ -187,7 +187,7 @@ class Gradients {
   template <class Own, class Body>
   __device__ void for_own(const Own& own, const Body& body) const {
     if constexpr (Tuned) {
-      unrolled<Shape::kMostSquares>([&](int i) { body(i, own[i]); });
+      unrolled<Shape::kMaxSquares>([&](int i) { body(i, own[i]); });
     } else {
 #pragma unroll 1
       for (int i = 0; i < shape_.value_squares; ++i) body(i, fetch(own[i]));
@@ -199,10 +199,9 @@ class Gradients {
   __device__ auto own_of(const Stored<Parts>* values) const {
     values += own_ * shape_.value_squares;
     if constexpr (Tuned) {
-      std::array<Split<Parts>, Shape::kMostSquares> own;
+      std::array<Split<Parts>, Shape::kMaxSquares> own;
       // Split anew, or the compiler would put them in a left factor's order at each use.
-      unrolled<Shape::kMostSquares>(
-          [&](int i) { own[i] = split<Parts>(joined(fetch(values[i]))); });
+      unrolled<Shape::kMaxSquares>([&](int i) { own[i] = split<Parts>(joined(fetch(values[i]))); });
       return own;
     } else {
       return values;

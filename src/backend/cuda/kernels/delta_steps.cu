@@ -90,8 +90,8 @@ __device__ inline void step_column(const DeltaSteps& job) {
 // A team for each token and key head.
 GRAFT_KERNEL(delta_step_inputs) {
   const DeltaRule& op = job.op;
-  const Index row = team_item() / op.key_heads();
-  const Index key_head = team_item() % op.key_heads();
+  const Index row = team_item() / op.num_k_heads();
+  const Index key_head = team_item() % op.num_k_heads();
   if (row >= op.q.rows) return;
   const auto normalize = [&](const Matrix& from, const Matrix& to, float scale) {
     const Row x = group_of(from, row, key_head, op.key_size);
@@ -101,7 +101,7 @@ GRAFT_KERNEL(delta_step_inputs) {
   };
   normalize(op.q, job.q, query_scale(op));
   normalize(op.k, job.k, 1);
-  const Index each = op.heads() / op.key_heads();
+  const Index each = op.heads() / op.num_k_heads();
   for_team_columns(each, 1, [&](Index i) {
     const Index head = key_head * each + i;
     store(job.kept, row, head, expf(log_kept(op, row, head)));

@@ -135,7 +135,7 @@ GRAFT_KERNEL(rope) {
     high = fmaf(high, cosine, low * sine);
     low = first;
   };
-  if (job.neighbour_pairs) {
+  if (job.interleaved) {
     const Row both = row_of(turned, 0);
     std::array<Run, 2> x{both.run(2 * place.col), both.run(2 * place.col + kRun)};
     for_run([&](int i) { turn(i, x[i / 4][2 * i % kRun], x[i / 4][2 * i % kRun + 1]); });

@@ -22,7 +22,7 @@ __device__ inline void add_column(std::array<float, Rows>& sums, const Matrix& a
 }
 
 using FewSums = std::array<float, kFewRows>;
-static_assert(kFewRows == LowRankUpdate::kMostRows);
+static_assert(kFewRows == LowRankUpdate::kMaxRows);
 
 /// Has one thread call `write(row, sum)` for the first `rows`.
 template <class Write>

@@ -42,10 +42,10 @@ struct FlashBlock {
   int tile;
   int tiles;
 
-  __device__ explicit FlashBlock(int key_heads)
-      : key_head(static_cast<int>(blockIdx.x) % key_heads),
-        tile(static_cast<int>(blockIdx.x) / key_heads),
-        tiles(static_cast<int>(gridDim.x) / key_heads) {}
+  __device__ explicit FlashBlock(int num_kv_heads)
+      : key_head(static_cast<int>(blockIdx.x) % num_kv_heads),
+        tile(static_cast<int>(blockIdx.x) / num_kv_heads),
+        tiles(static_cast<int>(gridDim.x) / num_kv_heads) {}
 };
 
 /// What `cap` leaves of a product, times `factor`, is its score times log2(e).

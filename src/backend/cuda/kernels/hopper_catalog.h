@@ -55,13 +55,13 @@ struct HopperMatmul {
     bool accumulate = false;
   };
 
-  std::array<Factors, Product::kMaxTerms> terms;
+  std::array<Factors, Gemm::kMaxTerms> terms;
   std::array<Sum, 4> sums;
-  std::array<int, Product::kMaxTerms> depths{};
+  std::array<int, Gemm::kMaxTerms> depths{};
   int tiles = 0;
 };
 
-/// A GroupedProduct in bf16.
+/// A GroupedGemm in bf16.
 struct HopperGrouped {
   struct Factors {
     TensorMap a;
@@ -84,7 +84,7 @@ struct Fp8Rounding {
   static constexpr int kPatch = 128;
 
   /// In bf16, with aligned rows, and whole runs along the sum and along their rows.
-  std::array<Matrix, Product::kMaxTerms> parts;
+  std::array<Matrix, Gemm::kMaxTerms> parts;
   int count = 0;
   std::byte* lines = nullptr;
   Index stride = 0;

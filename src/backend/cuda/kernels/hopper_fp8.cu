@@ -1,4 +1,4 @@
-// Rounding a matmul's factors to FP8. See Term::in_bytes.
+// Rounding a matmul's factors to FP8. See Term::low_precision.
 
 #include "backend/cuda/kernels/hopper.h"
 #include "backend/cuda/kernels/values.h"

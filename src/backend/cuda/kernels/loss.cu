@@ -66,7 +66,7 @@ GRAFT_KERNEL(fold_logits) {
   });
 }
 
-GRAFT_KERNEL(finish_loss) {
+GRAFT_KERNEL(finish_logprobs) {
   const Place place = own_place(job.state.rows, most(job.mixture.cols, 1), kRun);
   if (!place.inside) return;
   const Softmax softmax(job.state, place.row);
@@ -79,8 +79,9 @@ GRAFT_KERNEL(finish_loss) {
   const float pull = softmax.others * cap_slope(softmax.label_logit, job.soft_cap);
   const Run mixture = row_of(job.mixture, place.row).run(place.col);
   const Run label_row = row_of(job.label_rows, place.row).run(place.col);
+  const float scale = -job.dlogprobs[place.row];
   const Run gradient = make_run(
-      [&](int i) { return job.scale * fmaf(-pull, label_row[i], mixture[i]) / softmax.total; });
+      [&](int i) { return scale * fmaf(-pull, label_row[i], mixture[i]) / softmax.total; });
   row_of(job.mixture, place.row).set_run(place.col, gradient);
 }
 
@@ -89,7 +90,7 @@ GRAFT_KERNEL(logit_gradient) {
   if (!place.inside) return;
   const Softmax softmax(job.state, place.row);
   const Index label = job.labels[place.row] - job.first_id - place.col;
-  const float factor = job.scale / softmax.total;
+  const float factor = -job.dlogprobs[place.row] / softmax.total;
   const Run logits = row_of(job.logits, place.row).run(place.col);
   const Run gradient = make_run([&](int i) {
     const float weight = i == label ? -softmax.others : expf(logits[i] - softmax.max);

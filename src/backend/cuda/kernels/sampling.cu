@@ -68,7 +68,7 @@ __device__ inline int first_enough(int low, int high, const Test& is_enough) {
 }
 
 /// The share `uniform` of a positive sum, kept positive so that some weight is needed to reach it.
-__device__ inline float share_of(float total, double uniform) {
+__device__ inline float fraction_of(float total, double uniform) {
   return fmaxf(static_cast<float>(uniform * total), FLT_MIN);
 }
 
@@ -219,7 +219,7 @@ class Logits {
       return sum_chunks(end, [&](Index chunk) { return masses[chunk]; });
     };
     const float total = before(chunks_);
-    const float wanted = share_of(total, uniform);
+    const float wanted = fraction_of(total, uniform);
     const int chunk = first_enough(0, chunks_ - 1, [&](int i) { return before(i + 1) >= wanted; });
 
     const int id = chunk * kChunk + thread();
@@ -293,7 +293,7 @@ class Logits {
 };
 
 __device__ inline int draw_token(const SampleWork& job, const Draw& draw, const Logits& logits) {
-  const SamplingOptions& options = draw.options;
+  const DrawOptions& options = draw.options;
   const float most = logits.most;
   if (draw.given != Draw::kNoToken) return draw.given;
   if (options.temperature == 0) return logits.first_tie({rank_of(most), -1});
@@ -314,8 +314,8 @@ __device__ inline int draw_token(const SampleWork& job, const Draw& draw, const 
       static_cast<float>(1 - options.top_p) / static_cast<float>(2 * job.op.logits.cols);
   const std::uint32_t least_rank = rank_of(most + logf(light) / all.coldness);
   if (least_rank > cut.rank) cut = {least_rank};
-  cut = logits.token_reaching(share_of(total, options.top_p), all, cut);
-  return logits.token_reaching(share_of(logits.sum(cut, kept), draw.uniform), kept, cut).last_id;
+  cut = logits.token_reaching(fraction_of(total, options.top_p), all, cut);
+  return logits.token_reaching(fraction_of(logits.sum(cut, kept), draw.uniform), kept, cut).last_id;
 }
 
 }  // namespace

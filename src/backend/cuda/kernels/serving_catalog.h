@@ -13,7 +13,7 @@ struct LowRankWork {
 };
 
 /// A Product in bf16 with so few rows that reading its weights is most of the work.
-struct SkinnyProduct {
+struct SkinnyGemm {
   Matrix out;
   Term layer;
   Term lora;  // optional
@@ -33,7 +33,7 @@ struct SkinnyWork {
   static constexpr int kBlockRows = 64;
   static constexpr int kBlockColumns = 128;
 
-  std::array<SkinnyProduct, 3> products;
+  std::array<SkinnyGemm, 3> gemms;
   int count = 0;
   int splits = 1;
   Matrix partials;  // [splits * rows, tiles * kBlockColumns], f32
@@ -75,7 +75,7 @@ struct SampleWork {
 #define GRAFT_SERVING_KERNELS(X) \
   X(low_rank_down, LowRankWork) X(low_rank_up, LowRankWork) \
   X(skinny_few_rows, SkinnyWork) X(skinny_partials, SkinnyWork) X(skinny_sums, SkinnyWork) \
-  X(grouped_skinny, GroupedProduct) \
+  X(grouped_skinny, GroupedGemm) \
   X(summarize_logits, SampleWork) X(sample, SampleWork)
 // clang-format on
 

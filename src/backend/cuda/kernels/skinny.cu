@@ -20,19 +20,19 @@ __device__ inline int sum_col(int i) { return lane() / 4 + i / 2 * 8; }
 
 /// The product that has tile blockIdx.x, and the tile's first column in it.
 struct ColumnTile {
-  const SkinnyProduct& product;
+  const SkinnyGemm& gemm;
   Index first;
 };
 
 __device__ inline ColumnTile column_tile(const SkinnyWork& job, int width) {
   Index first = Index{blockIdx.x} * width;
   int i = 0;
-  for (; first >= job.products[i].out.cols; ++i) first -= round_up(job.products[i].out.cols, width);
-  return {job.products[i], first};
+  for (; first >= job.gemms[i].out.cols; ++i) first -= round_up(job.gemms[i].out.cols, width);
+  return {job.gemms[i], first};
 }
 
 __device__ inline float lora_sum(const Term& lora, Index row, Index col) {
-  const auto& [u, b, in_bytes] = lora;
+  const auto& [u, b, low_precision] = lora;
   float sum = 0;
   for (Index i = 0; i < u.cols; i += kRun) {
     const Run stored = row_of(b.transposed(), col).run(i);
@@ -68,20 +68,19 @@ __device__ inline Sums sum_few_rows(const Term& layer, Index first_col) {
 }
 
 /// Adds up the warps' shares, with a thread for each output.
-__device__ inline void write_few_rows(const SkinnyProduct& product, Index first_col,
-                                      const Sums& sums) {
+__device__ inline void write_few_rows(const SkinnyGemm& gemm, Index first_col, const Sums& sums) {
   __shared__ float shares[kBlockThreads / kWarp][kMmaRows * kWarpColumns];
 #pragma unroll
   for (int i = 0; i < 4; ++i) shares[warp()][sum_row(i) * kWarpColumns + sum_col(i)] = sums[i];
   const int row = thread() / kWarpColumns;
   const Index col = first_col + thread() % kWarpColumns;
-  const bool writes = row < product.out.rows && col < product.out.cols;
-  float sum = writes ? lora_sum(product.lora, row, col) : 0;
-  const float bias = writes && product.bias ? load(product.bias, 0, col) : 0;
+  const bool writes = row < gemm.out.rows && col < gemm.out.cols;
+  float sum = writes ? lora_sum(gemm.lora, row, col) : 0;
+  const float bias = writes && gemm.bias ? load(gemm.bias, 0, col) : 0;
   __syncthreads();
   if (!writes) return;
   for (int i = 0; i < team_size() / kWarp; ++i) sum += shares[i][thread()];
-  store(product.out, row, col, fmaf(product.alpha, sum, bias), product.accumulate);
+  store(gemm.out, row, col, fmaf(gemm.alpha, sum, bias), gemm.accumulate);
 }
 
 /// Two steps of a block's activations in shared memory, in whole pairs of kMmaRows rows.
@@ -172,10 +171,9 @@ __device__ inline void add_split(std::array<Sums, kBlockRows / kMmaRows>& sums, 
 
 // At least kMmaRows * kWarpColumns threads.
 GRAFT_KERNEL_WITH(skinny_few_rows, kBlockThreads, 2) {
-  const auto [product, first_col] = column_tile(job, kWarpColumns);
-  if (product.accumulate && thread() < product.out.rows)
-    prefetch(product.out.at(thread(), first_col));
-  write_few_rows(product, first_col, sum_few_rows(product.layer, first_col));
+  const auto [gemm, first_col] = column_tile(job, kWarpColumns);
+  if (gemm.accumulate && thread() < gemm.out.rows) prefetch(gemm.out.at(thread(), first_col));
+  write_few_rows(gemm, first_col, sum_few_rows(gemm.layer, first_col));
 }
 
 // A block for each row, which works if that is the first of kMmaRows rows of its expert.
@@ -198,13 +196,12 @@ GRAFT_KERNEL_WITH(grouped_skinny, kBlockThreads, 2) {
 
 // A block for each tile of columns, split of the sum, and tile of rows.
 GRAFT_KERNEL_WITH(skinny_partials, kBlockThreads, 2) {
-  const auto [product, first_col] = column_tile(job, kBlockColumns);
-  const auto all_rows = static_cast<int>(job.products[0].out.rows);
+  const auto [gemm, first_col] = column_tile(job, kBlockColumns);
+  const auto all_rows = static_cast<int>(job.gemms[0].out.rows);
   const int first_row = static_cast<int>(blockIdx.z) * kBlockRows;
-  const Activations x(
-      product.layer.a.row_range(first_row, least(kBlockRows, all_rows - first_row)));
+  const Activations x(gemm.layer.a.row_range(first_row, least(kBlockRows, all_rows - first_row)));
   std::array<Sums, kBlockRows / kMmaRows> sums{};
-  with_strip(product.layer.b, first_col + warp() * kWarpColumns, x.end(),
+  with_strip(gemm.layer.b, first_col + warp() * kWarpColumns, x.end(),
              [&](auto strip) GRAFT_INLINE { add_split(sums, strip, x, job.splits); });
 
   const auto stride = static_cast<int>(job.partials.row_stride);
@@ -219,13 +216,13 @@ GRAFT_KERNEL_WITH(skinny_partials, kBlockThreads, 2) {
 
 // A thread for each run of a tile's columns, and row.
 GRAFT_KERNEL(skinny_sums) {
-  const auto [product, first_col] = column_tile(job, kBlockColumns);
-  const Matrix& out = product.out;
+  const auto [gemm, first_col] = column_tile(job, kBlockColumns);
+  const Matrix& out = gemm.out;
   const Index row = Index{blockIdx.y} * blockDim.y + threadIdx.y;
   const Index col = first_col + thread() * kRun;
   if (row >= out.rows || col >= out.cols) return;
-  if (product.accumulate) prefetch(out.at(row, col));
-  const Run bias = product.bias ? row_of(product.bias, 0).run(col) : Run{};
+  if (gemm.accumulate) prefetch(out.at(row, col));
+  const Run bias = gemm.bias ? row_of(gemm.bias, 0).run(col) : Run{};
   Run sums{};
 #pragma unroll 4
   for (int split = 0; split < job.splits; ++split) {
@@ -233,11 +230,11 @@ GRAFT_KERNEL(skinny_sums) {
         pieces::words_at<kRun>(floats(job.partials, split * out.rows + row, own_item() * kRun));
     for_run([&](int i) { sums[i] += std::bit_cast<float>(part[i]); });
   }
-  if (product.lora.a) {
-    for_run([&](int i) { sums[i] += lora_sum(product.lora, row, least(col + i, out.cols - 1)); });
+  if (gemm.lora.a) {
+    for_run([&](int i) { sums[i] += lora_sum(gemm.lora, row, least(col + i, out.cols - 1)); });
   }
-  const Run values = make_run([&](int i) { return fmaf(product.alpha, sums[i], bias[i]); });
-  row_of(out, row).set_run(col, values, product.accumulate);
+  const Run values = make_run([&](int i) { return fmaf(gemm.alpha, sums[i], bias[i]); });
+  row_of(out, row).set_run(col, values, gemm.accumulate);
 }
 
 }  // namespace graft::cuda

@@ -6,7 +6,7 @@
 
 #include "backend/cuda/kernels/catalog.h"
 #include "backend/cuda/kernels/ptx.h"
-#include "base/arithmetic.h"
+#include "platform/arithmetic.h"
 
 /// Defines a kernel of the catalog, whose argument is `job`. What follows the name are its launch
 /// bounds.

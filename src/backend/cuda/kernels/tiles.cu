@@ -148,18 +148,17 @@ struct TilePlace {
 };
 
 template <class Element>
-__device__ inline void multiply_tile(const TileProduct& job) {
-  const Product& product = job.product;
-  const TilePlace place(product.out.cols);
-  Tile<Element> tile(product.out, place.down * kTile, place.first_col);
-  if (job.addend || product.accumulate) tile.expect(job.addend ? job.addend : product.out);
-  for (int i = 0; i < product.term_count; ++i)
-    tile.add(product.term_list[i].a, product.term_list[i].b);
-  tile.write(product.out, product.alpha, product.accumulate, job.addend, product.bias);
+__device__ inline void multiply_tile(const TileGemm& job) {
+  const Gemm& gemm = job.gemm;
+  const TilePlace place(gemm.out.cols);
+  Tile<Element> tile(gemm.out, place.down * kTile, place.first_col);
+  if (job.addend || gemm.accumulate) tile.expect(job.addend ? job.addend : gemm.out);
+  for (int i = 0; i < gemm.term_count; ++i) tile.add(gemm.term_list[i].a, gemm.term_list[i].b);
+  tile.write(gemm.out, gemm.alpha, gemm.accumulate, job.addend, gemm.bias);
 }
 
 template <class Element, bool Decodes>
-__device__ inline void multiply_grouped(const GroupedProduct& job) {
+__device__ inline void multiply_grouped(const GroupedGemm& job) {
   const TilePlace place(job.out.cols);
   const auto start = [&](Index expert) { return first_tile(job.starts[expert], expert, kTile); };
   const auto expert = static_cast<int>(last_at_most(std::ssize(job.starts) - 1, place.down, start));

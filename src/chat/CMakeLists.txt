@@ -1,0 +1,1 @@
+graft_layer(chat graft_jinja graft_grammar)

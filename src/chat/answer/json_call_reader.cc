@@ -1,0 +1,182 @@
+#include <string>
+
+#include "base/text_range.h"
+#include "chat/answer/call_reader.h"
+#include "platform/error.h"
+
+namespace graft {
+namespace {
+
+using Step = CallReader::Step;
+
+std::string_view slice(std::string_view text, TextRange range) {
+  return text.substr(range.begin, range.end - range.begin);
+}
+
+bool is_arguments_key(std::string_view key) { return key == "arguments" || key == "parameters"; }
+
+// Finds where a JSON object ends, and where its arguments lie, so that they keep the model's own
+// spelling of numbers. Checking the rest is left to parse_json.
+class ObjectScanner {
+ public:
+  Step step(std::string_view text) {
+    const char byte = text.back();
+    if (in_string_) return step_in_string(text);
+    if (is_space(byte)) return Step::More;
+    if (depth_ == 0 && byte != '{') return Step::Wrong;
+    if (depth_ == 1 && key_.end == 0 && byte != '"' && byte != '}') return Step::Wrong;
+    if (byte == '"') {
+      in_string_ = true;
+      string_begin_ = text.size();
+    } else if (byte == '{' || byte == '[') {
+      if (depth_ <= 1) (depth_ == 0 ? whole_ : member_).begin = text.size() - 1;
+      ++depth_;
+    } else if (byte == '}' || byte == ']') {
+      (--depth_ == 0 ? whole_ : member_).end = text.size();
+      if (depth_ == 1 && is_arguments_key(slice(text, key_))) arguments_ = member_;
+    }
+    // A tag shows that a brace is missing, and the call after it may be whole.
+    if (byte == '<') return Step::Wrong;
+    return depth_ == 0 ? Step::Done : Step::More;
+  }
+
+  TextRange whole() const { return whole_; }
+  TextRange arguments() const { return arguments_; }
+
+  /// Whether the object has begun with a key that no call has.
+  bool is_foreign() const { return foreign_; }
+
+ private:
+  Step step_in_string(std::string_view text) {
+    const char byte = text.back();
+    if (byte == '\n') return Step::Wrong;
+    if (byte == '"' && !escaped_) {
+      in_string_ = false;
+      const TextRange string{string_begin_, text.size() - 1};
+      const std::string_view key = slice(text, string);
+      if (key_.end == 0) foreign_ = key != "name" && key != "type" && !is_arguments_key(key);
+      if (depth_ == 1) key_ = string;
+    }
+    escaped_ = byte == '\\' && !escaped_;
+    return Step::More;
+  }
+
+  std::size_t depth_ = 0;
+  bool in_string_ = false;
+  bool escaped_ = false;
+  bool foreign_ = false;
+  std::size_t string_begin_ = 0;
+  /// The outer object's last string, and its last object or list.
+  TextRange key_{};
+  TextRange member_{};
+  TextRange whole_{};
+  TextRange arguments_{};
+};
+
+// Null for anything but a JSON object.
+Json object_in(std::string_view text) {
+  try {
+    Json value = parse_json(text, "a tool call");
+    return value.is_object() ? value : Json();
+  } catch (const InputError&) {
+    return nullptr;
+  }
+}
+
+std::optional<AnswerPiece> checked_call(std::string_view name, std::string_view arguments,
+                                        const OfferedFunctions& functions) {
+  if (!functions.contains(name) || object_in(arguments).is_null()) return std::nullopt;
+  return AnswerPiece{AnswerPiece::Kind::ToolCall, std::string(arguments), std::string(name)};
+}
+
+// Without tags, only the arguments tell a call from an answer that has a "name".
+std::optional<AnswerPiece> named_call(std::string_view text, const ObjectScanner& scanner,
+                                      bool needs_arguments, const OfferedFunctions& functions) {
+  const Json call = object_in(slice(text, scanner.whole()));
+  if (!call.contains("name") || !call["name"].is_string()) return std::nullopt;
+  const auto& name = call["name"].get_ref<const std::string&>();
+  const auto arguments = call.find(call.contains("arguments") ? "arguments" : "parameters");
+  if (arguments == call.end()) {
+    if (needs_arguments || call.size() > 1) return std::nullopt;
+    return checked_call(name, "{}", functions);
+  }
+  // Some models quote their arguments, as OpenAI's messages do.
+  if (arguments->is_string()) {
+    return checked_call(name, dump_json(object_in(arguments->get<std::string>())), functions);
+  }
+  return checked_call(name, slice(text, scanner.arguments()), functions);
+}
+
+class TaggedJsonReader : public CallReader {
+ public:
+  Step step(std::string_view text) override {
+    if (part_ == Part::Closing) return closing_.step(text.back());
+    const Step step = part_ == Part::Opening ? opening_.step(text.back()) : object_.step(text);
+    if (step != Step::Done) return step;
+    part_ = part_ == Part::Opening ? Part::Object : Part::Closing;
+    return Step::More;
+  }
+
+  std::optional<AnswerPiece> call(std::string_view text,
+                                  const OfferedFunctions& functions) const override {
+    return named_call(text, object_, false, functions);
+  }
+
+ private:
+  enum class Part : std::uint8_t { Opening, Object, Closing };
+
+  Part part_ = Part::Opening;
+  MarkerReader opening_{kBeginCall};
+  ObjectScanner object_;
+  MarkerReader closing_{kEndCall};
+};
+
+class BareJsonReader : public CallReader {
+ public:
+  Step step(std::string_view text) override {
+    const Step step = object_.step(text);
+    return object_.is_foreign() ? Step::Wrong : step;
+  }
+
+  std::optional<AnswerPiece> call(std::string_view text,
+                                  const OfferedFunctions& functions) const override {
+    return named_call(text, object_, true, functions);
+  }
+
+ private:
+  ObjectScanner object_;
+};
+
+class AddressedReader : public CallReader {
+ public:
+  Step step(std::string_view text) override {
+    if (text.size() <= kCallAddress.size())
+      return kCallAddress.starts_with(text) ? Step::More : Step::Wrong;
+    if (name_end_ == 0) {
+      if (is_function_name_byte(text.back())) return Step::More;
+      name_end_ = text.size() - 1;
+    }
+    return object_.step(text);
+  }
+
+  std::optional<AnswerPiece> call(std::string_view text,
+                                  const OfferedFunctions& functions) const override {
+    return checked_call(slice(text, {kCallAddress.size(), name_end_}), slice(text, object_.whole()),
+                        functions);
+  }
+
+ private:
+  std::size_t name_end_ = 0;
+  ObjectScanner object_;
+};
+
+}  // namespace
+
+std::unique_ptr<CallReader> make_json_call_reader(CallSyntax syntax) {
+  if (syntax == CallSyntax::TaggedJson) return std::make_unique<TaggedJsonReader>();
+  if (syntax == CallSyntax::BareJson) return std::make_unique<BareJsonReader>();
+  ensure(syntax == CallSyntax::Addressed, "a syntax whose arguments are JSON");
+  return std::make_unique<AddressedReader>();
+}
+
+}  // namespace graft

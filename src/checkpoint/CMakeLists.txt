@@ -1,1 +1,0 @@
-graft_layer(checkpoint graft_families graft_formats)

@@ -1,0 +1,1 @@
+graft_layer(eval graft_generate graft_data)

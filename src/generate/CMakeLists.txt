@@ -1,0 +1,1 @@
+graft_layer(generate graft_model)

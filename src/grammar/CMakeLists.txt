@@ -1,0 +1,1 @@
+graft_layer(grammar graft_tokenizer)

@@ -1,1 +1,0 @@
-graft_layer(infer graft_model graft_data)

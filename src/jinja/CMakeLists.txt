@@ -1,0 +1,1 @@
+graft_layer(jinja graft_base PkgConfig::utf8proc)

@@ -1,0 +1,1 @@
+graft_layer(platform fmt::fmt Threads::Threads ${CMAKE_DL_LIBS})

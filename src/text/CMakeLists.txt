@@ -1,1 +1,0 @@
-graft_layer(text graft_formats PkgConfig::pcre2 PkgConfig::utf8proc)

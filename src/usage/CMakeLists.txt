@@ -1,1 +1,0 @@
-graft_layer(usage graft_text)

@@ -1,0 +1,1 @@
+graft_layer(weights graft_families graft_formats)
