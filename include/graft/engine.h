@@ -45,7 +45,7 @@ struct Completion {
   std::string text;
   /// The new tokens, with the end token if one was reached.
   std::vector<std::int32_t> token_ids;
-  /// False if a length limit cut the answer short.
+  /// False if a length limit cut the answer short, and not an end token or a stop text.
   bool reached_end = false;
   /// The prompt's.
   std::int64_t row = 0;
@@ -67,7 +67,7 @@ struct GenerateCallbacks {
   std::function<bool(std::size_t prompt, std::string_view text)> on_text;
   /// Each finished answer, in the order of the prompts.
   std::function<void(std::size_t prompt, const Completion& completion)> on_completion;
-  /// Before each pass, those over a long prompt included. It may throw, to give up all answers.
+  /// Before each step of prefill or decode. It may throw, to give up all answers.
   std::function<void()> before_pass;
 };
 
@@ -119,7 +119,10 @@ class Engine {
   Evaluation evaluate(const EvalOptions& options);
 
  private:
-  class State;
+  friend class Policy;
+  struct State;
+  explicit Engine(std::unique_ptr<State> state);
+
   std::unique_ptr<State> state_;
 };
 

@@ -17,6 +17,17 @@ enum class Optimizer { AdamW, Sgd };
 enum class Schedule { Cosine, Linear, Constant };
 enum class Checkpointing { Auto, On, Off };
 
+/// One update. The fields are as in TrainOptions.
+struct OptimizerOptions {
+  Optimizer optimizer = Optimizer::AdamW;
+  double learning_rate = 2e-4;
+  double beta1 = 0.9;
+  double beta2 = 0.999;
+  double epsilon = 1e-8;
+  double weight_decay = 0;
+  double clip = 1;
+};
+
 /// The flags of `graft train`, under the same names. An option that is set but could have no
 /// effect is refused.
 struct TrainOptions {

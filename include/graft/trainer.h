@@ -40,24 +40,24 @@ class Trainer {
 
   std::int64_t steps_done() const;
   std::int64_t total_steps() const;
-  /// Where the log, the saves and the result so far are. That is the output folder, but for a run
-  /// that overwrites another, which works in a subfolder until its last step.
+  /// Where the log, the checkpoints and the result so far are. That is the output folder, but for a
+  /// run that overwrites another, which works in a subfolder until its last step.
   const std::filesystem::path& folder() const;
   bool finished() const { return steps_done() >= total_steps(); }
 
   /// Takes a step, evaluates and saves if either is due, and logs it. The last step always saves.
-  /// Throws Error if the loss or the gradient is not finite; earlier saves stay.
+  /// Throws Error if the loss or the gradient is not finite; earlier checkpoints stay.
   StepMetrics step();
 
-  /// The same, but between the step's passes `go_on` gets the share that is done. If it returns
-  /// false, the step is given up, and the run is as it was before it.
-  std::optional<StepMetrics> step(const std::function<bool(double share)>& go_on);
+  /// The same, but between the step's micro-batches `go_on` gets the fraction that is done. If it
+  /// returns false, the step is given up, and the run is as it was before it.
+  std::optional<StepMetrics> step(const std::function<bool(double fraction)>& go_on);
 
   /// Writes the result so far with its report, and all that is needed to resume from here.
   void save();
 
-  /// From now on, if `wanted` returns true during a step's passes, the steps before it are saved at
-  /// once, without waiting for a pass or for other ranks' calls. Another thread asks it, and
+  /// From now on, if `wanted` returns true during a step, the steps before it are saved at
+  /// once, without waiting for a micro-batch or for other ranks' calls. Another thread asks it, and
   /// reports. This is for a process that is about to be killed, and does nothing for weights on a
   /// GPU.
   void save_at_once_when(std::function<bool()> wanted);
@@ -79,7 +79,7 @@ class Trainer {
   /// first and with the rest last. On a CPU it takes a second or two, to measure the peaks.
   std::vector<OperationTime> profile() const;
 
-  /// Frees the run's memory. If it has finished, the first rank then answers `report_samples` rows
+  /// Frees the run's memory. If it has finished, the first rank first answers `report_samples` rows
   /// with the model from before and after, for report.html, unless `go_on` says no meanwhile.
   void close(const std::function<bool()>& go_on = {}) &&;
 

@@ -155,7 +155,8 @@ std::vector<Lora> SlotPool::begin_landing(Index index, const AdapterData& adapte
     const Matrix b = layout_.region(memory, pair.module, LoraAbKind::B);
     loras[pair.module] = {{module.experts > 0 ? a : a.row_range(0, pair.rank())},
                           {b.col_range(0, pair.rank())},
-                          adapter.scale(pair)};
+                          adapter.scale(pair),
+                          true};
   }
   return loras;
 }

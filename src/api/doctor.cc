@@ -2,13 +2,13 @@
 
 #include <algorithm>
 
-#include "api/runtime.h"
 #include "backend/precision.h"
 #include "backend/self_test/self_test.h"
 #include "base/units.h"
 #include "comm/gpu_links.h"
 #include "platform/error.h"
 #include "platform/machine.h"
+#include "runtime/devices.h"
 
 namespace graft {
 namespace {

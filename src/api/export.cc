@@ -4,12 +4,12 @@
 
 #include "adapters/vocabulary.h"
 #include "api/internals.h"
-#include "api/runtime.h"
 #include "base/hash.h"
 #include "export/keeping_type.h"
 #include "export/type_mix.h"
 #include "graft/export.h"
 #include "platform/error.h"
+#include "runtime/devices.h"
 #include "train/agreement.h"
 #include "weights/gguf_view.h"
 

@@ -50,6 +50,12 @@ struct Internals {
 std::optional<Adapter> adapter_in_use(const Model& model, const std::optional<Adapter>& given,
                                       Reporter& reporter);
 
+/// The adapter in the order of `model`'s files. Throws InputError if it was opened for another.
+AdapterData adapter_for(const Adapter& adapter, const ModelWeights& model);
+
+/// What an adapter that is trained on `model` records of it.
+BaseRecord base_record_of(const Model& model, const RuntimeOptions& runtime);
+
 Usage usage_of(const Model& model, const std::optional<Adapter>& adapter, const ChatOptions& chat);
 
 /// A model that is named by an adapter has its weights in the form that the adapter was trained on.

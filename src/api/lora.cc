@@ -5,9 +5,9 @@
 #include "adapters/slot_pool.h"
 #include "adapters/targets.h"
 #include "api/internals.h"
-#include "api/runtime.h"
 #include "platform/error.h"
 #include "platform/machine.h"
+#include "runtime/devices.h"
 
 namespace graft {
 

@@ -1,6 +1,8 @@
 #include "graft/model.h"
 
+#include "adapters/base_record.h"
 #include "api/internals.h"
+#include "model/adapter_order.h"
 
 namespace graft {
 
@@ -37,6 +39,22 @@ std::optional<Adapter> adapter_in_use(const Model& model, const std::optional<Ad
   const Path path =
       Internals::of(model).place.adapter_or(given ? Internals::of(*given).folder : "", "--adapter");
   return given || path.empty() ? given : Adapter::open(path, model, reporter);
+}
+
+AdapterData adapter_for(const Adapter& adapter, const ModelWeights& model) {
+  const auto& state = Internals::of(adapter);
+  const ModelWeights& its_model = Internals::of(state.model).model_weights;
+  if (&its_model != &model && its_model.fingerprint() != model.fingerprint()) {
+    fail_input("{} was opened for another model", state.folder.string());
+  }
+  return adapter_in_stored_order(state.data, model);
+}
+
+BaseRecord base_record_of(const Model& model, const RuntimeOptions& runtime) {
+  BaseRecord record = record_base(Internals::of(model).model_weights, Internals::of(model).name);
+  record.quantize = runtime.quantize;
+  record.recompute = runtime.recompute;
+  return record;
 }
 
 Usage usage_of(const Model& model, const std::optional<Adapter>& adapter, const ChatOptions& chat) {

@@ -2,11 +2,11 @@
 
 #include "adapters/vocabulary.h"
 #include "api/base_model.h"
-#include "api/runtime.h"
 #include "api/text_front_end.h"
 #include "parallel/layout_choice.h"
 #include "platform/error.h"
 #include "platform/machine.h"
+#include "runtime/devices.h"
 #include "train/options.h"
 #include "train/planner/layout_planner.h"
 
@@ -54,8 +54,8 @@ TrainingPlan plan_training(const std::string& model, const TrainOptions& options
   const bool on_gpu = insists_on_gpu(options.runtime);
   RuntimeOptions runtime{.precision = options.runtime.precision, .threads = 1};
   if (on_gpu && runtime.precision != Precision::F32) runtime.precision = Precision::BF16;
-  const auto device = make_host_backend(runtime, Purpose::Training);
-  const auto host = make_host_backend(runtime, Purpose::Training);
+  const std::shared_ptr<Backend> device = make_host_backend(runtime, Purpose::Training);
+  const std::shared_ptr<Backend> host = make_host_backend(runtime, Purpose::Training);
   if (on_gpu) device->set_caps(kGpuCaps);
   const bool offloads = options.parallel.memory.offload_to_cpu;
   if (offloads && !on_gpu) {
@@ -66,7 +66,7 @@ TrainingPlan plan_training(const std::string& model, const TrainOptions& options
         "without --device-memory, each GPU counts as having its share of this host's memory");
   }
   const LayoutPlanner::Setting setting = settle(cluster, options, outline.spec());
-  const LayoutPlanner planner(options, tensors, {*device, offloads && on_gpu ? *host : *device},
+  const LayoutPlanner planner(options, tensors, {device, offloads && on_gpu ? host : device},
                               setting);
   return {.parameters = outline.parameter_count(),
           .trained_parameters = tensors.value_count(),

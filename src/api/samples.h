@@ -2,7 +2,7 @@
 
 #include <functional>
 
-#include "data/batching.h"
+#include "data/batch_source.h"
 #include "graft/engine.h"
 #include "graft/train_options.h"
 #include "report/run_summary.h"

@@ -59,22 +59,22 @@ void TextFrontEnd::check_rows_are_whole(const Dataset& rows, const DataOptions& 
       limit);
 }
 
-SavedUsage TextFrontEnd::usage_after(const Dataset& rows, const DataOptions& data) {
+SavedUsage TextFrontEnd::usage_after(const PromptHabits& habits, const DataOptions& data) {
   UsageRecord record = usage_.record;
   record.prompt = usage_.saved_prompt();
   TemplateSet templates = usage_.templates;
   // The options for conversations have had no effect on other rows.
-  if (rows.uses_template()) {
+  if (habits.conversations > 0) {
     record = usage_.record_with_options();
     if (!chat().is_raw()) templates = chat().templates();
   }
-  if (rows.uses_template() || (is_loaded() && data.raw)) {
+  if (habits.conversations > 0 || (is_loaded() && data.raw)) {
     record.stop_tokens.assign(chat().stop_tokens().begin(), chat().stop_tokens().end());
   }
   record.base.reset();
   record.columns = record.columns.under(data);
-  rows.habits().apply_to(record.prompt);
-  if (!rows.habits().shared.is_empty()) {
+  habits.apply_to(record.prompt);
+  if (!habits.shared.is_empty()) {
     usage_.record.prompt = record.prompt;
     usage_.options.saved_prompt = true;
     Reporter silent;

@@ -31,9 +31,9 @@ class TextFrontEnd {
   /// Throws InputError if rows were cut or dropped under a length that the user did not choose.
   void check_rows_are_whole(const Dataset& rows, const DataOptions& data) const;
 
-  /// What goes with a model that was trained on `rows`, which `load` gave for `data`. Rows that
-  /// are loaded later get the system message and the variables that all of those share.
-  SavedUsage usage_after(const Dataset& rows, const DataOptions& data);
+  /// What goes with a model that was trained on rows of these `habits`, read as `data` says. Rows
+  /// that are loaded later get the system message and the variables that all of those share.
+  SavedUsage usage_after(const PromptHabits& habits, const DataOptions& data);
 
   /// Warns if chat options were given although `what` uses no template.
   void warn_if_chat_options(std::string_view what) const;

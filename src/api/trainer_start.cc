@@ -2,7 +2,6 @@
 
 #include "adapters/base_record.h"
 #include "adapters/vocabulary.h"
-#include "api/runtime.h"
 #include "api/text_front_end.h"
 #include "api/trainer_state.h"
 #include "backend/cpu/isa.h"
@@ -11,6 +10,7 @@
 #include "model/adapter_order.h"
 #include "parallel/layout_choice.h"
 #include "platform/machine.h"
+#include "runtime/devices.h"
 #include "train/advice.h"
 #include "train/agreement.h"
 #include "train/describe_run.h"

@@ -110,6 +110,13 @@ Dataset Dataset::load(const DataSettings& settings, const ChatFormatSource& chat
   return data;
 }
 
+Dataset Dataset::of(std::span<const LabelledSequence> sequences) {
+  Dataset data;
+  for (const LabelledSequence& sequence : sequences) data.add({&sequence, 1}, data.counts_.all++);
+  data.rows_.flush();
+  return data;
+}
+
 void Dataset::add(std::span<const LabelledSequence> sequences, std::int64_t file_row) {
   const Words words = pack_sequences(sequences);
   ensure(words.size() <= std::numeric_limits<std::int32_t>::max(), "a row of under 2^31 tokens");

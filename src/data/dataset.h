@@ -76,6 +76,9 @@ class Dataset {
   static Dataset load(const DataSettings& settings, const ChatFormatSource& chat,
                       Reporter& reporter);
 
+  /// A row for each sequence, all of which have a trained token.
+  static Dataset of(std::span<const LabelledSequence> sequences);
+
   std::int64_t rows() const;
   RowSize size(std::int64_t row) const;
 

@@ -1,1 +1,1 @@
-graft_layer(generate graft_model)
+graft_layer(generate graft_runtime)

@@ -19,37 +19,37 @@ void Scheduler::add(SequenceRequest request) {
   const Index length = std::ssize(request.tokens);
   ensure(length > 0 && length < request.max_length &&
              pages_for(request.max_length - 1) <= limits_.pages,
-         "a sequence to have tokens, and to fit the cache by itself");
+         "a sequence to have tokens, and to fit the KV cache by itself");
   waiting_.push_back({std::move(request), length});
 }
 
-void Scheduler::step(FunctionRef<void()> check_pass) {
+void Scheduler::step(FunctionRef<void()> check_batch) {
   for (Sequence& sequence : running_) sequence.ended = sequence.owner->abandoned();
   std::erase_if(waiting_, [](const Sequence& sequence) { return sequence.owner->abandoned(); });
   clear_out();
 
   schedule_decode();
-  const bool answers = std::ranges::any_of(running_, &Sequence::planned);
-  Budget budget{answers ? limits_.prefill_tokens_beside_decode : kMaxBatchedTokens};
+  const bool decodes = std::ranges::any_of(running_, &Sequence::scheduled);
+  Budget budget{decodes ? limits_.prefill_tokens_beside_decode : kMaxBatchedTokens};
   for (Sequence& sequence : running_) {
-    if (sequence.planned == 0) schedule_prefill(sequence, budget);
+    if (sequence.scheduled == 0) schedule_prefill(sequence, budget);
   }
   admit_waiting(budget);
 
-  planned_.clear();
+  scheduled_.clear();
   for (Sequence& sequence : running_) {
-    if (sequence.planned > 0) planned_.push_back(&sequence);
+    if (sequence.scheduled > 0) scheduled_.push_back(&sequence);
   }
   // An adapter's tokens lie together. No address decides the order, so that a run can be repeated.
-  std::ranges::stable_sort(planned_, {}, [](const Sequence* sequence) {
+  std::ranges::stable_sort(scheduled_, {}, [](const Sequence* sequence) {
     return std::tuple(sequence->adapter.weights != nullptr, sequence->adapter.digest);
   });
-  for (std::span<Sequence* const> left = planned_; !left.empty();) {
+  for (std::span<Sequence* const> left = scheduled_; !left.empty();) {
     const auto has_other_weights = [own = left.front()->adapter.weights](const Sequence* other) {
       return other->adapter.weights != own;
     };
     const std::size_t count = std::ranges::find_if(left, has_other_weights) - left.begin();
-    run_pass(left.first(count), check_pass);
+    run_batch(left.first(count), check_batch);
     left = left.subspan(count);
   }
   clear_out();
@@ -72,7 +72,7 @@ void Scheduler::release(Sequence& sequence) {
 
 void Scheduler::preempt(Sequence& sequence) {
   release(sequence);
-  sequence.cached = sequence.planned = 0;
+  sequence.cached = sequence.scheduled = 0;
   waiting_.push_front(std::exchange(sequence, {}));
   sequence.ended = true;
 }
@@ -95,7 +95,7 @@ void Scheduler::schedule_decode() {
     }
     if (i == running_.size()) return;
     if (is_full) running_[i].pages.push_back(prefixes_.take());
-    running_[i].planned = 1;
+    running_[i].scheduled = 1;
   }
 }
 
@@ -109,7 +109,7 @@ void Scheduler::schedule_prefill(Sequence& sequence, Budget& budget) const {
     budget.scored -= count;
   }
   budget.tokens -= count;
-  sequence.planned = count;
+  sequence.scheduled = count;
 }
 
 void Scheduler::admit_waiting(Budget& budget) {
@@ -133,7 +133,7 @@ void Scheduler::admit_waiting(Budget& budget) {
   }
 }
 
-// Whether another sequence is about to put the first `length` tokens in the cache.
+// Whether another sequence is about to put the first `length` tokens in the KV cache.
 bool Scheduler::is_being_prefilled(const Sequence& sequence, Index length) const {
   const auto start = std::span(sequence.tokens).first(length);
   return std::ranges::any_of(running_, [&](const Sequence& other) {
@@ -177,30 +177,31 @@ void Scheduler::add_draws(const Sequence& sequence) {
     predictions_.add(Draw{.best_count = sequence.prompt_best_count.value(),
                           .given = sequence.tokens[position + 1]});
   }
-  if (sequence.planned == sequence.left()) predictions_.add(sequence.owner->draw());
+  if (sequence.scheduled == sequence.left()) predictions_.add(sequence.owner->draw());
 }
 
-void Scheduler::run_pass(std::span<Sequence* const> sequences, FunctionRef<void()> check_pass) {
+void Scheduler::run_batch(std::span<Sequence* const> sequences, FunctionRef<void()> check_batch) {
   batch_.clear();
   predictions_.clear();
   batch_.cache = cache_.blocks();
   for (const Sequence* sequence : sequences) {
-    batch_.add_cached(sequence->tokens, sequence->cached, sequence->planned, sequence->pages,
+    batch_.adapter = sequence->adapter.loras;
+    batch_.add_cached(sequence->tokens, sequence->cached, sequence->scheduled, sequence->pages,
                       sequence->state_row.value());
     if (sequence->is_scoring()) batch_.output_last_span();
-    batch_.adapt_last_span(sequence->adapter.loras);
+
     add_draws(*sequence);
   }
   predictions_.sample(decoder_.logits(batch_, sequences.front()->adapter.weights));
-  check_pass();
+  check_batch();
   for (Sequence* sequence : sequences) {
     const Index before = sequence->cached;
     const Index scoring_end = sequence->scoring_end();
-    sequence->cached += std::exchange(sequence->planned, 0);
+    sequence->cached += std::exchange(sequence->scheduled, 0);
     publish(*sequence, before);
     for (Index position = before; position < scoring_end; ++position) {
       const Prediction prediction = predictions_.next();
-      // After it was set aside, a sequence reads some tokens again.
+      // A preempted sequence prefills some tokens again.
       if (position < sequence->scored) continue;
       ++sequence->scored;
       sequence->owner->score(prediction);

@@ -11,18 +11,9 @@
 #include "generate/predictions.h"
 #include "generate/prefix_cache.h"
 #include "model/decoder.h"
+#include "runtime/weight_set.h"
 
 namespace graft {
-
-/// An adapter as a pass uses it. The default one is the base model.
-struct ActiveAdapter {
-  /// By module, and padded as in a slot.
-  std::span<const Lora> loras;
-  /// Set if it replaces whole modules. Its sequences then have a pass of their own in each step.
-  const Weights* weights = nullptr;
-  /// Adapters with the same digest share their cached prefixes.
-  Digest digest{};
-};
 
 /// Whoever a sequence is generated for. It is called on the thread that steps.
 class SequenceOwner {
@@ -36,7 +27,7 @@ class SequenceOwner {
 
   /// If the request asks for them: the scores of each of the prompt's tokens but the first.
   virtual void score(const Prediction& /*prediction*/) {}
-  /// That many of the prompt's tokens were in the cache.
+  /// That many of the prompt's tokens were in the KV cache.
   virtual void started(Index /*cached*/) {}
   /// Ends the sequence before the next step.
   virtual bool abandoned() const { return false; }
@@ -46,11 +37,11 @@ struct SequenceRequest {
   std::shared_ptr<SequenceOwner> owner;
   /// Not empty, and within the vocabulary.
   std::vector<TokenId> tokens;
-  /// With the last new token, which is only predicted. The rest must fit the cache.
+  /// With the last new token, which is only predicted. The rest must fit the KV cache.
   Index max_length = 0;
   /// What it points to must live as long as `owner`.
   ActiveAdapter adapter;
-  /// If set, the prompt's tokens are scored, each with that many of the likeliest.
+  /// If set, the prompt's tokens are scored, each with that many of the most likely.
   std::optional<Index> prompt_best_count;
   /// Only sequences of the same scope share prefixes, since a hit tells what another has sent.
   Digest cache_scope{};
@@ -62,13 +53,13 @@ struct SchedulerLimits {
   /// Rows of recurrent states beyond the sequences' own, which make prefixes of such models
   /// reusable.
   Index spare_states = 0;
-  /// The most tokens of prompts in a step that also continues answers, and so delays them.
+  /// The most prefill tokens in a step that also decodes, since they delay that.
   Index prefill_tokens_beside_decode = 512;
 };
 
-/// Continuous batching: each step takes the next token of every answer, and fills up with pieces of
-/// prompts. When the pages run out, the youngest sequence gives its own back and is read again
-/// later.
+/// Continuous batching with chunked prefill: each step decodes one token of every running sequence,
+/// and fills up with prefill. When the KV cache runs out of pages, the youngest sequence is
+/// preempted, and is prefilled again later.
 class Scheduler {
  public:
   static constexpr Index kMaxBatchedTokens = 512;
@@ -94,16 +85,16 @@ class Scheduler {
 
   void add(SequenceRequest request);
 
-  /// After an exception the scheduler is of no further use. `check_pass` is called after each pass,
-  /// before any owner sees its results, and may throw.
-  void step(FunctionRef<void()> check_pass = [] {});
+  /// After an exception the scheduler is of no further use. `check_batch` is called after each
+  /// pass, before any owner sees its results, and may throw.
+  void step(FunctionRef<void()> check_batch = [] {});
 
  private:
   struct Sequence : SequenceRequest {
     Index prompt_length = 0;
     /// How many tokens have been through the model, and how many more the step takes.
     Index cached = 0;
-    Index planned = 0;
+    Index scheduled = 0;
     /// How many of the prompt's positions the owner has the scores of.
     Index scored = 0;
     std::vector<PrefixCache::Page> pages;
@@ -119,7 +110,7 @@ class Scheduler {
     bool is_scoring() const { return prompt_best_count && scored + 1 < prompt_length; }
     /// The step gives logits that score the prompt for the positions from `cached` up to this.
     Index scoring_end() const {
-      return is_scoring() ? std::min(cached + planned, std::ssize(tokens) - 1) : cached;
+      return is_scoring() ? std::min(cached + scheduled, std::ssize(tokens) - 1) : cached;
     }
   };
 
@@ -140,7 +131,7 @@ class Scheduler {
   bool admit(Sequence& sequence, std::vector<PrefixCache::Page> known);
 
   void add_draws(const Sequence& sequence);
-  void run_pass(std::span<Sequence* const> sequences, FunctionRef<void()> check_pass);
+  void run_batch(std::span<Sequence* const> sequences, FunctionRef<void()> check_batch);
   void publish(Sequence& sequence, Index before);
   void append_token(Sequence& sequence, const Prediction& prediction);
 
@@ -154,7 +145,7 @@ class Scheduler {
   /// Each in the order of age.
   std::vector<Sequence> running_;
   std::deque<Sequence> waiting_;
-  std::vector<Sequence*> planned_;
+  std::vector<Sequence*> scheduled_;
   Batch batch_;
   Predictions predictions_{backend_};
   Totals totals_;

@@ -26,9 +26,10 @@ std::array<Value, kMaxLinears> project(Pass& pass, const BlockContext& block,
           columns(pass, all, queries + keys, keys)};
 }
 
-// Queries or keys, made ready for their product. A norm is as wide as one head, or as all of them.
-Value normalize_and_turn(Pass& pass, const BlockContext& block, const AttentionSpec& spec,
-                         Value heads, Role head_norm) {
+// Queries or keys, made ready for their dot product. A norm is as wide as one head, or as all of
+// them.
+Value normalize_and_rotate(Pass& pass, const BlockContext& block, const AttentionSpec& spec,
+                           Value heads, Role head_norm) {
   if (spec.qk_norm) heads = norm(pass, heads, block[head_norm], block.norm_settings());
   const Range own = head_norm == Role::QueryNorm ? Range{spec.first_head, spec.heads}
                                                  : Range{spec.first_kv_head, spec.num_kv_heads};
@@ -43,7 +44,7 @@ Value normalize_and_turn(Pass& pass, const BlockContext& block, const AttentionS
 }
 
 // The block that made them reads them back like any other, so that all gradients meet in one sum.
-Value share(Pass& pass, const Value& own, Residual& shared) {
+Value share_with_later_blocks(Pass& pass, const Value& own, Residual& shared) {
   if (own.data) write_residual(pass, own, shared);
   return view_residual(pass, shared, 0, shared.data.cols);
 }
@@ -61,18 +62,18 @@ void run_sublayer(Pass& pass, const BlockContext& block, const AttentionSpec& sp
     q = parts[0];
     gate = parts[1];
   }
-  q = normalize_and_turn(pass, block, spec, q, Role::QueryNorm);
+  q = normalize_and_rotate(pass, block, spec, q, Role::QueryNorm);
   if (const auto& [scale, period] = spec.temperature; scale != 0) {
     scale_by_position(pass, q, scale, period);
   }
   if (!spec.reuses_keys) {
     if (spec.value_norm) v = weightless_norm(pass, v, spec.head_size, block.spec.norm.epsilon);
-    k = normalize_and_turn(pass, block, spec, k, Role::KeyNorm);
+    k = normalize_and_rotate(pass, block, spec, k, Role::KeyNorm);
   }
   const BlockKvCache* cache = block.cache(pass);
   if (spec.shared_slot >= 0 && cache == nullptr) {
-    k = share(pass, k, place.state.shared.at(spec.shared_slot).keys);
-    v = share(pass, v, place.state.shared.at(spec.shared_slot).values);
+    k = share_with_later_blocks(pass, k, place.state.shared.at(spec.shared_slot).keys);
+    v = share_with_later_blocks(pass, v, place.state.shared.at(spec.shared_slot).values);
   }
   AttentionSettings settings{spec.head_size, spec.scale, spec.window,
                              spec.soft_cap,  cache,      spec.chunk};

@@ -28,27 +28,19 @@ constexpr SublayerRoles kFeedForwardRoles{Role::FeedForwardNorm, Role::FeedForwa
                                           Role::FeedForwardStreamsDown, Role::FeedForwardStreamsUp,
                                           Role::FeedForwardStreamsWrite};
 
-// The mean of the normalised streams, under the gates that `up` makes of their narrow projection.
-Value gated_mean(Pass& pass, const Value& streams, const Value& narrow, const Module& up,
-                 Index count) {
-  scale(pass, narrow, 1 / static_cast<float>(count));
-  const Value gates = linear(pass, activate(pass, Nonlinearity::Silu, narrow, {}), {&up})[0];
-  return mix_streams(pass, streams, gates, count);
-}
-
 // `choice` is a block's mixer or its feed-forward.
 template <class Choice>
 void add_sublayer(Pass& pass, const BlockContext& block, const Choice& choice,
-                  const SublayerRoles& roles, BlockState& state, const Matrix& kept_share = {}) {
+                  const SublayerRoles& roles, BlockState& state) {
   const SublayerScope scope(pass);
   const auto run = [&](const Value& x, Residual& sum) {
-    // An output norm needs the whole output, so such a sublayer sums its shares itself.
-    const bool leaves_share = !block.spec.blocks[block.index].output_norms;
-    Residual share = leaves_share ? begin_partial_sum(pass, sum) : Residual{};
-    const Sublayer place{enter_shards(pass, x), leaves_share ? share : sum, roles.output_norm,
+    // An output norm needs the whole output, so such a sublayer sums its partial sums itself.
+    const bool leaves_partial = !block.spec.blocks[block.index].output_norms;
+    Residual partial = leaves_partial ? begin_partial_sum(pass, sum) : Residual{};
+    const Sublayer place{enter_shards(pass, x), leaves_partial ? partial : sum, roles.output_norm,
                          state};
     std::visit([&](const auto& sublayer) { run_sublayer(pass, block, sublayer, place); }, choice);
-    if (leaves_share) add_partial_sums(pass, share, sum, kept_share);
+    if (leaves_partial) add_partial_sums(pass, partial, sum);
   };
   const Module& input_norm = block[roles.input_norm];
   const Index count = block.spec.streams.count;
@@ -72,7 +64,7 @@ bool skips_prompts(const Pass& pass, const BlockContext& block) {
   const Index outputs = std::ssize(pass.batch.output_rows);
   return block.index + 1 == std::ssize(spec.blocks) && pass.batch.cache.empty() && outputs > 0 &&
          2 * outputs <= pass.batch.size() && spec.streams.count == 0 && !pass.splits_tensors() &&
-         !block.output_share &&
+         pass.observer == nullptr &&
          std::holds_alternative<DenseFeedForwardSpec>(spec.blocks.back().feed_forward);
 }
 
@@ -176,24 +168,17 @@ void add_output(Pass& pass, const BlockContext& block, const Value& x, Role outp
            block.norm_settings(), place.sum);
 }
 
-Value head_input(Pass& pass, const BlockContext& outer, const BlockState& state) {
-  const Value rows = select_outputs(pass, state.hidden);
-  const Index count = outer.spec.streams.count;
-  if (count == 0) {
-    return enter_shards(pass, norm(pass, rows, outer[Role::FinalNorm], outer.norm_settings()));
-  }
-  const Value streams = norm(pass, rows, outer[Role::FinalNorm], outer.streams_norm_settings());
-  const Value to_mix = second_view(pass, streams);
-  const Value narrow = linear(pass, streams, {&outer[Role::FinalStreamsDown]})[0];
-  return enter_shards(pass, gated_mean(pass, to_mix, narrow, outer[Role::FinalStreamsUp], count));
+Value gated_mean(Pass& pass, const Value& streams, const Value& narrow, const Module& up,
+                 Index count) {
+  scale(pass, narrow, 1 / static_cast<float>(count));
+  const Value gates = linear(pass, activate(pass, Nonlinearity::Silu, narrow, {}), {&up})[0];
+  return mix_streams(pass, streams, gates, count);
 }
 
 void run_block(Pass& pass, const BlockContext& block, BlockState& state) {
   const BlockSpec& spec = block.spec.blocks[block.index];
   if (spec.ngrams) add_ngram_embeddings(pass, block, *spec.ngrams, state.hidden);
   add_sublayer(pass, block, spec.mixer, kMixerRoles, state);
-  const bool ends_in_shares = pass.splits_tensors() && !spec.output_norms && !spec.scales_stream &&
-                              block.spec.streams.count + block.spec.per_layer_input.width == 0;
   if (skips_prompts(pass, block)) {
     on_output_rows(pass, state.hidden, [&](Residual& outputs) {
       BlockState own{.hidden = outputs};
@@ -201,16 +186,12 @@ void run_block(Pass& pass, const BlockContext& block, BlockState& state) {
       outputs = own.hidden;
     });
   } else {
-    add_sublayer(pass, block, spec.feed_forward, kFeedForwardRoles, state,
-                 ends_in_shares ? block.output_share : Matrix{});
+    add_sublayer(pass, block, spec.feed_forward, kFeedForwardRoles, state);
   }
   if (block.spec.per_layer_input.width > 0) add_per_layer_input(pass, block, state);
   if (spec.scales_stream) {
     scale_residual(pass, state.hidden, 1, block[Role::StreamScale].weight.value);
   }
-  if (!block.output_share || ends_in_shares) return;
-  const bool has_all = !pass.splits_tensors() || pass.peers->tensor.rank == 0;
-  pass.run(Copy{.from = state.hidden.data, .to = block.output_share, .scale = has_all ? 1.0F : 0});
 }
 
 }  // namespace graft

@@ -54,9 +54,6 @@ struct BlockContext {
   int index = 0;
   /// Null unless the pass trains.
   const RouterTraining* routers = nullptr;
-  /// If there, it gets this rank's share of the block's output. A tensor group's shares add up to
-  /// it.
-  Matrix output_share;
 
   const Module& operator[](Role role) const { return weights.at(index, role); }
   /// Null unless the pass generates.
@@ -77,7 +74,9 @@ void embed_inputs(Pass& pass, const BlockContext& outer, BlockState& state);
 
 void run_block(Pass& pass, const BlockContext& block, BlockState& state);
 
-/// What the head reads of the last state: a row for each of the batch's outputs.
-Value head_input(Pass& pass, const BlockContext& outer, const BlockState& state);
+/// The mean of several normalised residual streams, under the gates that `up` makes of their
+/// `narrow` projection.
+Value gated_mean(Pass& pass, const Value& streams, const Value& narrow, const Module& up,
+                 Index count);
 
 }  // namespace graft

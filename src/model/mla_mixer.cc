@@ -11,12 +11,12 @@ namespace {
 struct Projected {
   Value q;
   Value latent;
-  Value turned_key;
+  Value k_rope;
 
   Projected row_range(Index first, Index count) const {
     return {{q.data.row_range(first, count)},
             {latent.data.row_range(first, count)},
-            {turned_key.data.row_range(first, count)}};
+            {k_rope.data.row_range(first, count)}};
   }
 };
 
@@ -31,17 +31,17 @@ Projected project(Pass& pass, const BlockContext& block, const MlaSpec& spec, co
   }
   const Value latent =
       norm(pass, columns(pass, first[1], 0, spec.kv_lora_rank), block[Role::LatentNorm], narrow);
-  const Value turned_key = columns(pass, first[1], spec.kv_lora_rank, spec.qk_rope_head_dim);
+  const Value k_rope = columns(pass, first[1], spec.kv_lora_rank, spec.qk_rope_head_dim);
   if (spec.rope >= 0) {
-    const auto turn = [&](const Value& heads, Index qk_nope_head_dim) {
+    const auto rotate = [&](const Value& heads, Index qk_nope_head_dim) {
       rope(pass, heads,
            {block.rope_tables[spec.rope], qk_nope_head_dim + spec.qk_rope_head_dim,
             spec.interleaved, spec.rope_magnitude, qk_nope_head_dim});
     };
-    turn(q, spec.qk_nope_head_dim);
-    turn(turned_key, 0);
+    rotate(q, spec.qk_nope_head_dim);
+    rotate(k_rope, 0);
   }
-  return {q, latent, turned_key};
+  return {q, latent, k_rope};
 }
 
 // Each head's own keys and values.
@@ -49,16 +49,16 @@ std::array<Value, 2> expand(Pass& pass, const Module& up, const MlaSpec& spec,
                             const Projected& tokens) {
   const auto parts =
       split_heads(pass, linear(pass, tokens.latent, {&up})[0], spec.heads, spec.qk_nope_head_dim);
-  return {extend_heads(pass, parts[0], spec.heads, tokens.turned_key), parts[1]};
+  return {extend_heads(pass, parts[0], spec.heads, tokens.k_rope), parts[1]};
 }
 
-// Runs `product_of(head)` for each head, several at a time.
+// Runs `gemm_of(head)` for each head, several at a time.
 template <class GemmOf>
-void multiply_heads(Pass& pass, Index heads, const GemmOf& product_of) {
+void multiply_heads(Pass& pass, Index heads, const GemmOf& gemm_of) {
   std::array<Gemm, 32> gemms;
   for (Index first = 0; first < heads; first += std::ssize(gemms)) {
     const Index count = std::min(std::ssize(gemms), heads - first);
-    for (Index i = 0; i < count; ++i) gemms[i] = product_of(first + i);
+    for (Index i = 0; i < count; ++i) gemms[i] = gemm_of(first + i);
     pass.run(Matmul{std::span(gemms).first(count)});
   }
 }
@@ -74,7 +74,7 @@ Matrix absorb_keys(Pass& pass, const Module& up, const MlaSpec& spec, const Matr
         q.col_range(head * (spec.qk_nope_head_dim + spec.qk_rope_head_dim), spec.qk_nope_head_dim),
         weight.row_range(head * (spec.qk_nope_head_dim + spec.value_size), spec.qk_nope_head_dim));
   };
-  const Lora& lora = up.lora;
+  const Lora lora = pass.segments[0].lora_of(up);
   const Matrix u =
       lora ? pass.scratch.take(pass.compute, q.rows, spec.heads * lora.rank()) : Matrix{};
   if (lora) {
@@ -96,16 +96,22 @@ Matrix absorb_keys(Pass& pass, const Module& up, const MlaSpec& spec, const Matr
 // Each head's mixture of latents goes through that head's value rows of `up`.
 void widen_values(Pass& pass, const Module& up, const MlaSpec& spec, const Matrix& mixtures,
                   const Matrix& out) {
+  const Lora lora = pass.segments[0].lora_of(up);
   Matrix u;
-  if (const Lora& lora = up.lora) {
+  if (lora) {
     u = pass.scratch.take(pass.compute, out.rows, spec.heads * lora.rank());
     pass.run(Gemm{.out = by_head(u, spec.heads), .alpha = lora.scale}.add(
         by_head(mixtures, spec.heads), lora.a.value.transposed()));
   }
   multiply_heads(pass, spec.heads, [&](Index head) {
-    return linear_gemm(head_of(mixtures, head, spec.kv_lora_rank), head_of(u, head, up.lora.rank()),
-                       up, head_of(out, head, spec.value_size),
-                       head * (spec.qk_nope_head_dim + spec.value_size) + spec.qk_nope_head_dim);
+    const Index first = head * (spec.qk_nope_head_dim + spec.value_size) + spec.qk_nope_head_dim;
+    const auto rows = [&](const Matrix& all) {
+      return all.row_range(first, spec.value_size).transposed();
+    };
+    Gemm gemm{.out = head_of(out, head, spec.value_size)};
+    gemm.add(head_of(mixtures, head, spec.kv_lora_rank), rows(up.weight.value));
+    if (lora) gemm.add(head_of(u, head, lora.rank()), rows(lora.b.value));
+    return gemm;
   });
 }
 
@@ -122,7 +128,7 @@ void attend_expanded(Pass& pass, const Module& up, const MlaSpec& spec, const Pr
                      .out = out});
 }
 
-// All heads read the cache as one key head, whose first columns are also the values.
+// All heads read the cache as one KV head, whose first columns are also the values.
 void attend_absorbed(Pass& pass, const Module& up, const MlaSpec& spec, const Matrix& q,
                      const Matrix& keys, std::span<const Span> spans, const Matrix& out) {
   const Matrix mixtures = pass.scratch.take(pass.compute, q.rows, spec.heads * spec.kv_lora_rank);
@@ -136,13 +142,11 @@ void attend_absorbed(Pass& pass, const Module& up, const MlaSpec& spec, const Ma
   widen_values(pass, up, spec, mixtures, out);
 }
 
-Lora lora_at(const Batch& batch, const Module& module, Index row) {
-  for (const AdapterRun& run : batch.adapters) {
-    if (row >= run.tokens.first && row < run.tokens.first + run.tokens.count) {
-      return run.lora_of(module);
-    }
-  }
-  return module.lora;
+// The adapter of the segment that holds a token, if it reaches `module`.
+std::span<const Lora> adapter_at(const Batch& batch, const Module& module, Index row) {
+  const Segment& segment = *std::ranges::find_if(
+      batch.segments, [&](const Segment& own) { return own.tokens.contains(row); });
+  return segment.lora_of(module) ? segment.loras : std::span<const Lora>();
 }
 
 // Both forms multiply by `up` once for each token, and the expanded one has the narrower heads. So
@@ -150,23 +154,23 @@ Lora lora_at(const Batch& batch, const Module& module, Index row) {
 Matrix attend_cached(Pass& pass, const Module& up, const MlaSpec& spec, const Projected& tokens,
                      const Matrix& keys) {
   ensure(up.parts.empty() && !up.bias.value && pass.batch.dropout == 0,
-         "a latent's widening to be one plain product");
+         "a latent's widening to be one plain matmul");
   const auto store = [&](const Matrix& part, Index col) {
     pass.run(
         Copy{.from = part, .to = keys.col_range(col, part.cols), .to_rows = pass.batch.cache_rows});
   };
   store(tokens.latent.data, 0);
-  store(tokens.turned_key.data, spec.kv_lora_rank);
+  store(tokens.k_rope.data, spec.kv_lora_rank);
 
   const Matrix out = pass.take(pass.compute, pass.batch.size(), spec.heads * spec.value_size);
   std::array<Span, 128> alike;
   for (std::span<const Span> left = pass.batch.spans; !left.empty();) {
     const bool fresh = left.front().past == 0;
     const Index first = left.front().begin;
-    const Module own_up = up.with(lora_at(pass.batch, up, first));
+    const std::span<const Lora> adapter = adapter_at(pass.batch, up, first);
     const auto is_alike = [&](const Span& span) {
       return (span.past == 0) == fresh &&
-             lora_at(pass.batch, up, span.begin).a.value.data == own_up.lora.a.value.data;
+             adapter_at(pass.batch, up, span.begin).data() == adapter.data();
     };
     Index rows = 0;
     std::size_t count = 0;
@@ -179,11 +183,14 @@ Matrix attend_cached(Pass& pass, const Module& up, const MlaSpec& spec, const Pr
     const ArenaScope temporaries(pass.scratch);
     const Projected own = tokens.row_range(first, rows);
     const std::span<const Span> spans = std::span(alike).first(count);
+    const Segment segment{{0, rows}, {0, rows}, adapter};
+    pass.segments = {&segment, 1};
     if (fresh) {
-      attend_expanded(pass, own_up, spec, own, spans, out.row_range(first, rows));
+      attend_expanded(pass, up, spec, own, spans, out.row_range(first, rows));
     } else {
-      attend_absorbed(pass, own_up, spec, own.q.data, keys, spans, out.row_range(first, rows));
+      attend_absorbed(pass, up, spec, own.q.data, keys, spans, out.row_range(first, rows));
     }
+    pass.segments = pass.batch.segments;
   }
   return out;
 }

@@ -6,13 +6,9 @@
 
 #include "backend/backend.h"
 #include "families/module.h"
-#include "ops/module.h"
+#include "ops/pass.h"
 
 namespace graft {
-
-class ModelWeights;
-struct AdapterData;
-struct ModuleTensors;
 
 /// A tensor in its stored shape, at `data`, as a matrix whose rows run along its last axis.
 Matrix as_matrix(std::byte* data, DType type, const Shape& shape);
@@ -22,7 +18,7 @@ inline Parameter oriented(const Parameter& stored, const ModuleSpec& spec) {
   return spec.stored_transposed ? stored.transposed() : stored;
 }
 
-/// All of a model's modules, with at most one adapter applied.
+/// All of a model's modules, without LoRA.
 class Weights {
  public:
   /// Modules without parameters, for the caller to fill.
@@ -34,9 +30,6 @@ class Weights {
   Weights(Weights&&) = default;
   Weights& operator=(Weights&&) = default;
   ~Weights() = default;
-
-  /// Uses the tensors in place, so both sources must outlive the result. `adapter` may be null.
-  static Weights load(const ModelWeights& model, const AdapterData* adapter, Backend& backend);
 
   Module& operator[](ModuleId id) { return modules_.at(id); }
   const Module& at(int block, Role role) const;
@@ -50,27 +43,17 @@ class Weights {
   /// The head's rows, which an adapter may have resized.
   Index vocabulary() const { return modules_.back().weight.value.rows; }
 
-  /// Checkpoint::check_unchanged, if these were loaded from one.
-  void check_unchanged() const;
-
-  /// Whether any module of the block has a parameter that trains.
-  bool trains(int block) const;
+  /// Whether any module of the block trains in the pass.
+  bool trains(int block, const Pass& pass) const;
 
  private:
   static constexpr int kAbsent = -1;
 
-  void load_weight(ModuleId id, const ModuleSpec& spec, const ModuleTensors& tensors,
-                   Backend& backend);
-  Matrix upload(const StoredTensor& tensor, Backend& backend);
-  Matrix copy_as_f32(const StoredTensor& tensor, Backend& backend);
-
-  const ModelWeights* source_ = nullptr;
   std::vector<Module> modules_;
   /// What each module's `parts` points to.
   std::vector<std::vector<Parameter>> parts_;
   /// Each role's module: first for those outside the blocks, then for each block.
   std::vector<std::array<int, kRoleCount>> roles_;
-  std::vector<std::shared_ptr<const void>> buffers_;
 };
 
 }  // namespace graft

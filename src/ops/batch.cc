@@ -22,7 +22,7 @@ void Batch::clear() {
   output_rows.clear();
   labels.clear();
   cache_rows.clear();
-  adapters.clear();
+  segments.clear();
   token_keys.clear();
   output_keys.clear();
 }
@@ -35,6 +35,8 @@ void Batch::add_labelled(std::span<const TokenId> sequence,
   const Index length = whole_sequences ? std::ssize(sequence) : predicting;
   const Index before = spans.empty() ? 0 : spans.back().key_count();
   ensure(shared <= before && shared < predicting, "a shared prefix to lie within both sequences");
+  begin_segment();
+  ensure(shared == 0 || segments.back().tokens.count > 0, "a shared prefix to have one adapter");
   const Index first_before = std::ssize(sequence_rows) - before;
   for (Index position = 0; position < shared; ++position) {
     const std::int32_t row = sequence_rows[first_before + position];
@@ -60,10 +62,12 @@ void Batch::add_labelled(std::span<const TokenId> sequence,
     tokens.push_back(sequence[position]);
     positions.push_back(position);
   }
+  end_segment();
 }
 
 void Batch::add_cached(std::span<const TokenId> sequence, Index past, Index count, Indices pages,
                        Index state_row) {
+  begin_segment();
   spans.push_back(
       {.begin = size(), .length = count, .past = past, .pages = pages, .state_row = state_row});
   earlier_tokens.push_back(sequence.first(past));
@@ -76,6 +80,7 @@ void Batch::add_cached(std::span<const TokenId> sequence, Index past, Index coun
   }
   if (past + count == std::ssize(sequence))
     output_rows.push_back(static_cast<std::int32_t>(size() - 1));
+  end_segment();
 }
 
 void Batch::output_last_span() {
@@ -83,20 +88,18 @@ void Batch::output_last_span() {
   output_rows.erase(std::ranges::lower_bound(output_rows, begin), output_rows.end());
   for (Index row = begin; row < size(); ++row)
     output_rows.push_back(static_cast<std::int32_t>(row));
+  end_segment();
 }
 
-void Batch::adapt_last_span(std::span<const Lora> loras) {
-  if (loras.empty()) return;
-  const Index begin = spans.back().begin;
-  const bool continues = !adapters.empty() && adapters.back().loras.data() == loras.data() &&
-                         adapters.back().tokens.first + adapters.back().tokens.count == begin;
-  if (!continues) {
-    const Index first_output = std::ranges::lower_bound(output_rows, begin) - output_rows.begin();
-    adapters.push_back({{begin}, {first_output}, loras});
-  }
-  AdapterRun& run = adapters.back();
-  run.tokens.count = size() - run.tokens.first;
-  run.outputs.count = std::ssize(output_rows) - run.outputs.first;
+void Batch::end_segment() {
+  Segment& last = segments.back();
+  last.tokens.count = size() - last.tokens.first;
+  last.outputs.count = std::ssize(output_rows) - last.outputs.first;
+}
+
+void Batch::begin_segment() {
+  if (!segments.empty() && segments.back().loras.data() == adapter.data()) return;
+  segments.push_back({{size()}, {std::ssize(output_rows)}, adapter});
 }
 
 }  // namespace graft

@@ -22,8 +22,8 @@ struct BlockKvCache {
   Matrix ngram_inputs;
 };
 
-/// Consecutive spans that share an adapter, beside any that the modules themselves have.
-struct AdapterRun {
+/// Consecutive sequences of a batch that have the same adapter, or none.
+struct Segment {
   Range tokens;
   Range outputs;
   /// By the modules' keys.
@@ -38,7 +38,8 @@ struct AdapterRun {
 /// nothing.
 Index predicting_tokens(std::span<const TokenId> labels);
 
-/// The tokens of one pass, flat and never padded, and which of them are asked about.
+/// A micro-batch or a step of generation: its tokens, flat and never padded, and which of them are
+/// asked about.
 struct Batch {
   std::vector<TokenId> tokens;
   std::vector<std::int32_t> positions;
@@ -58,8 +59,10 @@ struct Batch {
   /// When generating: each block's cache, and the row of it that each token fills.
   std::span<const BlockKvCache> cache;
   std::vector<std::int32_t> cache_rows;
-  /// Ascending. Tokens outside them take the modules as they are.
-  std::vector<AdapterRun> adapters;
+  /// They cover all tokens. An adapter that trains has at most one.
+  std::vector<Segment> segments;
+  /// The adapter of the sequences that are added next.
+  std::span<const Lora> adapter;
 
   /// LoRA's dropout, with a key for each token and each output.
   float dropout = 0;
@@ -91,8 +94,9 @@ struct Batch {
   /// Makes an output of each of the last span's tokens.
   void output_last_span();
 
-  /// Gives the last span an adapter, once its outputs are settled. No `loras` mean none.
-  void adapt_last_span(std::span<const Lora> loras);
+ private:
+  void begin_segment();
+  void end_segment();
 };
 
 }  // namespace graft

@@ -1,6 +1,7 @@
 #include "ops/experts.h"
 
 #include "ops/expert_exchange.h"
+#include "ops/ops.h"
 
 namespace graft {
 namespace {
@@ -50,8 +51,8 @@ void balance(Pass& pass, const Value& logits, const Mixture& mixture) {
 }
 
 // `kept_rows` is 0 without a backward pass.
-ExpertLayer layer_of(Pass& pass, const Module& module, Index kept_rows) {
-  const Lora& lora = module.lora;
+ExpertLayer layer_of(Pass& pass, const Module& module, const Segment& segment, Index kept_rows) {
+  const Lora lora = segment.lora_of(module);
   const bool keeps_u = lora && kept_rows > 0;
   return {.parts = module.parts,
           .bias = module.bias,
@@ -63,21 +64,22 @@ ExpertLayer layer_of(Pass& pass, const Module& module, Index kept_rows) {
 }
 
 // `op` has all but its layers and its wide values.
-void run_here(Pass& pass, Experts& op, const Mixture& mixture, bool runs_backward) {
+void run_here(Pass& pass, Experts& op, const Mixture& mixture, const Segment& segment,
+              bool runs_backward) {
   const Index kept_rows = runs_backward ? op.out.rows : 0;
-  op.gate_up = layer_of(pass, *mixture.gate_up, kept_rows);
-  op.down = layer_of(pass, *mixture.down, kept_rows);
+  op.gate_up = layer_of(pass, *mixture.gate_up, segment, kept_rows);
+  op.down = layer_of(pass, *mixture.down, segment, kept_rows);
   if (runs_backward) op.wide = pass.saved.take(pass.compute, kept_rows, 2 * op.down.inputs());
   pass.run(op);
 }
 
 const ExpertExchange* run_on_their_ranks(Pass& pass, const Experts& op, const Mixture& mixture,
-                                         bool runs_backward) {
+                                         const Segment& segment, bool runs_backward) {
   ExpertExchange* exchange =
-      pass.tape.keep(send_to_experts(pass, op, runs_backward && mixture.gate_up->trains()));
+      pass.tape.keep(send_to_experts(pass, op, runs_backward && pass.trains(*mixture.gate_up)));
   Experts& own = exchange->own;
   own.out = pass.scratch.take(pass.compute, exchange->rows(), op.x.cols);
-  if (exchange->rows() > 0) run_here(pass, own, mixture, runs_backward);
+  if (exchange->rows() > 0) run_here(pass, own, mixture, segment, runs_backward);
   return_from_experts(pass, *exchange, own.out, op.out);
   return exchange;
 }
@@ -104,7 +106,7 @@ struct MixedExperts {
 
 void backward(Pass& pass, const MixedExperts& mixed) {
   const auto& [op, exchange, runs_backward, x, weights, y, strategy] = mixed;
-  const Matrix dy = y.gradient->matrix;
+  const Matrix dy = pass.gradient_for(y);
   const Matrix dx = pass.gradient_for(x);
   const Matrix dweights = pass.gradient_for(weights);
   if (dweights && !op.weights_input) {
@@ -125,16 +127,14 @@ void backward(Pass& pass, const MixedExperts& mixed) {
   if (dx) pass.run(Combine{drows, op.rows.places, op.weights_input ? weights.data : Matrix{}, dx});
 }
 
-Value mix(Pass& pass, const Value& x, const Value& logits, const Mixture& mixture,
-          const Matrix& out, bool accumulate) {
-  ensure(pass.batch.dropout == 0 || !(mixture.gate_up->lora || mixture.down->lora),
-         "no dropout on the experts' LoRA");
-  balance(pass, logits, mixture);
+// All three values have the segment's rows.
+void mix_segment(Pass& pass, const Value& x, const Value& logits, const Mixture& mixture,
+                 const Segment& segment, const Value& y, bool accumulate) {
   const Routing routing = route(pass, logits, mixture);
   const bool weights_train = routing.weights.gradient != nullptr;
   const bool runs_backward =
-      pass.recording && (x.gradient != nullptr || mixture.gate_up->trains() ||
-                         mixture.down->trains() || (weights_train && mixture.weights_input));
+      pass.recording && (x.gradient != nullptr || pass.trains(*mixture.gate_up) ||
+                         pass.trains(*mixture.down) || (weights_train && mixture.weights_input));
   const Index rows = std::ssize(routing.choices);
   Experts op{.x = x.data,
              .rows = dispatch(pass, routing.choices, routing.weights.data, mixture.rule.experts),
@@ -145,45 +145,41 @@ Value mix(Pass& pass, const Value& x, const Value& logits, const Mixture& mixtur
                .take(pass.compute, rows, x.data.cols);
   const ExpertExchange* exchange = nullptr;
   if (pass.splits_experts()) {
-    exchange = run_on_their_ranks(pass, op, mixture, runs_backward);
+    exchange = run_on_their_ranks(pass, op, mixture, segment, runs_backward);
   } else {
-    run_here(pass, op, mixture, runs_backward);
+    run_here(pass, op, mixture, segment, runs_backward);
   }
-  pass.run(Combine{op.out, op.rows.places, op.weights_input ? Matrix{} : routing.weights.data, out,
-                   accumulate});
-
-  const Value y = pass.value(out, runs_backward || weights_train);
-  if (y.gradient == nullptr) return y;
+  pass.run(Combine{op.out, op.rows.places, op.weights_input ? Matrix{} : routing.weights.data,
+                   y.data, accumulate});
+  if (y.gradient == nullptr) return;
   const MixedExperts mixed{
       op, exchange, runs_backward, x, routing.weights, y, strategy_of(mixture.training)};
   pass.tape.record([mixed](Pass& back) { backward(back, mixed); });
-  return y;
 }
 
-// A run whose adapter reaches the experts is mixed by itself, and the tokens between such together.
-Value mix_by_adapter(Pass& pass, const Value& x, const Value& logits, const Mixture& mixture,
-                     const Matrix& out, bool accumulate) {
-  if (pass.batch.adapters.empty()) return mix(pass, x, logits, mixture, out, accumulate);
+// A segment whose adapter reaches the experts is mixed by itself, and those between such together.
+Value mix(Pass& pass, const Value& x, const Value& logits, const Mixture& mixture,
+          const Matrix& out, bool accumulate) {
+  balance(pass, logits, mixture);
+  const Value y = pass.value(out, x.gradient != nullptr || logits.gradient != nullptr ||
+                                      mixture.expert_scales.trains() ||
+                                      pass.trains(*mixture.gate_up) || pass.trains(*mixture.down));
   Index done = 0;
-  const auto mix_until = [&](Index end, const Mixture& own) {
-    const auto rows = [first = done, end](const Matrix& all) {
-      return all.row_range(first, end - first);
-    };
-    if (end > done) mix(pass, {rows(x.data)}, {rows(logits.data)}, own, rows(out), accumulate);
+  const auto mix_until = [&](Index end, const Segment& segment) {
+    const Range rows{done, end - done};
+    if (rows.count == 0) return;
+    mix_segment(pass, rows_of(pass, x, rows), rows_of(pass, logits, rows), mixture, segment,
+                rows_of(pass, y, rows), accumulate);
     done = end;
   };
-  for (const AdapterRun& run : pass.batch.adapters) {
-    const Module gate_up = mixture.gate_up->with(run.lora_of(*mixture.gate_up));
-    const Module down = mixture.down->with(run.lora_of(*mixture.down));
-    if (!gate_up.lora && !down.lora) continue;
-    mix_until(run.tokens.first, mixture);
-    Mixture adapted = mixture;
-    adapted.gate_up = &gate_up;
-    adapted.down = &down;
-    mix_until(run.tokens.first + run.tokens.count, adapted);
+  for (const Segment& segment : pass.segments) {
+    if (!segment.lora_of(*mixture.gate_up) && !segment.lora_of(*mixture.down)) continue;
+    ensure(pass.batch.dropout == 0, "no dropout on the experts' LoRA");
+    mix_until(segment.tokens.first, {});
+    mix_until(segment.tokens.end(), segment);
   }
-  mix_until(out.rows, mixture);
-  return {out};
+  mix_until(out.rows, {});
+  return y;
 }
 
 void join_residual(const Value& y, Residual& residual) {
@@ -210,13 +206,12 @@ ExpertRows dispatch(Pass& pass, Integers choices, const Matrix& weights, Index e
 }
 
 Value mix_experts(Pass& pass, const Value& x, const Value& logits, const Mixture& mixture) {
-  return mix_by_adapter(pass, x, logits, mixture, pass.take(pass.compute, x.data.rows, x.data.cols),
-                        false);
+  return mix(pass, x, logits, mixture, pass.take(pass.compute, x.data.rows, x.data.cols), false);
 }
 
 void add_experts(Pass& pass, const Value& x, const Value& logits, const Mixture& mixture,
                  Residual& residual) {
-  join_residual(mix_by_adapter(pass, x, logits, mixture, residual.data, true), residual);
+  join_residual(mix(pass, x, logits, mixture, residual.data, true), residual);
 }
 
 void add_weighted(Pass& pass, const Value& x, const Value& logit, const RouterTraining* training,

@@ -1,7 +1,6 @@
 #include <algorithm>
 
 #include "ops/lora.h"
-#include "ops/mixed_lora.h"
 #include "ops/ops.h"
 
 namespace graft {
@@ -9,7 +8,7 @@ namespace {
 
 struct Layer {
   const Module* module = nullptr;
-  Matrix u;
+  LoraUpdate lora;
   Value y;
 };
 
@@ -26,11 +25,6 @@ struct Group {
   std::span<Layer> layers() { return std::span(all).first(count); }
   std::span<const Layer> layers() const { return std::span(all).first(count); }
 };
-
-// A layer reads every token, or those that reach the head.
-TokenKeys keys_of(const Batch& batch, const Value& x) {
-  return x.data.rows == batch.size() ? batch.token_keys : batch.output_keys;
-}
 
 // Calls `body(part, its first output)`.
 template <class Body>
@@ -49,11 +43,17 @@ Index output_count(const Module& module) {
 }
 
 void forward(Pass& pass, Group& group, bool accumulate) {
-  Gemms gemms;
-  for (Layer& layer : group.layers()) {
-    layer.u = lora_down(pass, group.x.data, *layer.module, keys_of(pass.batch, group.x), gemms);
+  const Matrix& x = group.x.data;
+  Gemms gemms(pass);
+  std::array<LoraUpdate, kMaxLinears> updates;
+  std::array<Matrix, kMaxLinears> ys;
+  for (std::size_t i = 0; i < group.count; ++i) {
+    Layer& layer = group.all[i];
+    updates[i] = layer.lora = LoraUpdate(pass, *layer.module, x.rows);
+    ys[i] = layer.y.data;
+    layer.lora.find_u(pass, x, gemms);
   }
-  gemms.run(pass);
+  gemms.run();
   for (const Layer& layer : group.layers()) {
     const Module& module = *layer.module;
     for_each_part(module, [&](const Parameter& part, Index first) {
@@ -61,62 +61,59 @@ void forward(Pass& pass, Group& group, bool accumulate) {
       Gemm& gemm = gemms.add({.out = layer.y.data.col_range(first, count),
                               .bias = module.bias.value.col_range(first, count),
                               .accumulate = accumulate});
-      gemm.add(group.x.data, part.value.transposed(), group.low_precision(part));
-      if (module.lora) gemm.add(layer.u, module.lora.b.value.row_range(first, count).transposed());
+      gemm.add(x, part.value.transposed(), group.low_precision(part));
+      layer.lora.add_if_fused(gemm, first);
     });
   }
-  gemms.run(pass);
-  std::array<AdaptedOutput, kMaxLinears> outputs;
-  std::ranges::transform(group.layers(), outputs.begin(), [](const Layer& layer) {
-    return AdaptedOutput{layer.module, layer.y.data};
-  });
-  add_run_updates(pass, group.x.data, std::span(outputs).first(group.count));
+  gemms.run();
+  LoraUpdate::add_unfused(pass, x, updates, ys);
 }
 
 void backward(Pass& pass, const Group& group) {
   const Matrix dx = pass.gradient_for(group.x);
   const ArenaScope temporaries(pass.scratch);
-  const bool reads_x = std::ranges::any_of(group.layers(), [](const Layer& layer) {
-    return layer.module->weights().front().trains() || layer.module->lora.trains();
-  });
+  const bool reads_x = std::ranges::any_of(
+      group.layers(), [&](const Layer& layer) { return pass.trains(*layer.module); });
   const Matrix x = reads_x ? pass.recall(group.x) : Matrix{};
-  const TokenKeys keys = keys_of(pass.batch, group.x);
+  const auto joins_dx = [&](const LoraUpdate& lora) {
+    return lora.fused() != nullptr && pass.batch.dropout == 0;
+  };
 
-  Gemms before_du;
-  Gemms after_du;
-  // Layers in parts have more terms than one product takes.
+  Gemms gemms(pass);
+  // Layers in parts have more terms than one GEMM takes.
   std::array<Gemm, 2> dx_sums{Gemm{.out = dx}, Gemm{.out = dx, .accumulate = true}};
   const auto add_to_dx = [&](const Matrix& left, const Matrix& right, bool low_precision) {
     dx_sums[dx_sums[0].term_count < Gemm::kMaxTerms ? 0 : 1].add(left, right, low_precision);
   };
   std::array<Matrix, kMaxLinears> du;
   for (std::size_t i = 0; i < group.count; ++i) {
-    const auto& [module, u, y] = group.all[i];
+    const auto& [module, lora, y] = group.all[i];
     if (y.gradient == nullptr) continue;
     const Matrix dy = pass.in_compute_type(y.gradient->matrix);
-    const Lora& lora = module->lora;
     for_each_part(*module, [&](const Parameter& part, Index first) {
       const Matrix dpart = dy.col_range(first, part.value.rows);
       add_to_dx(dpart, part.value, group.low_precision(part));
-      if (part.trains()) before_du.add(weight_gradient(part.gradient, dpart, x));
+      if (part.trains()) gemms.add(weight_gradient(part.gradient, dpart, x));
     });
     if (module->bias.trains()) pass.run(ColumnSums{dy, module->bias.gradient});
     if (!lora) continue;
-    du[i] = pass.scratch.take(pass.compute, u.rows, u.cols);
-    before_du.add({.out = du[i], .alpha = lora.scale}).add(dy, lora.b.value);
-    if (pass.batch.dropout == 0) add_to_dx(du[i], lora.a.value, false);
-    if (!lora.trains()) continue;
-    before_du.add(weight_gradient(lora.b.gradient, dy, u));
-    after_du.add(weight_gradient(lora.a.gradient, du[i], lora_input(pass, x, *module, keys)));
+    du[i] = pass.scratch.take(pass.compute, lora.u().rows, lora.u().cols);
+    lora.backward_b(dy, 0, du[i], gemms);
+    if (joins_dx(lora)) add_to_dx(du[i], lora.fused()->a.value, false);
   }
-  before_du.run(pass);
-  after_du.run(pass);
+  gemms.run();
+  for (std::size_t i = 0; i < group.count; ++i) {
+    if (du[i]) group.all[i].lora.backward_a(pass, x, du[i], gemms);
+  }
+  gemms.run();
   if (!dx) return;
+
   for (const Gemm& sum : dx_sums) {
     if (sum.term_count > 0) pass.run(sum);
   }
-  for (std::size_t i = 0; i < group.count && pass.batch.dropout > 0; ++i) {
-    if (du[i]) add_lora_input_gradient(pass, du[i], *group.all[i].module, keys, dx);
+  for (std::size_t i = 0; i < group.count; ++i) {
+    const LoraUpdate& lora = group.all[i].lora;
+    if (du[i] && !joins_dx(lora)) lora.add_input_gradient(pass, du[i], dx);
   }
 }
 
@@ -132,7 +129,7 @@ std::array<Value, kMaxLinears> linear_as(DType type, Pass& pass, Group group,
   std::array<Value, kMaxLinears> outputs;
   for (const Module* module : modules) {
     const Matrix y = pass.take(type, x.data.rows, output_count(*module));
-    outputs.at(group.count) = pass.value(y, x.gradient != nullptr || module->trains());
+    outputs.at(group.count) = pass.value(y, x.gradient != nullptr || pass.trains(*module));
     group.all[group.count] = {.module = module, .y = outputs[group.count]};
     ++group.count;
   }
@@ -154,7 +151,7 @@ Value linear_f32(Pass& pass, const Value& x, const Module& module) {
 }
 
 void add_linear(Pass& pass, const Value& x, const Module& module, Residual& residual) {
-  const Value y = pass.value(residual.data, x.gradient != nullptr || module.trains());
+  const Value y = pass.value(residual.data, x.gradient != nullptr || pass.trains(module));
   if (y.gradient != nullptr) {
     y.gradient->matrix = residual.gradient;
     residual.needs_gradient = true;

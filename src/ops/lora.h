@@ -1,83 +1,102 @@
 #pragma once
 
-// The pieces of LoRA that linear layers and the head share. With u = scale * dropout(x) A', a
-// layer's output is x W' + u B'.
-
 #include <array>
 
-#include "ops/module.h"
 #include "ops/pass.h"
+
+// LoRA, forward and backward, for each segment of a batch. With u = scale * dropout(x) A', a linear
+// layer's output is x W' + u B'.
 
 namespace graft {
 
-using TokenKeys = std::span<const std::uint64_t>;
-
-/// Independent products, gathered to run as one operation.
+/// Independent GEMMs, gathered to run as few operations. Any may run as soon as the next is added.
 class Gemms {
  public:
-  Gemm& add(const Gemm& gemm) { return list_.at(count_++) = gemm; }
+  explicit Gemms(Pass& pass) : pass_(pass) {}
 
-  void run(Pass& pass) {
-    if (count_ > 0) pass.run(Matmul{std::span(list_).first(count_)});
-    count_ = 0;
+  Gemm& add(const Gemm& gemm) {
+    if (count_ == list_.size()) run();
+    return list_[count_++] = gemm;
+  }
+
+  void run() {
+    if (count_ > 0) pass_.run(Matmul{std::span(list_).first(std::exchange(count_, 0))});
   }
 
  private:
+  Pass& pass_;
   std::array<Gemm, 16> list_;
   std::size_t count_ = 0;
 };
-
-/// Dropout of the module's input, or of its gradient.
-inline void drop_out(Pass& pass, const Matrix& from, const Matrix& to, const Module& module,
-                     TokenKeys keys, bool accumulate) {
-  const Range all{0, from.cols};
-  Index col = 0;
-  for (const Range& run : module.inputs.empty() ? std::span(&all, 1) : module.inputs) {
-    pass.run(Dropout{from.col_range(col, run.count), to.col_range(col, run.count), keys, module.key,
-                     pass.batch.dropout, accumulate, run.first});
-    col += run.count;
-  }
-}
-
-/// What A reads: `x`, or a copy of it in scratch memory after dropout.
-inline Matrix lora_input(Pass& pass, const Matrix& x, const Module& module, TokenKeys keys) {
-  if (pass.batch.dropout == 0) return x;
-  const Matrix dropped = pass.scratch.take(pass.compute, x.rows, x.cols);
-  drop_out(pass, x, dropped, module, keys, false);
-  return dropped;
-}
-
-/// Gives u, which exists once `products` have run. Absent if the module has no LoRA.
-inline Matrix lora_down(Pass& pass, const Matrix& x, const Module& module, TokenKeys keys,
-                        Gemms& gemms) {
-  if (!module.lora) return {};
-  const Matrix u = pass.take(pass.compute, x.rows, module.lora.rank());
-  const Matrix input = lora_input(pass, x, module, keys);
-  gemms.add({.out = u, .alpha = module.lora.scale}).add(input, module.lora.a.value.transposed());
-  return u;
-}
-
-/// dx += dropout(du A)
-inline void add_lora_input_gradient(Pass& pass, const Matrix& du, const Module& module,
-                                    TokenKeys keys, const Matrix& dx) {
-  const ArenaScope scope(pass.scratch);
-  const Matrix undropped = pass.scratch.take(pass.compute, dx.rows, dx.cols);
-  pass.run(Gemm{.out = undropped}.add(du, module.lora.a.value));
-  drop_out(pass, undropped, dx, module, keys, true);
-}
 
 /// gradient += left' right
 inline Gemm weight_gradient(const Matrix& gradient, const Matrix& left, const Matrix& right) {
   return Gemm{.out = gradient, .accumulate = true}.add(left.transposed(), right);
 }
 
-/// The module's outputs from `first` on, as many as `out` has columns.
-inline Gemm linear_gemm(const Matrix& x, const Matrix& u, const Module& module, const Matrix& out,
-                        Index first = 0) {
-  Gemm gemm{.out = out, .bias = module.bias.value.col_range(first, out.cols)};
-  gemm.add(x, module.weight.value.row_range(first, out.cols).transposed());
-  if (module.lora) gemm.add(u, module.lora.b.value.row_range(first, out.cols).transposed());
-  return gemm;
-}
+/// What all segments' adapters add to one module. It holds u, and so goes on the tape.
+class LoraUpdate {
+ public:
+  /// One segment's part.
+  struct Part {
+    Range range;
+    Lora lora;
+
+    Matrix rows(const Matrix& all) const { return all.row_range(range.first, range.count); }
+    /// Of u or its gradient, which are as wide as the highest rank.
+    Matrix narrow(const Matrix& all) const { return rows(all).col_range(0, lora.rank()); }
+  };
+
+  LoraUpdate() = default;
+  /// The module reads `rows` tokens or outputs, with `rows_each` rows for each of them.
+  LoraUpdate(Pass& pass, const Module& module, Index rows, Index rows_each = 1);
+
+  explicit operator bool() const { return static_cast<bool>(u_); }
+  const Matrix& u() const { return u_; }
+  /// Set if one adapter has all rows. Its terms then join the base's GEMM, which saves a pass over
+  /// the output.
+  const Lora* fused() const { return fused_; }
+
+  template <class Body>
+  void for_each(const Body& body) const {
+    for (const Segment& segment : u_ ? segments_ : std::span<const Segment>()) {
+      const auto [first, count] = of_tokens_ ? segment.tokens : segment.outputs;
+      const Lora lora = segment.lora_of(*module_);
+      if (lora && count > 0) body(Part{{first * rows_each_, count * rows_each_}, lora});
+    }
+  }
+
+  // A linear layer. `first` is the first of the module's outputs that `gemm`, `y` or `dy` has.
+
+  void find_u(Pass& pass, const Matrix& x, Gemms& gemms) const;
+  void add_if_fused(Gemm& gemm, Index first) const;
+  /// For layers that read `x`, after their base's GEMMs.
+  static void add_unfused(Pass& pass, const Matrix& x, std::span<const LoraUpdate> updates,
+                          std::span<const Matrix> ys, Index first = 0);
+
+  /// Finds `du`, or adds to it, and adds to B's gradient.
+  void backward_b(const Matrix& dy, Index first, const Matrix& du, Gemms& gemms) const;
+  void backward_a(Pass& pass, const Matrix& x, const Matrix& du, Gemms& gemms) const;
+  /// dx += dropout(du A)
+  void add_input_gradient(Pass& pass, const Matrix& du, const Matrix& dx) const;
+
+  // An embedding table. Its caller fills u with A's rows, and adds du to their gradients.
+
+  void add_looked_up(Pass& pass, const Matrix& y, float scale) const;
+  /// Gives du, in f32 and without `scale`.
+  Matrix backward_looked_up(Pass& pass, const Matrix& dy, float scale) const;
+
+ private:
+  void drop_out(Pass& pass, const Part& part, const Matrix& from, const Matrix& to,
+                bool accumulate) const;
+  Matrix input_of(Pass& pass, const Part& part, const Matrix& x) const;
+
+  const Module* module_ = nullptr;
+  std::span<const Segment> segments_;
+  bool of_tokens_ = true;
+  Index rows_each_ = 1;
+  const Lora* fused_ = nullptr;
+  Matrix u_;
+};
 
 }  // namespace graft

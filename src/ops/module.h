@@ -1,7 +1,7 @@
 #pragma once
 
 #include <cstdint>
-#include <limits>
+
 #include <span>
 
 #include "base/range.h"
@@ -14,6 +14,8 @@ struct Lora {
   Parameter a;  // [rank, in]
   Parameter b;  // [out, rank]
   float scale = 1;
+  /// It lies in a server's slot, padded as LowRankUpdate needs it, and does not train.
+  bool in_slot = false;
 
   explicit operator bool() const { return static_cast<bool>(a.value); }
   Index rank() const { return b.value.cols; }
@@ -21,15 +23,14 @@ struct Lora {
   bool trains() const { return a.trains(); }
 };
 
-/// A module's parameters, in a backend's memory.
+/// A module's parameters, in a backend's memory. Its LoRA comes with the batch's segments.
 struct Module {
   /// [out, in] in either layout, also for an embedding, whose `in` is the ids. A vector is
   /// [1, width] in f32, and a convolution [channels, taps] in f32. Absent if there are `parts`.
   Parameter weight;
   /// Optional, [1 or experts, out] in f32.
   Parameter bias;
-  Lora lora;
-  /// Its number in the model, by which it finds its dropout and its LoRA in a mixed batch.
+  /// Its number in the model, by which it finds its dropout and its LoRA.
   std::uint64_t key = 0;
   /// The weight in equal or unequal runs of its outputs: one or two for each expert, or two for a
   /// linear layer that its file splits. A sharded embedding's are runs of its ids instead. They
@@ -43,13 +44,7 @@ struct Module {
   std::span<const Parameter> weights() const {
     return parts.empty() ? std::span(&weight, 1) : parts;
   }
-  /// The same with one adapter's update for all rows, and beyond the reach of the batch's own.
-  Module with(const Lora& update) const {
-    return {weight, bias, update, std::numeric_limits<std::uint64_t>::max(), parts};
-  }
-  bool trains() const {
-    return weights().front().trains() || bias.trains() || lora.trains() || trains_elsewhere;
-  }
+  bool trains() const { return weights().front().trains() || bias.trains() || trains_elsewhere; }
 };
 
 }  // namespace graft

@@ -6,7 +6,6 @@
 #include <utility>
 
 #include "ops/lora.h"
-#include "ops/mixed_lora.h"
 
 namespace graft {
 namespace {
@@ -41,15 +40,16 @@ class LookUps {
 };
 
 // Calls `visit(ids, rows)` with ascending ids, which it may change, until all look-ups are done.
-// Hash h of token t has row t * hashes + h.
+// Hash h of token t has row t * hashes + h. Only sequences whose rows lie `within` count.
 template <class Visit>
-void for_look_ups(const Batch& batch, const NgramHashes& hashes, const Visit& visit) {
+void for_look_ups(const Batch& batch, const NgramHashes& hashes, Range within, const Visit& visit) {
   const Index length = std::ssize(hashes.multipliers);
   const Index count = std::ssize(hashes.sizes);
   const Index heads = count / (length - 1);
   LookUps look_ups(visit);
   for (std::size_t i = 0; i < batch.spans.size(); ++i) {
     const Span& span = batch.spans[i];
+    if (!within.contains(span.begin * count)) continue;
     const auto token_at = [&](Index position) {
       if (position < 0) return hashes.end_token;
       if (batch.has_branches()) return batch.tokens[batch.sequence_rows[span.key_row(position)]];
@@ -100,76 +100,57 @@ Matrix with_width(const Matrix& dense, Index width) {
   return Matrix::dense(dense.data, dense.type, dense.size() / width, width);
 }
 
-void backward(Pass& pass, const Module& table, const NgramHashes& hashes, const Matrix& u,
+void backward(Pass& pass, const Module& table, const NgramHashes& hashes, const LoraUpdate& lora,
               const Matrix& dy) {
   const ArenaScope temporaries(pass.scratch);
-  const Lora& lora = table.lora;
-  Matrix du;
-  if (lora.trains()) {
-    du = pass.scratch.take(DType::F32, u.rows, u.cols);
-    Gemms gemms;
-    gemms.add({.out = du, .alpha = lora.scale}).add(dy, lora.b.value);
-    gemms.add(weight_gradient(lora.b.gradient, dy, u)).alpha = lora.scale;
-    gemms.run(pass);
-  }
   const auto add = [&](const Matrix& from, const Parameter& to, Indices ids, Indices rows) {
     if (!to.trains()) return;
     pass.run(Copy{
         .from = from, .to = to.gradient, .from_rows = rows, .to_rows = ids, .accumulate = true});
   };
-  for_look_ups(pass.batch, hashes, [&](std::span<std::int32_t> all_ids, Indices all_rows) {
-    add(du, lora.a.transposed(), all_ids, all_rows);
-    for_parts(table, all_ids, all_rows,
-              [&](const Parameter& part, Indices ids, Indices rows) { add(dy, part, ids, rows); });
+  const Matrix du = lora ? lora.backward_looked_up(pass, dy, 1) : Matrix{};
+  lora.for_each([&](const LoraUpdate::Part& part) {
+    for_look_ups(pass.batch, hashes, part.range, [&](Indices ids, Indices rows) {
+      add(du.col_range(0, part.lora.rank()), part.lora.a.transposed(), ids, rows);
+    });
   });
-}
-
-// Adds a run's update to `out`, which has a row for each look-up of the batch.
-void add_run_update(Pass& pass, const NgramHashes& hashes, Range tokens, const Lora& lora,
-                    const Matrix& out) {
-  const ArenaScope temporaries(pass.scratch);
-  const Matrix u = pass.scratch.take(pass.compute, out.rows, lora.rank());
-  for_look_ups(pass.batch, hashes, [&](Indices ids, Indices rows) {
-    pass.run(Copy{.from = lora.a.value.transposed(), .to = u, .from_rows = ids, .to_rows = rows});
-  });
-  const Index each = std::ssize(hashes.sizes);
-  const auto own = [&](const Matrix& all) {
-    return all.row_range(tokens.first * each, tokens.count * each);
-  };
-  pass.run(Gemm{.out = own(out), .alpha = lora.scale, .accumulate = true}.add(
-      own(u), lora.b.value.transposed()));
+  for_look_ups(
+      pass.batch, hashes, {0, dy.rows}, [&](std::span<std::int32_t> all_ids, Indices all_rows) {
+        for_parts(table, all_ids, all_rows, [&](const Parameter& part, Indices ids, Indices rows) {
+          add(dy, part, ids, rows);
+        });
+      });
 }
 
 }  // namespace
 
 Value embed_ngrams(Pass& pass, const Module& table, const NgramHashes& hashes) {
-  const Lora& lora = table.lora;
   const Index width = table.weights().front().value.rows;
-  const Value y = pass.value(
-      pass.take(pass.compute, pass.batch.size(), std::ssize(hashes.sizes) * width), table.trains());
+  const Index each = std::ssize(hashes.sizes);
+  const Value y =
+      pass.value(pass.take(pass.compute, pass.batch.size(), each * width), pass.trains(table));
   const Matrix out = with_width(y.data, width);
-  const Matrix u = lora ? pass.take(pass.compute, out.rows, lora.rank()) : Matrix{};
+  const LoraUpdate lora(pass, table, pass.batch.size(), each);
   const Matrix sum = lora ? pass.scratch.take(DType::F32, out.rows, width) : out;
   const auto read = [&](const Parameter& from, const Matrix& to, Indices ids, Indices rows) {
     pass.run(Copy{.from = from.value, .to = to, .from_rows = ids, .to_rows = rows});
   };
-  for_look_ups(pass.batch, hashes, [&](std::span<std::int32_t> all_ids, Indices all_rows) {
-    if (lora) read(lora.a.transposed(), u, all_ids, all_rows);
-    for_parts(table, all_ids, all_rows, [&](const Parameter& part, Indices ids, Indices rows) {
-      read(part, sum, ids, rows);
+  for_look_ups(
+      pass.batch, hashes, {0, out.rows}, [&](std::span<std::int32_t> all_ids, Indices all_rows) {
+        for_parts(table, all_ids, all_rows, [&](const Parameter& part, Indices ids, Indices rows) {
+          read(part, sum, ids, rows);
+        });
+      });
+  lora.for_each([&](const LoraUpdate::Part& part) {
+    for_look_ups(pass.batch, hashes, part.range, [&](Indices ids, Indices rows) {
+      read(part.lora.a.transposed(), lora.u().col_range(0, part.lora.rank()), ids, rows);
     });
   });
-  if (lora) {
-    pass.run(Gemm{.out = sum, .alpha = lora.scale, .accumulate = true}.add(
-        u, lora.b.value.transposed()));
-    pass.run(Copy{.from = sum, .to = out});
-  }
-  for_each_adapted(pass.batch, table, y.data.rows, [&](Index first, Index count, const Lora& own) {
-    add_run_update(pass, hashes, {first, count}, own, out);
-  });
+  lora.add_looked_up(pass, sum, 1);
+  if (lora) pass.run(Copy{.from = sum, .to = out});
   if (y.gradient == nullptr) return y;
-  pass.tape.record([&table, hashes, u, y, width](Pass& back) {
-    backward(back, table, hashes, u, with_width(y.gradient->matrix, width));
+  pass.tape.record([&table, hashes, lora, y, width](Pass& back) {
+    backward(back, table, hashes, lora, with_width(y.gradient->matrix, width));
   });
   return y;
 }

@@ -67,6 +67,9 @@ void add_linear(Pass& pass, const Value& x, const Module& module, Residual& resi
 /// A view of some columns. Every column of `x` must be in one such view that is read.
 Value columns(Pass& pass, const Value& x, Index first, Index count);
 
+/// The same for rows.
+Value rows_of(Pass& pass, const Value& x, Range rows);
+
 /// `x` again, for a second reader. Call it before either of them runs.
 Value second_view(Pass& pass, const Value& x);
 
@@ -82,11 +85,10 @@ struct Head {
   float soft_cap = 0;
 };
 
-/// Writes each label's log-probability to `logprobs`, [outputs, 1] in f32. The loss whose gradient
-/// is taken is their sum times -`dlogprobs`. The logits exist a slice of the vocabulary at a time.
-/// In a tensor group the head has a part of the vocabulary, and `x` gets a share of its gradient.
-void head_loss(Pass& pass, const Value& x, const Head& head, std::span<const float> dlogprobs,
-               const Matrix& logprobs);
+/// Writes each label's log-probability to `logprobs`, [outputs, 1] in f32. The backward pass starts
+/// from `Pass::dlogprobs`. The logits exist a slice of the vocabulary at a time. In a tensor group
+/// the head has a shard of the vocabulary, and `x` gets a partial sum of its gradient.
+void head_logprobs(Pass& pass, const Value& x, const Head& head, const Matrix& logprobs);
 
 /// All logits, in f32, for sampling. It has no backward step.
 void head_logits(Pass& pass, const Value& x, const Head& head, const Matrix& logits);

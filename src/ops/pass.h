@@ -16,9 +16,10 @@ namespace graft {
 struct Gradient {
   /// Absent until then, but with its type and shape.
   Matrix matrix;
-  /// Set if this is the columns from `first_col` on of another gradient.
+  /// Set if this is a part of another gradient, which begins at that column and row.
   Gradient* whole = nullptr;
   Index first_col = 0;
+  Index first_row = 0;
 };
 
 /// An activation, [tokens, width]. Each has one reader, so its gradient has one writer.
@@ -38,6 +39,18 @@ struct Residual {
   Matrix gradient;
   /// Whether anything that led here trains.
   bool needs_gradient = false;
+};
+
+class Pass;
+
+/// Looks at a training pass from outside. Every row is then computed to the last block's end.
+class PassObserver {
+ public:
+  virtual ~PassObserver() = default;
+
+  /// A rank's `partial` sum is about to be all-reduced and added to `residual`.
+  virtual void on_partial_sum(Pass& pass, const Matrix& partial, const Matrix& residual) = 0;
+  virtual void on_hidden_states(Pass& pass, const Matrix& hidden) = 0;
 };
 
 /// What operations need to run on one batch.
@@ -74,6 +87,12 @@ class Pass {
   }
   void download(const Matrix& from, std::span<float> to) {
     if (backend_ != nullptr) backend_->download(from, to);
+  }
+
+  /// Whether a module trains in this pass, itself or by the LoRA of any segment.
+  bool trains(const Module& module) const {
+    const auto adapts = [&](const Segment& segment) { return segment.lora_of(module).trains(); };
+    return module.trains() || std::ranges::any_of(segments, adapts);
   }
 
   /// Memory that lasts until the backward pass, if there is one.
@@ -122,7 +141,12 @@ class Pass {
   /// Holds everything else, gradients included.
   Arena& scratch;
   Tape& tape;
+  /// The batch's, unless an operation runs on a part of its rows.
+  std::span<const Segment> segments = batch.segments;
   bool recording = false;
+  /// For the backward pass: the loss's gradient at each output's log-probability.
+  std::span<const float> dlogprobs;
+  PassObserver* observer = nullptr;
   LowPrecision low_precision;
   Index vocabulary_slice = kCpuCaps.vocabulary_slice;
   /// The most that one operation has needed so far, if on a GPU.
@@ -134,7 +158,9 @@ class Pass {
   Matrix memory_of(Gradient& gradient) {
     Matrix& matrix = gradient.matrix;
     if (gradient.whole != nullptr) {
-      matrix = memory_of(*gradient.whole).col_range(gradient.first_col, matrix.cols);
+      matrix = memory_of(*gradient.whole)
+                   .col_range(gradient.first_col, matrix.cols)
+                   .row_range(gradient.first_row, matrix.rows);
     } else if (!matrix) {
       matrix = scratch.take(matrix.type, matrix.rows, matrix.cols);
     }

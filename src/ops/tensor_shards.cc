@@ -27,30 +27,25 @@ Value enter_shards(Pass& pass, const Value& x) {
   return x;
 }
 
-Value sum_partials(Pass& pass, const Value& share) {
-  if (pass.splits_tensors()) sum_in_place(pass, share.data);
-  return share;
+Value sum_partials(Pass& pass, const Value& partial) {
+  if (pass.splits_tensors()) sum_in_place(pass, partial.data);
+  return partial;
 }
 
 Residual begin_partial_sum(Pass& pass, const Residual& sum) {
-  Residual share = sum;
-  if (!pass.splits_tensors()) return share;
-  share.data = pass.scratch.take(DType::F32, sum.data.rows, sum.data.cols);
-  pass.run(Fill{share.data, 0});
-  return share;
+  Residual partial = sum;
+  if (!pass.splits_tensors()) return partial;
+  partial.data = pass.scratch.take(DType::F32, sum.data.rows, sum.data.cols);
+  pass.run(Fill{partial.data, 0});
+  return partial;
 }
 
-void add_partial_sums(Pass& pass, const Residual& share, Residual& sum, const Matrix& kept) {
-  sum.needs_gradient = share.needs_gradient;
+void add_partial_sums(Pass& pass, const Residual& partial, Residual& sum) {
+  sum.needs_gradient = partial.needs_gradient;
   if (!pass.splits_tensors()) return;
-  if (kept) {
-    pass.run(Copy{.from = share.data, .to = kept});
-    if (pass.peers->tensor.rank == 0) {
-      pass.run(Copy{.from = sum.data, .to = kept, .accumulate = true});
-    }
-  }
-  sum_in_place(pass, share.data);
-  pass.run(Copy{.from = share.data, .to = sum.data, .accumulate = true});
+  if (pass.observer != nullptr) pass.observer->on_partial_sum(pass, partial.data, sum.data);
+  sum_in_place(pass, partial.data);
+  pass.run(Copy{.from = partial.data, .to = sum.data, .accumulate = true});
 }
 
 Value own_columns(Pass& pass, const Value& x, Range columns) {

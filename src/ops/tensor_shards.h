@@ -1,8 +1,8 @@
 #pragma once
 
 // The edges of work that is split among the ranks of a tensor group. Between them each rank has a
-// share of every value's gradient, and so of the gradient of any weight that several hold. For a
-// rank that is alone they do nothing.
+// partial sum of every value's gradient, and so of the gradient of any weight that several hold.
+// For a rank that is alone they do nothing.
 
 #include "ops/ops.h"
 
@@ -11,13 +11,13 @@ namespace graft {
 /// Marks `x` as the input of split work, so that its gradient is summed. Call it before any reader.
 Value enter_shards(Pass& pass, const Value& x);
 
-/// Replaces each rank's share of a value by the sum of all.
-Value sum_partials(Pass& pass, const Value& share);
+/// Replaces each rank's partial sum of a value by the sum of all.
+Value sum_partials(Pass& pass, const Value& partial);
 
-/// Zeros that split work adds its share to, in place of `sum`. They lie in scratch memory.
+/// Zeros that split work adds its partial sum to, in place of `sum`. They lie in scratch memory.
 Residual begin_partial_sum(Pass& pass, const Residual& sum);
-/// Adds all ranks' shares to `sum`. If `kept` is there, it gets this rank's share of the new sum.
-void add_partial_sums(Pass& pass, const Residual& share, Residual& sum, const Matrix& kept = {});
+/// Adds all ranks' partial sums to `sum`.
+void add_partial_sums(Pass& pass, const Residual& partial, Residual& sum);
 
 /// Some columns of a value that every rank has whole.
 Value own_columns(Pass& pass, const Value& x, Range columns);
@@ -32,7 +32,7 @@ struct OwnIds {
 OwnIds own_ids(Pass& pass, Indices all, std::int32_t foreign, std::vector<std::int32_t>& memory);
 
 /// Turns each rank's running softmax over its part of the vocabulary into that over all of it. A
-/// `mixture` follows the new maximum, and stays a share.
+/// `mixture` follows the new maximum, and stays a partial sum.
 void join_softmaxes(Pass& pass, const Matrix& state, const Matrix& mixture);
 
 }  // namespace graft

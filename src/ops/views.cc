@@ -23,6 +23,15 @@ Value columns(Pass& pass, const Value& x, Index first, Index count) {
   return view;
 }
 
+Value rows_of(Pass& pass, const Value& x, Range rows) {
+  const Value view = pass.value(x.data.row_range(rows.first, rows.count), x.gradient != nullptr);
+  if (view.gradient != nullptr) {
+    view.gradient->whole = x.gradient;
+    view.gradient->first_row = rows.first;
+  }
+  return view;
+}
+
 Value second_view(Pass& pass, const Value& x) {
   const Value view = pass.value(x.data, x.gradient != nullptr);
   if (view.gradient == nullptr) return view;

@@ -45,7 +45,7 @@ void FrozenWeights::bind_vector(ModuleId id, TensorPart part) {
   }
   std::vector<float> values(cut.size());
   cut.read(LazyTensor::of(*whole), 0, values);
-  memories_.device.upload(values, matrix);
+  write_bytes(memories_.device, std::as_bytes(std::span(values)), matrix.data);
 }
 
 Index FrozenWeights::whole_bytes(const Bundle& bundle) {

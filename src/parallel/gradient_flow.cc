@@ -90,11 +90,11 @@ Index GradientFlow::device_bytes() const {
                                      device_slots_[2].length + shared_.length);
 }
 
-void GradientFlow::count_traffic(Index passes, Traffic& traffic) const {
+void GradientFlow::count_traffic(Index micro_batches, Traffic& traffic) const {
   const auto& [shards, replicas] = layout_.spread;
   const auto bytes = [](Index values) { return float_bytes(DType::F32, values); };
   for (const Bundle& bundle : layout_.bundles) {
-    const Index times = layout_.in_place || &bundle == layout_.bundles.data() ? 1 : passes;
+    const Index times = layout_.in_place || &bundle == layout_.bundles.data() ? 1 : micro_batches;
     traffic.tensor += times * all_reduce_bytes(bytes(shared_length(bundle, tensor_)), tensor_.size);
     for (const Slicing& slicing : bundle.slicings) {
       traffic.shards += times * bytes(slicing.values[shards.rank].count) * (shards.size - 1);

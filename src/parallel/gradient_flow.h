@@ -20,8 +20,8 @@ class GradientFlow {
 
   Index home_bytes() const;
   Index device_bytes() const;
-  /// Adds what a step of that many passes receives.
-  void count_traffic(Index passes, Traffic& traffic) const;
+  /// Adds what a step of that many micro-batches receives.
+  void count_traffic(Index micro_batches, Traffic& traffic) const;
 
   /// `gradient` is this rank's shard, which the sums are added to.
   void allocate(const Matrix& gradient);

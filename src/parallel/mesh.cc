@@ -30,6 +30,7 @@ Mesh::Mesh(const RankLayout& ranks, const RankGroup& world)
     return Spread{along(stride, shards), along(stride * shards, holders / shards)};
   };
   const int stage_ranks = layout.tensor * layout.data();
+  all = world;
   tensor = along(1, layout.tensor);
   data = along(layout.tensor, layout.data());
   experts = along(layout.tensor, layout.experts);

@@ -48,6 +48,7 @@ struct Mesh {
   RankLayout layout;
   /// It is the first rank, which writes the result.
   bool leads = true;
+  RankGroup all;
   RankGroup tensor;
   RankGroup data;
   RankGroup experts;

@@ -46,13 +46,11 @@ class StopVotes {
 
 }  // namespace
 
-Pipeline::Pipeline(RankWeights& weights, const RankGroup& stages, Backend& backend,
-                   bool keeps_partial_output)
-    : weights_(weights), stages_(stages.size) {
-  DecoderShard model_shard = weights.decoder_shard();
-  model_shard.keeps_partial_output = keeps_partial_output;
+Pipeline::Pipeline(RankWeights& weights, const RankGroup& stages, Backend& backend)
+    : weights_(weights), stages_(stages.size), filler_{.adapter = weights.loras()} {
+  const DecoderShard shard = weights.decoder_shard();
   for (int stage = stages.rank; stage < stages.size; ++stage) {
-    decoders_.emplace_back(weights.model_shard().spec, weights.weights(), backend, model_shard);
+    decoders_.emplace_back(weights.model_shard().spec, weights.weights(), backend, shard);
   }
   const std::array<TokenId, 2> tokens{};
   filler_.add_labelled(tokens, tokens);
@@ -63,47 +61,52 @@ void Pipeline::reserve(const PassMemory& memory) {
 }
 
 void Pipeline::train(std::span<const Batch> batches, std::size_t count,
-                     const BackwardSettings& settings, const RankGroup& world,
+                     const PassSettings& settings, const RankGroup& world, GradientOf gradient_of,
                      OnForward on_forward) {
-  BackwardSettings own = settings;
-  BackwardSettings for_nothing = settings;
-  for_nothing.loss_scale = for_nothing.balance_scale = 0;
+  static constexpr std::array kNoGradient{0.0F};
+  PassSettings own = settings;
+  PassSettings for_nothing = settings;
+  for_nothing.balance_scale = 0;
+  for_nothing.observer = nullptr;
   const std::size_t ahead = decoders_.size() - 1;
   bool goes_on = true;
-  // The first stage is up to that many passes ahead of the last.
+  // The first stage is up to that many micro-batches ahead of the last.
   StopVotes votes(world, stages_);
-  for (std::size_t pass = 0; pass < count + ahead && (goes_on || !world.alone()); ++pass) {
-    if (!world.alone() && pass > 0 && pass + 1 < count && votes.carried(!goes_on)) {
-      // One more, since a last pass sums the gradients. It need not be a real one.
-      count = pass + 1;
-      batches = batches.first(std::min(pass, batches.size()));
+  for (std::size_t index = 0; index < count + ahead && (goes_on || !world.alone()); ++index) {
+    if (!world.alone() && index > 0 && index + 1 < count && votes.carried(!goes_on)) {
+      // One more, since a last micro-batch sums the gradients. It need not be a real one.
+      count = index + 1;
+      batches = batches.first(std::min(index, batches.size()));
     }
-    Decoder& decoder = decoder_of(pass);
-    own.backward_follows = for_nothing.backward_follows = pass >= ahead;
-    if (pass < batches.size()) {
-      decoder.forward(batches[pass], own);
-    } else if (pass < count) {
+    Decoder& decoder = decoder_of(index);
+    own.backward_follows = for_nothing.backward_follows = index >= ahead;
+    if (index < batches.size()) {
+      decoder.forward(batches[index], own);
+    } else if (index < count) {
       decoder.forward(filler_, for_nothing);
     }
-    if (pass >= ahead) {
-      weights_.set_last_micro_batch(pass - ahead + 1 == count);
-      decoder_of(pass - ahead).backward();
+    if (index >= ahead) {
+      const std::size_t back = index - ahead;
+      weights_.set_last_micro_batch(back + 1 == count);
+      decoder_of(back).backward(back < batches.size() ? gradient_of(back, decoder_of(back))
+                                                      : kNoGradient);
     }
     // Only now, so that a GPU has the backward pass to work on while the host waits.
-    if (pass < batches.size()) goes_on = on_forward(pass, decoder.results(), decoder);
+    if (index < batches.size()) goes_on = on_forward(index, decoder.results(), decoder);
   }
   votes.finish();
   finish_sends();
   weights_.finish_step();
 }
 
-void Pipeline::score(std::span<const Batch> batches, std::size_t count, OnForward on_forward) {
-  for (std::size_t pass = 0; pass < count; ++pass) {
-    Decoder& decoder = decoder_of(pass);
-    if (pass < batches.size()) {
-      on_forward(pass, decoder.score(batches[pass]), decoder);
+void Pipeline::score(std::span<const Batch> batches, std::size_t count,
+                     const PassSettings& settings, OnForward on_forward) {
+  for (std::size_t index = 0; index < count; ++index) {
+    Decoder& decoder = decoder_of(index);
+    if (index < batches.size()) {
+      on_forward(index, decoder.score(batches[index], settings), decoder);
     } else {
-      decoder.score(filler_);
+      decoder.score(filler_, settings);
     }
   }
   finish_sends();

@@ -18,11 +18,12 @@ RankWeights::RankWeights(const TrainedTensors& tensors, const Mesh& mesh, Memori
       memories_(memories),
       model_shard_(shard_model(tensors.model().architecture(), mesh)),
       weights_(tensors.model().modules()),
+      holds_frozen_(layout.holds_frozen),
       frozen_(tensors, model_shard_, mesh.tensor, memories, weights_) {
   spreads_.emplace_back(*this, false, layout, gather, 0);
   if (!mesh.experts.alone()) spreads_.emplace_back(*this, true, layout, gather, length());
   describe_modules();
-  frozen_.bind_vectors();
+  if (holds_frozen_) frozen_.bind_vectors();
   for (SpreadWeights& spread : spreads_) {
     for (int bundle = 0; bundle < std::ssize(spread.layout.bundles); ++bundle) {
       bind_bundle(spread, bundle);
@@ -39,8 +40,18 @@ void RankWeights::describe_modules() {
     weights_[id].trains_elsewhere = tensors_.trains(id);
   }
   if (const AdapterData* adapter = tensors_.adapter()) {
-    for (const LoraPair& pair : adapter->pairs)
-      weights_[pair.module].lora.scale = adapter->scale(pair);
+    loras_.resize(inputs_.size());
+    for (const LoraPair& pair : adapter->pairs) loras_[pair.module].scale = adapter->scale(pair);
+  }
+}
+
+void RankWeights::load_frozen_adapter() {
+  const auto in_place = [this](const StoredTensor& factor) {
+    return Parameter{frozen_factors_.emplace_back(memories_.device, factor).matrix};
+  };
+  for (const LoraPair& pair : tensors_.adapter()->pairs) {
+    loras_[pair.module].a = in_place(pair.a);
+    loras_[pair.module].b = in_place(pair.b);
   }
 }
 
@@ -87,10 +98,10 @@ void RankWeights::bind_trained(const LocalTensor& tensor, const Parameter& store
       weights_[id].bias = stored;
       break;
     case TensorPart::LoraA:
-      weights_[id].lora.a = stored;
+      loras_[id].a = stored;
       break;
     case TensorPart::LoraB:
-      weights_[id].lora.b = tensor.whole->fixed ? Parameter{stored.value} : stored;
+      loras_[id].b = tensor.whole->fixed ? Parameter{stored.value} : stored;
       break;
   }
 }
@@ -113,20 +124,23 @@ WeightMemory RankWeights::memory() const {
   return memory;
 }
 
-void RankWeights::count_traffic(Index passes, Traffic& traffic) const {
+void RankWeights::count_traffic(Index micro_batches, Traffic& traffic) const {
   for (const SpreadWeights& spread : spreads_) {
-    traffic.shards += spread.gather.received_bytes(passes);
-    spread.flow.count_traffic(passes, traffic);
+    traffic.shards += spread.gather.received_bytes(micro_batches);
+    spread.flow.count_traffic(micro_batches, traffic);
   }
 }
 
 void RankWeights::load_frozen(int threads, Reporter& reporter) {
+  const bool trains = !tensors_.all().empty();
+
+  if (!trains && tensors_.adapter() != nullptr) load_frozen_adapter();
   for (Matrix* vector : {&values_, &gradient_}) {
     buffers_.push_back(memories_.home.allocate(float_bytes(DType::F32, length())));
     *vector = flat(buffers_.back().get(), DType::F32, length());
   }
   frozen_.start_loading(threads);
-  frozen_.bind_vectors();
+  if (holds_frozen_) frozen_.bind_vectors();
   for (SpreadWeights& spread : spreads_) {
     ShardLayout& layout = spread.layout;
     if (!layout.in_place) spread.frozen_shard = memories_.home.allocate(layout.frozen_shard_bytes);
@@ -140,6 +154,7 @@ void RankWeights::load_frozen(int threads, Reporter& reporter) {
                        own.count, [&](std::byte* to) { frozen_.read_shard(bundle, own, to); });
       }
       bind_bundle(spread, index);
+      if (!trains || !holds_frozen_) continue;
       tensors_.model().release_files();
       reporter.progress("Loading", index + 1, static_cast<double>(layout.bundles.size()), "");
     }
@@ -171,6 +186,10 @@ void RankWeights::finish_step() {
     spread.flow.finish_step();
     spread.gather.forget_values();
   }
+}
+
+void RankWeights::forget_gathered() {
+  for (SpreadWeights& spread : spreads_) spread.gather.forget_values();
 }
 
 void RankWeights::acquire(int block, Direction direction) {

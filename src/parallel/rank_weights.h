@@ -23,7 +23,7 @@ struct WeightMemory {
 /// their gradient, each as one f32 vector, and has each block in place when the decoder needs it.
 class RankWeights final : public BlockHooks {
  public:
-  /// Takes no memory yet, but passes can be measured. The arguments must outlive it.
+  /// Takes no memory yet, but micro-batches can be measured. The arguments must outlive it.
   RankWeights(const TrainedTensors& tensors, const Mesh& mesh, Memories memories,
               const LayoutSettings& layout, const GatherSettings& gather);
   RankWeights(const RankWeights&) = delete;
@@ -31,6 +31,8 @@ class RankWeights final : public BlockHooks {
 
   const ModelShard& model_shard() const { return model_shard_; }
   const Weights& weights() const { return weights_; }
+  /// The adapter's, by module. Empty without one.
+  std::span<const Lora> loras() const { return loras_; }
   DecoderShard decoder_shard();
 
   /// Of the two vectors, with padding that stays zero.
@@ -41,7 +43,7 @@ class RankWeights final : public BlockHooks {
   std::span<const TensorPiece> pieces() const { return pieces_; }
 
   WeightMemory memory() const;
-  void count_traffic(Index passes, Traffic& traffic) const;
+  void count_traffic(Index micro_batches, Traffic& traffic) const;
 
   /// Takes the memory, and reads this rank's part of the frozen weights. It involves no other rank.
   void load_frozen(int threads, Reporter& reporter);
@@ -52,6 +54,8 @@ class RankWeights final : public BlockHooks {
   void set_last_micro_batch(bool last) { last_micro_batch_ = last; }
   /// Completes `gradient`. The values may change until the next pass.
   void finish_step();
+  /// For values that have changed.
+  void forget_gathered();
 
   void acquire(int block, Direction direction) override;
   void gradients_ready(int block) override;
@@ -69,6 +73,7 @@ class RankWeights final : public BlockHooks {
   };
 
   void describe_modules();
+  void load_frozen_adapter();
   void bind_bundle(SpreadWeights& spread, int bundle);
   void bind_trained(const LocalTensor& tensor, const Parameter& stored);
 
@@ -77,6 +82,9 @@ class RankWeights final : public BlockHooks {
   Memories memories_;
   ModelShard model_shard_;
   Weights weights_;
+  std::vector<Lora> loras_;
+  std::vector<DeviceTensor> frozen_factors_;
+  bool holds_frozen_;
   FrozenWeights frozen_;
   std::deque<SpreadWeights> spreads_;
   std::vector<TensorPiece> pieces_;

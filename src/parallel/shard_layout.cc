@@ -159,7 +159,7 @@ ShardLayout::ShardLayout(const TrainedTensors& tensors, const ModelShard& model_
     bundles[bundle_of(model_shard, module.block)].trained.push_back(std::move(local));
   }
 
-  for (ModuleId id = 0; id < model.modules().size(); ++id) {
+  for (ModuleId id = 0; settings.holds_frozen && id < model.modules().size(); ++id) {
     const ModuleSpec& module = model.modules()[id];
     if (!is_here(module) || !module.is_matrix() || tensors.trains(id, TensorPart::Weight)) continue;
     if (module.role == Role::Head && model_shard.embeds() && tensors.ties_head()) continue;

@@ -77,6 +77,8 @@ struct LayoutSettings {
   std::optional<DType> quantized;
   bool by_rows = false;
   bool offloads = false;
+  /// False for a LoRA adapter that runs on frozen weights which are held already.
+  bool holds_frozen = true;
 };
 
 /// All bundles that are spread over the same ranks.

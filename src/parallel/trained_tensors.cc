@@ -21,8 +21,9 @@ bool decays(const ModuleSpec& module, TensorPart part) {
 
 }  // namespace
 
-TrainedTensors::TrainedTensors(const ModelWeights& model, const AdapterData* adapter)
+TrainedTensors::TrainedTensors(const ModelWeights& model, const AdapterData* adapter, bool frozen)
     : model_(model), adapter_(adapter) {
+  if (frozen) return;
   if (adapter == nullptr) {
     for (ModuleId id = 0; id < model.modules().size(); ++id) {
       const ModuleSpec& module = model.modules()[id];

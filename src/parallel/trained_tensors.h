@@ -34,7 +34,8 @@ using TensorSource = std::function<LazyTensor(const TrainedTensor&)>;
 /// What trains of an adapter or, without one, all of a model. Both must outlive it.
 class TrainedTensors {
  public:
-  TrainedTensors(const ModelWeights& model, const AdapterData* adapter);
+  /// If `frozen`, nothing trains, and it only tells what the adapter replaces.
+  TrainedTensors(const ModelWeights& model, const AdapterData* adapter, bool frozen = false);
 
   const ModelWeights& model() const { return model_; }
   const AdapterData* adapter() const { return adapter_; }

@@ -37,7 +37,7 @@ Index WeightGather::device_bytes() const {
   return bytes;
 }
 
-Index WeightGather::received_bytes(Index passes) const {
+Index WeightGather::received_bytes(Index micro_batches) const {
   if (layout_.in_place) return 0;
   const int rank = layout_.spread.shards.rank;
   const Index blocks = std::ssize(layout_.bundles) - 1;
@@ -51,7 +51,8 @@ Index WeightGather::received_bytes(Index passes) const {
     }
     // A pass turns round at the last two blocks, and the next finds the first two.
     const bool stays = index == 0 || std::ssize(slots_) > blocks;
-    const Index gathers = stays ? 0 : (index > 2 ? passes : 0) + (index + 2 <= blocks ? passes : 0);
+    const Index gathers =
+        stays ? 0 : (index > 2 ? micro_batches : 0) + (index + 2 <= blocks ? micro_batches : 0);
     bytes += gathers * (frozen + trained) + (stays || index <= 2 ? trained : 0);
   }
   return bytes;

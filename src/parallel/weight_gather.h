@@ -24,8 +24,8 @@ class WeightGather {
   /// Of the slots that transfers fill, and of those on a device that the shards are not on.
   Index slot_bytes() const;
   Index device_bytes() const;
-  /// What a step of that many passes receives.
-  Index received_bytes(Index passes) const;
+  /// What a step of that many micro-batches receives.
+  Index received_bytes(Index micro_batches) const;
 
   /// `frozen` and `values` are this rank's shards.
   void allocate(const std::byte* frozen, const Matrix& values);

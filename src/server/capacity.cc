@@ -4,8 +4,8 @@
 #include <numeric>
 
 #include "adapters/targets.h"
-#include "api/runtime.h"
 #include "base/units.h"
+#include "runtime/devices.h"
 
 namespace graft::server {
 namespace {
@@ -14,8 +14,8 @@ namespace {
 constexpr Index kProgramBytes = 128'000'000;
 constexpr Index kPrefillTokensBesideDecode = 128;
 
-void check_range(const char* flag, Index value, Index least, Index most) {
-  if (value < least || value > most) fail_input("{} must be from {} to {}", flag, least, most);
+void check_range(const char* flag, Index value, Index min, Index max) {
+  if (value < min || value > max) fail_input("{} must be from {} to {}", flag, min, max);
 }
 
 Capacity plan_slots(const ServerOptions& options, const ModelWeights& model,
@@ -40,8 +40,8 @@ Capacity plan_slots_within(const ServerOptions& options, const ModelWeights& mod
   return plan_slots(options, model, pinned, std::clamp<Index>(fitting, 0, options.max_loras));
 }
 
-// The largest step: a piece of a prompt that is scored, beside every other sequence's next token.
-Index step_bytes(const ModelSpec& spec, const Weights& weights, Backend& backend, Index sequences) {
+// The largest step: a chunk of prefill that is scored, beside every other sequence's decode.
+Index step_bytes(ModelRuntime& runtime, Index sequences) {
   const std::vector<TokenId> tokens(Scheduler::kMaxBatchedTokens + sequences);
   std::vector<TokenId> labels(tokens.size(), kNoLabel);
   const Index outputs = sequences + Scheduler::kScoredTokens;
@@ -49,8 +49,8 @@ Index step_bytes(const ModelSpec& spec, const Weights& weights, Backend& backend
   Batch batch;
   batch.add_labelled(tokens, labels);
   // A row that is fetched, and its changed copy.
-  const Index logits = storage_bytes(DType::F32, 2 * spec.vocabulary);
-  return Decoder(spec, weights, backend).measure_logits(batch).total() + logits;
+  const Index logits = storage_bytes(DType::F32, 2 * runtime.model().spec().vocabulary);
+  return runtime.decoder().measure_logits(batch).total() + logits;
 }
 
 Index wanted_length(const ServerOptions& options, const ModelSpec& spec) {
@@ -63,9 +63,9 @@ Index wanted_length(const ServerOptions& options, const ModelSpec& spec) {
   return length;
 }
 
-// Recurrent states get at most half of the cache's bytes, if there are pages too.
-SchedulerLimits share_cache(const KvCache::Costs& costs, Index bytes, Index sequences,
-                            Index length) {
+// Recurrent states get at most half of the KV cache's bytes, if there are pages too.
+SchedulerLimits divide_kv_cache(const KvCache::Costs& costs, Index bytes, Index sequences,
+                                Index length) {
   SchedulerLimits limits{.sequences = sequences,
                          .prefill_tokens_beside_decode = kPrefillTokensBesideDecode};
   if (costs.state > 0) {
@@ -81,12 +81,13 @@ SchedulerLimits share_cache(const KvCache::Costs& costs, Index bytes, Index sequ
 
 }  // namespace
 
-Capacity plan_capacity(const ServerOptions& options, const ModelWeights& model,
-                       const Weights& weights, Backend& backend,
+Capacity plan_capacity(const ServerOptions& options, ModelRuntime& runtime,
                        std::span<const AdapterData> pinned, Reporter& reporter) {
   check_range("--max-loras", options.max_loras, 1, 4096);
   check_range("--max-num-seqs", options.max_num_seqs, 1, 4096);
   check_range("--max-queue", options.max_queue, 0, 65536);
+  const ModelWeights& model = runtime.model();
+  const Backend& backend = runtime.backend();
   const ModelSpec& spec = model.spec();
   const Index max_length = wanted_length(options, spec);
 
@@ -99,7 +100,7 @@ Capacity plan_capacity(const ServerOptions& options, const ModelWeights& model,
                format_bytes(available));
   }
   const Index fixed = (on_gpu ? 0 : kProgramBytes) + model.weight_bytes() +
-                      step_bytes(spec, weights, backend, options.max_num_seqs);
+                      step_bytes(runtime, options.max_num_seqs);
   if (options.memory_limit && fixed >= limit) {
     fail_input("the weights and a step need {}, which is more than --memory-limit",
                format_bytes_rounded_up(fixed));
@@ -121,23 +122,23 @@ Capacity plan_capacity(const ServerOptions& options, const ModelWeights& model,
   left -= capacity.slots * capacity.layout.bytes();
   if (!takes_all) left /= 2;
 
-  capacity.limits = share_cache(costs, left, options.max_num_seqs, capacity.max_length);
+  capacity.limits = divide_kv_cache(costs, left, options.max_num_seqs, capacity.max_length);
   const Index tokens = capacity.limits.pages * kPageTokens;
   if (tokens < capacity.max_length && (options.max_model_len || tokens == 0)) {
     fail_input(
-        "a sequence of {} tokens needs a cache of {}, but {} is left; lower --max-model-len or "
+        "a sequence of {} tokens needs a KV cache of {}, but {} is left; lower --max-model-len or "
         "raise "
         "--memory-limit",
         capacity.max_length, format_bytes_rounded_up(one_sequence), format_bytes(left));
   }
   if (tokens < capacity.max_length) {
     reporter.warning(fmt::format(
-        "the cache holds only {} of the model's {} positions; --memory-limit gives it more", tokens,
-        std::exchange(capacity.max_length, tokens)));
+        "the KV cache holds only {} of the model's {} positions; --memory-limit gives it more",
+        tokens, std::exchange(capacity.max_length, tokens)));
   }
   const SchedulerLimits& limits = capacity.limits;
   reporter.notice(
-      fmt::format("cache: {} tokens for up to {} sequences, {}", tokens, limits.sequences,
+      fmt::format("KV cache: {} tokens for up to {} sequences, {}", tokens, limits.sequences,
                   format_bytes(limits.pages * costs.page +
                                (limits.sequences + limits.spare_states) * costs.state)));
   if (capacity.max_loras < options.max_loras) {

@@ -5,6 +5,7 @@
 #include "adapters/slot_pool.h"
 #include "generate/scheduler.h"
 #include "graft/server.h"
+#include "runtime/model_runtime.h"
 
 namespace graft::server {
 
@@ -20,8 +21,7 @@ struct Capacity {
 
 /// `pinned` are the adapters named at the start. Throws InputError, with the flags that would help,
 /// for options that are out of range or do not fit.
-Capacity plan_capacity(const ServerOptions& options, const ModelWeights& model,
-                       const Weights& weights, Backend& backend,
+Capacity plan_capacity(const ServerOptions& options, ModelRuntime& runtime,
                        std::span<const AdapterData> pinned, Reporter& reporter);
 
 }  // namespace graft::server

@@ -2,17 +2,20 @@
 
 namespace graft::server {
 
-InferenceLoop::InferenceLoop(const ModelSpec& spec, const Weights& weights, Backend& backend,
-                             const SchedulerLimits& limits, WeightsGuard guard, Reporter& reporter)
-    : spec_(spec),
-      backend_(backend),
+InferenceLoop::InferenceLoop(ModelRuntime& runtime, const SchedulerLimits& limits,
+                             std::function<void()> on_change, Reporter& reporter)
+    : runtime_(runtime),
       limits_(limits),
-      guard_(std::move(guard)),
+      on_change_(std::move(on_change)),
       reporter_(reporter),
-      decoder_(spec, weights, backend),
-      scheduler_(std::in_place, spec, decoder_, backend, limits),
-      status_{.pages = limits.pages},
+      status_{.pages = scheduler().limits().pages},
       thread_([this] { run(); }) {}
+
+Scheduler& InferenceLoop::scheduler() {
+  if (scheduler_) return *scheduler_;
+  return scheduler_.emplace(runtime_.model().spec(), runtime_.decoder(), runtime_.backend(),
+                            limits_);
+}
 
 InferenceLoop::~InferenceLoop() {
   {
@@ -44,13 +47,13 @@ void InferenceLoop::check_weights_held() const {
 void InferenceLoop::check_weights() {
   if (weights_error_) std::rethrow_exception(weights_error_);
   try {
-    guard_.check();
+    runtime_.model().check_unchanged();
   } catch (const std::exception&) {
     {
       const std::scoped_lock lock(mutex_);
       weights_error_ = std::current_exception();
     }
-    guard_.on_change();
+    on_change_();
     throw;
   }
 }
@@ -80,12 +83,10 @@ void InferenceLoop::run() {
 
 void InferenceLoop::step(std::vector<SequenceRequest> arrived) {
   try {
-    // Before a pass too, since reading a file that was cut short would kill the process.
+    // Before a step too, since reading a file that was cut short would kill the process.
     check_weights();
-    Scheduler& scheduler =
-        scheduler_ ? *scheduler_ : scheduler_.emplace(spec_, decoder_, backend_, limits_);
-    for (SequenceRequest& request : arrived) scheduler.add(std::move(request));
-    scheduler.step([this] { check_weights(); });
+    for (SequenceRequest& request : arrived) scheduler().add(std::move(request));
+    scheduler().step([this] { check_weights(); });
   } catch (const std::exception& error) {
     reporter_.warning(
         fmt::format("a step failed, and with it the requests under way: {}", error.what()));

@@ -8,6 +8,7 @@
 
 #include "generate/scheduler.h"
 #include "graft/reporter.h"
+#include "runtime/model_runtime.h"
 
 namespace graft::server {
 
@@ -24,16 +25,10 @@ class InferenceLoop {
     Scheduler::Totals totals;
   };
 
-  struct WeightsGuard {
-    /// Throws if the weights are no longer those that were loaded.
-    std::function<void()> check;
-    /// Called once it has, on the loop's thread. Every sequence fails from then on.
-    std::function<void()> on_change;
-  };
-
-  /// All but `limits` must outlive it.
-  InferenceLoop(const ModelSpec& spec, const Weights& weights, Backend& backend,
-                const SchedulerLimits& limits, WeightsGuard guard, Reporter& reporter);
+  /// `runtime` must outlive it. `on_change` is called on the loop's thread once a file of the model
+  /// has changed, and every sequence fails from then on.
+  InferenceLoop(ModelRuntime& runtime, const SchedulerLimits& limits,
+                std::function<void()> on_change, Reporter& reporter);
   InferenceLoop(const InferenceLoop&) = delete;
   InferenceLoop& operator=(const InferenceLoop&) = delete;
   ~InferenceLoop();
@@ -41,20 +36,20 @@ class InferenceLoop {
   /// If a step fails, every owner is let go of before its end.
   void submit(std::vector<SequenceRequest> requests);
   Status status() const;
-  /// Throws what the guard has thrown, if it has.
+  /// Throws if that has happened.
   void check_weights_held() const;
 
  private:
   void run();
+  Scheduler& scheduler();
   void check_weights();
   void step(std::vector<SequenceRequest> arrived);
 
-  const ModelSpec& spec_;
-  Backend& backend_;
+  ModelRuntime& runtime_;
   const SchedulerLimits limits_;
-  const WeightsGuard guard_;
+  const std::function<void()> on_change_;
   Reporter& reporter_;
-  Decoder decoder_;
+
   std::optional<Scheduler> scheduler_;
 
   mutable std::mutex mutex_;

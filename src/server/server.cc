@@ -1,7 +1,7 @@
 #include "graft/server.h"
 
 #include "api/internals.h"
-#include "api/runtime.h"
+#include "runtime/devices.h"
 #include "server/adapters/peer_watch.h"
 #include "server/adapters/slot_targets.h"
 #include "server/capacity.h"
@@ -64,28 +64,25 @@ class Server::State {
         model_(model),
         kept_(StateFolder(options, Internals::of(model).name, listener_.address(), reporter),
               Internals::of(model_).model_weights, reporter),
-        model_weights_(
-            prepare_model(Internals::of(model).model_weights, options.runtime, reporter)),
-        backend_(make_inference_backend(options.runtime, model_weights_, reporter)),
-        weights_(Weights::load(model_weights_, nullptr, *backend_)),
-        loader_(Internals::of(model).model_weights, model_weights_, Internals::of(model).base_check,
-                *backend_, options.chat, reporter),
+        runtime_(
+            ModelRuntime::open(Internals::of(model).model_weights, {}, options.runtime, reporter)),
+        loader_(Internals::of(model).model_weights, *runtime_, Internals::of(model).base_check,
+                options.chat, reporter),
         pinned_(read_pinned(options, loader_)),
-        capacity_(plan_capacity(with_room_for_token_rows(options, model_weights_, *loader_.base()),
-                                model_weights_, weights_, *backend_, pinned_, reporter)),
+        capacity_(
+            plan_capacity(with_room_for_token_rows(options, runtime_->model(), *loader_.base()),
+                          *runtime_, pinned_, reporter)),
         adapters_(options.model_name.empty() ? Internals::of(model).name : options.model_name,
-                  loader_, SlotPool(capacity_.layout, capacity_.slots, backend_.get()),
+                  loader_, SlotPool(capacity_.layout, capacity_.slots, &runtime_->backend()),
                   capacity_.max_loras, folder_, peers_),
         publications_(adapters_, kept_, puller_, !access_.admin_key().empty()),
-        loop_(model_weights_.spec(), weights_, *backend_, capacity_.limits,
-              {[this] { Internals::of(model_).model_weights.check_unchanged(); },
-               [this] { listener_.stop(); }},
-              reporter),
+        loop_(
+            *runtime_, capacity_.limits, [this] { listener_.stop(); }, reporter),
         answering_(
             adapters_, loop_,
-            {model_weights_.spec().vocabulary, capacity_.max_length,
+            {runtime_->model().spec().vocabulary, capacity_.max_length,
              capacity_.limits.sequences + options.max_queue},
-            loader_.base()->chat ? std::vector<TokenId>() : configured_end_tokens(model_weights_)),
+            loader_.base()->chat ? std::vector<TokenId>() : end_tokens_of(runtime_->model())),
         routes_(access_, adapters_, publications_, loop_, answering_, reporter) {
     if (options.fabric != Fabric::Auto) puller_.providers();
     for (std::size_t i = 0; i < pinned_.size(); ++i) {
@@ -101,8 +98,8 @@ class Server::State {
     }
     publications_.restore(options.adapters, folder_, reporter);
     peer_watch_.emplace(adapters_, peers_, reporter);
-    reporter.notice(
-        fmt::format("serving '{}' on {}", adapters_.main_name(), backend_->description()));
+    reporter.notice(fmt::format("serving '{}' on {}", adapters_.main_name(),
+                                runtime_->backend().description()));
   }
 
   Listener& listener() { return listener_; }
@@ -121,9 +118,7 @@ class Server::State {
   PeerStores peers_;
   Model model_;
   KeptPublications kept_;
-  ModelWeights model_weights_;
-  std::unique_ptr<Backend> backend_;
-  Weights weights_;
+  std::unique_ptr<ModelRuntime> runtime_;
   AdapterLoader loader_;
   std::vector<AdapterData> pinned_;
   Capacity capacity_;

@@ -1,1 +1,1 @@
-graft_layer(train graft_parallel graft_data graft_export graft_fabric graft_report)
+graft_layer(train graft_eval graft_export graft_fabric graft_report)

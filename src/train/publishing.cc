@@ -56,7 +56,7 @@ Buffer Publishing::take_snapshot() const {
     if (shares_[rank].count == 0) continue;
     tickets.push_back(all.comm->receive(bytes_of(snapshot, shares_[rank]), rank));
   }
-  const Buffer shard = parameters_.view(Quantity::Value);
+  const Buffer shard = parameters_.view(kValues);
   std::byte* next = snapshot.get();
   for (const TensorPiece& piece : parameters_.pieces()) {
     if (!piece.owned) continue;

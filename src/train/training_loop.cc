@@ -12,11 +12,11 @@
 namespace graft {
 namespace {
 
-// As transformers rounds a share of the steps.
-std::int64_t fraction_of(double model_shard, std::int64_t count) {
-  constexpr double kMost = 1e15;
+// As transformers rounds a fraction of the steps.
+std::int64_t fraction_of(double fraction, std::int64_t count) {
+  constexpr double kMaxCount = 1e15;
   return static_cast<std::int64_t>(
-      std::min(std::ceil(model_shard * static_cast<double>(count)), kMost));
+      std::min(std::ceil(fraction * static_cast<double>(count)), kMaxCount));
 }
 
 LearningRate make_schedule(const TrainOptions& options, std::int64_t steps_per_epoch) {
@@ -26,10 +26,8 @@ LearningRate make_schedule(const TrainOptions& options, std::int64_t steps_per_e
           fraction_of(options.warmup, options.warmup < 1 ? steps : 1), steps};
 }
 
-}  // namespace
-
-RowList TrainingLoop::split_rows(const TrainOptions& options, const Dataset& data,
-                                 const Dataset* eval_data, RowList& eval_rows) {
+RowList split_rows(const TrainOptions& options, const Dataset& data, const Dataset* eval_data,
+                   RowList& eval_rows) {
   RowList rows = all_rows(data);
   if (eval_data != nullptr) eval_rows = all_rows(*eval_data);
   if (options.eval_fraction > 0) {
@@ -43,236 +41,127 @@ RowList TrainingLoop::split_rows(const TrainOptions& options, const Dataset& dat
   return rows;
 }
 
-TrainingLoop::TrainingLoop(const TrainOptions& options, const TrainedTensors& tensors,
-                           const Dataset& data, const Dataset* eval_data, World& world,
-                           const Mesh& mesh, Memories memories)
+// What one rank adds to a step's figures.
+struct RankFigures {
+  double balance_sum = 0;
+  TransferTotals transfers;
+};
+
+}  // namespace
+
+TrainingLoop::TrainingLoop(const TrainOptions& options, ModelRuntime& runtime, const Dataset& data,
+                           const Dataset* eval_data, World& world)
     : options_(options),
+      runtime_(runtime),
       data_(data),
       eval_data_(eval_data != nullptr ? *eval_data : data),
       world_(world),
-      mesh_(mesh),
-      device_(memories.device),
-      order_(split_rows(options, data, eval_data, eval_rows_), options.batch_size, options.shuffle,
-             options.seed),
-      rate_(make_schedule(options, order_.steps_per_epoch())),
-      model_(options, tensors, mesh, memories) {}
-
-std::optional<SharedPrefixes> TrainingLoop::share_prefixes(
-    std::span<const std::int64_t> rows) const {
-  if (!shares_prefixes_) return std::nullopt;
-  // LongRoPE turns a long row's prefix by other angles.
-  SharedPrefixes shared(data_, rows, model_.weights.model_shard().spec.long_rope.trained_length);
-  return shared.longest() > 0 ? std::optional(std::move(shared)) : std::nullopt;
-}
-
-void TrainingLoop::note_sharing(Workload& workload) {
-  constexpr std::int64_t kStepsSeen = 16;
-  for (std::int64_t step = 0; step < std::min(kStepsSeen, order_.steps_per_epoch()); ++step) {
-    if (const auto shared = share_prefixes(order_.rows_of_step(step))) {
-      workload.shared_tokens = std::max(workload.shared_tokens, shared->longest());
-      workload.distinct_tokens = std::max(workload.distinct_tokens, shared->distinct_tokens());
-    }
-  }
-}
+      source_(data, split_rows(options, data, eval_data, eval_rows_), options.batch_size,
+              options.shuffle, options.seed),
+      rate_(make_schedule(options, source_.steps_per_epoch())) {}
 
 const MemoryPlan& TrainingLoop::plan(const std::optional<MemoryPlan>& earlier) {
-  const RowSize all = total_size(data_, order_.rows());
-  shares_prefixes_ = model_.shares_prefixes(all.longest_sequence);
-  Index largest_row = 0;
-  Index most_sequences = 1;
-  for (const std::int64_t row : order_.rows()) {
-    const RowSize size = data_.size(row);
-    largest_row = std::max(largest_row, size.tokens);
-    most_sequences = std::max(most_sequences, size.tokens / size.shortest_sequence);
+  Workload workload =
+      Workload::of(data_, source_.rows(), ceil_div(options_.batch_size, runtime_.mesh().data.size));
+  workload.longest_eval_sequence = total_size(eval_data_, eval_rows_).longest_sequence;
+  const ModelSpec& spec = runtime_.model().spec();
+  const bool shares = may_share_prefixes(options_, spec, workload.longest_sequence);
+  constexpr std::int64_t kStepsSeen = 16;
+  for (std::int64_t step = 0; shares && step < std::min(kStepsSeen, steps_per_epoch()); ++step) {
+    MicroBatcher whole_step(spec.long_rope.trained_length);
+    whole_step.add(source_.batch(step), {}, 0, 1, 0);
+    workload.note_sharing(whole_step);
   }
-  const Index step_rows = ceil_div(options_.batch_size, mesh_.data.size);
-  Workload workload = {.longest_sequence = all.longest_sequence,
-                       .longest_eval_sequence = total_size(eval_data_, eval_rows_).longest_sequence,
-                       .step_tokens = std::min(all.tokens, largest_row * step_rows),
-                       .step_sequences = most_sequences * step_rows,
-                       .shortest_sequence = all.shortest_sequence};
-  note_sharing(workload);
-  const Index host_share = available_memory() / world_.neighbours().ranks;
-  Index limit = options_.memory_limit.value_or(host_share);
-  if (device_.caps().has_own_memory) {
+
+  const Index host_bytes = available_memory() / world_.neighbours().ranks;
+  Index limit = options_.memory_limit.value_or(host_bytes);
+  if (runtime_.backend().caps().has_own_memory) {
     limit = std::min(options_.memory_limit.value_or(std::numeric_limits<Index>::max()),
-                     device_.free_memory());
+                     runtime_.backend().free_memory());
   }
-  const MemoryNeeds needs = model_.needs(workload, limit, earlier);
+  const MemoryNeeds needs = memory_needs(runtime_, options_, workload, limit, earlier);
+  const MemoryPlanner planner = planner_for(runtime_, options_, runtime_.base().active());
   world_.together([&] {
-    if (needs.offloaded_bytes > host_share) {
+    if (needs.offloaded_bytes > host_bytes) {
       fail_input(
-          "--offload-to-cpu needs {} of the host's memory for each rank, but has {}; use more "
-          "machines, "
-          "--quantize or --method lora",
-          format_bytes_rounded_up(needs.offloaded_bytes), format_bytes(host_share));
+          "@offload-to-cpu needs {} of the host's memory for each rank, but has {}; use more "
+          "machines, @quantize or @method=lora",
+          format_bytes_rounded_up(needs.offloaded_bytes), format_bytes(host_bytes));
     }
-    plan_ = model_.planner().fitting(needs);
+    memory_plan_ = planner.fitting(needs);
   });
-  const MemoryPlan agreed = strictest(gather_values(world_.group(), plan_));
-  plan_ = model_.planner().measure(needs, agreed.micro_batch_tokens, agreed.checkpointed_blocks);
-  micro_batch_tokens_ = std::min(workload.step_tokens, plan_.micro_batch_tokens);
-  return plan_;
-}
-
-std::size_t TrainingLoop::cut_passes(const Dataset& data, std::span<const std::int64_t> rows,
-                                     Batch batch, std::uint64_t key, bool trains) {
-  passes_ = 0;
-  const RowList own = deal_rows(data, rows, mesh_.data.size, mesh_.data.rank);
-  const auto keep = [&] {
-    if (passes_ == batches_.size()) batches_.emplace_back();
-    batches_[passes_++] = batch;
-  };
-  if (const auto shared = trains ? share_prefixes(own) : std::nullopt) {
-    shared->for_each_micro_batch(micro_batch_tokens_, batch, keep);
-  } else {
-    for_each_micro_batch(data, own, micro_batch_tokens_, key, batch, keep);
-  }
-  return std::ranges::max(gather_values(mesh_.data, passes_));
-}
-
-void TrainingLoop::count(std::size_t pass, std::span<const float> logprobs, Tally& tally) const {
-  for (std::size_t i = 0; i < logprobs.size(); ++i) {
-    if (!model_.weights.model_shard().vocabulary.contains(batches_[pass].labels[i])) continue;
-    tally.loss_sum -= logprobs[i];
-    ++tally.samples;
-  }
-}
-
-TrainingLoop::Tally TrainingLoop::run_passes(std::span<const std::int64_t> rows,
-                                             std::int64_t number, FunctionRef<bool(double)> go_on) {
-  const RowSize size = total_size(data_, rows);
-  const BackwardSettings backward = {
-      .loss_scale = 1 / static_cast<float>(size.targets),
-      .checkpointed_blocks = plan_.checkpointed_blocks,
-      .combine_gradient =
-          options_.moe_combine_gradient.value_or(MoeCombineGradientStrategy::Serial),
-      .balance_scale =
-          static_cast<float>(options_.router_aux_loss / static_cast<double>(size.tokens)),
-      .low_precision = LowPrecision::of(options_.runtime.precision)};
-  const TransferTotals before = world_.totals();
-  const Index gpu_bytes_before = mesh_.gpu_bytes();
-  const std::size_t passes =
-      cut_passes(data_, rows, model_.empty_batch(),
-                 derive_key(hash_text("dropout", options_.seed), number), true);
-  Tally tally;
-  partial_output_.clear();
-  const auto on_forward = [&](std::size_t pass, auto logprobs, const Decoder& decoder) {
-    count(pass, logprobs, tally);
-    if (mesh_.tensor.rank == 0) tally.balance_sum += decoder.balance_loss();
-    std::ranges::copy(decoder.partial_output(), std::back_inserter(partial_output_));
-    if (pass + 1 < passes && !tally.abandoned) {
-      tally.abandoned = !go_on(static_cast<double>(pass + 1) / static_cast<double>(passes));
-    }
-    return !tally.abandoned;
-  };
-  model_.pipeline.train(std::span(batches_).first(passes_), passes, backward, world_.group(),
-                        on_forward);
-  tally.squared_norm = model_.parameters.squared_gradient_norm();
-  tally.transfers = {
-      world_.totals().received_bytes - before.received_bytes + mesh_.gpu_bytes() - gpu_bytes_before,
-      world_.totals().wait_seconds - before.wait_seconds};
-  return tally;
-}
-
-// A tensor shard takes in all the stages and all the rows.
-void TrainingLoop::gather_shard_results(std::span<const Tally> tallies) {
-  const std::size_t shards = mesh_.tensor.size;
-  const std::span<const std::byte> own = std::as_bytes(std::span(partial_output_));
-  const std::vector<std::byte> outputs =
-      own.empty() ? std::vector<std::byte>()
-                  : gather_bytes(mesh_.tensor, own, std::vector<Index>(shards, std::ssize(own)));
-  shard_results_.clear();
-  for (std::size_t shard = 0; shard < shards; ++shard) {
-    Tally sum;
-    for (std::size_t rank = shard; rank < tallies.size(); rank += shards) {
-      sum.loss_sum += tallies[rank].loss_sum;
-      sum.samples += tallies[rank].samples;
-      sum.squared_norm += tallies[rank].squared_norm;
-    }
-    std::vector<float> output(partial_output_.size());
-    std::ranges::copy(std::span(outputs).subspan(shard * own.size(), own.size()),
-                      reinterpret_cast<std::byte*>(output.data()));
-    const double loss = sum.loss_sum / std::max(static_cast<double>(sum.samples), 1.0);
-    shard_results_.push_back({std::move(output), static_cast<float>(loss),
-                              static_cast<float>(std::sqrt(sum.squared_norm)), sum.samples});
-  }
+  const MemoryPlan agreed = strictest(gather_values(world_.group(), memory_plan_));
+  memory_plan_ = planner.measure(needs, agreed.micro_batch_tokens, agreed.checkpointed_blocks);
+  step_plan_ = {.micro_batch_tokens = std::min(workload.step_tokens, agreed.micro_batch_tokens),
+                .shares_prefixes = shares,
+                .batch = empty_batch(options_, {}),
+                .pass = {.checkpointed_blocks = agreed.checkpointed_blocks,
+                         .combine_gradient = options_.moe_combine_gradient.value_or(
+                             MoeCombineGradientStrategy::Serial),
+                         .low_precision = LowPrecision::of(options_.runtime.precision),
+                         .observer = options_.parallel.keep_partial_output ? &shards_ : nullptr}};
+  return memory_plan_;
 }
 
 std::optional<StepMetrics> TrainingLoop::find_gradient(std::int64_t number,
-                                                       FunctionRef<bool(double)> go_on) {
-  const std::span<const std::int64_t> rows = order_.rows_of_step(number - 1);
-  std::vector<Tally> tallies;
-  try {
-    tallies = gather_values(world_.group(), run_passes(rows, number, go_on));
-  } catch (...) {
-    model_.parameters.clear_gradient();
-    throw;
-  }
-  if (std::ranges::any_of(tallies, &Tally::abandoned)) {
-    model_.parameters.clear_gradient();
+                                                       ParameterGroup& parameters,
+                                                       FunctionRef<bool(double)> go_on) try {
+  const Task task{source_.batch(number - 1), runtime_.base().active(), &objective_};
+  const RowSize size = total_size(data_, task.groups.rows);
+  const auto tokens = static_cast<double>(size.tokens);
+  step_plan_.key = derive_key(hash_text("dropout", options_.seed), number);
+  step_plan_.pass.balance_scale = static_cast<float>(options_.router_aux_loss / tokens);
+
+  const Mesh& mesh = runtime_.mesh();
+  const auto received = [&] { return world_.totals().received_bytes + mesh.gpu_bytes(); };
+  const TransferTotals before{received(), world_.totals().wait_seconds};
+  RankFigures own;
+  shards_.begin_step();
+  const auto results =
+      forward_backward(runtime_, {&task, 1}, step_plan_, [&](const MicroBatchDone& done) {
+        shards_.count(done);
+        if (mesh.tensor.rank == 0) own.balance_sum += done.decoder.balance_loss();
+        return done.fraction == 1 || go_on(done.fraction);
+      });
+  if (!results) {
+    parameters.clear_gradient();
     return std::nullopt;
   }
-  gather_shard_results(tallies);
-  const ShardStepResult whole = combine(shard_results_);
-  const RowSize size = total_size(data_, rows);
-  ensure(std::cmp_equal(whole.samples, size.targets), "each trained token to count once");
+  own.transfers = {received() - before.received_bytes,
+                   world_.totals().wait_seconds - before.wait_seconds};
+
   StepMetrics metrics = {.step = number,
-                         .loss = whole.loss,
-                         .grad_norm = whole.grad_norm,
+                         .loss = static_cast<float>(results->front().loss),
                          .learning_rate = rate_.after(number - 1),
-                         .samples = std::ssize(rows),
+                         .samples = std::ssize(task.groups.rows),
                          .tokens = size.tokens,
                          .target_tokens = size.targets};
-  for (const Tally& tally : tallies) {
-    if (options_.router_aux_loss > 0) {
-      metrics.aux_loss =
-          metrics.aux_loss.value_or(0) + tally.balance_sum / static_cast<double>(size.tokens);
-    }
-    if (tallies.size() == 1) continue;
-    metrics.received_bytes =
-        std::max(metrics.received_bytes.value_or(0), tally.transfers.received_bytes);
-    metrics.wait_seconds = std::max(metrics.wait_seconds.value_or(0), tally.transfers.wait_seconds);
+  for (const auto& [balance_sum, transfers] : gather_values(mesh.all, own)) {
+    if (options_.router_aux_loss > 0)
+      metrics.aux_loss = metrics.aux_loss.value_or(0) + balance_sum / tokens;
+    if (mesh.all.alone()) continue;
+    metrics.received_bytes = std::max(metrics.received_bytes.value_or(0), transfers.received_bytes);
+    metrics.wait_seconds = std::max(metrics.wait_seconds.value_or(0), transfers.wait_seconds);
   }
   return metrics;
+} catch (...) {
+  parameters.clear_gradient();
+  throw;
 }
 
-void TrainingLoop::update(const StepMetrics& metrics) {
-  if (!std::isfinite(metrics.loss + metrics.grad_norm)) return model_.parameters.clear_gradient();
-  // PyTorch's clip_grad_norm_ adds this much to the norm.
-  constexpr double kNormPadding = 1e-6;
-  const double clipping =
-      options_.clip > 0 ? std::min(options_.clip / (metrics.grad_norm + kNormPadding), 1.0) : 1;
-  model_.parameters.update({.gradient_scale = static_cast<float>(clipping),
-                            .learning_rate = metrics.learning_rate,
-                            .weight_decay = options_.weight_decay,
-                            .beta1 = options_.beta1,
-                            .beta2 = options_.beta2,
-                            .epsilon = options_.epsilon,
-                            .step = metrics.step});
+void TrainingLoop::update(ParameterGroup& parameters, StepMetrics& metrics) {
+  const GradientNorms norms =
+      optim_step(runtime_, parameters,
+                 {options_.optimizer, metrics.learning_rate, options_.beta1, options_.beta2,
+                  options_.epsilon, options_.weight_decay, options_.clip});
+  metrics.grad_norm = norms.whole;
+  shards_.end_step(norms);
 }
 
 double TrainingLoop::validation_loss(Reporter& reporter) {
-  // The passes of this many rows are in memory at once.
-  const Index chunk = Index{256} * mesh_.data.size;
-  const auto all = static_cast<double>(eval_rows_.size());
-  Tally tally;
-  for (Index first = 0; first < std::ssize(eval_rows_); first += chunk) {
-    const Index rows = std::min(chunk, std::ssize(eval_rows_) - first);
-    const std::size_t passes =
-        cut_passes(eval_data_, std::span(eval_rows_).subspan(first, rows), {}, 0, false);
-    const auto on_forward = [&](std::size_t pass, auto logprobs, const Decoder& /*decoder*/) {
-      count(pass, logprobs, tally);
-      const auto done = first + rows * static_cast<Index>(pass) / static_cast<Index>(passes);
-      reporter.progress("Validating", static_cast<double>(done), all, "");
-      return true;
-    };
-    model_.pipeline.score(std::span(batches_).first(passes_), passes, on_forward);
-  }
-  reporter.progress("Validating", all, all, "");
-  double sum = 0;
-  for (const double own : gather_values(world_.group(), tally.loss_sum)) sum += own;
-  return sum / static_cast<double>(total_size(eval_data_, eval_rows_).targets);
+  return score_rows(runtime_, runtime_.base().active(), Groups::of(eval_data_, eval_rows_),
+                    {step_plan_.micro_batch_tokens}, "Validating", reporter,
+                    [](auto /*logprobs*/) {});
 }
 
 }  // namespace graft

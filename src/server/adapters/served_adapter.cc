@@ -58,13 +58,13 @@ std::shared_ptr<const ServedAdapter> CheckedAdapter::land(SlotPool& pool, Index 
   return std::move(served);
 }
 
-AdapterLoader::AdapterLoader(const ModelWeights& files, const ModelWeights& running,
-                             const BaseCheck& base_check, Backend& backend, const ChatOptions& chat,
+AdapterLoader::AdapterLoader(const ModelWeights& files, ModelRuntime& runtime,
+                             const BaseCheck& base_check, const ChatOptions& chat,
                              Reporter& reporter)
     : files_(files),
-      running_(running),
+      runtime_(runtime),
       base_check_(base_check),
-      backend_(backend),
+
       usage_(Usage::load(files.path(), {}, chat)),
       reporter_(reporter),
       first_warnings_(reporter),
@@ -186,9 +186,8 @@ CheckedAdapter AdapterLoader::accept(AdapterData adapter, const Digest& digest, 
   }
   name_version(*served, usage);
   if (!adapter.saved.empty()) {
-    const AdapterData whole_modules{.saved = adapter.saved, .storage = adapter.storage};
-    served->weights.emplace(Weights::load(running_, &whole_modules, backend_));
-    served->storage = adapter.storage;
+    served->weights =
+        runtime_.add_adapter({.saved = adapter.saved, .storage = adapter.storage}, false);
   }
   return {std::move(adapter), served};
 }

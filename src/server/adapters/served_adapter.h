@@ -10,9 +10,9 @@
 #include "api/base_model.h"
 #include "chat/usage/usage.h"
 #include "fabric/image.h"
-#include "generate/scheduler.h"
 #include "graft/options.h"
 #include "grammar/constraint.h"
+#include "runtime/model_runtime.h"
 #include "server/openai/sampling_choices.h"
 
 namespace graft::server {
@@ -59,9 +59,8 @@ struct ServedAdapter {
   /// Of the weights, which is what the cache goes by.
   Digest digest{};
   Index rank = 0;
-  /// With whole saved modules: what holds their bytes, and the model's weights with them in place.
-  std::shared_ptr<const void> storage;
-  std::optional<Weights> weights;
+  /// With whole saved modules: the model's weights with those in place.
+  std::shared_ptr<const WeightSet> weights;
   /// Empty if the model has no tokenizer.
   std::optional<ChatFormat> chat;
   /// Of that tokenizer.
@@ -74,7 +73,9 @@ struct ServedAdapter {
   std::string version;
   Provenance provenance;
 
-  ActiveAdapter active() const { return {loras, weights ? &*weights : nullptr, digest}; }
+  ActiveAdapter active() const {
+    return {loras, weights ? weights->active().weights : nullptr, digest};
+  }
 };
 
 /// An adapter that nothing can refuse any more. It lacks only a slot for its factors.
@@ -88,10 +89,10 @@ struct CheckedAdapter {
 /// Reads and checks adapters for one model. Any thread may call it.
 class AdapterLoader {
  public:
-  /// `files` is the model as it was opened, and `running` as it runs. They and `base_check` must
+  /// `files` is the model as it was opened. It, `runtime` and `base_check` must
   /// outlive the adapters.
-  AdapterLoader(const ModelWeights& files, const ModelWeights& running, const BaseCheck& base_check,
-                Backend& backend, const ChatOptions& chat, Reporter& reporter);
+  AdapterLoader(const ModelWeights& files, ModelRuntime& runtime, const BaseCheck& base_check,
+                const ChatOptions& chat, Reporter& reporter);
 
   const std::shared_ptr<const ServedAdapter>& base() const { return base_; }
 
@@ -129,9 +130,9 @@ class AdapterLoader {
   void name_version(ServedAdapter& adapter, const Usage& usage) const;
 
   const ModelWeights& files_;
-  const ModelWeights& running_;
+  ModelRuntime& runtime_;
   const BaseCheck& base_check_;
-  Backend& backend_;
+
   const Usage usage_;
   Reporter& reporter_;
   FirstWarnings first_warnings_;

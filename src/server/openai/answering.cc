@@ -52,13 +52,14 @@ class Answering::Exchange {
     request_.conversation = nullptr;
     connection_.release_body();
     limit_listed_tokens(settings);
-    const TokenIndex* tokens = settings.grammar ? &adapter->token_index->get() : nullptr;
+    settings.chat = adapter->chat ? &*adapter->chat : nullptr;
+    if (settings.grammar) settings.token_index = &adapter->token_index->get();
     Generation generation(std::move(settings));
     std::vector<SequenceRequest> sequences;
     for (const RawPrompt& prompt : request_.prompts) {
       for (Index draw = 0; draw < request_.n; ++draw) {
         sequences.push_back(
-            generation.add_answer(adapter, prompt.tokens, owner_.limits_.max_length, draw, tokens));
+            generation.add_answer(adapter, prompt.tokens, owner_.limits_.max_length, draw));
         const Index index = std::ssize(choices_);
         choices_.push_back(format_ ? make_chat_choice(request_, index, *tokenizer(), *format_)
                                    : make_text_choice(request_, index, tokenizer(), prompt));
@@ -108,7 +109,7 @@ class Answering::Exchange {
       }
       check_length(prompt, settings);
     }
-    if (!settings.stop_strings.empty()) chat_for("stop");
+    if (!settings.sampling.stop.empty()) chat_for("stop");
     settings.end_tokens = chat_ ? chat_->assets().end_tokens : owner_.plain_end_tokens_;
   }
 

@@ -173,16 +173,17 @@ void read_completion(Fields& fields, AnswerRequest& request) {
 
 AnswerRequest read_request(Api api, const Json& body, const Digest& key) {
   Fields fields(body);
-  AnswerRequest request{.api = api,
-                        .model = fields.text("model"),
-                        .n = fields.integer("n", 1, kMaxAnswersPerRequest).value_or(1),
-                        .settings = {.sampling = {.seed = read_seed(fields)},
-                                     .rules = read_rules(fields),
-                                     .stop_strings = read_stops(fields),
-                                     .ignores_end_tokens = fields.flag("ignore_eos"),
-                                     .cache_scope = read_cache_scope(fields, key)},
-                        .sampling = read_sampling(fields),
-                        .returns_token_ids = fields.flag("return_token_ids")};
+  AnswerRequest request{
+      .api = api,
+      .model = fields.text("model"),
+      .n = fields.integer("n", 1, kMaxAnswersPerRequest).value_or(1),
+      .settings = {.sampling = {.seed = read_seed(fields), .stop = read_stops(fields)},
+                   .rules = read_rules(fields),
+
+                   .ignores_end_tokens = fields.flag("ignore_eos"),
+                   .cache_scope = read_cache_scope(fields, key)},
+      .sampling = read_sampling(fields),
+      .returns_token_ids = fields.flag("return_token_ids")};
   if (const Json* ids = fields.take("stop_token_ids")) {
     if (ids->size() > kMaxStops)
       fields.refuse("stop_token_ids", fmt::format("may list up to {}", kMaxStops));

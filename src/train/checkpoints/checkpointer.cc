@@ -9,13 +9,13 @@
 namespace graft {
 namespace {
 
-constexpr const char* kMomentsFile = "optimizer.safetensors";
+constexpr const char* kOptimizerFile = "optimizer.safetensors";
 
-TensorSource read_whole_moments(const Path& file, Quantity quantity) {
+TensorSource read_whole_state(const Path& file, std::string_view state) {
   const auto saved = std::make_shared<const Safetensors>(Safetensors::open_file(file));
-  return [saved, file, quantity](const TrainedTensor& tensor) {
+  return [saved, file, suffix = suffix_of(state)](const TrainedTensor& tensor) {
     saved->release_pages();
-    const std::string name = tensor.name + std::string(suffix_of(quantity));
+    const std::string name = tensor.name + suffix;
     const StoredTensor moment = saved->get(name);
     if (moment.shape != tensor.shape) {
       fail_input("{}: {} has the shape {}, not {}", file.string(), name, format_shape(moment.shape),
@@ -39,22 +39,24 @@ void Checkpointer::check_space(std::optional<std::int64_t> saves, Reporter& repo
   // A model's result is in f32 too, if no narrower type keeps the fine-tune.
   const Index bytes = float_bytes(DType::F32, tensors_.value_count());
   const bool adapter_beside = tensors_.adapter() != nullptr && !world_.group().alone();
-  const Index copies = std::ssize(parameters_.quantities()) + (adapter_beside ? 1 : 0);
+  const Index copies = std::ssize(parameters_.names()) + (adapter_beside ? 1 : 0);
   folder_.check_space(copies * bytes, bytes, saves, reporter);
 }
 
 TensorSource Checkpointer::values_at(std::int64_t step) const {
-  const Path save = folder_.checkpoint_path(step);
-  if (step > 0 && holds_shards(save)) return read_shards(save, Quantity::Value);
-  // Any other save is what the run opened.
+  const Path checkpoint = folder_.checkpoint_path(step);
+  if (step > 0 && holds_shards(checkpoint)) return read_shards(checkpoint, kValues);
+  // Any other checkpoint is what the run opened.
   return [this](const TrainedTensor& tensor) { return tensors_.starting_values(tensor); };
 }
 
-void Checkpointer::read_moments(std::int64_t step) {
-  const Path save = folder_.checkpoint_path(step);
-  for (const Quantity moment : parameters_.quantities().subspan(1)) {
-    parameters_.read(moment, holds_shards(save) ? read_shards(save, moment)
-                                                : read_whole_moments(save / kMomentsFile, moment));
+void Checkpointer::read_optimizer_state(std::int64_t step) {
+  const Path checkpoint = folder_.checkpoint_path(step);
+  for (const std::string& moment : parameters_.names()) {
+    if (moment == kValues) continue;
+    parameters_.read(moment, holds_shards(checkpoint)
+                                 ? read_shards(checkpoint, moment)
+                                 : read_whole_state(checkpoint / kOptimizerFile, moment));
   }
 }
 
@@ -89,7 +91,7 @@ bool Checkpointer::has_all_parts(std::int64_t step) const {
 void Checkpointer::commit(std::int64_t step) {
   const Path draft = folder_.draft_path(step);
   if (!world_.group().alone() && tensors_.adapter() != nullptr) {
-    write_weights(draft, DType::F32, read_shards(draft, Quantity::Value));
+    write_weights(draft, DType::F32, read_shards(draft, kValues));
   } else if (!world_.group().alone()) {
     details_.usage.write(draft);
   }
@@ -97,21 +99,21 @@ void Checkpointer::commit(std::int64_t step) {
 }
 
 void Checkpointer::write_whole_checkpoint(const Path& draft) const {
-  write_weights(draft, DType::F32, parameters_.whole(Quantity::Value));
+  write_weights(draft, DType::F32, parameters_.whole(kValues));
   std::vector<TensorSource> sources;
   std::vector<OutputTensor> moments;
-  for (const Quantity moment : parameters_.quantities().subspan(1)) {
+  for (const std::string& moment : parameters_.names()) {
+    if (moment == kValues) continue;
     const TensorSource& source = sources.emplace_back(parameters_.whole(moment));
     for (const TrainedTensor& tensor : tensors_.all()) {
-      moments.push_back({tensor.name + std::string(suffix_of(moment)), source(tensor)});
+      moments.push_back({tensor.name + suffix_of(moment), source(tensor)});
     }
   }
-  if (!moments.empty()) write_safetensors(draft / kMomentsFile, moments);
+  if (!moments.empty()) write_safetensors(draft / kOptimizerFile, moments);
 }
 
 void Checkpointer::write_result(std::int64_t step, Reporter& reporter) {
-  const TensorSource values =
-      world_.group().alone() ? parameters_.whole(Quantity::Value) : values_at(step);
+  const TensorSource values = world_.group().alone() ? parameters_.whole(kValues) : values_at(step);
   // Of an adapter's files, only one differs from step to step.
   if (tensors_.adapter() != nullptr) return write_weights(folder_.path(), DType::F32, values);
   const TypeChoice choice = keeping_type(details_.base, tensors_.as_model(values));

@@ -17,7 +17,7 @@ struct ResultDetails {
   SavedUsage usage;
 };
 
-/// Writes and reads a run's saves and its result. The arguments must outlive it.
+/// Writes and reads a run's checkpoints and its result. The arguments must outlive it.
 class Checkpointer {
  public:
   Checkpointer(World& world, RunFolder& folder, const TrainedTensors& tensors,
@@ -26,7 +26,7 @@ class Checkpointer {
   /// These three involve no other rank. Step 0 has the starting values.
   void check_space(std::optional<std::int64_t> saves, Reporter& reporter) const;
   TensorSource values_at(std::int64_t step) const;
-  void read_moments(std::int64_t step);
+  void read_optimizer_state(std::int64_t step);
 
   /// It counts only once every rank has written its part.
   void save(std::int64_t step);
@@ -37,8 +37,8 @@ class Checkpointer {
   bool has_all_parts(std::int64_t step) const;
   void commit(std::int64_t step);
 
-  /// For the first rank. With several, it is made from that step's save. A model gets the narrowest
-  /// type that keeps the fine-tune.
+  /// For the first rank. With several, it is made from that step's checkpoint. A model gets the
+  /// narrowest type that keeps the fine-tune.
   void write_result(std::int64_t step, Reporter& reporter);
 
  private:

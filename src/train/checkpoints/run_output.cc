@@ -34,11 +34,11 @@ std::optional<std::int64_t> checkpoints_to_come(const TrainOptions& options, std
   return (total_steps - 1) / *options.save_every - step / *options.save_every + 1;
 }
 
-RunOutput::RunOutput(World& world, RunFolder& folder, Checkpointer& saves, RunSummary run,
+RunOutput::RunOutput(World& world, RunFolder& folder, Checkpointer& checkpointer, RunSummary run,
                      std::int64_t step, Reporter& reporter)
     : world_(world),
       folder_(folder),
-      saves_(saves),
+      checkpointer_(checkpointer),
       reporter_(reporter),
       total_steps_(run.total_steps),
       saved_step_(step) {
@@ -58,8 +58,8 @@ void RunOutput::log(const StepMetrics& metrics) {
 }
 
 void RunOutput::save(std::int64_t step, bool with_result) {
-  // Only the first rank knows of a save that was made beside the passes.
-  if (!world_.any(saved_step_ == step)) saves_.save(step);
+  // Only the first rank knows of a checkpoint that was made in the background.
+  if (!world_.any(saved_step_ == step)) checkpointer_.save(step);
   saved_step_ = step;
   world_.on_leader([&] { present(step, with_result); });
   saved_time_ = std::chrono::steady_clock::now();
@@ -75,7 +75,7 @@ void RunOutput::restore_result() {
 
 void RunOutput::present(std::int64_t step, bool with_result) {
   if (with_result && result_step_ != step) {
-    saves_.write_result(step, reporter_);
+    checkpointer_.write_result(step, reporter_);
     result_step_ = step;
   }
   reports_->write_for_checkpoint(result_step_ == step);
@@ -87,24 +87,24 @@ void RunOutput::present(std::int64_t step, bool with_result) {
 
 std::jthread RunOutput::save_in_background(std::int64_t step, const std::function<bool()>& wanted,
                                            const std::optional<StepMetrics>& unlogged) {
-  if (!wanted || step == saved_step_ || !saves_.can_save_in_background()) return {};
-  return std::jthread([this, step, &wanted, unlogged](const std::stop_token& passes_end) {
-    if (poll_until([&] { return wanted(); }, passes_end)) save_unaided(step, unlogged, passes_end);
+  if (!wanted || step == saved_step_ || !checkpointer_.can_save_in_background()) return {};
+  return std::jthread([this, step, &wanted, unlogged](const std::stop_token& step_end) {
+    if (poll_until([&] { return wanted(); }, step_end)) save_unaided(step, unlogged, step_end);
   });
 }
 
 void RunOutput::save_unaided(std::int64_t step, const std::optional<StepMetrics>& unlogged,
-                             const std::stop_token& passes_end) try {
+                             const std::stop_token& step_end) try {
   if (unlogged && world_.leads()) folder_.log(*unlogged);
-  if (!saves_.write_part_if_finite(step) || !world_.leads()) return;
-  if (!poll_until([&] { return saves_.has_all_parts(step); }, passes_end)) return;
-  saves_.commit(step);
+  if (!checkpointer_.write_part_if_finite(step) || !world_.leads()) return;
+  if (!poll_until([&] { return checkpointer_.has_all_parts(step); }, step_end)) return;
+  checkpointer_.commit(step);
   saved_step_ = step;
   reporter_.notice(fmt::format("Saved at step {}.", step));
   // A step becomes the result only once it is validated.
   if (!unlogged) present(step, true);
 } catch (const std::exception&) {
-  // The save that follows the passes tries again, and all ranks hear of its failure.
+  // The checkpoint that follows the step tries again, and all ranks hear of its failure.
   return;
 }
 

@@ -1,8 +1,8 @@
 #pragma once
 
-// A save of several ranks is a safetensors file from each, with the pieces that it owns. A piece
-// says where in its whole tensor it lies, so any other layout can read it. docs/formats.md has the
-// format.
+// A checkpoint of several ranks is a safetensors file from each, with the pieces that it owns. A
+// piece says where in its whole tensor it lies, so any other layout can read it. docs/formats.md
+// has the format.
 
 #include <memory>
 
@@ -10,16 +10,17 @@
 
 namespace graft {
 
-/// What a quantity adds to a tensor's name, in these files and in a lone process's.
-std::string_view suffix_of(Quantity quantity);
+/// What the name of an optimizer's state adds to a tensor's name, in these files and in a lone
+/// process's.
+std::string suffix_of(std::string_view state);
 
-void write_shard(const Path& save, const RankGroup& world, const ParameterGroup& parameters);
+void write_shard(const Path& checkpoint, const RankGroup& world, const ParameterGroup& parameters);
 
-bool holds_shards(const Path& save);
-bool holds_all_shards(const Path& save, int ranks);
+bool holds_shards(const Path& checkpoint);
+bool holds_all_shards(const Path& checkpoint, int ranks);
 
 /// Whole tensors, read from the pieces as their rows are wanted. Both it and the tensors throw
 /// InputError for files that are damaged or incomplete.
-TensorSource read_shards(const Path& save, Quantity quantity);
+TensorSource read_shards(const Path& checkpoint, std::string_view state);
 
 }  // namespace graft

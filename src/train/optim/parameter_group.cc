@@ -31,57 +31,53 @@ bool is_undecayed(const TensorPiece& piece) { return !decays(piece) && !holds_to
 
 }  // namespace
 
-ParameterGroup::ParameterGroup(RankWeights& weights, Optimizer optimizer, Backend& home)
-    : weights_(weights),
-      has_moments_(optimizer == Optimizer::AdamW),
+ParameterGroup::ParameterGroup(WeightSet& weights, Backend& home)
+    : set_(weights),
+      weights_(weights.on_rank()),
       home_(home),
       owned_(ranges_of(pieces(), [](const TensorPiece& piece) { return piece.owned; })),
       decaying_(ranges_of(pieces(), decays)),
       not_decaying_(ranges_of(pieces(), is_undecayed)),
-      token_rows_(ranges_of(pieces(), holds_token_rows)) {}
+      token_rows_(ranges_of(pieces(), holds_token_rows)),
+      sums_(home.allocate(float_bytes(DType::F32, std::ssize(owned_)))),
+      host_sums_(owned_.size()) {}
 
-std::span<const Quantity> ParameterGroup::quantities() const {
-  static constexpr std::array kAll = {Quantity::Value, Quantity::FirstMoment,
-                                      Quantity::SecondMoment};
-  return std::span(kAll).first(has_moments_ ? 3 : 1);
+void ParameterGroup::prepare(Optimizer optimizer) {
+  for (const std::string& name : update_rule(optimizer).state_names()) {
+    if (!state_.contains(name))
+      state_[name] = home_.allocate(float_bytes(DType::F32, weights_.length()));
+  }
 }
 
-Index ParameterGroup::moment_bytes() const {
-  return has_moments_ ? 2 * float_bytes(DType::F32, weights_.length()) : 0;
+std::vector<std::string> ParameterGroup::names() const {
+  std::vector<std::string> all{std::string(kValues)};
+  for (const auto& entry : state_) all.push_back(entry.first);
+  return all;
 }
 
-void ParameterGroup::allocate() {
-  const auto vector = [this](Index length) {
-    buffers_.push_back(home_.allocate(float_bytes(DType::F32, length)));
-    return flat(buffers_.back().get(), DType::F32, length);
-  };
-  if (has_moments_) moments_ = {vector(weights_.length()), vector(weights_.length())};
-  sums_ = vector(std::ssize(owned_));
-  host_sums_.resize(owned_.size());
+Matrix ParameterGroup::vector_of(std::string_view name) const {
+  if (name == kValues) return weights_.values();
+  return flat(state_.find(name)->second.get(), DType::F32, weights_.length());
 }
 
-const Matrix& ParameterGroup::vector_of(Quantity quantity) const {
-  if (quantity == Quantity::Value) return weights_.values();
-  return moments_[quantity == Quantity::FirstMoment ? 0 : 1];
+void ParameterGroup::read(std::string_view state, const TensorSource& source) {
+  weights_.read_pieces(source, vector_of(state));
+  set_.mark_changed();
 }
 
-void ParameterGroup::read(Quantity quantity, const TensorSource& source) {
-  weights_.read_pieces(source, vector_of(quantity));
-}
-
-TensorSource ParameterGroup::whole(Quantity quantity) const {
+TensorSource ParameterGroup::whole(std::string_view state) const {
   std::map<const TrainedTensor*, Index> offsets;
   for (const TensorPiece& piece : pieces()) {
     ensure(piece.values.count == element_count(piece.tensor->whole->shape), "whole tensors");
     offsets[piece.tensor->whole] = piece.shard_offset;
   }
-  return [offsets = std::move(offsets), reader = reader(quantity)](const TrainedTensor& tensor) {
+  return [offsets = std::move(offsets), reader = reader(state)](const TrainedTensor& tensor) {
     return reader(offsets.at(&tensor), tensor.shape);
   };
 }
 
-ParameterGroup::Reader ParameterGroup::reader(Quantity quantity) const {
-  const Matrix& all = vector_of(quantity);
+ParameterGroup::Reader ParameterGroup::reader(std::string_view state) const {
+  const Matrix all = vector_of(state);
   if (are_on_host()) {
     return [first = all.floats()](Index offset, const Shape& shape) {
       return LazyTensor::of(
@@ -109,10 +105,11 @@ ParameterGroup::Reader ParameterGroup::reader(Quantity quantity) const {
 }
 
 double ParameterGroup::sum_squares(const Matrix& vector, std::span<const Range> ranges) {
+  const Matrix sums = flat(sums_.get(), DType::F32, std::ssize(ranges));
   for (Index i = 0; i < std::ssize(ranges); ++i) {
-    run_profiled(home_, SumSquares{slice(vector, ranges[i]), slice(sums_, {i, 1})});
+    run_profiled(home_, SumSquares{slice(vector, ranges[i]), slice(sums, {i, 1})});
   }
-  home_.download(sums_, host_sums_);
+  home_.download(sums, host_sums_);
   return std::accumulate(host_sums_.begin(), host_sums_.end(), 0.0);
 }
 
@@ -131,19 +128,35 @@ bool ParameterGroup::host_values_are_finite() const {
 
 void ParameterGroup::clear_gradient() { clear_values(home_, weights_.gradient()); }
 
-void ParameterGroup::update(Update rule) {
+void ParameterGroup::update(const OptimizerOptions& options, double grad_norm) {
+  // PyTorch's clip_grad_norm_ adds this much to the norm.
+  constexpr double kNormPadding = 1e-6;
+  const double clipping =
+      options.clip > 0 ? std::min(options.clip / (grad_norm + kNormPadding), 1.0) : 1;
+  prepare(options.optimizer);
+  const UpdateRule& rule = update_rule(options.optimizer);
+  const std::vector<std::string> state_names = rule.state_names();
+  Update step{.gradient_scale = static_cast<float>(clipping),
+              .learning_rate = options.learning_rate,
+              .weight_decay = options.weight_decay,
+              .beta1 = options.beta1,
+              .beta2 = options.beta2,
+              .epsilon = options.epsilon,
+              .step = ++steps_[options.optimizer]};
+  std::vector<Matrix> state;
   const auto update_range = [&](Range range) {
-    rule.weights = slice(weights_.values(), range);
-    rule.gradient = slice(weights_.gradient(), range);
-    rule.first_moment = slice(moments_[0], range);
-    rule.second_moment = slice(moments_[1], range);
-    run_profiled(home_, rule);
+    step.weights = slice(weights_.values(), range);
+    step.gradient = slice(weights_.gradient(), range);
+    state.clear();
+    for (const std::string& name : state_names) state.push_back(slice(vector_of(name), range));
+    rule.apply(home_, step, state);
   };
   std::ranges::for_each(decaying_, update_range);
-  rule.weight_decay = 0;
+  step.weight_decay = 0;
   std::ranges::for_each(not_decaying_, update_range);
-  rule.learning_rate *= kTokenRowRate;
+  step.learning_rate *= kTokenRowRate;
   std::ranges::for_each(token_rows_, update_range);
+  set_.mark_changed();
 }
 
 }  // namespace graft

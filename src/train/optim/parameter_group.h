@@ -4,62 +4,65 @@
 #include <vector>
 
 #include "graft/train_options.h"
-#include "parallel/rank_weights.h"
+#include "runtime/weight_set.h"
+#include "train/optim/optimizer.h"
 
 namespace graft {
 
-/// What a run keeps for each trained value, beside its gradient.
-enum class Quantity : std::uint8_t { Value, FirstMoment, SecondMoment };
+/// The name of the trained values themselves, among those of the optimizer's state.
+inline constexpr std::string_view kValues;
 
-/// The optimizer, over one rank's shard of the trained values.
+/// One rank's shard of what trains in an adapter or a model, with the optimizer's state for it.
 class ParameterGroup {
  public:
-  /// Takes no memory yet. `home` holds the shard.
-  ParameterGroup(RankWeights& weights, Optimizer optimizer, Backend& home);
+  /// `weights` are loaded, and in the memory of `home`.
+  ParameterGroup(WeightSet& weights, Backend& home);
 
-  /// SGD has no moments.
-  std::span<const Quantity> quantities() const;
-  Index moment_bytes() const;
+  /// Adds the optimizer's state, unless it is there.
+  void prepare(Optimizer optimizer);
+  void drop_state() { state_.clear(); }
+  /// kValues, and then the state's.
+  std::vector<std::string> names() const;
   std::span<const TensorPiece> pieces() const { return weights_.pieces(); }
 
-  /// After the weights have their memory. The moments start at zero.
-  void allocate();
-  void read(Quantity quantity, const TensorSource& source);
+  void read(std::string_view state, const TensorSource& source);
   /// In host memory, until the next update. The pieces say what lies where.
-  Buffer view(Quantity quantity) const { return home_.view(vector_of(quantity)); }
+  Buffer view(std::string_view state) const { return home_.view(vector_of(state)); }
   /// The same for the values from an offset on, which a GPU gives only as they are read.
   using Reader = std::function<LazyTensor(Index offset, const Shape& shape)>;
-  Reader reader(Quantity quantity) const;
+  Reader reader(std::string_view state) const;
   /// The same as whole tensors, for a rank that is alone.
-  TensorSource whole(Quantity quantity) const;
+  TensorSource whole(std::string_view state) const;
 
   /// Over the pieces that this rank owns.
   double squared_gradient_norm();
   bool values_are_finite();
   void clear_gradient();
 
-  /// Whether the values can be read without the backend, and so beside a pass.
+  /// Whether the values can be read without the backend, and so while a step runs.
   bool are_on_host() const { return !home_.caps().has_own_memory; }
   /// `values_are_finite` for such a reader.
   bool host_values_are_finite() const;
 
-  /// `rule` has the numbers of the step.
-  void update(Update rule);
+  /// `grad_norm` is that of all ranks.
+  void update(const OptimizerOptions& options, double grad_norm);
+  /// How many updates the state has seen, for a resumed run.
+  void set_steps(Optimizer optimizer, Index steps) { steps_[optimizer] = steps; }
 
  private:
-  const Matrix& vector_of(Quantity quantity) const;
+  Matrix vector_of(std::string_view state) const;
   double sum_squares(const Matrix& vector, std::span<const Range> ranges);
 
+  WeightSet& set_;
   RankWeights& weights_;
-  bool has_moments_;
   Backend& home_;
   std::vector<Range> owned_;
   std::vector<Range> decaying_;
   std::vector<Range> not_decaying_;
   std::vector<Range> token_rows_;
-  std::vector<Buffer> buffers_;
-  std::array<Matrix, 2> moments_;
-  Matrix sums_;
+  std::map<std::string, Buffer, std::less<>> state_;
+  std::map<Optimizer, Index> steps_;
+  Buffer sums_;
   std::vector<float> host_sums_;
 };
 

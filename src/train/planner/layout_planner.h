@@ -1,7 +1,8 @@
 #pragma once
 
 #include "graft/plan.h"
-#include "train/rank_model.h"
+#include "runtime/devices.h"
+#include "train/planner/workload.h"
 
 namespace graft {
 
@@ -16,9 +17,9 @@ class LayoutPlanner {
   };
 
   /// The arguments must outlive it.
-  LayoutPlanner(const TrainOptions& options, const TrainedTensors& tensors, Memories memories,
+  LayoutPlanner(const TrainOptions& options, const TrainedTensors& tensors, Devices devices,
                 const Setting& setting)
-      : options_(options), tensors_(tensors), memories_(memories), setting_(setting) {}
+      : options_(options), tensors_(tensors), devices_(std::move(devices)), setting_(setting) {}
 
   /// Throws InputError for a layout that the ranks or the model cannot take.
   LayoutPlan plan(const ParallelOptions& parallel) const;
@@ -30,7 +31,7 @@ class LayoutPlanner {
 
   const TrainOptions& options_;
   const TrainedTensors& tensors_;
-  Memories memories_;
+  Devices devices_;
   Setting setting_;
 };
 

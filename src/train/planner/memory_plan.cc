@@ -69,14 +69,14 @@ double cost_of(const MemoryPlan& plan, const MemoryNeeds& needs) {
 }  // namespace
 
 Index micro_batch_size_factor(const ModelSpec& spec) {
-  constexpr Index kMost = 8;
+  constexpr Index kMaxFactor = 8;
   Index factor = 1;
   for (const BlockSpec& block : spec.blocks) {
     if (const auto* layer = std::get_if<ExpertsSpec>(&block.feed_forward)) {
       factor = std::max(factor, layer->routing.experts / layer->routing.chosen / 2);
     }
   }
-  return std::min(factor, kMost);
+  return std::min(factor, kMaxFactor);
 }
 
 MemoryPlan strictest(std::span<const MemoryPlan> plans) {
@@ -85,39 +85,43 @@ MemoryPlan strictest(std::span<const MemoryPlan> plans) {
 }
 
 MemoryPlan MemoryPlanner::measure(const MemoryNeeds& needs, Index micro_batch_tokens,
-                                  int recomputed) const {
+                                  int checkpointed) const {
   const Index tokens =
       std::max(std::min(micro_batch_tokens, needs.step_tokens), needs.longest_sequence);
-  PassMemory pass = decoder_.measure(
-      batch_of(tokens, settings_),
-      {.checkpointed_blocks = recomputed, .balance_scale = settings_.whole_sequences ? 1.0F : 0});
+  PassMemory pass = decoder_.measure(batch_of(tokens, settings_),
+                                     {.checkpointed_blocks = checkpointed,
+                                      .balance_scale = settings_.whole_sequences ? 1.0F : 0,
+                                      .weights = weights_});
   if (needs.shared_tokens > 0 && tokens > 1) {
-    const PassMemory branching = decoder_.measure(branching_batch_of(tokens, settings_),
-                                                  {.checkpointed_blocks = recomputed});
+    const PassMemory branching =
+        decoder_.measure(branching_batch_of(tokens, settings_),
+                         {.checkpointed_blocks = checkpointed, .weights = weights_});
     pass.scratch = std::max(pass.scratch, branching.scratch);
   }
-  // A GPU's delta rule pads each sequence to whole chunks. A row's last token takes no room.
+  // A GPU's Gated DeltaNet pads each sequence to whole chunks. A row's last token takes no room.
   if (const Index sequences =
           std::min(needs.step_sequences, tokens / std::max<Index>(needs.shortest_sequence - 1, 1));
       needs.on_gpu && sequences > 1) {
-    const PassMemory many = decoder_.measure(batch_of_many(tokens, sequences, settings_),
-                                             {.checkpointed_blocks = recomputed});
+    const PassMemory many =
+        decoder_.measure(batch_of_many(tokens, sequences, settings_),
+                         {.checkpointed_blocks = checkpointed, .weights = weights_});
     pass.workspace = std::max(pass.workspace, many.workspace);
   }
   if (needs.longest_eval_sequence > tokens) {
-    const PassMemory eval = decoder_.measure_score(batch_of(needs.longest_eval_sequence, {}));
+    const PassMemory eval = decoder_.measure_score(
+        batch_of(needs.longest_eval_sequence, {.adapter = settings_.adapter}));
     pass.scratch = std::max(pass.scratch, eval.scratch);
   }
-  return {micro_batch_tokens, recomputed, pass,
+  return {micro_batch_tokens, checkpointed, pass,
           (needs.on_gpu ? 0 : kProgramBytes) + needs.fixed_bytes +
               needs.micro_batches_in_flight * pass.total() + workspace_bytes(spec_, tokens)};
 }
 
 MemoryPlan MemoryPlanner::best(const MemoryNeeds& needs) const {
-  int recomputed = needs.checkpointing == Checkpointing::Auto ? needs.min_checkpointed_blocks : 0;
-  if (needs.checkpointing == Checkpointing::On) recomputed = needs.blocks;
+  int checkpointed = needs.checkpointing == Checkpointing::Auto ? needs.min_checkpointed_blocks : 0;
+  if (needs.checkpointing == Checkpointing::On) checkpointed = needs.blocks;
   MemoryPlan plan =
-      measure(needs, needs.micro_batch_tokens.value_or(needs.preferred_tokens), recomputed);
+      measure(needs, needs.micro_batch_tokens.value_or(needs.preferred_tokens), checkpointed);
   std::vector<MemoryPlan> larger;
   const auto shrink_micro_batches_to = [&](Index floor) {
     while (plan.total_bytes > needs.limit && !needs.micro_batch_tokens &&
@@ -127,7 +131,7 @@ MemoryPlan MemoryPlanner::best(const MemoryNeeds& needs) const {
       plan = measure(needs, std::max(halved, needs.longest_sequence), plan.checkpointed_blocks);
     }
   };
-  const auto recomputing = [&](MemoryPlan own) {
+  const auto checkpointing = [&](MemoryPlan own) {
     while (own.total_bytes > needs.limit && needs.checkpointing == Checkpointing::Auto &&
            own.checkpointed_blocks < needs.blocks) {
       own = measure(needs, own.micro_batch_tokens, own.checkpointed_blocks + 1);
@@ -135,9 +139,9 @@ MemoryPlan MemoryPlanner::best(const MemoryNeeds& needs) const {
     return own;
   };
   shrink_micro_batches_to(kSmallestEfficientTokens * micro_batch_size_factor(spec_));
-  plan = recomputing(plan);
+  plan = checkpointing(plan);
   for (const MemoryPlan& tried : larger) {
-    const MemoryPlan other = recomputing(tried);
+    const MemoryPlan other = checkpointing(tried);
     if (other.total_bytes <= needs.limit && cost_of(other, needs) < cost_of(plan, needs))
       plan = other;
   }
@@ -150,11 +154,11 @@ std::string MemoryPlanner::remedy(MemoryNeeds needs) const {
   std::string flags;
   if (needs.micro_batch_tokens) {
     needs.micro_batch_tokens.reset();
-    flags += " --micro-tokens auto";
+    flags += " " + option("micro-tokens", "auto");
     if (fits(needs)) return flags;
   }
   if (needs.checkpointing == Checkpointing::Off) {
-    flags += " --checkpointing on";
+    flags += " " + option("checkpointing", "on");
     needs.checkpointing = Checkpointing::On;
     if (fits(needs)) return flags;
   }
@@ -169,7 +173,7 @@ std::string MemoryPlanner::remedy(MemoryNeeds needs) const {
     shorter.longest_eval_sequence = std::min(length, needs.longest_eval_sequence);
     (fits(shorter) ? fitting : too_long) = length;
   }
-  return fitting < 2 ? "" : fmt::format("{} --max-length {}", flags, fitting);
+  return fitting < 2 ? "" : format_message("{} @max-length={}", flags, fitting);
 }
 
 MemoryPlan MemoryPlanner::fitting(const MemoryNeeds& needs) const {
@@ -177,17 +181,18 @@ MemoryPlan MemoryPlanner::fitting(const MemoryNeeds& needs) const {
   if (plan.total_bytes <= needs.limit) return plan;
 
   std::string ways =
-      fmt::format("It would fit in --memory-limit {}MB", ceil_div(plan.total_bytes, 1'000'000));
+      format_message("It would fit in @memory-limit={}MB", ceil_div(plan.total_bytes, 1'000'000));
   if (const std::string flags = remedy(needs); !flags.empty()) {
     ways += ", or in this much with" + flags;
   } else {
-    ways += needs.full_tuning
-                ? "; --method lora needs far less"
-                : "; --quantize q4_k, a quantised GGUF file or a lower --rank needs less";
+    ways += spell_options(
+        needs.full_tuning ? "; @method=lora needs far less"
+                          : "; @quantize=q4_k, a quantised GGUF file or a lower @rank needs less");
   }
   if (needs.on_gpu) {
-    ways += needs.offloaded_bytes > 0 ? ". Or use --device cpu"
-                                      : ". Or use --offload-to-cpu, more --ranks, or --device cpu";
+    ways += spell_options(needs.offloaded_bytes > 0
+                              ? ". Or use @device=cpu"
+                              : ". Or use @offload-to-cpu, more @ranks, or @device=cpu");
   }
   fail_input(
       "this run needs {} of {}memory, of which {} for weights and optimizer state and {} for "

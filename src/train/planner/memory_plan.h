@@ -7,7 +7,7 @@
 
 namespace graft {
 
-/// Below this, smaller passes cost more time than recomputing does.
+/// Below this, smaller micro-batches cost more time than activation checkpointing does.
 inline constexpr Index kSmallestEfficientTokens = 128;
 
 /// What a run asks of one rank's memory.
@@ -25,13 +25,13 @@ struct MemoryNeeds {
   Index step_sequences = 1;
   Index shortest_sequence = 1;
   std::optional<Index> micro_batch_tokens;
-  /// Without `micro_batch_tokens`, the size of pass to try first.
+  /// Without `micro_batch_tokens`, the size of micro-batch to try first.
   Index preferred_tokens = 0;
   Checkpointing checkpointing = Checkpointing::Auto;
-  /// Under Auto, recompute at least this many blocks.
+  /// Under Auto, checkpoint at least this many blocks.
   int min_checkpointed_blocks = 0;
   bool full_tuning = false;
-  /// The longest prefix that rows share, which each pass computes anew.
+  /// The longest prefix that rows share, which each micro-batch computes anew.
   Index shared_tokens = 0;
   bool on_gpu = false;
   /// What offloading keeps on the host, or 0.
@@ -45,27 +45,28 @@ struct MemoryPlan {
   Index total_bytes = 0;
 };
 
-/// An expert sees only its share of a pass, so passes must be this many times as large to run as
-/// well.
+/// An expert sees only its fraction of a micro-batch, so micro-batches must be this many times as
+/// large to run as well.
 Index micro_batch_size_factor(const ModelSpec& spec);
 
-/// The smallest passes and the most recomputing among them.
+/// The smallest micro-batches and the most activation checkpointing among them.
 MemoryPlan strictest(std::span<const MemoryPlan> plans);
 
-/// Rehearses passes, to find how much memory they take.
+/// Rehearses micro-batches, to find how much memory they take.
 class MemoryPlanner {
  public:
-  /// `settings` is an empty batch, as the run will fill it.
-  MemoryPlanner(const ModelSpec& spec, Decoder& decoder, Batch settings)
-      : spec_(spec), decoder_(decoder), settings_(std::move(settings)) {}
+  /// `settings` is an empty batch, as the run will fill it. `weights` are as in PassSettings.
+  MemoryPlanner(const ModelSpec& spec, Decoder& decoder, Batch settings, const Weights* weights)
+      : spec_(spec), decoder_(decoder), settings_(std::move(settings)), weights_(weights) {}
 
-  /// The fastest plan that fits: smaller passes first, then recomputing as few blocks as will do.
-  /// Shared prefixes may make recomputing the cheaper way. If none fits, the smallest.
+  /// The fastest plan that fits: smaller micro-batches first, then activation checkpointing as few
+  /// blocks as will do. Shared prefixes may make activation checkpointing the cheaper way. If none
+  /// fits, the smallest.
   MemoryPlan best(const MemoryNeeds& needs) const;
   /// The same, but throws InputError, saying what would fit, if none does.
   MemoryPlan fitting(const MemoryNeeds& needs) const;
 
-  MemoryPlan measure(const MemoryNeeds& needs, Index micro_batch_tokens, int recomputed) const;
+  MemoryPlan measure(const MemoryNeeds& needs, Index micro_batch_tokens, int checkpointed) const;
 
  private:
   bool fits(const MemoryNeeds& needs) const { return best(needs).total_bytes <= needs.limit; }
@@ -74,6 +75,7 @@ class MemoryPlanner {
   const ModelSpec& spec_;
   Decoder& decoder_;
   Batch settings_;
+  const Weights* weights_;
 };
 
 }  // namespace graft

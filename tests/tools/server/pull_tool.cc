@@ -10,9 +10,9 @@
 #include <cstdio>
 
 #include "adapters/targets.h"
-#include "api/runtime.h"
 #include "fabric/message.h"
 #include "platform/arithmetic.h"
+#include "runtime/devices.h"
 #include "server/adapters/peer_stores.h"
 
 namespace graft {
@@ -100,9 +100,9 @@ void run(const std::vector<std::string>& words) {
   SlotPool pool({model.modules(), find_slot_targets(model.modules(), split(words[4])),
                  std::stoi(words[3]), slot_type(runtime.precision)},
                 1);
-  const auto backend = make_host_backend(runtime, Purpose::Inference);
+  const auto loaded = ModelRuntime::open(model, {}, runtime, quiet);
   const BaseCheck base_check(model, "", false);
-  server::AdapterLoader loader(model, model, base_check, *backend, {}, quiet);
+  server::AdapterLoader loader(model, *loaded, base_check, {}, quiet);
   const Fabric kind = words[5] == "shm" ? Fabric::Shm : Fabric::Tcp;
   fabric::Puller puller(kind, kTimeout);
   server::PeerStores peers({&words[6], 1}, "", puller, quiet);

@@ -1,4 +1,4 @@
-#include "data/batching.h"
+#include "data/batch_source.h"
 
 #include <algorithm>
 #include <numeric>
@@ -47,7 +47,7 @@ RowList hold_out(RowList& rows, std::int64_t count, std::uint64_t seed) {
 }
 
 RowList deal_rows(const Dataset& data, std::span<const std::int64_t> rows, int parts, int part) {
-  // The longest first, each to the part that has least.
+  // The longest first, each to the part that has the fewest tokens.
   RowList places(rows.size());
   std::iota(places.begin(), places.end(), 0);
   const auto tokens = [&](std::int64_t place) { return data.size(rows[place]).tokens; };
@@ -55,50 +55,44 @@ RowList deal_rows(const Dataset& data, std::span<const std::int64_t> rows, int p
   std::vector<std::int64_t> loads(parts);
   RowList own;
   for (const std::int64_t place : places) {
-    const auto least = std::ranges::min_element(loads);
-    *least += tokens(place);
-    if (least - loads.begin() == part) own.push_back(place);
+    const auto lightest = std::ranges::min_element(loads);
+    *lightest += tokens(place);
+    if (lightest - loads.begin() == part) own.push_back(place);
   }
   std::ranges::sort(own);
   for (std::int64_t& place : own) place = rows[place];
   return own;
 }
 
-RowOrder::RowOrder(RowList rows, std::int64_t batch_size, bool shuffle, std::uint64_t seed)
-    : rows_(std::move(rows)),
+Groups Groups::of(const Dataset& data, std::span<const std::int64_t> rows) {
+  Groups groups{&data, {rows.begin(), rows.end()}};
+  for (const std::int64_t row : rows) groups.targets.push_back(data.size(row).targets);
+  return groups;
+}
+
+Groups Groups::by_file_row(const Dataset& data) {
+  Groups groups{&data, all_rows(data), std::vector<Index>(data.file_rows())};
+  for (const std::int64_t row : groups.rows)
+    groups.targets[data.file_row(row)] += data.size(row).targets;
+  return groups;
+}
+
+EpochSource::EpochSource(const Dataset& data, RowList rows, std::int64_t batch_size, bool shuffle,
+                         std::uint64_t seed)
+    : data_(data),
+      rows_(std::move(rows)),
       batch_size_(std::min<std::int64_t>(batch_size, std::ssize(rows_))),
       shuffle_(shuffle),
       seed_(hash_text("row order", seed)) {}
 
-std::int64_t RowOrder::steps_per_epoch() const { return ceil_div(std::ssize(rows_), batch_size_); }
-
-std::span<const std::int64_t> RowOrder::rows_of_step(std::int64_t step) {
+Groups EpochSource::batch(std::int64_t step) {
   if (const std::int64_t epoch = step / steps_per_epoch(); shuffle_ && epoch != epoch_) {
     std::ranges::sort(rows_);
     shuffle(rows_, derive_key(seed_, epoch));
     epoch_ = epoch;
   }
   const std::int64_t first = step % steps_per_epoch() * batch_size_;
-  return rows().subspan(first, std::min(batch_size_, std::ssize(rows_) - first));
-}
-
-void for_each_micro_batch(const Dataset& data, std::span<const std::int64_t> rows, Index max_tokens,
-                          std::uint64_t key, Batch& batch, FunctionRef<void()> run) {
-  const Index total = std::max<Index>(total_size(data, rows).tokens, 1);
-  const Index fair_share = ceil_div(total, ceil_div(total, std::min(max_tokens, total)));
-  batch.clear();
-  for (const std::int64_t row : rows) {
-    std::uint64_t sequence_key = derive_key(key, row);
-    for (const LabelledSequence& sequence : data.read(row)) {
-      const bool overflows = batch.size() + std::ssize(sequence.tokens) > max_tokens;
-      if (batch.size() >= fair_share || (batch.size() > 0 && overflows)) {
-        run();
-        batch.clear();
-      }
-      batch.add_labelled(sequence.tokens, sequence.labels, sequence_key++);
-    }
-  }
-  if (batch.size() > 0) run();
+  return Groups::of(data_, rows().subspan(first, std::min(batch_size_, std::ssize(rows_) - first)));
 }
 
 }  // namespace graft

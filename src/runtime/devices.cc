@@ -1,15 +1,12 @@
-#include "api/runtime.h"
+#include "runtime/devices.h"
 
-#include "api/internals.h"
 #include "backend/cpu/cpu_backend.h"
 #include "backend/self_test/self_test.h"
 #include "base/json.h"
 #include "base/thread_pool.h"
 #include "base/units.h"
-#include "model/adapter_order.h"
 #include "platform/error.h"
 #include "platform/machine.h"
-#include "tokenizer/tokenizer_files.h"
 #include "weights/held_weight.h"
 
 namespace graft {
@@ -74,15 +71,6 @@ std::unique_ptr<Backend> make_backend(const RuntimeOptions& options, Purpose pur
   return backend;
 }
 
-std::unique_ptr<Backend> make_inference_backend(const RuntimeOptions& options,
-                                                const ModelWeights& model, Reporter& reporter) {
-  if (options.precision == Precision::FP8) {
-    fail_input("--precision fp8 is for training; its results run in bf16, and see --quantize");
-  }
-  return make_backend(options, Purpose::Inference,
-                      choose_gpu(options, model.weight_bytes(), reporter));
-}
-
 std::unique_ptr<Backend> make_host_backend(const RuntimeOptions& options, Purpose purpose) {
   const Isa isa = best_isa();
   const bool fastest = options.precision == Precision::Auto || options.precision == Precision::Int8;
@@ -100,30 +88,6 @@ ModelWeights prepare_model(const ModelWeights& model, const RuntimeOptions& opti
   if (!type) return result;
   ThreadPool pool(thread_count(options));
   return result.quantized(*type, pool, reporter);
-}
-
-AdapterData adapter_for(const Adapter& adapter, const ModelWeights& model) {
-  const auto& state = Internals::of(adapter);
-  const ModelWeights& its_model = Internals::of(state.model).model_weights;
-  if (&its_model != &model && its_model.fingerprint() != model.fingerprint()) {
-    fail_input("{} was opened for another model", state.folder.string());
-  }
-  return adapter_in_stored_order(state.data, model);
-}
-
-AnswerStream answer_stream(const ChatFormat& chat, std::span<const TokenId> prompt, bool raw) {
-  // So that the first word of a continued text keeps its leading space.
-  constexpr std::size_t kContextTokens = 8;
-  return {chat.assets().tokenizer, raw ? std::nullopt : chat.channels(),
-          prompt.last(raw ? std::min(kContextTokens, prompt.size()) : 0)};
-}
-
-std::vector<TokenId> configured_end_tokens(const ModelWeights& model) {
-  if (model.gguf() != nullptr) {
-    const std::vector<Index> ids = model.config().integers("eos_token_id");
-    return {ids.begin(), ids.end()};
-  }
-  return configured_token_ids(model.path(), "eos_token_id", model.spec().vocabulary);
 }
 
 }  // namespace graft

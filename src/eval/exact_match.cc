@@ -1,10 +1,9 @@
-#include "api/exact_match.h"
+#include "eval/exact_match.h"
 
 #include <algorithm>
 #include <deque>
 #include <map>
 
-#include "api/runtime.h"
 #include "chat/chat_messages.h"
 #include "eval/answer_judge.h"
 
@@ -33,11 +32,9 @@ bool closes_reasoning(std::span<const TokenId> prompt, const Tokenizer& tokenize
 struct AskedTurn {
   std::int64_t row = 0;
   TrainedTurn turn;
-  bool raw = false;
 };
 
 struct AnswerUnderWay {
-  AnswerStream stream;
   bool may_be_reasoning = false;
   std::string text;
 };
@@ -45,11 +42,13 @@ struct AnswerUnderWay {
 }  // namespace
 
 double exact_match(const Dataset& data, const ChatFormatSource& chat_source, Generator& generator,
-                   Reporter& reporter) {
-  // A row's prompts begin its sequences, and follow each other, so the prefix cache reads them
+                   const ActiveAdapter& adapter, Reporter& reporter) {
+  // A row's prompts begin its sequences, and follow each other, so the prefix cache prefills them
   // once.
   std::deque<std::vector<TokenId>> sequences;
-  std::vector<Generator::PromptTokens> prompts;
+  std::vector<GenerationRequest> requests;
+  // For conversations, and for raw prompts.
+  std::array<GenerationSettings, 2> settings;
   std::vector<AskedTurn> asked;
   std::size_t longest = 0;
   for (std::int64_t row = 0; row < data.rows(); ++row) {
@@ -58,48 +57,51 @@ double exact_match(const Dataset& data, const ChatFormatSource& chat_source, Gen
       sequences.push_back(std::move(sequence.tokens));
     RowTurns turns = data.turns(row);
     for (TrainedTurn& turn : turns.turns) {
-      prompts.emplace_back(sequences[first + turn.sequence].data(), turn.prompt_length);
+      requests.push_back({{sequences[first + turn.sequence].data(), turn.prompt_length},
+                          &settings[turns.raw ? 1 : 0]});
       longest = std::max(longest, turn.answer.size());
-      asked.push_back({row, std::move(turn), turns.raw});
+      asked.push_back({row, std::move(turn)});
     }
   }
 
   const ChatFormat& chat = chat_source();
   const bool reasons = may_reason(chat);
+  for (const bool raw : {false, true}) {
+    // A token is at least a byte.
+    const Index spare = reasons ? kReasoningTokens : SamplingOptions().max_tokens;
+    settings[raw ? 1 : 0] = {.sampling = {.max_tokens = static_cast<Index>(longest) + spare},
+                             .end_tokens = end_tokens_of(chat, raw),
+                             .raw = raw,
+                             .chat = &chat};
+  }
+
   std::vector<bool> is_wrong(data.rows());
-  std::map<std::size_t, AnswerUnderWay> answers;
-  const auto goes_on = [&](std::size_t index, TokenId token, bool last) {
-    const auto& [row, turn, raw] = asked[index];
+  std::map<Index, AnswerUnderWay> answers;
+  const auto goes_on = [&](const AnswerEvent& event) {
+    const auto& [row, turn] = asked[event.answer];
     // Neither an answer that has gone wrong nor the others of its row need to be finished.
     if (is_wrong[row]) return false;
-    auto found = answers.find(index);
-    if (found == answers.end()) {
-      const bool is_open = reasons && !closes_reasoning(prompts[index], chat.assets().tokenizer);
-      found =
-          answers.emplace(index, AnswerUnderWay{answer_stream(chat, prompts[index], raw), is_open})
-              .first;
+    const auto [found, is_new] = answers.try_emplace(event.answer);
+    auto& [may_be_reasoning, text] = found->second;
+    if (is_new) {
+      may_be_reasoning =
+          reasons && !closes_reasoning(requests[event.answer].prompt, chat.assets().tokenizer);
     }
-    auto& [stream, may_be_reasoning, text] = found->second;
-    const std::span<const TokenId> ends =
-        raw ? std::span(chat.assets().end_tokens) : chat.stop_tokens();
-    if (std::ranges::count(ends, token) > 0) {
-      is_wrong[row] = !is_right_answer(turn, text += stream.finish());
-      return false;
-    }
-    is_wrong[row] = last || !may_become_right(turn, text += stream.push(token), may_be_reasoning);
-    return !is_wrong[row];
+    text += event.text;
+    is_wrong[row] =
+        event.finish == Finish::Stop
+            ? !is_right_answer(turn, text)
+            : event.finish == Finish::Length || !may_become_right(turn, text, may_be_reasoning);
+    return !is_wrong[row] && event.finish == Finish::None;
   };
+
   double done = 0;
-  // A token is at least a byte.
-  const Index spare = reasons ? kReasoningTokens : SamplingOptions().max_tokens;
-  generator.generate(prompts, {.max_tokens = static_cast<Index>(longest) + spare},
-                     [&](std::size_t index, TokenId token, bool last) {
-                       if (goes_on(index, token, last)) return true;
-                       answers.erase(index);
-                       reporter.progress("Answering", ++done, static_cast<double>(prompts.size()),
-                                         "");
-                       return false;
-                     });
+  generator.generate(requests, adapter, [&](const AnswerEvent& event) {
+    if (goes_on(event)) return true;
+    answers.erase(event.answer);
+    reporter.progress("Answering", ++done, static_cast<double>(requests.size()), "");
+    return false;
+  });
   return static_cast<double>(std::ranges::count(is_wrong, false)) /
          static_cast<double>(data.rows());
 }

@@ -3,13 +3,10 @@
 #include <memory>
 #include <optional>
 
-#include "adapters/adapter.h"
 #include "backend/gpu.h"
 #include "base/token.h"
-#include "chat/answer_stream.h"
-#include "chat/chat_format.h"
-#include "graft/model.h"
 #include "graft/options.h"
+#include "parallel/flat_values.h"
 
 namespace graft {
 
@@ -31,9 +28,13 @@ std::unique_ptr<Backend> make_backend(const RuntimeOptions& options, Purpose pur
                                       const std::optional<Gpu>& gpu);
 std::unique_ptr<Backend> make_host_backend(const RuntimeOptions& options, Purpose purpose);
 
-/// The device that runs `model` without training it.
-std::unique_ptr<Backend> make_inference_backend(const RuntimeOptions& options,
-                                                const ModelWeights& model, Reporter& reporter);
+/// A rank's backends. They are one, unless its shards are offloaded from the first to the second.
+struct Devices {
+  std::shared_ptr<Backend> device;
+  std::shared_ptr<Backend> home = device;
+
+  Memories memories() const { return {*device, *home}; }
+};
 
 /// `model` as `--recompute` and `--quantize` ask for it.
 ModelWeights prepare_model(const ModelWeights& model, const RuntimeOptions& options,
@@ -43,14 +44,5 @@ ModelWeights prepare_model(const ModelWeights& model, const RuntimeOptions& opti
 inline DType slot_type(Precision precision) {
   return precision == Precision::F32 ? DType::F32 : DType::BF16;
 }
-
-/// The adapter in the order of `model`'s files. Throws InputError if it was opened for another.
-AdapterData adapter_for(const Adapter& adapter, const ModelWeights& model);
-
-/// What turns the tokens that answer `prompt` into text.
-AnswerStream answer_stream(const ChatFormat& chat, std::span<const TokenId> prompt, bool raw);
-
-/// The end tokens of a model that has no tokenizer.
-std::vector<TokenId> configured_end_tokens(const ModelWeights& model);
 
 }  // namespace graft

@@ -1,0 +1,1 @@
+graft_layer(runtime graft_parallel)
