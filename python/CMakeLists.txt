@@ -16,7 +16,7 @@ endblock()
 graft_join_by_folder(_native ${sources})
 # Under clang-tidy 16, Python.h does not find the atomic builtins by itself.
 target_compile_definitions(_native PRIVATE _Py_USE_GCC_BUILTIN_ATOMICS=1)
-target_link_libraries(_native PRIVATE graft_cli)
+target_link_libraries(_native PRIVATE graft_api)
 target_include_directories(_native PRIVATE .)
 target_compile_definitions(_native PRIVATE GRAFT_VERSION="${PROJECT_VERSION}")
 # Another module in the process may have its own versions of our header-only libraries.

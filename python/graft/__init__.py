@@ -7,9 +7,9 @@ print(run.load().generate("Hello"))
 from graft._data import Data
 from graft._errors import Error, GraftWarning, InputError
 from graft._gguf import GgufTensor, GgufView
+from graft._keywords import ModelOptions, TrainOptions
 from graft._model import Completion, Evaluation, Export, Message, Model
 from graft._native import version as __version__
-from graft._options import ModelOptions, TrainOptions
 from graft._train import Run, Step, train
 
 __all__ = [

@@ -8,22 +8,18 @@ from pathlib import Path
 from typing import Any, Literal, Self, TypedDict, TypeVar, Unpack, overload
 
 from graft import _native
-from graft._data import Data, as_files
+from graft._data import Data, as_data
 from graft._display import Display
 from graft._errors import InputError
 from graft._gguf import GgufView
-from graft._options import (
+from graft._keywords import (
     EvalOptions,
     ExportOptions,
     ModelOptions,
-    PathLike,
-    Recompute,
     RowSamplingOptions,
     SamplingOptions,
-    anchored,
-    as_words,
-    check_names,
 )
+from graft._options import Keywords, PathLike, Recompute, anchored, as_keywords
 from graft._worker import Worker
 
 Result = TypeVar("Result")
@@ -48,6 +44,8 @@ class Completion:
     row: int
     # Why the row has no answer: it is empty, bad or too long.
     error: str | None
+    # If asked for: the model's log-probability of each token, before any sampling option.
+    logprobs: list[float] | None = field(default=None, repr=False)
 
     @property
     def finish_reason(self) -> Literal["stop", "length"] | None:
@@ -82,7 +80,7 @@ class Export:
     output: Path
     weight_bytes: int
     modelfile: Path | None
-    # What rounding did to a merged adapter's change: the share undone, and the noise added.
+    # What rounding did to a merged adapter's change: the fraction undone, and the noise added.
     change_lost: float | None
     noise: float | None
 
@@ -111,7 +109,7 @@ def as_row(prompt: object) -> object:
 
 
 class Model:
-    """A checkpoint, opened in place, with or without an adapter.
+    """A model, opened in place, with or without an adapter.
 
     `name` is a Hugging Face folder, a GGUF file, `org/name[:file.gguf]` on the hub, or a result of
     training. Calls from several threads take turns. `quiet` turns off notices and progress bars,
@@ -126,14 +124,13 @@ class Model:
         quiet: bool = False,
         **options: Unpack[ModelOptions],
     ) -> None:
-        check_names(options, ModelOptions)
         paths = {"adapter": adapter, "chat_template": options.get("chat_template")}
-        flags = {**options, **{key: anchored(path) for key, path in paths.items() if path}}
-        words = as_words(flags, name=anchored(name))
+        places = {key: anchored(path) for key, path in paths.items() if path}
+        keywords = as_keywords(options, ModelOptions, model=anchored(name), **places)
         self.name, self.adapter, self._quiet = name, adapter, quiet
         self._session, self._worker = _native.Session(), Worker()
         self._release = weakref.finalize(self, self._worker.close, self._session.close, wait=False)
-        self._call(self._session.open, words)
+        self._call(self._session.open, keywords)
 
     def __repr__(self) -> str:
         return f"graft.Model({self.name!r}, adapter={self.adapter!r})"
@@ -181,8 +178,8 @@ class Model:
 
         With `stream` it yields the answer in pieces, and closing that generator ends the answer.
         """
-        check_names(options, SamplingOptions)
-        pieces = self._stream(prompt_as_json(prompt, raw=raw), as_words(options))
+        keywords = as_keywords(options, SamplingOptions)
+        pieces = self._stream(prompt_as_json(prompt, raw=raw), keywords)
         if stream:
             return pieces
         with contextlib.closing(pieces):
@@ -196,21 +193,21 @@ class Model:
         Each row gets a `Completion`, which has an `error` if the row is empty, bad or too long.
         A `str` in a list is a prompt, so a list of files holds `Path`s.
         """
-        check_names(options, RowSamplingOptions)
+        keywords = as_keywords(options, RowSamplingOptions)
         rows: Any = data
         if isinstance(data, list | tuple):
             rows = [as_row(row) for row in data]
-        with as_files(rows, "rows") as paths:
-            answers = self._call(self._session.answer_rows, as_words(options, data=paths))
+        with as_data(rows, "rows") as source:
+            answers = self._call(self._session.answer_rows, source, keywords)
         return [Completion(**answer) for answer in json.loads(answers)]
 
     def evaluate(
         self, data: Data, *, logprobs: bool = False, **options: Unpack[EvalOptions]
     ) -> Evaluation:
         """Scores the tokens that training would train. `logprobs` keeps each one's, by row."""
-        check_names(options, EvalOptions)
-        with as_files(data, "rows") as paths:
-            result = self._call(self._session.evaluate, as_words(options, data=paths), logprobs)
+        keywords = as_keywords(options, EvalOptions)
+        with as_data(data, "rows") as source:
+            result = self._call(self._session.evaluate, source, keywords, logprobs)
         return Evaluation(**json.loads(result))
 
     def export(
@@ -220,15 +217,15 @@ class Model:
         **options: Unpack[ExportOptions],
     ) -> Export:
         """Writes it for another runtime. `gguf` and `hf` merge the adapter."""
-        check_names(options, ExportOptions)
-        words = as_words({**options, "output": output, "format": format})
-        facts = json.loads(self._call(self._session.write, words))
+        keywords = as_keywords(options, ExportOptions, output=output, format=format)
+        facts = json.loads(self._call(self._session.write, keywords))
         paths = {key: Path(facts[key]) for key in ("output", "modelfile") if facts[key]}
         return Export(**(facts | paths))
 
     def gguf(self, recompute: Recompute = "as-converted") -> GgufView:
         """The model's tensors and metadata under GGUF's names, without writing anything."""
-        return GgufView(self._call(self._session.view, as_words({"recompute": recompute})))
+        keywords = as_keywords({"recompute": recompute}, ExportOptions)
+        return GgufView(self._call(self._session.view, keywords))
 
     def _display(self) -> contextlib.closing[Display]:
         if not self._release.alive:
@@ -239,7 +236,7 @@ class Model:
         with self._display() as display:
             return self._worker.run(lambda channel: method(channel, *arguments), display)
 
-    def _stream(self, prompt: str, words: list[str]) -> Generator[str, None, None]:
+    def _stream(self, prompt: str, keywords: Keywords) -> Generator[str, None, None]:
         answer = self._session.stream
         with self._display() as display:
-            yield from self._worker.stream(lambda channel: answer(channel, prompt, words), display)
+            yield from self._worker.stream(lambda channel: answer(channel, prompt, keywords), display)

@@ -7,10 +7,11 @@ from pathlib import Path
 from typing import Unpack
 
 from graft import _native
-from graft._data import Data, as_files
+from graft._data import Data, as_data
 from graft._display import Display
+from graft._keywords import ModelOptions, TrainOptions
 from graft._model import Model
-from graft._options import ModelOptions, PathLike, TrainOptions, anchored, as_words, check_names
+from graft._options import PathLike, anchored, as_keywords
 from graft._worker import Worker
 
 TASK = "Training"
@@ -72,7 +73,7 @@ def take_steps(
             try:
                 step = read_step(worker.run(training.step, display))
             except (RuntimeError, MemoryError):
-                # The engine has failed, and its last good save must stay.
+                # The engine has failed, and its last good checkpoint must stay.
                 is_sound = False
                 raise
             speed = step.tokens / step.seconds
@@ -105,19 +106,15 @@ def train(
     by default the `config` file's, or else `graft-output`. `on_step` is called after each step, and
     stops the run by returning False. A run that it or Ctrl-C stops is saved first.
     """
-    check_names(options, TrainOptions)
     if output is None and not options.get("config"):
         output = "graft-output"
+    keywords = as_keywords(options, TrainOptions, model=model, output=output)
     base, start = anchored(model), Path.cwd()
     training, worker, display = _native.Training(), Worker(), Display(quiet=quiet)
     try:
-        with contextlib.ExitStack() as files:
-            rows = files.enter_context(as_files(data, "rows"))
-            flags = {**options, "output": output}
-            if eval_data is not None:
-                flags["eval_data"] = files.enter_context(as_files(eval_data, "eval_data"))
-            words = as_words(flags, model=model, data=rows)
-            worker.run(lambda channel: training.open(channel, words), display)
+        held_out = contextlib.nullcontext() if eval_data is None else as_data(eval_data, "eval_data")
+        with as_data(data, "rows") as rows, held_out as eval_rows:
+            worker.run(lambda channel: training.open(channel, keywords, rows, eval_rows), display)
         take_steps(training, worker, display, on_step)
         finished = training.steps_done() == training.total_steps()
         worker.run(training.close, display)

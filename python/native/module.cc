@@ -1,14 +1,19 @@
 #include <nanobind/nanobind.h>
 #include <nanobind/ndarray.h>
 #include <nanobind/stl/filesystem.h>
+#include <nanobind/stl/map.h>
+#include <nanobind/stl/optional.h>
 #include <nanobind/stl/string.h>
+#include <nanobind/stl/variant.h>
 #include <nanobind/stl/vector.h>
 
 #include "base/json.h"
 #include "base/utf8.h"
-#include "cli/trl_config.h"
-#include "graft/error.h"
+#include "config/trl_config.h"
+#include "native/schemas.h"
+#include "native/session.h"
 #include "native/training.h"
+#include "platform/error.h"
 
 // graft._native. python/graft/_native.pyi has its types.
 namespace graft::python {
@@ -69,12 +74,21 @@ void read_view(const GgufView& view, const std::string& name, std::int64_t first
   view.read(name, first_row, {values.data(), values.size()});
 }
 
+Data rows_in_memory(const std::string& name, const nb::bytes& contents) {
+  return {{name}, std::make_shared<const std::string>(contents.c_str(), contents.size())};
+}
+
 void bind(nb::module_& module) {
   // A model that is still open when Python ends is no fault.
   nb::set_leak_warnings(false);
   nb::register_exception_translator(translate_exception);
+  set_option_spelling(as_keyword);
   module.attr("version") = GRAFT_VERSION;
-  module.def("own_name_of", [](const std::string& name) { return cli::own_name_of(name); });
+  module.def("own_name_of", [](const std::string& name) { return config::own_name_of(name); });
+  module.def("schemas", describe_schemas);
+  nb::class_<Data>(module, "Data")
+      .def(nb::init<std::vector<std::string>>())
+      .def_static("in_memory", rows_in_memory);
   nb::class_<Channel>(module, "Channel")
       .def(nb::init<>())
       .def("take", &Channel::take, WithoutGil())

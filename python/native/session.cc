@@ -1,9 +1,8 @@
 #include "native/session.h"
 
+#include "api/export_facts.h"
 #include "api/internals.h"
-#include "base/json.h"
-#include "cli/export_flags.h"
-#include "cli/row_answers.h"
+#include "api/row_answers.h"
 #include "platform/error.h"
 
 namespace graft::python {
@@ -29,15 +28,14 @@ GenerateCallbacks until_stopped(const Channel& channel) {
 
 }  // namespace
 
-void Session::open(Channel& channel, Words words) {
+void Session::open(Channel& channel, const Keywords& keywords) {
   const Relay::Call call(relay_, channel, Relay::OnStop::Throw);
-  cli::EngineFlags given;
-  cli::Flags flags("generate", "", std::move(words), relay_);
-  cli::add_model_argument(flags, given.model);
-  given.add_adapter(flags);
-  given.add_options(flags);
-  flags.parse();
-  options_ = given.options;
+  config::EngineCommand given;
+  config::Schema schema;
+  given.declare_model(schema);
+  given.declare_engine(schema);
+  set_keywords(schema, keywords, relay_);
+  options_ = given.engine;
   model_ = Model::open(given.model, relay_, given.model_options);
   if (!given.adapter.empty()) options_.adapter = Adapter::open(given.adapter, *model_, relay_);
   options_.adapter = adapter_in_use(*model_, options_.adapter, relay_);
@@ -62,13 +60,9 @@ std::string Session::with_engine(const std::function<Json(Engine&)>& work) try {
   throw;
 }
 
-void Session::stream(Channel& channel, const std::string& prompt, Words words) {
+void Session::stream(Channel& channel, const std::string& prompt, const Keywords& keywords) {
   const Relay::Call call(relay_, channel, Relay::OnStop::Throw);
-  SamplingOptions sampling;
-  cli::Flags flags("generate", "", std::move(words), relay_);
-  cli::add_sampling_flags(flags, sampling);
-  flags.parse();
-  cli::check_sampling_flags(flags, sampling, relay_);
+  const SamplingOptions sampling = sampling_options(keywords, relay_);
   GenerateCallbacks callbacks = until_stopped(channel);
   callbacks.on_text = [&](std::size_t /*prompt*/, std::string_view text) {
     channel.post(Json::array({"text", text}));
@@ -77,23 +71,24 @@ void Session::stream(Channel& channel, const std::string& prompt, Words words) {
   with_engine([&](Engine& engine) {
     const Prompt tokens = read_prompt(engine, prompt);
     const bool ended = engine.generate({&tokens, 1}, sampling, callbacks).front().reached_end;
-    if (!ended && !flags.given("--max-tokens")) {
-      relay_.warning("the answer ended at a length limit; see --max-tokens");
+    if (!ended && !keywords.contains("max_tokens")) {
+      relay_.warning(format_message("the answer ended at a length limit; see @max-tokens"));
     }
     return Json();
   });
 }
 
-std::string Session::answer_rows(Channel& channel, Words words) {
+std::string Session::answer_rows(Channel& channel, const Data& rows, const Keywords& keywords) {
   const Relay::Call call(relay_, channel, Relay::OnStop::Throw);
   SamplingOptions sampling;
   DataOptions data;
-  cli::Flags flags("generate", "", std::move(words), relay_);
-  cli::add_data_argument(flags, data);
-  cli::add_row_flags(flags, data);
-  cli::add_sampling_flags(flags, sampling);
-  flags.parse();
-  cli::check_sampling_flags(flags, sampling, relay_);
+  config::Schema schema;
+  config::add_row_options(schema, data);
+  config::add_sampling_options(schema, sampling);
+  config::add_logprobs(schema, sampling);
+  set_keywords(schema, keywords, relay_);
+  config::warn_of_unused(schema, sampling, relay_);
+  rows.put_in(data);
   return with_engine([&](Engine& engine) {
     const std::vector<Prompt> prompts = engine.read_prompts(data);
     Json answers = Json::array();
@@ -101,26 +96,26 @@ std::string Session::answer_rows(Channel& channel, Words words) {
     callbacks.on_completion = [&](std::size_t index, const Completion& answer) {
       answers.push_back(Json{{"text", answer.text},
                              {"token_ids", answer.token_ids},
+                             {"logprobs", sampling.logprobs ? Json(answer.logprobs) : Json()},
                              {"reached_end", answer.reached_end},
                              {"row", answer.row},
                              {"error", answer.error.empty() ? Json() : Json(answer.error)}});
       relay_.progress("Answering", static_cast<double>(index + 1),
                       static_cast<double>(prompts.size()), "");
     };
-    cli::report_unfinished_rows(prompts, engine.generate(prompts, sampling, callbacks), relay_);
+    report_unfinished_rows(prompts, engine.generate(prompts, sampling, callbacks), relay_);
     return answers;
   });
 }
 
-std::string Session::evaluate(Channel& channel, Words words, bool logprobs) {
+std::string Session::evaluate(Channel& channel, const Data& data, const Keywords& keywords,
+                              bool logprobs) {
   const Relay::Call call(relay_, channel, Relay::OnStop::Throw);
   EvalOptions options;
-  cli::Flags flags("eval", "", std::move(words), relay_);
-  cli::add_data_argument(flags, options.data);
-  cli::add_row_flags(flags, options.data);
-  cli::add_max_length_flag(flags, options.data);
-  flags.add("--exact-match", options.exact_match, "");
-  flags.parse();
+  config::Schema schema;
+  config::add_eval_options(schema, options);
+  set_keywords(schema, keywords, relay_);
+  data.put_in(options.data);
   Json rows;
   if (logprobs) {
     options.on_row = [&](std::span<const float> row) {
@@ -139,36 +134,36 @@ std::string Session::evaluate(Channel& channel, Words words, bool logprobs) {
   });
 }
 
-std::string Session::write(Channel& channel, Words words) {
+std::string Session::write(Channel& channel, const Keywords& keywords) {
   const Relay::Call call(relay_, channel, Relay::OnStop::GoOn);
   ExportOptions options = {.adapter = options_.adapter,
                            .chat = options_.chat,
                            .threads = options_.runtime.threads,
                            .go_on = [&] { return !channel.stopped(); }};
-  cli::Flags flags("export", "", std::move(words), relay_);
-  cli::add_export_flags(flags, options);
-  flags.parse();
+  config::Schema schema;
+  config::add_export_options(schema, options);
+  set_keywords(schema, keywords, relay_);
   if (options_.runtime.quantize != Quantize::None) {
-    relay_.warning(
-        "an export starts from the model's files, not from what --quantize made of them");
+    relay_.warning(format_message(
+        "an export starts from the model's files, not from what @quantize made of them"));
   }
   const std::optional<ExportResult> result = export_model(model_.value(), options, relay_);
   if (!result) throw Interrupted();
-  return cli::export_as_json(options, *result);
+  return dump_json(export_facts(options, *result));
 }
 
-GgufView Session::view(Channel& channel, Words words) {
+GgufView Session::view(Channel& channel, const Keywords& keywords) {
   const Relay::Call call(relay_, channel, Relay::OnStop::GoOn);
-  std::optional<Recompute> recompute;
-  cli::Flags flags("export", "", std::move(words), relay_);
-  cli::add_converter_recompute_flag(flags, recompute);
-  flags.parse();
+  ExportOptions options;
+  config::Schema schema;
+  config::add_export_options(schema, options);
+  set_keywords(schema, keywords, relay_);
   if (options_.adapter) {
     fail_input(
         "a view cannot hold an adapter; open the base model alone, or export(PATH, \"gguf\") and "
         "open that");
   }
-  return {model_.value(), relay_, recompute.value_or(Recompute::AsConverted)};
+  return {model_.value(), relay_, options.recompute.value_or(Recompute::AsConverted)};
 }
 
 }  // namespace graft::python

@@ -1,21 +1,19 @@
 #include "native/training.h"
 
-#include "cli/train_flags.h"
 #include "train/checkpoints/run_folder.h"
 
 namespace graft::python {
 
-void Training::open(Channel& channel, Words words) {
+void Training::open(Channel& channel, Keywords keywords, const Data& data,
+                    const std::optional<Data>& eval_data) {
   const Relay::Call call(relay_, channel, Relay::OnStop::Throw);
-  cli::TrainFlags given;
-  std::string model;
-  cli::Flags flags("train", "", std::move(words), relay_);
-  given.add_files(flags, model);
-  given.add(flags);
-  flags.parse();
-  given.settle(flags);
-  if (given.ranks.value_or(1) > 1) flags.refuse_if_given("--ranks", "in Python; use the command");
-  trainer_.emplace(Model::open(model, relay_, given.model_options), given.options, relay_);
+  // As keywords, they win over a config file's.
+  keywords["data"] = data.paths;
+  if (eval_data) keywords["eval_data"] = eval_data->paths;
+  config::TrainCommand given = train_options(keywords, relay_);
+  given.options.data.contents = data.contents;
+  if (eval_data) given.options.eval_contents = eval_data->contents;
+  trainer_.emplace(Model::open(given.model, relay_, given.model_options), given.options, relay_);
 }
 
 std::string Training::step(Channel& channel) {

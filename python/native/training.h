@@ -3,14 +3,16 @@
 #include <optional>
 
 #include "graft/trainer.h"
-#include "native/session.h"
+#include "native/channel.h"
+#include "native/keywords.h"
 
 namespace graft::python {
 
 /// A Trainer, whose steps end early once their channel is stopped.
 class Training {
  public:
-  void open(Channel& channel, Words words);
+  void open(Channel& channel, Keywords keywords, const Data& data,
+            const std::optional<Data>& eval_data);
 
   std::int64_t steps_done() const { return trainer_.value().steps_done(); }
   std::int64_t total_steps() const { return trainer_.value().total_steps(); }

@@ -1,1 +1,1 @@
-graft_layer(api graft_export graft_eval graft_train)
+graft_layer(api graft_export graft_eval graft_config)

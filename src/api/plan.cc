@@ -4,6 +4,7 @@
 #include "api/base_model.h"
 #include "api/runtime.h"
 #include "api/text_front_end.h"
+#include "config/training.h"
 #include "parallel/layout_choice.h"
 #include "platform/error.h"
 #include "platform/machine.h"
@@ -37,7 +38,7 @@ LayoutPlanner::Setting settle(const Cluster& cluster, const TrainOptions& option
 
 TrainingPlan plan_training(const std::string& model, const TrainOptions& options,
                            const Cluster& cluster, Reporter& reporter) {
-  check_settings(options);
+  config::check_settings(options);
   const ModelPlace place = locate_result(model, ModelFiles::WithoutWeights, reporter);
   ModelWeights outline = ModelWeights::outline(place.path, reporter);
   std::optional<AdapterData> adapter;

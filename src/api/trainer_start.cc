@@ -8,6 +8,7 @@
 #include "backend/cpu/isa.h"
 #include "backend/precision.h"
 #include "base/units.h"
+#include "config/training.h"
 #include "model/adapter_order.h"
 #include "parallel/layout_choice.h"
 #include "platform/machine.h"
@@ -51,17 +52,17 @@ void Trainer::State::continue_named_adapter() {
 void Trainer::State::claim_folder() {
   world_.together([this] {
     continue_named_adapter();
-    check_options(options_);
+    config::check_options(options_);
   });
   world_.set_timeout(options_.parallel.rank_timeout);
-  require_same_settings(world_, options_);
+  require_same_settings(world_, config::run_settings(options_));
   const RankGroup& all = world_.group();
   // The layout must not follow a machine that has fewer ranks than the first.
   const int per_machine = gather_values(all, world_.neighbours().ranks).front();
   world_.together([&] {
     layout_ = choose_layout(options_.parallel, base().spec(), all.size, per_machine);
     if (!all.alone()) check_inputs_are_files(options_);
-    if (world_.leads()) folder_.emplace(options_, model_.path());
+    if (world_.leads()) folder_.emplace(options_, config::run_settings(options_), model_.path());
   });
   const bool replaces = world_.any(folder_ && folder_->replaces());
   if (!folder_) folder_.emplace(options_.output, replaces);
@@ -76,7 +77,8 @@ void Trainer::State::claim_folder() {
 }
 
 void Trainer::State::open_inputs() {
-  if (steps_done_ > 0) earlier_ = RunRecord::read(folder_->record_path(), options_);
+  if (steps_done_ > 0)
+    earlier_ = RunRecord::read(folder_->record_path(), config::run_settings(options_));
   if (earlier_) unix_time_ = earlier_->unix_time;
   RuntimeOptions& runtime = runtime_ = earlier_ ? earlier_->carry_over(options_) : options_.runtime;
   const int share_of_cores = std::max(usable_cores() / world_.neighbours().ranks_on_cores, 1);
@@ -178,11 +180,12 @@ void Trainer::State::start(RunRecord record) {
   });
   world_.on_leader([&] {
     folder_->begin();
-    record.write(folder_->record_path(), options_);
+    record.write(folder_->record_path(), config::run_settings(options_));
   });
   require_shared_file(world_, folder_->record_path());
-  output_.emplace(world_, *folder_, *saves_, describe_run(options_, record, facts()), steps_done_,
-                  reporter_);
+  output_.emplace(world_, *folder_, *saves_,
+                  describe_run(options_, config::run_settings(options_), record, facts()),
+                  steps_done_, reporter_);
   const bool finished = steps_done_ == total_steps();
   if (earlier_ && (finished || adapter_ || layout_.ranks == 1)) output_->restore_result();
   const std::vector<MemoryPlan> plans = gather_values(world_.group(), plan_);

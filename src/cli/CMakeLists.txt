@@ -1,5 +1,4 @@
-# The Python module takes the commands' flags from this library.
-graft_layer(cli graft_server CLI11::CLI11 yaml-cpp)
+graft_layer(cli graft_server CLI11::CLI11)
 get_target_property(sources graft_cli SOURCES)
 list(FILTER sources EXCLUDE REGEX "/main[.]cc$")
 set_target_properties(graft_cli PROPERTIES SOURCES "${sources}")

@@ -3,7 +3,6 @@
 #include <iostream>
 
 #include "cli/command.h"
-#include "cli/common_flags.h"
 #include "cli/signals.h"
 
 namespace graft::cli {
@@ -46,17 +45,13 @@ std::string answer(Engine& engine, std::span<const Message> messages,
 }  // namespace
 
 void run_chat(Flags& flags, Console& console) {
-  EngineFlags engine_flags;
-  SamplingOptions sampling;
-  add_model_argument(flags, engine_flags.model);
-  engine_flags.add_adapter(flags);
-  add_sampling_flags(flags, sampling);
-  engine_flags.add_options(flags);
-  flags.parse();
-  check_sampling_flags(flags, sampling, console);
+  config::ChatCommand given;
+  flags.parse(given);
+  SamplingOptions& sampling = given.sampling;
+  config::warn_of_unused(flags, sampling, console);
 
   SignalWatcher signals;
-  Engine engine = engine_flags.open(console);
+  Engine engine = open_engine(given, console);
   const bool interactive = ::isatty(STDIN_FILENO) != 0;
   if (interactive) {
     console.notice("/clear starts afresh, /exit or Ctrl-D leaves, \\ continues a line.");

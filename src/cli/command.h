@@ -6,17 +6,7 @@
 #include "cli/flags.h"
 #include "graft/error.h"
 
-// A command binds its flags to local variables, parses, works and prints:
-//
-//     void run_example(Flags& flags, Console& console) {
-//       std::string path;
-//       bool json = false;
-//       flags.add("PATH", path, "A folder").required();
-//       flags.add("--json", json, "Print one JSON object");
-//       flags.parse();
-//       console.print_text(describe(path, console));
-//     }
-//
+// A command parses its flags into its struct of config/commands.h, works and prints.
 // It fails by throwing: InputError for exit status 2, Stopped for 130, anything else for 1.
 namespace graft::cli {
 
@@ -39,7 +29,8 @@ struct Command {
 
 std::span<const Command> all_commands();
 /// Without its positional arguments.
-std::vector<FlagUsage> list_flags(const Command& command, Console& console);
+std::deque<config::Option> list_flags(const Command& command, Console& console);
+Engine open_engine(const config::EngineCommand& given, Reporter& reporter);
 
 void run_train(Flags& flags, Console& console);
 void run_plan(Flags& flags, Console& console);

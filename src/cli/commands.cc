@@ -24,12 +24,20 @@ std::span<const Command> all_commands() {
   return kCommands;
 }
 
-std::vector<FlagUsage> list_flags(const Command& command, Console& console) try {
-  Flags flags(std::string(command.name), command.summary, {"--help"}, console);
+std::deque<config::Option> list_flags(const Command& command, Console& console) try {
+  Flags flags({std::string(command.name), "--help"}, command.summary, console);
   command.run(flags, console);
   return {};
 } catch (HelpWanted& help) {
-  return std::move(help.flags);
+  std::erase_if(help.options, [](const config::Option& entry) { return entry.is_positional; });
+  return std::move(help.options);
+}
+
+Engine open_engine(const config::EngineCommand& given, Reporter& reporter) {
+  const Model base = Model::open(given.model, reporter, given.model_options);
+  EngineOptions options = given.engine;
+  if (!given.adapter.empty()) options.adapter = Adapter::open(given.adapter, base, reporter);
+  return Engine(base, options, reporter);
 }
 
 }  // namespace graft::cli

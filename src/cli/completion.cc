@@ -1,5 +1,4 @@
-#include <algorithm>
-
+#include "base/strings.h"
 #include "cli/command.h"
 #include "platform/error.h"
 
@@ -7,12 +6,7 @@ namespace graft::cli {
 namespace {
 
 /// Separated by spaces. Empty unless the flag takes one of a few words.
-std::string choices_of(const FlagUsage& flag) {
-  if (flag.placeholder.find('|') == std::string::npos) return {};
-  std::string words = flag.placeholder;
-  std::ranges::replace(words, '|', ' ');
-  return words;
-}
+std::string choices_of(const config::Option& flag) { return replace_all(flag.words, "|", " "); }
 
 // Where it has nothing to offer, the shell offers files.
 std::string bash_script(Console& console) {
@@ -22,10 +16,11 @@ std::string bash_script(Console& console) {
   for (const Command& command : all_commands()) {
     names += fmt::format("{} ", command.name);
     std::string own = "--help";
-    for (const FlagUsage& flag : list_flags(command, console)) {
-      own += " " + flag.name;
+    for (const config::Option& flag : list_flags(command, console)) {
+      own += " " + flag.spelling();
       if (const std::string choices = choices_of(flag); !choices.empty()) {
-        values += fmt::format("    '{} {} '*) words='{}' ;;\n", command.name, flag.name, choices);
+        values +=
+            fmt::format("    '{} {} '*) words='{}' ;;\n", command.name, flag.spelling(), choices);
       }
     }
     flags += fmt::format("    '{} '*' -'*) words='{}' ;;\n", command.name, own);
@@ -46,12 +41,7 @@ complete -o default -F _graft graft
 }
 
 std::string fish_text(std::string_view text) {
-  std::string quoted = "'";
-  for (const char letter : text) {
-    if (letter == '\'' || letter == '\\') quoted += '\\';
-    quoted += letter;
-  }
-  return quoted + "'";
+  return "'" + replace_all(replace_all(text, "\\", "\\\\"), "'", "\\'") + "'";
 }
 
 std::string fish_script(Console& console) {
@@ -61,13 +51,12 @@ std::string fish_script(Console& console) {
   for (const Command& command : all_commands()) {
     script += fmt::format("complete -c graft -n __fish_use_subcommand -xa {} -d {}\n", command.name,
                           fish_text(command.summary));
-    for (const FlagUsage& flag : list_flags(command, console)) {
+    for (const config::Option& flag : list_flags(command, console)) {
       const std::string choices = choices_of(flag);
       const std::string value = flag.placeholder.empty() ? "" : " -r";
-      script +=
-          fmt::format("complete -c graft -n '__fish_seen_subcommand_from {}' -l {}{} -d {}\n",
-                      command.name, flag.name.substr(2),
-                      choices.empty() ? value : " -xa " + fish_text(choices), fish_text(flag.help));
+      script += fmt::format(
+          "complete -c graft -n '__fish_seen_subcommand_from {}' -l {}{} -d {}\n", command.name,
+          flag.name, choices.empty() ? value : " -xa " + fish_text(choices), fish_text(flag.help));
     }
   }
   return script;
@@ -80,7 +69,7 @@ void run_completion(Flags& flags, Console& console) {
   flags.add("SHELL", shell, "bash, fish or zsh").required();
   flags.parse();
   if (shell == "fish") return console.print(fish_script(console));
-  if (shell != "bash" && shell != "zsh") refuse_value(shell, "bash, fish or zsh");
+  if (shell != "bash" && shell != "zsh") config::refuse_value(shell, "bash, fish or zsh");
   if (shell == "zsh") {
     console.print(
         "(( $+functions[compdef] )) || { autoload -U compinit && compinit -i; }\n"

@@ -5,7 +5,6 @@
 #include "api/base_model.h"
 #include "api/text_front_end.h"
 #include "cli/command.h"
-#include "cli/common_flags.h"
 #include "cli/json_text.h"
 #include "platform/arithmetic.h"
 #include "platform/error.h"
@@ -101,39 +100,24 @@ void print_json(const Dataset& dataset, std::int64_t rows, Console& console) {
 }  // namespace
 
 void run_data(Flags& flags, Console& console) {
-  std::string model;
-  Path adapter;
-  DataOptions data;
-  ChatOptions chat;
-  std::optional<std::uint64_t> limit;
-  bool json = false;
-  int threads = usable_cores();
-  add_model_argument(flags, model);
-  add_data_argument(flags, data);
-  flags.add("--rows N", limit, "How many rows to show (3; all with --json)");
-  flags.add("--json", json, "Print each sequence's input_ids and labels as a line of JSON");
-  add_threads_flag(flags, threads);
-  add_row_flags(flags, data);
-  add_max_length_flag(flags, data);
-  add_chat_flags(flags, chat);
-  flags.add("--adapter DIR", adapter, "Read rows as they would be for this adapter");
-  flags.parse();
+  config::DataCommand given;
+  flags.parse(given);
+  const Path& adapter = given.adapter;
   if (!adapter.empty() && !is_adapter_folder(adapter) && !is_gguf_adapter(adapter)) {
     fail_input("--adapter: {} is not a folder with an adapter_config.json, nor a GGUF adapter",
                adapter.string());
   }
 
-  const ModelPlace place = locate_result(model, ModelFiles::WithoutWeights, console);
-  TextFrontEnd text(Usage::load(place.path, place.adapter_or(adapter, "--adapter"), chat),
-                    read_model_spec(place.path), console);
-  const Dataset dataset = text.load(data, threads);
+  const ModelPlace place = locate_result(given.model, ModelFiles::WithoutWeights, console);
+  TextFrontEnd text(
+      Usage::load(place.path, place.adapter_or(adapter, "--adapter"), given.engine.chat),
+      read_model_spec(place.path), console);
+  const int threads = given.engine.runtime.threads;
+  const Dataset dataset = text.load(given.data, threads > 0 ? threads : usable_cores());
   const auto all = static_cast<std::uint64_t>(dataset.rows());
   const auto rows =
-      static_cast<std::int64_t>(std::min(all, limit.value_or(json ? all : kRowsShown)));
-  if (json) {
-    print_json(dataset, rows, console);
-    return;
-  }
+      static_cast<std::int64_t>(std::min(all, given.rows.value_or(given.json ? all : kRowsShown)));
+  if (given.json) return print_json(dataset, rows, console);
   print_rows(dataset, rows, text.has_tokenizer() ? &text.chat().assets().tokenizer : nullptr,
              console);
   print_statistics(dataset, console);

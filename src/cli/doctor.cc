@@ -3,7 +3,6 @@
 #include <fmt/format.h>
 
 #include "cli/command.h"
-#include "cli/common_flags.h"
 #include "cli/json_text.h"
 #include "platform/error.h"
 
@@ -46,13 +45,10 @@ std::string diagnosis_as_json(const Diagnosis& diagnosis) {
 void run_doctor(Flags& flags, Console& console) {
   RuntimeOptions options;
   bool json = false;
-  flags.add_choice("--device", options.device,
-                   {{"auto", Device::Auto}, {"cpu", Device::Cpu}, {"cuda", Device::Cuda}},
-                   "What to check (auto: the CPU and each GPU)");
-  flags.add_choice("--precision", options.precision,
-                   {{"auto", Precision::Auto}, {"f32", Precision::F32}, {"bf16", Precision::BF16}},
-                   "(auto: both)");
-  add_threads_flag(flags, options.threads);
+  flags.add("--device", config::choice(options.device, "auto|cpu|cuda"),
+            "auto checks the CPU and each GPU");
+  flags.add("--precision", config::choice(options.precision, "auto|f32|bf16"), "auto checks both");
+  config::add_threads(flags, options.threads);
   flags.add("--json", json, "Print one JSON object");
   flags.parse();
 

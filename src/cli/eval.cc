@@ -4,7 +4,6 @@
 
 #include "base/paths.h"
 #include "cli/command.h"
-#include "cli/common_flags.h"
 #include "cli/json_text.h"
 #include "data/sources.h"
 #include "platform/error.h"
@@ -69,20 +68,10 @@ std::string as_table(const Evaluation& result) {
 }  // namespace
 
 void run_eval(Flags& flags, Console& console) {
-  EngineFlags engine;
-  EvalOptions options;
-  Path logprobs_path;
-  bool json = false;
-  add_model_argument(flags, engine.model);
-  add_data_argument(flags, options.data);
-  engine.add_adapter(flags);
-  flags.add("--exact-match", options.exact_match, "Also score greedy answers against the rows'");
-  flags.add("--logprobs FILE", logprobs_path, "Write each trained token's log-probability");
-  flags.add("--json", json, "Print one JSON object");
-  add_row_flags(flags, options.data);
-  add_max_length_flag(flags, options.data);
-  engine.add_options(flags);
-  flags.parse();
+  config::EvalCommand given;
+  flags.parse(given);
+  EvalOptions& options = given.options;
+  const Path& logprobs_path = given.logprobs;
 
   if (logprobs_path == "-") {
     fail_input("--logprobs needs a file, since the scores go to standard output");
@@ -92,8 +81,8 @@ void run_eval(Flags& flags, Console& console) {
   if (!logprobs_path.empty()) {
     options.on_row = [&](std::span<const float> row) { logprobs.write(row); };
   }
-  const Evaluation result = engine.open(console).evaluate(options);
-  console.print(json ? as_json(result) : as_table(result));
+  const Evaluation result = open_engine(given, console).evaluate(options);
+  console.print(given.json ? as_json(result) : as_table(result));
 }
 
 }  // namespace graft::cli

@@ -1,9 +1,8 @@
 #include "graft/export.h"
 
+#include "api/export_facts.h"
 #include "base/units.h"
 #include "cli/command.h"
-#include "cli/common_flags.h"
-#include "cli/export_flags.h"
 #include "cli/signals.h"
 #include "platform/error.h"
 
@@ -20,16 +19,9 @@ std::string as_text(const ExportOptions& options, const ExportResult& result) {
 }  // namespace
 
 void run_export(Flags& flags, Console& console) {
-  EngineFlags source;
-  ExportOptions options;
-  bool json = false;
-  add_model_argument(flags, source.model);
-  source.add_adapter(flags);
-  add_export_flags(flags, options);
-  flags.add("--json", json, "Print one JSON object");
-  add_threads_flag(flags, options.threads);
-  add_chat_flags(flags, options.chat);
-  flags.parse();
+  config::ExportCommand given;
+  flags.parse(given);
+  ExportOptions& options = given.options;
 
   SignalWatcher signals;
   options.go_on = [&signals] {
@@ -37,15 +29,12 @@ void run_export(Flags& flags, Console& console) {
     signals.defer_stops();
     return !signals.stop_requested();
   };
-  const Model model = Model::open(source.model, console, source.model_options);
-  if (!source.adapter.empty()) options.adapter = Adapter::open(source.adapter, model, console);
+  const Model model = Model::open(given.model, console, given.model_options);
+  if (!given.adapter.empty()) options.adapter = Adapter::open(given.adapter, model, console);
   const std::optional<ExportResult> result = export_model(model, options, console);
   if (!result) throw Stopped("Stopped; nothing was written.");
-  if (json) {
-    console.print(export_as_json(options, *result));
-  } else {
-    console.print_text(as_text(options, *result));
-  }
+  if (given.json) return console.print(dump_json(export_facts(options, *result)) + "\n");
+  console.print_text(as_text(options, *result));
 }
 
 }  // namespace graft::cli

@@ -1,197 +1,137 @@
 #include "cli/flags.h"
 
-#include <algorithm>
+#include <CLI/CLI.hpp>
 #include <map>
 
-#include "base/strings.h"
-#include "cli/arguments.h"
-#include "cli/config_file.h"
-#include "cli/suggestion.h"
-#include "cli/trl_config.h"
+#include "config/config_file.h"
+#include "config/suggestion.h"
+#include "config/trl_config.h"
 #include "platform/error.h"
 
 namespace graft::cli {
 namespace {
 
-/// "--max-length", "max_length" and "Max-Length" are one key.
-std::string config_key(std::string_view name) {
-  return replace_all(lower_case(name.substr(name.starts_with("--") ? 2 : 0)), "_", "-");
-}
+using config::Option;
+using Entries = std::map<const CLI::Option*, Option*>;
 
-bool takes_path(const Flag& flag) {
-  return flag.is_positional() || flag.is_path_list || flag.placeholder == "FILE" ||
-         flag.placeholder == "DIR";
-}
-
-void set(Flag& flag, std::string_view value, std::string_view place) {
-  try {
-    flag.set(value);
-  } catch (const InputError& error) {
-    fail_input("{}: {}", place, error.what());
+struct HelpLayout final : CLI::Formatter {
+  std::string usage;
+  std::string make_usage(const CLI::App* /*app*/, std::string /*name*/) const override {
+    return "Usage: " + usage + "\n";
   }
-  flag.given = true;
+};
+
+CLI::Option* add_to(CLI::App& app, const Option& entry) {
+  const std::string names = (entry.name == "output" ? "-o," : "") + entry.spelling();
+  const bool is_switch = !entry.is_positional && entry.placeholder.empty();
+  std::string help =
+      entry.help + (entry.is_repeatable && !entry.is_path_list ? "; repeatable" : "");
+  if (!entry.default_text.empty()) help += " (" + entry.default_text + ")";
+  return (is_switch ? app.add_flag(names) : app.add_option(names))
+      ->take_all()
+      ->description(help)
+      ->group(entry.section)
+      ->option_text(entry.placeholder + (entry.is_path_list ? "..." : ""));
 }
 
-std::string spelling(const Flag& flag) {
-  return fmt::format("{}{}{}{}{}{}", flag.short_name, flag.short_name.empty() ? "" : ", ",
-                     flag.name, flag.placeholder.empty() ? "" : " ", flag.placeholder,
-                     flag.is_path_list ? "..." : "");
+// CLI11 takes whatever follows a flag for its value, even another flag.
+void require_values(const CLI::App& app, Entries& entries, std::span<const std::string> words) {
+  const auto flag = [&](const std::string& name) {
+    return name.starts_with('-') ? entries[app.get_option_no_throw(name)] : nullptr;
+  };
+  for (auto word = words.begin(); word != words.end() && *word != "--"; ++word) {
+    const Option* entry = flag(*word);
+    if (entry == nullptr || entry->placeholder.empty()) continue;
+    if (++word == words.end() || flag(word->substr(0, word->find('='))) != nullptr) {
+      fail_input("{0} needs a value: {0} {1}", word[-1], entry->placeholder);
+    }
+  }
 }
 
-std::string usage(std::string_view command, const std::deque<Flag>& flags) {
-  std::string line = fmt::format("graft {}", command);
-  for (const Flag& flag : flags) {
-    if (flag.is_positional()) {
-      line += flag.is_required ? " " + spelling(flag) : " [" + spelling(flag) + "]";
-    } else if (flag.is_required) {
-      line += fmt::format(" {} {}", flag.short_name.empty() ? flag.name : flag.short_name,
-                          flag.placeholder);
+}  // namespace
+
+std::string Flags::usage() {
+  std::string line = "graft " + words_.front();
+  for (const Option& entry : options()) {
+    const std::string word = entry.spelling() + (entry.is_path_list ? "..." : "");
+    if (entry.is_positional) {
+      line += entry.is_required ? " " + word : " [" + word + "]";
+    } else if (entry.is_required) {
+      line += fmt::format(" {} {}", entry.name == "output" ? "-o" : word, entry.placeholder);
     }
   }
   return line + " [flags]";
 }
 
-std::string describe(const std::deque<Flag>& flags) {
-  constexpr std::size_t kColumn = 30;
-  std::string text;
-  std::string_view section;
-  for (const Flag& flag : flags) {
-    if (flag.section != section) text += fmt::format("\n{}:\n", flag.section);
-    section = flag.section;
-    const std::string left = "  " + spelling(flag);
-    const bool fits = left.size() + 2 <= kColumn;
-    if (!fits) text += left + "\n";
-    text += fmt::format("{:{}}{}\n", fits ? left : "", kColumn, flag.help);
-  }
-  return text;
-}
-
-}  // namespace
-
-Flags::Flags(std::string command, std::string summary, std::vector<std::string> arguments,
-             Reporter& reporter)
-    : command_(std::move(command)),
-      summary_(std::move(summary)),
-      arguments_(std::move(arguments)),
-      reporter_(reporter) {}
-
-Flag& Flags::add_action(std::string_view usage, std::function<void(std::string_view)> set,
-                        std::string_view help) {
-  const std::size_t space = usage.find(' ');
-  Flag& flag = flags_.emplace_back();
-  flag.name = usage.substr(0, space);
-  if (space != std::string_view::npos) flag.placeholder = usage.substr(space + 1);
-  flag.help = help;
-  flag.section = section_;
-  flag.set = std::move(set);
-  return flag;
-}
-
-void Flags::add_config() {
-  add("--config FILE", config_, "YAML with the flags' names as keys, or TRL's; flags win");
-}
-
 void Flags::parse() {
-  apply_arguments();
-  if (!config_.empty()) apply_config();
-  for (const Flag& flag : flags_) {
-    if (flag.is_required && !flag.given) {
-      fail_input("{} is missing; usage: {}", flag.name, usage(command_, flags_));
+  apply_words();
+  config::apply_config_file(*this, reporter_);
+  for (const Option& entry : options()) {
+    if (entry.is_required && !entry.given) {
+      fail_input("{} is missing; usage: {}", entry.spelling(), usage());
     }
   }
+  check_ranges();
 }
 
-std::vector<std::string> Flags::words() const {
-  std::vector<std::string> all = arguments_;
-  all.insert(all.begin(), command_);
-  return all;
-}
-
-bool Flags::given(std::string_view name) const {
-  const auto flag = std::ranges::find(flags_, name, &Flag::name);
-  ensure(flag != flags_.end(), "a flag that was added");
-  return flag->given;
-}
-
-void Flags::refuse_if_given(std::string_view name, std::string_view when) const {
-  if (given(name)) fail_input("{} has no effect {}; leave it out", name, when);
-}
-
-void Flags::apply_arguments() {
-  const Arguments arguments = sort_arguments(flags_, arguments_);
-  if (arguments.help) {
-    std::vector<FlagUsage> named;
-    for (const Flag& flag : flags_) {
-      if (!flag.is_positional()) named.push_back(flag);
-    }
-    throw HelpWanted{
-        fmt::format("{}.\n\nUsage: {}\n{}", summary_, usage(command_, flags_), describe(flags_)),
-        std::move(named)};
+void Flags::apply_words() {
+  CLI::App app(summary_ + ".\n");
+  const auto layout = std::make_shared<HelpLayout>();
+  layout->usage = usage();
+  app.formatter(layout)->allow_extras();
+  // It takes all bare words, since CLI11 would add a stray one to any list of paths.
+  app.add_option("WORD")->take_all()->allow_extra_args()->group("");
+  Entries entries;
+  std::deque<Option*> positions;
+  std::vector<std::string> names;
+  for (Option& entry : options()) {
+    entries[add_to(app, entry)] = &entry;
+    entry.is_positional ? positions.push_back(&entry) : names.push_back(entry.spelling());
   }
-  if (!arguments.others.empty()) {
-    const std::string& word = arguments.others.front();
-    if (word.size() < 2 || !word.starts_with('-')) {
-      fail_input("'{:.100}' is one argument too many; quote text that has spaces. Usage: {}", word,
-                 usage(command_, flags_));
-    }
-    std::vector<std::string> names;
-    for (const Flag& flag : flags_) names.push_back(flag.name);
+  require_values(app, entries, std::span(words_).subspan(1));
+  // A NUL keeps CLI11 from reading on after `--flag=`, and from taking `[ab]` for a list.
+  std::vector<std::string> reversed(words_.rbegin(), words_.rend() - 1);
+  for (std::string& word : reversed) word.append(word.ends_with('=') || word.ends_with(']'), '\0');
+  try {
+    app.parse(reversed);
+  } catch (const CLI::CallForHelp&) {
+    throw HelpWanted{app.help(), options()};
+  } catch (const CLI::ParseError& error) {
+    throw InputError(error.what());
+  }
+  for (const std::string& word : app.remaining()) {
+    if (word == "--") continue;
     const std::string typed = word.substr(0, word.find('='));
-    const std::string own = "--" + own_name_of(typed);
-    fail_input("graft {0} has no flag {1:.100}{2}; see graft {0} --help", command_, typed,
-               suggestion(std::ranges::count(names, own) > 0 ? own : typed, names));
+    const Option* own = find(config::own_name_of(typed));
+    fail_input("graft {0} has no flag {1:.100}{2}; see graft {0} --help", words_.front(), typed,
+               config::suggestion(own != nullptr ? own->spelling() : typed, names));
   }
-  for (std::size_t i = 0; i < flags_.size(); ++i) {
-    const std::vector<std::string>& values = arguments.values[i];
-    for (const std::string& value : values) set(flags_[i], value, flags_[i].name);
-    if (!values.empty()) typed_[flags_[i].name] = values.back();
-    if (flags_[i].is_repeatable) continue;
-    if (std::ranges::adjacent_find(values, std::not_equal_to()) != values.end()) {
-      reporter_.warning(fmt::format("{} is given more than once; only the last, '{:.100}', counts",
-                                    flags_[i].name, values.back()));
-    }
-  }
-}
 
-void Flags::apply_config() {
-  std::vector<std::string> keys;
-  std::vector<bool> overridden;
-  for (const Flag& flag : flags_) {
-    keys.push_back(config_key(flag.name));
-    overridden.push_back(flag.given || (!flag.alternative.empty() && given(flag.alternative)));
-  }
-  std::map<std::string, int> lines;
-  std::vector<ConfigEntry> entries = read_config_file(config_);
-  if (is_trl_config(entries)) entries = from_trl_config(entries, config_, typed_, reporter_);
-  for (const ConfigEntry& entry : entries) {
-    const std::string place = fmt::format("{}, line {}", config_, entry.line);
-    const std::string key = config_key(entry.key);
-    const std::size_t index = std::ranges::find(keys, key) - keys.begin();
-    if (index == keys.size()) {
-      fail_input("{}: unknown key '{:.100}'{}; the keys are the flags of graft {} --help", place,
-                 entry.key, suggestion(key, keys), command_);
+  std::map<const CLI::Option*, std::size_t> taken;
+  Option* list = nullptr;
+  for (const CLI::Option* parsed : app.parse_order()) {
+    const std::vector<std::string>& values = parsed->results();
+    const std::string_view value = values.at(taken[parsed]++).c_str();
+    Option* entry = entries[parsed];
+    if (entry == nullptr) {
+      // Paths that stand together are one list, but a flag's leaves the required arguments theirs.
+      const bool is_awaited = !positions.empty() && positions.front()->is_required;
+      if (list != nullptr && (list->is_positional || !is_awaited)) {
+        entry = list;
+      } else if (positions.empty()) {
+        fail_input("'{:.100}' is one argument too many; quote text that has spaces. Usage: {}",
+                   value, usage());
+      } else {
+        entry = positions.front();
+        positions.pop_front();
+      }
+    } else if (!entry->is_repeatable && taken[parsed] == values.size() &&
+               std::ranges::adjacent_find(values, std::not_equal_to()) != values.end()) {
+      reporter_.warning(fmt::format("{} is given more than once; only the last, '{:.100}', counts",
+                                    entry->spelling(), value));
     }
-    if (key == "config") fail_input("{}: a config file cannot name another", place);
-    if (const auto [first, is_new] = lines.emplace(key, entry.line); !is_new) {
-      fail_input("{}: {} is already set on line {}; keep one", place, key, first->second);
-    }
-    Flag& flag = flags_[index];
-    if (entry.form == ConfigEntry::Form::Nested) {
-      fail_input("{}: a list's items must be plain values", place);
-    }
-    if (entry.form == ConfigEntry::Form::Mapping && flag.placeholder != "JSON") {
-      fail_input("{}: {} takes a value, not keys of its own; quote text that has a colon or braces",
-                 place, key);
-    }
-    const bool is_list = entry.form == ConfigEntry::Form::List;
-    if (is_list && !flag.is_path_list && flag.placeholder.find(',') == std::string::npos) {
-      fail_input("{}: {} takes one value, not a list; quote text that has brackets", place, key);
-    }
-    if (overridden[index] || entry.form == ConfigEntry::Form::Empty) continue;
-    for (const std::string& value :
-         is_list&& flag.is_path_list ? entry.items : std::vector{entry.value}) {
-      set(flag, takes_path(flag) ? with_home(value) : value, fmt::format("{}: {}", place, key));
-    }
+    entry->take(value, entry->spelling());
+    list = entry->is_path_list ? entry : nullptr;
   }
 }
 

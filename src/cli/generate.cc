@@ -1,10 +1,9 @@
 #include <algorithm>
 
+#include "api/row_answers.h"
 #include "base/strings.h"
 #include "cli/command.h"
-#include "cli/common_flags.h"
 #include "cli/json_text.h"
-#include "cli/row_answers.h"
 #include "platform/error.h"
 #include "platform/file.h"
 
@@ -25,10 +24,11 @@ Prompt typed_prompt(Engine& engine, const std::string& text, bool raw) {
   return engine.chat_prompt({&message, 1});
 }
 
-std::string json_line(const Completion& answer) {
-  return fmt::format("{{{}\"text\": {}, \"token_ids\": {}, {}}}\n",
+std::string json_line(const Completion& answer, bool logprobs) {
+  return fmt::format("{{{}\"text\": {}, \"token_ids\": {}, {}{}}}\n",
                      answer.row > 0 ? fmt::format("\"row\": {}, ", answer.row) : "",
                      json_string(answer.text), json_array(answer.token_ids),
+                     logprobs ? "\"logprobs\": " + json_array(answer.logprobs) + ", " : "",
                      answer.error.empty()
                          ? "\"finish_reason\": " + json_string(answer.finish_reason())
                          : "\"error\": " + json_string(answer.error));
@@ -54,7 +54,7 @@ Completion answer_prompt(Engine& engine, const Prompt& prompt, const SamplingOpt
     return true;
   };
   Completion answer = std::move(engine.generate({&prompt, 1}, sampling, callbacks).front());
-  console.print_text(json ? json_line(answer) : "\n");
+  console.print_text(json ? json_line(answer, sampling.logprobs) : "\n");
   if (!json) note_missing_text({&answer, 1}, console);
   return answer;
 }
@@ -69,7 +69,8 @@ void answer_rows(Engine& engine, const DataOptions& data, const SamplingOptions&
   callbacks.on_completion = [&](std::size_t index, const Completion& answer) {
     if (!answer.error.empty() && !prompts[index].is_blank) ++failed;
     has_line_breaks = has_line_breaks || answer.text.find_first_of("\r\n") != std::string::npos;
-    console.print_text(json ? json_line(answer) : on_one_line(answer.text) + "\n");
+    console.print_text(json ? json_line(answer, sampling.logprobs)
+                            : on_one_line(answer.text) + "\n");
   };
   const std::vector<Completion> answers = engine.generate(prompts, sampling, callbacks);
   if (!json) note_missing_text(answers, console);
@@ -87,38 +88,25 @@ void answer_rows(Engine& engine, const DataOptions& data, const SamplingOptions&
 }  // namespace
 
 void run_generate(Flags& flags, Console& console) {
-  EngineFlags engine_flags;
-  std::optional<std::string> text;
-  DataOptions data;
-  SamplingOptions sampling;
-  bool json = false;
-  add_model_argument(flags, engine_flags.model);
-  flags.add("PROMPT", text, "The user's message or, with --raw, text to continue; - reads it in");
-  add_data_paths(flags, "--input DATA", data, "Answer each row of this data instead");
-  engine_flags.add_adapter(flags);
-  flags.add("--json", json, "Print a line of JSON for each answer or row");
-  add_sampling_flags(flags, sampling);
-  add_row_flags(flags, data);
-  engine_flags.add_options(flags);
-  flags.parse();
-  if (text.has_value() == flags.given("--input")) {
+  config::GenerateCommand given;
+  flags.parse(given);
+  std::optional<std::string>& text = given.prompt;
+  if (text.has_value() == flags.given("input")) {
     fail_input("give either a PROMPT or --input DATA{}", text ? ", not both" : "");
   }
-  if (text) {
-    for (const char* name :
-         {"--split", "--split-by", "--encoding", "--prompt-column", "--completion-column",
-          "--prompt-template", "--ignore-fields", "--skip-bad-rows"}) {
-      flags.refuse_if_given(name, "without --input");
-    }
+  for (const config::Option& entry : flags.options()) {
+    if (!text || entry.section != "Rows" || entry.name == "raw") continue;
+    flags.refuse_if_given(entry.name, "without @input");
   }
-  check_sampling_flags(flags, sampling, console);
+  if (!given.json) flags.refuse_if_given("logprobs", "without @json");
+  config::warn_of_unused(flags, given.sampling, console);
   if (text == "-") text = piped_text();
 
-  Engine engine = engine_flags.open(console);
-  if (!text) return answer_rows(engine, data, sampling, json, console);
-  const Completion answer =
-      answer_prompt(engine, typed_prompt(engine, *text, data.raw), sampling, json, console);
-  if (!answer.reached_end && !flags.given("--max-tokens")) {
+  Engine engine = open_engine(given, console);
+  if (!text) return answer_rows(engine, given.data, given.sampling, given.json, console);
+  const Completion answer = answer_prompt(engine, typed_prompt(engine, *text, given.data.raw),
+                                          given.sampling, given.json, console);
+  if (!answer.reached_end && !flags.given("max-tokens")) {
     console.notice("The answer ended at a length limit; see --max-tokens.");
   }
 }

@@ -7,7 +7,7 @@
 #include "cli/command.h"
 #include "cli/local_ranks.h"
 #include "cli/signals.h"
-#include "cli/suggestion.h"
+#include "config/suggestion.h"
 #include "platform/error.h"
 
 namespace graft::cli {
@@ -38,11 +38,12 @@ void dispatch(std::vector<std::string> words, Console& console) {
   for (const Command& command : all_commands()) {
     names.emplace_back(command.name);
     if (command.name != name) continue;
-    Flags flags(name, command.summary, {words.begin() + 1, words.end()}, console);
+    Flags flags(words, command.summary, console);
     command.run(flags, console);
     return;
   }
-  fail_input("'{:.100}' is not a command{}; see graft --help", name, suggestion(name, names));
+  fail_input("'{:.100}' is not a command{}; see graft --help", name,
+             config::suggestion(name, names));
 }
 
 // A stream that was closed would lend its number to the first file opened, and messages would land

@@ -4,9 +4,7 @@
 
 #include "base/units.h"
 #include "cli/command.h"
-#include "cli/common_flags.h"
 #include "cli/json_text.h"
-#include "cli/train_flags.h"
 #include "platform/error.h"
 
 namespace graft::cli {
@@ -94,29 +92,15 @@ std::string as_text(const TrainingPlan& plan, int ranks, std::int64_t rows) {
 }  // namespace
 
 void run_plan(Flags& flags, Console& console) {
-  std::string model;
-  TrainFlags given;
-  Cluster cluster;
-  bool json = false;
-  add_model_argument(flags, model);
-  // So that a command or a config file for `train` can be planned as it is.
-  add_data_paths(flags, "DATA", given.options.data,
-                 "Not read: every row counts as --max-length tokens");
-  flags.add("--output DIR", given.options.output, "Not written").also("-o");
-  flags.add("--ranks-per-node N", cluster.ranks_per_node, "Ranks on each machine (all)");
-  flags.add_action(
-      "--device-memory SIZE",
-      [&cluster](std::string_view text) { cluster.device_memory = parse_bytes(text); },
-      "Each rank's memory (its share of what this machine has free)");
-  flags.add("--json", json, "Print one JSON object");
-  given.add(flags);
-  flags.parse();
+  config::PlanCommand given;
+  flags.parse(given);
   given.settle(flags);
-  if (flags.given("DATA")) console.notice("The data is not read; every row counts as --max-length");
+  if (flags.given("data")) console.notice("The data is not read; every row counts as --max-length");
+  Cluster& cluster = given.cluster;
   cluster.ranks = given.ranks.value_or(1);
-  const TrainingPlan plan = plan_training(model, given.options, cluster, console);
-  console.print(json ? as_json(plan, cluster.ranks)
-                     : as_text(plan, cluster.ranks, given.options.batch_size));
+  const TrainingPlan plan = plan_training(given.model, given.options, cluster, console);
+  console.print(given.json ? as_json(plan, cluster.ranks)
+                           : as_text(plan, cluster.ranks, given.options.batch_size));
 }
 
 }  // namespace graft::cli

@@ -1,10 +1,8 @@
 #include "base/units.h"
 #include "cli/command.h"
-#include "cli/common_flags.h"
 #include "cli/local_ranks.h"
 #include "cli/profile_table.h"
 #include "cli/signals.h"
-#include "cli/train_flags.h"
 #include "graft/trainer.h"
 #include "platform/error.h"
 
@@ -89,8 +87,8 @@ struct Outcome {
   std::string message;
 };
 
-Outcome train(const std::string& name, const TrainFlags& given, const Job& job,
-              SignalWatcher& signals, std::atomic<const char*>& on_stop, Console& console) {
+Outcome train(const config::TrainCommand& given, const Job& job, SignalWatcher& signals,
+              std::atomic<const char*>& on_stop, Console& console) {
   const TrainOptions& options = given.options;
   Reporter silent;
   Reporter& reporter = job.rank() == 0 ? console : silent;
@@ -98,7 +96,8 @@ Outcome train(const std::string& name, const TrainFlags& given, const Job& job,
   std::optional<Model> model;
   for (const bool first : {true, false}) {
     job.together([&] {
-      if (first == (job.rank() == 0)) model = Model::open(name, reporter, given.model_options);
+      if (first == (job.rank() == 0))
+        model = Model::open(given.model, reporter, given.model_options);
     });
   }
   Trainer trainer(*model, options, reporter, job);
@@ -142,16 +141,12 @@ std::optional<Outcome> as_rank(double timeout, const std::function<Outcome(const
 }  // namespace
 
 void run_train(Flags& flags, Console& console) {
-  std::string model;
-  TrainFlags given;
+  config::TrainCommand given;
   const TrainOptions& options = given.options;
-  given.add_files(flags, model);
-  given.add(flags);
-  flags.add("--profile", given.options.profile, "At the end, show where the steps' time went");
   // It waits until the ranks can tell one another.
   std::exception_ptr wrong_flags;
   try {
-    flags.parse();
+    flags.parse(given);
     given.settle(flags);
   } catch (const InputError&) {
     wrong_flags = std::current_exception();
@@ -174,7 +169,7 @@ void run_train(Flags& flags, Console& console) {
         fail_input("--ranks is {}, but the launcher started {}", *given.ranks, job.size());
       }
     });
-    return train(model, given, job, signals, on_stop, console);
+    return train(given, job, signals, on_stop, console);
   });
   if (!outcome) return;
   if (!outcome->finished) throw Stopped(outcome->message);

@@ -12,16 +12,16 @@
 
 namespace graft {
 
-void require_same_settings(World& world, const TrainOptions& options) {
+void require_same_settings(World& world, const RunSettings& settings) {
   if (world.group().alone()) return;
-  const Json own = parse_json(dump_json(shared_settings(options)), "this rank's settings");
+  const Json own = parse_json(dump_json(settings.shared), "this rank's settings");
   const Json first =
       parse_json(broadcast_text(world.group(), dump_json(own)), "the first rank's settings");
   world.together([&] {
-    for (const auto& [flag, value] : first.items()) {
-      if (own.value(flag, Json()) == value) continue;
-      fail_input("--{} is {}, but {} on rank 0; give all ranks the same flags", flag,
-                 dump_json(own.value(flag, Json())), dump_json(value));
+    for (const auto& [name, value] : first.items()) {
+      if (own.value(name, Json()) == value) continue;
+      fail_input("{} is {}, but {} on rank 0; give all ranks the same options", option(name),
+                 dump_json(own.value(name, Json())), dump_json(value));
     }
   });
 }
@@ -36,16 +36,18 @@ void require_same(World& world, std::string_view what, std::uint64_t fingerprint
 
 void require_same_arithmetic(World& world, const RankLayout& layout, Precision precision,
                              DType compute_type, const std::optional<Gpu>& gpu) {
-  require_same(world, "precision; set --precision", static_cast<std::uint64_t>(precision));
+  require_same(world, format_message("precision; set @precision"),
+               static_cast<std::uint64_t>(precision));
   require_same(world, "float type beside int8; set GRAFT_ISA",
                static_cast<std::uint64_t>(compute_type));
   if (layout.tensor == 1) return;
   // A tensor group computes its routing on every rank, and all must round alike.
   if (gpu) {
-    require_same(world, "kind of GPU, which --tensor-parallel forbids",
+    require_same(world, format_message("kind of GPU, which @tensor-parallel forbids"),
                  hash_text(gpu->name + gpu_software()));
   } else {
-    require_same(world, "instruction set, which --tensor-parallel forbids; set GRAFT_ISA",
+    require_same(world,
+                 format_message("instruction set, which @tensor-parallel forbids; set GRAFT_ISA"),
                  static_cast<std::uint64_t>(best_isa()));
   }
 }
@@ -59,10 +61,11 @@ void require_shared_file(World& world, const Path& file) {
       return "";
     }
   };
-  require_same(world,
-               fmt::format("view of {}; give all the same -o, on a file system that they share",
-                           folder_of(file).string()),
-               hash_text(contents()));
+  require_same(
+      world,
+      format_message("view of {}; give all the same @output, on a file system that they share",
+                     folder_of(file).string()),
+      hash_text(contents()));
 }
 
 void check_inputs_are_files(const TrainOptions& options) {
@@ -102,9 +105,9 @@ void announce_ranks(const World& world, const TrainOptions& options, const RankL
   if (const std::int64_t step_rows = std::min(options.batch_size, rows);
       step_rows < layout.data()) {
     reporter.warning(
-        fmt::format("a step has {} row{} for {} ranks that take different rows, so some idle; "
-                    "raise --batch-size",
-                    step_rows, step_rows == 1 ? "" : "s", layout.data()));
+        format_message("a step has {} row{} for {} ranks that take different rows, so some idle; "
+                       "raise @batch-size",
+                       step_rows, step_rows == 1 ? "" : "s", layout.data()));
   }
   const Neighbours& machine = world.neighbours();
   const bool as_asked =

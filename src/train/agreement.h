@@ -5,12 +5,13 @@
 #include "comm/world.h"
 #include "graft/train_options.h"
 #include "parallel/mesh.h"
+#include "train/run_settings.h"
 
 // What the ranks of a run check at its start. Each `require` waits for all ranks, and throws
 // InputError on all.
 namespace graft {
 
-void require_same_settings(World& world, const TrainOptions& options);
+void require_same_settings(World& world, const RunSettings& settings);
 /// `what` ends the sentence "ranks 0 and N differ in their ...".
 void require_same(World& world, std::string_view what, std::uint64_t fingerprint);
 void require_same_arithmetic(World& world, const RankLayout& layout, Precision precision,

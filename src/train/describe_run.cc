@@ -4,8 +4,6 @@
 #include "base/paths.h"
 #include "base/utf8.h"
 #include "data/sources.h"
-#include "train/checkpoints/run_inputs.h"
-#include "train/options.h"
 
 namespace graft {
 namespace {
@@ -36,7 +34,8 @@ std::string setting_text(const Json& value) {
 
 }  // namespace
 
-RunSummary describe_run(const TrainOptions& options, const RunRecord& record, Facts facts) {
+RunSummary describe_run(const TrainOptions& options, const RunSettings& settings,
+                        const RunRecord& record, Facts facts) {
   // A name that is no path has opened from the hub, and may end in a file's name.
   const bool on_hub = !is_present(record.model);
   RunSummary run = {.name = last_part(options.output),
@@ -48,11 +47,11 @@ RunSummary describe_run(const TrainOptions& options, const RunRecord& record, Fa
                     .unix_time = record.unix_time,
                     .wants_samples = options.report_samples > 0,
                     .facts = std::move(facts)};
-  Json settings = fixed_settings(options);
-  if (const std::string flags = prompt_flags(options); !flags.empty()) {
-    settings.update(parse_json(flags, "the run's flags"));
+  Json shown = settings.fixed;
+  for (const char* name : {"raw", "system", "chat-template-kwargs"}) {
+    shown[name] = settings.inputs.value(name, Json());
   }
-  for (const auto& [flag, value] : settings.items()) {
+  for (const auto& [flag, value] : shown.items()) {
     if (!value.is_null() && value != false) run.settings.emplace_back(flag, setting_text(value));
   }
   return run;

@@ -6,6 +6,7 @@
 namespace graft {
 
 /// A run as its report and its model card introduce it.
-RunSummary describe_run(const TrainOptions& options, const RunRecord& record, Facts facts);
+RunSummary describe_run(const TrainOptions& options, const RunSettings& settings,
+                        const RunRecord& record, Facts facts);
 
 }  // namespace graft

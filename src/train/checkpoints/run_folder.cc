@@ -163,7 +163,7 @@ void refuse_model_in_shards(const Path& folder) {
 RunFolder::RunFolder(Path output, bool replaces)
     : output_(std::move(output)), path_(replaces ? output_ / kReplacement : output_) {}
 
-RunFolder::RunFolder(const TrainOptions& options, const Path& model)
+RunFolder::RunFolder(const TrainOptions& options, const RunSettings& settings, const Path& model)
     : RunFolder(options.output, false) {
   if (!is_present(output_)) return;
   const std::string name = output_.string();
@@ -186,7 +186,7 @@ RunFolder::RunFolder(const TrainOptions& options, const Path& model)
   }
   const bool was_being_replaced = is_present(replacement / kRecord);
   if (earlier.empty() && !was_being_replaced) return;
-  if (options.resume) choose_run_to_resume(options);
+  if (options.resume) choose_run_to_resume(settings);
   if (!earlier.empty() && !is_present(output_ / kRecord)) {
     check_foreign_files(output_, earlier, options.overwrite || replaces());
   }
@@ -208,10 +208,11 @@ RunFolder::RunFolder(const TrainOptions& options, const Path& model)
 
 // The newer of two, unless the flags are only the older one's. Flags of neither are refused for
 // the newest that has a save.
-void RunFolder::choose_run_to_resume(const TrainOptions& options) {
+void RunFolder::choose_run_to_resume(const RunSettings& settings) {
   const Path replacement = output_ / kReplacement;
-  if (RunRecord::has_settings(replacement / kRecord, options) ||
-      (!RunRecord::has_settings(output_ / kRecord, options) && !saved_steps(replacement).empty())) {
+  if (RunRecord::has_settings(replacement / kRecord, settings) ||
+      (!RunRecord::has_settings(output_ / kRecord, settings) &&
+       !saved_steps(replacement).empty())) {
     path_ = replacement;
   }
 }

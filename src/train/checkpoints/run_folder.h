@@ -5,6 +5,7 @@
 #include "graft/reporter.h"
 #include "graft/train_options.h"
 #include "platform/file.h"
+#include "train/run_settings.h"
 
 namespace graft {
 
@@ -25,7 +26,7 @@ class RunFolder {
  public:
   /// Changes nothing that a reader sees. Throws InputError if the folder holds what the options do
   /// not allow to be replaced, or is one of the run's inputs.
-  RunFolder(const TrainOptions& options, const Path& model);
+  RunFolder(const TrainOptions& options, const RunSettings& settings, const Path& model);
   /// For the ranks after the first, which only need its paths.
   RunFolder(Path output, bool replaces);
   RunFolder(RunFolder&&) = default;
@@ -66,7 +67,7 @@ class RunFolder {
 
  private:
   void lock();
-  void choose_run_to_resume(const TrainOptions& options);
+  void choose_run_to_resume(const RunSettings& settings);
   void remove_unfinished() const;
   void open_metrics(std::int64_t kept_steps);
 

@@ -6,13 +6,13 @@
 #include "base/json.h"
 #include "base/paths.h"
 #include "platform/error.h"
-#include "train/checkpoints/run_inputs.h"
-#include "train/options.h"
 
 namespace graft {
 namespace {
 
-constexpr std::string_view kWayOut = "or start again with --overwrite or in another folder";
+std::string way_out() {
+  return format_message("or start again with @overwrite or in another folder");
+}
 
 std::string hex(std::uint64_t value) { return fmt::format("{:016x}", value); }
 
@@ -27,30 +27,31 @@ Precision read_precision(const Json& name) {
   return Precision::F32;
 }
 
-void check_same_settings(const Json& saved, const TrainOptions& options, const Path& file) {
-  const Json settings = fixed_settings(options);
-  for (const auto& [flag, value] : settings.items()) {
-    const Json before = saved.value(flag, Json());
+void check_same_settings(const Json& saved, const Json& settings, const Path& file) {
+  for (const auto& [name, value] : settings.items()) {
+    const Json before = saved.value(name, Json());
     if (before == value) continue;
-    // Its default is saved as nothing, as in the runs from before the flag.
-    const char* absent = flag == "moe-combine-gradient" ? "\"serial\"" : "left out";
+    // Its default is saved as nothing, as in the runs from before the option.
+    const char* absent = name == "moe-combine-gradient" ? "\"serial\"" : "left out";
     const auto shown = [absent](const Json& given) {
       return given.is_null() ? absent : dump_json(given);
     };
-    fail_input("cannot resume {}: it ran with --{} {}, not {}; use the same flags, {}",
-               file.parent_path().string(), flag, shown(before), shown(value), kWayOut);
+    // A switch is spelled as if it were on, and here its value follows.
+    const std::string spelled = option(name).substr(0, option(name).find('='));
+    fail_input("cannot resume {}: it ran with {} {}, not {}; use the same options, {}",
+               file.parent_path().string(), spelled, shown(before), shown(value), way_out());
   }
 }
 
 }  // namespace
 
-RunRecord RunRecord::read(const Path& file, const TrainOptions& options) try {
+RunRecord RunRecord::read(const Path& file, const RunSettings& settings) try {
   const Json json = read_json_object(file);
   if (json.at("format") != kFormat) {
     fail_input("{} has format {}, and this release reads format {}; use a newer one", file.string(),
                dump_json(json.at("format")), kFormat);
   }
-  check_same_settings(json.at("settings"), options, file);
+  check_same_settings(json.at("settings"), settings.fixed, file);
   const Json& chosen = json.at("chosen");
   RunRecord record = {.model = json.at("model"),
                       .model_fingerprint = read_hex(json.at("model_fingerprint")),
@@ -73,23 +74,23 @@ RunRecord RunRecord::read(const Path& file, const TrainOptions& options) try {
   fail_input("{} is damaged: {}", file.string(), error.what());
 }
 
-bool RunRecord::has_settings(const Path& file, const TrainOptions& options) try {
-  read(file, options);
+bool RunRecord::has_settings(const Path& file, const RunSettings& settings) try {
+  read(file, settings);
   return true;
 } catch (const InputError&) {
   return false;
 }
 
-void RunRecord::write(const Path& file, const TrainOptions& options) const {
+void RunRecord::write(const Path& file, const RunSettings& settings) const {
   Json json = {{"format", kFormat},
                {"model", model},
                {"model_fingerprint", hex(model_fingerprint)},
                {"model_digest", model_digest},
-               {"inputs", inputs_of(options)},
+               {"inputs", settings.inputs},
                {"data_fingerprint", hex(data_fingerprint)},
                {"unix_time", unix_time},
                {"steps", steps},
-               {"settings", fixed_settings(options)},
+               {"settings", settings.fixed},
                {"chosen",
                 {{"precision", precision_name(precision)},
                  {"micro-tokens", micro_batch_tokens},
@@ -121,17 +122,17 @@ void RunRecord::check_continues(const RunRecord& earlier, const Path& folder,
   if (model_fingerprint != earlier.model_fingerprint ||
       differs(model_digest, earlier.model_digest)) {
     fail_input("cannot resume {}: it was trained from another model ({}); use that one, {}",
-               folder.string(), earlier.model, kWayOut);
+               folder.string(), earlier.model, way_out());
   }
   if (differs(init_adapter_digest, earlier.init_adapter_digest)) {
-    fail_input("cannot resume {}: it began with another --init-adapter; use that one, {}",
-               folder.string(), kWayOut);
+    fail_input("cannot resume {}: it began with another @init-adapter; use that one, {}",
+               folder.string(), way_out());
   }
   if (data_fingerprint != earlier.data_fingerprint) {
     fail_input(
         "cannot resume {}: the data gives other tokens than it did; use the same file, "
-        "template and --max-length, {}",
-        folder.string(), kWayOut);
+        "template and @max-length, {}",
+        folder.string(), way_out());
   }
   if (steps != earlier.steps) {
     reporter.warning(
@@ -140,22 +141,22 @@ void RunRecord::check_continues(const RunRecord& earlier, const Path& folder,
                     steps, earlier.steps));
   }
   if (precision != earlier.precision) {
-    reporter.warning(fmt::format("--precision changes from {} to {}, which changes rounding",
-                                 precision_name(earlier.precision), precision_name(precision)));
+    reporter.warning(format_message("@precision changes from {} to {}, which changes rounding",
+                                    precision_name(earlier.precision), precision_name(precision)));
   }
   if (on_gpu != earlier.on_gpu) {
     reporter.warning(
-        fmt::format("--device changes to {}, which changes rounding", on_gpu ? "cuda" : "cpu"));
+        format_message("@device changes to {}, which changes rounding", on_gpu ? "cuda" : "cpu"));
   }
   if (shares_prefixes != earlier.shares_prefixes)
-    reporter.warning("--no-share-prefixes is new, and changes rounding");
+    reporter.warning(format_message("@no-share-prefixes is new, and changes rounding"));
   if (layout != earlier.layout) {
     const auto shown = [](const std::string& own) { return own.empty() ? "one process" : own; };
     reporter.warning(fmt::format("the ranks change from {} to {}, which changes rounding",
                                  shown(earlier.layout), shown(layout)));
   } else if (micro_batch_tokens != earlier.micro_batch_tokens) {
-    reporter.warning(fmt::format("--micro-tokens changes from {} to {}, which changes rounding",
-                                 earlier.micro_batch_tokens, micro_batch_tokens));
+    reporter.warning(format_message("@micro-tokens changes from {} to {}, which changes rounding",
+                                    earlier.micro_batch_tokens, micro_batch_tokens));
   }
 }
 

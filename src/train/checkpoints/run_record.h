@@ -7,6 +7,7 @@
 #include "graft/reporter.h"
 #include "graft/train_options.h"
 #include "platform/file.h"
+#include "train/run_settings.h"
 
 namespace graft {
 
@@ -31,11 +32,11 @@ struct RunRecord {
   /// Empty for one process.
   std::string layout;
 
-  /// Throws InputError if the file is damaged, or if `options` would not continue the same run.
-  static RunRecord read(const Path& file, const TrainOptions& options);
-  /// Whether the file is of a run with the settings of `options`.
-  static bool has_settings(const Path& file, const TrainOptions& options);
-  void write(const Path& file, const TrainOptions& options) const;
+  /// Throws InputError if the file is damaged, or if `settings` would not continue the same run.
+  static RunRecord read(const Path& file, const RunSettings& settings);
+  /// Whether the file is of a run with these settings.
+  static bool has_settings(const Path& file, const RunSettings& settings);
+  void write(const Path& file, const RunSettings& settings) const;
 
   /// Gives `options` what this run settled on, and its runtime with each `auto` answered.
   RuntimeOptions carry_over(TrainOptions& options) const;

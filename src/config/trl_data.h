@@ -3,11 +3,11 @@
 #include <string>
 #include <vector>
 
-#include "cli/config_file.h"
+#include "config/config_file.h"
 
 // Where the data of a file for TRL lies. Both throw InputError, with the cause alone, if DATA
 // cannot name exactly those rows.
-namespace graft::cli {
+namespace graft::config {
 
 struct TrlData {
   std::vector<std::string> paths;
@@ -22,4 +22,4 @@ TrlData find_named_data(const std::string& name, const std::string& config,
 /// All the sets in the list of `datasets`. `split` chooses among each one's `data_files`.
 TrlData find_listed_data(const ConfigEntry& datasets, const std::string& split);
 
-}  // namespace graft::cli
+}  // namespace graft::config

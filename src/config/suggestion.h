@@ -4,9 +4,9 @@
 #include <string>
 #include <string_view>
 
-namespace graft::cli {
+namespace graft::config {
 
 /// " (did you mean NAME?)" for the one of `names` that `typed` most resembles, or nothing.
 std::string suggestion(std::string_view typed, std::span<const std::string> names);
 
-}  // namespace graft::cli
+}  // namespace graft::config

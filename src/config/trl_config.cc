@@ -1,4 +1,4 @@
-#include "cli/trl_config.h"
+#include "config/trl_config.h"
 
 #include <fmt/format.h>
 
@@ -7,12 +7,11 @@
 #include <optional>
 
 #include "base/strings.h"
-#include "cli/trl_data.h"
-#include "cli/trl_keys.h"
-#include "cli/values.h"
+#include "config/trl_data.h"
+#include "config/trl_keys.h"
 #include "platform/error.h"
 
-namespace graft::cli {
+namespace graft::config {
 namespace {
 
 constexpr std::string_view kTrlMarks =
@@ -36,7 +35,7 @@ bool is_among(std::string_view word, std::string_view words) {
 
 class TrlTranslation {
  public:
-  TrlTranslation(std::span<const ConfigEntry> entries, const TypedFlags& typed) : typed_(typed) {
+  TrlTranslation(std::span<const ConfigEntry> entries, Schema& typed) : typed_(typed) {
     for (const ConfigEntry& entry : entries) {
       if (!left_.emplace(entry.key, entry).second) refuse(entry, "it is set twice; keep one");
     }
@@ -81,7 +80,7 @@ class TrlTranslation {
     const bool is_scalar = value || from.form == ConfigEntry::Form::Empty;
     const ConfigEntry entry = {std::string(flag), from.line,
                                is_scalar ? ConfigEntry::Form::Scalar : from.form,
-                               value.value_or(from.value)};
+                               value.value_or(from.value), from.items};
     if (!entry.value.empty()) flags.push_back(entry);
   }
 
@@ -97,10 +96,9 @@ class TrlTranslation {
 
   void translate_names() {
     const ConfigEntry use_peft = take("use_peft");
-    const auto method = typed_.find("--method");
-    const bool continues = typed_.contains("--init-adapter");
-    const bool is_lora =
-        method != typed_.end() ? method->second == "lora" : read<bool>(use_peft) || continues;
+    const bool continues = typed_.given("init-adapter");
+    const bool is_lora = typed_.given("method") ? typed_.find("method")->get() == "lora"
+                                                : read<bool>(use_peft) || continues;
     set("method", use_peft, is_lora ? "lora" : "full");
     for (const TrlRename& rename : kTrlRenames) {
       const ConfigEntry entry = take(rename.key, rename.fallback);
@@ -110,7 +108,7 @@ class TrlTranslation {
         continue;
       }
       set(rename.flag, entry);
-      if (rename.flag == "targets" && entry.value.empty() && !typed_.contains("--targets")) {
+      if (rename.flag == "targets" && entry.value.empty() && !typed_.given("targets")) {
         caution(use_peft,
                 "without lora_target_modules all linear layers are adapted, where PEFT takes a "
                 "few, such as q_proj and v_proj");
@@ -193,7 +191,7 @@ class TrlTranslation {
 
   void set_interval(std::string_view flag, const ConfigEntry& steps) {
     const auto count = read<double>(steps);
-    if (count < 1) return refuse(steps, "give a number of steps, not a share");
+    if (count < 1) return refuse(steps, "give a number of steps, not a fraction");
     set(flag, steps, fmt::format("{:.0f}", count));
   }
 
@@ -203,13 +201,17 @@ class TrlTranslation {
     if (strategy.value == "steps") {
       set_interval("save-every", steps);
     } else {
-      caution(strategy, "the run is saved every 30 minutes and at its end; see --save-every");
+      caution(strategy,
+              format_message(
+                  "a checkpoint is written every 30 minutes and at the end; see @save-every"));
     }
     const ConfigEntry resume = take("resume_from_checkpoint", "false");
     if (is_among(resume.value, "true True")) {
       set("resume", resume);
     } else if (!is_among(resume.value, "false False")) {
-      refuse(resume, "--resume takes Graft's own saves; for TRL's adapter, use --init-adapter");
+      refuse(resume,
+             format_message(
+                 "@resume takes Graft's own checkpoints; for TRL's adapter, use @init-adapter"));
     }
   }
 
@@ -221,8 +223,9 @@ class TrlTranslation {
     const auto set_split = [&](std::string_view flag, std::string_view split_flag,
                                const ConfigEntry& split, const ConfigEntry& asker,
                                std::string_view way_out) {
-      const auto typed = typed_.find(fmt::format("--{}", split_flag));
-      const std::string& wanted = typed != typed_.end() ? typed->second : split.value;
+      const std::string wanted = typed_.given(split_flag)
+                                     ? typed_.find(split_flag)->get().get<std::string>()
+                                     : split.value;
       try {
         const TrlData data = listed.value.empty()
                                  ? find_named_data(name.value, config.value, wanted)
@@ -237,17 +240,18 @@ class TrlTranslation {
     };
     const ConfigEntry training = take("dataset_train_split", "train");
     const ConfigEntry test = take("dataset_test_split", "test");
-    if (!source.value.empty() && !typed_.contains("DATA")) {
+    if (!source.value.empty() && !typed_.given("data")) {
       set_split("data", "split", training, source, "DATA after MODEL");
     }
     // TRL holds these rows out whether or not it validates.
     const ConfigEntry share = take("test_split_size");
     set("eval-fraction", share);
-    const bool has_rows = !share.value.empty() || typed_.contains("--eval-data") ||
-                          typed_.contains("--eval-fraction");
+    const bool has_rows =
+        !share.value.empty() || typed_.given("eval-data") || typed_.given("eval-fraction");
     const ConfigEntry strategy = take("eval_strategy", take("evaluation_strategy", "no").value);
     if (translate_validation(strategy) && !has_rows) {
-      set_split("eval-data", "eval-split", test, strategy, "--eval-data or --eval-fraction");
+      set_split("eval-data", "eval-split", test, strategy,
+                format_message("@eval-data or @eval-fraction"));
     }
   }
 
@@ -276,18 +280,19 @@ class TrlTranslation {
         return !plain.empty() && !is_among(plain, limit.values);
       };
       if (refusal != kTrlRefusals.end()) {
-        if (breaks(*refusal)) refuse(entry, refusal->why);
+        if (breaks(*refusal)) refuse(entry, spell_options(refusal->why));
       } else if (caveat != kTrlCaveats.end()) {
-        if (breaks(*caveat)) caution(entry, caveat->why);
+        if (breaks(*caveat)) caution(entry, spell_options(caveat->why));
       } else if (is_among(key, kTrlIdleKeys)) {
         pass_over(entry);
       } else {
-        refuse(entry, "it is no key of TRL's that Graft knows; give Graft's own flags as flags");
+        refuse(entry,
+               "it is no key of TRL's that Graft knows; give Graft's own options outside the file");
       }
     }
   }
 
-  const TypedFlags& typed_;
+  Schema& typed_;
   std::map<std::string, ConfigEntry> left_;
 };
 
@@ -304,7 +309,7 @@ bool is_trl_config(std::span<const ConfigEntry> entries) {
 }
 
 std::vector<ConfigEntry> from_trl_config(std::span<const ConfigEntry> entries,
-                                         const std::string& path, const TypedFlags& typed,
+                                         const std::string& path, Schema& typed,
                                          Reporter& reporter) {
   const TrlTranslation translation(entries, typed);
   if (!translation.refusals.empty()) {
@@ -316,13 +321,15 @@ std::vector<ConfigEntry> from_trl_config(std::span<const ConfigEntry> entries,
   for (const ConfigEntry& flag : translation.flags) {
     shown += fmt::format("\n  {}: {}", flag.key, flag.value);
   }
-  reporter.notice(fmt::format(
-      "{} is a file for TRL. With TRL's defaults for one device, and before any flags, it says:{}",
-      path, shown));
   reporter.notice(
-      "Unlike in TRL, only answers are trained, plain prompts get the chat template unless --raw "
-      "is "
-      "given, and experts get no balancing loss unless router_aux_loss_coef is");
+      fmt::format("{} is a file for TRL. With TRL's defaults for one device, and before other "
+                  "options, it says:{}",
+                  path, shown));
+  reporter.notice(
+      format_message("Unlike in TRL, only answers are trained, and plain prompts get the chat "
+                     "template unless @raw "
+                     "is given. A model with experts has no load-balancing loss unless "
+                     "router_aux_loss_coef is set"));
   if (!translation.idle.empty()) {
     reporter.notice(fmt::format("Not needed here: {}", fmt::join(translation.idle, ", ")));
   }
@@ -343,4 +350,4 @@ std::string own_name_of(std::string_view name) {
   return {};
 }
 
-}  // namespace graft::cli
+}  // namespace graft::config

@@ -1,4 +1,4 @@
-#include "cli/config_file.h"
+#include "config/config_file.h"
 
 #include <yaml-cpp/eventhandler.h>
 #include <yaml-cpp/yaml.h>
@@ -6,16 +6,20 @@
 #include <algorithm>
 #include <cmath>
 #include <cstdlib>
+#include <map>
+#include <set>
 #include <sstream>
 #include <utility>
 
-#include "cli/json_text.h"
+#include "base/strings.h"
+#include "config/suggestion.h"
+#include "config/trl_config.h"
 #include "data/columnar_input.h"
 #include "data/encoding.h"
 #include "data/text_input.h"
 #include "platform/error.h"
 
-namespace graft::cli {
+namespace graft::config {
 namespace {
 
 /// Of the file, and of its values once their aliases are expanded.
@@ -62,26 +66,22 @@ void check_size(const YAML::Node& node, std::size_t bytes) {
   if (bytes > kMaxBytes) refuse(node, "the values come to more than the limit of 1 MiB");
 }
 
-std::string scalar_as_json(const YAML::Node& node) {
+Json scalar_as_json(const YAML::Node& node) {
   const bool plain = node.Tag() == "?";
   bool truth = false;
   long long whole = 0;
   double number = 0;
-  if (plain && node.Scalar().size() > 1 && YAML::convert<bool>::decode(node, truth)) {
-    return truth ? "true" : "false";
-  }
-  if (plain && YAML::convert<long long>::decode(node, whole)) return std::to_string(whole);
-  if (plain && YAML::convert<double>::decode(node, number) && std::isfinite(number)) {
-    return json_number(number);
-  }
-  return json_string(node.Scalar());
+  if (plain && node.Scalar().size() > 1 && YAML::convert<bool>::decode(node, truth)) return truth;
+  if (plain && YAML::convert<long long>::decode(node, whole)) return whole;
+  if (plain && YAML::convert<double>::decode(node, number) && std::isfinite(number)) return number;
+  return node.Scalar();
 }
 
 void append_json(const YAML::Node& node, int depth, std::string& json) {
   if (depth > kMaxDepth) refuse(node, fmt::format("values nest at most {} deep", kMaxDepth));
   check_size(node, json.size());
   if (node.IsNull() || node.IsScalar()) {
-    json += node.IsNull() ? "null" : scalar_as_json(node);
+    json += node.IsNull() ? "null" : dump_json(scalar_as_json(node));
     return;
   }
   json += node.IsMap() ? '{' : '[';
@@ -90,7 +90,7 @@ void append_json(const YAML::Node& node, int depth, std::string& json) {
     json += std::exchange(separator, ", ");
     if (node.IsMap()) {
       if (!item.first.IsScalar()) refuse(item.first, "a key must be a name");
-      json += json_string(item.first.Scalar()) + ": ";
+      json += dump_json(item.first.Scalar()) + ": ";
     }
     append_json(node.IsMap() ? item.second : static_cast<const YAML::Node&>(item), depth + 1, json);
   }
@@ -134,8 +134,6 @@ std::string explain(const YAML::ParserException& error, const std::string& text)
                      error.mark.line + 1, error.msg);
 }
 
-}  // namespace
-
 std::vector<ConfigEntry> read_config_file(const std::string& path) {
   ColumnarInput columns;
   TextInput input(path, path, "", columns);
@@ -163,9 +161,58 @@ std::vector<ConfigEntry> read_config_file(const std::string& path) {
   }
 }
 
+void apply_entry(Option& target, ConfigEntry entry, const std::string& place) {
+  if (target.is_positional || target.is_path_list || target.placeholder == "FILE" ||
+      target.placeholder == "DIR") {
+    entry.value = with_home(entry.value);
+    for (std::string& item : entry.items) item = with_home(item);
+  }
+  if (entry.form == ConfigEntry::Form::Nested) {
+    fail_input("{}: a list's items must be plain values", place);
+  }
+  if (entry.form == ConfigEntry::Form::Mapping && target.placeholder != "JSON") {
+    fail_input("{} takes a value, not keys of its own; quote text that has a colon or braces",
+               place);
+  }
+  if (entry.form == ConfigEntry::Form::List) return target.take_list(entry.items, place);
+  if (entry.form != ConfigEntry::Form::Empty) target.take(entry.value, place);
+}
+
+}  // namespace
+
+void apply_config_file(Schema& schema, Reporter& reporter) {
+  const Option* file = schema.find("config");
+  if (file == nullptr || !file->given) return;
+  const std::string path = file->get();
+  std::vector<std::string> keys;
+  std::set<const Option*> overridden;
+  for (const Option& own : schema.options()) {
+    keys.push_back(lower_case(own.name));
+    if (own.given || (!own.alternative.empty() && schema.given(own.alternative)))
+      overridden.insert(&own);
+  }
+  std::vector<ConfigEntry> entries = read_config_file(path);
+  if (is_trl_config(entries)) entries = from_trl_config(entries, path, schema, reporter);
+  std::map<const Option*, int> lines;
+  for (const ConfigEntry& entry : entries) {
+    const std::string place = fmt::format("{}, line {}", path, entry.line);
+    Option* target = schema.find(entry.key);
+    if (target == nullptr) {
+      fail_input("{}: unknown key '{:.100}'{}; the keys are the flags of graft train --help", place,
+                 entry.key, suggestion(replace_all(lower_case(entry.key), "_", "-"), keys));
+    }
+    if (target == file) fail_input("{}: a config file cannot name another", place);
+    const std::string named = place + ": " + lower_case(target->name);
+    if (const auto [first, is_new] = lines.emplace(target, entry.line); !is_new) {
+      fail_input("{} is already set on line {}; keep one", named, first->second);
+    }
+    if (!overridden.contains(target)) apply_entry(*target, entry, named);
+  }
+}
+
 std::string with_home(const std::string& path) {
   const char* home = std::getenv("HOME");
   return home != nullptr && path.starts_with("~/") ? home + path.substr(1) : path;
 }
 
-}  // namespace graft::cli
+}  // namespace graft::config

@@ -1,10 +1,12 @@
-#include "cli/row_answers.h"
+#include "api/row_answers.h"
 
 #include <fmt/format.h>
 
 #include <algorithm>
 
-namespace graft::cli {
+#include "platform/error.h"
+
+namespace graft {
 namespace {
 
 std::string name_rows(std::span<const std::int64_t> rows) {
@@ -33,9 +35,10 @@ void report_unfinished_rows(std::span<const Prompt> prompts, std::span<const Com
     reporter.warning(fmt::format("no answer for {}: {}", name_rows(too_long), first_cause));
   }
   if (!cut.empty()) {
-    reporter.notice(fmt::format("{} of {} answers ended at a length limit ({}); see --max-tokens.",
-                                cut.size(), answers.size(), name_rows(cut)));
+    reporter.notice(
+        format_message("{} of {} answers ended at a length limit ({}); see @max-tokens.",
+                       cut.size(), answers.size(), name_rows(cut)));
   }
 }
 
-}  // namespace graft::cli
+}  // namespace graft

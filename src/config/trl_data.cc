@@ -1,4 +1,4 @@
-#include "cli/trl_data.h"
+#include "config/trl_data.h"
 
 #include "base/json.h"
 #include "base/paths.h"
@@ -6,7 +6,7 @@
 #include "formats/hub_repository.h"
 #include "platform/error.h"
 
-namespace graft::cli {
+namespace graft::config {
 namespace {
 
 std::string text_in_set(const Json& set, const char* key, const std::string& fallback = "") {
@@ -80,7 +80,7 @@ TrlData find_listed_data(const ConfigEntry& datasets, const std::string& split) 
     if (!set.is_object()) fail_input("list sets that each have a path");
     const TrlData data = find_data_of_set(set, split);
     if (!all.split.empty() && !data.split.empty() && all.split != data.split) {
-      fail_input("its sets name the splits '{:.100}' and '{:.100}', and --split is one for all",
+      fail_input("its sets name the splits '{:.100}' and '{:.100}', and @split is one for all",
                  all.split, data.split);
     }
     if (!data.split.empty()) all.split = data.split;
@@ -89,4 +89,4 @@ TrlData find_listed_data(const ConfigEntry& datasets, const std::string& split) 
   return all;
 }
 
-}  // namespace graft::cli
+}  // namespace graft::config

@@ -4,7 +4,7 @@
 #include <string_view>
 
 // What each key of TRL's SFT script means here, if trl_config.cc does not translate it.
-namespace graft::cli {
+namespace graft::config {
 
 /// The same setting under another name.
 struct TrlRename {
@@ -59,8 +59,8 @@ struct TrlLimit {
 /// Any other value would train something else, so it is an error.
 inline constexpr std::array kTrlRefusals = {
     TrlLimit{"use_dora", "false", "DoRA is not supported"},
-    TrlLimit{"lora_modules_to_save", "", "to train whole modules, use --method full"},
-    TrlLimit{"lora_target_parameters", "", "use --targets all-linear,experts"},
+    TrlLimit{"lora_modules_to_save", "", "to train whole modules, use @method=full"},
+    TrlLimit{"lora_target_parameters", "", "give @targets both all-linear and experts"},
     TrlLimit{"lora_task_type", "CAUSAL_LM", "only causal language models are trained"},
     TrlLimit{"model_revision", "main", "download that revision, and name its folder"},
     TrlLimit{"bnb_4bit_quant_type", "nf4", "use nf4"},
@@ -83,18 +83,18 @@ inline constexpr std::array kTrlRefusals = {
 inline constexpr std::array kTrlCaveats = {
     TrlLimit{"packing eval_packing", "false",
              "nothing is padded anyway, but a step takes that many rows, not packs; raise "
-             "--batch-size to match"},
+             "@batch-size to match"},
     TrlLimit{"assistant_only_loss", "true", "only the assistant's turns are trained"},
     TrlLimit{
         "push_to_hub", "false",
         "nothing is uploaded; use `hf upload`, without saves/ and report.html, which quotes rows"},
     TrlLimit{"report_to", "none tensorboard", "metrics go to metrics.jsonl and TensorBoard"},
-    TrlLimit{"save_total_limit", "2", "the two newest saves are kept"},
-    TrlLimit{"save_only_model", "false", "a save holds the optimizer too"},
-    TrlLimit{"eval_on_start eval_delay", "false 0", "validation follows --eval-every alone"},
-    TrlLimit{"data_seed", "", "--seed decides the order"},
+    TrlLimit{"save_total_limit", "2", "the two newest checkpoints are kept"},
+    TrlLimit{"save_only_model", "false", "a checkpoint holds the optimizer too"},
+    TrlLimit{"eval_on_start eval_delay", "false 0", "validation follows @eval-every alone"},
+    TrlLimit{"data_seed", "", "@seed decides the order"},
     TrlLimit{"fsdp fsdp_config deepspeed parallelism_config", "false",
-             "use --ranks, --shard and the --*-parallel flags"},
+             "use @ranks, @shard and the --*-parallel flags"},
     TrlLimit{"env", "{}", "set the variables in the shell"},
 };
 
@@ -113,4 +113,4 @@ inline constexpr std::string_view kTrlIdleKeys =
     "skip_memory_metrics streaming tf32 torch_compile* torch_empty_cache_steps trackio_* "
     "trust_remote_code use_bnb_nested_quant use_cache use_liger_kernel";
 
-}  // namespace graft::cli
+}  // namespace graft::config

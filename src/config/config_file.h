@@ -1,9 +1,9 @@
 #pragma once
 
-#include <string>
-#include <vector>
+#include "config/schema.h"
+#include "graft/reporter.h"
 
-namespace graft::cli {
+namespace graft::config {
 
 /// One top-level key of a YAML file.
 struct ConfigEntry {
@@ -19,10 +19,11 @@ struct ConfigEntry {
   std::vector<std::string> items;
 };
 
-/// Throws InputError unless the file is one YAML mapping, in UTF-8 or with a byte-order mark.
-std::vector<ConfigEntry> read_config_file(const std::string& path);
+/// If the option `config` is given, its file sets the options that are not. The file is one YAML
+/// mapping, of our own keys or of TRL's.
+void apply_config_file(Schema& schema, Reporter& reporter);
 
 /// No shell reads a config file, so a path's `~/` is expanded by this.
 std::string with_home(const std::string& path);
 
-}  // namespace graft::cli
+}  // namespace graft::config

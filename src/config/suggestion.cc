@@ -1,11 +1,11 @@
-#include "cli/suggestion.h"
+#include "config/suggestion.h"
 
 #include <algorithm>
 #include <numeric>
 #include <utility>
 #include <vector>
 
-namespace graft::cli {
+namespace graft::config {
 namespace {
 
 std::size_t edit_distance(std::string_view from, std::string_view to) {
@@ -35,4 +35,4 @@ std::string suggestion(std::string_view typed, std::span<const std::string> name
   return text;
 }
 
-}  // namespace graft::cli
+}  // namespace graft::config

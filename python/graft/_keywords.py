@@ -1,0 +1,1 @@
+ModelOptions = TrainOptions = EvalOptions = ExportOptions = RowSamplingOptions = SamplingOptions = dict

@@ -1,0 +1,1 @@
+graft_layer(config graft_train yaml-cpp)
