@@ -52,7 +52,7 @@ void TextFrontEnd::check_rows_are_whole(const Dataset& rows, const DataOptions& 
   fail_input(
       "{}: {} of {} rows are longer than {} tokens, so part of the data would be left out; {}pass "
       "--max-length {} to use only what fits",
-      data_name(data_paths(data)), too_long, rows.counts().all, limit,
+      data_name(data_names(data)), too_long, rows.counts().all, limit,
       limit < max_positions_
           ? fmt::format("raise --max-length, up to the model's {}, or ", max_positions_)
           : "",

@@ -94,7 +94,7 @@ Dataset Dataset::load(const DataSettings& settings, const ChatFormatSource& chat
                       Reporter& reporter) {
   ensure(settings.vocabulary <= kMaxVocabulary, "token ids that leave room for a tag");
   Dataset data;
-  data.name_ = data_name(data_paths(settings.options));
+  data.name_ = data_name(data_names(settings.options));
   if (settings.keep_questions) data.turns_.emplace();
   data.counts_ = stream_training_rows(settings, chat, reporter, [&](const EncodedRow& row) {
     data.habits_.add(row.habits);
@@ -105,8 +105,6 @@ Dataset Dataset::load(const DataSettings& settings, const ChatFormatSource& chat
       if (data.turns_) data.turns_->append(pack_turns(row));
     }
   });
-  data.rows_.flush();
-  if (data.turns_) data.turns_->flush();
   return data;
 }
 

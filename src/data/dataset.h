@@ -69,7 +69,7 @@ struct RowSize {
   std::int64_t shortest_sequence = std::numeric_limits<std::int32_t>::max();
 };
 
-/// A data file as tokens. They lie in an unnamed temporary file; memory holds a few numbers a row.
+/// A data file as tokens. They lie in a SpillFile; beyond that, memory holds a few numbers a row.
 class Dataset {
  public:
   /// Reads and checks the whole file. Throws InputError for a bad row, or if no row is left.

@@ -114,13 +114,13 @@ Json parse_cells(const TableRow& row, const TableLayout& table, std::string_view
 RecordReader::RecordReader(const DataFile& file, const DataOptions& options, HeaderTest is_usable,
                            std::string text_field, BlankRows blank_rows, ColumnarInput& columns,
                            Reporter& reporter)
-    : input_(file.path, file.name, options.encoding, columns),
+    : input_(file.path, file.name, options.encoding, columns, file.contents),
       reporter_(reporter),
       parser_{.text_field = std::move(text_field), .encoding = input_.encoding()},
       blank_rows_(blank_rows) {
   const std::string extension = data_extension(file.path);
   const FileKind kind = kind_of_extension(extension);
-  if (input_.is_columnar()) {
+  if (input_.is_columnar() || file.contents != nullptr) {
     parser_.format = RecordFormat::JsonLines;
   } else if (kind != FileKind::Rows && options.split_by != SplitBy::Auto) {
     unit_ = options.split_by;

@@ -26,8 +26,9 @@ RowTally::RowTally(const DataSources& sources, const DataSettings& settings, Row
 std::string RowTally::describe(const Count& count) const {
   const bool several = files_ > 1;
   const char* first = several ? "the first in " : "the first on ";
-  return fmt::format("{} ({}{}line {})", count_rows(count.rows), count.rows == 1 ? "" : first,
-                     several ? count.first.file->name + ", " : "", count.first.line);
+  return fmt::format("{} ({}{}{} {})", count_rows(count.rows), count.rows == 1 ? "" : first,
+                     several ? count.first.file->name + ", " : "", count.first.file->unit(),
+                     count.first.line);
 }
 
 bool RowTally::add(RowPlace place, const PlainRow& row, const EncodedRow& encoded) {
@@ -55,7 +56,7 @@ bool RowTally::add(RowPlace place, const PlainRow& row, const EncodedRow& encode
 
 void RowTally::add_bad(RowPlace place, std::string_view cause, RowFault fault) {
   if (fault == RowFault::OfAllRows)
-    fail_input("{}, line {}: {}", place.file->name, place.line, cause);
+    fail_input("{}, {} {}: {}", place.file->name, place.file->unit(), place.line, cause);
   if (fault == RowFault::Blank) return blank_.add(place);
   const bool is_undecodable = fault == RowFault::Undecodable;
   // These are counted apart, so that another fault cannot hide that the encoding is wrong.
@@ -66,7 +67,7 @@ void RowTally::add_bad(RowPlace place, std::string_view cause, RowFault fault) {
   count.add(place);
   if (settings_.options.skip_bad_rows || use_ == RowUse::Generation) return;
   // When the very first row is bad, so most likely are the others.
-  fail_input("{}, line {}: {}{}", place.file->name, place.line, first_cause,
+  fail_input("{}, {} {}: {}{}", place.file->name, place.file->unit(), place.line, first_cause,
              good_.rows > 0 && !is_undecodable ? " (--skip-bad-rows skips such rows)" : "");
 }
 
@@ -78,7 +79,7 @@ RowCounts RowTally::counts() const {
 void RowTally::refuse_empty() const {
   if (!settings_.options.skip_bad_rows && bad_.rows + undecodable_.rows > 0) {
     const RowPlace place = (bad_.rows > 0 ? bad_ : undecodable_).first;
-    fail_input("{}, line {}: {}", place.file->name, place.line,
+    fail_input("{}, {} {}: {}", place.file->name, place.file->unit(), place.line,
                bad_.rows > 0 ? first_cause_ : undecodable_cause_);
   }
   if (too_long_.rows > 0) {

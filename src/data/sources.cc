@@ -24,7 +24,11 @@ constexpr std::string_view kHubDataPrefix = "hf:";
 class SourceFinder {
  public:
   SourceFinder(const DataOptions& options, Reporter& reporter)
-      : options_(options), reporter_(reporter) {}
+      : options_(options), reporter_(reporter) {
+    if (const std::string* contents = options.contents.get()) {
+      files_.push_back({"", data_names(options).front(), false, std::ssize(*contents), contents});
+    }
+  }
 
   void add(const std::string& path) {
     if (path == "-") return add_unless_seen({path, "standard input"});
@@ -118,8 +122,8 @@ class SourceFinder {
 
 DataSources find_data_files(const DataOptions& options, Reporter& reporter) {
   const std::vector<std::string> paths = data_paths(options);
-  if (paths.empty()) fail_input("DATA is missing; name a file, a folder or a hub dataset");
-  const std::string name = data_name(paths);
+  const std::string name = data_name(data_names(options));
+  if (name.empty()) fail_input("DATA is missing; name a file, a folder or a hub dataset");
   // An unknown encoding is refused before any download.
   const Transcoder trial("", options.encoding);
   SourceFinder finder(options, reporter);
@@ -134,9 +138,15 @@ DataSources find_data_files(const DataOptions& options, Reporter& reporter) {
 
 std::vector<std::string> data_paths(const DataOptions& options) {
   std::vector<std::string> paths;
-  if (!options.path.empty()) paths.push_back(options.path);
+  if (!options.path.empty() && !options.contents) paths.push_back(options.path);
   paths.insert(paths.end(), options.more_paths.begin(), options.more_paths.end());
   return paths;
+}
+
+std::vector<std::string> data_names(const DataOptions& options) {
+  std::vector<std::string> names = data_paths(options);
+  if (options.contents) names.insert(names.begin(), options.path.empty() ? "data" : options.path);
+  return names;
 }
 
 std::string data_name(std::span<const std::string> paths) {

@@ -21,6 +21,11 @@ struct DataFile {
   bool in_folder = false;
   /// 0 if that is not known.
   std::int64_t bytes = 0;
+  /// Data in memory, which has no path.
+  const std::string* contents = nullptr;
+
+  /// What messages count in it.
+  std::string_view unit() const { return contents != nullptr ? "row" : "line"; }
 };
 
 struct DataSources {
@@ -33,8 +38,10 @@ struct DataSources {
 /// least one file, or throws InputError.
 DataSources find_data_files(const DataOptions& options, Reporter& reporter);
 
-/// Each file, folder, pattern or hub dataset that is named.
+/// Each file, folder, pattern or hub dataset that is named. Data in memory is none of these.
 std::vector<std::string> data_paths(const DataOptions& options);
+/// The same with the name of data in memory, for messages and records.
+std::vector<std::string> data_names(const DataOptions& options);
 
 /// "a.csv", "a.csv and 2 more", "standard input".
 std::string data_name(std::span<const std::string> paths);

@@ -10,23 +10,25 @@
 
 namespace graft {
 
-/// A list of entries kept in an unnamed temporary file, so that nothing is left however the process
-/// ends. Once flushed, it may be read from many threads.
+/// A list of entries that stays in memory while it is small, and then moves to an unnamed temporary
+/// file. It may be read from many threads.
 class SpillFile {
  public:
-  SpillFile();
+  /// 8 MiB, which memory plans can leave out.
+  static constexpr std::size_t kMaxWordsInMemory = std::size_t{2} << 20;
 
   void append(std::span<const std::uint32_t> entry);
-  void flush();
 
   std::vector<std::uint32_t> read(std::int64_t index) const;
 
  private:
-  Path folder_;
+  void spill();
+
+  Path path_;
   FileDescriptor file_;
   std::vector<std::uint32_t> unwritten_;
   /// Where each entry begins and the last one ends, in words. A deque grows without a second copy.
-  std::deque<std::uint64_t> offsets_{0};
+  std::deque<std::int64_t> offsets_{0};
 };
 
 }  // namespace graft

@@ -13,7 +13,7 @@
 #include "data/columnar_input.h"
 #include "data/encoding.h"
 #include "platform/error.h"
-#include "platform/file.h"
+#include "platform/scratch_file.h"
 
 namespace graft {
 namespace {
@@ -100,10 +100,16 @@ class TextInput::Source {
     if (size_ == 0 || ::gzdirect(file_.get()) == 0) {
       fail_input("{} is {}, which cannot be piped or gzipped; name the file itself", name_, kind);
     }
-    columns.open(fmt::format("cannot read {}, {}", name_, kind), descriptor);
-    columns_ = &columns;
+    start_columns(columns, fmt::format("cannot read {}, {}", name_, kind), descriptor);
+  }
+
+  Source(std::string_view contents, const std::string& name, ColumnarInput& columns)
+      : name_(name), size_(std::ssize(contents)), contents_(contents) {
+    if (const std::string_view kind = ColumnarInput::kind_of_file(contents); !kind.empty()) {
+      start_columns(columns, "cannot read " + name_, memory_file(contents).get());
+      return;
+    }
     transcoder_.emplace("", "");
-    size_ = unpacked_ = 0;
     ahead_ = read_block();
   }
 
@@ -116,9 +122,19 @@ class TextInput::Source {
   const std::string& encoding() const { return transcoder_->encoding(); }
   bool is_columnar() const { return columns_ != nullptr; }
   std::int64_t size() const { return size_; }
-  std::int64_t bytes_read() const { return size_ > 0 ? ::gzoffset(file_.get()) : unpacked_; }
+  std::int64_t bytes_read() const {
+    return file_ && size_ > 0 ? ::gzoffset(file_.get()) : unpacked_;
+  }
 
  private:
+  void start_columns(ColumnarInput& columns, std::string subject, int descriptor) {
+    columns.open(std::move(subject), descriptor);
+    columns_ = &columns;
+    transcoder_.emplace("", "");
+    size_ = unpacked_ = 0;
+    ahead_ = read_block();
+  }
+
   void start_reading(int descriptor) {
     struct stat status {};
     if (::fstat(descriptor, &status) == 0 && S_ISREG(status.st_mode)) size_ = status.st_size;
@@ -138,6 +154,7 @@ class TextInput::Source {
   }
 
   std::string read_file_block() {
+    if (!file_) return std::string(contents_.substr(unpacked_, block_bytes_));
     if (ended_) return {};
     std::string block(block_bytes_, '\0');
     const int count = ::gzread(file_.get(), block.data(), block_bytes_);
@@ -162,13 +179,17 @@ class TextInput::Source {
   bool ended_ = false;
   std::int64_t size_ = 0;
   std::int64_t unpacked_ = 0;
+  std::string_view contents_;
 };
 
 TextInput::TextInput(const std::string& path, std::string name, const std::string& encoding,
-                     ColumnarInput& columns)
-    : name_(std::move(name)), source_(std::make_unique<Source>(path, name_, encoding, columns)) {
+                     ColumnarInput& columns, const std::string* contents)
+    : name_(std::move(name)),
+      unit_(contents != nullptr ? "row" : "line"),
+      source_(contents != nullptr ? std::make_unique<Source>(*contents, name_, columns)
+                                  : std::make_unique<Source>(path, name_, encoding, columns)) {
   const std::string head = source_->next().value_or("");
-  if (is_binary(head)) {
+  if (contents == nullptr && is_binary(head)) {
     fail_input(
         "{} is a binary file, not data as text; {}, or if it is UTF-16 or UTF-32 without a "
         "byte-order mark, name that with --encoding",
@@ -237,8 +258,8 @@ std::string_view TextInput::view(std::size_t offset, std::size_t count) {
 
 std::string_view TextInput::take(std::size_t count) {
   if (count > kMaxRowBytes) {
-    fail_input("{}, line {}: the row is longer than the limit of {} MiB; put each row on a line",
-               name_, line_, kMaxRowBytes >> 20);
+    fail_input("{}, {} {}: the row is longer than the limit of {} MiB; put each row on a line",
+               name_, unit_, line_, kMaxRowBytes >> 20);
   }
   const std::string_view text = view(0, count);
   start_ += text.size();

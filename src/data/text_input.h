@@ -20,9 +20,10 @@ class TextInput {
 
   /// `path` is a file, or "-" for standard input, and `name` stands for it in messages. `encoding`
   /// is for a file without a byte-order mark, and empty for UTF-8. Parquet and Arrow come as JSON
-  /// Lines, through `columns`. Throws InputError for anything else that is not text.
+  /// Lines, through `columns`. Throws InputError for anything else that is not text. With
+  /// `contents`, which must outlive it, those are read in place of `path`, and as UTF-8.
   TextInput(const std::string& path, std::string name, const std::string& encoding,
-            ColumnarInput& columns);
+            ColumnarInput& columns, const std::string* contents = nullptr);
   TextInput(const TextInput&) = delete;
   TextInput& operator=(const TextInput&) = delete;
   ~TextInput();
@@ -62,6 +63,7 @@ class TextInput {
   void append(std::string_view block);
 
   std::string name_;
+  std::string_view unit_;
   std::unique_ptr<Source> source_;
   std::string buffer_;
   std::size_t start_ = 0;

@@ -19,7 +19,7 @@ std::string last_part(const Path& path) {
 
 // A report is shared, so it shows no local folders.
 std::string short_data_name(const DataOptions& data) {
-  std::vector<std::string> paths = data_paths(data);
+  std::vector<std::string> paths = data_names(data);
   for (std::string& path : paths) {
     if (path != "-" && !is_hub_data(path)) path = last_part(path);
   }

@@ -168,6 +168,7 @@ void check_data_stays_apart(const TrainOptions& options) {
 DataOptions eval_options(const TrainOptions& options) {
   DataOptions eval = options.data;
   eval.path = options.eval_data;
+  eval.contents = options.eval_contents;
   eval.more_paths = options.more_eval_data;
   eval.split = options.eval_split;
   return eval;

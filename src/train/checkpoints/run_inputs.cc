@@ -16,7 +16,7 @@ Json one_or_list(const std::vector<std::string>& paths) {
 Json inputs_of(const TrainOptions& options) {
   const DataOptions& data = options.data;
   const ChatOptions& chat = options.chat;
-  Json inputs = {{"data", one_or_list(data_paths(data))}};
+  Json inputs = {{"data", one_or_list(data_names(data))}};
   const auto add = [&](const char* flag, const std::string& text) {
     if (!text.empty()) inputs[flag] = text;
   };
@@ -28,7 +28,7 @@ Json inputs_of(const TrainOptions& options) {
   add("prompt-template", data.prompt_template);
   if (!data.ignore_fields.empty()) inputs["ignore-fields"] = data.ignore_fields;
   if (!options.eval_data.empty()) {
-    inputs["eval-data"] = one_or_list(data_paths(eval_options(options)));
+    inputs["eval-data"] = one_or_list(data_names(eval_options(options)));
   }
   add("eval-split", options.eval_split);
   add("init-adapter", options.init_adapter.string());

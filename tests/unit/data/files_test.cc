@@ -2,6 +2,7 @@
 #include <zlib.h>
 
 #include "base/strings.h"
+#include "data/sources.h"
 #include "data/text_input.h"
 #include "data_fixture.h"
 
@@ -203,6 +204,45 @@ TEST_F(Data, ABrokenFirstLineDoesNotMakeJsonPlainText) {
   EXPECT_THAT(loading("a", "```json\n" + array + "```"), refuses("line 1: the line is a Markdown"));
   EXPECT_THAT(loading("a", "// One\n// Two\n" + array), refuses("line 1: the line is a comment"));
   EXPECT_THAT(rows("a", "# ab\ncd"), ElementsAre("#[ ab$]", "c[d$]"));
+}
+
+TEST_F(Data, RowsInMemoryAreReadWhateverTheirNameSays) {
+  const auto in_memory = [this](const std::string& name, const std::string& text) {
+    settings.options.path = name;
+    settings.options.contents = std::make_shared<const std::string>(text);
+    return Dataset::load(settings, source(), said);
+  };
+  std::string text;
+  for (int row = 0; row < 20000; ++row) text += fmt::format("{{\"text\": \"é{}\"}}\n", row);
+  const std::uint64_t fingerprint = load("a.jsonl", text).fingerprint();
+  settings.options.encoding = "latin1";
+  settings.options.split_by = SplitBy::File;
+  for (const std::string name : {"rows", "-", "hf:a/b", "*.csv", ".", "a.md", ""}) {
+    EXPECT_EQ(in_memory(name, "{\"text\": \"ab\"}").rows(), 1) << name;
+    EXPECT_TRUE(data_paths(settings.options).empty());
+  }
+  EXPECT_EQ(in_memory("rows", text).fingerprint(), fingerprint);
+  EXPECT_THAT([&] { in_memory("rows", text + "[1]\n"); }, refuses("rows, row 20001: "));
+  EXPECT_THAT([&] { in_memory("rows", ""); }, refuses("rows is empty"));
+}
+
+TEST(SpillFile, NeedsNoFolderUntilItIsLarge) {
+  const TempFolder folder;
+  const char* before = std::getenv("TMPDIR");
+  const std::string saved = before != nullptr ? before : "";
+  ::setenv("TMPDIR", (folder.path() / "later").c_str(), 1);
+  constexpr std::uint32_t kFitting = 64;
+  const auto entry = [](std::uint32_t index) {
+    return std::vector<std::uint32_t>(SpillFile::kMaxWordsInMemory / kFitting, index);
+  };
+  SpillFile file;
+  for (std::uint32_t i = 0; i < kFitting; ++i) file.append(entry(i));
+  EXPECT_EQ(file.read(3), entry(3));
+  EXPECT_THROW(file.append(entry(kFitting)), Error);
+  make_folder(folder.path() / "later");
+  for (std::uint32_t i = kFitting; i < kFitting + 5; ++i) file.append(entry(i));
+  for (std::uint32_t i = 0; i < kFitting + 5; ++i) EXPECT_EQ(file.read(i), entry(i));
+  before != nullptr ? ::setenv("TMPDIR", saved.c_str(), 1) : ::unsetenv("TMPDIR");
 }
 
 TEST_F(Data, ThreadsAndSlicesChangeNothing) {
