@@ -49,7 +49,7 @@ void add_rank_update(std::span<const float> left, std::span<const float> right, 
   const UpdateOperands update{left.data(), right.data(), values.data(), std::ssize(left) / rank,
                               cols,        rank};
 #ifdef __x86_64__
-  if (isa >= Isa::Avx2) return add_with_avx2(update);
+  if (uses_any(isa, kAvx2)) return add_with_avx2(update);
 #endif
   add_all<32>(update);
 }

@@ -293,7 +293,7 @@ std::vector<float> product_with(Isa isa, int threads, QuantizedDots dots, const 
 
 bool has_tiles(Isa isa, DType type) {
   const bool whole_bytes = type == DType::Q8_0 || type == DType::IQ4_NL || type == DType::IQ4_XS;
-  return isa >= Isa::Avx2 && isa < Isa::NeonDot && (!whole_bytes || multiplies_int8(isa));
+  return uses_any(isa, kAvx2) && (!whole_bytes || multiplies_int8(isa));
 }
 
 void expect_int8_product(QuantizedTrial& trial, const Matrix& x, const Matrix& weight) {

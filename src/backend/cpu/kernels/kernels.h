@@ -104,8 +104,8 @@ struct Kernels {
 template <class Function>
 Function* build_for(Isa isa, Function* baseline, std::type_identity_t<Function*> avx2,
                     std::type_identity_t<Function*> avx512) {
-  if (isa >= Isa::Avx512 && avx512 != nullptr) return avx512;
-  return isa >= Isa::Avx2 && avx2 != nullptr ? avx2 : baseline;
+  if (uses_any(isa, kAvx512) && avx512 != nullptr) return avx512;
+  return uses_any(isa, kAvx2) && avx2 != nullptr ? avx2 : baseline;
 }
 
 #define GRAFT_BUILD_FOR(isa, name) \
