@@ -41,6 +41,11 @@ MAY_NAME_FAMILIES = {"src/tokenizer/format_names.cc"}
 SUFFIXES = {".h", ".cc", ".cu", ".cuh", ".inc"}
 
 INCLUDE = re.compile(r'\s*#\s*include\s*[<"]([^>"]+)[>"]')
+OS_HEADER = re.compile(
+    r"(sys|linux|asm|arpa|net|netinet|bits)/.*|(cpuid|dirent|dlfcn|execinfo|fcntl|fnmatch|ftw"
+    r"|glob|grp|ifaddrs|link|malloc|netdb|poll|pthread|pty|pwd|sched|semaphore|signal|spawn"
+    r"|strings|syslog|termios|unistd|utime)\.h"
+)
 STANDARD_HEADER = re.compile(r"[a-z_]+")
 FAMILY = re.compile(
     r"(?<!o)llama(?!\.?cpp)|qwen|mi[sx]tral|gpt[-_]?2|(?-i:gemma|Gemma|GEMMA)|deepseek", re.I
@@ -66,6 +71,8 @@ def include_fault(layer: str | None, header: str) -> str | None:
             return f"a public header includes only graft/ and standard headers, not {header}"
     elif folder in LAYERS[LAYERS.index(layer) + 1 :]:
         return f"{layer} is below {folder} and may not include {header}"
+    elif layer != "platform" and OS_HEADER.fullmatch(header):
+        return f"{header} is the operating system's; call it from src/platform/"
     return None
 
 

@@ -1,11 +1,9 @@
 #include "backend/gpu.h"
 
-#include <dlfcn.h>
-
 #include <cstdlib>
 #include <fstream>
 
-#include "platform/file.h"
+#include "platform/shared_library.h"
 
 namespace graft {
 namespace {
@@ -30,7 +28,7 @@ bool has_nvidia_card() {
 bool may_have_gpu() {
   const char* visible = std::getenv("CUDA_VISIBLE_DEVICES");
   const bool hidden = visible != nullptr && (*visible == '\0' || *visible == '-');
-  return !hidden && (::dlopen(kGpuDriver, RTLD_LAZY) != nullptr || has_nvidia_card());
+  return !hidden && (SharedLibrary::loads(kGpuDriver) || has_nvidia_card());
 }
 
 }  // namespace graft

@@ -1,17 +1,13 @@
 #include "base/staged_folder.h"
 
-#include <fcntl.h>
-#include <sys/file.h>
-#include <sys/stat.h>
-#include <unistd.h>
-
 #include <algorithm>
-#include <cerrno>
 #include <cstdio>
 #include <set>
 
 #include "base/paths.h"
 #include "platform/error.h"
+#include "platform/open_file.h"
+#include "platform/process.h"
 
 namespace graft {
 namespace {
@@ -27,34 +23,31 @@ constexpr const char* kDroppedEntries = "dropped";
 constexpr const char* kCurrentLink = "current";
 constexpr const char* kSpareLink = "spare";
 
-/// The lock lasts as long as its process, however that ends.
-FileDescriptor lock_folder(const Path& path) {
-  FileDescriptor folder(::open(path.c_str(), O_RDONLY | O_DIRECTORY | O_NOFOLLOW | O_CLOEXEC));
-  return folder && ::flock(folder.get(), LOCK_EX | LOCK_NB) == 0 ? std::move(folder)
-                                                                 : FileDescriptor();
-}
-
-void flush_folder(const Path& path) {
-  const FileDescriptor folder(::open(path.c_str(), O_RDONLY | O_DIRECTORY | O_CLOEXEC));
-  if (folder) ::fsync(folder.get());
-}
-
 /// Empty for what is no link.
 Path link_text(const Path& path) {
   std::error_code ignored;
   return std::filesystem::read_symlink(path, ignored);
 }
 
-bool exchange_entries(const Path& left, const Path& right) {
-  return ::renameat2(AT_FDCWD, left.c_str(), AT_FDCWD, right.c_str(), RENAME_EXCHANGE) == 0;
+/// Leaves `errno` set if it fails.
+bool make_link(const Path& text, const Path& link) {
+  std::error_code error;
+  create_symlink(text, link, error);
+  return !error;
 }
 
-void check_written(int status, const Path& path) {
-  if (status != 0) fail("cannot write {}: {}", path.string(), errno_text());
+bool make_hard_link(const Path& file, const Path& link) {
+  std::error_code error;
+  create_hard_link(file, link, error);
+  return !error;
+}
+
+void check_written(bool done, const Path& path) {
+  if (!done) fail("cannot write {}: {}", path.string(), errno_text());
 }
 
 void move_entry(const Path& from, const Path& to) {
-  check_written(::rename(from.c_str(), to.c_str()), to);
+  check_written(std::rename(from.c_str(), to.c_str()) == 0, to);
 }
 
 std::vector<Path> smallest_first(std::vector<Path> entries) {
@@ -76,15 +69,15 @@ void divert(const Path& work, const Path& entry) {
   const Path kept = work / kOldEntries / entry.filename();
   const Path link = detour(work, entry);
   if (const Path text = link_text(entry); !text.empty()) {
-    check_written(::symlink(absolute(folder_of(entry) / text).c_str(), kept.c_str()), entry);
-  } else if (is_present(entry) && ::link(entry.c_str(), kept.c_str()) != 0) {
+    check_written(make_link(absolute(folder_of(entry) / text), kept), entry);
+  } else if (is_present(entry) && !make_hard_link(entry, kept)) {
     // A subfolder has no second name.
-    check_written(::symlink(link.c_str(), kept.c_str()), entry);
+    check_written(make_link(link, kept), entry);
     if (exchange_entries(entry, kept)) return;
-    ::unlink(kept.c_str());
+    std::remove(kept.c_str());
     move_entry(entry, kept);
   }
-  check_written(::symlink(link.c_str(), (work / kSpareLink).c_str()), entry);
+  check_written(make_link(link, work / kSpareLink), entry);
   move_entry(work / kSpareLink, entry);
 }
 
@@ -106,13 +99,14 @@ void settle(const Path& work) {
   for (const Path& source : entries_in_force(work)) {
     const Path entry = folder / source.filename();
     if (is_present(entry) && !is_diverted(entry)) continue;
-    if (::rename(source.c_str(), entry.c_str()) == 0 || exchange_entries(source, entry)) continue;
+    if (std::rename(source.c_str(), entry.c_str()) == 0 || exchange_entries(source, entry))
+      continue;
     // A subfolder cannot be renamed over a link.
-    if (is_folder(source)) ::unlink(entry.c_str());
+    if (is_folder(source)) std::remove(entry.c_str());
     move_entry(source, entry);
   }
   for (const Path& entry : entries_of(folder)) {
-    if (is_diverted(entry)) ::unlink(entry.c_str());
+    if (is_diverted(entry)) std::remove(entry.c_str());
   }
   flush_folder(folder);
   // In this order, what is left of `work` never puts other entries in force.
@@ -141,7 +135,8 @@ MadeFolders::MadeFolders(const Path& folder) {
 MadeFolders::~MadeFolders() { remove_empty(); }
 
 void MadeFolders::remove_empty() const {
-  for (const Path& path : made_) ::rmdir(path.c_str());
+  // With the slash, only a folder goes.
+  for (const Path& path : made_) std::remove((path / "").c_str());
 }
 
 StagedFolder::StagedFolder(const Path& target)
@@ -152,11 +147,13 @@ StagedFolder::StagedFolder(const Path& target)
   settle_folder(home);
   // Other threads, and processes of other machines, may have the same number.
   for (int attempt = 0;; ++attempt) {
-    work_ = home / fmt::format("{}{}.{}", kStagingPrefix, ::getpid(), attempt);
-    if (::mkdir(work_.c_str(), 0777) == 0) break;
-    if (errno != EEXIST) fail("cannot write {}: {}", target_.string(), errno_text());
+    work_ = home / fmt::format("{}{}.{}", kStagingPrefix, process_id(), attempt);
+    std::error_code error;
+    if (create_directory(work_, error)) break;
+    if (error && error != std::errc::file_exists)
+      fail("cannot write {}: {}", target_.string(), error.message());
   }
-  lock_ = lock_folder(work_);
+  lock_ = FileLock(work_ / "").file;
   path_ = work_ / kDraftEntries;
   make_folder(path_);
 }
@@ -183,10 +180,10 @@ void StagedFolder::commit(const std::function<bool(const std::string& name)>& is
   const Path old = work_ / kOldEntries;
   make_folder(old);
   move_entry(path_, work_ / kNewEntries);
-  if (::symlink(kOldEntries, (work_ / kCurrentLink).c_str()) == 0) {
+  if (make_link(kOldEntries, work_ / kCurrentLink)) {
     for (const Path& entry : entries) divert(work_, entry);
     flush_folder(target_);
-    check_written(::symlink(kNewEntries, (work_ / kSpareLink).c_str()), target_);
+    check_written(make_link(kNewEntries, work_ / kSpareLink), target_);
     rename_durably(work_ / kSpareLink, work_ / kCurrentLink);
   } else {
     for (const Path& entry : entries) {
@@ -204,9 +201,9 @@ void settle_folder(const Path& folder) {
   for (const Path& entry : entries_of(folder)) {
     // An empty one may be about to be locked.
     if (!is_staging(entry) || entries_of(entry).empty()) continue;
-    const FileDescriptor lock = lock_folder(entry);
-    struct stat status {};
-    if (lock && ::fstat(lock.get(), &status) == 0 && status.st_uid == ::geteuid()) settle(entry);
+    if (!link_text(entry).empty()) continue;
+    const FileLock lock(entry / "");
+    if (lock.is_taken && status_of(lock.file.get()).is_own) settle(entry);
   }
 }
 

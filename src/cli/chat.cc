@@ -1,10 +1,9 @@
-#include <unistd.h>
-
 #include <iostream>
 
 #include "cli/command.h"
 #include "cli/common_flags.h"
-#include "cli/signals.h"
+#include "platform/process.h"
+#include "platform/signals.h"
 
 namespace graft::cli {
 namespace {
@@ -57,7 +56,7 @@ void run_chat(Flags& flags, Console& console) {
 
   SignalWatcher signals;
   Engine engine = engine_flags.open(console);
-  const bool interactive = ::isatty(STDIN_FILENO) != 0;
+  const bool interactive = is_terminal(kStandardInput);
   if (interactive) {
     console.notice("/clear starts afresh, /exit or Ctrl-D leaves, \\ continues a line.");
   }

@@ -1,16 +1,13 @@
 #include "cli/console.h"
 
-#include <sys/ioctl.h>
-#include <unistd.h>
-
 #include <algorithm>
 #include <cerrno>
-#include <cstdlib>
 
 #include "base/units.h"
 #include "base/utf8.h"
 #include "platform/error.h"
 #include "platform/file.h"
+#include "platform/process.h"
 
 namespace graft::cli {
 namespace {
@@ -19,31 +16,10 @@ using namespace std::chrono_literals;
 
 constexpr std::string_view kClearLine = "\r\x1b[K";
 
-/// False, with errno set, if the stream fails.
-bool write_to(int stream, std::string_view text) {
-  while (!text.empty()) {
-    const ssize_t written = ::write(stream, text.data(), text.size());
-    if (written >= 0) {
-      text.remove_prefix(static_cast<std::size_t>(written));
-    } else if (errno != EINTR) {
-      return false;
-    }
-  }
-  return true;
-}
-
 // A failure is passed over: a run must not die because its log did.
-void write_status(std::string_view text) { write_to(STDERR_FILENO, text); }
+void write_status(std::string_view text) { write_to(kStandardError, text); }
 
-bool can_draw_bar() {
-  const char* kind = std::getenv("TERM");
-  return ::isatty(STDERR_FILENO) != 0 && (kind == nullptr || std::string_view(kind) != "dumb");
-}
-
-std::ptrdiff_t terminal_columns() {
-  winsize size{};
-  return ::ioctl(STDERR_FILENO, TIOCGWINSZ, &size) == 0 && size.ws_col > 0 ? size.ws_col : 80;
-}
+bool can_draw_bar() { return is_terminal(kStandardError) && environment("TERM") != "dumb"; }
 
 /// A line that wrapped could not be erased, so the bar gets what the words leave of the width.
 std::string bar_line(const std::string& head, double share, const std::string& tail) {
@@ -86,13 +62,13 @@ std::string harmless(std::string_view text) {
 }
 
 Console::Console()
-    : output_is_terminal_(::isatty(STDOUT_FILENO) != 0), draws_bar_(can_draw_bar()) {}
+    : output_is_terminal_(is_terminal(kStandardOutput)), draws_bar_(can_draw_bar()) {}
 
 void Console::print(std::string_view text) {
   if (text.empty()) return;
   const std::scoped_lock lock(mutex_);
   clear_bar();
-  if (!write_to(STDOUT_FILENO, text)) {
+  if (!write_to(kStandardOutput, text)) {
     if (errno == EPIPE) throw OutputClosed("standard output was closed");
     fail("cannot write to standard output: {}", errno_text());
   }

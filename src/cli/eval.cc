@@ -1,5 +1,3 @@
-#include <fcntl.h>
-
 #include <algorithm>
 
 #include "base/paths.h"
@@ -9,6 +7,7 @@
 #include "data/sources.h"
 #include "platform/error.h"
 #include "platform/file.h"
+#include "platform/open_file.h"
 
 namespace graft::cli {
 namespace {
@@ -20,17 +19,17 @@ class LogprobsFile {
   explicit LogprobsFile(Path path) : path_(std::move(path)) {}
 
   void write(std::span<const float> row) {
-    if (!file_) {
-      file_ = FileDescriptor(::open(path_.c_str(), O_WRONLY | O_CREAT | O_TRUNC | O_CLOEXEC, 0666));
+    try {
+      if (!file_) file_.emplace(path_, OpenFile::Mode::Replace);
+    } catch (const Error& error) {
+      throw InputError(error.what());
     }
-    if (!file_) fail_input("cannot write {}: {}", path_.string(), errno_text());
-    const std::string line = json_array(row) + "\n";
-    write_all(file_, std::as_bytes(std::span(line)), path_);
+    file_->write(json_array(row) + "\n");
   }
 
  private:
   Path path_;
-  FileDescriptor file_;
+  std::optional<OpenFile> file_;
 };
 
 void refuse_to_overwrite_data(const Path& logprobs, const DataOptions& data) {

@@ -4,8 +4,8 @@
 #include "cli/command.h"
 #include "cli/common_flags.h"
 #include "cli/export_flags.h"
-#include "cli/signals.h"
 #include "platform/error.h"
+#include "platform/signals.h"
 
 namespace graft::cli {
 namespace {

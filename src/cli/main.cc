@@ -1,14 +1,12 @@
-#include <fcntl.h>
-#include <unistd.h>
-
 #include <algorithm>
 #include <new>
 
 #include "cli/command.h"
 #include "cli/local_ranks.h"
-#include "cli/signals.h"
 #include "cli/suggestion.h"
 #include "platform/error.h"
+#include "platform/process.h"
+#include "platform/signals.h"
 
 namespace graft::cli {
 namespace {
@@ -43,15 +41,6 @@ void dispatch(std::vector<std::string> words, Console& console) {
     return;
   }
   fail_input("'{:.100}' is not a command{}; see graft --help", name, suggestion(name, names));
-}
-
-// A stream that was closed would lend its number to the first file opened, and messages would land
-// in that file. Opened the wrong way round, it still fails as a closed one does.
-void reserve_standard_streams() {
-  for (const int stream : {STDIN_FILENO, STDOUT_FILENO, STDERR_FILENO}) {
-    if (::fcntl(stream, F_GETFD) < 0)
-      ::open("/dev/null", stream == STDIN_FILENO ? O_WRONLY : O_RDONLY);
-  }
 }
 
 int run(std::vector<std::string> words) {

@@ -3,9 +3,9 @@
 #include "base/units.h"
 #include "cli/command.h"
 #include "cli/common_flags.h"
-#include "cli/signals.h"
 #include "graft/server.h"
 #include "platform/error.h"
+#include "platform/signals.h"
 
 namespace graft::cli {
 namespace {

@@ -5,8 +5,8 @@
 #include "base/units.h"
 #include "cli/command.h"
 #include "cli/common_flags.h"
-#include "cli/signals.h"
 #include "platform/error.h"
+#include "platform/signals.h"
 
 namespace graft::cli {
 

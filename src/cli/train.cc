@@ -3,10 +3,10 @@
 #include "cli/common_flags.h"
 #include "cli/local_ranks.h"
 #include "cli/profile_table.h"
-#include "cli/signals.h"
 #include "cli/train_flags.h"
 #include "graft/trainer.h"
 #include "platform/error.h"
+#include "platform/signals.h"
 
 namespace graft::cli {
 namespace {

@@ -1,16 +1,13 @@
 #include "comm/world.h"
 
-#include <sched.h>
-#include <unistd.h>
-
 #include <algorithm>
-#include <array>
 #include <cstdlib>
 #include <exception>
 #include <new>
 
 #include "base/hash.h"
 #include "platform/error.h"
+#include "platform/process.h"
 
 namespace graft {
 namespace {
@@ -27,28 +24,21 @@ int launched_ranks() {
 Neighbours find_neighbours(const RankGroup& group) {
   struct Seat {
     std::uint64_t machine;
-    cpu_set_t cores;
+    CoreSet cores;
     int rank;
   };
-  std::array<char, 256> host{};
-  ::gethostname(host.data(), host.size() - 1);
-  Seat own{hash_text(host.data()), {}, group.rank};
-  ::sched_getaffinity(0, sizeof own.cores, &own.cores);
-  cpu_set_t bound{};
+  const Seat own{hash_text(host_name()), allowed_cores(), group.rank};
+  CoreSet bound;
   Neighbours result{0, 0};
   for (const Seat& seat : gather_values(group, own)) {
     if (seat.machine != own.machine) continue;
-    cpu_set_t common;
-    CPU_AND(&common, &seat.cores, &own.cores);
-    CPU_OR(&bound, &bound, &seat.cores);
+    bound |= seat.cores;
     ++result.ranks;
     result.place += seat.rank < group.rank ? 1 : 0;
-    result.ranks_on_cores += CPU_COUNT(&common) > 0 ? 1 : 0;
+    result.ranks_on_cores += (seat.cores & own.cores).any() ? 1 : 0;
   }
-  cpu_set_t offered{};
-  ::sched_getaffinity(::getppid(), sizeof offered, &offered);
-  return {result.ranks, std::max(result.ranks_on_cores, 1), CPU_COUNT(&bound), CPU_COUNT(&offered),
-          result.place};
+  return {result.ranks, std::max(result.ranks_on_cores, 1), static_cast<int>(bound.count()),
+          static_cast<int>(allowed_cores(true).count()), result.place};
 }
 
 constexpr char kInputError = 'i';
@@ -135,7 +125,7 @@ void World::guard(FunctionRef<void()> work) {
 void World::abort(std::string_view message) {
   if (launch_) launch_->abort(fmt::format("rank {}: {}", group_.rank, message));
   fmt::print(stderr, "error: {}\n", message);
-  ::_exit(1);
+  std::_Exit(1);
 }
 
 }  // namespace graft

@@ -1,11 +1,10 @@
 #pragma once
 
-#include <sys/types.h>
-
+#include <optional>
 #include <string>
 #include <string_view>
 
-#include "platform/file.h"
+#include "platform/child_process.h"
 
 namespace graft {
 
@@ -17,11 +16,6 @@ class ColumnarInput {
   /// "a Parquet file" or "an Arrow file" for one that begins so, and otherwise nothing.
   static std::string_view kind_of_file(std::string_view head);
 
-  ColumnarInput() = default;
-  ColumnarInput(const ColumnarInput&) = delete;
-  ColumnarInput& operator=(const ColumnarInput&) = delete;
-  ~ColumnarInput();
-
   /// Begins the open `file`, once the last one has been read to its end. `subject` begins each
   /// error.
   void open(std::string subject, int file);
@@ -30,14 +24,8 @@ class ColumnarInput {
   std::string read();
 
  private:
-  void start();
-  [[noreturn]] void refuse() const;
-
   std::string subject_;
-  FileDescriptor requests_;
-  FileDescriptor rows_;
-  FileDescriptor messages_;
-  pid_t process_ = 0;
+  std::optional<ChildProcess> process_;
   bool in_file_ = false;
 };
 

@@ -1,7 +1,5 @@
 #include "data/sources.h"
 
-#include <sys/stat.h>
-
 #include <algorithm>
 #include <array>
 #include <set>
@@ -11,10 +9,11 @@
 #include "data/data_folder.h"
 #include "data/encoding.h"
 #include "data/file_kind.h"
-#include "data/file_pattern.h"
 #include "data/split_names.h"
 #include "formats/hub_dataset.h"
 #include "platform/error.h"
+#include "platform/file_pattern.h"
+#include "platform/open_file.h"
 
 namespace graft {
 namespace {
@@ -67,15 +66,15 @@ class SourceFinder {
 
   // Each is looked at now, so that a slip in the last name does not wait for all the others.
   void add_file(DataFile file) {
-    struct stat status {};
-    if (::stat(file.path.c_str(), &status) != 0) {
+    const FileStatus status = status_of(file.path);
+    if (!status.exists) {
       const std::string cause = errno_text();
       const bool may_be_on_hub = is_repository(file.path) && data_extension(file.path).empty();
       fail_input("cannot read {}: {}{}", file.name, cause,
                  may_be_on_hub ? "; a dataset on the hub is spelled hf:" + file.path : "");
     }
-    if (S_ISREG(status.st_mode)) file.bytes = status.st_size;
-    const std::string identity = fmt::format("{}:{}", status.st_dev, status.st_ino);
+    if (status.is_regular) file.bytes = status.size;
+    const std::string identity = fmt::format("{}:{}", status.device, status.inode);
     add_unless_seen(std::move(file), identity);
   }
 

@@ -1,7 +1,6 @@
 #include "data/spill_file.h"
 
 #include "platform/error.h"
-#include "platform/scratch_file.h"
 
 namespace graft {
 
@@ -14,11 +13,8 @@ void SpillFile::append(std::span<const std::uint32_t> entry) {
 
 void SpillFile::spill() {
   try {
-    if (!file_) {
-      path_ = temporary_folder() / "graft-tokens";
-      file_ = temporary_file(path_.parent_path());
-    }
-    write_all(file_, std::as_bytes(std::span(unwritten_)), path_);
+    if (!file_) file_.emplace(temporary_folder() / "graft-tokens", OpenFile::Mode::Temporary);
+    file_->write(std::as_bytes(std::span(unwritten_)));
   } catch (const Error& error) {
     fail("{}; set TMPDIR to a folder with room for the data's tokens", error.what());
   }
@@ -33,8 +29,8 @@ std::vector<std::uint32_t> SpillFile::read(std::int64_t index) const {
     return {unwritten_.end() - from_end, unwritten_.end() - from_end + size};
   }
   std::vector<std::uint32_t> entry(size);
-  read_at(file_, first * std::int64_t{sizeof(std::uint32_t)},
-          std::as_writable_bytes(std::span(entry)), path_);
+  file_->read_at(first * std::int64_t{sizeof(std::uint32_t)},
+                 std::as_writable_bytes(std::span(entry)));
   return entry;
 }
 

@@ -3,10 +3,11 @@
 #include <cstddef>
 #include <cstdint>
 #include <deque>
+#include <optional>
 #include <span>
 #include <vector>
 
-#include "platform/file.h"
+#include "platform/open_file.h"
 
 namespace graft {
 
@@ -24,8 +25,7 @@ class SpillFile {
  private:
   void spill();
 
-  Path path_;
-  FileDescriptor file_;
+  std::optional<OpenFile> file_;
   std::vector<std::uint32_t> unwritten_;
   /// Where each entry begins and the last one ends, in words. A deque grows without a second copy.
   std::deque<std::int64_t> offsets_{0};

@@ -1,8 +1,5 @@
 #include "data/text_input.h"
 
-#include <fcntl.h>
-#include <sys/stat.h>
-#include <unistd.h>
 #include <zlib.h>
 
 #include <algorithm>
@@ -13,7 +10,8 @@
 #include "data/columnar_input.h"
 #include "data/encoding.h"
 #include "platform/error.h"
-#include "platform/scratch_file.h"
+#include "platform/open_file.h"
+#include "platform/process.h"
 
 namespace graft {
 namespace {
@@ -89,7 +87,7 @@ class TextInput::Source {
          ColumnarInput& columns)
       : name_(name) {
     const FileDescriptor opened = path == "-" ? FileDescriptor() : open_for_reading(path);
-    const int descriptor = opened ? opened.get() : STDIN_FILENO;
+    const int descriptor = opened ? opened.get() : kStandardInput;
     start_reading(descriptor);
     const std::string_view kind = ColumnarInput::kind_of_file(ahead_);
     if (kind.empty()) {
@@ -106,7 +104,7 @@ class TextInput::Source {
   Source(std::string_view contents, const std::string& name, ColumnarInput& columns)
       : name_(name), size_(std::ssize(contents)), contents_(contents) {
     if (const std::string_view kind = ColumnarInput::kind_of_file(contents); !kind.empty()) {
-      start_columns(columns, "cannot read " + name_, memory_file(contents).get());
+      start_columns(columns, "cannot read " + name_, OpenFile(contents).descriptor());
       return;
     }
     transcoder_.emplace("", "");
@@ -136,9 +134,8 @@ class TextInput::Source {
   }
 
   void start_reading(int descriptor) {
-    struct stat status {};
-    if (::fstat(descriptor, &status) == 0 && S_ISREG(status.st_mode)) size_ = status.st_size;
-    file_.reset(::gzdopen(::fcntl(descriptor, F_DUPFD_CLOEXEC, 0), "rb"));
+    if (const FileStatus status = status_of(descriptor); status.is_regular) size_ = status.size;
+    file_.reset(::gzdopen(duplicate_descriptor(descriptor), "rb"));
     if (!file_) fail_input("cannot read {}: {}", name_, errno_text());
     // A folder may hold very many small files, which whole blocks would slow.
     if (size_ > 0) block_bytes_ = std::clamp<std::size_t>(size_ + 1, kMinBlockBytes, kBlockBytes);

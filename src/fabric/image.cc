@@ -1,13 +1,12 @@
 #include "fabric/image.h"
 
-#include <sys/mman.h>
-
 #include <cstring>
 
 #include "base/json.h"
 #include "base/utf8.h"
 #include "platform/arithmetic.h"
 #include "platform/error.h"
+#include "platform/process.h"
 
 namespace graft::fabric {
 namespace {
@@ -94,7 +93,7 @@ SharedImage::SharedImage(AdapterImage image)
     : bytes_(image.manifest.bytes),
       manifest_(dump_json(image.manifest.to_json())),
       memory_(std::move(image.memory)) {
-  if (::mprotect(memory_.get(), bytes_, PROT_READ) != 0) {
+  if (!set_pages_writable(memory_.get(), bytes_, false)) {
     fail("cannot make an adapter's memory read-only: {}", errno_text());
   }
 }
@@ -102,7 +101,7 @@ SharedImage::SharedImage(AdapterImage image)
 // Its memory may be used again.
 SharedImage::~SharedImage() {
   registrations_.clear();
-  ::mprotect(memory_.get(), bytes_, PROT_READ | PROT_WRITE);
+  set_pages_writable(memory_.get(), bytes_, true);
 }
 
 RemoteMemory SharedImage::in(Domain& domain) const {

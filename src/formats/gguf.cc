@@ -1,12 +1,12 @@
 #include "formats/gguf.h"
 
 #include <fmt/format.h>
-#include <unistd.h>
 
 #include <algorithm>
 #include <array>
 #include <cctype>
 #include <cmath>
+#include <fstream>
 
 #include "formats/gguf_header.h"
 #include "platform/error.h"
@@ -35,9 +35,11 @@ bool is_gguf_file(const Path& path) {
   if (!is_regular_file(path, ignored)) return false;
   if (path.extension() == ".gguf") return true;
   // Ollama keeps its models under their hashes.
-  std::array<char, 4> start{};
-  return ::read(open_for_reading(path).get(), start.data(), start.size()) == std::ssize(start) &&
-         std::string_view(start.data(), start.size()) == "GGUF";
+  std::string start(4, '\0');
+  std::ifstream file(path);
+  if (!file) fail_input("cannot read {}: {}", path.string(), errno_text());
+  file.read(start.data(), std::ssize(start));
+  return start == "GGUF";
 }
 
 std::vector<std::string> gguf_shard_names(const std::string& name) {

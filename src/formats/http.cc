@@ -1,13 +1,13 @@
 #include "formats/http.h"
 
 #include <curl/curl.h>
-#include <unistd.h>
 
 #include <algorithm>
 #include <array>
 #include <cctype>
 #include <charconv>
 #include <exception>
+#include <fstream>
 #include <utility>
 
 #include "platform/error.h"
@@ -135,11 +135,11 @@ std::string failure_of(CURLcode code, const char* detail, const PostOptions& opt
 // them.
 const char* other_ca_bundle() {
   const char* expected = curl_version_info(CURLVERSION_NOW)->cainfo;
-  if (expected == nullptr || ::access(expected, R_OK) == 0) return nullptr;
+  if (expected == nullptr || std::ifstream(expected)) return nullptr;
   for (const char* bundle :
        {"/etc/ssl/certs/ca-certificates.crt", "/etc/pki/tls/certs/ca-bundle.crt",
         "/etc/ssl/ca-bundle.pem", "/etc/ssl/cert.pem"}) {
-    if (::access(bundle, R_OK) == 0) return bundle;
+    if (std::ifstream(bundle)) return bundle;
   }
   return nullptr;
 }

@@ -1,16 +1,13 @@
 #include "formats/hub_cache.h"
 
-#include <fcntl.h>
 #include <openssl/evp.h>
-#include <sys/file.h>
-#include <unistd.h>
 
 #include <array>
-#include <cerrno>
 #include <memory>
 #include <utility>
 #include <vector>
 
+#include "base/hash.h"
 #include "base/strings.h"
 #include "platform/error.h"
 
@@ -23,11 +20,9 @@ std::string folder_name(const HubRepository& repository) {
 
 Path unfinished(const Path& blob) { return blob.string() + ".incomplete"; }
 
-FileDescriptor open_or_create(const Path& path, int flags) {
+const Path& in_made_folder(const Path& path) {
   make_folder(path.parent_path());
-  FileDescriptor file(::open(path.c_str(), flags | O_RDWR | O_CREAT | O_CLOEXEC, 0666));
-  if (!file) fail("cannot write {}: {}", path.string(), errno_text());
-  return file;
+  return path;
 }
 
 }  // namespace
@@ -62,14 +57,14 @@ std::uint64_t HubCache::bytes_to_download(const HubFile& file) const {
 
 FileDescriptor HubCache::lock(const HubFile& file, Reporter& reporter) const {
   const Path path = locks_ / (file.etag() + ".lock");
-  FileDescriptor lock = open_or_create(path, 0);
+  FileLock lock(in_made_folder(path));
+  if (!lock.file) fail("cannot write {}: {}", path.string(), errno_text());
   // Some cluster file systems have no locks. The download goes on, guarded by its hash.
-  if (::flock(lock.get(), LOCK_EX | LOCK_NB) == 0 || errno != EWOULDBLOCK) return lock;
+  if (!lock.is_busy) return std::move(lock.file);
   reporter.notice(fmt::format("waiting for another download, which holds {}", path.string()));
-  while (::flock(lock.get(), LOCK_EX) != 0) {
-    if (errno != EINTR) fail("cannot lock {}: {}", path.string(), errno_text());
-  }
-  return lock;
+  lock = FileLock(path, true);
+  if (!lock.is_taken) fail("cannot lock {}: {}", path.string(), errno_text());
+  return std::move(lock.file);
 }
 
 void HubCache::link(const HubFile& file, const Path& name) const {
@@ -90,32 +85,23 @@ PartialBlob::PartialBlob(Path blob, HubFile file)
     : blob_(std::move(blob)),
       path_(unfinished(blob_)),
       expected_(std::move(file)),
-      file_(open_or_create(path_, O_APPEND)),
-      size_(::lseek(file_.get(), 0, SEEK_END)) {
-  if (size_ > expected_.size) truncate(0);
+      file_(in_made_folder(path_), OpenFile::Mode::Append) {
+  if (size() > expected_.size) file_.truncate(0);
 }
 
 void PartialBlob::write(std::uint64_t position, std::span<const std::byte> bytes) {
-  if (position != size_) truncate(position);
-  write_all(file_, bytes, path_);
-  size_ += bytes.size();
+  if (position != size()) file_.truncate(static_cast<std::int64_t>(position));
+  file_.write(bytes);
 }
 
 bool PartialBlob::finish() {
   if (hash() != expected_.etag()) {
-    truncate(0);
+    file_.truncate(0);
     return false;
   }
-  if (::fsync(file_.get()) != 0) fail("cannot write {}: {}", path_.string(), errno_text());
+  file_.flush();
   rename_durably(path_, blob_);
   return true;
-}
-
-void PartialBlob::truncate(std::uint64_t size) {
-  if (::ftruncate(file_.get(), static_cast<off_t>(size)) != 0) {
-    fail("cannot write {}: {}", path_.string(), errno_text());
-  }
-  size_ = size;
 }
 
 std::string PartialBlob::hash() const {
@@ -125,25 +111,19 @@ std::string PartialBlob::hash() const {
   const bool by_git = expected_.sha256.empty();
   check(EVP_DigestInit(context.get(), by_git ? EVP_sha1() : EVP_sha256()));
   if (by_git) {
-    const std::string prefix = fmt::format("blob {}{}", size_, '\0');
+    const std::string prefix = fmt::format("blob {}{}", size(), '\0');
     check(EVP_DigestUpdate(context.get(), prefix.data(), prefix.size()));
   }
   std::vector<std::byte> buffer(std::size_t{1} << 20);
-  for (off_t position = 0;;) {
-    const ssize_t count = ::pread(file_.get(), buffer.data(), buffer.size(), position);
-    if (count < 0) fail("cannot read {}: {}", path_.string(), errno_text());
-    if (count == 0) break;
-    check(EVP_DigestUpdate(context.get(), buffer.data(), count));
-    position += count;
+  for (std::int64_t done = 0, all = file_.size(); done < all; done += std::ssize(buffer)) {
+    buffer.resize(std::min(std::ssize(buffer), all - done));
+    file_.read_at(done, buffer);
+    check(EVP_DigestUpdate(context.get(), buffer.data(), buffer.size()));
   }
   std::array<unsigned char, EVP_MAX_MD_SIZE> digest{};
   unsigned length = 0;
   check(EVP_DigestFinal(context.get(), digest.data(), &length));
-  std::string text;
-  for (const unsigned char byte : std::span(digest).first(length)) {
-    text += fmt::format("{:02x}", byte);
-  }
-  return text;
+  return to_hex(std::span(digest).first(length));
 }
 
 }  // namespace graft

@@ -9,7 +9,7 @@
 #include "formats/hub_listing.h"
 #include "formats/hub_repository.h"
 #include "graft/reporter.h"
-#include "platform/file.h"
+#include "platform/open_file.h"
 
 namespace graft {
 
@@ -50,7 +50,7 @@ class PartialBlob {
  public:
   PartialBlob(Path blob, HubFile file);
 
-  std::uint64_t size() const { return size_; }
+  std::uint64_t size() const { return file_.size(); }
 
   /// Discards whatever lies from `position` on, and appends `bytes`.
   void write(std::uint64_t position, std::span<const std::byte> bytes);
@@ -59,14 +59,12 @@ class PartialBlob {
   bool finish();
 
  private:
-  void truncate(std::uint64_t size);
   std::string hash() const;
 
   Path blob_;
   Path path_;
   HubFile expected_;
-  FileDescriptor file_;
-  std::uint64_t size_ = 0;
+  OpenFile file_;
 };
 
 }  // namespace graft

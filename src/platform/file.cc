@@ -13,6 +13,8 @@
 #include "platform/error.h"
 #include "platform/machine.h"
 #include "platform/mappings.h"
+#include "platform/open_file.h"
+#include "platform/process.h"
 
 namespace graft {
 namespace {
@@ -56,12 +58,8 @@ FileDescriptor open_for_reading(const Path& path) {
 }
 
 void write_all(const FileDescriptor& file, std::span<const std::byte> bytes, const Path& path) {
-  while (!bytes.empty()) {
-    const ssize_t written = ::write(file.get(), bytes.data(), bytes.size());
-    if (written < 0 && errno == EINTR) continue;
-    if (written < 0) fail("cannot write {}: {}", path.string(), errno_text());
-    bytes = bytes.subspan(static_cast<std::size_t>(written));
-  }
+  if (write_to(file.get(), {reinterpret_cast<const char*>(bytes.data()), bytes.size()})) return;
+  fail("cannot write {}: {}", path.string(), errno_text());
 }
 
 std::string read_file(const Path& path, std::size_t max_bytes) {
@@ -171,9 +169,7 @@ void rename_durably(const Path& from, const Path& to) {
   if (::rename(from.c_str(), to.c_str()) != 0) {
     fail("cannot write {}: {}", to.string(), errno_text());
   }
-  const FileDescriptor folder(::open(folder_of(to).c_str(), O_RDONLY | O_DIRECTORY | O_CLOEXEC));
-  // Some network file systems cannot flush a folder. The rename itself has succeeded.
-  if (folder) ::fsync(folder.get());
+  flush_folder(folder_of(to));
 }
 
 void make_folder(const Path& path) {

@@ -1,6 +1,5 @@
 #include "platform/machine.h"
 
-#include <sched.h>
 #include <unistd.h>
 
 #include <algorithm>
@@ -11,6 +10,7 @@
 #include <vector>
 
 #include "platform/arithmetic.h"
+#include "platform/process.h"
 
 namespace graft {
 namespace {
@@ -55,9 +55,8 @@ std::vector<Path> control_groups(const Path& root, const std::string& controller
 }  // namespace
 
 int usable_cores(const Path& root) {
-  cpu_set_t mask;
-  std::int64_t cores = std::thread::hardware_concurrency();
-  if (::sched_getaffinity(0, sizeof mask, &mask) == 0) cores = CPU_COUNT(&mask);
+  auto cores = static_cast<std::int64_t>(allowed_cores().count());
+  if (cores == 0) cores = std::thread::hardware_concurrency();
   const auto cap = [&](std::optional<std::int64_t> quota, std::optional<std::int64_t> period) {
     if (quota && period) cores = std::min(cores, ceil_div(*quota, *period));
   };

@@ -12,6 +12,7 @@
 #include <utility>
 
 #include "platform/error.h"
+#include "platform/process.h"
 
 namespace graft {
 namespace {
@@ -64,7 +65,7 @@ void report_bus_error(int signal, siginfo_t* info, void* /*context*/) {
   static std::atomic_flag reported;
   while (reported.test_and_set()) ::pause();
   for (const std::string_view text : {{"\nerror: "}, std::string_view(watch->message), {"\n"}}) {
-    [[maybe_unused]] const ssize_t written = ::write(STDERR_FILENO, text.data(), text.size());
+    write_to(kStandardError, text);
   }
   ::_exit(1);
 }

@@ -2,9 +2,30 @@
 
 #include <dlfcn.h>
 
+#include <array>
+#include <csignal>
+
 #include "platform/error.h"
 
 namespace graft {
+namespace {
+
+// Some libraries, such as libfabric's providers, take over signals as they load.
+void* open_keeping_signals(const char* name) {
+  std::array<struct sigaction, 32> actions{};
+  for (int signal = 1; signal < std::ssize(actions); ++signal) {
+    ::sigaction(signal, nullptr, &actions[signal]);
+  }
+  void* handle = ::dlopen(name, RTLD_NOW);
+  for (int signal = 1; signal < std::ssize(actions); ++signal) {
+    ::sigaction(signal, &actions[signal], nullptr);
+  }
+  return handle;
+}
+
+}  // namespace
+
+bool SharedLibrary::loads(const char* file) { return ::dlopen(file, RTLD_LAZY) != nullptr; }
 
 SharedLibrary::SharedLibrary(const std::vector<Path>& files, std::string advice)
     : advice_(std::move(advice)) {
@@ -13,7 +34,7 @@ SharedLibrary::SharedLibrary(const std::vector<Path>& files, std::string advice)
     std::error_code unknown;
     if (file.has_parent_path() && !std::filesystem::exists(file, unknown)) continue;
     name_ = file.string();
-    handle_ = ::dlopen(name_.c_str(), RTLD_NOW);
+    handle_ = open_keeping_signals(name_.c_str());
     if (handle_ != nullptr) return;
     if (cause.empty()) cause = ::dlerror();
   }

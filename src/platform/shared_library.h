@@ -14,6 +14,8 @@ class SharedLibrary {
   /// InputError, which gives the `advice`.
   SharedLibrary(const std::vector<Path>& files, std::string advice);
 
+  static bool loads(const char* file);
+
   template <class Function>
   void bind(Function*& function, const char* symbol) const {
     function = reinterpret_cast<Function*>(find(symbol));

@@ -1,7 +1,5 @@
 #include "report/event_file.h"
 
-#include <fcntl.h>
-
 #include <bit>
 #include <boost/crc.hpp>
 #include <string>
@@ -63,17 +61,13 @@ std::string step_record(const StepMetrics& step, double unix_time) {
 }  // namespace
 
 EventFile::EventFile(Path path, std::span<const StepMetrics> history, double unix_time)
-    : path_(std::move(path)),
-      file_(::open(path_.c_str(), O_WRONLY | O_CREAT | O_TRUNC | O_CLOEXEC, 0666)) {
-  if (!file_) fail("cannot write {}: {}", path_.string(), errno_text());
-  const std::string version = event_record(unix_time, field(3, Wire::Bytes, "brain.Event:2"));
-  write_all(file_, std::as_bytes(std::span(version)), path_);
+    : file_(std::move(path), OpenFile::Mode::Replace) {
+  file_.write(event_record(unix_time, field(3, Wire::Bytes, "brain.Event:2")));
   for (const StepMetrics& step : history) append(step, unix_time += step.seconds);
 }
 
 void EventFile::append(const StepMetrics& step, double unix_time) {
-  const std::string record = step_record(step, unix_time);
-  write_all(file_, std::as_bytes(std::span(record)), path_);
+  file_.write(step_record(step, unix_time));
 }
 
 }  // namespace graft

@@ -3,7 +3,7 @@
 #include <span>
 
 #include "graft/train_options.h"
-#include "platform/file.h"
+#include "platform/open_file.h"
 
 namespace graft {
 
@@ -16,8 +16,7 @@ class EventFile {
   void append(const StepMetrics& step, double unix_time);
 
  private:
-  Path path_;
-  FileDescriptor file_;
+  OpenFile file_;
 };
 
 }  // namespace graft

@@ -1,7 +1,5 @@
 #include "server/access.h"
 
-#include <strings.h>
-
 #include <algorithm>
 
 #include "base/strings.h"
@@ -43,10 +41,9 @@ void check_origin(const RequestHead& request) {
 }  // namespace
 
 Digest presented_key(const RequestHead& request) {
-  constexpr std::string_view kScheme = "Bearer ";
+  constexpr std::string_view kScheme = "bearer ";
   const std::string_view given = request.header("authorization");
-  const bool is_bearer = given.size() > kScheme.size() &&
-                         ::strncasecmp(given.data(), kScheme.data(), kScheme.size()) == 0;
+  const bool is_bearer = lower_case(given.substr(0, kScheme.size())) == kScheme;
   return digest_of(is_bearer ? given.substr(kScheme.size()) : "");
 }
 

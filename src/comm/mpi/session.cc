@@ -1,7 +1,5 @@
 #include "comm/mpi/session.h"
 
-#include <unistd.h>
-
 #include <algorithm>
 #include <array>
 #include <cstdio>
@@ -42,7 +40,7 @@ class StartDeadline {
             fmt::print(stderr,
                        "error: the ranks did not all start in {:g} s, five times --rank-timeout\n",
                        seconds);
-            ::_exit(1);
+            std::_Exit(1);
           }
         }) {}
   StartDeadline(const StartDeadline&) = delete;
@@ -134,7 +132,7 @@ void Session::abort(std::string_view message) {
   fmt::print(stderr, "error: {}\n", message);
   // The launcher also ends a job whose rank just exits, unless it is srun.
   if (mutex_.try_lock_for(1s)) MPI_Abort(MPI_COMM_WORLD, 1);
-  ::_exit(1);
+  std::_Exit(1);
 }
 
 // One call drives all transfers, a step each.

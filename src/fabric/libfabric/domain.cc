@@ -10,9 +10,9 @@
 #include <thread>
 
 #include "fabric/libfabric/library.h"
-#include "fabric/libfabric/sockets.h"
 #include "fabric/transport.h"
 #include "platform/error.h"
+#include "platform/socket.h"
 
 namespace graft::fabric {
 namespace {
@@ -118,6 +118,8 @@ class OpenEndpoint final : public Endpoint {
   ~OpenEndpoint() override {
     if (std::string_view(domain_->info().fabric_attr->prov_name) != "tcp;ofi_rxm") return;
     if (reads_end_within(std::chrono::milliseconds(200))) return;
+    // libfabric does not tell which socket is an endpoint's, so other reads from that peer fail
+    // too.
     break_connections_to(addresses_[last_peer_]);
     // Better lost than the process.
     if (!reads_end_within(std::chrono::seconds(2))) std::ignore = endpoint_.release();

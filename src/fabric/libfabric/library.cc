@@ -1,18 +1,14 @@
 #include "fabric/libfabric/library.h"
 
-#include <dlfcn.h>
-#include <netdb.h>
-#include <netinet/in.h>
-
-#include <algorithm>
 #include <array>
-#include <csignal>
 #include <cstdlib>
 #include <cstring>
 #include <optional>
 
 #include "fabric/transport.h"
 #include "platform/error.h"
+#include "platform/shared_library.h"
+#include "platform/socket.h"
 
 namespace graft::fabric {
 namespace {
@@ -29,19 +25,6 @@ constexpr std::array kProviders = {
     KnownProvider{Fabric::Efa, "efa"}, KnownProvider{Fabric::Verbs, "verbs;ofi_rxm"},
     KnownProvider{Fabric::Tcp, "tcp"}, KnownProvider{Fabric::Tcp, "tcp;ofi_rxm"},
     KnownProvider{Fabric::Shm, "shm"}};
-
-// Some providers' libraries take over signals as they load.
-void* open_keeping_signals(const char* name) {
-  std::array<struct sigaction, 32> actions{};
-  for (int signal = 1; signal < std::ssize(actions); ++signal) {
-    ::sigaction(signal, nullptr, &actions[signal]);
-  }
-  void* handle = ::dlopen(name, RTLD_NOW);
-  for (int signal = 1; signal < std::ssize(actions); ++signal) {
-    ::sigaction(signal, &actions[signal], nullptr);
-  }
-  return handle;
-}
 
 // verbs' registration cache registers all memory as writable by others, which fails for an image's
 // read-only pages. Only the environment turns it off, and libfabric reads that in its first call.
@@ -64,21 +47,15 @@ void start_without_registration_cache(const Library& functions) {
 }
 
 Library load() {
-  void* handle = open_keeping_signals("libfabric.so.1");
-  if (handle == nullptr) {
-    fail_input("moving adapters needs libfabric; install it (Debian's libfabric1): {}",
-               ::dlerror());
-  }
+  const SharedLibrary file(
+      {"libfabric.so.1"},
+      "moving adapters needs libfabric; install 1.11 or later, such as Debian's libfabric1");
   Library functions{};
-  const auto bind = [handle]<class Function>(Function& function, const char* name) {
-    function = reinterpret_cast<Function>(::dlsym(handle, name));
-    if (function == nullptr) fail_input("this libfabric lacks {}; install 1.11 or later", name);
-  };
-  bind(functions.getinfo, "fi_getinfo");
-  bind(functions.freeinfo, "fi_freeinfo");
-  bind(functions.dupinfo, "fi_dupinfo");
-  bind(functions.fabric, "fi_fabric");
-  bind(functions.strerror, "fi_strerror");
+  file.bind(functions.getinfo, "fi_getinfo");
+  file.bind(functions.freeinfo, "fi_freeinfo");
+  file.bind(functions.dupinfo, "fi_dupinfo");
+  file.bind(functions.fabric, "fi_fabric");
+  file.bind(functions.strerror, "fi_strerror");
   start_without_registration_cache(functions);
   return functions;
 }
@@ -141,16 +118,7 @@ std::vector<std::string> find_providers(Fabric kind) {
 }
 
 std::string host_of(const std::string& provider, const Address& address) {
-  if (!provider.starts_with("tcp") && !provider.starts_with("verbs")) return {};
-  sockaddr_storage socket{};
-  const std::size_t size = std::min(address.size(), sizeof socket);
-  std::copy_n(address.begin(), size, reinterpret_cast<std::uint8_t*>(&socket));
-  std::array<char, NI_MAXHOST> host{};
-  if (socket.ss_family == AF_INET || socket.ss_family == AF_INET6) {
-    ::getnameinfo(reinterpret_cast<sockaddr*>(&socket), size, host.data(), host.size(), nullptr, 0,
-                  NI_NUMERICHOST);
-  }
-  return host.data();
+  return provider.starts_with("tcp") || provider.starts_with("verbs") ? numeric_host(address) : "";
 }
 
 }  // namespace graft::fabric

@@ -1,8 +1,8 @@
 #include "server/http/body_memory.h"
 
-#include <malloc.h>
-
 #include <algorithm>
+
+#include "platform/process.h"
 
 namespace graft::server {
 namespace {
@@ -16,14 +16,7 @@ constexpr std::size_t kMaxBodyShare = 48'000'000;
 
 }  // namespace
 
-// Left to itself, glibc raises both to the largest block freed, and each thread's arena then keeps
-// what its last request needed.
-BodyMemory::BodyMemory() {
-#ifdef __GLIBC__
-  ::mallopt(M_MMAP_THRESHOLD, 2 << 20);
-  ::mallopt(M_TRIM_THRESHOLD, 4 << 20);
-#endif
-}
+BodyMemory::BodyMemory() { limit_heap_growth(); }
 
 std::shared_ptr<void> BodyMemory::take(std::size_t body_bytes,
                                        std::chrono::steady_clock::time_point deadline) {
@@ -33,9 +26,7 @@ std::shared_ptr<void> BodyMemory::take(std::size_t body_bytes,
   taken_ += share;
   lock.unlock();
   return {this, [this, share](void* /*memory*/) {
-#ifdef __GLIBC__
-            if (share == kMaxBodyShare) ::malloc_trim(0);
-#endif
+            if (share == kMaxBodyShare) trim_heap();
             const std::scoped_lock own(mutex_);
             taken_ -= share;
             freed_.notify_all();

@@ -3,12 +3,8 @@
 #include "base/strings.h"
 
 #include <fmt/core.h>
-#include <netdb.h>
-#include <poll.h>
-#include <sys/socket.h>
 
 #include <algorithm>
-#include <array>
 #include <boost/beast/http/parser.hpp>
 #include <boost/beast/http/string_body.hpp>
 #include <charconv>
@@ -22,23 +18,6 @@ using Clock = std::chrono::steady_clock;
 // Longer than clients keep an idle connection, so that none is closed under a request.
 constexpr std::chrono::seconds kIdleTime{75};
 constexpr std::chrono::seconds kLingerTime{2};
-
-// False if the deadline passes first.
-bool await(std::span<pollfd> files, Clock::time_point deadline) {
-  while (true) {
-    const auto left = std::chrono::ceil<std::chrono::milliseconds>(deadline - Clock::now());
-    const int ready =
-        ::poll(files.data(), files.size(), static_cast<int>(std::max<long>(left.count(), 0)));
-    if (ready >= 0 || errno != EINTR) return ready > 0;
-  }
-}
-
-bool await(int file, short events, Clock::time_point deadline) {
-  pollfd one{file, events};
-  return await({&one, 1}, deadline);
-}
-
-bool must_retry() { return errno == EAGAIN || errno == EINTR; }
 
 std::string path_of(std::string_view target) {
   target = target.substr(0, target.find('?'));
@@ -54,18 +33,13 @@ std::string path_of(std::string_view target) {
   return path;
 }
 
-std::string host_of(const FileDescriptor& socket, decltype(&::getsockname) get_name) {
-  sockaddr_storage address{};
-  socklen_t size = sizeof address;
-  if (get_name(socket.get(), reinterpret_cast<sockaddr*>(&address), &size) != 0) throw ClientGone();
-  std::array<char, NI_MAXHOST> number{};
-  ::getnameinfo(reinterpret_cast<sockaddr*>(&address), size, number.data(), number.size(), nullptr,
-                0, NI_NUMERICHOST);
+std::string host_of(std::span<const std::uint8_t> address) {
+  const std::string host = numeric_host(address);
+  if (host.empty()) throw ClientGone();
   // An IPv6 socket takes IPv4 too.
   constexpr std::string_view kMapped = "::ffff:";
-  const std::string_view host = number.data();
   const bool is_mapped = host.starts_with(kMapped) && host.find('.') != std::string_view::npos;
-  return std::string(host.substr(is_mapped ? kMapped.size() : 0));
+  return host.substr(is_mapped ? kMapped.size() : 0);
 }
 
 [[noreturn]] void refuse(boost::beast::error_code error) {
@@ -82,18 +56,16 @@ std::string host_of(const FileDescriptor& socket, decltype(&::getsockname) get_n
 
 struct Connection::Parser : http::request_parser<http::string_body> {};
 
-Connection::Connection(FileDescriptor socket, int stop, Seconds timeout, BodyMemory& memory)
+Connection::Connection(Socket socket, const StopFlag& stop, Seconds timeout, BodyMemory& memory)
     : socket_(std::move(socket)), stop_(stop), timeout_(timeout), memory_(memory) {}
 
 // Closing with bytes unread would reset the connection, and the client could miss why it was
 // refused.
 Connection::~Connection() {
   if (!parser_ || parser_->is_done()) return;
-  ::shutdown(socket_.get(), SHUT_WR);
-  std::array<char, 1 << 16> bytes;
-  for (const Deadline end = Clock::now() + kLingerTime;
-       Clock::now() < end && await(socket_.get(), POLLIN, end);) {
-    if (::recv(socket_.get(), bytes.data(), bytes.size(), 0) <= 0) return;
+  socket_.end_sending();
+  for (const Deadline end = Clock::now() + kLingerTime; Clock::now() < end; received_.clear()) {
+    if (socket_.receive(received_, end) != Socket::Received::Bytes) return;
   }
 }
 
@@ -105,8 +77,7 @@ bool Connection::await_request() {
   if (!stays_open_) return false;
   const Deadline end = parser_ ? Clock::now() + kIdleTime : deadline();
   parser_.reset();
-  std::array<pollfd, 2> files = {pollfd{socket_.get(), POLLIN}, pollfd{stop_, POLLIN}};
-  return !received_.empty() || (await(files, end) && files[0].revents != 0);
+  return !received_.empty() || socket_.await_bytes(end, stop_);
 }
 
 std::optional<RequestHead> Connection::read_head() {
@@ -161,37 +132,23 @@ void Connection::parse_until(bool (*is_done)(const Parser&)) {
 }
 
 void Connection::receive() {
-  std::array<char, 1 << 16> bytes;
-  while (Clock::now() < request_deadline_ && await(socket_.get(), POLLIN, request_deadline_)) {
-    const ssize_t count = ::recv(socket_.get(), bytes.data(), bytes.size(), 0);
-    if (count < 0 && must_retry()) continue;
-    if (count <= 0) throw ClientGone();
-    received_.append(bytes.data(), count);
-    return;
+  if (Clock::now() < request_deadline_) {
+    const Socket::Received result = socket_.receive(received_, request_deadline_);
+    if (result == Socket::Received::Bytes) return;
+    if (result == Socket::Received::Closed) throw ClientGone();
   }
   throw HttpError(408,
                   fmt::format("the request took more than {:g} s to arrive", timeout_.count()));
 }
 
-// A socket counts as writable only once much of its buffer is free, so a wait that runs out is
-// followed by one more try, which sees a slow reader's progress.
 void Connection::send(std::string_view bytes) {
-  for (Deadline end = deadline(); !bytes.empty();) {
-    const ssize_t count = ::send(socket_.get(), bytes.data(), bytes.size(), MSG_NOSIGNAL);
-    if (count >= 0) {
-      bytes.remove_prefix(count);
-      end = deadline();
-    } else if (must_retry() && Clock::now() < end) {
-      await(socket_.get(), POLLOUT, end);
-    } else {
-      throw ClientGone();
-    }
-  }
+  if (!socket_.send(bytes, std::chrono::duration_cast<Clock::duration>(timeout_)))
+    throw ClientGone();
 }
 
 std::string Connection::head_of(int status, std::string_view content_type) {
   stays_open_ = parser_->is_done() && parser_->get().version() >= 11 &&
-                parser_->get().keep_alive() && !await(stop_, POLLIN, Clock::now());
+                parser_->get().keep_alive() && !stop_.is_set();
   return fmt::format(
       "HTTP/1.1 {} {}\r\nContent-Type: {}\r\nCache-Control: no-store\r\n"
       "X-Content-Type-Options: nosniff\r\n"
@@ -223,21 +180,21 @@ void Connection::end_events() {
   if (parser_->get().version() >= 11) send("0\r\n\r\n");
 }
 
-std::string Connection::local_host() const { return host_of(socket_, ::getsockname); }
-std::string Connection::remote_host() const { return host_of(socket_, ::getpeername); }
+std::string Connection::local_host() const { return host_of(socket_.local_address()); }
+std::string Connection::remote_host() const { return host_of(socket_.remote_address()); }
 
 void Connection::check_present() const {
-  if (await(socket_.get(), POLLRDHUP, Clock::now())) throw ClientGone();
+  if (socket_.peer_has_closed()) throw ClientGone();
 }
 
-void turn_away(const FileDescriptor& socket, std::string_view json_body) {
+void turn_away(const Socket& socket, std::string_view json_body) {
   const std::string response = fmt::format(
       "HTTP/1.1 503 Service Unavailable\r\nContent-Type: application/json\r\nRetry-After: 1\r\n"
       "Connection: close\r\nContent-Length: {}\r\n\r\n{}",
       json_body.size(), json_body);
-  ::send(socket.get(), response.data(), response.size(), MSG_NOSIGNAL);
-  std::array<char, 1 << 16> unread;
-  ::recv(socket.get(), unread.data(), unread.size(), 0);
+  socket.send(response, {});
+  std::string unread;
+  socket.receive(unread, {});
 }
 
 }  // namespace graft::server

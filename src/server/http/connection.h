@@ -9,7 +9,7 @@
 #include <string_view>
 
 #include "graft/error.h"
-#include "platform/file.h"
+#include "platform/socket.h"
 #include "server/http/body_memory.h"
 
 namespace graft::server {
@@ -54,8 +54,8 @@ class Connection {
  public:
   using Seconds = std::chrono::duration<double>;
 
-  /// `stop` becomes readable when the server takes no more requests. `memory` must outlive it.
-  Connection(FileDescriptor socket, int stop, Seconds timeout, BodyMemory& memory);
+  /// `stop` is set when the server takes no more requests. It and `memory` must outlive this.
+  Connection(Socket socket, const StopFlag& stop, Seconds timeout, BodyMemory& memory);
   Connection(const Connection&) = delete;
   Connection& operator=(const Connection&) = delete;
   ~Connection();
@@ -93,8 +93,8 @@ class Connection {
   void send(std::string_view bytes);
   std::string head_of(int status, std::string_view content_type);
 
-  FileDescriptor socket_;
-  int stop_;
+  Socket socket_;
+  const StopFlag& stop_;
   Seconds timeout_;
   BodyMemory& memory_;
   std::shared_ptr<void> body_share_;
@@ -109,6 +109,6 @@ class Connection {
 inline bool is_loopback(std::string_view host) { return host.starts_with("127.") || host == "::1"; }
 
 /// Answers a connection that there is no room for, without waiting.
-void turn_away(const FileDescriptor& socket, std::string_view json_body);
+void turn_away(const Socket& socket, std::string_view json_body);
 
 }  // namespace graft::server

@@ -22,13 +22,11 @@ class Listener {
 
   /// Returns after `stop`, once every `serve` has. `busy_body` answers a connection too many.
   void run(const std::function<void(Connection&)>& serve, std::string_view busy_body);
-  void stop() const;
+  void stop() const { stop_.set(); }
 
  private:
-  FileDescriptor accept_next() const;
-
-  FileDescriptor socket_;
-  FileDescriptor stop_;
+  Socket socket_;
+  StopFlag stop_;
   Connection::Seconds client_timeout_;
   bool is_loopback_ = false;
   std::string url_;

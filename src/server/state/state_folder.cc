@@ -1,16 +1,10 @@
 #include "server/state/state_folder.h"
 
-#include <fcntl.h>
-#include <sys/file.h>
-#include <sys/stat.h>
-#include <unistd.h>
-
-#include <array>
-#include <cstdlib>
-
 #include "base/hash.h"
 #include "base/paths.h"
 #include "platform/error.h"
+#include "platform/open_file.h"
+#include "platform/process.h"
 
 namespace graft::server {
 namespace {
@@ -18,15 +12,13 @@ namespace {
 // Machines may share a home folder. Empty if there is none.
 Path servers_folder() {
   const auto variable = [](const char* name) {
-    const char* value = std::getenv(name);
-    return value != nullptr && value[0] == '/' ? Path(value) : Path();
+    const Path value = environment(name);
+    return value.is_absolute() ? value : Path();
   };
   Path state = variable("XDG_STATE_HOME");
   if (state.empty() && variable("HOME").empty()) return {};
   if (state.empty()) state = variable("HOME") / ".local" / "state";
-  std::array<char, 256> machine{};
-  ::gethostname(machine.data(), machine.size() - 1);
-  return state / "graft" / "servers" / machine.data();
+  return state / "graft" / "servers" / host_name();
 }
 
 std::string command_tag(const ServerOptions& options, const Path& model) {
@@ -45,20 +37,11 @@ std::string command_tag(const ServerOptions& options, const Path& model) {
   return "+" + to_hex(std::span(digest).first(8));
 }
 
-void make_private_folder(const Path& path) {
-  if (path.empty() || is_folder(path)) return;
-  make_private_folder(path.parent_path());
-  if (::mkdir(path.c_str(), 0700) != 0 && errno != EEXIST) {
-    fail_input("cannot create the folder {}: {}", path.string(), errno_text());
-  }
-}
-
 // Absent if another server holds it. Some network file systems have no locks.
 FileDescriptor lock_folder(const Path& folder) {
-  FileDescriptor file(::open((folder / "lock").c_str(), O_RDWR | O_CREAT | O_CLOEXEC, 0600));
-  if (!file) fail_input("cannot write to {}: {}", folder.string(), errno_text());
-  if (::flock(file.get(), LOCK_EX | LOCK_NB) != 0 && errno == EWOULDBLOCK) return {};
-  return file;
+  FileLock lock(folder / "lock", false, 0600);
+  if (!lock.file) fail_input("cannot write to {}: {}", folder.string(), errno_text());
+  return lock.is_busy ? FileDescriptor() : std::move(lock.file);
 }
 
 }  // namespace

@@ -1,13 +1,12 @@
 #include "server/store/shelf.h"
 
-#include <sys/stat.h>
-
 #include <thread>
 
 #include "base/units.h"
 #include "chat/usage/token_claims.h"
 #include "chat/usage/usage_record.h"
 #include "platform/error.h"
+#include "platform/open_file.h"
 #include "server/http/connection.h"
 #include "tokenizer/tokenizer_files.h"
 
@@ -35,13 +34,9 @@ Stamp stamp_of(const Path& folder) {
   Sha256 hasher;
   std::chrono::nanoseconds newest{};
   for (const Path& file : files) {
-    struct stat status {};
-    ::stat(file.c_str(), &status);
-    const auto changed = std::chrono::seconds(status.st_ctim.tv_sec) +
-                         std::chrono::nanoseconds(status.st_ctim.tv_nsec);
-    newest = std::max(newest, changed);
-    hasher.add_value(std::array<std::int64_t, 3>{static_cast<std::int64_t>(status.st_ino),
-                                                 status.st_size, changed.count()});
+    const FileStatus status = status_of(file);
+    newest = std::max(newest, std::chrono::nanoseconds(status.changed_nanoseconds));
+    hasher.add_value(std::array{status.inode, status.size, status.changed_nanoseconds});
   }
   const Digest digest = hasher.finish();
   return {to_hex(std::span(digest).first(8)), std::chrono::system_clock::time_point(newest)};

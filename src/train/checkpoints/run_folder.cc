@@ -1,9 +1,5 @@
 #include "train/checkpoints/run_folder.h"
 
-#include <fcntl.h>
-#include <sys/file.h>
-#include <unistd.h>
-
 #include <algorithm>
 #include <array>
 #include <charconv>
@@ -223,10 +219,10 @@ RunFolder::~RunFolder() {
 }
 
 void RunFolder::lock() {
-  lock_ = FileDescriptor(::open(output_.c_str(), O_RDONLY | O_DIRECTORY | O_CLOEXEC));
-  if (!lock_) fail_input("cannot open {}: {}", output_.string(), errno_text());
-  // Some network file systems have no locks, and then there is nothing to be done.
-  if (::flock(lock_.get(), LOCK_EX | LOCK_NB) != 0 && errno == EWOULDBLOCK) {
+  FileLock lock(output_ / "");
+  if (!lock.file) fail_input("cannot open {}: {}", output_.string(), errno_text());
+  lock_ = std::move(lock.file);
+  if (lock.is_busy) {
     fail_input("another run is using {}; wait for it, or choose another folder", output_.string());
   }
 }
@@ -291,17 +287,14 @@ void RunFolder::begin() {
 void RunFolder::open_metrics(std::int64_t kept_steps) {
   const Path file = metrics_path();
   // Steps after the save will be taken again.
-  off_t kept = 0;
+  std::int64_t kept = 0;
   std::ifstream lines(file, std::ios::binary);
   std::string line;
   for (std::int64_t step = 0; step < kept_steps && std::getline(lines, line) && !lines.eof();
        ++step) {
     kept += std::ssize(line) + 1;
   }
-  metrics_ = FileDescriptor(::open(file.c_str(), O_WRONLY | O_CREAT | O_APPEND | O_CLOEXEC, 0666));
-  if (!metrics_ || ::ftruncate(metrics_.get(), kept) != 0) {
-    fail("cannot write {}: {}", file.string(), errno_text());
-  }
+  metrics_.emplace(file, OpenFile::Mode::Append).truncate(kept);
 }
 
 std::string metrics_line(const StepMetrics& metrics) {
@@ -325,14 +318,11 @@ std::string metrics_line(const StepMetrics& metrics) {
 void RunFolder::log(const StepMetrics& metrics) {
   if (!metrics_ || logged_step_ == metrics.step) open_metrics(metrics.step - 1);
   logged_step_ = metrics.step;
-  const std::string line = metrics_line(metrics);
-  write_all(metrics_, std::as_bytes(std::span(line)), metrics_path());
+  metrics_->write(metrics_line(metrics));
 }
 
 void RunFolder::begin_checkpoint(std::int64_t step) {
-  if (metrics_ && ::fsync(metrics_.get()) != 0) {
-    fail("cannot write {}: {}", metrics_path().string(), errno_text());
-  }
+  if (metrics_) metrics_->flush();
   make_folder(draft_path(step));
 }
 

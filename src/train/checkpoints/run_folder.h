@@ -4,7 +4,7 @@
 
 #include "graft/reporter.h"
 #include "graft/train_options.h"
-#include "platform/file.h"
+#include "platform/open_file.h"
 
 namespace graft {
 
@@ -74,7 +74,7 @@ class RunFolder {
   Path path_;
   bool has_begun_ = false;
   FileDescriptor lock_;
-  FileDescriptor metrics_;
+  std::optional<OpenFile> metrics_;
   std::int64_t resumed_step_ = 0;
   std::int64_t logged_step_ = 0;
 };

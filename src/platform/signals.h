@@ -7,7 +7,7 @@
 #include <thread>
 #include <vector>
 
-namespace graft::cli {
+namespace graft {
 
 inline constexpr int kStoppedStatus = 130;
 /// `timeout` signals its child and then its whole group: one request that arrives twice.
@@ -57,4 +57,4 @@ class SignalWatcher {
   std::thread thread_;
 };
 
-}  // namespace graft::cli
+}  // namespace graft

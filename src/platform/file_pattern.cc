@@ -1,4 +1,4 @@
-#include "data/file_pattern.h"
+#include "platform/file_pattern.h"
 
 #include <glob.h>
 
@@ -6,8 +6,8 @@
 #include <cerrno>
 #include <memory>
 
-#include "base/paths.h"
 #include "platform/error.h"
+#include "platform/file.h"
 
 namespace graft {
 namespace {
@@ -63,8 +63,9 @@ bool is_file_pattern(std::string_view text) {
 std::vector<std::string> expand_file_pattern(const std::string& pattern) {
   // A folder that exists is no pattern, whatever its name holds.
   std::size_t literal = 0;
+  std::error_code unknown;
   for (std::size_t slash = pattern.find('/');
-       slash != std::string::npos && is_folder(pattern.substr(0, slash + 1));
+       slash != std::string::npos && is_directory(Path(pattern.substr(0, slash + 1)), unknown);
        slash = pattern.find('/', literal)) {
     literal = slash + 1;
   }

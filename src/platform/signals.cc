@@ -1,4 +1,4 @@
-#include "cli/signals.h"
+#include "platform/signals.h"
 
 #include <pthread.h>
 #include <unistd.h>
@@ -8,11 +8,13 @@
 #include <utility>
 #include <vector>
 
-namespace graft::cli {
+#include "platform/process.h"
+
+namespace graft {
 namespace {
 
 [[noreturn]] void exit_now(std::string_view message, int status) {
-  [[maybe_unused]] const ssize_t written = ::write(STDERR_FILENO, message.data(), message.size());
+  write_to(kStandardError, message);
   ::_exit(status);
 }
 
@@ -70,4 +72,4 @@ void SignalWatcher::watch() {
   }
 }
 
-}  // namespace graft::cli
+}  // namespace graft
