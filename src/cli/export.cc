@@ -3,8 +3,8 @@
 #include "api/export_facts.h"
 #include "base/units.h"
 #include "cli/command.h"
-#include "cli/signals.h"
 #include "platform/error.h"
+#include "platform/signals.h"
 
 namespace graft::cli {
 namespace {

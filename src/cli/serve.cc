@@ -1,9 +1,9 @@
 #include <optional>
 
 #include "cli/command.h"
-#include "cli/signals.h"
 #include "graft/server.h"
 #include "platform/error.h"
+#include "platform/signals.h"
 
 namespace graft::cli {
 

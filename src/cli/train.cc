@@ -2,9 +2,9 @@
 #include "cli/command.h"
 #include "cli/local_ranks.h"
 #include "cli/profile_table.h"
-#include "cli/signals.h"
 #include "graft/trainer.h"
 #include "platform/error.h"
+#include "platform/signals.h"
 
 namespace graft::cli {
 namespace {

@@ -1,7 +1,5 @@
 #include "data/sources.h"
 
-#include <sys/stat.h>
-
 #include <algorithm>
 #include <array>
 #include <set>
@@ -11,10 +9,11 @@
 #include "data/data_folder.h"
 #include "data/encoding.h"
 #include "data/file_kind.h"
-#include "data/file_pattern.h"
 #include "data/split_names.h"
 #include "formats/hub_dataset.h"
 #include "platform/error.h"
+#include "platform/file_pattern.h"
+#include "platform/open_file.h"
 
 namespace graft {
 namespace {
@@ -24,7 +23,11 @@ constexpr std::string_view kHubDataPrefix = "hf:";
 class SourceFinder {
  public:
   SourceFinder(const DataOptions& options, Reporter& reporter)
-      : options_(options), reporter_(reporter) {}
+      : options_(options), reporter_(reporter) {
+    if (const std::string* contents = options.contents.get()) {
+      files_.push_back({"", data_names(options).front(), false, std::ssize(*contents), contents});
+    }
+  }
 
   void add(const std::string& path) {
     if (path == "-") return add_unless_seen({path, "standard input"});
@@ -63,15 +66,15 @@ class SourceFinder {
 
   // Each is looked at now, so that a slip in the last name does not wait for all the others.
   void add_file(DataFile file) {
-    struct stat status {};
-    if (::stat(file.path.c_str(), &status) != 0) {
+    const FileStatus status = status_of(file.path);
+    if (!status.exists) {
       const std::string cause = errno_text();
       const bool may_be_on_hub = is_repository(file.path) && data_extension(file.path).empty();
       fail_input("cannot read {}: {}{}", file.name, cause,
                  may_be_on_hub ? "; a dataset on the hub is spelled hf:" + file.path : "");
     }
-    if (S_ISREG(status.st_mode)) file.bytes = status.st_size;
-    const std::string identity = fmt::format("{}:{}", status.st_dev, status.st_ino);
+    if (status.is_regular) file.bytes = status.size;
+    const std::string identity = fmt::format("{}:{}", status.device, status.inode);
     add_unless_seen(std::move(file), identity);
   }
 
@@ -118,8 +121,8 @@ class SourceFinder {
 
 DataSources find_data_files(const DataOptions& options, Reporter& reporter) {
   const std::vector<std::string> paths = data_paths(options);
-  if (paths.empty()) fail_input("DATA is missing; name a file, a folder or a hub dataset");
-  const std::string name = data_name(paths);
+  const std::string name = data_name(data_names(options));
+  if (name.empty()) fail_input("DATA is missing; name a file, a folder or a hub dataset");
   // An unknown encoding is refused before any download.
   const Transcoder trial("", options.encoding);
   SourceFinder finder(options, reporter);
@@ -134,9 +137,15 @@ DataSources find_data_files(const DataOptions& options, Reporter& reporter) {
 
 std::vector<std::string> data_paths(const DataOptions& options) {
   std::vector<std::string> paths;
-  if (!options.path.empty()) paths.push_back(options.path);
+  if (!options.path.empty() && !options.contents) paths.push_back(options.path);
   paths.insert(paths.end(), options.more_paths.begin(), options.more_paths.end());
   return paths;
+}
+
+std::vector<std::string> data_names(const DataOptions& options) {
+  std::vector<std::string> names = data_paths(options);
+  if (options.contents) names.insert(names.begin(), options.path.empty() ? "data" : options.path);
+  return names;
 }
 
 std::string data_name(std::span<const std::string> paths) {
