@@ -1,4 +1,4 @@
-"""Holds the source to its layering: scripts/check_layers.py [ROOT]."""
+"""Holds the source to its layering, and messages to the schema: scripts/check_layers.py [ROOT]."""
 
 import re
 import sys
@@ -54,6 +54,9 @@ FAMILY = re.compile(
 LITERAL_OR_COMMENT = re.compile(
     r"""R"(\w*)\(.*?\)\1"|"(?:\\.|[^"\\\n])*"|'(?:\\.|[^'\\\n])'|(//[^\n]*|/\*.*?\*/)""", re.DOTALL
 )
+ENTRY = re.compile(r'"--([a-z-]+)[ "]')
+# A style sheet's at-rules are no options.
+NAMED_OPTION = re.compile(r'(?<!\w)(?:@(?!media\b)|option\(")([a-z][a-z-]*)')
 
 
 def without_comments(source: str) -> str:
@@ -77,6 +80,8 @@ def include_fault(layer: str | None, header: str) -> str | None:
 
 
 def faults(root: Path) -> Iterator[str]:
+    schema = "".join(path.read_text(encoding="utf-8") for path in root.glob("src/config/*.cc"))
+    options = set(ENTRY.findall(schema))
     for path in sorted([*root.glob("include/**/*"), *root.glob("src/**/*")]):
         if path.suffix not in SUFFIXES:
             continue
@@ -92,6 +97,8 @@ def faults(root: Path) -> Iterator[str]:
                 yield f"{name}:{number}: {fault}"
             if not may_name and (family := FAMILY.search(line)):
                 yield f"{name}:{number}: the family name '{family[0]}' belongs in src/families/"
+            for option in set(NAMED_OPTION.findall(line)) - options:
+                yield f"{name}:{number}: '{option}' is no option of the schema in src/config/"
 
 
 def main() -> int:

@@ -92,7 +92,8 @@ std::string as_keyword(std::string_view name, std::string_view value) {
   if (type == "bool") return keyword + (value == "false" ? "=False" : "=True");
   if (value.empty()) return keyword;
   const bool is_number = (type.starts_with("int") || type == "float") && value != "auto";
-  return fmt::format("{0}={1}{2}{1}", keyword, is_number ? "" : "\"", value);
+  const bool is_ready = is_number || value.starts_with('\'');
+  return fmt::format("{0}={1}{2}{1}", keyword, is_ready ? "" : "\"", value);
 }
 
 }  // namespace graft::python

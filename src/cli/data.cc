@@ -91,8 +91,7 @@ void print_statistics(const Dataset& dataset, Console& console) {
 void print_json(const Dataset& dataset, std::int64_t rows, Console& console) {
   for (std::int64_t row = 0; row < rows; ++row) {
     for (const LabelledSequence& sequence : dataset.read(row)) {
-      console.print(fmt::format("{{\"input_ids\": {}, \"labels\": {}}}\n",
-                                json_array(sequence.tokens), json_array(sequence.labels)));
+      console.print(json_line({{"input_ids", sequence.tokens}, {"labels", sequence.labels}}));
     }
   }
 }

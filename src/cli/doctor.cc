@@ -24,20 +24,19 @@ std::string diagnosis_as_text(const Diagnosis& diagnosis) {
 }
 
 std::string diagnosis_as_json(const Diagnosis& diagnosis) {
-  std::vector<std::string> hardware;
-  std::vector<std::string> all;
-  hardware.reserve(diagnosis.hardware.size());
-  for (const std::string& line : diagnosis.hardware) hardware.push_back(json_string(line));
+  Json all = Json::array();
   for (const auto& [device, precision, checks] : diagnosis.devices) {
     for (const OperationCheck& check : checks) {
-      all.push_back(fmt::format(
-          R"({{"device": {}, "precision": "{}", "operations": {}, "error": {}, "allowed": {}, "passed": {}}})",
-          json_string(device), name_of(precision), json_string(check.operations),
-          json_number(check.error), json_number(check.allowed), check.passed()));
+      all.push_back({{"device", device},
+                     {"precision", name_of(precision)},
+                     {"operations", check.operations},
+                     {"error", check.error},
+                     {"allowed", check.allowed},
+                     {"passed", check.passed()}});
     }
   }
-  return fmt::format("{{\"passed\": {}, \"hardware\": [{}], \"checks\": [{}]}}\n",
-                     diagnosis.passed(), fmt::join(hardware, ", "), fmt::join(all, ", "));
+  return json_line(
+      {{"passed", diagnosis.passed()}, {"hardware", diagnosis.hardware}, {"checks", all}});
 }
 
 }  // namespace

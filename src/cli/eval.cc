@@ -23,7 +23,7 @@ class LogprobsFile {
     } catch (const Error& error) {
       throw InputError(error.what());
     }
-    file_->write(json_array(row) + "\n");
+    file_->write(json_line(json_floats(row)));
   }
 
  private:
@@ -40,28 +40,26 @@ void refuse_to_overwrite_data(const Path& logprobs, const DataOptions& data) {
   }
 }
 
-/// Each line or field, by `format`, of a count that is not 0.
-std::string rows_left_out(const Evaluation& result, std::string_view format) {
-  const auto show = [&](const char* name, std::int64_t rows) {
-    return rows > 0 ? fmt::format(fmt::runtime(format), name, rows) : "";
-  };
-  return show("dropped_rows", result.dropped_rows) + show("cut_rows", result.cut_rows);
+Json figures_of(const Evaluation& result) {
+  Json figures = {{"loss", result.loss},
+                  {"perplexity", result.perplexity},
+                  {"rows", result.rows},
+                  {"target_tokens", result.target_tokens}};
+  if (result.dropped_rows > 0) figures["dropped_rows"] = result.dropped_rows;
+  if (result.cut_rows > 0) figures["cut_rows"] = result.cut_rows;
+  if (result.exact_match) figures["exact_match"] = *result.exact_match;
+  return figures;
 }
 
-std::string as_json(const Evaluation& result) {
-  return fmt::format(
-      "{{\"loss\": {}, \"perplexity\": {}, \"rows\": {}, \"target_tokens\": {}{}{}}}\n",
-      json_number(result.loss), json_number(result.perplexity), result.rows, result.target_tokens,
-      rows_left_out(result, ", \"{}\": {}"),
-      result.exact_match ? ", \"exact_match\": " + json_number(*result.exact_match) : "");
-}
-
-std::string as_table(const Evaluation& result) {
-  return fmt::format(
-      "loss           {:.4f}\nperplexity     {:.6g}\nrows           {}\ntarget_tokens  {}\n{}{}",
-      result.loss, result.perplexity, result.rows, result.target_tokens,
-      rows_left_out(result, "{:15}{}\n"),
-      result.exact_match ? fmt::format("exact_match    {:.4f}\n", *result.exact_match) : "");
+std::string as_table(const Json& figures) {
+  std::string table;
+  for (const auto& [name, value] : figures.items()) {
+    const char* format = value.is_number_integer() ? "{:15}{:.0f}\n"
+                         : name == "perplexity"    ? "{:15}{:.6g}\n"
+                                                   : "{:15}{:.4f}\n";
+    table += fmt::format(fmt::runtime(format), name, value.get<double>());
+  }
+  return table;
 }
 
 }  // namespace
@@ -80,8 +78,8 @@ void run_eval(Flags& flags, Console& console) {
   if (!logprobs_path.empty()) {
     options.on_row = [&](std::span<const float> row) { logprobs.write(row); };
   }
-  const Evaluation result = open_engine(given, console).evaluate(options);
-  console.print(given.json ? as_json(result) : as_table(result));
+  const Json figures = figures_of(open_engine(given, console).evaluate(options));
+  console.print(given.json ? json_line(figures) : as_table(figures));
 }
 
 }  // namespace graft::cli

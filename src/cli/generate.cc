@@ -24,14 +24,14 @@ Prompt typed_prompt(Engine& engine, const std::string& text, bool raw) {
   return engine.chat_prompt({&message, 1});
 }
 
-std::string json_line(const Completion& answer, bool logprobs) {
-  return fmt::format("{{{}\"text\": {}, \"token_ids\": {}, {}{}}}\n",
-                     answer.row > 0 ? fmt::format("\"row\": {}, ", answer.row) : "",
-                     json_string(answer.text), json_array(answer.token_ids),
-                     logprobs ? "\"logprobs\": " + json_array(answer.logprobs) + ", " : "",
-                     answer.error.empty()
-                         ? "\"finish_reason\": " + json_string(answer.finish_reason())
-                         : "\"error\": " + json_string(answer.error));
+std::string as_json(const Completion& answer, bool logprobs) {
+  Json line;
+  if (answer.row > 0) line["row"] = answer.row;
+  line.update(Json{{"text", answer.text}, {"token_ids", answer.token_ids}});
+  if (logprobs) line["logprobs"] = json_floats(answer.logprobs);
+  if (answer.error.empty()) line["finish_reason"] = answer.finish_reason();
+  if (!answer.error.empty()) line["error"] = answer.error;
+  return json_line(line);
 }
 
 std::string on_one_line(std::string_view text) {
@@ -54,7 +54,7 @@ Completion answer_prompt(Engine& engine, const Prompt& prompt, const SamplingOpt
     return true;
   };
   Completion answer = std::move(engine.generate({&prompt, 1}, sampling, callbacks).front());
-  console.print_text(json ? json_line(answer, sampling.logprobs) : "\n");
+  console.print_text(json ? as_json(answer, sampling.logprobs) : "\n");
   if (!json) note_missing_text({&answer, 1}, console);
   return answer;
 }
@@ -69,8 +69,7 @@ void answer_rows(Engine& engine, const DataOptions& data, const SamplingOptions&
   callbacks.on_completion = [&](std::size_t index, const Completion& answer) {
     if (!answer.error.empty() && !prompts[index].is_blank) ++failed;
     has_line_breaks = has_line_breaks || answer.text.find_first_of("\r\n") != std::string::npos;
-    console.print_text(json ? json_line(answer, sampling.logprobs)
-                            : on_one_line(answer.text) + "\n");
+    console.print_text(json ? as_json(answer, sampling.logprobs) : on_one_line(answer.text) + "\n");
   };
   const std::vector<Completion> answers = engine.generate(prompts, sampling, callbacks);
   if (!json) note_missing_text(answers, console);

@@ -1,19 +1,26 @@
 #pragma once
 
-#include <cstdint>
-#include <span>
-#include <string>
-#include <string_view>
+#include <fmt/format.h>
 
-// Values as JSON text, for results that are one flat line.
+#include <cstdlib>
+#include <span>
+
+#include "base/json.h"
+#include "base/strings.h"
+
 namespace graft::cli {
 
-std::string json_string(std::string_view text);
+/// One line, with a space after each comma and colon. A number that is not finite is null.
+inline std::string json_line(const Json& value) {
+  return replace_all(replace_all(dump_json(value, 0), ",\n", ", "), "\n", "") + "\n";
+}
 
-/// Full precision. JSON has no infinity or NaN, so those are null.
-std::string json_number(double value);
-
-std::string json_array(std::span<const std::int32_t> values);
-std::string json_array(std::span<const float> values);
+/// With only the digits that an f32 has.
+inline Json json_floats(std::span<const float> values) {
+  Json all = Json::array();
+  for (const float value : values)
+    all.push_back(std::strtod(fmt::to_string(value).c_str(), nullptr));
+  return all;
+}
 
 }  // namespace graft::cli

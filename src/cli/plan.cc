@@ -25,44 +25,47 @@ std::string flags_of(const LayoutPlan& plan) {
   return text;
 }
 
-std::array<std::pair<const char*, std::int64_t>, 5> traffic_of(const LayoutPlan& plan) {
+Json traffic_of(const LayoutPlan& plan) {
   const auto& [shards, replicas, tensor, experts, stages] = plan.traffic;
-  return {{{"shards", shards},
-           {"replicas", replicas},
-           {"tensor", tensor},
-           {"experts", experts},
-           {"stages", stages}}};
+  return {{"shards", shards},
+          {"replicas", replicas},
+          {"tensor", tensor},
+          {"experts", experts},
+          {"stages", stages}};
 }
 
-std::string as_json(const LayoutPlan& plan) {
-  std::string traffic;
-  for (const auto& [kind, bytes] : traffic_of(plan)) {
-    traffic += fmt::format(R"({}"{}": {})", traffic.empty() ? "" : ", ", kind, bytes);
-  }
-  return fmt::format(
-      R"({{"flags": {}, "data_parallel": {}, "fits": {}, "peak_bytes": {}, "at_rest_bytes": {}, )"
-      R"("in_transit_bytes": {}, "activation_bytes": {}, "micro_tokens": {}, "passes": {}, )"
-      R"("recomputed_blocks": {}, "received_bytes": {{{}}}}})",
-      json_string(flags_of(plan)), plan.data_parallel, plan.fits, plan.peak, plan.at_rest,
-      plan.in_transit, plan.activations, plan.micro_tokens, plan.passes, plan.recomputed_blocks,
-      traffic);
+Json as_json(const LayoutPlan& plan) {
+  return {{"flags", flags_of(plan)},
+          {"data_parallel", plan.data_parallel},
+          {"fits", plan.fits},
+          {"peak_bytes", plan.peak},
+          {"at_rest_bytes", plan.at_rest},
+          {"in_transit_bytes", plan.in_transit},
+          {"activation_bytes", plan.activations},
+          {"micro_tokens", plan.micro_tokens},
+          {"passes", plan.passes},
+          {"recomputed_blocks", plan.recomputed_blocks},
+          {"received_bytes", traffic_of(plan)}};
 }
 
 std::string as_json(const TrainingPlan& plan, int ranks) {
-  return fmt::format(
-      R"({{"parameters": {}, "trained_parameters": {}, "ranks": {}, "device_memory": {}, )"
-      R"("row_tokens": {}, "layout": {}, "suggested": {}}})"
-      "\n",
-      plan.parameters, plan.trained_parameters, ranks, plan.device_memory, plan.row_tokens,
-      as_json(plan.asked), plan.suggested ? as_json(*plan.suggested) : "null");
+  return json_line({{"parameters", plan.parameters},
+                    {"trained_parameters", plan.trained_parameters},
+                    {"ranks", ranks},
+                    {"device_memory", plan.device_memory},
+                    {"row_tokens", plan.row_tokens},
+                    {"layout", as_json(plan.asked)},
+                    {"suggested", plan.suggested ? as_json(*plan.suggested) : Json()}});
 }
 
 std::string as_text(std::string_view title, const LayoutPlan& plan) {
   const std::string flags = flags_of(plan);
   std::string traffic;
-  for (const auto& [kind, bytes] : traffic_of(plan)) {
+  const Json received = traffic_of(plan);
+  for (const auto& [kind, bytes] : received.items()) {
     if (bytes == 0) continue;
-    traffic += fmt::format("{}{} {}", traffic.empty() ? "" : ", ", kind, format_bytes(bytes));
+    traffic += fmt::format("{}{} {}", traffic.empty() ? "" : ", ", kind,
+                           format_bytes(bytes.get<std::uint64_t>()));
   }
   return fmt::format(
       "\n{}: {}\n"

@@ -15,6 +15,8 @@ constexpr std::int64_t kMaxCount = 2'000'000'000;
 
 Range count() { return from_to(1, kMaxCount); }
 
+// The formatter would give each of an entry's properties a line.
+// clang-format off
 void add_method(RunSchema run, TrainOptions& o) {
   const bool lora = o.method == Method::Lora;
   const bool is_new = lora && o.init_adapter.empty();
@@ -24,36 +26,25 @@ void add_method(RunSchema run, TrainOptions& o) {
   run.add(kFixed, "--method", choice(o.method, "lora|full"), "An adapter, or every weight");
   run.add(kFixed, "--init-adapter DIR", o.init_adapter,
           "Start from this adapter, with its rank, scale and targets")
-      .resolves_to(!o.init_adapter.empty())
-      .recorded_if(lora);
-  run.add(kFixed, "--rank N", o.rank, "The adapter's rank")
-      .in(from_to(1, kMaxLoraRank))
-      .resolves_to(adapter.rank)
-      .recorded_if(is_new);
-  run.add(kFixed, "--alpha A", o.alpha, "The adapter's scale is alpha / rank")
-      .in(above_zero())
-      .resolves_to(adapter.alpha)
-      .by_default("twice the rank")
-      .recorded_if(is_new);
+      .resolves_to(!o.init_adapter.empty()).recorded_if(lora);
+  run.add(kFixed, "--rank N", o.rank, "The adapter's rank").in(from_to(1, kMaxLoraRank))
+      .resolves_to(adapter.rank).recorded_if(is_new);
+  run.add(kFixed, "--alpha A", o.alpha, "The adapter's scale is alpha / rank").in(above_zero())
+      .resolves_to(adapter.alpha).by_default("twice the rank").recorded_if(is_new);
   run.add(kFixed, "--rslora", o.rslora, "Scale by alpha / sqrt(rank) instead").recorded_if(is_new);
   run.add(kFixed, "--targets NAME,...", o.targets, "Module names, all-linear, experts or router")
-      .resolves_to(adapter.targets)
-      .recorded_if(is_new);
-  run.add(kFixed, "--dropout P", o.dropout, "Dropout on the adapter's input")
-      .in(in_f32(fraction()))
+      .resolves_to(adapter.targets).recorded_if(is_new);
+  run.add(kFixed, "--dropout P", o.dropout, "Dropout on the adapter's input").in(in_f32(fraction()))
       .recorded_if(lora);
 }
 
 void add_steps(RunSchema run, TrainOptions& o) {
   run.section("Steps");
   run.add(kFixed, "--batch-size N", o.batch_size, "Rows per step, over all ranks").in(count());
-  run.add(kSameOnRanks, "--epochs E", o.epochs, "Passes over the data")
-      .in(above_zero())
-      .by_default("1")
-      .instead_of("steps");
+  run.add(kSameOnRanks, "--epochs E", o.epochs, "Passes over the data").in(above_zero())
+      .by_default("1").instead_of("steps");
   run.add(kSameOnRanks, "--steps N", o.steps, "Optimizer steps, over as many epochs as they need")
-      .in(count())
-      .instead_of("epochs");
+      .in(count()).instead_of("epochs");
   run.add(kFixed, "--seed S", o.seed, "The seed of the order, first weights and dropout");
   run.add(kFixed, "--no-shuffle", inverted(o.shuffle), "Take the rows in file order");
   run.add(kSameOnRanks, "--no-share-prefixes", inverted(o.share_prefixes),
@@ -76,15 +67,11 @@ void add_optimizer(RunSchema run, TrainOptions& o) {
   run.section("Optimizer");
   run.add(kFixed, "--optimizer", choice(o.optimizer, "adamw|sgd"),
           "The update rule, as in PyTorch");
-  run.add(kFixed, "--lr RATE", o.learning_rate, "The peak learning rate")
-      .in(at_least(0))
-      .resolves_to(peak_learning_rate(o))
-      .by_default("2e-4; 2e-5 for full");
+  run.add(kFixed, "--lr RATE", o.learning_rate, "The peak learning rate").in(at_least(0))
+      .resolves_to(peak_learning_rate(o)).by_default("2e-4; 2e-5 for full");
   run.add(kFixed, "--betas B1,B2", Field{"tuple[float, float]", set_betas, betas}, "AdamW's betas")
-      .in(fraction())
-      .recorded_if(adamw);
-  run.add(kFixed, "--eps E", o.epsilon, "AdamW's epsilon")
-      .in(in_f32(above_zero()))
+      .in(fraction()).recorded_if(adamw);
+  run.add(kFixed, "--eps E", o.epsilon, "AdamW's epsilon").in(in_f32(above_zero()))
       .recorded_if(adamw);
   run.add(kFixed, "--schedule", choice(o.schedule, "cosine|linear|constant"),
           "The learning rate after the warm-up, as in transformers");
@@ -94,11 +81,9 @@ void add_optimizer(RunSchema run, TrainOptions& o) {
   run.add(kFixed, "--clip NORM", o.clip, "The max gradient norm; 0 for no limit").in(at_least(0));
   run.section("Mixtures of experts");
   run.add(kFixed, "--router-aux-loss C", o.router_aux_loss, "The factor on the load-balancing loss")
-      .in(in_f32(at_least(0)))
-      .null_if(o.router_aux_loss == 0);
+      .in(in_f32(at_least(0))).null_if(o.router_aux_loss == 0);
   run.add(kFixed, "--moe-combine-gradient", choice(o.moe_combine_gradient, "serial|plane"),
-          "The order of the sums in the routing weights' gradient")
-      .by_default("serial")
+          "The order of the sums in the routing weights' gradient").by_default("serial")
       .null_if(o.moe_combine_gradient != MoeCombineGradientStrategy::Plane);
 }
 
@@ -109,13 +94,10 @@ void add_memory(RunSchema run, TrainOptions& o) {
   };
   run.section("Memory");
   run.add(kFree, "--memory-limit SIZE", size(o.memory_limit), "Such as 8GB or 1.5GiB")
-      .in(above_zero())
-      .by_default("what the machine has free");
+      .in(above_zero()).by_default("what the machine has free");
   run.add(kSameOnRanks, "--micro-tokens N", std::move(micro),
-          "The max tokens in a micro-batch; larger steps use gradient accumulation")
-      .in(count())
-      .by_default("auto")
-      .in_python(R"(int | Literal["auto"])");
+          "The max tokens in a micro-batch; larger steps use gradient accumulation").in(count())
+      .by_default("auto").in_python(R"(int | Literal["auto"])");
   run.add(kSameOnRanks, "--checkpointing", choice(o.checkpointing, "auto|on|off"),
           "Activation checkpointing; auto picks the fastest plan that fits");
 }
@@ -127,8 +109,7 @@ void add_ranks(RunSchema run, ParallelOptions& o, std::optional<int>& ranks) {
   };
   MemoryConfig& memory = o.memory;
   run.section("Many ranks");
-  add(kFree, "--ranks N", ranks, "The number of ranks")
-      .in(at_least(1))
+  add(kFree, "--ranks N", ranks, "The number of ranks").in(at_least(1))
       .by_default("the launcher's, or 1");
   add(kSameOnRanks, "--shard", choice(o.shard, "full|grad-op|none|hybrid"),
       "What data-parallel ranks shard, as in FSDP");
@@ -140,8 +121,7 @@ void add_ranks(RunSchema run, ParallelOptions& o, std::optional<int>& ranks) {
   add(kSameOnRanks, "--limit-all-gathers", memory.limit_all_gathers, "Gather two blocks at most")
       .instead_of("no-limit-all-gathers");
   add(kSameOnRanks, "--no-limit-all-gathers", inverted(memory.limit_all_gathers),
-      "Gather all blocks as a micro-batch starts")
-      .instead_of("limit-all-gathers");
+      "Gather all blocks as a micro-batch starts").instead_of("limit-all-gathers");
   add(kSameOnRanks, "--use-orig-params", memory.use_orig_params, "Shard each tensor by its rows");
   run.add(kSameOnRanks, "--offload-to-cpu", memory.offload_to_cpu, "Keep shards in host memory");
   add(kFree, "--rank-timeout SECONDS", o.rank_timeout, "End the job if a rank is silent this long")
@@ -153,20 +133,15 @@ void add_saving(RunSchema run, TrainOptions& o) {
   run.add(kInput, "--eval-data DATA", paths(o.eval_data, o.more_eval_data), "Rows to validate on")
       .instead_of("eval-fraction");
   run.add(kInput, "--eval-split NAME", o.eval_split,
-          "The split of those, or of DATA, to validate on")
-      .instead_of("eval-fraction");
+          "The split of those, or of DATA, to validate on").instead_of("eval-fraction");
   run.add(kFixed, "--eval-fraction F", o.eval_fraction, "Or hold out this fraction of DATA")
-      .in(fraction())
-      .instead_of("eval-data");
-  run.add(kSameOnRanks, "--eval-every N", o.eval_every, "Steps between validations")
-      .in(count())
+      .in(fraction()).instead_of("eval-data");
+  run.add(kSameOnRanks, "--eval-every N", o.eval_every, "Steps between validations").in(count())
       .by_default("each epoch's end, and the run's");
-  run.add(kSameOnRanks, "--save-every N", o.save_every, "Steps between checkpoints")
-      .in(count())
+  run.add(kSameOnRanks, "--save-every N", o.save_every, "Steps between checkpoints").in(count())
       .by_default("every 30 minutes");
   run.add(kFree, "--report-samples N", o.report_samples, "Rows that report.html quotes and answers")
-      .in(from_to(0, 64))
-      .by_default("0");
+      .in(from_to(0, 64)).by_default("0");
   run.add(kSameOnRanks, "--resume", o.resume, "Go on from the newest checkpoint, if there is one")
       .instead_of("overwrite");
   run.add(kFree, "--overwrite", o.overwrite, "Replace the run in DIR").instead_of("resume");
@@ -178,12 +153,10 @@ void add_publishing(RunSchema run, PublishOptions& o) {
           "Running servers to hand the adapter to");
   run.add(kFree, "--publish-name NAME", o.name, "The adapter's name in requests")
       .by_default("the output folder's");
-  run.add(kSameOnRanks, "--publish-every N", o.every, "Steps between versions")
-      .in(count())
+  run.add(kSameOnRanks, "--publish-every N", o.every, "Steps between versions").in(count())
       .resolves_to(o.every.value_or(kDefaultPublishInterval));
   run.add(kFree, "--publish-timeout SECONDS", o.timeout, "The wait for the last one's confirmation")
-      .in(from_to(0, 86400))
-      .resolves_to(o.timeout.value_or(kDefaultPublishTimeout));
+      .in(from_to(0, 86400)).resolves_to(o.timeout.value_or(kDefaultPublishTimeout));
   add_fabric(run, o.fabric);
 }
 
@@ -209,6 +182,7 @@ void TrainCommand::declare(RunSchema run) {
   add_chat_options(run, options.chat);
   add_runtime_options(run, options.runtime);
 }
+// clang-format on
 
 void TrainCommand::settle(Schema& schema) {
   options.publish.key = admin_key();

@@ -30,6 +30,7 @@ def check(root, name, text):
         ("src/tokenizer/format_names.cc", 'auto name = "llama";'),
         ("src/chat/a.cc", "int a = 1'000; // GPT-2's alphabet\n/* and\nQwen's */ GemmArgs b;"),
         ("src/export/a.cc", 'auto advice = "open it in llama.cpp or Ollama";'),
+        ("src/config/a.cc", 'add("--top-k K"); fail("@top-k=1, a@b", option("top-k"));'),
     ],
 )
 def test_accepts(tmp_path, name, text):
@@ -44,6 +45,8 @@ def test_accepts(tmp_path, name, text):
         ("src/base/a.cc", '#include "../cli/a.h"', "from the top of src/"),
         ("src/base/a.cc", "#include <unistd.h>", "unistd.h is the operating system's"),
         ("src/cli/a.h", "#include <sys/wait.h>", "call it from src/platform/"),
+        ("src/data/a.cc", 'fail("raise @max-lenght");', "'max-lenght' is no option"),
+        ("src/data/a.cc", 'option("rnak");', "'rnak' is no option"),
         ("src/extra/a.cc", "", "extra is not a layer"),
         ("include/graft/a.h", "#include <fmt/core.h>", "not fmt/core.h"),
         ("include/graft/a.h", "#include <zlib.h>", "not zlib.h"),

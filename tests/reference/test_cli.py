@@ -16,7 +16,7 @@ from pathlib import Path
 import pytest
 
 ROOT = Path(__file__).parents[2]
-COMMANDS = ["train", "plan", "eval", "generate", "chat", "data", "inspect"]
+COMMANDS = ["train", "plan", "eval", "generate", "chat", "serve", "store", "data", "export", "inspect"]
 PAIRS = [{"prompt": f"what is {n}?", "completion": "the answer " * n} for n in range(1, 7)]
 # In bf16, the default on some processors, a greedy answer depends on what shares its pass.
 EXACT = ("--precision", "f32")
@@ -145,8 +145,14 @@ class TestUsage:
             ("generate m hi --skip-bad-rows", "no effect without --input"),
             ("generate m hi --encoding gbk", "no effect without --input"),
             ("data m d --split-by page", "one of line|paragraph|file"),
-            ("generate m hi --top-p 0", "--top-p: expected"),
-            ("chat m --temperature -1", "--temperature: expected"),
+            ("generate m hi --top-p 0", "--top-p must be above 0"),
+            ("chat m --temperature -1", "--temperature must be 0 or more"),
+            ("chat m --min-p 1.5", "--min-p must be from 0 to 1"),
+            ("chat m --repetition-penalty 0", "--repetition-penalty must be above 0"),
+            ("chat m --logprobs", "has no flag --logprobs"),
+            ("generate m hi --logprobs", "--logprobs has no effect without --json"),
+            ("generate m hi --stop=", "--stop: the value is empty"),
+            ("generate --input d m", "'m'"),
             ("data m d --adapter a", "adapter_config.json"),
             ("eval m d", "'m'"),
         ],

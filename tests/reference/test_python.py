@@ -74,6 +74,40 @@ def test_training_is_the_commands(api, own, tmp_path, form):
     assert "<td>" not in (run.output / "report.html").read_text()
 
 
+@pytest.mark.parametrize("form", [list, pd.DataFrame])
+def test_rows_need_a_file_only_beyond_a_bound(api, model, tmp_path, monkeypatch, form):
+    opened = api.Model(model, precision="f32")
+    monkeypatch.setenv("TMPDIR", str(tmp_path / "spill"))
+    in_memory = opened.evaluate(form(ROWS))
+    monkeypatch.setattr("graft._data.MAX_BYTES_IN_MEMORY", 100)
+    with pytest.raises(FileNotFoundError):
+        opened.evaluate(form(ROWS))
+    (tmp_path / "spill").mkdir()
+    assert opened.evaluate(form(ROWS)) == in_memory
+    with pytest.raises(api.InputError, match=r"^rows, row 7: "):
+        opened.evaluate(form([*ROWS, {"prompt": "a"}]))
+    assert not list((tmp_path / "spill").iterdir())
+
+
+def test_rows_are_no_folder_of_their_name(api, own, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    (tmp_path / "rows").mkdir()
+    run = api.train(own.model, ROWS, "rows/run", eval_data=ROWS, **OPTIONS)
+    inputs = json.loads((run.output / "run.json").read_text())["inputs"]
+    assert inputs == {"data": "rows", "eval-data": "eval_data"}
+
+
+def test_messages_name_keywords_and_flags_that_python_lacks(api, model, tmp_path):
+    with pytest.warns(api.GraftWarning, match="^top_k has no effect unless temperature is"):
+        api.Model(model).generate("a", top_k=3, max_tokens=1)
+    (tmp_path / "run.yaml").write_text("ranks: 2")
+    with pytest.raises(api.InputError, match=r"^--ranks has no effect in Python"):
+        api.train(model, ROWS, tmp_path / "run", config=tmp_path / "run.yaml")
+    api.train(model, ROWS, tmp_path / "run", steps=1)
+    with pytest.raises(api.InputError, match=r"with no_shuffle false, not true.* overwrite=True"):
+        api.train(model, ROWS, tmp_path / "run", no_shuffle=True, resume=True)
+
+
 def test_a_list_of_paths(api, own, tmp_path):
     first = tiny_models.write_jsonl(tmp_path / "a,b.jsonl", ROWS[:2])
     rest = tiny_models.write_jsonl(tmp_path / "c.jsonl", ROWS[2:])
@@ -96,9 +130,9 @@ def test_options_for_files_leave_rows_alone(api, model, form):
 
 
 def test_every_flag_is_an_option(api, graft):
-    flags = re.findall(r"^  (?:-\w, )?--([\w-]+)", graft("train", "--help").stdout, re.MULTILINE)
+    flags = re.findall(r"^  (?:-\w,)?--([\w-]+)", graft("train", "--help").stdout, re.MULTILINE)
     names = {flag.replace("-", "_") for flag in flags}
-    expected = {name for name in names if not NOT_IN_PYTHON.fullmatch(name)}
+    expected = {name for name in names if not NOT_IN_PYTHON.fullmatch(name)} - {"help"}
     assert {*api.TrainOptions.__annotations__, "output", "eval_data"} == expected
 
 
@@ -224,7 +258,11 @@ def test_the_view_is_the_converters_file(api, convertible):
         ("missing.csv", {}, ValueError, "missing.csv"),
         (ROWS, {"epoch": 2}, TypeError, "did you mean 'epochs'"),
         (ROWS, {"learning_rate": 1}, TypeError, "did you mean 'lr'"),
-        (ROWS, {"rank": 2.5}, ValueError, "--rank: expected a whole number"),
+        (ROWS, {"rank": 2.5}, ValueError, "^rank: expected a whole number"),
+        (ROWS, {"batch_size": 0}, ValueError, "^batch_size must be from 1 to"),
+        (ROWS, {"system": ["a", "b"]}, ValueError, "^system takes one value"),
+        (ROWS, {"method": "full", "rank": 4}, ValueError, '^rank has no effect with method="full"'),
+        (ROWS, {"resume": True, "overwrite": True}, ValueError, "^overwrite=True .* resume=True"),
         (ROWS, {"system": print}, TypeError, "system cannot be"),
         (ROWS, {"lr": 1e30, "steps": 9, "clip": 0}, RuntimeError, "not finite"),
     ],

@@ -4,7 +4,6 @@
 
 #include "graft/reporter.h"
 #include "graft/train_options.h"
-#include "platform/file.h"
 #include "platform/open_file.h"
 #include "train/run_settings.h"
 
