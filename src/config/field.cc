@@ -1,26 +1,12 @@
 #include "config/field.h"
 
-#include <fmt/format.h>
-
 #include <algorithm>
 #include <array>
-#include <charconv>
-#include <cmath>
 
 #include "base/strings.h"
-#include "platform/error.h"
 
 namespace graft::config {
 namespace {
-
-template <class Number>
-void read_number(std::string_view text, Number& value, std::string_view expected) {
-  const std::string_view digits = text.substr(text.starts_with('+') ? 1 : 0);
-  const char* end = digits.data() + digits.size();
-  const auto [stop, error] = std::from_chars(digits.data(), end, value);
-  if (error == std::errc::result_out_of_range) fail_input("{:.100} is out of range", text);
-  if (error != std::errc() || stop != end || !std::isfinite(value)) refuse_value(text, expected);
-}
 
 std::vector<std::string> split_at(char separator, std::string_view text) {
   std::vector<std::string> parts(1);
@@ -41,20 +27,6 @@ void read_value(std::string_view text, bool& value) {
   const auto* word = std::ranges::find(kWords, lower_case(text));
   if (word == kWords.end()) refuse_value(text, "true or false");
   value = word < kWords.begin() + 4;
-}
-
-void read_value(std::string_view text, int& value) { read_number(text, value, "a whole number"); }
-
-void read_value(std::string_view text, std::int64_t& value) {
-  read_number(text, value, "a whole number");
-}
-
-void read_value(std::string_view text, std::uint64_t& value) {
-  read_number(text, value, "a whole number, 0 or more");
-}
-
-void read_value(std::string_view text, double& value) {
-  read_number(text, value, "a number such as 0.5 or 2e-4");
 }
 
 void read_value(std::string_view text, std::string& value) {

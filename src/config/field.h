@@ -1,21 +1,32 @@
 #pragma once
 
+#include <charconv>
+#include <cmath>
 #include <functional>
 #include <optional>
 #include <type_traits>
 
 #include "base/json.h"
 #include "base/units.h"
+#include "platform/error.h"
 
 // How an option's text reaches the variable that holds it. Every front end takes this one way.
 namespace graft::config {
 
+[[noreturn]] void refuse_value(std::string_view text, std::string_view expected);
+
 // Each throws InputError unless the whole text is a value of the type.
 void read_value(std::string_view text, bool& value);
-void read_value(std::string_view text, int& value);
-void read_value(std::string_view text, std::int64_t& value);
-void read_value(std::string_view text, std::uint64_t& value);
-void read_value(std::string_view text, double& value);
+template <class Number>
+  requires std::is_arithmetic_v<Number>
+void read_value(std::string_view text, Number& value) {
+  const char* end = text.data() + text.size();
+  const auto [stop, error] = std::from_chars(text.data() + text.starts_with('+'), end, value);
+  if (error == std::errc::result_out_of_range) fail_input("{:.100} is out of range", text);
+  if (error == std::errc() && stop == end && std::isfinite(value)) return;
+  if (std::is_floating_point_v<Number>) refuse_value(text, "a number such as 0.5 or 2e-4");
+  refuse_value(text, std::is_signed_v<Number> ? "a whole number" : "a whole number, 0 or more");
+}
 /// Not empty, since that would pass for an option that was not given.
 void read_value(std::string_view text, std::string& value);
 void read_value(std::string_view text, Path& value);
@@ -26,8 +37,6 @@ template <class Value>
 void read_value(std::string_view text, std::optional<Value>& value) {
   read_value(text, value.emplace());
 }
-
-[[noreturn]] void refuse_value(std::string_view text, std::string_view expected);
 
 struct Field {
   /// As Python's stubs write it. Empty if Python lacks the option.
