@@ -51,7 +51,7 @@ Json figures_of(const Evaluation& result) {
   return figures;
 }
 
-std::string as_table(const Json& figures) {
+std::string figures_table(const Json& figures) {
   std::string table;
   for (const auto& [name, value] : figures.items()) {
     const char* format = value.is_number_integer() ? "{:15}{:.0f}\n"
@@ -79,7 +79,7 @@ void run_eval(Flags& flags, Console& console) {
     options.on_row = [&](std::span<const float> row) { logprobs.write(row); };
   }
   const Json figures = figures_of(open_engine(given, console).evaluate(options));
-  console.print(given.json ? json_line(figures) : as_table(figures));
+  console.print(given.json ? json_line(figures) : figures_table(figures));
 }
 
 }  // namespace graft::cli
