@@ -1,4 +1,4 @@
-"""Holds the source to its layering: scripts/check_layers.py [ROOT]."""
+"""Holds the source to its layering, and messages to the schema: scripts/check_layers.py [ROOT]."""
 
 import re
 import sys
@@ -41,6 +41,11 @@ MAY_NAME_FAMILIES = {"src/tokenizer/format_names.cc"}
 SUFFIXES = {".h", ".cc", ".cu", ".cuh", ".inc"}
 
 INCLUDE = re.compile(r'\s*#\s*include\s*[<"]([^>"]+)[>"]')
+OS_HEADER = re.compile(
+    r"(sys|linux|asm|arpa|net|netinet|bits)/.*|(cpuid|dirent|dlfcn|execinfo|fcntl|fnmatch|ftw"
+    r"|glob|grp|ifaddrs|link|malloc|netdb|poll|pthread|pty|pwd|sched|semaphore|signal|spawn"
+    r"|strings|syslog|termios|unistd|utime)\.h"
+)
 STANDARD_HEADER = re.compile(r"[a-z_]+")
 FAMILY = re.compile(
     r"(?<!o)llama(?!\.?cpp)|qwen|mi[sx]tral|gpt[-_]?2|(?-i:gemma|Gemma|GEMMA)|deepseek", re.I
@@ -49,6 +54,9 @@ FAMILY = re.compile(
 LITERAL_OR_COMMENT = re.compile(
     r"""R"(\w*)\(.*?\)\1"|"(?:\\.|[^"\\\n])*"|'(?:\\.|[^'\\\n])'|(//[^\n]*|/\*.*?\*/)""", re.DOTALL
 )
+ENTRY = re.compile(r'"--([a-z-]+)[ "]')
+# A style sheet's at-rules are no options.
+NAMED_OPTION = re.compile(r'(?<!\w)(?:@(?!media\b)|option\(")([a-z][a-z-]*)')
 
 
 def without_comments(source: str) -> str:
@@ -66,10 +74,14 @@ def include_fault(layer: str | None, header: str) -> str | None:
             return f"a public header includes only graft/ and standard headers, not {header}"
     elif folder in LAYERS[LAYERS.index(layer) + 1 :]:
         return f"{layer} is below {folder} and may not include {header}"
+    elif layer != "platform" and OS_HEADER.fullmatch(header):
+        return f"{header} is the operating system's; call it from src/platform/"
     return None
 
 
 def faults(root: Path) -> Iterator[str]:
+    schema = "".join(path.read_text(encoding="utf-8") for path in root.glob("src/config/*.cc"))
+    options = set(ENTRY.findall(schema))
     for path in sorted([*root.glob("include/**/*"), *root.glob("src/**/*")]):
         if path.suffix not in SUFFIXES:
             continue
@@ -85,6 +97,8 @@ def faults(root: Path) -> Iterator[str]:
                 yield f"{name}:{number}: {fault}"
             if not may_name and (family := FAMILY.search(line)):
                 yield f"{name}:{number}: the family name '{family[0]}' belongs in src/families/"
+            for option in set(NAMED_OPTION.findall(line)) - options:
+                yield f"{name}:{number}: '{option}' is no option of the schema in src/config/"
 
 
 def main() -> int:

@@ -3,7 +3,6 @@
 #include <fmt/format.h>
 
 #include "cli/command.h"
-#include "cli/common_flags.h"
 #include "cli/json_text.h"
 #include "platform/error.h"
 
@@ -25,20 +24,19 @@ std::string diagnosis_as_text(const Diagnosis& diagnosis) {
 }
 
 std::string diagnosis_as_json(const Diagnosis& diagnosis) {
-  std::vector<std::string> hardware;
-  std::vector<std::string> all;
-  hardware.reserve(diagnosis.hardware.size());
-  for (const std::string& line : diagnosis.hardware) hardware.push_back(json_string(line));
+  Json all = Json::array();
   for (const auto& [device, precision, checks] : diagnosis.devices) {
     for (const OperationCheck& check : checks) {
-      all.push_back(fmt::format(
-          R"({{"device": {}, "precision": "{}", "operations": {}, "error": {}, "allowed": {}, "passed": {}}})",
-          json_string(device), name_of(precision), json_string(check.operations),
-          json_number(check.error), json_number(check.allowed), check.passed()));
+      all.push_back({{"device", device},
+                     {"precision", name_of(precision)},
+                     {"operations", check.operations},
+                     {"error", check.error},
+                     {"allowed", check.allowed},
+                     {"passed", check.passed()}});
     }
   }
-  return fmt::format("{{\"passed\": {}, \"hardware\": [{}], \"checks\": [{}]}}\n",
-                     diagnosis.passed(), fmt::join(hardware, ", "), fmt::join(all, ", "));
+  return json_line(
+      {{"passed", diagnosis.passed()}, {"hardware", diagnosis.hardware}, {"checks", all}});
 }
 
 }  // namespace
@@ -46,13 +44,10 @@ std::string diagnosis_as_json(const Diagnosis& diagnosis) {
 void run_doctor(Flags& flags, Console& console) {
   RuntimeOptions options;
   bool json = false;
-  flags.add_choice("--device", options.device,
-                   {{"auto", Device::Auto}, {"cpu", Device::Cpu}, {"cuda", Device::Cuda}},
-                   "What to check (auto: the CPU and each GPU)");
-  flags.add_choice("--precision", options.precision,
-                   {{"auto", Precision::Auto}, {"f32", Precision::F32}, {"bf16", Precision::BF16}},
-                   "(auto: both)");
-  add_threads_flag(flags, options.threads);
+  flags.add("--device", config::choice(options.device, "auto|cpu|cuda"),
+            "auto checks the CPU and each GPU");
+  flags.add("--precision", config::choice(options.precision, "auto|f32|bf16"), "auto checks both");
+  config::add_threads(flags, options.threads);
   flags.add("--json", json, "Print one JSON object");
   flags.parse();
 

@@ -1,14 +1,12 @@
-#include <fcntl.h>
-
 #include <algorithm>
 
 #include "base/paths.h"
 #include "cli/command.h"
-#include "cli/common_flags.h"
 #include "cli/json_text.h"
 #include "data/sources.h"
 #include "platform/error.h"
 #include "platform/file.h"
+#include "platform/open_file.h"
 
 namespace graft::cli {
 namespace {
@@ -20,17 +18,17 @@ class LogprobsFile {
   explicit LogprobsFile(Path path) : path_(std::move(path)) {}
 
   void write(std::span<const float> row) {
-    if (!file_) {
-      file_ = FileDescriptor(::open(path_.c_str(), O_WRONLY | O_CREAT | O_TRUNC | O_CLOEXEC, 0666));
+    try {
+      if (!file_) file_.emplace(path_, OpenFile::Mode::Replace);
+    } catch (const Error& error) {
+      throw InputError(error.what());
     }
-    if (!file_) fail_input("cannot write {}: {}", path_.string(), errno_text());
-    const std::string line = json_array(row) + "\n";
-    write_all(file_, std::as_bytes(std::span(line)), path_);
+    file_->write(json_line(json_floats(row)));
   }
 
  private:
   Path path_;
-  FileDescriptor file_;
+  std::optional<OpenFile> file_;
 };
 
 void refuse_to_overwrite_data(const Path& logprobs, const DataOptions& data) {
@@ -42,47 +40,35 @@ void refuse_to_overwrite_data(const Path& logprobs, const DataOptions& data) {
   }
 }
 
-/// Each line or field, by `format`, of a count that is not 0.
-std::string rows_left_out(const Evaluation& result, std::string_view format) {
-  const auto show = [&](const char* name, std::int64_t rows) {
-    return rows > 0 ? fmt::format(fmt::runtime(format), name, rows) : "";
-  };
-  return show("dropped_rows", result.dropped_rows) + show("cut_rows", result.cut_rows);
+Json figures_of(const Evaluation& result) {
+  Json figures = {{"loss", result.loss},
+                  {"perplexity", result.perplexity},
+                  {"rows", result.rows},
+                  {"target_tokens", result.target_tokens}};
+  if (result.dropped_rows > 0) figures["dropped_rows"] = result.dropped_rows;
+  if (result.cut_rows > 0) figures["cut_rows"] = result.cut_rows;
+  if (result.exact_match) figures["exact_match"] = *result.exact_match;
+  return figures;
 }
 
-std::string as_json(const Evaluation& result) {
-  return fmt::format(
-      "{{\"loss\": {}, \"perplexity\": {}, \"rows\": {}, \"target_tokens\": {}{}{}}}\n",
-      json_number(result.loss), json_number(result.perplexity), result.rows, result.target_tokens,
-      rows_left_out(result, ", \"{}\": {}"),
-      result.exact_match ? ", \"exact_match\": " + json_number(*result.exact_match) : "");
-}
-
-std::string as_table(const Evaluation& result) {
-  return fmt::format(
-      "loss           {:.4f}\nperplexity     {:.6g}\nrows           {}\ntarget_tokens  {}\n{}{}",
-      result.loss, result.perplexity, result.rows, result.target_tokens,
-      rows_left_out(result, "{:15}{}\n"),
-      result.exact_match ? fmt::format("exact_match    {:.4f}\n", *result.exact_match) : "");
+std::string figures_table(const Json& figures) {
+  std::string table;
+  for (const auto& [name, value] : figures.items()) {
+    const char* format = value.is_number_integer() ? "{:15}{:.0f}\n"
+                         : name == "perplexity"    ? "{:15}{:.6g}\n"
+                                                   : "{:15}{:.4f}\n";
+    table += fmt::format(fmt::runtime(format), name, value.get<double>());
+  }
+  return table;
 }
 
 }  // namespace
 
 void run_eval(Flags& flags, Console& console) {
-  EngineFlags engine;
-  EvalOptions options;
-  Path logprobs_path;
-  bool json = false;
-  add_model_argument(flags, engine.model);
-  add_data_argument(flags, options.data);
-  engine.add_adapter(flags);
-  flags.add("--exact-match", options.exact_match, "Also score greedy answers against the rows'");
-  flags.add("--logprobs FILE", logprobs_path, "Write each trained token's log-probability");
-  flags.add("--json", json, "Print one JSON object");
-  add_row_flags(flags, options.data);
-  add_max_length_flag(flags, options.data);
-  engine.add_options(flags);
-  flags.parse();
+  config::EvalCommand given;
+  flags.parse(given);
+  EvalOptions& options = given.options;
+  const Path& logprobs_path = given.logprobs;
 
   if (logprobs_path == "-") {
     fail_input("--logprobs needs a file, since the scores go to standard output");
@@ -92,8 +78,8 @@ void run_eval(Flags& flags, Console& console) {
   if (!logprobs_path.empty()) {
     options.on_row = [&](std::span<const float> row) { logprobs.write(row); };
   }
-  const Evaluation result = engine.open(console).evaluate(options);
-  console.print(json ? as_json(result) : as_table(result));
+  const Json figures = figures_of(open_engine(given, console).evaluate(options));
+  console.print(given.json ? json_line(figures) : figures_table(figures));
 }
 
 }  // namespace graft::cli

@@ -4,9 +4,7 @@
 
 #include "base/units.h"
 #include "cli/command.h"
-#include "cli/common_flags.h"
 #include "cli/json_text.h"
-#include "cli/train_flags.h"
 #include "platform/error.h"
 
 namespace graft::cli {
@@ -27,44 +25,47 @@ std::string flags_of(const LayoutPlan& plan) {
   return text;
 }
 
-std::array<std::pair<const char*, std::int64_t>, 5> traffic_of(const LayoutPlan& plan) {
+Json traffic_of(const LayoutPlan& plan) {
   const auto& [shards, replicas, tensor, experts, stages] = plan.traffic;
-  return {{{"shards", shards},
-           {"replicas", replicas},
-           {"tensor", tensor},
-           {"experts", experts},
-           {"stages", stages}}};
+  return {{"shards", shards},
+          {"replicas", replicas},
+          {"tensor", tensor},
+          {"experts", experts},
+          {"stages", stages}};
 }
 
-std::string as_json(const LayoutPlan& plan) {
-  std::string traffic;
-  for (const auto& [kind, bytes] : traffic_of(plan)) {
-    traffic += fmt::format(R"({}"{}": {})", traffic.empty() ? "" : ", ", kind, bytes);
-  }
-  return fmt::format(
-      R"({{"flags": {}, "data_parallel": {}, "fits": {}, "peak_bytes": {}, "at_rest_bytes": {}, )"
-      R"("in_transit_bytes": {}, "activation_bytes": {}, "micro_tokens": {}, "passes": {}, )"
-      R"("recomputed_blocks": {}, "received_bytes": {{{}}}}})",
-      json_string(flags_of(plan)), plan.data_parallel, plan.fits, plan.peak, plan.at_rest,
-      plan.in_transit, plan.activations, plan.micro_tokens, plan.passes, plan.recomputed_blocks,
-      traffic);
+Json as_json(const LayoutPlan& plan) {
+  return {{"flags", flags_of(plan)},
+          {"data_parallel", plan.data_parallel},
+          {"fits", plan.fits},
+          {"peak_bytes", plan.peak},
+          {"at_rest_bytes", plan.at_rest},
+          {"in_transit_bytes", plan.in_transit},
+          {"activation_bytes", plan.activations},
+          {"micro_tokens", plan.micro_tokens},
+          {"passes", plan.passes},
+          {"recomputed_blocks", plan.recomputed_blocks},
+          {"received_bytes", traffic_of(plan)}};
 }
 
 std::string as_json(const TrainingPlan& plan, int ranks) {
-  return fmt::format(
-      R"({{"parameters": {}, "trained_parameters": {}, "ranks": {}, "device_memory": {}, )"
-      R"("row_tokens": {}, "layout": {}, "suggested": {}}})"
-      "\n",
-      plan.parameters, plan.trained_parameters, ranks, plan.device_memory, plan.row_tokens,
-      as_json(plan.asked), plan.suggested ? as_json(*plan.suggested) : "null");
+  return json_line({{"parameters", plan.parameters},
+                    {"trained_parameters", plan.trained_parameters},
+                    {"ranks", ranks},
+                    {"device_memory", plan.device_memory},
+                    {"row_tokens", plan.row_tokens},
+                    {"layout", as_json(plan.asked)},
+                    {"suggested", plan.suggested ? as_json(*plan.suggested) : Json()}});
 }
 
 std::string as_text(std::string_view title, const LayoutPlan& plan) {
   const std::string flags = flags_of(plan);
   std::string traffic;
-  for (const auto& [kind, bytes] : traffic_of(plan)) {
+  const Json received = traffic_of(plan);
+  for (const auto& [kind, bytes] : received.items()) {
     if (bytes == 0) continue;
-    traffic += fmt::format("{}{} {}", traffic.empty() ? "" : ", ", kind, format_bytes(bytes));
+    traffic += fmt::format("{}{} {}", traffic.empty() ? "" : ", ", kind,
+                           format_bytes(bytes.get<std::uint64_t>()));
   }
   return fmt::format(
       "\n{}: {}\n"
@@ -94,29 +95,15 @@ std::string as_text(const TrainingPlan& plan, int ranks, std::int64_t rows) {
 }  // namespace
 
 void run_plan(Flags& flags, Console& console) {
-  std::string model;
-  TrainFlags given;
-  Cluster cluster;
-  bool json = false;
-  add_model_argument(flags, model);
-  // So that a command or a config file for `train` can be planned as it is.
-  add_data_paths(flags, "DATA", given.options.data,
-                 "Not read: every row counts as --max-length tokens");
-  flags.add("--output DIR", given.options.output, "Not written").also("-o");
-  flags.add("--ranks-per-node N", cluster.ranks_per_node, "Ranks on each machine (all)");
-  flags.add_action(
-      "--device-memory SIZE",
-      [&cluster](std::string_view text) { cluster.device_memory = parse_bytes(text); },
-      "Each rank's memory (its share of what this machine has free)");
-  flags.add("--json", json, "Print one JSON object");
-  given.add(flags);
-  flags.parse();
+  config::PlanCommand given;
+  flags.parse(given);
   given.settle(flags);
-  if (flags.given("DATA")) console.notice("The data is not read; every row counts as --max-length");
+  if (flags.given("data")) console.notice("The data is not read; every row counts as --max-length");
+  Cluster& cluster = given.cluster;
   cluster.ranks = given.ranks.value_or(1);
-  const TrainingPlan plan = plan_training(model, given.options, cluster, console);
-  console.print(json ? as_json(plan, cluster.ranks)
-                     : as_text(plan, cluster.ranks, given.options.batch_size));
+  const TrainingPlan plan = plan_training(given.model, given.options, cluster, console);
+  console.print(given.json ? as_json(plan, cluster.ranks)
+                           : as_text(plan, cluster.ranks, given.options.batch_size));
 }
 
 }  // namespace graft::cli
