@@ -82,7 +82,7 @@ void check_dropout(const AdapterData& adapter, const ModelWeights& model, double
     const ModuleSpec& module = model.modules()[pair.module];
     if (dropout == 0 || !is_parameter(module)) continue;
     fail_input(
-        "--dropout does not go with LoRA on '{}': PEFT adapts it through 'target_parameters', "
+        "@dropout does not go with LoRA on '{}': PEFT adapts it through 'target_parameters', "
         "which has no dropout; leave out one of the two",
         module.name);
   }

@@ -19,8 +19,7 @@ bool holds_adapter(const Gguf& file) { return file.text("general.type", "") == "
 void check_kind(const Gguf& file) {
   if (!holds_adapter(file)) {
     fail_input(
-        "{} is not an adapter: its 'general.type' is '{:.100}'; if it is a model, give it "
-        "as MODEL",
+        "{} is not an adapter: its 'general.type' is '{:.100}'; if it is a model, give it as MODEL",
         file.source(), file.text("general.type", "model"));
   }
   if (file.text("adapter.type") != "lora")

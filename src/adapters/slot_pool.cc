@@ -32,7 +32,7 @@ SlotLayout::SlotLayout(std::span<const ModuleSpec> modules, const std::set<Modul
                        Index max_rank, DType type)
     : modules_(modules), max_rank_(max_rank), type_(type), offsets_(modules.size(), -1) {
   if (max_rank < 1 || max_rank > kMaxLoraRank) {
-    fail_input("--max-lora-rank must be from 1 to {}", kMaxLoraRank);
+    fail_input("@max-lora-rank must be from 1 to {}", kMaxLoraRank);
   }
   for (const ModuleId id : covered) {
     offsets_[id] = bytes_;
@@ -63,7 +63,7 @@ Matrix SlotLayout::region(std::byte* slot, ModuleId id, LoraAbKind kind) const {
 void SlotLayout::check_fits(const LoraPair& pair) const {
   const std::string& name = modules_[pair.module].name;
   if (pair.rank() > max_rank_) {
-    fail_input("the adapter has rank {} on '{}', above the limit of {}; raise --max-lora-rank",
+    fail_input("the adapter has rank {} on '{}', above the limit of {}; raise @max-lora-rank",
                pair.rank(), name, max_rank_);
   }
   if (pair.a.row_length() != modules_[pair.module].in ||
@@ -71,7 +71,7 @@ void SlotLayout::check_fits(const LoraPair& pair) const {
     fail_input("the adapter resizes '{}', so its pair there fits no slot", name);
   }
   if (!covers(pair.module)) {
-    fail_input("the adapter targets '{}', which the slots do not cover; add it to --lora-targets",
+    fail_input("the adapter targets '{}', which the slots do not cover; add it to @lora-targets",
                name);
   }
 }
@@ -112,8 +112,8 @@ void check_pool_fits(const SlotLayout& layout, Index slots, Index available) {
   if (slots < 0) fail_input("a pool cannot have {} slots", slots);
   if (slots <= std::max<Index>(available, 0) / layout.bytes()) return;
   fail_input(
-      "{} adapter slots of {} each do not fit in the {} that is left; lower --max-loras or "
-      "--max-lora-rank, or name fewer --lora-targets",
+      "{} adapter slots of {} each do not fit in the {} that is left; lower @max-loras or "
+      "@max-lora-rank, or name fewer @lora-targets",
       slots, format_bytes_rounded_up(layout.bytes()), format_bytes(std::max<Index>(available, 0)));
 }
 

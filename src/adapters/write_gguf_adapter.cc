@@ -12,7 +12,7 @@ namespace {
 
 [[noreturn]] void refuse(const ModuleSpec& module, std::string_view part) {
   fail_input(
-      "a GGUF adapter cannot hold {} '{}'; merge it with --format gguf, or train with --targets "
+      "a GGUF adapter cannot hold {} '{}'; merge it with @format=gguf, or train with @targets "
       "that leave it out",
       part, module.name);
 }
@@ -44,7 +44,7 @@ void check_applies(const LoraPair& pair, const ModuleSpec& module, const ModelSp
   if ((spec.tied_head || is_ignored(module, spec)) && !selected_tokens(pair, module).empty()) {
     fail_input(
         "a GGUF adapter cannot hold the rows of '{}' that were trained for new tokens, since "
-        "llama.cpp applies no LoRA to this model's head; merge it with --format gguf",
+        "llama.cpp applies no LoRA to this model's head; merge it with @format=gguf",
         module.name);
   }
   const bool is_shared = module.role == Role::Embedding || module.role == Role::Head;

@@ -52,7 +52,7 @@ ThreadPool::ThreadPool(int threads) : shares_(std::max(threads, 1)) {
     }
   } catch (const std::system_error& error) {
     stop();
-    fail("cannot start {} threads: {}; lower --threads", threads, error.what());
+    fail("cannot start {} threads: {}; lower @threads", threads, error.what());
   }
 }
 

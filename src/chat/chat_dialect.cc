@@ -129,8 +129,7 @@ void ChatDialect::learn_end_of_turn(const Json& variables, const TextAssets& ass
   const std::optional<std::string> ended = trial(variables, messages);
   if (!ended) return;
   if (!contains(*ended, kTrialQuestion) || !contains(*ended, kTrialAnswer)) {
-    fail_input("{} does not print the messages; --chat-template takes a Jinja chat template",
-               name_);
+    fail_input("{} does not print the messages; @chat-template takes a Jinja chat template", name_);
   }
   messages.push_back(said_by(Speaker::User, kTrialOther));
   const std::string continued = trial(variables, messages).value_or("");
@@ -254,7 +253,7 @@ std::string ChatDialect::detached_answer(Json variables, std::string_view prompt
   }
   fail_input(
       "cannot tell where the answer begins, since {} does not write it after its own generation "
-      "prompt; pass another with --chat-template",
+      "prompt; pass another with @chat-template",
       name_);
 }
 

@@ -98,7 +98,7 @@ PartKinds read_part_kinds(const std::vector<std::string>& names) {
     while (kind < kPartKinds && flag_name(static_cast<PartKind>(kind)) != name) ++kind;
     if (kind == kPartKinds) {
       fail_input(
-          "--allow-dropped takes system, tools, text, reasoning, calls or results, not `{:.40}`",
+          "@allow-dropped takes system, tools, text, reasoning, calls or results, not `{:.40}`",
           name);
     }
     kinds.set(kind);
@@ -137,15 +137,15 @@ std::string ChatFormat::Parts::choose_templates(Reporter& reporter) {
   }
   if (settings.saved.raw == RawPrompts::All) {
     templates["default"] = raw_template(assets);
-    return "the template of a model that was trained with --raw";
+    return spell_options("the template of a model that was trained with @raw");
   }
   templates = settings.adapter_templates;
   if (!templates.empty()) return "the adapter's chat template";
   templates = assets.templates;
   if (!templates.empty()) return "the model's chat template";
-  reporter.notice(
+  reporter.notice(spell_options(
       "the model has no chat template, so any conversation is written as `User: ...` and "
-      "`Assistant: ...`; --chat-template FILE sets another form");
+      "`Assistant: ...`; @chat-template=FILE sets another form"));
   templates["default"] = assets.tokenizer.decode(begin_tokens, false).append(kPlainTemplate);
   return "the built-in chat template";
 }
@@ -161,16 +161,16 @@ void ChatFormat::Parts::set_common_variables(Reporter& reporter) {
     set_variables(variables, parse_json(saved, source), source);
   }
   if (settings.template_kwargs.empty()) return;
-  const Json given = parse_json(settings.template_kwargs, "--chat-template-kwargs");
-  set_variables(variables, given, "--chat-template-kwargs");
+  const Json given = parse_json(settings.template_kwargs, option("chat-template-kwargs"));
+  set_variables(variables, given, option("chat-template-kwargs"));
   for (const auto& item : given.items()) {
     const auto reads_it = [&](const auto& named) {
       const bool is_time = item.key() == ChatTemplate::kTimeVariable;
       return named.second.find(is_time ? "strftime_now" : item.key()) != std::string::npos;
     };
     if (std::none_of(templates.begin(), templates.end(), reads_it)) {
-      reporter.warning(fmt::format(
-          "`{}` in --chat-template-kwargs has no effect: the chat template never reads it",
+      reporter.warning(format_message(
+          "`{}` in @chat-template-kwargs has no effect: the chat template never reads it",
           item.key()));
     }
   }
@@ -193,7 +193,7 @@ const ChatDialect& ChatFormat::Parts::dialect_for(bool has_tools) const {
   auto named = has_tools ? dialects.find("tool_use") : dialects.end();
   if (named == dialects.end()) named = dialects.find("default");
   if (named == dialects.end()) {
-    fail_input("none of the chat templates is named `default`; choose one with --chat-template");
+    fail_input("none of the chat templates is named `default`; choose one with @chat-template");
   }
   return named->second;
 }
@@ -249,10 +249,10 @@ ChatFormat::ChatFormat(TextAssets assets, const ChatSettings& settings, Reporter
   try {
     for (const std::string_view caveat :
          encode_question({{said_by(Speaker::User, "Hello")}}).caveats) {
-      reporter.warning(fmt::format("--system has no effect: {}", caveat));
+      reporter.warning(format_message("@system has no effect: {}", caveat));
     }
   } catch (const InputError& error) {
-    fail_input("--system cannot be used: {}", error.what());
+    fail_input("@system cannot be used: {}", error.what());
   }
 }
 

@@ -190,12 +190,12 @@ void TurnWalk::lose(const ChatPart& part) const {
     return;
   }
   const std::string way = part.kind == PartKind::Reasoning ? way_to_reason() : "";
-  fail_input("{} {}. {}, or accept the loss with --allow-dropped {}", setting_.dialect.name(),
+  fail_input("{} {}. {}, or accept the loss with @allow-dropped={}", setting_.dialect.name(),
              encoder_.unmarked(describe_loss(part, conversation_)),
-             way.empty() ? "Pass another with --chat-template"
-                         : fmt::format("Its generation prompt leaves no room for it: add "
-                                       "--chat-template-kwargs '{}'",
-                                       way),
+             way.empty() ? spell_options("Pass another with @chat-template")
+                         : format_message("Its generation prompt leaves no room for it: add "
+                                          "@chat-template-kwargs='{}'",
+                                          way),
              flag_name(part.kind));
 }
 

@@ -175,7 +175,7 @@ void refuse_several_splits(const std::string& folder, const std::vector<FolderFi
   if (splits.size() < 2) return;
   const auto held_out = std::ranges::find(files, splits.back(), &FolderFile::split);
   fail_input(
-      "{} has the splits {}; name one, as in --split {} (--eval-split for --eval-data). To read "
+      "{} has the splits {}; name one, as in @split={} (@eval-split for @eval-data). To read "
       "{} with the rest, name {}",
       folder, list_files(splits), splits.front(), held_out->name,
       pattern_like(folder, held_out->name));
@@ -186,8 +186,8 @@ void refuse_rows_beside_documents(const std::string& folder, const std::vector<F
   const auto document = std::ranges::find_if_not(files, is_file_of_rows);
   if (rows == files.end() || document == files.end()) return;
   fail_input(
-      "{} holds rows, as in {}, beside documents, as in {}; name {} for the rows or {} --split-by "
-      "file for the documents, or add --split-by file to read both",
+      "{} holds rows, as in {}, beside documents, as in {}; name {} for the rows or {} "
+      "@split-by=file for the documents, or add @split-by=file to read both",
       folder, rows->name, document->name, pattern_like(folder, rows->name),
       pattern_like(folder, document->name));
 }
@@ -213,7 +213,7 @@ std::vector<std::string> choose_folder_files(const std::string& folder, const Da
   if (files.empty() && !listing.unknown.empty()) {
     fail_input(
         "{} holds no file that is named as data is (.jsonl, .csv, .parquet, .txt, .md and so on), "
-        "only {}; to read such files, name {}, with --split-by file if each is a document",
+        "only {}; to read such files, name {}, with @split-by=file if each is a document",
         folder, list_files(listing.unknown), pattern_like(folder, listing.unknown.front()));
   }
   if (files.empty()) {

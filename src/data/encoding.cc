@@ -79,7 +79,7 @@ Transcoder::Converter Transcoder::open() const {
   iconv_t converter = ::iconv_open("UTF-8", encoding_.c_str());
   if (reinterpret_cast<std::intptr_t>(converter) == -1) {
     fail_input(
-        "iconv knows no encoding '{:.100}'; --encoding takes names such as cp1252, latin1, "
+        "iconv knows no encoding '{:.100}'; @encoding takes names such as cp1252, latin1, "
         "macintosh, cp932, gbk and utf-16le, and `iconv -l` lists them all",
         encoding_);
   }
@@ -121,11 +121,11 @@ void check_decoded(std::string_view text, std::string_view encoding) {
   if (rest.empty()) return;
   throw UndecodableText(
       rest.front() == '\0'
-          ? "it holds a NUL byte, so the file is damaged or not text; for UTF-16 without a "
-            "byte-order mark, add --encoding utf-16le or utf-16be"
-          : fmt::format("it is not valid {}; name the file's encoding with --encoding, such as "
-                        "cp1252 (Western European), cp1250 (Central European), cp932 or gbk",
-                        encoding),
+          ? spell_options("it holds a NUL byte, so the file is damaged or not text; for "
+                          "UTF-16 without a byte-order mark, add @encoding=utf-16le or utf-16be")
+          : format_message("it is not valid {}; name the file's encoding with @encoding, such as "
+                           "cp1252 (Western European), cp1250 (Central European), cp932 or gbk",
+                           encoding),
       std::count(text.begin(), text.end() - std::ssize(rest), '\n'));
 }
 

@@ -87,8 +87,8 @@ bool MixedRowReader::knows_columns(const std::vector<std::string>& names) const 
 void MixedRowReader::check_columns_were_found(const std::string& data) const {
   if (!unnamed_ || found_) return;
   fail_input(
-      "{}: no row has all the columns that --prompt-column, --prompt-template and "
-      "--completion-column name",
+      "{}: no row has all the columns that @prompt-column, @prompt-template and "
+      "@completion-column name",
       data);
 }
 

@@ -13,7 +13,7 @@ namespace graft {
 PromptTemplate::PromptTemplate(std::string_view text) {
   constexpr std::array<std::pair<std::string_view, char>, 5> kEscapes = {
       {{"{{", '{'}, {"}}", '}'}, {"\\n", '\n'}, {"\\t", '\t'}, {"\\\\", '\\'}}};
-  if (!utf8::is_valid(text)) fail_input("--prompt-template is not valid UTF-8");
+  if (!utf8::is_valid(text)) fail_input("@prompt-template is not valid UTF-8");
   while (!text.empty()) {
     const auto* escape = std::ranges::find_if(
         kEscapes, [&](const auto& known) { return text.starts_with(known.first); });
@@ -26,7 +26,7 @@ PromptTemplate::PromptTemplate(std::string_view text) {
       if (text.front() == '}' || end == std::string_view::npos || text[end] == '{' ||
           trim_space(text.substr(1, end - 1)).empty()) {
         fail_input(
-            "--prompt-template has a brace that names no field; write a field as {{name}}, and a "
+            "@prompt-template has a brace that names no field; write a field as {{name}}, and a "
             "brace of the text twice");
       }
       fields_.emplace_back(trim_space(text.substr(1, end - 1)));
@@ -38,7 +38,7 @@ PromptTemplate::PromptTemplate(std::string_view text) {
     text.remove_prefix(size);
   }
   if (fields_.empty()) {
-    fail_input("--prompt-template names no field, so every row would have the same prompt");
+    fail_input("@prompt-template names no field, so every row would have the same prompt");
   }
 }
 

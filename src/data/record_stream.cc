@@ -77,18 +77,18 @@ std::string RecordStream::text_unit() const {
 }
 
 void RecordStream::report() const {
-  const auto warn = [&](std::string_view flag, std::string_view why) {
-    reporter_.warning(fmt::format("{} has no effect on {}: {}", flag, sources_.name, why));
+  const auto warn = [&](std::string_view name, std::string_view why) {
+    reporter_.warning(fmt::format("{} has no effect on {}: {}", option(name), sources_.name, why));
   };
   if (!empty_files_.empty()) {
     reporter_.warning(
         fmt::format("{}: there are no rows in {}", sources_.name, list_files(empty_files_)));
   }
   if (options_.split_by != SplitBy::Auto && !units_.contains(options_.split_by)) {
-    warn("--split-by", "it is for plain text and Markdown");
+    warn("split-by", "it is for plain text and Markdown");
   }
   if (!options_.encoding.empty() && !used_encoding_) {
-    warn("--encoding", "it is for files of text that have no byte-order mark");
+    warn("encoding", "it is for files of text that have no byte-order mark");
   }
 }
 

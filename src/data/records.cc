@@ -230,7 +230,7 @@ std::optional<DataRecord> RecordReader::next_paragraph() {
     paragraph->bytes = paragraph->text.append("\n").append(text).size();
     if (paragraph->bytes > kMaxRowBytes) {
       fail_input(
-          "{}, line {}: the paragraph is longer than the limit of {} MiB; use --split-by line",
+          "{}, line {}: the paragraph is longer than the limit of {} MiB; use @split-by=line",
           input_.name(), paragraph->line, kMaxRowBytes >> 20);
     }
   }
@@ -240,7 +240,7 @@ std::optional<DataRecord> RecordReader::next_paragraph() {
 std::optional<DataRecord> RecordReader::next_document() {
   const std::size_t size = input_.view(0, kMaxRowBytes + 1).size();
   if (size > kMaxRowBytes) {
-    fail_input("{} is longer than a row's limit of {} MiB; use --split-by paragraph or line",
+    fail_input("{} is longer than a row's limit of {} MiB; use @split-by=paragraph or line",
                input_.name(), kMaxRowBytes >> 20);
   }
   const std::string_view text = input_.take(size);

@@ -153,7 +153,7 @@ void check_untemplated(const PlainRow& row, const ChatFormat& chat) {
     if (row.could_be_raw && !chat.is_raw() && message.speaker == Speaker::User &&
         chat.looks_templated(message.content.text)) {
       fail_input(
-          "the prompt has been through a chat template already; add --raw to use it as it is");
+          "the prompt has been through a chat template already; add @raw to use it as it is");
     }
   }
 }

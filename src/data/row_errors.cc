@@ -41,21 +41,21 @@ std::string_view partner_of(std::string_view name) {
 
 }  // namespace
 
-void refuse_missing_column(std::string_view name, std::string_view flag, const FieldSet& fields) {
-  fail_input("the row has no `{:.80}`, which {} names; it has {}", name, flag,
+void refuse_missing_column(std::string_view name, std::string_view source, const FieldSet& fields) {
+  fail_input("the row has no `{:.80}`, which {} names; it has {}", name, option(source),
              names_among(fields.left()));
 }
 
 void refuse_half_pair(std::string_view given, const Json& row) {
   fail_input(
-      "the row has `{:.40}` but no `{}`; it has {}, and --prompt-column and --completion-column "
-      "can "
-      "name any two fields",
+      "the row has `{:.40}` but no `{}`; it has {}, and @prompt-column and @completion-column "
+      "can name any two fields",
       given, partner_of(given), names_in(row));
 }
 
-void refuse_candidates(const std::vector<NamedValue>& candidates, std::string_view flag) {
-  fail_input("{} is needed as well, since it could be any of {}", flag, names_among(candidates));
+void refuse_candidates(const std::vector<NamedValue>& candidates, std::string_view source) {
+  fail_input("{} is needed as well, since it could be any of {}", option(source),
+             names_among(candidates));
 }
 
 void refuse_unknown_row(const FieldSet& fields, const Json& row) {
@@ -81,7 +81,7 @@ void refuse_unknown_row(const FieldSet& fields, const Json& row) {
                found);
   }
   fail_input(
-      "the row has {}; name two fields with --prompt-column and --completion-column, or use "
+      "the row has {}; name two fields with @prompt-column and @completion-column, or use "
       "`messages`, `prompt` + `completion`, `text` or `input_ids`",
       found);
 }
@@ -95,7 +95,7 @@ void refuse_text_with_answer(std::string_view text, const FieldSet& fields) {
     if (meaning == Meaning::Role) {
       fail_input(
           "the row has `{}` beside `{}`, so it is one message; put each conversation's in a list "
-          "named `messages`. To train the text alone, add --ignore-fields {}",
+          "named `messages`. To train the text alone, add @ignore-fields={}",
           text, field.name, shell_word(field.name));
     }
     if (meaning == Meaning::Answer || meaning == Meaning::Label || meaning == Meaning::Topic ||
@@ -114,7 +114,7 @@ void refuse_text_with_answer(std::string_view text, const FieldSet& fields) {
   const bool asks = other.entry.meaning == Meaning::Prompt || other.entry.meaning == Meaning::Input;
   fail_input(
       "the row has `{}` beside `{:.40}`, which looks like its {}. To train the pair, add "
-      "--prompt-column {} --completion-column {}. To train the text alone, add --ignore-fields {}",
+      "@prompt-column={} @completion-column={}. To train the text alone, add @ignore-fields={}",
       text, other.name, asks ? "question" : "answer", shell_word(asks ? other.name : text),
       shell_word(asks ? text : other.name), shell_word(all));
 }
@@ -134,7 +134,7 @@ void refuse_media_tags(std::string_view text, const FieldAudit& audit) {
     }
     fail_input(
         "it names a file in <{0}> tags, which means images, audio or video, and only text is "
-        "supported. To train the tags as text, add --ignore-fields {0}",
+        "supported. To train the tags as text, add @ignore-fields={0}",
         tag);
   }
 }

@@ -8,14 +8,15 @@
 // Why a row has no one meaning, and what to type. Each throws InputError.
 namespace graft {
 
-[[noreturn]] void refuse_missing_column(std::string_view name, std::string_view flag,
+/// `source`, here and below, is the option that names a column, such as "prompt-column".
+[[noreturn]] void refuse_missing_column(std::string_view name, std::string_view source,
                                         const FieldSet& fields);
 
 /// `given` is the prompt or the answer, and the row lacks the other.
 [[noreturn]] void refuse_half_pair(std::string_view given, const Json& row);
 
 [[noreturn]] void refuse_candidates(const std::vector<NamedValue>& candidates,
-                                    std::string_view flag);
+                                    std::string_view source);
 
 [[noreturn]] void refuse_unknown_row(const FieldSet& fields, const Json& row);
 

@@ -76,7 +76,7 @@ void keep_first_answer(const NamedValue& answers) {
   while (value.is_structured()) {
     if (value.empty()) fail_input("its `{}` is empty, so there is nothing to train", answers.name);
     if (value.is_object() && !value.contains("text")) {
-      fail_input("its `{}` has no `text`; --completion-column trains it as JSON", answers.name);
+      fail_input("its `{}` has no `text`; @completion-column trains it as JSON", answers.name);
     }
     value = Json(std::move(value.is_array() ? value.front() : value["text"]));
   }
@@ -123,7 +123,7 @@ class RowReader::Reading {
   bool names_prompt() const { return !options_.prompt_column.empty() || reader_.prompt_template_; }
 
   /// A name with dots reaches into objects and lists. The row's own field joins `used`.
-  NamedValue named(const std::string& name, std::string_view flag, std::vector<NamedValue>& used) {
+  NamedValue named(const std::string& name, const char* source, std::vector<NamedValue>& used) {
     const std::string top = fields_.find(name) ? name : name.substr(0, name.find('.'));
     NamedValue field = used.emplace_back(fields_.find(top));
     for (std::size_t dot = top.size(); field && dot < name.size();) {
@@ -137,7 +137,7 @@ class RowReader::Reading {
       if (value.contains(key)) field.value = &value[key];
       dot = end;
     }
-    if (!field || field.value->is_null()) refuse_missing_column(name, flag, fields_);
+    if (!field || field.value->is_null()) refuse_missing_column(name, source, fields_);
     return field;
   }
 
@@ -145,18 +145,18 @@ class RowReader::Reading {
     std::vector<NamedValue> used;
     if (reader_.prompt_template_) {
       built_ = reader_.prompt_template_->fill([&](const std::string& name) {
-        const NamedValue field = named(name, "--prompt-template", used);
+        const NamedValue field = named(name, "prompt-template", used);
         if (field.entry.meaning != Meaning::Choices || !is_list(field)) return prose_of(field);
         choices_ = AnswerChoices(field);
         return choices_.listed();
       });
-      prompt_ = {"--prompt-template", {}, &built_};
+      prompt_ = {reader_.template_option_, {}, &built_};
       plain_.frame = reader_.prompt_template_->frame();
     } else if (names_prompt()) {
-      prompt_ = named(options_.prompt_column, "--prompt-column", used);
+      prompt_ = named(options_.prompt_column, "prompt-column", used);
     }
     if (!options_.completion_column.empty()) {
-      answer_ = trains_ ? named(options_.completion_column, "--completion-column", used)
+      answer_ = trains_ ? named(options_.completion_column, "completion-column", used)
                         : used.emplace_back(fields_.find(options_.completion_column));
     }
     for (const NamedValue& field : used) fields_.take(field);
@@ -204,7 +204,7 @@ class RowReader::Reading {
   }
 
   /// The one field that is left to be the prompt or the answer, if there is just one.
-  NamedValue take_sole_candidate(std::string_view flag) {
+  NamedValue take_sole_candidate(std::string_view source) {
     std::vector<NamedValue> candidates = fields_.left();
     std::erase_if(candidates, [](const NamedValue& field) {
       return field.entry.meaning > Meaning::Topic && field.entry.meaning != Meaning::Text &&
@@ -217,7 +217,7 @@ class RowReader::Reading {
                name != "name";
       });
     }
-    if (candidates.size() > 1) refuse_candidates(candidates, flag);
+    if (candidates.size() > 1) refuse_candidates(candidates, source);
     return candidates.empty() ? NamedValue() : fields_.take(candidates.front());
   }
 
@@ -256,7 +256,7 @@ class RowReader::Reading {
         prompt_ = fields_.take(meaning);
       }
     }
-    if (!prompt_ && named_one) prompt_ = take_sole_candidate("--prompt-column");
+    if (!prompt_ && named_one) prompt_ = take_sole_candidate("prompt-column");
     if (!prompt_) {
       if (named_one) refuse_half_pair(answer_.name, row_);
       return false;
@@ -264,9 +264,9 @@ class RowReader::Reading {
     if (!names_prompt()) choices_ = AnswerChoices::take_from(fields_);
     if (!answer_) answer_ = fields_.take(answer);
     if (!answer_ && !choices_.empty()) answer_ = fields_.take(find_spelled("label"));
-    if (!answer_ && trains_ && named_one) answer_ = take_sole_candidate("--completion-column");
+    if (!answer_ && trains_ && named_one) answer_ = take_sole_candidate("completion-column");
     if (answer_ || !trains_) return true;
-    if (reader_.prompt_template_) fail_input("the row has no answer; --completion-column names it");
+    if (reader_.prompt_template_) fail_input("the row has no answer; @completion-column names it");
     refuse_half_pair(prompt_.name, row_);
   }
 
@@ -291,7 +291,7 @@ class RowReader::Reading {
 
   void read_pair() {
     plain_.kind =
-        reader_.prompt_template_ ? "--prompt-template" : fmt::format("`{}`", name_of(prompt_));
+        reader_.prompt_template_ ? reader_.template_option_ : fmt::format("`{}`", name_of(prompt_));
     if (answer_) plain_.kind += fmt::format(" + `{}`", name_of(answer_));
     if (prompt_.entry.spelling == "instruction" && answer_.entry.spelling == "output") {
       plain_.kind.insert(0, "Alpaca ");
@@ -329,7 +329,7 @@ class RowReader::Reading {
     for (const NamedValue& side : {prompt_, answer_}) {
       if (!side) continue;
       if (holds_messages(*side.value) || holds_parts(*side.value)) {
-        fail_input("`{}` must be text for --raw, not messages", side.name);
+        fail_input("`{}` must be text for @raw, not messages", side.name);
       }
       plain_.segments.push_back({text_of(*side.value, side.name), side.value == answer_.value});
     }
@@ -444,12 +444,13 @@ class RowReader::Reading {
 RowReader::RowReader(const DataOptions& options, RowUse use) : options_(options), use_(use) {
   const bool names_prompt = !options.prompt_column.empty();
   if (names_prompt && options.prompt_column == options.completion_column) {
-    fail_input("--prompt-column and --completion-column both name `{}`", options.prompt_column);
+    fail_input("@prompt-column and @completion-column both name `{}`", options.prompt_column);
   }
   if (!options.prompt_template.empty()) {
     if (names_prompt)
-      fail_input("--prompt-column has no effect with --prompt-template; leave one out");
+      fail_input("@prompt-column has no effect with @prompt-template; leave one out");
     prompt_template_.emplace(options.prompt_template);
+    template_option_ = option("prompt-template");
   }
   for (const std::string& name : options.ignore_fields) ignored_.push_back(fold_name(name));
 }

@@ -56,6 +56,7 @@ class RowReader {
   const DataOptions& options_;
   RowUse use_;
   std::optional<PromptTemplate> prompt_template_;
+  std::string template_option_;
   std::vector<std::string> ignored_;
 };
 

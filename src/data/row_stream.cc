@@ -78,7 +78,7 @@ bool needs_tokenizer(const RowInFlight& row) {
 
 RowCounts stream_rows(const DataSettings& settings, RowUse use, const ChatFormatSource& chat_source,
                       Reporter& reporter, RowSink keep) {
-  if (settings.max_length < 2) fail_input("--max-length must be at least 2");
+  if (settings.max_length < 2) fail_input("@max-length must be at least 2");
   MixedRowReader row_reader(settings.options, use);
   row_reader.prefer(settings.saved_columns);
   const bool training = use == RowUse::Training;

@@ -66,8 +66,9 @@ void RowTally::add_bad(RowPlace place, std::string_view cause, RowFault fault) {
   count.add(place);
   if (settings_.options.skip_bad_rows || use_ == RowUse::Generation) return;
   // When the very first row is bad, so most likely are the others.
-  fail_input("{}, line {}: {}{}", place.file->name, place.line, first_cause,
-             good_.rows > 0 && !is_undecodable ? " (--skip-bad-rows skips such rows)" : "");
+  fail_input(
+      "{}, line {}: {}{}", place.file->name, place.line, first_cause,
+      good_.rows > 0 && !is_undecodable ? spell_options(" (@skip-bad-rows skips such rows)") : "");
 }
 
 RowCounts RowTally::counts() const {
@@ -82,7 +83,7 @@ void RowTally::refuse_empty() const {
                bad_.rows > 0 ? first_cause_ : undecodable_cause_);
   }
   if (too_long_.rows > 0) {
-    fail_input("{}: no row is left, since {} cannot be trained within --max-length {}; raise it",
+    fail_input("{}: no row is left, since {} cannot be trained within @max-length={}; raise it",
                name_, describe(too_long_), settings_.max_length);
   }
   if (undecodable_.rows > 0) {
@@ -107,7 +108,7 @@ void RowTally::report_kinds(std::string_view text_unit, Reporter& reporter) cons
   }
   std::string message = fmt::format("{}: {}", name_, count_rows(good_.rows));
   if (!text_unit.empty()) {
-    message += fmt::format(" of plain text, one for each {} (--split-by)", text_unit);
+    message += format_message(" of plain text, one for each {} (@split-by)", text_unit);
   } else if (kinds_.size() == 1) {
     message += " of " + kinds_.begin()->first;
   }
@@ -118,8 +119,8 @@ void RowTally::report_kinds(std::string_view text_unit, Reporter& reporter) cons
 
 void RowTally::report_lengths(Reporter& reporter) const {
   if (split_.rows > 0) {
-    reporter.notice(fmt::format("{}: split {} into pieces of at most {} tokens (--max-length)",
-                                name_, describe(split_), settings_.max_length));
+    reporter.notice(format_message("{}: split {} into pieces of at most {} tokens (@max-length)",
+                                   name_, describe(split_), settings_.max_length));
   }
   if (lost_targets_ == 0) return;
   std::string what = cut_.rows > 0 ? "cut " + describe(cut_) : "";
@@ -127,8 +128,8 @@ void RowTally::report_lengths(Reporter& reporter) const {
     what += fmt::format("{}dropped {}", what.empty() ? "" : " and ", describe(too_long_));
   }
   const std::int64_t all = targets_ + lost_targets_;
-  reporter.warning(fmt::format(
-      "{}: --max-length {} {}, so {:.1f}% of the trained tokens are lost ({} of {})", name_,
+  reporter.warning(format_message(
+      "{}: @max-length={} {}, so {:.1f}% of the trained tokens are lost ({} of {})", name_,
       settings_.max_length, what,
       100.0 * static_cast<double>(lost_targets_) / static_cast<double>(all), lost_targets_, all));
 }
@@ -136,11 +137,11 @@ void RowTally::report_lengths(Reporter& reporter) const {
 void RowTally::report_idle_options(Reporter& reporter) const {
   if (settings_.options.raw && raw_pairs_.rows == 0) {
     reporter.warning(
-        fmt::format("--raw has no effect on {}: it is for prompts with completions", name_));
+        format_message("@raw has no effect on {}: it is for prompts with completions", name_));
   }
   if (templated_.rows > 0 && declined_system_.rows == templated_.rows) {
-    reporter.warning(fmt::format(
-        "--system has no effect on {}: every conversation has a system message", name_));
+    reporter.warning(format_message(
+        "@system has no effect on {}: every conversation has a system message", name_));
   }
 }
 

@@ -125,7 +125,7 @@ DataSources find_data_files(const DataOptions& options, Reporter& reporter) {
   SourceFinder finder(options, reporter);
   for (const std::string& path : paths) finder.add(path);
   if (!options.split.empty() && std::ranges::none_of(paths, can_have_splits)) {
-    fail_input("--split has no effect on {}: it is for folders and hub datasets; leave it out",
+    fail_input("@split has no effect on {}: it is for folders and hub datasets; leave it out",
                name);
   }
   std::vector<DataFile> files = std::move(finder).finish(name);

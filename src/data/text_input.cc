@@ -171,7 +171,7 @@ TextInput::TextInput(const std::string& path, std::string name, const std::strin
   if (is_binary(head)) {
     fail_input(
         "{} is a binary file, not data as text; {}, or if it is UTF-16 or UTF-32 without a "
-        "byte-order mark, name that with --encoding",
+        "byte-order mark, name that with @encoding",
         name_, kExport);
   }
   std::size_t lone_returns = 0;

@@ -104,7 +104,7 @@ std::vector<LabelledSequence> read_token_row(FieldSet& fields, RowUse use) {
     if (!positions.empty() && positions[i] != std::ssize(sequence.tokens)) {
       fail_input(
           "`position_ids` must count from 0 in each sequence, but entry {} is {}. To count the "
-          "positions anew, add --ignore-fields position_ids",
+          "positions anew, add @ignore-fields=position_ids",
           i + 1, positions[i]);
     }
     sequence.tokens.push_back(tokens[i]);

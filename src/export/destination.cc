@@ -63,7 +63,7 @@ void check_output_file(const Path& path, std::span<const Path> inputs, bool over
   if (fs::is_other(path, ignored)) {
     fail_input("{} is a device or a pipe; name a regular file", path.string());
   }
-  if (!overwrite) fail_input("{} exists; name another output, or add --overwrite", path.string());
+  if (!overwrite) fail_input("{} exists; name another output, or add @overwrite", path.string());
 }
 
 void check_output_folder(const Path& path, std::span<const Path> inputs, bool overwrite,
@@ -94,7 +94,7 @@ void check_output_folder(const Path& path, std::span<const Path> inputs, bool ov
                path.string());
   }
   if (!overwrite && !std::ranges::all_of(entries_of(path), is_staging)) {
-    fail_input("{} is not empty; name another folder, or add --overwrite", path.string());
+    fail_input("{} is not empty; name another folder, or add @overwrite", path.string());
   }
 }
 
@@ -105,7 +105,7 @@ void check_free_space(const Path& folder, Index bytes) {
   if (error || disk.capacity == 0 || std::cmp_less_equal(bytes, disk.available)) return;
   fail(
       "the export needs {}, but its disk has {} free; make room, or choose another place or a "
-      "smaller --type",
+      "smaller @type",
       format_bytes_rounded_up(bytes), format_bytes(disk.available));
 }
 

@@ -32,8 +32,8 @@ ExportedText::ExportedText(const Usage& usage, Reporter& reporter)
   if (source == templates().end()) {
     if (has_options) {
       fail_input(
-          "--system and --chat-template-kwargs need a chat template, and the model has none; add "
-          "--chat-template");
+          "@system and @chat-template-kwargs need a chat template, and the model has none; add "
+          "@chat-template");
     }
     return;
   }
@@ -43,7 +43,7 @@ ExportedText::ExportedText(const Usage& usage, Reporter& reporter)
     Json variables = assets_.named_tokens;
     variables.update(Json{{"tools", nullptr}, {"documents", nullptr}});
     if (const std::string& given = record_.prompt.variables; !given.empty()) {
-      variables.update(parse_json(given, "--chat-template-kwargs"));
+      variables.update(parse_json(given, option("chat-template-kwargs")));
     }
     variables_ = dump_json(variables);
     dialect_.emplace(source->second, "the chat template", assets_, variables);

@@ -22,9 +22,9 @@ std::vector<std::string> Network::common(std::span<const std::string> theirs) {
   }
   if (!both.empty()) return both;
   throw Refusal(400, "provider",
-                fmt::format("one side has libfabric's {} and the other {:.200}; give both the same "
-                            "--fabric",
-                            fmt::join(own, ", "), fmt::to_string(fmt::join(theirs, ", "))));
+                format_message("one side has libfabric's {} and the other {:.200}; give both "
+                               "the same @fabric",
+                               fmt::join(own, ", "), fmt::to_string(fmt::join(theirs, ", "))));
 }
 
 Domain& Network::domain(const std::string& provider, const std::string& local_host) {

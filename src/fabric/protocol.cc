@@ -16,7 +16,8 @@ constexpr double kMinBytesPerSecond = 2e6;
 std::string lacks_route(std::string_view url) {
   const std::size_t path = url.find('/', url.find("://") + 3);
   if (path == std::string_view::npos) {
-    return "it lacks the route; --peer takes a `graft store`, and --publish a `graft serve`";
+    return spell_options(
+        "it lacks the route; @peer takes a `graft store`, and @publish a `graft serve`");
   }
   return fmt::format("it has nothing under the path {}; give {} alone", url.substr(path),
                      url.substr(0, path));

@@ -108,10 +108,10 @@ bool Publisher::confirm(Seconds timeout, const std::function<bool()>& gives_up) 
         {!serves,
          serves ? fmt::format("{} serves step {} as '{}' ({})", link.server.url, newest_->step,
                               name_, link.fingerprint)
-                : fmt::format("{} has not confirmed step {}: {}. To publish it later, repeat the "
-                              "command with --resume",
-                              link.server.url, newest_->step,
-                              link.failure.empty() ? "it has not answered yet" : link.failure)});
+                : format_message("{} has not confirmed step {}: {}. To publish it later, "
+                                 "repeat the command with @resume",
+                                 link.server.url, newest_->step,
+                                 link.failure.empty() ? "it has not answered yet" : link.failure)});
   }
   lock.unlock();
   report();

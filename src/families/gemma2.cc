@@ -27,7 +27,7 @@ void write_keys(GgufWriting& out) {
   if (out.attention().soft_cap == 0 || out.spec.logit_soft_cap == 0) {
     out.config.refuse(
         out.attention().soft_cap == 0 ? "attn_logit_softcapping" : "final_logit_softcapping",
-        "but llama.cpp always caps this family's logits; export it with --format hf");
+        spell_options("but llama.cpp always caps this family's logits; export it with @format=hf"));
   }
   write_windows(out, 2);
 }

@@ -78,7 +78,7 @@ struct WantedSplit {
     const auto found = chosen->second.find(split);
     if (found == chosen->second.end()) {
       fail_input(
-          "hf:{}:{:.100} has no split '{:.100}'; name one of {} with --split (--eval-split for "
+          "hf:{}:{:.100} has no split '{:.100}'; name one of {} with @split (@eval-split for "
           "validation)",
           name, chosen->first, split, list_keys(chosen->second));
     }

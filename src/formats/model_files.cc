@@ -108,7 +108,7 @@ void refuse_missing_weights(std::string_view model, std::span<const std::string>
     return found == names.end() ? nullptr : &*found;
   };
   if (find("adapter_config.json", "") != nullptr) {
-    fail_input("{} is an adapter, not a model; name its base model and pass it with --adapter",
+    fail_input("{} is an adapter, not a model; name its base model and pass it with @adapter",
                model);
   }
   if (const std::string* shard = find("model-", ".safetensors")) {

@@ -63,7 +63,7 @@ Access::Access(std::string api_key, std::string admin_key,
   for (const std::string& given : allowed_hosts) {
     std::string name = canonical_name(given);
     if (name.empty() || name.find_first_not_of(kLetters) != std::string::npos) {
-      fail_input("--allowed-host takes a name without a scheme, a port or a pattern, not '{:.200}'",
+      fail_input("@allowed-host takes a name without a scheme, a port or a pattern, not '{:.200}'",
                  given);
     }
     host_names_.insert(std::move(name));
@@ -75,9 +75,10 @@ void Access::check_host(const RequestHead& request) const {
   const std::string_view host = request.header("host");
   const std::string name = canonical_name(host.substr(0, host.find(':')));
   if (is_address(host) || host_names_.contains(name)) return;
-  throw HttpError(403, fmt::format("without a key, it answers only to IP addresses and localhost; "
-                                   "set a key, or start it with --allowed-host {:.200}",
-                                   name));
+  throw HttpError(403,
+                  format_message("without a key, it answers only to IP addresses and "
+                                 "localhost; set a key, or start it with @allowed-host={:.200}",
+                                 name));
 }
 
 void Access::check(const RequestHead& request, Right needed) const {
@@ -97,10 +98,10 @@ void check_exposure(const Listener& listener, const std::string& host, bool has_
                     std::string_view key_setting, Reporter& reporter) {
   const bool is_open = !listener.is_loopback() && !has_key;
   if (is_open && !no_auth) {
-    fail_input("--host {} lets other machines in; set {}, or add --no-auth", host, key_setting);
+    fail_input("@host={} lets other machines in; set {}, or add @no-auth", host, key_setting);
   }
   if (no_auth && !is_open) {
-    reporter.warning("--no-auth has no effect on a loopback address or beside a key");
+    reporter.warning(spell_options("@no-auth has no effect on a loopback address or beside a key"));
   }
 }
 

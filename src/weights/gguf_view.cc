@@ -43,7 +43,7 @@ bool writes_head(const ModelWeights& model, const ViewSettings& settings) {
   if (differs) {
     fail_input(
         "{}: the head differs from the embedding, and llama.cpp always ties a {} model's; export "
-        "it with --format hf",
+        "it with @format=hf",
         model.path().string(), model.family());
   }
   return false;

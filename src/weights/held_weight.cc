@@ -73,7 +73,8 @@ void warn_of_quantizing(const ModelWeights& model, DType type, Reporter& reporte
     if (held.result) ++counts[*held.result];
   }
   if (counts.empty()) {
-    reporter.warning("--quantize has no effect, since the model is quantised already");
+    reporter.warning(
+        spell_options("@quantize has no effect, since the model is quantised already"));
   }
   for (const auto& [other, count] : counts) {
     if (other == type) continue;

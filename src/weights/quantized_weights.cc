@@ -176,7 +176,7 @@ std::vector<StoredTensor> QuantizedWeights::read_experts(const RawTensor& weight
   if (type_ == DType::NF4 && take(kNf4State)) {
     fail_input(
         "{}: tensor '{:.200}' holds all experts in NF4, which is not supported; use the model's "
-        "original release with --quantize nf4",
+        "original release with @quantize=nf4",
         weight.source, weight.name);
   }
   // It refuses scales that lie beside floats.

@@ -74,7 +74,7 @@ Config read_folder_config(const Path& folder) {
   std::error_code ignored;
   const Path file = folder / "config.json";
   if (!exists(file, ignored) && exists(folder / "adapter_config.json", ignored)) {
-    fail_input("{} is an adapter, not a model; name its base model and pass it with --adapter",
+    fail_input("{} is an adapter, not a model; name its base model and pass it with @adapter",
                folder.string());
   }
   if (!exists(file, ignored) && is_directory(folder, ignored)) {

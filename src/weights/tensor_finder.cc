@@ -94,8 +94,7 @@ ModuleTensors TensorFinder::take_experts(const ModuleSpec& module, bool interlea
   if (has(module.name + "_blocks")) {
     fail_input(
         "{}: tensor '{}_blocks' is quantised, but config.json has no 'quantization_config' with "
-        "the "
-        "'quant_method' mxfp4; use the config that came with the weights",
+        "the 'quant_method' mxfp4; use the config that came with the weights",
         folder_.string(), module.name);
   }
   return take_fused(module.name, module);

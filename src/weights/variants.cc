@@ -52,9 +52,9 @@ ModelWeights ModelWeights::as_converted(Reporter& reporter) const {
     }
   }
   if (result.copied_bytes() == copied_bytes()) {
-    reporter.warning(
-        "--recompute as-converted has no effect, since GGUF's converter rounds nothing in this "
-        "model");
+    reporter.warning(spell_options(
+        "@recompute=as-converted has no effect, since GGUF's converter rounds nothing "
+        "in this model"));
   }
   return result;
 }

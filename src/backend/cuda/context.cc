@@ -87,7 +87,7 @@ void Context::check_allocation(CUresult result, Index bytes) const {
   if (result != CUDA_ERROR_OUT_OF_MEMORY) return check(result, "allocate memory");
   fail(
       "the {} is out of memory: {} more is needed, and {} of {} is free. See nvidia-smi for other "
-      "programs; a model takes less with --quantize, and --device cpu takes none",
+      "programs; a model takes less with @quantize, and @device=cpu takes none",
       gpu_.name, format_bytes_rounded_up(bytes), format_bytes(free_memory()),
       format_bytes(gpu_.memory));
 }

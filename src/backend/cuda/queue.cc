@@ -63,7 +63,7 @@ void Queue::add_launch(KernelId id, const Grid& grid, std::span<const std::byte>
   if (x == 0 || y == 0 || z == 0) return;
   if (x > std::numeric_limits<int>::max() || y > kMaxOthers || z > kMaxOthers ||
       grid.shared_bytes > shared_limit(id)) {
-    fail("an operation of this model is too large for one launch on a GPU; use --device cpu");
+    fail("an operation of this model is too large for one launch on a GPU; use @device=cpu");
   }
   const std::scoped_lock lock(mutex_);
   add(id, grid, argument);

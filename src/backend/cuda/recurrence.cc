@@ -110,7 +110,7 @@ class GpuRecurrence final : public RecurrentOperations {
     if (std::max(op.key_size, op.value_size()) > kLargestDeltaHead) {
       fail_input(
           "on a GPU the delta rule's heads may have {} values, and this model's have {}; use "
-          "--device cpu",
+          "@device=cpu",
           kLargestDeltaHead, std::max(op.key_size, op.value_size()));
     }
     op.spans = gpu_.staged(op.spans);

@@ -41,9 +41,8 @@ void require_sound(Backend& backend) {
   }
   if (wrong.empty()) return;
   fail(
-      "{} gives wrong results for: {}. Nothing was run on it; use --device cpu, and please report "
-      "what "
-      "`graft doctor` prints",
+      "{} gives wrong results for: {}. Nothing was run on it; use @device=cpu, and please report "
+      "what `graft doctor` prints",
       backend.description(), fmt::join(wrong, "; "));
 }
 

@@ -39,7 +39,7 @@ AnswerFormat::AnswerFormat(const Json& request, const ChatFormat& chat,
     fail_input(
         "`tools` cannot be used: the chat template has no tool calls, or writes them in a form "
         "that Graft cannot read; set `tool_choice` to \"none\", or pass another template with "
-        "--chat-template");
+        "@chat-template");
   }
   std::optional<Grammar> grammar = answer_grammar(plan, tokenizer);
   parts_ = std::make_shared<const Parts>(Parts{std::move(plan), std::move(grammar)});

@@ -38,6 +38,7 @@ bool matters(Meaning meaning, RowUse use) {
   return meaning > Meaning::Topic && meaning < Meaning::Role;
 }
 
+// Its options are still to be spelled.
 std::string_view objection_to(Meaning meaning) {
   switch (meaning) {
     case Meaning::Media:
@@ -45,9 +46,9 @@ std::string_view objection_to(Meaning meaning) {
     case Meaning::Preference:
       return "which means preference data, and only supervised training is supported";
     case Meaning::Label:
-      return "which may be the answer, or a verdict on it; --completion-column names the answer";
+      return "which may be the answer, or a verdict on it; @completion-column names the answer";
     case Meaning::Answer:
-      return "which could be the answer too; --completion-column names the one to train";
+      return "which could be the answer too; @completion-column names the one to train";
     case Meaning::Weight:
     case Meaning::Masked:
     case Meaning::Offsets:
@@ -59,7 +60,7 @@ std::string_view objection_to(Meaning meaning) {
     case Meaning::Choices:
     case Meaning::Text:
       return "which the model would not see; write it into a message, or into a pair's prompt with "
-             "--prompt-template";
+             "@prompt-template";
     default:
       return "which would be left out";
   }
@@ -92,12 +93,12 @@ void refuse_any(const std::vector<Objection>& objections, RowUse use) {
     if (!listed.insert(objection.ignored_as).second) continue;
     all += fmt::format("{}{:.80}", all.empty() ? "" : ",", objection.ignored_as);
   }
-  const std::string cause = fmt::format("it has {}, {}", list_names(alike), objection_to(meaning));
+  const auto cause = "it has " + list_names(alike) + ", " + spell_options(objection_to(meaning));
   if (use == RowUse::Request) throw InputError(cause);
   if (std::ranges::count(alike, "chosen") > 0) {
-    fail_input("{}. To train the chosen answers alone, add --completion-column chosen", cause);
+    fail_input("{}. To train the chosen answers alone, add @completion-column=chosen", cause);
   }
-  fail_input("{}. To {}, add --ignore-fields {}", cause,
+  fail_input("{}. To {}, add @ignore-fields={}", cause,
              meaning == Meaning::Preference
                  ? "train the rest of each row, even an answer that is marked bad"
                  : "go on without that",

@@ -117,7 +117,7 @@ std::optional<bool> MessageReader::take_mask(FieldSet& fields, Speaker speaker) 
       if (audit_.ignores(qualified)) continue;
       fail_input(
           "its `{}` asks to train a {} message, but only the assistant's are trained. To keep it "
-          "as context, add --ignore-fields {}",
+          "as context, add @ignore-fields={}",
           mask.name, role, shell_word(qualified));
     }
   }

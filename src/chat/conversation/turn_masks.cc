@@ -48,7 +48,7 @@ bool read_switch(const NamedValue& mask, const FieldAudit& audit) {
   if (is_positive && audit.ignores(ignored_as)) return true;
   fail_input(
       "its `{}` must be 0 or 1, not {:.40}, since a token is either trained or not. To {}, add "
-      "--ignore-fields {}",
+      "@ignore-fields={}",
       mask.name, text_of(value, mask.name),
       is_positive ? "take all above 0 for 1" : "train as if no turn had it",
       shell_word(ignored_as));

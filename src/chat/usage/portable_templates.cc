@@ -88,7 +88,7 @@ std::string variable_defaults(std::string_view source, const SavedPrompt& prompt
                               const ChatFormat& chat, TemplateReader reader) {
   if (prompt.variables.empty()) return "";
   std::string lines;
-  const Json variables = parse_json(prompt.variables, "--chat-template-kwargs");
+  const Json variables = parse_json(prompt.variables, option("chat-template-kwargs"));
   for (const auto& item : variables.items()) {
     const std::string& name = item.key();
     if (!is_variable_name(name) || !contains(source, name)) continue;

@@ -42,7 +42,7 @@ void check_token_claims(std::string_view claims, const Tokenizer& tokenizer,
     }
     fail_input(
         "{} has a tokenizer of its own, with the token '{:.100}', and only a file can bring that; "
-        "serve it with --adapter or --adapter-dir",
+        "serve it with @adapter or @adapter-dir",
         source, item.key());
   }
 }

@@ -199,7 +199,7 @@ std::string UsageRecord::text() const {
   if (prompt.system) json["system"] = *prompt.system;
   set_choice(json, "system-role", kSystemRoles, prompt.as_developer);
   if (!prompt.variables.empty()) {
-    json["chat-template-kwargs"] = parse_json(prompt.variables, "--chat-template-kwargs");
+    json["chat-template-kwargs"] = parse_json(prompt.variables, option("chat-template-kwargs"));
   }
   set_choice(json, "raw", kRawNames, prompt.raw);
   set(json, "prompt-prefix", prompt.frame.prefix);
@@ -230,7 +230,7 @@ std::string merge_variables(const std::string& variables, const std::string& oth
   Json all = Json::object();
   for (const std::string* text : {&variables, &others}) {
     if (text->empty()) continue;
-    if (const Json given = parse_json(*text, "--chat-template-kwargs"); given.is_object()) {
+    if (const Json given = parse_json(*text, option("chat-template-kwargs")); given.is_object()) {
       all.update(given);
     }
   }

@@ -39,9 +39,8 @@ class StartDeadline {
       : watcher_([seconds, met = met_.get_future()] {
           for (int waited = 0; met.wait_for(1s) == std::future_status::timeout;) {
             if (++waited < seconds) continue;
-            fmt::print(stderr,
-                       "error: the ranks did not all start in {:g} s, five times --rank-timeout\n",
-                       seconds);
+            fmt::print(stderr, "error: the ranks did not all start in {:g} s, five times {}\n",
+                       seconds, option("rank-timeout"));
             ::_exit(1);
           }
         }) {}
@@ -182,11 +181,10 @@ void Session::watch(bool polls) {
       lock.unlock();
     }
     if (silence.count() > timeout_) {
-      abort(
-          fmt::format("rank {} on {} has been silent for {:g} s (--rank-timeout), so the job ends; "
-                      "--resume goes "
-                      "on from the last save",
-                      watched_rank(), watched_host_, timeout_.load()));
+      abort(format_message(
+          "rank {} on {} has been silent for {:g} s (@rank-timeout), so the job ends; "
+          "@resume goes on from the last save",
+          watched_rank(), watched_host_, timeout_.load()));
     }
   }
 }

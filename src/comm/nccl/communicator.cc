@@ -52,8 +52,8 @@ std::jthread watch(ncclComm_t comm) {
       ncclResult_t state = ncclSuccess;
       nccl().ncclCommGetAsyncError(comm, &state);
       if (state == ncclSuccess || state == ncclInProgress) continue;
-      fmt::print(stderr, "error: a transfer between GPUs failed: {}. Go on with --resume\n",
-                 nccl().ncclGetErrorString(state));
+      fmt::print(stderr, "error: a transfer between GPUs failed: {}. Go on with {}\n",
+                 nccl().ncclGetErrorString(state), option("resume"));
       std::_Exit(1);
     }
   });

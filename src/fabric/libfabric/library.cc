@@ -137,7 +137,8 @@ std::vector<std::string> find_providers(Fabric kind) {
   fail_input(
       "libfabric has no provider {} on this machine; `fi_info -t FI_EP_RDM` lists those that it "
       "has, and FI_PROVIDER, if set, hides the others",
-      kind == Fabric::Auto ? "for efa, verbs or tcp" : "of the kind that --fabric names");
+      kind == Fabric::Auto ? "for efa, verbs or tcp"
+                           : spell_options("of the kind that @fabric names"));
 }
 
 std::string host_of(const std::string& provider, const Address& address) {

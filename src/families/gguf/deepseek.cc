@@ -55,8 +55,8 @@ void write_score_scale(GgufWriting& out) {
   if (!settings.is_set("mscale_all_dim") &&
       out.metadata.contains(out.architecture + ".rope.scaling.original_context_length")) {
     settings.refuse("mscale_all_dim",
-                    "but without it llama.cpp scales YaRN's scores otherwise than transformers "
-                    "does; export it with --format hf");
+                    spell_options("but without it llama.cpp scales YaRN's scores otherwise "
+                                  "than transformers does; export it with @format=hf"));
   }
 }
 

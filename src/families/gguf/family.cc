@@ -11,7 +11,7 @@ namespace {
 
 const GgufFamily& family_of(const Gguf& file, const std::string& architecture) {
   if (file.text("general.type", "") == "adapter") {
-    fail_input("{} is an adapter, not a model; name its base model and pass it with --adapter",
+    fail_input("{} is an adapter, not a model; name its base model and pass it with @adapter",
                file.source());
   }
   if (architecture == "clip") {
@@ -80,7 +80,8 @@ const GgufFamily& find_gguf_family(const Architecture& model) {
   if (model.definition->gguf != nullptr) return *model.definition->gguf;
   model.text_config.refuse(
       "model_type",
-      "for which Graft knows no GGUF architecture; it can be exported with --format hf");
+      spell_options(
+          "for which Graft knows no GGUF architecture; it can be exported with @format=hf"));
 }
 
 std::string gguf_architecture(const Architecture& model) {

@@ -35,8 +35,8 @@ void write_keys(GgufWriting& out) {
       (shared > 0 && (out.attention(own - 1).window != 0 || out.attention(own - 2).window == 0))) {
     out.config.refuse(
         "num_kv_shared_layers",
-        "but llama.cpp takes shared keys from the last two blocks that have their own, "
-        "one with a window and one without; export it with --format hf");
+        spell_options("but llama.cpp takes shared keys from the last two blocks that have "
+                      "their own, one with a window and one without; export it with @format=hf"));
   }
 
   // The last block never has a window.

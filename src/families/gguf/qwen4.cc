@@ -72,8 +72,9 @@ void write_ngrams(GgufWriting& out) {
   const auto block = std::ranges::find_if(blocks, has_ngrams);
   if (block == blocks.end()) return;
   if (std::any_of(block + 1, blocks.end(), has_ngrams)) {
-    out.config.refuse("ple_layer_ids",
-                      "but a GGUF file holds one layer's n-grams; export it with --format hf");
+    out.config.refuse(
+        "ple_layer_ids",
+        spell_options("but a GGUF file holds one layer's n-grams; export it with @format=hf"));
   }
   const NgramSpec& ngrams = *block->ngrams;
   out.set("ple.layers", GgufValue::array(GgufType::I32, {block - blocks.begin()}));

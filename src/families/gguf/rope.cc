@@ -180,7 +180,8 @@ void write_rope_pattern(GgufWriting& out) {
   if (turns != usual_rope_pattern(std::ssize(turns))) {
     out.config.refuse(
         out.config.has("no_rope_layers") ? "no_rope_layers" : "no_rope_layer_interval",
-        "but llama.cpp leaves RoPE out of every fourth block; export it with --format hf");
+        spell_options(
+            "but llama.cpp leaves RoPE out of every fourth block; export it with @format=hf"));
   }
   out.set(kPatternKey, GgufValue::array(GgufType::Bool, turns));
 }

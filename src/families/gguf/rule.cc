@@ -55,7 +55,7 @@ const ExpertsSpec& GgufWriting::experts() const {
 
 void GgufWriting::refuse_layers(std::string_view lack) const {
   fail_input(
-      "{}: no layer {}, which a GGUF file of architecture '{}' needs; export it with --format hf",
+      "{}: no layer {}, which a GGUF file of architecture '{}' needs; export it with @format=hf",
       config.source(), lack, architecture);
 }
 

@@ -95,9 +95,9 @@ bool same_mathematics(Architecture read, const Architecture& original) {
 // Names the key that was lost: the one which, put back, changes what was read.
 [[noreturn]] void refuse_lost_setting(const Architecture& model, const Config& read) {
   const Config& config = model.text_config;
-  const std::string reason = fmt::format(
+  const std::string reason = format_message(
       "which a GGUF file of architecture '{}' cannot hold, so llama.cpp would run another model; "
-      "export it with --format hf",
+      "export it with @format=hf",
       gguf_architecture(model));
   const Architecture as_read = read_architecture(read);
   std::string suspect;

@@ -22,7 +22,7 @@ void check_kind(fs::file_status status, const Path& given) {
 }  // namespace
 
 AdapterFolder::AdapterFolder(const Path& root, Use use)
-    : title_(use == Use::Store ? "the store's folder" : "--adapter-dir") {
+    : title_(use == Use::Store ? "the store's folder" : option("adapter-dir")) {
   if (root.empty() && use == Use::Server) return;
   std::error_code error;
   root_ = fs::canonical(root, error);
@@ -31,7 +31,7 @@ AdapterFolder::AdapterFolder(const Path& root, Use use)
   }
   if (is_adapter_folder(root_)) {
     fail_input("{} {} is itself an adapter; name its parent{}", title_, root.string(),
-               use == Use::Server ? ", or use --adapter NAME=" + root.string() : "");
+               use == Use::Server ? ", or use " + option("adapter", "NAME=" + root.string()) : "");
   }
 }
 
@@ -67,7 +67,7 @@ bool AdapterFolder::holds(const Path& resolved) const {
 }
 
 Path AdapterFolder::resolve(const Path& path) const {
-  if (root_.empty()) fail_input("adapters can be loaded only from --adapter-dir, which is not set");
+  if (root_.empty()) fail_input("adapters can be loaded only from @adapter-dir, which is not set");
   if (path.native().size() > kMaxPathBytes || path.native().find('\0') != std::string::npos) {
     fail_input("the adapter's path is too long, or holds a zero byte");
   }

@@ -30,7 +30,7 @@ class AdapterFolder {
   void check_entries(const Path& folder, const Path& given) const;
 
   /// What messages call it.
-  const char* title_;
+  std::string title_;
   Path root_;
 };
 

@@ -25,7 +25,7 @@ bool is_the_adapters_fault(const Error& error) {
 PeerStores::PeerStores(std::span<const std::string> addresses, const std::string& key,
                        fabric::Puller& puller, Reporter& reporter)
     : reporter_(reporter) {
-  if (addresses.size() > kMaxPeers) fail_input("--peer may be given {} times at most", kMaxPeers);
+  if (addresses.size() > kMaxPeers) fail_input("@peer may be given {} times at most", kMaxPeers);
   for (const std::string& address : addresses) {
     peers_.emplace_back(fabric::Remote{base_url(address), key}, puller);
   }

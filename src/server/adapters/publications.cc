@@ -94,7 +94,7 @@ void Publications::await_disk(const std::string& name) {
   const std::string failure = kept_.await(name);
   if (failure.empty()) return;
   fail_input(
-      "the server has changed '{}', but a restart would undo that: {}; start it with a --state-dir "
+      "the server has changed '{}', but a restart would undo that: {}; start it with a @state-dir "
       "that it can write to",
       name, failure);
 }

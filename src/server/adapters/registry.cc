@@ -80,8 +80,8 @@ void AdapterRegistry::check_known(const std::string& name) const {
 void AdapterRegistry::check_has_room() const {
   if (max_loras_ > 0) return;
   fail_input(
-      "the server's memory leaves no slots for adapters; start it with a lower --max-lora-rank or "
-      "a higher --memory-limit");
+      "the server's memory leaves no slots for adapters; start it with a lower @max-lora-rank or "
+      "a higher @memory-limit");
 }
 
 void AdapterRegistry::check_new_name(const std::string& name) const {

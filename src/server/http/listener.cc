@@ -21,11 +21,11 @@ namespace {
 using Addresses = std::unique_ptr<addrinfo, decltype(&::freeaddrinfo)>;
 
 Addresses resolve(const std::string& host, int port) {
-  if (port < 0 || port > 65535) fail_input("--port must be from 0 to 65535");
+  if (port < 0 || port > 65535) fail_input("@port must be from 0 to 65535");
   const addrinfo hints{.ai_flags = AI_NUMERICSERV, .ai_socktype = SOCK_STREAM};
   addrinfo* found = nullptr;
   if (const int error = ::getaddrinfo(host.c_str(), std::to_string(port).c_str(), &hints, &found)) {
-    fail_input("--host {:.200}: {}", host, ::gai_strerror(error));
+    fail_input("@host={:.200}: {}", host, ::gai_strerror(error));
   }
   return {found, ::freeaddrinfo};
 }
@@ -72,7 +72,7 @@ Listener::Listener(const std::string& host, int port, Connection::Seconds client
   switch_on(socket_, SOL_SOCKET, SO_REUSEADDR);
   if (::bind(socket_.get(), address.ai_addr, address.ai_addrlen) != 0 ||
       ::listen(socket_.get(), SOMAXCONN) != 0) {
-    fail_input("cannot listen on {:.200} port {}: {}; choose another --host or --port", host, port,
+    fail_input("cannot listen on {:.200} port {}: {}; choose another @host or @port", host, port,
                errno_text());
   }
 

@@ -256,7 +256,7 @@ std::shared_ptr<void> Answering::take_room(Index answers) {
   const Index total = answers_ += answers;
   std::shared_ptr<void> room(nullptr, [this, answers](void* /*nothing*/) { answers_ -= answers; });
   if (total <= limits_.max_answers) return room;
-  throw HttpError(503, "the server's queue is full; try again, or raise --max-queue");
+  throw HttpError(503, spell_options("the server's queue is full; try again, or raise @max-queue"));
 }
 
 void Answering::answer(Api api, Json body, const Digest& key, Connection& connection) {

@@ -89,9 +89,9 @@ void StateFolder::take_over(const std::string& address, const std::string& comma
     if (FileDescriptor lock = lock_folder(folder)) found.emplace_back(folder, std::move(lock));
   }
   if (found.size() > 1) {
-    reporter.warning(fmt::format(
+    reporter.warning(format_message(
         "{} earlier servers were started like this one, so it takes none of their published "
-        "adapters, which are in {}; give each its own --port or --state-dir",
+        "adapters, which are in {}; give each its own @port or @state-dir",
         found.size(), path_.parent_path().string()));
   }
   if (found.size() != 1) return;
@@ -105,7 +105,7 @@ const Path& StateFolder::make() {
   make_private_folder(path_);
   lock_ = lock_folder(path_);
   if (!lock_) {
-    fail_input("another server is using {}; give each its own --state-dir", path_.string());
+    fail_input("another server is using {}; give each its own @state-dir", path_.string());
   }
   return path_;
 }

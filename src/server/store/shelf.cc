@@ -156,7 +156,7 @@ Shelf::Item Shelf::read(const std::string& name, const Path& folder, Patience wa
     std::this_thread::sleep_for(kQuietTime - std::max(age, decltype(age)::zero()));
     if (stamp_of(folder).revision != stamp.revision) continue;
     if (const Index bytes = file_bytes(folder); bytes > budget_) {
-      fail_input("the adapter '{}' takes {}, which is more than the store's --memory-limit", name,
+      fail_input("the adapter '{}' takes {}, which is more than the store's @memory-limit", name,
                  format_bytes_rounded_up(bytes));
     }
     Reporter silent;
@@ -201,9 +201,8 @@ void Shelf::make_room(const std::string& name, Index bytes, Patience waits) {
   }
   while (!evict_for(bytes)) {
     if (!waits()) {
-      throw HttpError(503,
-                      "the store's memory is full of adapters that are being read; try again, or "
-                      "raise its --memory-limit");
+      throw HttpError(503, spell_options("the store's memory is full of adapters that are being "
+                                         "read; try again, or raise its @memory-limit"));
     }
     std::this_thread::sleep_for(kRoomInterval);
   }

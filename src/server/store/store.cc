@@ -17,7 +17,7 @@ using namespace server;
 constexpr double kClientTimeout = 30;
 
 Index budget_of(const StoreOptions& options) {
-  if (options.memory_limit.value_or(1) < 1) fail_input("--memory-limit must be above 0");
+  if (options.memory_limit.value_or(1) < 1) fail_input("@memory-limit must be above 0");
   return options.memory_limit.value_or(available_memory() / 2);
 }
 

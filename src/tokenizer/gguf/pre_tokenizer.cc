@@ -142,7 +142,7 @@ const NamedPreTokenizer& find_pre_tokenizer(const Json& tokenizer, const BpeSpec
   } catch (const InputError& error) {
     fail_input(
         "{}: no pre-tokenizer of llama.cpp is known to equal this one: {}. Export with "
-        "--format hf or gguf-adapter instead",
+        "@format=hf or gguf-adapter instead",
         source, error.what());
   }
 }

@@ -127,7 +127,7 @@ void check_foreign_files(const Path& folder, const std::vector<Path>& files, boo
   std::string names;
   for (const Path& file : files) names += (names.empty() ? "" : ", ") + file.filename().string();
   fail_input("{} holds {}, which no run of Graft wrote; choose another folder{}", folder.string(),
-             names, adapter ? ", or add --overwrite to remove them" : "");
+             names, adapter ? spell_options(", or add @overwrite to remove them") : "");
 }
 
 std::string number(double value) {
@@ -195,13 +195,12 @@ RunFolder::RunFolder(const TrainOptions& options, const Path& model)
       path_ = replacement;
     }
   } else if (!options.resume) {
-    fail_input(
-        "{} already holds a run; add --resume to go on with it, or --overwrite to replace it",
-        name);
+    fail_input("{} already holds a run; add @resume to go on with it, or @overwrite to replace it",
+               name);
   } else if (const std::vector<std::int64_t> steps = saved_steps(path_); !steps.empty()) {
     resumed_step_ = steps.back();
   } else if (holds_result(path_)) {
-    fail_input("{} holds a result but no save to resume from; use --overwrite to start again",
+    fail_input("{} holds a result but no save to resume from; use @overwrite to start again",
                path_.string());
   }
 }
