@@ -38,26 +38,26 @@ std::span<const TensorMap> maps_of(Launcher& gpu, std::span<const Matrix> factor
 }  // namespace
 
 GroupedSum& GroupedSum::add(const Matrix& a, FunctionRef<Matrix(Index)> b) {
-  product_.terms.at(product_.term_count++).a = a;
+  gemm_.terms.at(gemm_.term_count++).a = a;
   for (Index expert = 0; expert < experts(); ++expert) factors_.push_back(b(expert));
   return *this;
 }
 
 bool GroupedSum::is_skinny() const {
-  bool is = product_.out.rows <= SkinnyWork::kFewRows * experts();
-  for (int i = 0; i < product_.term_count; ++i) {
+  bool is = gemm_.out.rows <= SkinnyWork::kFewRows * experts();
+  for (int i = 0; i < gemm_.term_count; ++i) {
     is = is && std::ranges::all_of(factors(i), [&](const Matrix& b) {
-           return is_skinny_term({product_.terms[i].a, b}, i);
+           return is_skinny_term({gemm_.terms[i].a, b}, i);
          });
   }
   return is;
 }
 
 bool GroupedSum::fits_hopper() const {
-  const Matrix& out = product_.out;
+  const Matrix& out = gemm_.out;
   return gpu_.on_hopper() && out.type == DType::BF16 && has_aligned_rows(out) &&
-         out.cols % kRun == 0 && (!product_.bias || product_.bias.type == DType::F32) &&
-         std::ranges::all_of(std::span(product_.terms).first(product_.term_count),
+         out.cols % kRun == 0 && (!gemm_.bias || gemm_.bias.type == DType::F32) &&
+         std::ranges::all_of(std::span(gemm_.terms).first(gemm_.term_count),
                              [](const GroupedTerm& term) { return has_aligned_rows(term.a); });
 }
 
@@ -66,7 +66,7 @@ void GroupedSum::run_on_hopper(Index first, Index count) {
   const bool by_rows = factors_.front().row_major();
   const auto own = [&](int term) { return factors(term).subspan(first, count); };
   Index copied = 0;
-  for (int i = 0; i < product_.term_count; ++i) {
+  for (int i = 0; i < gemm_.term_count; ++i) {
     if (!is_readable(own(i), by_rows)) copied += count * own(i).front().size();
   }
   if (count > 1 && copied > 4 * gpu_.most_temporary_values()) {
@@ -75,13 +75,13 @@ void GroupedSum::run_on_hopper(Index first, Index count) {
   }
 
   const ArenaScope temporaries(gpu_.workspace());
-  HopperGrouped job{.term_count = product_.term_count,
-                    .starts = product_.starts.subspan(first, count + 1),
-                    .out = product_.out,
-                    .alpha = product_.alpha,
-                    .bias = product_.bias.row_range(first, count)};
-  for (int i = 0; i < product_.term_count; ++i) {
-    const Matrix& a = product_.terms[i].a;
+  HopperGrouped job{.term_count = gemm_.term_count,
+                    .starts = gemm_.starts.subspan(first, count + 1),
+                    .out = gemm_.out,
+                    .alpha = gemm_.alpha,
+                    .bias = gemm_.bias.row_range(first, count)};
+  for (int i = 0; i < gemm_.term_count; ++i) {
+    const Matrix& a = gemm_.terms[i].a;
     job.terms[i] = {map_of(a, HopperTile::kRows), maps_of(gpu_, own(i), by_rows),
                     static_cast<int>(a.cols)};
   }
@@ -90,15 +90,15 @@ void GroupedSum::run_on_hopper(Index first, Index count) {
 }
 
 void GroupedSum::run() {
-  const Matrix& out = product_.out;
+  const Matrix& out = gemm_.out;
   if (out.size() == 0) return;
   const bool skinny = is_skinny();
   // With about one row each, an expert's weights would not be shared in a tile either.
   const bool few_rows = out.rows <= experts() && std::ranges::all_of(factors_, has_whole_columns);
   if (!skinny && out.rows > experts() && fits_hopper()) return run_on_hopper(0, experts());
 
-  for (int i = 0; i < product_.term_count; ++i) {
-    product_.terms[i].b =
+  for (int i = 0; i < gemm_.term_count; ++i) {
+    gemm_.terms[i].b =
         gpu_.staged_matrices(experts(), [&](Index expert) { return factors(i)[expert]; });
   }
   if (skinny) {
@@ -107,16 +107,16 @@ void GroupedSum::run() {
       warp_bytes = std::max(warp_bytes, WeightStage::of(b.type).warp_bytes());
     }
     const Index strips = ceil_div(out.cols, SkinnyWork::kWarpColumns);
-    gpu_.launch(kernel::grouped_skinny, over_strips(gpu_, strips, out.rows, warp_bytes), product_);
+    gpu_.launch(kernel::grouped_skinny, over_strips(gpu_, strips, out.rows, warp_bytes), gemm_);
   } else if (few_rows) {
     gpu_.launch(kernel::grouped_few_rows,
-                over_teams(out.cols, product_.terms[0].a.cols).times(out.rows), product_);
+                over_teams(out.cols, gemm_.terms[0].a.cols).times(out.rows), gemm_);
   } else {
     const bool decodes = std::ranges::any_of(factors_, is_quantized, &Matrix::type);
     gpu_.launch(gpu_.compute_type() == DType::F32 ? kernel::grouped_tiles_f32
                 : decodes                         ? kernel::grouped_tiles_quantized
                                                   : kernel::grouped_tiles_bf16,
-                over_tiles(first_tile(out.rows, experts(), kTile), out.cols), product_);
+                over_tiles(first_tile(out.rows, experts(), kTile), out.cols), gemm_);
   }
 }
 
