@@ -118,7 +118,7 @@ class Blas::State {
   explicit State(Context& context)
       : handle_(start_blas()), workspace_(context.allocate(kWorkspaceBytes)) {}
 
-  const Plan& plan(const Gemm& gemm) {
+  const Plan& plan(const BlasGemm& gemm) {
     // Each length of a pass brings its own.
     constexpr std::size_t kMaxPlans = 1 << 14;
     const Problem problem{Stored::of(gemm.b), Stored::of(gemm.a), Stored::of(gemm.out)};
@@ -127,7 +127,7 @@ class Blas::State {
     return plans_.emplace(problem, make_plan(problem)).first->second;
   }
 
-  void run(const Gemm& gemm, CUstream stream) {
+  void run(const BlasGemm& gemm, CUstream stream) {
     const auto& [product, layouts, algorithm] = plan(gemm);
     if (!algorithm) fail("cuBLASLt no longer takes a product that it took");
     const float beta = gemm.accumulate ? 1 : 0;
@@ -191,7 +191,7 @@ std::string Blas::version() {
   return fmt::format("{}.{}.{}", number / 10000, number / 100 % 100, number % 100);
 }
 
-bool Blas::takes(const Gemm& gemm) { return state_->plan(gemm).algorithm.has_value(); }
-void Blas::run(const Gemm& gemm, CUstream stream) { state_->run(gemm, stream); }
+bool Blas::takes(const BlasGemm& gemm) { return state_->plan(gemm).algorithm.has_value(); }
+void Blas::run(const BlasGemm& gemm, CUstream stream) { state_->run(gemm, stream); }
 
 }  // namespace graft::cuda

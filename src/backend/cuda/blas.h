@@ -9,7 +9,7 @@ namespace graft::cuda {
 
 /// out = alpha a b, or that added to it. The factors are of one float type, in either layout. The
 /// output is row-major, and of their type or f32.
-struct Gemm {
+struct BlasGemm {
   Matrix a;
   Matrix b;
   Matrix out;
@@ -29,8 +29,8 @@ class Blas {
   static std::string version();
 
   /// It has no kernel for some alignments.
-  bool takes(const Gemm& gemm);
-  void run(const Gemm& gemm, CUstream stream);
+  bool takes(const BlasGemm& gemm);
+  void run(const BlasGemm& gemm, CUstream stream);
 
  private:
   class State;

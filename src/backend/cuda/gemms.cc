@@ -50,8 +50,8 @@ void multiply_in_tiles(Launcher& gpu, Gemm gemm, const Matrix& addend = {}) {
 void add_long_term(Launcher& gpu, const Term& term, const Matrix& out, float alpha,
                    bool accumulate) {
   const ArenaScope temporaries(gpu.workspace());
-  const Gemm gemm{in_compute_type(gpu, term.a), in_compute_type(gpu, term.b), out, alpha,
-                  accumulate};
+  const BlasGemm gemm{in_compute_type(gpu, term.a), in_compute_type(gpu, term.b), out, alpha,
+                      accumulate};
   if (gpu.queue().multiply(gemm)) return;
   multiply_in_tiles(gpu,
                     Gemm{.out = out, .alpha = alpha, .accumulate = accumulate}.add(gemm.a, gemm.b));

@@ -69,7 +69,7 @@ void Queue::add_launch(KernelId id, const Grid& grid, std::span<const std::byte>
   add(id, grid, argument);
 }
 
-bool Queue::multiply(const Gemm& gemm) {
+bool Queue::multiply(const BlasGemm& gemm) {
   const std::scoped_lock lock(mutex_);
   context_->enter();
   if (!blas_.takes(gemm)) return false;
@@ -94,7 +94,7 @@ void Queue::issue() {
     next += sizeof command + command.argument_bytes;
     const auto id = static_cast<KernelId>(command.kernel);
     if (id == kGemm) {
-      Gemm gemm;
+      BlasGemm gemm;
       std::memcpy(&gemm, argument, sizeof gemm);
       blas_.run(gemm, stream_.get());
       continue;

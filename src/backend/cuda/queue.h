@@ -30,7 +30,7 @@ class Queue : public std::enable_shared_from_this<Queue> {
   }
 
   /// False, with nothing done, if cuBLASLt does not take it.
-  bool multiply(const Gemm& gemm);
+  bool multiply(const BlasGemm& gemm);
 
   /// A copy on the device, until the next operation begins.
   template <class Value>
