@@ -10,7 +10,7 @@ namespace graft {
 /// How some operations on a device compare with Graft's plain reference loops.
 struct OperationCheck {
   std::string operations;
-  /// The largest difference in any result, as a share of that result's largest value.
+  /// The largest difference in any result, as a fraction of that result's largest value.
   double error = 0;
   double allowed = 0;
 

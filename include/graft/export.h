@@ -51,7 +51,7 @@ struct ExportOptions {
 
 /// What rounding to the output's types did to the adapter's change of the weights.
 struct MergeRounding {
-  /// The share of the change that was undone: 0 if all of it is there, 1 if none is.
+  /// The fraction of the change that was undone: 0 if all of it is there, 1 if none is.
   double lost = 0;
   /// The norm of the remaining error in the changed tensors, over the norm of the change.
   double noise = 0;

@@ -13,7 +13,7 @@ struct ModelOptions {
   bool allow_other_base = false;
 };
 
-/// A checkpoint, opened in place and never changed. Copies share it.
+/// A model's weights, opened in place and never changed. Copies share them.
 class Model {
  public:
   /// `name` is a Hugging Face folder or a GGUF file. `org/name` and `org/name:file.gguf` are on the

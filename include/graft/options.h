@@ -12,21 +12,21 @@ namespace graft {
 /// `Auto` is an NVIDIA GPU if there is one that Graft can use and that has room for the weights.
 enum class Device { Auto, Cpu, Cuda };
 
-/// The type of the matrix products' inputs. `Auto` is bf16 where the hardware multiplies it. `Int8`
-/// is `Auto` with 8-bit products: in training with all frozen weights, and in inference, where
+/// The type of the matmuls' inputs. `Auto` is bf16 where the hardware multiplies it. `Int8`
+/// is `Auto` with W8A8 matmuls: in training with all frozen weights, and in inference, where
 /// `Auto` has them too, with quantised ones. `FP8` is for training on a Hopper GPU: bf16, with FP8
-/// products in the frozen linear layers of the blocks.
+/// matmuls in the frozen linear layers of the blocks.
 enum class Precision { Auto, F32, BF16, Int8, FP8 };
 
 /// The type that the frozen weights of the blocks' linear layers are put in while they load.
 enum class Quantize { None, Q8_0, Q4_K, NF4 };
 
 /// How a value that GGUF's converter computes, such as a norm's 1 + w, is presented. The two differ
-/// only on f16 checkpoints.
+/// only on f16 weights.
 enum class Recompute {
   /// As the converter computes it: rounded to f16 for an f16 tensor, and in f32 otherwise.
   AsConverted,
-  /// In f32 from the stored value, as the checkpoint's own forward pass computes it.
+  /// In f32 from the stored value, as the model's own forward pass computes it.
   AsForward,
 };
 

@@ -26,7 +26,7 @@ enum class Sharding {
 
 struct MemoryConfig {
   /// At most two blocks are gathered at once. Otherwise every block has memory of its own, and all
-  /// gathers start with the pass.
+  /// gathers start with the micro-batch.
   bool limit_all_gathers = true;
   /// Each trained tensor is cut by rows, and keeps its name. Otherwise those of a block are one
   /// flat buffer, cut evenly.
@@ -54,7 +54,7 @@ struct ParallelOptions {
 
 /// What a step gave on one shard of a tensor-parallel group.
 struct ShardStepResult {
-  /// Its unreduced share of the last block's output, [tokens, hidden], for the tokens that this
+  /// Its partial sum of the last block's output, [tokens, hidden], for the tokens that this
   /// rank ran. Empty unless asked for, and on all but the pipeline's last stage.
   std::vector<float> partial_output;
   /// The mean over `samples`.

@@ -13,7 +13,7 @@ struct Cluster {
   int ranks = 1;
   /// By default, all.
   std::optional<int> ranks_per_node;
-  /// Of each rank. By default `memory_limit`, or else a rank's share of what this machine has free.
+  /// Of each rank. By default `memory_limit`, or else a rank's part of what this machine has free.
   std::optional<std::int64_t> device_memory;
 };
 

@@ -23,7 +23,7 @@ struct TrainOptions {
   DataOptions data;
   ChatOptions chat;
   RuntimeOptions runtime;
-  /// The folder for the result, the saves and the metrics.
+  /// The folder for the result, the checkpoints and the metrics.
   std::filesystem::path output;
 
   Method method = Method::Lora;
@@ -40,9 +40,9 @@ struct TrainOptions {
 
   /// Rows per optimizer step.
   std::int64_t batch_size = 16;
-  /// The most tokens in one pass. It changes memory, not the result.
+  /// The most tokens in one micro-batch. It changes memory, not the result.
   std::optional<std::int64_t> micro_tokens;
-  /// One epoch by default. A fraction takes that share of an epoch's steps, rounded up.
+  /// One epoch by default. A fraction takes that part of an epoch's steps, rounded up.
   std::optional<double> epochs;
   std::optional<std::int64_t> steps;
   std::uint64_t seed = 0;
@@ -55,25 +55,25 @@ struct TrainOptions {
   double beta2 = 0.999;
   double epsilon = 1e-8;
   Schedule schedule = Schedule::Cosine;
-  /// Steps or, below 1, a share of them.
+  /// Steps or, below 1, a fraction of them.
   double warmup = 0.03;
   double weight_decay = 0;
   /// The largest gradient norm; 0 for no limit.
   double clip = 1;
 
   Checkpointing checkpointing = Checkpointing::Auto;
-  /// Bytes for each rank, mapped weights included. By default, its share of what the machine has
+  /// Bytes for each rank, mapped weights included. By default, its part of what the machine has
   /// free.
   std::optional<std::int64_t> memory_limit;
 
-  /// Validation rows: data that is read like `data`, or a share of `data` that is held out.
+  /// Validation rows: data that is read like `data`, or a fraction of `data` that is held out.
   std::string eval_data;
   double eval_fraction = 0;
   /// By default, validation runs at the end of each epoch and of the run.
   std::optional<std::int64_t> eval_every;
   /// By default, the run is saved every 30 minutes and at its end.
   std::optional<std::int64_t> save_every;
-  /// Go on from the newest save in `output`, if there is one.
+  /// Go on from the newest checkpoint in `output`, if there is one.
   bool resume = false;
   /// Replace a run that `output` holds.
   bool overwrite = false;
@@ -105,7 +105,7 @@ struct OperationTime {
   std::string name;
   std::int64_t calls = 0;
   double seconds = 0;
-  /// What its products need. 0 if they are not counted.
+  /// What its matmuls need. 0 if they are not counted.
   double flops = 0;
   /// What the same threads reach in the same type, with nothing to load. 0 if not measured.
   double peak_flops_per_second = 0;

@@ -68,7 +68,7 @@ bool mirror_each_other(const LoraPair& embedding, const LoraPair& head) {
 
 void check_finite(std::span<const float> values, const ModuleSpec& module) {
   if (std::ranges::all_of(values, [](float value) { return std::isfinite(value); })) return;
-  fail_input("the adapter's values for '{}' are not all finite; use an earlier save of it",
+  fail_input("the adapter's values for '{}' are not all finite; use an earlier checkpoint",
              module.name);
 }
 

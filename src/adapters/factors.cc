@@ -105,12 +105,12 @@ JoinedPair join_parts(std::span<const PairPart> parts, const ModuleSpec& module,
     const Index own_rank = part.b.shape.back();
     part.a.decode_rows(0,
                        a.subspan((part.expert * rank + start) * module.in, own_rank * module.in));
-    const auto share = static_cast<float>(part.scale == scale ? 1 : part.scale / scale);
+    const auto factor = static_cast<float>(part.scale == scale ? 1 : part.scale / scale);
     for (Index row = 0; row < part.b.row_count(); ++row) {
       const Index output = part.expert * module.out + part.first + row;
       const std::span<float> values = b.subspan(output * rank + start, own_rank);
       part.b.decode_rows(row, values);
-      for (float& value : values) value *= share;
+      for (float& value : values) value *= factor;
     }
   }
   return {StoredTensor::of(a, shape_of_a(module, rank)),

@@ -64,10 +64,10 @@ AdapterData with_resized_ends_merged(AdapterData adapter, const ModelWeights& mo
     const std::span<float> values = store->zeros(element_count(weight->shape));
     weight->decode_rows(0, values);
     for (Index i = 0; i < std::ssize(by_token); ++i) {
-      const float share = adapter.scale(pair) * by_token[i];
+      const float scale = adapter.scale(pair) * by_token[i];
       const std::span<float> row = values.subspan(i / rank * width, width);
       const std::span<const float> update = std::span(by_column).subspan(i % rank * width, width);
-      for (Index col = 0; share != 0 && col < width; ++col) row[col] += share * update[col];
+      for (Index col = 0; scale != 0 && col < width; ++col) row[col] += scale * update[col];
     }
     weight = StoredTensor::of(values, weight->shape);
   }

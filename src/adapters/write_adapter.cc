@@ -86,10 +86,10 @@ void describe_values(const AdapterData& adapter, const PeftModel& model, const c
                      const char* pattern_key, double (*value_of)(const LoraPair&), Json& config) {
   std::map<double, int> counts;
   double usual = 0;
-  int most = 0;
+  int max_count = 0;
   for (const LoraPair& pair : adapter.pairs) {
-    if (const int count = ++counts[value_of(pair)]; count > most) {
-      most = count;
+    if (const int count = ++counts[value_of(pair)]; count > max_count) {
+      max_count = count;
       usual = value_of(pair);
     }
   }

@@ -38,7 +38,7 @@ inline constexpr DeviceCaps kGpuCaps{8192, 8192, true, true};
 
 /// A device, with its memory and its operations. Shapes are checked above this interface, and
 /// operations take effect in the order of their calls, perhaps after the calls return. One thread
-/// uses a backend at a time, but any may allocate, share, view and free.
+/// uses a backend at a time, but any may allocate, upload, view and free.
 class Backend {
  public:
   virtual ~Backend() = default;
@@ -46,7 +46,7 @@ class Backend {
   /// For people: "cpu (avx512-bf16, 2 threads)".
   virtual std::string description() const = 0;
 
-  /// The type of activations and of the products' inputs: F32 or BF16.
+  /// The type of activations and of the GEMMs' inputs: F32 or BF16.
   virtual DType compute_type() const = 0;
 
   /// The type of attention's cached keys and values: the compute type, or BF16.

@@ -20,8 +20,8 @@ bool all_below(Indices indices, Index limit) {
 bool all_distinct(Indices indices) {
   if (indices.size() < 2) return true;
   constexpr Index kStretch = 1 << 15;
-  const auto [least, most] = std::ranges::minmax(indices);
-  for (Index first = least; first <= most; first += kStretch) {
+  const auto [min, max] = std::ranges::minmax(indices);
+  for (Index first = min; first <= max; first += kStretch) {
     std::bitset<kStretch> seen;
     for (const Index index : indices) {
       if (index < first || index >= first + kStretch) continue;
@@ -41,18 +41,18 @@ bool names_rows(Indices rows, const Matrix& m, Index count) {
 void check_gemm(const Gemm& gemm, DType compute) {
   const Matrix& out = gemm.out;
   ensure(out.type == DType::F32 ? has_either_layout(out) : is(out, compute),
-         "a product's output to be f32, or row-major in the compute type");
+         "a GEMM's output to be f32, or row-major in the compute type");
   ensure(!gemm.bias || (is_vector(gemm.bias, out.cols) && out.row_major()),
-         "a product's bias to be a vector as wide as its row-major output");
+         "a GEMM's bias to be a vector as wide as its row-major output");
   ensure(gemm.term_count > 0 && gemm.term_count <= Gemm::kMaxTerms,
-         "a product to have between one and kMaxTerms terms");
+         "a GEMM to have between one and kMaxTerms terms");
   for (const auto& [a, b, low_precision] : gemm.terms()) {
     ensure(has_either_layout(a) && has_either_layout(b), "a term to have two factors");
     ensure(a.type == compute, "a term's left factor to be in the compute type");
     ensure(a.rows == out.rows && a.cols == b.rows && b.cols == out.cols,
            "a term's shapes to be [m, k] and [k, n] for an output of [m, n]");
     ensure(!low_precision || (a.row_major() && out.row_major()),
-           "a term in bytes to have a row-major left factor and output");
+           "an 8-bit term to have a row-major left factor and output");
   }
 }
 
@@ -88,7 +88,7 @@ void check_span(const Span& span, const Attention& op) {
   const Index needed = ceil_div(span.past + span.length, kPageTokens);
   ensure(std::ssize(span.pages) >= needed, "a span to have a page for each of its positions");
   ensure(all_below(span.pages.first(needed), op.k.rows / kPageTokens),
-         "a span's pages to lie in the cache");
+         "a span's pages to lie in the KV cache");
 }
 
 void check_slice(const Matrix& logits, Index first_id, Indices labels, const Matrix& state) {
@@ -107,7 +107,7 @@ void check(const Matmul& op, DType compute) {
   for (const Gemm& gemm : op.gemms) check_gemm(gemm, compute);
   for (const Gemm& writer : op.gemms) {
     for (const Gemm& gemm : op.gemms) {
-      ensure(!depends_on(gemm, writer), "no product to use what one beside it writes");
+      ensure(!depends_on(gemm, writer), "no GEMM to use what one beside it writes");
     }
   }
 }
@@ -183,7 +183,7 @@ void check(const RopeTable& op, DType /*compute*/) {
 
 void check(const Rope& op, DType compute) {
   ensure(is(op.x, compute) && divides(op.head_size, op.x.cols),
-         "RoPE to turn whole heads in the compute type");
+         "RoPE to rotate whole heads in the compute type");
   ensure(is(op.table, DType::F32) && op.table.rows == op.x.rows,
          "a row of the RoPE table for each token");
   ensure(
@@ -195,7 +195,7 @@ void check(const Attention& op, DType compute) {
   ensure(is(op.q, compute), "attention's queries to be in the compute type");
   ensure(is(op.k, compute) || is(op.k, DType::BF16), "keys in the compute type or in bf16");
   ensure(divides(op.head_size, op.k.cols) && divides(op.k.cols, op.q.cols),
-         "whole heads, and as many query heads for each key head");
+         "whole heads, and as many query heads for each KV head");
   ensure(is(op.v, op.k.type) && op.v.rows == op.k.rows && divides(op.num_kv_heads(), op.v.cols),
          "a value of the same type for each key");
   ensure(is(op.out, compute, op.q.rows, op.heads() * op.value_size()),
@@ -220,7 +220,7 @@ void check(const Attention& op, DType compute) {
   ensure(next == op.q.rows, "the spans to cover the queries");
   const auto lacks_cache = [](const Span& span) { return span.pages.empty(); };
   ensure(keys == op.k.rows || std::ranges::none_of(op.spans, lacks_cache),
-         "a key for each position where there is no cache");
+         "a key for each position where there is no KV cache");
 }
 
 void check(const AttentionBackward& op, DType compute) {

@@ -5,7 +5,7 @@
 
 namespace graft {
 
-/// How a GPU cuts up the delta rule, and the bytes of what its kernels hand on.
+/// How a GPU cuts up the gated delta rule, and the bytes of what its kernels hand on.
 struct DeltaLayout {
   /// Of a square, which is what a warp multiplies at a time.
   static constexpr int kSide = 16;

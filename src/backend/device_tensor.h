@@ -5,7 +5,7 @@
 
 namespace graft {
 
-/// Backend::share for a whole tensor, scales included. `tensor`'s memory must outlive `holder`.
+/// Backend::upload for a whole tensor, scales included. `tensor`'s memory must outlive `holder`.
 struct DeviceTensor {
   DeviceTensor(Backend& backend, const StoredTensor& tensor);
 

@@ -87,7 +87,7 @@ struct Dispatch {
 
 /// The same linear layer of every expert.
 struct ExpertLayer {
-  /// One or two for each expert, each [its share of the outputs, in], any, either layout.
+  /// One or two for each expert, each [its part of the outputs, in], any, either layout.
   std::span<const Parameter> parts;
   Parameter bias;  // optional, [experts, out]
   /// Optional together: LoRA's [experts * rank, in] and [experts * out, rank]. Each expert's A may
@@ -97,7 +97,7 @@ struct ExpertLayer {
   float scale = 1;
   /// With LoRA and a backward pass: [rows, rank], compute. It keeps scale * x a'.
   Matrix u;
-  /// As in Term, for the products with `parts`.
+  /// As in Term, for the GEMMs with `parts`.
   bool low_precision = false;
 
   Index inputs() const { return parts.front().value.cols; }

@@ -40,11 +40,11 @@ TokenId argmax(std::span<const float> logits) {
 }
 
 TokenScores score_token(std::span<const float> logits, TokenId token, Index best_count) {
-  const float most = logits[argmax(logits)];
+  const float max_logit = logits[argmax(logits)];
   double total = 0;
   std::vector<ScoredToken> best;
   for (TokenId id = 0; id < std::ssize(logits); ++id) {
-    total += std::exp(logits[id] - most);
+    total += std::exp(logits[id] - max_logit);
     const bool is_full = std::ssize(best) == best_count;
     if (is_full && (best.empty() || logits[id] <= best.back().logprob)) continue;
     if (is_full) best.pop_back();
@@ -52,7 +52,7 @@ TokenScores score_token(std::span<const float> logits, TokenId token, Index best
                 {id, logits[id]});
   }
   const auto logprob = [&](float logit) {
-    return static_cast<float>(logit - most - std::log(total));
+    return static_cast<float>(logit - max_logit - std::log(total));
   };
   for (ScoredToken& each : best) each.logprob = logprob(each.logprob);
   return {{token, logprob(logits[token])}, std::move(best)};
@@ -86,7 +86,7 @@ void Sampler::keep_top_k(Index top_k) {
   const auto last = candidates_.begin() + top_k - 1;
   std::ranges::nth_element(candidates_, last, std::greater(), &Candidate::weight);
   // Ties with the last one stay, as in transformers.
-  std::erase_if(candidates_, [least = last->weight](Candidate c) { return c.weight < least; });
+  std::erase_if(candidates_, [min = last->weight](Candidate c) { return c.weight < min; });
   std::ranges::sort(candidates_, {}, &Candidate::id);
 }
 

@@ -20,7 +20,7 @@ struct ScoredToken {
   float logprob = 0;
 };
 
-/// A token's log-probability, and those of the likeliest in its place.
+/// A token's log-probability, and those of the most likely in its place.
 struct TokenScores {
   ScoredToken chosen;
   std::vector<ScoredToken> best;

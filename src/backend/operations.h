@@ -28,8 +28,8 @@ struct Term {
   /// The tuned CPU path then rounds each kW8A8Group neighbours along k, of both factors, to whole
   /// multiples of a 127th of their largest, and sums their products exactly. Hopper rounds both to
   /// FP8 (e4m3), with a power of two for each of the output's rows and columns that all such terms
-  /// share, except in products too small or ragged to gain. Others ignore it.
-  /// `a` and the product's output must be row-major.
+  /// share, except in GEMMs too small or ragged to gain. Others ignore it.
+  /// `a` and the GEMM's output must be row-major.
   bool low_precision = false;
 };
 
@@ -59,7 +59,7 @@ struct Gemm {
   }
 };
 
-/// Products that do not depend on one another, and so can share the threads.
+/// GEMMs that do not depend on one another, and so can share the threads.
 struct Matmul {
   std::span<const Gemm> gemms;
 };
@@ -151,36 +151,36 @@ struct RopeTable {
   Matrix table;  // [tokens, 2 * frequencies], f32
 };
 
-/// In place, turns columns i and i + table.cols / 2 of each head by the table's angle i. Columns
-/// from table.cols on stay. `inverse` turns back, which is also the gradient.
+/// In place, rotates columns i and i + table.cols / 2 of each head by the table's angle i. Columns
+/// from table.cols on stay. `inverse` rotates back, which is also the gradient.
 struct Rope {
   Matrix x;  // [tokens, heads * head_size], compute
   Matrix table;
   Index head_size = 0;
   bool inverse = false;
-  bool interleaved = false;  // angle i turns columns 2 i and 2 i + 1 instead
-  float magnitude = 1;       // multiplies the columns that turn, in either direction
-  Index first_col = 0;       // this many columns of each head come before those that turn
+  bool interleaved = false;  // angle i rotates columns 2 i and 2 i + 1 instead
+  float magnitude = 1;       // multiplies the columns that rotate, in either direction
+  Index first_col = 0;       // this many columns of each head come before those that rotate
 };
 
-/// Tokens in one page of a cache.
+/// Tokens in one page of a KV cache.
 inline constexpr Index kPageTokens = 64;
 
-/// Consecutive rows of a pass that belong to one sequence.
+/// Consecutive rows of a batch that belong to one sequence.
 struct Span {
   Index begin = 0;
   Index length = 0;
   /// The position of the first of these rows.
   Index past = 0;
-  /// With a cache, position p is in its row pages[p / kPageTokens] * kPageTokens + p % kPageTokens.
+  /// With a KV cache, position p is in row pages[p / kPageTokens] * kPageTokens + p % kPageTokens.
   /// Without one this is empty, and the spans' keys follow one another, each with its past.
   Indices pages;
   /// With a cache, the sequence's row in each recurrent state. It counts as zero if `past` is 0.
   Index state_row = 0;
-  /// Without a cache, the sum of the pasts of the spans before it.
+  /// Without a KV cache, the sum of the pasts of the spans before it.
   Index earlier_pasts = 0;
 
-  /// Without a cache.
+  /// Without a KV cache.
   constexpr Index first_key_row() const { return begin + earlier_pasts; }
   constexpr Index key_count() const { return past + length; }
 
@@ -209,7 +209,7 @@ inline double soft_cap_slope(double capped, double cap) {
 struct Attention {
   Matrix q;  // [tokens, heads * head_size], compute
   Matrix k;  // [keys or cache rows, num_kv_heads * head_size], compute or, in a cache, bf16
-  Matrix v;  // [as k, num_kv_heads * value_size]. Head h reads key head h / (heads / num_kv_heads)
+  Matrix v;  // [as k, num_kv_heads * value_size]. Head h reads KV head h / (heads / num_kv_heads)
   std::span<const Span> spans;
   Index head_size = 0;
   float scale = 1;     // positive
@@ -230,7 +230,7 @@ struct Attention {
 };
 
 struct AttentionBackward {
-  Attention forward;  // as it ran, with lse and without a cache
+  Attention forward;  // as it ran, with lse and without a KV cache
   Matrix dout;
   Matrix dq;  // all three compute, and overwritten
   Matrix dk;

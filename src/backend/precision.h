@@ -6,7 +6,7 @@
 
 namespace graft {
 
-/// Whether training multiplies by frozen weights in bytes.
+/// Whether training multiplies by frozen weights in int8 or FP8.
 constexpr bool is_8_bit(Precision precision) {
   return precision == Precision::Int8 || precision == Precision::FP8;
 }

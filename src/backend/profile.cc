@@ -8,7 +8,7 @@
 namespace graft {
 namespace {
 
-// Products with a side this short are bound by memory, not by arithmetic. LoRA's are.
+// GEMMs with a side this short are bound by memory, not by arithmetic. LoRA's are.
 constexpr Index kThin = 64;
 
 // The pairs of a query and a key that it sees, over all heads.
@@ -23,7 +23,7 @@ double visible_pairs(const Attention& op) {
   return static_cast<double>(pairs * op.heads());
 }
 
-// `passes` is 1 forward, and 2 backward, where a trained weight is in one more product.
+// `passes` is 1 forward, and 2 backward, where a trained weight is in one more GEMM.
 Work expert_work(const Experts& op, int passes) {
   Index values = 0;
   for (const ExpertLayer* layer : {&op.gate_up, &op.down}) {
@@ -69,7 +69,7 @@ std::string Profile::Entry::name() const {
 }
 
 void Profile::add(const char* signature, Work work, std::chrono::duration<double> time) {
-  if (work.low_precision) work.kind = bytes_name_;
+  if (work.low_precision) work.kind = low_precision_name_;
   auto entry = std::ranges::find_if(entries_, [&](const Entry& other) {
     return other.work.kind == work.kind && std::string_view(other.signature) == signature;
   });

@@ -10,12 +10,12 @@ namespace graft {
 struct Experts;
 struct ExpertsBackward;
 
-/// What the products of an operation need, whatever a backend does beside or twice.
+/// What the GEMMs of an operation need, whatever a backend does beside or twice.
 struct Work {
   double flops = 0;
   /// Sets apart operations of one type whose speeds differ.
   std::string_view kind;
-  /// Whether most of it is multiplied in bytes.
+  /// Whether most of it is multiplied in int8 or FP8.
   bool low_precision = false;
 };
 
@@ -52,8 +52,8 @@ class Profile {
         std::chrono::steady_clock::now() - start);
   }
 
-  /// The kind of work that is in bytes, such as "int8".
-  void name_low_precision(const char* name) { bytes_name_ = name; }
+  /// The kind of work that is in 8 bits, such as "int8".
+  void name_low_precision(const char* name) { low_precision_name_ = name; }
 
   std::span<const Entry> entries() const { return entries_; }
 
@@ -61,7 +61,7 @@ class Profile {
   void add(const char* signature, Work work, std::chrono::duration<double> time);
 
   std::vector<Entry> entries_;
-  const char* bytes_name_ = "bytes";
+  const char* low_precision_name_ = "bytes";
 };
 
 /// Runs an operation under the backend's profile, if it has one.

@@ -18,7 +18,7 @@ void check(const Sample& op, DType /*compute*/) {
            "a given token to have a logit");
     ensure(draw.best_count >= Draw::kUnscored && draw.best_count <= vocabulary &&
                Sample::columns_for(draw.best_count) <= op.results.cols,
-           "tokens and room for the likeliest that are wanted");
+           "tokens and room for the top tokens that are wanted");
     ensure(draw.uniform >= 0 && draw.uniform < 1, "a draw from 0 to below 1");
     const DrawOptions& options = draw.options;
     ensure(options.temperature >= 0 && options.top_k >= 0 && options.top_p > 0 &&

@@ -17,16 +17,16 @@ struct DrawOptions {
 
 /// What is wanted of one row of logits.
 ///
-/// Temperature 0 takes the first of the likeliest. Otherwise top-k keeps its ties, top-p cuts ties
-/// by id, and the token is the one at which the remaining weights add up to the share
-/// `uniform` of their sum: from the likeliest down with top-p, else by id.
+/// Temperature 0 takes the first argmax. Otherwise top-k keeps its ties, top-p cuts ties
+/// by id, and the token is the one at which the remaining weights add up to the fraction
+/// `uniform` of their sum: from the most likely down with top-p, else by id.
 struct Draw {
   static constexpr TokenId kNoToken = -1;
   static constexpr Index kUnscored = -1;
 
   DrawOptions options;
   double uniform = 0;  // in [0, 1)
-  /// Unless kUnscored, the token's log-probability is wanted, and that many of the likeliest with
+  /// Unless kUnscored, the token's log-probability is wanted, and that many of the most likely with
   /// theirs. These are the model's own: no option changes them.
   Index best_count = kUnscored;
   /// If set, this token is taken and none is drawn.
@@ -40,8 +40,8 @@ struct Sample {
   Matrix logits;  // [rows, vocabulary], f32
   std::span<const Draw> draws;
   /// [draws, at least columns_for(best_count)], f32: pairs of an id and a log-probability, first
-  /// the token's and then the likeliest in order. Only what is wanted is written. If a logit is NaN
-  /// or the largest is infinite, that is the id kNoToken alone.
+  /// the token's and then the most likely in order. Only what is wanted is written. If a logit is
+  /// NaN or the largest is infinite, that is the id kNoToken alone.
   Matrix results;
 
   static constexpr Index columns_for(Index best_count) {

@@ -18,14 +18,14 @@ void check(const GroupedKeys& grouped, DType compute) {
            "each span to begin where the last one ended");
     next += span.length;
     if (span.pages.empty()) {
-      ensure(span.past == 0 && next <= keys.rows, "a key for each token where there is no cache");
+      ensure(span.past == 0 && next <= keys.rows, "a key for each token without a KV cache");
       continue;
     }
     const Index needed = ceil_div(span.past + span.length, kPageTokens);
     const auto in_cache = [&](Index page) { return page >= 0 && page < keys.rows / kPageTokens; };
     ensure(
         std::ssize(span.pages) >= needed && std::ranges::all_of(span.pages.first(needed), in_cache),
-        "a page of the cache for each of a span's positions");
+        "a page of the KV cache for each of a span's positions");
   }
 }
 
@@ -35,7 +35,7 @@ void check(const PoolKeys& op, DType compute) {
   check(op.grouped, compute);
   const Index size = op.grouped.keys.cols;
   ensure(shapes::is_vector(op.weight, size) && op.epsilon >= 0, "a norm as wide as a group's key");
-  ensure(2 * std::ssize(op.frequencies) <= size, "the columns that turn to lie in a group's key");
+  ensure(2 * std::ssize(op.frequencies) <= size, "the columns that rotate to lie in a group's key");
 }
 
 void check(const SelectGroups& op, DType compute) {

@@ -9,7 +9,7 @@ namespace graft {
 /// A small key for each token, in groups of consecutive positions. The row of a whole group's last
 /// token holds the group's key instead of its own, which nothing needs by then.
 struct GroupedKeys {
-  Matrix keys;  // [tokens or cache rows, size], compute
+  Matrix keys;  // [tokens or KV cache rows, size], compute
   std::span<const Span> spans;
   Index group = 1;
 
@@ -21,7 +21,7 @@ struct GroupedKeys {
 };
 
 /// Makes the key of each group whose last token is in a span: the mean of its tokens' keys, through
-/// RMSNorm, and turned as Rope would at the group's first position.
+/// RMSNorm, and rotated as Rope would at the group's first position.
 struct PoolKeys {
   static constexpr auto kGroup = &Backend::selection;
 

@@ -1,7 +1,7 @@
 #pragma once
 
 // What an operation takes on a GPU beside its arguments, for planning. Only those count that grow
-// with the pass; the device keeps some memory back for the rest.
+// with the batch; the device keeps some memory back for the rest.
 
 #include "backend/delta_layout.h"
 #include "backend/experts.h"

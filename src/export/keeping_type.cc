@@ -35,8 +35,8 @@ struct TensorSample {
   double changed = 0;
 };
 
-/// Adds `count` rows that stand for `share` times as many, if they changed.
-void sample_rows(const TunedTensor& tensor, Index first, Index count, double share,
+/// Adds `count` rows that stand for `multiple` times as many, if they changed.
+void sample_rows(const TunedTensor& tensor, Index first, Index count, double multiple,
                  TensorSample& sample) {
   const OutputTensor& output = tensor.output;
   std::vector<float> tuned(count * output.values.cols());
@@ -50,9 +50,9 @@ void sample_rows(const TunedTensor& tensor, Index first, Index count, double sha
   } else {
     encode_values(output.file_type, tuned, encoded.data());
   }
-  sample.sums.add(RoundingSums::of(before, tuned, output.file_type, encoded.data()), share);
-  for (const float value : tuned) sample.weight_weight += share * value * value;
-  sample.changed += share * static_cast<double>(tuned.size());
+  sample.sums.add(RoundingSums::of(before, tuned, output.file_type, encoded.data()), multiple);
+  for (const float value : tuned) sample.weight_weight += multiple * value * value;
+  sample.changed += multiple * static_cast<double>(tuned.size());
 }
 
 TensorSample sample_tensor(const TunedTensor& tensor) {
@@ -60,11 +60,11 @@ TensorSample sample_tensor(const TunedTensor& tensor) {
   const Index run = ceil_div(kRunValues, tensor.before.cols());
   TensorSample sample;
   if (rows > kSampleRuns * run) {
-    const double share = static_cast<double>(rows) / static_cast<double>(kSampleRuns * run);
+    const double multiple = static_cast<double>(rows) / static_cast<double>(kSampleRuns * run);
     const Index stride = rows / kSampleRuns;
     for (Index i = 0; i < kSampleRuns; ++i) {
       // Each at another place in its stride, which may be a whole number of heads or experts.
-      sample_rows(tensor, i * stride + (stride - run) * i / kSampleRuns, run, share, sample);
+      sample_rows(tensor, i * stride + (stride - run) * i / kSampleRuns, run, multiple, sample);
     }
   }
   if (sample.changed > 0) return sample;

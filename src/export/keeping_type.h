@@ -12,7 +12,7 @@
 // the weight is rounded back to the type that it came in.
 namespace graft {
 
-/// A type keeps a fine-tune if it loses at most this share of the change.
+/// A type keeps a fine-tune if it loses at most this fraction of the change.
 inline constexpr double kMaxLost = 0.02;
 
 struct TypeChoice {

@@ -17,16 +17,16 @@ constexpr float kWideSpread = 0.5F;
 /// The levels below and above `code`, or the grid's end twice.
 template <class Block>
 std::pair<int, int> levels_around(float code) {
-  code = std::clamp<float>(code, Block::kLeast, Block::kMost);
-  int below = Block::kLeast;
-  int above = Block::kMost;
+  code = std::clamp<float>(code, Block::kMinCode, Block::kMaxCode);
+  int below = Block::kMinCode;
+  int above = Block::kMaxCode;
   if constexpr (blocks::HasLevels<Block>) {
     for (const int level : Block::kLevels) {
       if (static_cast<float>(level) <= code) below = std::max(below, level);
       if (static_cast<float>(level) >= code) above = std::min(above, level);
     }
   } else {
-    below += static_cast<int>(code - Block::kLeast);
+    below += static_cast<int>(code - Block::kMinCode);
     above = std::min(above, below + 1);
   }
   return {below, above};
@@ -41,7 +41,7 @@ void put_codes(std::array<int, Block::kValues>& codes, Block& block) {
       if constexpr (blocks::HasLevels<Block>) {
         code = static_cast<int>(std::ranges::find(Block::kLevels, code) - Block::kLevels.begin());
       } else {
-        code -= Block::kLeast;
+        code -= Block::kMinCode;
       }
     }
     block.low = {};
@@ -57,7 +57,7 @@ void put_codes(std::array<int, Block::kValues>& codes, Block& block) {
 template <class Block>
 bool move_on_grid(const float* values, Random& random, Block& block) {
   constexpr float kStep =
-      blocks::HasLevels<Block> ? static_cast<float>(Block::kMost - Block::kLeast) / 15 : 1;
+      blocks::HasLevels<Block> ? static_cast<float>(Block::kMaxCode - Block::kMinCode) / 15 : 1;
   std::array<int, Block::kValues> codes;
   float squares = 0;
   for (int group = 0; group < Block::kGroups; ++group) {
@@ -71,7 +71,7 @@ bool move_on_grid(const float* values, Random& random, Block& block) {
       const float move = change / scale;
       const float wanted = static_cast<float>(codes[i]) + move;
       // Written so that a value that is not finite fails it too.
-      const bool is_near = wanted > Block::kLeast - kStep && wanted < Block::kMost + kStep;
+      const bool is_near = wanted > Block::kMinCode - kStep && wanted < Block::kMaxCode + kStep;
       if (!is_near) return false;
       squares += move * move;
       const auto [below, above] = levels_around<Block>(wanted);

@@ -51,25 +51,25 @@ std::map<std::string, std::string> Message::texts_by_name(std::string_view name)
   return value.get<std::map<std::string, std::string>>();
 }
 
-const Json& Message::list(std::string_view name, std::size_t most) const {
+const Json& Message::list(std::string_view name, std::size_t max) const {
   const Json& value = any(name);
-  if (!value.is_array() || value.size() > most) {
-    refuse(name, fmt::format("is not a list of at most {}", most));
+  if (!value.is_array() || value.size() > max) {
+    refuse(name, fmt::format("is not a list of at most {}", max));
   }
   return value;
 }
 
-Index Message::count(std::string_view name, Index most) const {
+Index Message::count(std::string_view name, Index max) const {
   const Json& value = any(name);
-  if (!value.is_number_integer() || value.get<Index>() < 0 || value.get<Index>() > most) {
-    refuse(name, fmt::format("is not a whole number from 0 to {}", most));
+  if (!value.is_number_integer() || value.get<Index>() < 0 || value.get<Index>() > max) {
+    refuse(name, fmt::format("is not a whole number from 0 to {}", max));
   }
   return value.get<Index>();
 }
 
-Address Message::hex(std::string_view name, std::size_t least_bytes, std::size_t most_bytes) const {
+Address Message::hex(std::string_view name, std::size_t min_bytes, std::size_t max_bytes) const {
   std::optional<Address> bytes = from_hex(text(name));
-  if (!bytes || bytes->size() < least_bytes || bytes->size() > most_bytes) {
+  if (!bytes || bytes->size() < min_bytes || bytes->size() > max_bytes) {
     refuse(name, "is not hexadecimal digits of the right number");
   }
   return std::move(*bytes);

@@ -22,10 +22,10 @@ class Message {
   const std::string& text(std::string_view name) const;
   std::vector<std::string> texts(std::string_view name) const;
   std::map<std::string, std::string> texts_by_name(std::string_view name) const;
-  const Json& list(std::string_view name, std::size_t most) const;
-  /// From 0 to `most`.
-  Index count(std::string_view name, Index most) const;
-  Address hex(std::string_view name, std::size_t least_bytes, std::size_t most_bytes) const;
+  const Json& list(std::string_view name, std::size_t max) const;
+  /// From 0 to `max`.
+  Index count(std::string_view name, Index max) const;
+  Address hex(std::string_view name, std::size_t min_bytes, std::size_t max_bytes) const;
   /// Of 16 hexadecimal digits, since many readers of JSON would round a number that large.
   std::uint64_t word(std::string_view name) const;
 

@@ -5,6 +5,7 @@
 #include <algorithm>
 
 #include "fabric/protocol.h"
+#include "platform/error.h"
 
 namespace graft::fabric {
 

@@ -14,8 +14,7 @@ MlaSpec read_mla(const Config& config, const RotaryTraits& traits) {
   const Index heads = config.size("num_attention_heads", traits.heads);
   constexpr std::string_view kKeyHeads = "num_key_value_heads";
   if (config.size(kKeyHeads, heads) != heads) {
-    config.refuse(kKeyHeads,
-                  fmt::format("but latent attention has a key for each of its {} heads", heads));
+    config.refuse(kKeyHeads, fmt::format("but MLA has a key for each of its {} heads", heads));
   }
   const MlaSpec latent{
       .heads = heads,

@@ -2,7 +2,7 @@
 
 #include "families/routing.h"
 
-// What DeepSeek's models share with those that borrow their parts: latent attention, and experts
+// What DeepSeek's models share with those that borrow their parts: MLA, and experts
 // beside shared ones after a few dense blocks.
 namespace graft {
 
@@ -19,7 +19,7 @@ inline constexpr ModuleNames kDeepSeekNames = kExpertNames.with({
     {Role::SharedDown, "mlp.shared_experts.down_proj"},
 });
 
-/// With latent attention and a dense feed-forward in every block.
+/// With MLA and a dense feed-forward in every block.
 ModelSpec read_mla_decoder(const Config& config, const RotaryTraits& traits);
 
 /// transformers' defaults.

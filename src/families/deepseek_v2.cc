@@ -1,4 +1,4 @@
-// DeepSeek-V2: latent attention, and softmax routing that may be limited to the best groups.
+// DeepSeek-V2: MLA, and softmax routing that may be limited to the best groups.
 #include "families/deepseek_decoder.h"
 
 namespace graft {

@@ -1,4 +1,4 @@
-// DeepSeek-V3 and R1: latent attention, and sigmoid routing in groups with a selection bias.
+// DeepSeek-V3 and R1: MLA, and sigmoid routing in groups with a selection bias.
 #include "families/deepseek_decoder.h"
 
 namespace graft {

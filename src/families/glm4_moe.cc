@@ -1,4 +1,4 @@
-// GLM-4.5 and later: DeepSeek-V3's experts, with ordinary attention that turns half of each head.
+// GLM-4.5 and later: DeepSeek-V3's experts, with ordinary attention that rotates half of each head.
 #include "families/deepseek_decoder.h"
 
 namespace graft {

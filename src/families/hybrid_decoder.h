@@ -3,14 +3,14 @@
 #include "backend/recurrence.h"
 #include "families/routing.h"
 
-// What Qwen3-Next shares with its successors: most blocks mix by the gated delta rule and the
+// What Qwen3-Next shares with its successors: most blocks mix by Gated DeltaNet and the
 // others by gated attention, and norm weights are stored less 1.
 namespace graft {
 
 inline constexpr Index kMaxDeltaHeadSize = 1024;
 inline constexpr Index kMaxTaps = Convolution::kMaxTaps;
 
-/// With a projection for each of the delta rule's inputs.
+/// With a projection for each of Gated DeltaNet's inputs.
 inline constexpr ModuleNames kHybridNames = kExpertNames.with({
     {Role::DeltaInput, "linear_attn.in_proj_qkv"},
     {Role::DeltaGate, "linear_attn.in_proj_z"},
@@ -29,7 +29,7 @@ RotaryTraits read_hybrid_traits(const Config& config);
 /// The `linear_*` keys, `hidden_act` for the convolution, and SiLU for the gate.
 GatedDeltaNetSpec read_delta_rule(const Config& config);
 
-/// With a dense feed-forward in every block. `layer_types` calls the blocks without the delta rule
+/// With a dense feed-forward in every block. `layer_types` calls the blocks without Gated DeltaNet
 /// by one of `attention_types`.
 ModelSpec read_hybrid_decoder(const Config& config, const RotaryTraits& traits,
                               const GatedDeltaNetSpec& delta,

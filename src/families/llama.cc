@@ -27,7 +27,7 @@ extern const GgufFamily kLlamaGguf{
     .rules = {kSizes, kHeadSize, kVocabularySize, kBiases, kRope<10000>, kRopeColumns,
               kRopeDivisors},
     .vocabulary = llama_vocabulary(),
-    .pairs_neighbours = true,
+    .interleaved_rope = true,
     .named_wrapper = "mistral3",
 };
 

@@ -23,7 +23,7 @@ constexpr ModuleNames kNames = [] {
   return names;
 }();
 
-void read_reach(const Config& config, const BlockFilter& turns, ModelSpec& spec) {
+void read_reach(const Config& config, const BlockFilter& has_rope, ModelSpec& spec) {
   constexpr std::string_view kChunked = "chunked_attention";
   constexpr std::string_view kChunk = "attention_chunk_size";
   // The first releases have a number here.
@@ -38,8 +38,8 @@ void read_reach(const Config& config, const BlockFilter& turns, ModelSpec& spec)
   }
   for (Index block = 0; block < blocks; ++block) {
     AttentionSpec& attention = attention_of(spec.blocks[block]);
-    if (types.empty() ? turns(block) : types[block] == kChunked) attention.chunk = chunk;
-    if (turns(block)) {
+    if (types.empty() ? has_rope(block) : types[block] == kChunked) attention.chunk = chunk;
+    if (has_rope(block)) {
       attention.unit_heads = config.flag("use_qk_norm", true);
     } else if (tunes) {
       attention.temperature = {static_cast<float>(config.number("attn_scale", 0.1)),
@@ -78,10 +78,10 @@ ModelSpec read_spec(const Config& config) {
   };
   const AttentionSpec attention = read_attention(config, traits);
   ModelSpec spec = read_decoder(config, traits, attention);
-  const BlockFilter turns = read_turning_blocks(config, std::ssize(spec.blocks));
-  read_reach(config, turns, spec);
+  const BlockFilter has_rope = read_rope_blocks(config, std::ssize(spec.blocks));
+  read_reach(config, has_rope, spec);
   add_rope(spec, read_rope(config, traits.rope, attention.head_size, spec.max_positions), traits,
-           turns);
+           has_rope);
 
   const Index dense_width = config.size("intermediate_size_mlp", 16384);
   for (BlockSpec& block : spec.blocks) {

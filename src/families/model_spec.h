@@ -52,9 +52,9 @@ struct AttentionSpec {
   bool output_bias = false;
   /// Queries and keys are normalised head by head, before RoPE.
   bool qk_norm = false;
-  /// RoPE turns columns 2 i and 2 i + 1 of a head, rather than i and i + half.
+  /// RoPE rotates columns 2 i and 2 i + 1 of a head, rather than i and i + half.
   bool interleaved = false;
-  /// Multiplies the columns that RoPE turns. Where all turn, `scale` holds its square instead.
+  /// Multiplies the columns that RoPE rotates. Where all rotate, `scale` holds its square instead.
   float rope_magnitude = 1;
   /// Each score becomes cap * tanh(score / cap). 0 for none.
   float soft_cap = 0;
@@ -78,14 +78,14 @@ struct AttentionSpec {
   Index chunk = 0;
   QueryTemperature temperature;
   IndexerSpec indexer;
-  /// In one rank's share of a model with `norms_span_heads`, queries and keys are made whole, and
+  /// In one rank's shard of a model with `norms_span_heads`, queries and keys are made whole, and
   /// its own start at these heads.
   Index first_head = 0;
   Index first_kv_head = 0;
 };
 
-/// Keys and values are made from one narrow vector for each token, which is all that a cache holds
-/// beside the turned columns that all heads' keys share.
+/// Keys and values are made from one narrow vector for each token, which is all that a KV cache
+/// holds beside the rotated columns that all heads' keys share.
 struct MlaSpec {
   Index heads = 0;
   /// 0 if the queries have one projection.
@@ -154,13 +154,13 @@ struct ExpertsSpec {
   Index shared_width = 0;
   /// Its output is multiplied by the sigmoid of a projection to one number.
   bool shared_weight = false;
-  /// A dense feed-forward runs beside the experts. The two and the router each normalise the stream
-  /// for themselves, the two outputs are normalised before their sum, and each expert has a learned
-  /// factor.
+  /// A dense feed-forward runs beside the experts. The two and the router each normalise the
+  /// residual for themselves, the two outputs are normalised before their sum, and each expert has
+  /// a learned factor.
   std::optional<DenseFeedForwardSpec> dense;
 };
 
-/// Embeddings of the last few tokens' hashes, which a block adds to its streams before all else.
+/// Embeddings of the last few tokens' hashes, which a block adds to the residuals before all else.
 struct NgramSpec {
   /// For each length from 2 to `length`, there are `heads` hashes.
   Index length = 0;
@@ -181,9 +181,9 @@ struct NgramSpec {
 struct BlockSpec {
   std::variant<AttentionSpec, MlaSpec, GatedDeltaNetSpec> mixer;
   std::variant<DenseFeedForwardSpec, ExpertsSpec> feed_forward;
-  /// Both sublayers' outputs are normalised before they join the stream.
+  /// Both sublayers' outputs are normalised before they join the residual.
   bool output_norms = false;
-  /// The block ends by multiplying the stream by a stored number.
+  /// The block ends by multiplying the residual by a stored number.
   bool scales_stream = false;
   std::optional<NgramSpec> ngrams;
 };
@@ -224,7 +224,7 @@ struct ModelSpec {
   bool learned_positions = false;
   bool tied_head = false;
   NormSpec norm;
-  /// Radians per position, one for each pair of columns that turns.
+  /// Radians per position, one for each pair of columns that rotates.
   std::vector<std::vector<float>> rope_frequencies;
   std::vector<BlockSpec> blocks;
   float embedding_scale = 1;

@@ -26,8 +26,8 @@ enum class Role : std::uint8_t {
   NgramConvolutionNorm,
   NgramConvolution,
   MixerNorm,
-  /// With several streams, each reader of them has two layers for its gates, and each sublayer one
-  /// for the weights of its output.
+  /// With hyper-connections, each reader of the streams has two layers for its gates, and each
+  /// sublayer one for the weights of its output.
   MixerStreamsDown,
   MixerStreamsUp,
   MixerStreamsWrite,
@@ -41,7 +41,7 @@ enum class Role : std::uint8_t {
   IndexProjection,
   IndexQueryNorm,
   IndexKeyNorm,
-  /// Latent attention narrows its input, normalises that, and widens it.
+  /// MLA narrows its input, normalises that, and widens it.
   QueryDown,
   QueryDownNorm,
   QueryUp,
@@ -49,7 +49,7 @@ enum class Role : std::uint8_t {
   LatentNorm,
   LatentUp,
   AttentionOutput,
-  /// The delta rule's queries, keys and values, and its output's gate.
+  /// Gated DeltaNet's queries, keys and values, and its output's gate.
   DeltaInput,
   DeltaGate,
   /// How strongly a token corrects the memory, and how fast that decays; or both in one.
@@ -91,7 +91,7 @@ enum class Role : std::uint8_t {
   PerLayerGate,
   PerLayerOutput,
   PerLayerOutputNorm,
-  /// One number, which multiplies the stream at the block's end.
+  /// One number, which multiplies the residual at the block's end.
   StreamScale,
   FinalNorm,
   FinalStreamsDown,
@@ -115,7 +115,7 @@ enum class ModuleKind : std::uint8_t {
 /// The block of the modules that lie outside every block.
 inline constexpr int kNoBlock = -1;
 
-/// A module's place in Checkpoint::modules().
+/// A module's place in ModelWeights::modules().
 using ModuleId = std::size_t;
 
 /// One module of the model, as transformers would list it.

@@ -1,4 +1,4 @@
-// Phi-3, Phi-3.5 and Phi-4: fused projections, and RoPE that may turn only part of a head.
+// Phi-3, Phi-3.5 and Phi-4: fused projections, and RoPE that may rotate only part of a head.
 #include "families/gguf/rules.h"
 #include "families/rotary_decoder.h"
 

@@ -7,7 +7,7 @@ namespace {
 
 ModelSpec read_blocks(const Config& config, RotaryTraits traits) {
   if (read_nonlinearity(config, "output_gate_type", "silu") != Nonlinearity::Silu) {
-    config.refuse("output_gate_type", "but this family's delta rule is gated by silu");
+    config.refuse("output_gate_type", "but this family's Gated DeltaNet uses silu");
   }
   traits.vocabulary = 248320;
   return read_hybrid_decoder(config, traits, read_delta_rule(config));

@@ -1,4 +1,4 @@
-// Qwen3-Next: two fused projections feed the delta rule, key head by key head.
+// Qwen3-Next: two fused projections feed Gated DeltaNet, key head by key head.
 #include "families/hybrid_decoder.h"
 
 namespace graft {

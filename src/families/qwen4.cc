@@ -38,7 +38,7 @@ constexpr ModuleNames kNames = kHybridNames.with({
 });
 
 // A default of 0 makes its key required.
-IndexerSpec read_indexer(const Config& config, const IndexerSpec& defaults, Index turned_columns) {
+IndexerSpec read_indexer(const Config& config, const IndexerSpec& defaults, Index rope_columns) {
   const auto size = [&](std::string_view key, Index fallback, Index limit) {
     if (fallback == 0 && !config.has(key)) config.refuse(key, "but indexed attention needs it");
     return config.size(key, fallback, limit);
@@ -54,8 +54,8 @@ IndexerSpec read_indexer(const Config& config, const IndexerSpec& defaults, Inde
                                                 "indexer_compress_ratio, which is {}",
                                                 indexer.group));
   }
-  if (indexer.head_size < turned_columns) {
-    config.refuse("indexer_head_dim", fmt::format("but RoPE turns {} columns", turned_columns));
+  if (indexer.head_size < rope_columns) {
+    config.refuse("indexer_head_dim", fmt::format("but RoPE rotates {} columns", rope_columns));
   }
   return indexer;
 }
@@ -66,7 +66,7 @@ GatedDeltaNetSpec read_gated_delta_rule(const Config& config) {
   const std::string_view key = config.is_set(kGate) ? kGate : "hidden_act";
   const std::string name = config.text(key, "silu");
   if (name != "silu" && name != "sigmoid") {
-    config.refuse(key, "but this family's delta rule is gated by silu or sigmoid");
+    config.refuse(key, "but this family's Gated DeltaNet uses silu or sigmoid");
   }
   delta.gate_function = name == "silu" ? Nonlinearity::Silu : Nonlinearity::Sigmoid;
   return delta;
@@ -93,7 +93,7 @@ ModelSpec read_blocks(const Config& config, const IndexerSpec& defaults) {
     auto* attention = std::get_if<AttentionSpec>(&block.mixer);
     if (attention == nullptr) continue;
     attention->indexer = read_indexer(config, defaults, 2 * std::ssize(rope.frequencies));
-    // The indexer's heads may be wider, so RoPE's factor stays on the columns even where all turn.
+    // The indexer's heads may be wider, so RoPE's factor stays on the columns, even if all rotate.
     attention->scale = static_cast<float>(1 / std::sqrt(head_size));
     attention->rope_magnitude = static_cast<float>(rope.magnitude);
   }

@@ -52,12 +52,12 @@ double yarn_magnitude(const Config& settings, double factor) {
 void scale_yarn(const Config& settings, double theta, double trained_length, RopeSpec& rope) {
   const Index columns = 2 * std::ssize(rope.frequencies);
   const double factor = settings.positive("factor", rope.max_positions / trained_length);
-  const auto pair_that_turns = [&](std::string_view key, double fallback) {
-    const double turns = settings.is_set(key) ? settings.positive(key) : fallback;
-    return columns * std::log(trained_length / (turns * kTurn)) / (2 * std::log(theta));
+  const auto pair_that_rotates = [&](std::string_view key, double fallback) {
+    const double rotations = settings.is_set(key) ? settings.positive(key) : fallback;
+    return columns * std::log(trained_length / (rotations * kTurn)) / (2 * std::log(theta));
   };
-  double first = pair_that_turns("beta_fast", 32);
-  double last = pair_that_turns("beta_slow", 1);
+  double first = pair_that_rotates("beta_fast", 32);
+  double last = pair_that_rotates("beta_slow", 1);
   if (settings.flag("truncate", true)) {
     first = std::floor(first);
     last = std::ceil(last);
@@ -87,7 +87,7 @@ void scale_longrope(const Config& settings, double theta, double trained_length,
       settings.refuse(
           key,
           fmt::format(
-              "but longrope needs a list of {} numbers, one for each pair of columns that turns",
+              "but longrope needs a list of {} numbers, one for each pair of columns that rotates",
               period.size()));
     }
     std::vector<float> frequencies(period.size());
@@ -128,18 +128,18 @@ const char* settings_key(const Config& config) {
   return config.is_set("rope_scaling") ? "rope_scaling" : "rope_parameters";
 }
 
-constexpr std::string_view kShare = "partial_rotary_factor";
+constexpr std::string_view kFraction = "partial_rotary_factor";
 constexpr std::string_view kTrainedLength = "original_max_position_embeddings";
 
 // How many of a head's columns RoPE is made for. A proportional one takes all, and stops some.
 Index rope_columns(const Config& place, const RopeRecipe& recipe, bool may_leave_out,
                    Index head_size) {
-  if (recipe.rotary_fraction > 1) place.refuse(kShare, "but must not be above 1");
+  if (recipe.rotary_fraction > 1) place.refuse(kFraction, "but must not be above 1");
   if (recipe.rotary_fraction == 1 || recipe.type == "proportional") return head_size;
-  if (!may_leave_out) place.refuse(kShare, "but this family turns every column of a head");
+  if (!may_leave_out) place.refuse(kFraction, "but this family rotates every column of a head");
   const auto columns = static_cast<Index>(head_size * recipe.rotary_fraction);
   if (columns == 0 || columns % 2 != 0) {
-    place.refuse(kShare,
+    place.refuse(kFraction,
                  fmt::format("and RoPE cannot pair {} of a head's {} columns", columns, head_size));
   }
   return columns;
@@ -201,19 +201,19 @@ RopeSpec read_rope(const Config& config, const RopeRules& rules, Index head_size
       settings.refuse(layer_type, "but this family has one RoPE for all its layers");
     }
   }
-  const Config& share_place = settings.has(kShare) ? settings : config;
+  const Config& fraction_place = settings.has(kFraction) ? settings : config;
   RopeRecipe recipe{
       .type = settings.text(type_key(settings), "default"),
       .theta = settings.positive("rope_theta", config.positive("rope_theta", rules.theta)),
-      .rotary_fraction = share_place.positive(
-          kShare, config.is_null(kShare) ? 1 : rules.rotary_fraction.value_or(1)),
+      .rotary_fraction = fraction_place.positive(
+          kFraction, config.is_null(kFraction) ? 1 : rules.rotary_fraction.value_or(1)),
       .trained_length = config.size(kTrainedLength, rules.trained_length.value_or(settings.size(
                                                         kTrainedLength, max_positions))),
       .settings = settings};
   if (rules.has_old_longrope_names && (recipe.type == "su" || recipe.type == "yarn"))
     recipe.type = "longrope";
   const Index columns =
-      rope_columns(share_place, recipe, rules.rotary_fraction.has_value(), head_size);
+      rope_columns(fraction_place, recipe, rules.rotary_fraction.has_value(), head_size);
   return make_rope(config, key, recipe, columns, max_positions);
 }
 
@@ -235,7 +235,7 @@ RopeSpec read_layer_rope(const Config& parent, std::string_view key, std::option
   }
   const RopeRecipe recipe{.type = settings.text(type_key(settings), "default"),
                           .theta = settings.positive("rope_theta", theta),
-                          .rotary_fraction = settings.positive(kShare, 1),
+                          .rotary_fraction = settings.positive(kFraction, 1),
                           .trained_length = settings.size(kTrainedLength, max_positions),
                           .settings = settings};
   const Index columns = rope_columns(settings, recipe, false, head_size);

@@ -11,7 +11,7 @@ namespace graft {
 
 struct RopeSpec {
   std::vector<float> frequencies;
-  /// What transformers multiplies the turned columns of both queries and keys by.
+  /// What transformers multiplies the rotated columns of both queries and keys by.
   double magnitude = 1;
   /// The model's limit, which scaling may extend.
   Index max_positions = 0;
@@ -36,7 +36,7 @@ struct RopeRules {
 RopeSpec read_rope(const Config& config, const RopeRules& rules, Index head_size,
                    Index max_positions);
 
-/// What latent attention multiplies all columns of its queries and keys by: YaRN's
+/// What MLA multiplies all columns of its queries and keys by: YaRN's
 /// `mscale_all_dim`.
 double read_whole_head_magnitude(const Config& config);
 
@@ -45,7 +45,7 @@ double read_whole_head_magnitude(const Config& config);
 RopeSpec read_layer_rope(const Config& parent, std::string_view key, std::optional<double> theta,
                          Index head_size, Index max_positions);
 
-/// For each pair of columns, the positions in which it turns by one radian, with PyTorch's
+/// For each pair of columns, the positions in which it rotates by one radian, with PyTorch's
 /// rounding.
 std::vector<float> rope_periods(double theta, Index columns);
 

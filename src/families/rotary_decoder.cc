@@ -57,7 +57,7 @@ std::vector<std::string> read_layer_types(const Config& config, Index blocks,
   return types;
 }
 
-BlockFilter read_turning_blocks(const Config& config, Index blocks) {
+BlockFilter read_rope_blocks(const Config& config, Index blocks) {
   if (!config.is_set("no_rope_layers")) {
     const Index interval = config.size("no_rope_layer_interval", 4);
     return [interval](Index block) { return (block + 1) % interval != 0; };
@@ -95,12 +95,12 @@ AttentionSpec read_attention(const Config& config, const RotaryTraits& traits) {
   return attention;
 }
 
-void read_head_shape(const Config& config, std::string_view key_heads_key,
+void read_head_shape(const Config& config, std::string_view kv_heads_key,
                      std::string_view head_size_key, AttentionSpec& attention) {
-  attention.num_kv_heads = config.size(key_heads_key, attention.num_kv_heads);
+  attention.num_kv_heads = config.size(kv_heads_key, attention.num_kv_heads);
   if (attention.heads % attention.num_kv_heads != 0) {
-    config.refuse(key_heads_key, fmt::format("and {} key heads cannot be shared evenly by {} heads",
-                                             attention.num_kv_heads, attention.heads));
+    config.refuse(kv_heads_key, fmt::format("and {} KV heads cannot be shared evenly by {} heads",
+                                            attention.num_kv_heads, attention.heads));
   }
   attention.head_size = config.size(head_size_key, attention.head_size, kMaxHeadSize);
   if (attention.head_size % 2 != 0) {
@@ -136,9 +136,9 @@ ModelSpec read_decoder_without_rope(const Config& config, const RotaryTraits& tr
 }
 
 void add_rope(ModelSpec& spec, const RopeSpec& rope, const RotaryTraits& traits,
-              const BlockFilter& turns) {
+              const BlockFilter& has_rope) {
   for (Index block = 0; block < std::ssize(spec.blocks); ++block) {
-    if (!turns(block)) continue;
+    if (!has_rope(block)) continue;
     AttentionSpec& attention = attention_of(spec.blocks[block]);
     attention.rope = static_cast<int>(spec.rope_frequencies.size());
     // A norm after RoPE would undo a factor that is moved to the scores.
@@ -158,11 +158,11 @@ void add_frequencies(ModelSpec& spec, const RopeSpec& rope) {
 }
 
 ModelSpec read_rotary_decoder(const Config& config, const RotaryTraits& traits,
-                              const BlockFilter& turns) {
+                              const BlockFilter& has_rope) {
   refuse_per_layer_config(config);
   ModelSpec spec = read_decoder_without_rope(config, traits);
   const Index head_size = attention_of(spec.blocks.front()).head_size;
-  add_rope(spec, read_rope(config, traits.rope, head_size, spec.max_positions), traits, turns);
+  add_rope(spec, read_rope(config, traits.rope, head_size, spec.max_positions), traits, has_rope);
   return spec;
 }
 

@@ -80,14 +80,14 @@ inline AttentionSpec& attention_of(BlockSpec& block) {
   return std::get<AttentionSpec>(block.mixer);
 }
 
-/// With one RoPE, in the blocks that `turns` picks.
+/// With one RoPE, in the blocks that `has_rope` picks.
 ModelSpec read_rotary_decoder(const Config& config, const RotaryTraits& traits,
-                              const BlockFilter& turns = all_blocks);
+                              const BlockFilter& has_rope = all_blocks);
 
 /// Its two steps, for a family that has several RoPEs.
 ModelSpec read_decoder_without_rope(const Config& config, const RotaryTraits& traits);
 void add_rope(ModelSpec& spec, const RopeSpec& rope, const RotaryTraits& traits,
-              const BlockFilter& turns);
+              const BlockFilter& has_rope);
 
 /// The smaller steps, for a family with other kinds of blocks. `read_decoder` gives each block
 /// `mixer` and a dense feed-forward.
@@ -101,14 +101,14 @@ std::vector<std::string> read_layer_types(const Config& config, Index blocks,
                                           const std::vector<std::string_view>& known);
 
 /// The blocks with RoPE, by `no_rope_layers` or `no_rope_layer_interval`.
-BlockFilter read_turning_blocks(const Config& config, Index blocks);
+BlockFilter read_rope_blocks(const Config& config, Index blocks);
 
 /// Refuses `key` unless it is left out or is `json`: for what a model's own code lets vary, and
 /// transformers builds in.
 void require_setting(const Config& config, std::string_view key, std::string_view json);
 
-/// Sets the key heads and the head size from the keys that `config` has, and checks them.
-void read_head_shape(const Config& config, std::string_view key_heads_key,
+/// Sets the KV heads and the head size from the keys that `config` has, and checks them.
+void read_head_shape(const Config& config, std::string_view kv_heads_key,
                      std::string_view head_size_key, AttentionSpec& attention);
 
 /// `sliding_window`, for all blocks. It is 4096 if left out, and off if null.

@@ -8,8 +8,8 @@ namespace {
 constexpr Index kBlocks = 36;
 
 ModelSpec read_spec(const Config& config) {
-  const BlockFilter turns =
-      read_turning_blocks(config, config.size("num_hidden_layers", kBlocks, kMaxBlocks));
+  const BlockFilter has_rope =
+      read_rope_blocks(config, config.size("num_hidden_layers", kBlocks, kMaxBlocks));
   const bool slides = config.flag("use_sliding_window", false) && config.has("sliding_window");
   const bool attention_bias = config.flag("attention_bias", false);
   const RotaryTraits traits{
@@ -24,10 +24,10 @@ ModelSpec read_spec(const Config& config) {
       .projection_bias = attention_bias,
       .output_bias = attention_bias,
       .feed_forward_bias = config.flag("mlp_bias", false),
-      .window = {slides ? read_window(config).size : 0, std::not_fn(turns)},
+      .window = {slides ? read_window(config).size : 0, std::not_fn(has_rope)},
       .rope = {.theta = 2e6},
   };
-  return read_rotary_decoder(config, traits, turns);
+  return read_rotary_decoder(config, traits, has_rope);
 }
 
 const GgufFamily kGguf{
@@ -37,7 +37,7 @@ const GgufFamily kGguf{
     .rules = {kSizes, kStatedHeadSize, kVocabularySize, kBiases, kRope<2000000>, kRopeColumns,
               kRopeBlocks},
     .vocabulary = llama_vocabulary(),
-    .pairs_neighbours = true,
+    .interleaved_rope = true,
 };
 
 }  // namespace

@@ -45,7 +45,7 @@ class Safetensors {
   bool contains(const std::string& name) const;
 
   /// Throws InputError if the tensor is missing or is not F32, F16 or BF16. Such types are an
-  /// error only here, since old checkpoints carry integer buffers that nothing reads. The bytes
+  /// error only here, since old model files carry integer buffers that nothing reads. The bytes
   /// may have any alignment: older writers did not pad the header.
   StoredTensor get(const std::string& name) const { return get_raw(name).as_floats(); }
   RawTensor get_raw(const std::string& name) const;

@@ -90,10 +90,10 @@ Grammar Grammar::choice(std::vector<Grammar> options) {
               [](Rules& rules, const auto& roots) { return rules.choice(roots); });
 }
 
-Grammar Grammar::repeat(const Grammar& part, int least, std::optional<int> most) {
-  ensure(least >= 0 && least <= most.value_or(least), "a repeat's counts to be in order");
+Grammar Grammar::repeat(const Grammar& part, int min, std::optional<int> max) {
+  ensure(min >= 0 && min <= max.value_or(min), "a repeat's counts to be in order");
   return make({part}, [&](Rules& rules, const auto& roots) {
-    return rules.repeat(roots[0], least, most ? *most : grammar::kUnbounded);
+    return rules.repeat(roots[0], min, max ? *max : grammar::kUnbounded);
   });
 }
 

@@ -29,8 +29,8 @@ class Grammar {
   static Grammar text_without(const std::vector<std::string>& parts);
   static Grammar sequence(std::vector<Grammar> parts);
   static Grammar choice(std::vector<Grammar> options);
-  /// Without `most`, any number from `least` on.
-  static Grammar repeat(const Grammar& part, int least, std::optional<int> most);
+  /// Without `max`, any number from `min` on.
+  static Grammar repeat(const Grammar& part, int min, std::optional<int> max);
 
   bool matches(std::string_view text) const;
 

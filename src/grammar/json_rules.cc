@@ -38,32 +38,32 @@ const Rule* JsonRules::number(const NumberLimits& limits) {
   return rule;
 }
 
-const Rule* JsonRules::string(std::shared_ptr<const Automaton> texts, std::uint32_t least,
-                              std::uint32_t most) {
+const Rule* JsonRules::string(std::shared_ptr<const Automaton> texts, std::uint32_t min,
+                              std::uint32_t max) {
   if (!texts) {
     texts = any_text_;
-  } else if (least > texts->distance(0)) {
+  } else if (min > texts->distance(0)) {
     texts =
-        std::make_shared<Automaton>(texts->intersect(Automaton::at_least(least, budget_), budget_));
+        std::make_shared<Automaton>(texts->intersect(Automaton::at_least(min, budget_), budget_));
   }
-  return rules_.sequence({quote_, rules_.terminal({std::move(texts), true, least, most})});
+  return rules_.sequence({quote_, rules_.terminal({std::move(texts), true, min, max})});
 }
 
 const Rule* JsonRules::array(std::span<const Rule* const> first_items, const Rule* other_items,
-                             std::uint32_t least, std::uint32_t most) {
+                             std::uint32_t min, std::uint32_t max) {
   budget_.spend(kStepsOfPart * (first_items.size() + 2));
-  if (least > most) return rules_.choice();
+  if (min > max) return rules_.choice();
   // The first item is always spelt out, since it has no comma.
   if (first_items.empty()) first_items = {&other_items, 1};
-  const auto spelt = static_cast<std::uint32_t>(std::min<std::size_t>(first_items.size(), most));
+  const auto spelt = static_cast<std::uint32_t>(std::min<std::size_t>(first_items.size(), max));
   const Rule* nothing = rules_.literal("");
   const Rule* rest =
-      rules_.repeat(rules_.sequence({comma_, other_items}), std::max(least, spelt) - spelt,
-                    most == kUnbounded ? most : most - spelt);
+      rules_.repeat(rules_.sequence({comma_, other_items}), std::max(min, spelt) - spelt,
+                    max == kUnbounded ? max : max - spelt);
   for (std::uint32_t i = spelt; i-- > 0;) {
     rest = i == 0 ? rules_.sequence({first_items[i], rest, space_})
                   : rules_.sequence({comma_, first_items[i], rest});
-    if (i >= least) rest = rules_.choice({rest, nothing});
+    if (i >= min) rest = rules_.choice({rest, nothing});
   }
   return rules_.sequence({rules_.literal("["), space_, rest, rules_.literal("]")});
 }

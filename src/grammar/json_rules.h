@@ -28,10 +28,9 @@ class JsonRules {
   const Rule* boolean() const { return boolean_; }
   const Rule* number(const NumberLimits& limits);
   /// Without `texts`, any of that many characters.
-  const Rule* string(std::shared_ptr<const Automaton> texts, std::uint32_t least,
-                     std::uint32_t most);
+  const Rule* string(std::shared_ptr<const Automaton> texts, std::uint32_t min, std::uint32_t max);
   const Rule* array(std::span<const Rule* const> first_items, const Rule* other_items,
-                    std::uint32_t least, std::uint32_t most);
+                    std::uint32_t min, std::uint32_t max);
   /// The members in their order, and then, unless `other_values` is null, any with other names.
   const Rule* object(std::span<const Member> members, const Rule* other_values);
   const Rule* one_of(std::span<const Json* const> values);

@@ -53,10 +53,10 @@ class Matcher::Closure {
         for (const Rule* option : rule.parts) call(item, *option, 1);
         return;
       case Rule::Kind::Repeat: {
-        const bool has_enough = at >= rule.least || rule.may_be_empty;
+        const bool has_enough = at >= rule.min || rule.may_be_empty;
         if (has_enough) complete(item);
-        const bool counts = !has_enough || rule.most != kUnbounded;
-        if (at < rule.most) call(item, *rule.parts[0], counts ? at + 1 : at);
+        const bool counts = !has_enough || rule.max != kUnbounded;
+        if (at < rule.max) call(item, *rule.parts[0], counts ? at + 1 : at);
       }
     }
   }

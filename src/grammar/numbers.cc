@@ -60,8 +60,8 @@ struct Reading {
 class Magnitudes {
  public:
   template <class Float>
-  Magnitudes(Float least, Float most)
-      : is_empty_(most<0 || least> most), bounds_{Decimal(least), Decimal(most)} {}
+  Magnitudes(Float min, Float max)
+      : is_empty_(max<0 || min> max), bounds_{Decimal(min), Decimal(max)} {}
 
   std::optional<Reading> add_digit(Reading reading, char digit) const {
     if (is_empty_ || reading.is_zero || reading.digits == kMaxDigits) return std::nullopt;
@@ -89,8 +89,8 @@ class Magnitudes {
   bool contains(Reading reading) const {
     if (reading.digits == 0) return false;
     if (!reading.has_point) reading = add_point(reading);
-    const bool has_all_of_least = reading.digits >= bounds_[0].fraction.size();
-    return (reading.orders[0] > 0 || (reading.orders[0] == 0 && has_all_of_least)) &&
+    const bool has_all_of_min = reading.digits >= bounds_[0].fraction.size();
+    return (reading.orders[0] > 0 || (reading.orders[0] == 0 && has_all_of_min)) &&
            reading.orders[1] <= 0;
   }
 
@@ -100,9 +100,9 @@ class Magnitudes {
 };
 
 template <class Float>
-Automaton between(Float least, Float most, bool has_fractions, Budget& budget) {
-  const Magnitudes positive(least, most);
-  const Magnitudes negative(-most, least < 0 ? -least : Float{-1});
+Automaton between(Float min, Float max, bool has_fractions, Budget& budget) {
+  const Magnitudes positive(min, max);
+  const Magnitudes negative(-max, min < 0 ? -min : Float{-1});
   return Automaton::explore(Reading(), budget, [&](const Reading& reading, const auto& add) {
     const Magnitudes& magnitudes = reading.is_negative ? negative : positive;
     if (reading == Reading()) add('-', '-', Reading{.is_negative = true});

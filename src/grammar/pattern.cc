@@ -47,8 +47,8 @@ class Parser {
 
  private:
   struct Counts {
-    std::uint32_t least = 0;
-    std::uint32_t most = kUnbounded;
+    std::uint32_t min = 0;
+    std::uint32_t max = kUnbounded;
   };
 
   Place add_node() {
@@ -91,8 +91,8 @@ class Parser {
     return code;
   }
 
-  std::optional<std::uint32_t> read_number(int base, std::size_t most_digits) {
-    const std::string_view digits = rest_.substr(0, most_digits);
+  std::optional<std::uint32_t> read_number(int base, std::size_t max_digits) {
+    const std::string_view digits = rest_.substr(0, max_digits);
     std::uint32_t number = 0;
     const auto [end, error] =
         std::from_chars(digits.data(), digits.data() + digits.size(), number, base);
@@ -119,12 +119,12 @@ class Parser {
     if (skip("+")) return Counts{1, kUnbounded};
     if (skip("?")) return Counts{0, 1};
     if (!skip("{")) return std::nullopt;
-    const std::optional<std::uint32_t> least = read_number(10, kMaxCountDigits);
-    const auto most = skip(",") ? read_number(10, kMaxCountDigits) : least;
-    if (!least || !skip("}") || most.value_or(kUnbounded) < *least) {
+    const std::optional<std::uint32_t> min = read_number(10, kMaxCountDigits);
+    const auto max = skip(",") ? read_number(10, kMaxCountDigits) : min;
+    if (!min || !skip("}") || max.value_or(kUnbounded) < *min) {
       fail_input("a count in braces is malformed or too large");
     }
-    return Counts{*least, most.value_or(kUnbounded)};
+    return Counts{*min, max.value_or(kUnbounded)};
   }
 
   // Each further copy of the atom is made by reading it again.
@@ -137,16 +137,16 @@ class Parser {
     skip("?");  // Laziness changes which match is found, not whether one is.
     const std::string_view after = rest_;
     const Place end = add_node();
-    if (counts->least == 0) jump(from, end);
-    if (counts->most == 0) return end;
-    const std::uint32_t copies = counts->most == kUnbounded ? counts->least : counts->most;
+    if (counts->min == 0) jump(from, end);
+    if (counts->max == 0) return end;
+    const std::uint32_t copies = counts->max == kUnbounded ? counts->min : counts->max;
     for (std::uint32_t made = 1; made < copies; ++made) {
-      if (made >= counts->least) jump(last, end);
+      if (made >= counts->min) jump(last, end);
       rest_ = atom;
       begin = add_after(last);
       last = read_atom(begin, depth);
     }
-    if (counts->most == kUnbounded) jump(last, begin);
+    if (counts->max == kUnbounded) jump(last, begin);
     jump(last, end);
     rest_ = after;
     return end;

@@ -30,14 +30,14 @@ Rule* Rules::choice(std::vector<const Rule*> options) {
   return &rules_.emplace_back(Rule{.kind = Rule::Kind::Choice, .parts = std::move(options)});
 }
 
-const Rule* Rules::repeat(const Rule* part, std::uint32_t least, std::uint32_t most) {
-  if (least > most) return choice();
+const Rule* Rules::repeat(const Rule* part, std::uint32_t min, std::uint32_t max) {
+  if (min > max) return choice();
   return &rules_.emplace_back(Rule{.kind = Rule::Kind::Repeat,
                                    .parts = {part},
-                                   .least = least,
-                                   .most = most,
-                                   .is_possible = least == 0,
-                                   .may_be_empty = least == 0});
+                                   .min = min,
+                                   .max = max,
+                                   .is_possible = min == 0,
+                                   .may_be_empty = min == 0});
 }
 
 void Rules::finish() {

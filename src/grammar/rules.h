@@ -18,8 +18,8 @@ struct Rule {
   Terminal terminal;
   std::vector<const Rule*> parts;
   /// How often a repeat's one part comes.
-  std::uint32_t least = 0;
-  std::uint32_t most = 0;
+  std::uint32_t min = 0;
+  std::uint32_t max = 0;
   /// Whether the rule matches any text at all, and the empty text. `Rules::finish` sets both.
   bool is_possible = false;
   bool may_be_empty = false;
@@ -37,7 +37,7 @@ class Rules {
   const Rule* sequence(std::vector<const Rule*> parts);
   /// Options may be added until `finish`, which is how cycles are made.
   Rule* choice(std::vector<const Rule*> options = {});
-  const Rule* repeat(const Rule* part, std::uint32_t least, std::uint32_t most);
+  const Rule* repeat(const Rule* part, std::uint32_t min, std::uint32_t max);
 
   void finish();
 

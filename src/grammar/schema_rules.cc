@@ -112,32 +112,32 @@ class Compiler {
 
   const Rule* string(const Conjunction& all) {
     std::shared_ptr<const Automaton> texts;
-    std::uint32_t least = 0;
-    std::uint32_t most = kUnbounded;
+    std::uint32_t min = 0;
+    std::uint32_t max = kUnbounded;
     for (const Schema* schema : all) {
-      least = std::max(least, schema->min_length);
-      most = std::min(most, schema->max_length);
+      min = std::max(min, schema->min_length);
+      max = std::min(max, schema->max_length);
       for (const auto& pattern : schema->patterns) {
         texts = texts ? std::make_shared<Automaton>(texts->intersect(*pattern, budget_)) : pattern;
       }
     }
-    return json_.string(std::move(texts), least, most);
+    return json_.string(std::move(texts), min, max);
   }
 
   const Rule* array(const Conjunction& all) {
     std::size_t spelt = 0;
-    std::uint32_t least = 0;
-    std::uint32_t most = kUnbounded;
+    std::uint32_t min = 0;
+    std::uint32_t max = kUnbounded;
     for (const Schema* schema : all) {
       spelt = std::max(spelt, schema->first_items.size());
-      least = std::max(least, schema->min_items);
-      most = std::min(most, schema->max_items);
+      min = std::max(min, schema->min_items);
+      max = std::min(max, schema->max_items);
     }
     std::vector<const Rule*> items;
     for (std::size_t i = 0; i <= spelt; ++i) {
       items.push_back(rule_within(all, [&](const Schema& schema) { return schema.item(i); }));
     }
-    return json_.array(std::span(items).first(spelt), items.back(), least, most);
+    return json_.array(std::span(items).first(spelt), items.back(), min, max);
   }
 
   const Rule* object(const Conjunction& all) {

@@ -25,9 +25,9 @@ std::string duration() {
 }
 
 // Five labels of this length stay within a name's 253 characters.
-std::string hostname(int least_labels) {
+std::string hostname(int min_labels) {
   return fmt::format(R"(([a-zA-Z0-9](-?[a-zA-Z0-9]){{0,23}}\.){{{},4}}[a-zA-Z]{{2,24}})",
-                     least_labels - 1);
+                     min_labels - 1);
 }
 
 std::string ipv4() {

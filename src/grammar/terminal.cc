@@ -24,7 +24,7 @@ Next only_if(bool holds, Cursor cursor) { return holds ? Next(cursor) : std::nul
 
 bool fits(const Terminal& terminal, Cursor cursor, Automaton::Edge edge) {
   return std::uint64_t{cursor.count} + 1 + terminal.automaton->distance(edge.target) <=
-         terminal.most;
+         terminal.max;
 }
 
 bool allows_some(const Terminal& terminal, Cursor cursor, char32_t first, char32_t last) {
@@ -37,7 +37,7 @@ bool allows_some(const Terminal& terminal, Cursor cursor, char32_t first, char32
 Next take(const Terminal& terminal, Cursor cursor, char32_t first, char32_t last) {
   const auto edges = terminal.automaton->edges(cursor.at, first, first);
   if (edges.empty() || edges[0].last < last || !fits(terminal, cursor, edges[0])) return {};
-  const bool counts = terminal.most != kUnbounded || cursor.count < terminal.least;
+  const bool counts = terminal.max != kUnbounded || cursor.count < terminal.min;
   return Cursor{.at = edges[0].target, .count = cursor.count + (counts ? 1 : 0)};
 }
 
@@ -67,7 +67,7 @@ Next begin_character(const Terminal& terminal, Cursor cursor, std::uint8_t byte)
   if (terminal.is_quoted) {
     if (byte < ' ') return {};
     if (byte == '"') {
-      return only_if(terminal.automaton->distance(cursor.at) == 0 && cursor.count >= terminal.least,
+      return only_if(terminal.automaton->distance(cursor.at) == 0 && cursor.count >= terminal.min,
                      {.phase = Phase::Closed});
     }
     if (byte == '\\') {
@@ -137,7 +137,7 @@ Next read_hex(const Terminal& terminal, Cursor cursor, char letter) {
 }  // namespace
 
 bool Terminal::is_possible() const {
-  return automaton->distance(0) != kUnbounded && std::max(least, automaton->distance(0)) <= most;
+  return automaton->distance(0) != kUnbounded && std::max(min, automaton->distance(0)) <= max;
 }
 
 std::optional<Cursor> Terminal::step(Cursor cursor, std::uint8_t byte) const {
@@ -170,8 +170,8 @@ bool Terminal::may_go_on(Cursor cursor) const {
 std::optional<std::uint32_t> Terminal::free_room(Cursor cursor) const {
   if (!is_quoted || cursor.phase != Phase::Between || !automaton->is_open()) return {};
   // With more states, how much room there is depends on the characters.
-  if (most != kUnbounded && automaton->size() > 1) return {};
-  return most - cursor.count;
+  if (max != kUnbounded && automaton->size() > 1) return {};
+  return max - cursor.count;
 }
 
 }  // namespace graft::grammar

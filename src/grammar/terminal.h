@@ -39,9 +39,9 @@ struct Terminal {
   std::shared_ptr<const Automaton> automaton;
   /// Spelt as in a JSON string, with the closing quote but not the opening one.
   bool is_quoted = false;
-  /// In characters. Unless the automaton takes any text, it must itself see to `least`.
-  std::uint32_t least = 0;
-  std::uint32_t most = kUnbounded;
+  /// In characters. Unless the automaton takes any text, it must itself see to `min`.
+  std::uint32_t min = 0;
+  std::uint32_t max = kUnbounded;
 
   bool is_possible() const;
   std::optional<Cursor> step(Cursor cursor, std::uint8_t byte) const;

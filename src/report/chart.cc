@@ -22,9 +22,9 @@ struct Axis {
   double tick = 1;
   int ticks = 1;
 
-  Axis(double largest, double least_tick) {
+  Axis(double largest, double min_tick) {
     if (!(largest > 0)) return;
-    const double rough = std::max(largest / 5, least_tick);
+    const double rough = std::max(largest / 5, min_tick);
     const double power = std::pow(10, std::floor(std::log10(rough)));
     for (const double factor : {10, 5, 2, 1}) {
       if (factor * power >= rough) tick = factor * power;
@@ -32,7 +32,7 @@ struct Axis {
     ticks = static_cast<int>(std::ceil(largest / tick));
   }
 
-  double share(double value) const { return std::max(value, 0.0) / (tick * ticks); }
+  double fraction(double value) const { return std::max(value, 0.0) / (tick * ticks); }
 };
 
 }  // namespace
@@ -41,8 +41,8 @@ std::string draw_chart(std::string_view title, const Series& series, double last
   const std::span<const Series::Bucket> buckets = series.buckets();
   const Axis across(last_step, 1);
   const Axis up(std::ranges::max(buckets, {}, &Series::Bucket::highest).highest, 0);
-  const auto x = [&](double step) { return std::lerp(kLeft, kRight, across.share(step)); };
-  const auto y = [&](double value) { return std::lerp(kBottom, kTop, up.share(value)); };
+  const auto x = [&](double step) { return std::lerp(kLeft, kRight, across.fraction(step)); };
+  const auto y = [&](double value) { return std::lerp(kBottom, kTop, up.fraction(value)); };
   const auto place = [&](double step, double value) {
     return fmt::format("{:.1f},{:.1f} ", x(step), y(value));
   };

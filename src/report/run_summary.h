@@ -50,7 +50,7 @@ struct SampleAnswers {
 std::vector<StepMetrics> read_history(const Path& metrics, std::int64_t steps);
 
 /// All that the page and the card show of the steps so far. Its size does not grow with them, and
-/// so neither does the cost of a save.
+/// so neither does the cost of a checkpoint.
 struct RunHistory {
   void add(const StepMetrics& step);
 

@@ -49,15 +49,15 @@ std::string metrics_text(const InferenceLoop::Status& model,
   metrics.add("sequences_running", model.running, "Sequences in the batch");
   metrics.add("sequences_waiting", model.waiting, "Sequences that wait for room in the batch");
   metrics.add("cache_pages_held", model.held_pages, "Pages of 64 tokens that sequences hold");
-  metrics.add("cache_pages", model.pages, "Pages in the cache");
+  metrics.add("cache_pages", model.pages, "Pages in the KV cache");
   metrics.add("steps_total", model.steps, "Steps of the model");
   metrics.add("step_seconds_total", model.busy_seconds, "Time spent in them");
   metrics.add("prompt_tokens_total", model.totals.prompt_tokens, "Tokens of prompts");
   metrics.add("cached_prompt_tokens_total", model.totals.cached_prompt_tokens,
-              "Those found in the cache");
+              "Those found in the prefix cache");
   metrics.add("generated_tokens_total", model.totals.generated_tokens, "Tokens of answers");
   metrics.add("preemptions_total", model.totals.preemptions,
-              "Sequences set aside for want of pages");
+              "Sequences preempted for lack of KV cache pages");
   metrics.declare("lora_slots", "Adapter slots, by state");
   for (std::size_t state = 0; state < kStates.size(); ++state) {
     metrics.sample(fmt::format("{{state=\"{}\"}}", kStates[state]),

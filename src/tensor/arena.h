@@ -31,7 +31,7 @@ class Arena {
   Matrix take(DType type, Index rows, Index cols) {
     const Index start = used_;
     used_ += round_up(storage_bytes(type, rows * cols), kAlignment);
-    ensure(used_ <= capacity_ || overflow_, "a pass to fit the memory planned for it");
+    ensure(used_ <= capacity_ || overflow_, "a batch to fit the memory planned for it");
     peak_ = std::max(peak_, used_);
     if (used_ > capacity_) {
       extra_.emplace_back(start, overflow_(used_ - start));

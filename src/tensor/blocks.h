@@ -54,16 +54,16 @@ struct Fields {
   }
 };
 
-/// Ranks count the codes from `Least` to `Most`, unless the block has `kLevels` to look them up in.
-template <DType Type, int Group, int Least, int Most>
+/// Ranks count the codes from `Min` to `Max`, unless the block has `kLevels` to look them up in.
+template <DType Type, int Group, int Min, int Max>
 struct Layout {
   static constexpr DType kType = Type;
   static constexpr int kValues = block_values(Type);
   static constexpr int kGroup = Group;
   static constexpr int kGroups = kValues / Group;
-  static constexpr int kLeast = Least;
-  static constexpr int kMost = Most;
-  static constexpr bool kShifted = Least == 0;
+  static constexpr int kMinCode = Min;
+  static constexpr int kMaxCode = Max;
+  static constexpr bool kShifted = Min == 0;
 };
 
 using Levels = std::array<std::int8_t, 16>;
@@ -170,8 +170,8 @@ struct SixBitPairs {
   }
 };
 
-template <DType Type, int Most>
-struct SixBitLayout : Layout<Type, 32, 0, Most> {
+template <DType Type, int Max>
+struct SixBitLayout : Layout<Type, 32, 0, Max> {
   static constexpr int kMultiples = 63;
 
   Half unit;
@@ -262,9 +262,9 @@ constexpr int code_at(const Block& block, int i) {
   } else if constexpr (HasLevels<Block>) {
     return Block::kLevels[block.low[i]];
   } else if constexpr (HasHighBits<Block>) {
-    return Block::kLeast + block.low[i] + (block.high[i] << decltype(block.low)::kBits);
+    return Block::kMinCode + block.low[i] + (block.high[i] << decltype(block.low)::kBits);
   } else {
-    return Block::kLeast + block.low[i];
+    return Block::kMinCode + block.low[i];
   }
 }
 

@@ -24,14 +24,14 @@ Buffer allocate_host(std::int64_t bytes) {
 }
 
 struct BufferRecycler::Spares {
-  static constexpr std::size_t kMost = 2;
+  static constexpr std::size_t kMaxCount = 2;
 
   std::mutex mutex;
   std::vector<std::pair<std::int64_t, Buffer>> by_size;
 };
 
 BufferRecycler::BufferRecycler() : spares_(std::make_shared<Spares>()) {
-  spares_->by_size.reserve(Spares::kMost);
+  spares_->by_size.reserve(Spares::kMaxCount);
 }
 
 Buffer BufferRecycler::take(std::int64_t bytes) const {
@@ -49,7 +49,7 @@ Buffer BufferRecycler::take(std::int64_t bytes) const {
   if (!memory) memory = allocate_host(bytes);
   return {memory.get(), [spares = spares_, bytes, memory](std::byte* /*start*/) {
             const std::scoped_lock lock(spares->mutex);
-            if (spares->by_size.size() == Spares::kMost)
+            if (spares->by_size.size() == Spares::kMaxCount)
               spares->by_size.erase(spares->by_size.begin());
             spares->by_size.emplace_back(bytes, memory);
           }};

@@ -16,13 +16,13 @@ using Four = float __attribute__((vector_size(16)));
 
 inline Four four_of(float value) { return Four{value, value, value, value}; }
 
-inline Four clamped(Four values, float least, float most) {
+inline Four clamped(Four values, float min, float max) {
 #if defined(__SSE__)
   // GCC would compare and blend.
-  return __builtin_ia32_minps(__builtin_ia32_maxps(values, four_of(least)), four_of(most));
+  return __builtin_ia32_minps(__builtin_ia32_maxps(values, four_of(min)), four_of(max));
 #else
-  values = values > least ? values : four_of(least);
-  return values < most ? values : four_of(most);
+  values = values > min ? values : four_of(min);
+  return values < max ? values : four_of(max);
 #endif
 }
 
@@ -35,10 +35,10 @@ inline Four reciprocal_or_zero(Four values) {
 /// Levels are whole numbers, so all of a cell that is one half wide has the same nearest one.
 template <class Block>
 constexpr auto nearest_ranks() {
-  std::array<std::uint8_t, 2 * (Block::kMost - Block::kLeast) + 1> ranks{};
+  std::array<std::uint8_t, 2 * (Block::kMaxCode - Block::kMinCode) + 1> ranks{};
   for (int cell = 0; cell < std::ssize(ranks); ++cell) {
     const auto distance = [&](int level) {
-      const int quarters = 4 * (level - Block::kLeast) - 2 * cell - 1;
+      const int quarters = 4 * (level - Block::kMinCode) - 2 * cell - 1;
       return quarters * quarters;
     };
     ranks[cell] = std::ranges::min_element(Block::kLevels, {}, distance) - Block::kLevels.begin();
@@ -50,14 +50,14 @@ constexpr auto nearest_ranks() {
 template <class Block>
 auto ranks_near(Four positions) {
   using Ints = int __attribute__((vector_size(16)));
-  const Four from_least = clamped(positions, Block::kLeast, Block::kMost) - float{Block::kLeast};
+  const Four offset = clamped(positions, Block::kMinCode, Block::kMaxCode) - float{Block::kMinCode};
   if constexpr (HasLevels<Block>) {
     static constexpr auto kRanks = nearest_ranks<Block>();
-    const Ints cells = __builtin_convertvector(2 * from_least, Ints);
+    const Ints cells = __builtin_convertvector(2 * offset, Ints);
     return std::array<int, 4>{kRanks[cells[0]], kRanks[cells[1]], kRanks[cells[2]],
                               kRanks[cells[3]]};
   } else {
-    return __builtin_convertvector(from_least + 0.5F, Ints);
+    return __builtin_convertvector(offset + 0.5F, Ints);
   }
 }
 
@@ -70,7 +70,7 @@ Four codes_near(Four positions) {
   } else {
     // A float this large has no bits left for a fraction.
     constexpr float kRounder = 0x1.8p23F;
-    return clamped(positions, Block::kLeast, Block::kMost) + kRounder - kRounder;
+    return clamped(positions, Block::kMinCode, Block::kMaxCode) + kRounder - kRounder;
   }
 }
 
@@ -112,21 +112,21 @@ class Group {
 
   /// The value furthest from zero, and the first such.
   float extreme() const {
-    const auto [least, most] = range();
-    return most > -least ? most : least;
+    const auto [min, max] = range();
+    return max > -min ? max : min;
   }
 
   Grid search() const {
     Grids best;
     if constexpr (Block::kShifted) {
-      auto [least, most] = range();
-      if (kShiftsOnlyDown) least = std::min(least, 0.0F);
+      auto [min, max] = range();
+      if (kShiftsOnlyDown) min = std::min(min, 0.0F);
       // Each end of the values lies this many steps outside the grid. Whole numbers are among them,
       // so that values which already lie on a grid find it again.
-      const Four below = {0, 0.35F, -0.35F, Block::kMost > 3 ? -1 : 0.7F};
+      const Four below = {0, 0.35F, -0.35F, Block::kMaxCode > 3 ? -1 : 0.7F};
       for (int round = 0; round < kRounds; ++round) {
-        const Four scale = (most - least) / (below + below[round] + float{Block::kMost});
-        const Four shift = least + below * scale;
+        const Four scale = (max - min) / (below + below[round] + float{Block::kMaxCode});
+        const Four shift = min + below * scale;
         best.keep_better(refitted(scale, kShiftsOnlyDown ? at_most_zero(shift) : shift));
       }
     } else {
@@ -134,7 +134,7 @@ class Group {
       const float value = extreme();
       for (int round = 0; round < kRounds; ++round) {
         const Four steps = Four{0, 1, 2, 3} + static_cast<float>(4 * round - kStepsOutside);
-        best.keep_better(refitted(value / (float{Block::kLeast} + kStep * steps), Four{}));
+        best.keep_better(refitted(value / (float{Block::kMinCode} + kStep * steps), Four{}));
       }
     }
     if (Block::kGroups > 1 || HasLevels<Block>) best.keep_better(refitted(best.scale, best.shift));
@@ -148,19 +148,19 @@ class Group {
   static constexpr bool kShiftsOnlyDown = Block::kGroups > 1;
   /// Plain rounding, which the oldest types are usually made with, is quick and easy to beat.
   static constexpr int kRounds = Block::kGroups > 1 || HasLevels<Block> ? 4 : 1;
-  static constexpr float kStep = HasLevels<Block> ? 4 : Block::kLeast < -4 ? 0.5F : 0.125F;
-  static constexpr int kStepsOutside = kRounds == 1 ? 1 : Block::kLeast == -32 ? 2 : 6;
+  static constexpr float kStep = HasLevels<Block> ? 4 : Block::kMinCode < -4 ? 0.5F : 0.125F;
+  static constexpr int kStepsOutside = kRounds == 1 ? 1 : Block::kMinCode == -32 ? 2 : 6;
 
   static Four at_most_zero(Four values) { return values < 0 ? values : Four{}; }
 
   std::pair<float, float> range() const {
-    float least = values_[0];
-    float most = least;
+    float min = values_[0];
+    float max = min;
     for (int i = 1; i < Block::kGroup; ++i) {
-      least = std::min(least, values_[i]);
-      most = std::max(most, values_[i]);
+      min = std::min(min, values_[i]);
+      max = std::max(max, values_[i]);
     }
-    return {least, most};
+    return {min, max};
   }
 
   template <class Body>

@@ -29,9 +29,9 @@ struct SamplePair {
   }
   bool is_quantized_alike() const { return is_quantized(left.type) && left.type == right.type; }
 
-  // The distance between the two, as a multiple of what rounding explains. `share` of the values
+  // The distance between the two, as a multiple of what rounding explains. `fraction` of the values
   // may have been rounded differently, and each may be off by `offset` whatever its size.
-  double excess(double share, double offset) const {
+  double excess(double fraction, double offset) const {
     double distance = 0;
     for (std::size_t i = 0; i < left.sums.size(); ++i) {
       const double gap = static_cast<double>(left.step) * left.sums[i] -
@@ -40,7 +40,7 @@ struct SamplePair {
     }
     double noise = static_cast<double>(part.values) * offset * offset;
     for (const WeightSample& side : {left, right}) {
-      noise += share * std::pow((rounding_error(side.type) + offset) * side.size, 2) +
+      noise += fraction * std::pow((rounding_error(side.type) + offset) * side.size, 2) +
                std::pow(2.0 * side.step, 2);
     }
     return std::sqrt(distance / noise);

@@ -57,7 +57,7 @@ void report_unread(const Path& folder, const ModelContents& model, Reporter& rep
     if (!is_vision && !is_derived_tensor(name) && !is_spare) surprising.push_back(name);
   }
   if (!wrapper.empty()) {
-    reporter.notice(fmt::format("using the {} text model of this {} checkpoint, without images",
+    reporter.notice(fmt::format("using the {} text model of this {} model, without images",
                                 model.architecture.family, wrapper));
   }
   if (!surprising.empty()) {

@@ -1,4 +1,4 @@
-// A checkpoint's other forms.
+// Other forms of a model's weights.
 #include <utility>
 
 #include "base/json.h"

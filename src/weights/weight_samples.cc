@@ -159,7 +159,7 @@ class TileReader {
   }
 
  private:
-  // A rank that keeps a share of the model must not come to hold all of it.
+  // A rank that keeps a shard of the model must not come to hold all of it.
   void touch(std::size_t part, const std::byte* place) {
     constexpr Index kHeldBytes = 16 << 20;
     __builtin_prefetch(place);
@@ -249,9 +249,9 @@ std::vector<SampledPart> parts_of(const ModelWeights& model) {
                            module.role == Role::PerLayerEmbedding;
     const bool looks_up = module.kind == ModuleKind::Embedding;
     const Index rows = looks_up ? module.in : module.out;
-    const Index most = per_token ? kTokensPerPart : rows;
-    for (Index first = 0; first < rows; first += most) {
-      parts.push_back({id, false, per_token, first, std::min(most, rows - first),
+    const Index max_rows = per_token ? kTokensPerPart : rows;
+    for (Index first = 0; first < rows; first += max_rows) {
+      parts.push_back({id, false, per_token, first, std::min(max_rows, rows - first),
                        looks_up ? module.out : module.in});
     }
     if (module.has_bias) {

@@ -12,7 +12,7 @@
 // Stored identities hold what this computes: any change to it needs a new version of them.
 namespace graft {
 
-/// The rounding error of a type, as a share of the size of normally distributed weights.
+/// The rounding error of a type, as a fraction of the size of normally distributed weights.
 double rounding_error(DType type);
 DType coarsest_type(std::span<const StoredTensor> tensors);
 

@@ -91,9 +91,9 @@ struct Problem {
   Description description;
   std::array<Layout, 4> layouts;
 
-  Problem(cublasLtMatmulDesc_t product, cublasLtMatrixLayout_t a, cublasLtMatrixLayout_t b,
+  Problem(cublasLtMatmulDesc_t matmul, cublasLtMatrixLayout_t a, cublasLtMatrixLayout_t b,
           cublasLtMatrixLayout_t c, cublasLtMatrixLayout_t d)
-      : description(as<Description>(product)),
+      : description(as<Description>(matmul)),
         layouts{as<Layout>(a), as<Layout>(b), as<Layout>(c), as<Layout>(d)} {}
 
   bool turns_a() const { return description.turn_a == CUBLAS_OP_T; }
@@ -136,23 +136,23 @@ cublasStatus_t cublasLtDestroy(cublasLtHandle_t handle) { return destroy<int>(ha
 std::size_t cublasLtGetVersion() { return CUBLAS_VERSION; }
 const char* cublasLtGetStatusString(cublasStatus_t /*status*/) { return "the stand-in refused it"; }
 
-cublasStatus_t cublasLtMatmulDescCreate(cublasLtMatmulDesc_t* product, cublasComputeType_t sums,
+cublasStatus_t cublasLtMatmulDescCreate(cublasLtMatmulDesc_t* matmul, cublasComputeType_t sums,
                                         cudaDataType_t scales) {
   if (sums != CUBLAS_COMPUTE_32F || scales != CUDA_R_32F) return CUBLAS_STATUS_NOT_SUPPORTED;
-  return create(product, Description{});
+  return create(matmul, Description{});
 }
 
-cublasStatus_t cublasLtMatmulDescDestroy(cublasLtMatmulDesc_t product) {
-  return destroy<Description>(product);
+cublasStatus_t cublasLtMatmulDescDestroy(cublasLtMatmulDesc_t matmul) {
+  return destroy<Description>(matmul);
 }
 
-cublasStatus_t cublasLtMatmulDescSetAttribute(cublasLtMatmulDesc_t product,
+cublasStatus_t cublasLtMatmulDescSetAttribute(cublasLtMatmulDesc_t matmul,
                                               cublasLtMatmulDescAttributes_t name,
                                               const void* value, std::size_t bytes) {
   if (name == CUBLASLT_MATMUL_DESC_TRANSA)
-    return assign(as<Description>(product).turn_a, value, bytes);
+    return assign(as<Description>(matmul).turn_a, value, bytes);
   if (name == CUBLASLT_MATMUL_DESC_TRANSB)
-    return assign(as<Description>(product).turn_b, value, bytes);
+    return assign(as<Description>(matmul).turn_b, value, bytes);
   return CUBLAS_STATUS_NOT_SUPPORTED;
 }
 
@@ -187,13 +187,13 @@ cublasStatus_t cublasLtMatmulPreferenceSetAttribute(cublasLtMatmulPreference_t w
 }
 
 cublasStatus_t cublasLtMatmulAlgoGetHeuristic(cublasLtHandle_t /*handle*/,
-                                              cublasLtMatmulDesc_t product,
-                                              cublasLtMatrixLayout_t a, cublasLtMatrixLayout_t b,
-                                              cublasLtMatrixLayout_t c, cublasLtMatrixLayout_t d,
+                                              cublasLtMatmulDesc_t matmul, cublasLtMatrixLayout_t a,
+                                              cublasLtMatrixLayout_t b, cublasLtMatrixLayout_t c,
+                                              cublasLtMatrixLayout_t d,
                                               cublasLtMatmulPreference_t wishes, int wanted,
                                               cublasLtMatmulHeuristicResult_t results[],
                                               int* found) {
-  const Problem problem(product, a, b, c, d);
+  const Problem problem(matmul, a, b, c, d);
   const auto& own = as<Preference>(wishes);
   *found = 0;
   if (wanted < 1 || !problem.is_valid()) return CUBLAS_STATUS_INVALID_VALUE;
@@ -207,14 +207,14 @@ cublasStatus_t cublasLtMatmulAlgoGetHeuristic(cublasLtHandle_t /*handle*/,
   return CUBLAS_STATUS_SUCCESS;
 }
 
-cublasStatus_t cublasLtMatmul(cublasLtHandle_t /*handle*/, cublasLtMatmulDesc_t product,
+cublasStatus_t cublasLtMatmul(cublasLtHandle_t /*handle*/, cublasLtMatmulDesc_t matmul,
                               const void* alpha, const void* a, cublasLtMatrixLayout_t a_layout,
                               const void* b, cublasLtMatrixLayout_t b_layout, const void* beta,
                               const void* c, cublasLtMatrixLayout_t c_layout, void* d,
                               cublasLtMatrixLayout_t d_layout,
                               const cublasLtMatmulAlgo_t* algorithm, void* workspace,
                               std::size_t workspace_bytes, cudaStream_t stream) {
-  const Problem problem(product, a_layout, b_layout, c_layout, d_layout);
+  const Problem problem(matmul, a_layout, b_layout, c_layout, d_layout);
   const auto& promised = as<const Preference>(algorithm);
   const auto is_multiple = [](const void* address, std::size_t unit) {
     return reinterpret_cast<std::uintptr_t>(address) % unit == 0;

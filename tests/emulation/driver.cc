@@ -165,10 +165,10 @@ CUresult cuModuleGetFunction(CUfunction* function, CUmodule module, const char* 
 
 CUresult cuFuncSetAttribute(CUfunction function, CUfunction_attribute name, int value) {
   // sm_86 has the least.
-  const int most = ((architecture() == 90 ? 227 : 99) << 10) - function->static_shared_bytes;
-  if (name != CU_FUNC_ATTRIBUTE_MAX_DYNAMIC_SHARED_SIZE_BYTES || value > most)
+  const int max_bytes = ((architecture() == 90 ? 227 : 99) << 10) - function->static_shared_bytes;
+  if (name != CU_FUNC_ATTRIBUTE_MAX_DYNAMIC_SHARED_SIZE_BYTES || value > max_bytes)
     return CUDA_ERROR_INVALID_VALUE;
-  function->most_shared_bytes = value;
+  function->max_shared_bytes = value;
   return CUDA_SUCCESS;
 }
 
@@ -193,8 +193,8 @@ CUresult cuLaunchKernelEx(const CUlaunchConfig* config, CUfunction function, voi
       cluster = attribute.value.clusterDim.x;
   }
   if (grid.x == 0 || grid.x % cluster != 0 || grid.y - 1 >= 65535 || grid.z - 1 >= 65535 ||
-      block.x * block.y * block.z - 1 >= function->most_threads ||
-      shared_bytes > function->most_shared_bytes) {
+      block.x * block.y * block.z - 1 >= function->max_threads ||
+      shared_bytes > function->max_shared_bytes) {
     return CUDA_ERROR_INVALID_VALUE;
   }
   const std::string_view name = function->name.substr(std::strlen("graft_"));

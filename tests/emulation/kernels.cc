@@ -75,7 +75,7 @@ CUfunc_st* find_kernel(std::string_view image, std::string_view symbol) {
   require(kernel != cuda::kernels.end() && number_after("[") == kernel->argument_bytes,
           "both compilers to make the same of a kernel's argument");
   kernel->static_shared_bytes = static_shared_bytes(image, ptx);
-  kernel->most_threads = number_after(".maxntid ");
+  kernel->max_threads = number_after(".maxntid ");
   return kernel;
 }
 

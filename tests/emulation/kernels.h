@@ -10,8 +10,8 @@ struct CUfunc_st {  // NOLINT(readability-identifier-naming)
   /// Dies if the argument, or a table that it leads to, points to the host's memory.
   void (*check)(const std::byte* argument);
   void (*run)(const std::byte* argument);
-  unsigned most_threads = 0;
-  unsigned most_shared_bytes = 48 << 10;
+  unsigned max_threads = 0;
+  unsigned max_shared_bytes = 48 << 10;
   int static_shared_bytes = 0;
 };
 

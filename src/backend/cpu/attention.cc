@@ -22,7 +22,7 @@ Index backward_parts(const Attention& op, const Span& span) {
                            ceil_div(kTasksPerSpan, op.num_kv_heads()));
 }
 
-// The same for the pages of a long past that few blocks read, as when all heads share one key head.
+// The same for the pages of a long past that few blocks read, as when all heads share one KV head.
 Index forward_parts(const Attention& op, const Span& span) {
   constexpr Index kGemmsPerPart = Index{1} << 23;
   constexpr Index kTasksPerSpan = 64;
@@ -78,7 +78,7 @@ std::size_t AttentionRunner::run_some(const Attention& op, std::span<const Span>
   constexpr Index kTasksPerThread = 8;
   const Index all_blocks = op.q.rows * op.heads() / kQueryBlock;
   const Index together = std::clamp<Index>(all_blocks / (kTasksPerThread * workers_.pool.size()), 1,
-                                           QueryBlocks::most(op));
+                                           QueryBlocks::max_count(op));
   const auto group_count = [&](const Span& span) {
     return ceil_div(block_count(op, span), together);
   };
@@ -111,7 +111,7 @@ std::size_t AttentionRunner::run_some(const Attention& op, std::span<const Span>
     const QueryBlocks blocks{.kernels = workers_.kernels,
                              .op = op,
                              .span = span,
-                             .key_head = within / groups / parts,
+                             .kv_head = within / groups / parts,
                              .first = first,
                              .end = std::min(first + together, block_count(op, span)),
                              .memory = workers_.own(worker)};
@@ -159,7 +159,7 @@ void AttentionRunner::run(const AttentionBackward& op) {
   };
 
   // With threads to spare, `ways` tasks take the keys' gradients and as many the queries'. Each
-  // side then computes the scores, which makes seven products of five.
+  // side then computes the scores, which makes seven GEMMs of five.
   const Index spare = workers_.pool.size() / std::max<Index>(next.task, 1);
   const Index ways = std::max<Index>(spare, 1);
   const Index pieces = spare > 1 ? 2 * ways : 1;
@@ -171,23 +171,23 @@ void AttentionRunner::run(const AttentionBackward& op) {
     const Index within = task - starts_[index].task;
     const Index way = piece % ways;
     const bool keys = piece % pieces < ways;
-    const BackwardShare share =
-        keys ? BackwardShare{pieces == 1, true, way, ways} : BackwardShare{.keys = false};
+    const BackwardPart work =
+        keys ? BackwardPart{pieces == 1, true, way, ways} : BackwardPart{.keys = false};
     const Matrix sums = partial_sums(index, within);
     for (Index key = 0; keys && key < sums.rows; ++key) {
-      if (share.has_page_of(key)) std::memset(sums.floats(key), 0, width * sizeof(float));
+      if (work.has_page_of(key)) std::memset(sums.floats(key), 0, width * sizeof(float));
     }
     const Index end = block_count(forward, span);
     QueryBlocks blocks{.kernels = workers_.kernels,
                        .op = forward,
                        .span = span,
-                       .key_head = within / parts,
+                       .kv_head = within / parts,
                        .first = within % parts + (keys ? 0 : way * parts),
                        .step = keys ? parts : ways * parts,
                        .memory = workers_.own(worker)};
     for (; blocks.first < end; blocks.first = blocks.end) {
-      blocks.end = std::min(blocks.first + QueryBlocks::most(forward) * blocks.step, end);
-      blocks.backward(op, share, sums.col_range(0, size), sums.col_range(size, value_size),
+      blocks.end = std::min(blocks.first + QueryBlocks::max_count(forward) * blocks.step, end);
+      blocks.backward(op, work, sums.col_range(0, size), sums.col_range(size, value_size),
                       sink_terms);
     }
   });

@@ -17,7 +17,7 @@ class AttentionRunner {
   void run(const AttentionBackward& op);
 
  private:
-  /// Where a span's share begins, among the tasks and among the rows of partial sums.
+  /// Where a span's part begins, among the tasks and among the rows of partial sums.
   struct Start {
     Index task = 0;
     Index row = 0;

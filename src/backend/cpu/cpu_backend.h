@@ -9,9 +9,9 @@ namespace graft {
 
 /// How activations are multiplied by the transpose of a weight in one of GGUF's block types.
 enum class QuantizedDots : std::uint8_t {
-  /// As every other product.
+  /// As every other GEMM.
   Float,
-  /// Each 32 activations are rounded to signed bytes with one scale. The weights stay exact.
+  /// Each 32 activations are rounded to int8 with one scale. The weights stay exact.
   /// Over eight rows stay floats where the processor would gain nothing. A backend that rounds this
   /// much also caches keys and values in bf16.
   Int8,

@@ -131,7 +131,7 @@ float DeltaHead::dot(const Matrix& left, const Matrix& right, Index row) const {
   return kernels_.row.dot(row_of(left, row), row_of(right, row), left.cols);
 }
 
-// Sets the chunk's units and numbers. Gives the share of the memory that each token keeps.
+// Sets the chunk's units and numbers. Gives the fraction of the memory that each token keeps.
 DeltaHead::PerToken DeltaHead::read_tokens(Chunk& chunk) const {
   const RowKernels& rows = kernels_.row;
   const Index col = op_.key_head(head_) * key_size_;

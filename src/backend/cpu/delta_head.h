@@ -8,10 +8,10 @@
 
 namespace graft::cpu {
 
-/// The delta rule for one value head on one span, on the calling thread.
+/// The gated delta rule for one value head on one span, on the calling thread.
 ///
 /// A chunk of tokens that finds the memory S writes corrections U to it. With K and Q its unit keys
-/// and queries, A and P their faded scores against K, and `left` the share of S that each sees:
+/// and queries, A and P their faded scores against K, and `left` the fraction of S that each sees:
 ///
 ///     U = strength * (V - left * K S - A U)      solved row by row, since A is strictly lower
 ///     out = left * Q S + P U
@@ -41,7 +41,7 @@ class DeltaHead {
   struct Chunk {
     Index row = 0;
     Index count = 0;
-    /// Whether S is zero, and whether nothing follows. Each spares some products.
+    /// Whether S is zero, and whether nothing follows. Each spares some GEMMs.
     bool first = false;
     bool last = false;
     /// S.

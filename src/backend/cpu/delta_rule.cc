@@ -29,7 +29,7 @@ void join_heads(const RowKernels& rows, const DeltaRule& op, const Matrix& parts
 
 }  // namespace
 
-// Tasks go head by head, so that each thread's share has long and short spans alike.
+// Tasks go head by head, so that each thread's part has long and short spans alike.
 void RecurrenceRunner::run(const DeltaRule& op) {
   const Index spans = std::ssize(op.spans);
   workers_.reserve_own(DeltaHead::bytes(op));

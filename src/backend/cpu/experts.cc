@@ -15,7 +15,7 @@ constexpr Index kMaxLoneBytes = 16 << 20;
 constexpr Index kWeightsInRows = 24;
 
 // A thread takes whole experts, the largest first, so none waits for another between the layers.
-// An expert with more than a thread's share of the work is run by all threads together.
+// An expert with more than a thread's part of the work is run by all threads together.
 class CpuExperts final : public ExpertOperations {
  public:
   explicit CpuExperts(const Device& device)

@@ -13,7 +13,7 @@ class Int8MatmulRunner {
  public:
   Int8MatmulRunner(Workers& workers, Isa isa) : workers_(workers), isa_(isa) {}
 
-  /// Takes one term of each product that has one to suit, and gives back the rest. Those must run
+  /// Takes one term of each GEMM that has one to suit, and gives back the rest. Those must run
   /// first: an adapter's term is the small one, and loses least by being stored in between.
   Matmul take_from(const Matmul& op);
   void run();

@@ -25,7 +25,7 @@ bool is_read_in_place(const Matrix& a, DType compute) {
 }
 
 // For a few tokens, packing the weights would cost more than multiplying by them. As the left
-// operand of the transposed product, they are read where they lie. The tokens then fill whole
+// operand of the transposed GEMM, they are read where they lie. The tokens then fill whole
 // vectors, and more than half a vector of padding undoes the gain.
 bool streams_weights(const Gemm& gemm, const Kernels& kernels) {
   const Matrix& out = gemm.out;
@@ -60,7 +60,7 @@ Index total_words(const Gemm& gemm, DType compute) {
   return words;
 }
 
-// Ends a product whose output is column-major. `epilogue` is for the transpose of `sums`.
+// Ends a GEMM whose output is column-major. `epilogue` is for the transpose of `sums`.
 void finish_transposed(const GemmKernels& kernels, const Matrix& sums, const Epilogue& epilogue) {
   constexpr Index kCols = 16;
   std::array<float, kCols * kChunkRows> turned;

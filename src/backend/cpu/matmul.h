@@ -6,8 +6,8 @@
 
 namespace graft::cpu {
 
-/// Cuts products into tasks of one block of columns and one chunk of rows. A worker packs a
-/// slab of the block's share of `b` into its second-level cache, and runs chunks of `a` past it.
+/// Cuts GEMMs into tasks of one block of columns and one chunk of rows. A worker packs a
+/// slab of the block's part of `b` into its second-level cache, and runs chunks of `a` past it.
 ///
 /// The order of each sum follows from the shapes alone, never from the threads or the caches.
 class MatmulRunner {
@@ -21,7 +21,7 @@ class MatmulRunner {
     Gemm gemm;
     /// The transposes of those `a` that cannot be read in place; null data for the others.
     std::array<Panels, Gemm::kMaxTerms> prepared{};
-    /// The product is transposed so that `a` is the weights, which are read once.
+    /// The GEMM is transposed so that `a` is the weights, which are read once.
     bool streamed = false;
     bool unpacked = false;
     Index slab_words = 0;

@@ -14,7 +14,7 @@ Index padded_cols(DType type, Index cols) {
   return round_up(cols, kLineBytes) + kLineBytes / float_bytes(type, 1);
 }
 
-// One expert's share of a layer.
+// One expert's part of a layer.
 struct Layer {
   Layer(const ExpertLayer& all, Index experts, Index expert)
       : scale(all.scale), low_precision(all.low_precision) {

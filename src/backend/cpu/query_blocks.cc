@@ -89,17 +89,17 @@ class QueryBlock {
       : kernels_(all.kernels),
         op_(all.op),
         span_(all.span),
-        key_head_(all.key_head),
+        kv_head_(all.kv_head),
         count_(std::min(kQueryBlock, span_.length * group_size(op_) - block * kQueryBlock)),
         value_size_(op_.value_size()),
         scratch_(scratch),
         keys_(op_, span_, group_size(op_), block * kQueryBlock, count_) {
     const Index group = group_size(op_);
     const Index first = block * kQueryBlock;
-    Place place = {span_.begin + first / group, key_head_ * group + first % group};
+    Place place = {span_.begin + first / group, kv_head_ * group + first % group};
     for (Index i = 0; i < count_; ++i) {
       places_[i] = place;
-      if (++place.head == (key_head_ + 1) * group) place = {place.row + 1, key_head_ * group};
+      if (++place.head == (kv_head_ + 1) * group) place = {place.row + 1, kv_head_ * group};
     }
   }
 
@@ -108,7 +108,7 @@ class QueryBlock {
   }
 
   Matrix head_rows(const Matrix& matrix, Index size, const KeyTile& keys) const {
-    return matrix.block(span_.key_row(keys.first), keys.count, key_head_ * size, size);
+    return matrix.block(span_.key_row(keys.first), keys.count, kv_head_ * size, size);
   }
 
   Matrix tile_at(std::byte* memory, DType type) const {
@@ -190,7 +190,7 @@ class QueryBlock {
   const Kernels& kernels_;
   const Attention& op_;
   const Span& span_;
-  Index key_head_;
+  Index kv_head_;
   Index count_;
   Index value_size_;
   PageScratch& scratch_;
@@ -222,7 +222,7 @@ class ForwardBlock : public QueryBlock {
   void finish(Index part, Index parts, const Matrix& partial) const {
     for (Index i = 0; i < count_; ++i) {
       const auto [row, head] = places_[i];
-      // Shares that add up to 1 pass an offset of the values on exactly, however they are rounded.
+      // Weights that add up to 1 pass an offset of the values on exactly, however they are rounded.
       if (rounded_totals_[i] > 0) {
         kernels_.row.blend(row_of(sums_, i), totals_[i] / rounded_totals_[i], row_of(sums_, i), 0,
                            value_size_);
@@ -272,7 +272,7 @@ class BackwardBlock : public QueryBlock {
     }
   }
 
-  void add(const KeyTile& keys, const BackwardShare& share, const Matrix& dk, const Matrix& dv) {
+  void add(const KeyTile& keys, const BackwardPart& work, const Matrix& dk, const Matrix& dv) {
     const Matrix weights = tile_at(scratch_.weights, kernels_.compute);
     const Matrix dweights = tile_at(scratch_.dweights, DType::F32);
     const Matrix dscores = tile_at(scratch_.dscores, kernels_.compute);
@@ -282,11 +282,11 @@ class BackwardBlock : public QueryBlock {
              {.out = dweights.row_range(0, keys.count)});
     kernels_.softmax.score_gradient(tile, {lse_.data(), deltas_.data(), dweights.floats(),
                                            weights.data, dscores.data, dscore_panel});
-    if (share.keys) {
+    if (work.keys) {
       add_product(Words::rows_of(weights), dout_down_, dv.row_range(keys.first, keys.count));
       add_product(Words::rows_of(dscores), q_down_, dk.row_range(keys.first, keys.count));
     }
-    if (!share.queries) return;
+    if (!work.queries) return;
     add_product(by_query(dscore_panel),
                 scratch_.packed(kernels_, head_rows(op_.k, op_.head_size, keys)), dq_);
   }
@@ -377,13 +377,13 @@ void write_output(const Kernels& kernels, const Attention& op, Index row, Index 
   if (op.lse) op.lse.floats(row)[head] = top + std::log(softmax.total);
 }
 
-Index QueryBlocks::most(const Attention& op) {
+Index QueryBlocks::max_count(const Attention& op) {
   constexpr Index kRoomForEachOperand = 128 << 10;
   return std::clamp<Index>(kRoomForEachOperand / Slots::bytes_of_one(op), 1, kMaxBlocks);
 }
 
 Index QueryBlocks::bytes(const Attention& op) {
-  return (PageScratch::kSlots + most(op) * QueryBlock::kSlots) * Slots::bytes_of_one(op);
+  return (PageScratch::kSlots + max_count(op) * QueryBlock::kSlots) * Slots::bytes_of_one(op);
 }
 
 void QueryBlocks::forward(Index part, Index parts, const Matrix& partial) const {
@@ -392,13 +392,13 @@ void QueryBlocks::forward(Index part, Index parts, const Matrix& partial) const 
   group.for_each([&](const ForwardBlock& block) { block.finish(part, parts, partial); });
 }
 
-void QueryBlocks::backward(const AttentionBackward& gradients, const BackwardShare& share,
+void QueryBlocks::backward(const AttentionBackward& gradients, const BackwardPart& work,
                            const Matrix& dk, const Matrix& dv, const Matrix& sink_terms) const {
   BlockGroup<BackwardBlock> group(*this, gradients);
   group.for_tiles(0, 1, [&](BackwardBlock& block, const KeyTile& keys) {
-    if (share.has_page_of(keys.first)) block.add(keys, share, dk, dv);
+    if (work.has_page_of(keys.first)) block.add(keys, work, dk, dv);
   });
-  if (share.queries) group.for_each([&](const BackwardBlock& block) { block.finish(sink_terms); });
+  if (work.queries) group.for_each([&](const BackwardBlock& block) { block.finish(sink_terms); });
 }
 
 }  // namespace graft::cpu

@@ -1,6 +1,6 @@
 #pragma once
 
-// One thread's part of attention: blocks of up to kQueryBlock queries that read one key head. A
+// One thread's part of attention: blocks of up to kQueryBlock queries that read one KV head. A
 // block takes all heads of a token before the next token, which shares the keys among them and
 // wastes less above the diagonal.
 
@@ -23,7 +23,7 @@ void write_output(const Kernels& kernels, const Attention& op, Index row, Index 
 
 /// Which of its gradients a task takes from a block of queries. Each sum keeps its order under any
 /// such division, so this one may follow the threads.
-struct BackwardShare {
+struct BackwardPart {
   bool queries = true;
   bool keys = true;
   /// Of each `ways` pages, the one at `way`.
@@ -37,13 +37,13 @@ struct BackwardShare {
 /// No sum depends on which blocks go together.
 struct QueryBlocks {
   /// As many as take about half of a second cache of 1 MiB.
-  static Index most(const Attention& op);
+  static Index max_count(const Attention& op);
   static Index bytes(const Attention& op);
 
   const Kernels& kernels;
   const Attention& op;
   const Span& span;
-  Index key_head = 0;
+  Index kv_head = 0;
   /// The blocks are `first`, `first + step` and so on, below `end`.
   Index first = 0;
   Index step = 1;
@@ -54,10 +54,10 @@ struct QueryBlocks {
   /// and parts.
   void forward(Index part, Index parts, const Matrix& partial) const;
 
-  /// Does `share` of this: writes the queries' gradient, and adds to dk and dv, which are f32 and
+  /// Does the part `work`: writes the queries' gradient, and adds to dk and dv, which are f32 and
   /// one head of the span. `sink_terms`, if given, gets each token's and head's term of the sinks'
   /// gradient.
-  void backward(const AttentionBackward& gradients, const BackwardShare& share, const Matrix& dk,
+  void backward(const AttentionBackward& gradients, const BackwardPart& work, const Matrix& dk,
                 const Matrix& dv, const Matrix& sink_terms) const;
 };
 

@@ -39,11 +39,11 @@ Logits logits_of(const Matrix& logits, Index token) {
 
 double sigmoid(float logit) { return 1 / (1 + double{std::exp(-logit)}); }
 
-void softmax(Logits logits, Numbers shares) {
-  const float most = std::ranges::max(logits);
-  std::ranges::transform(logits, shares.begin(), [=](float x) { return std::exp(x - most); });
-  const double inverse = 1 / std::accumulate(shares.begin(), shares.end(), 0.0);
-  for (double& share : shares) share *= inverse;
+void softmax(Logits logits, Numbers probs) {
+  const float max_logit = std::ranges::max(logits);
+  std::ranges::transform(logits, probs.begin(), [=](float x) { return std::exp(x - max_logit); });
+  const double inverse = 1 / std::accumulate(probs.begin(), probs.end(), 0.0);
+  for (double& prob : probs) prob *= inverse;
 }
 
 // The places of the largest values on offer. Among equals, the first to be offered stays.
@@ -103,31 +103,31 @@ void choose(const RoutingRule& rule, const Desk& desk, Integers choices) {
   std::ranges::sort(choices);
 }
 
-// One token's weights before their factors. `shares` is by expert. Only a softmax that is not
+// One token's weights before their factors. `probs` is by expert. Only a softmax that is not
 // renormalised sets those of the experts that were not chosen.
-class Shares {
+class Probs {
  public:
-  Shares(const Route& op, Index token, Numbers memory)
-      : choices(op.choices.subspan(token * op.rule.chosen, op.rule.chosen)), shares(memory) {
+  Probs(const Route& op, Index token, Numbers memory)
+      : choices(op.choices.subspan(token * op.rule.chosen, op.rule.chosen)), probs(memory) {
     const Logits logits = logits_of(op.logits, token);
     double sum = 0;
     if (op.rule.scores == RoutingRule::Scores::Sigmoid) {
-      for (const Index e : choices) shares[e] = sigmoid(logits[e]);
+      for (const Index e : choices) probs[e] = sigmoid(logits[e]);
       sum = kRoutingSumPadding;
     } else if (op.rule.renormalize) {
-      float most = logits[choices[0]];
-      for (const Index e : choices) most = std::max(most, logits[e]);
-      for (const Index e : choices) shares[e] = std::exp(logits[e] - most);
+      float max_logit = logits[choices[0]];
+      for (const Index e : choices) max_logit = std::max(max_logit, logits[e]);
+      for (const Index e : choices) probs[e] = std::exp(logits[e] - max_logit);
     } else {
-      softmax(logits, shares);
+      softmax(logits, probs);
     }
     if (!op.rule.renormalize) return;
-    for (const Index e : choices) sum += shares[e];
-    for (const Index e : choices) shares[e] /= sum;
+    for (const Index e : choices) sum += probs[e];
+    for (const Index e : choices) probs[e] /= sum;
   }
 
   const Integers choices;
-  const Numbers shares;
+  const Numbers probs;
 };
 
 double factor_of(const Route& op, Index expert) {
@@ -136,23 +136,23 @@ double factor_of(const Route& op, Index expert) {
 
 void route_backward(const RouteBackward& op, Index token, const Desk& desk) {
   const Route& route = op.forward;
-  const auto [choices, shares] = Shares(route, token, desk.scores);
-  const Numbers dshares = desk.more;
+  const auto [choices, probs] = Probs(route, token, desk.scores);
+  const Numbers dprobs = desk.more;
   const bool is_sigmoid = route.rule.scores == RoutingRule::Scores::Sigmoid;
   double mean = 0;
   for (std::size_t slot = 0; slot < choices.size(); ++slot) {
     const Index e = choices[slot];
-    dshares[e] = op.dweights.floats(token)[slot] * factor_of(route, e);
-    if (!is_sigmoid || route.rule.renormalize) mean += dshares[e] * shares[e];
+    dprobs[e] = op.dweights.floats(token)[slot] * factor_of(route, e);
+    if (!is_sigmoid || route.rule.renormalize) mean += dprobs[e] * probs[e];
   }
   float* dlogits = op.dlogits.floats(token);
   const bool all_count = !is_sigmoid && !route.rule.renormalize;
   for (Index e = 0; e < route.rule.experts; ++e) {
-    dlogits[e] = all_count ? static_cast<float>(-shares[e] * mean) : 0;
+    dlogits[e] = all_count ? static_cast<float>(-probs[e] * mean) : 0;
   }
   for (const Index e : choices) {
     const double slope = is_sigmoid ? sigmoid(-route.logits.floats(token)[e]) : 1;
-    dlogits[e] = static_cast<float>(shares[e] * (dshares[e] - mean) * slope);
+    dlogits[e] = static_cast<float>(probs[e] * (dprobs[e] - mean) * slope);
   }
 }
 
@@ -162,9 +162,9 @@ void run_routing(Workers& workers, const Route& op) {
   const auto route = [&](Index token, const Desk& desk) {
     rank_experts(op, logits_of(op.logits, token), desk.scores);
     choose(op.rule, desk, op.choices.subspan(token * op.rule.chosen, op.rule.chosen));
-    const auto [choices, shares] = Shares(op, token, desk.scores);
+    const auto [choices, probs] = Probs(op, token, desk.scores);
     float* weight = op.weights.floats(token);
-    for (const Index e : choices) *weight++ = static_cast<float>(shares[e] * factor_of(op, e));
+    for (const Index e : choices) *weight++ = static_cast<float>(probs[e] * factor_of(op, e));
   };
   for_each_with_desk(workers, op.logits.rows, kTokensPerTask, op.rule.experts, route);
 }
@@ -178,11 +178,11 @@ void run_routing(Workers& workers, const RouteBackward& op) {
   // One task, to keep the order of the sums.
   for_each_with_desk(workers, tokens, tokens, route.rule.experts,
                      [&](Index token, const Desk& desk) {
-                       const auto [choices, shares] = Shares(route, token, desk.scores);
+                       const auto [choices, probs] = Probs(route, token, desk.scores);
                        const float* dweight = op.dweights.floats(token);
                        for (const Index e : choices) {
                          op.dexpert_scales.floats()[e] +=
-                             static_cast<float>(*dweight++ * shares[e] * route.rule.scale);
+                             static_cast<float>(*dweight++ * probs[e] * route.rule.scale);
                        }
                      });
 }

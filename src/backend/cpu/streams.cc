@@ -7,7 +7,7 @@
 namespace graft::cpu {
 namespace {
 
-// A factor that one number gives to a whole stream, and its derivative by that number.
+// A factor that one number gives to a residual stream, and its derivative by that number.
 struct Factor {
   float value = 0;
   float slope = 0;

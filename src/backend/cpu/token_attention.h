@@ -10,7 +10,7 @@ class TokenAttention {
   TokenAttention(const Kernels& kernels, Isa isa)
       : rows_(kernels.row), kernels_(token_attention_kernels(isa)) {}
 
-  /// With more heads to a key head, blocks of queries fill their vectors and are quicker.
+  /// With more heads to a KV head, blocks of queries fill their vectors and are quicker.
   static bool suits(const Attention& op, const Span& span) {
     constexpr Index kMaxHeadsToAKeyHead = 8;
     return span.length == 1 && op.heads() <= kMaxHeadsToAKeyHead * op.num_kv_heads();

@@ -67,7 +67,7 @@ void W8A8MatmulRunner::run() {
   Index all_cols = 0;
   for (const Job& job : jobs_) all_cols += job.gemm.out.cols;
   Index tasks = 0;
-  Index most_bytes = 0;
+  Index max_bytes = 0;
   for (Job& job : jobs_) {
     const Matrix& out = job.gemm.out;
     Index bytes = 1;
@@ -75,9 +75,9 @@ void W8A8MatmulRunner::run() {
     job.block_cols = workers_.block_cols(out.cols, bytes, all_cols, workers_.pool.size());
     job.first_task = tasks;
     tasks += ceil_div(out.cols, job.block_cols) * ceil_div(out.rows, kTaskRows);
-    most_bytes = std::max(most_bytes, bytes * job.block_cols);
+    max_bytes = std::max(max_bytes, bytes * job.block_cols);
   }
-  workers_.reserve_own(kSlabBytes + most_bytes);
+  workers_.reserve_own(kSlabBytes + max_bytes);
   std::ranges::fill(held_, HeldBlock{});
   workers_.pool.run(
       tasks, [this](Index task, int worker) { run_task(task, worker); },

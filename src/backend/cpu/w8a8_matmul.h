@@ -7,7 +7,7 @@
 
 namespace graft::cpu {
 
-/// Runs the products that have terms in bytes. A worker rounds a block of columns of each `b` into
+/// Runs the GEMMs that have int8 terms. A worker rounds a block of columns of each `b` into
 /// its second-level cache, and runs strips of rows past it. The float terms, which are LoRA's, end
 /// the same sums, so the output is written once.
 class W8A8MatmulRunner {
@@ -21,7 +21,7 @@ class W8A8MatmulRunner {
  private:
   struct Job {
     Gemm gemm;
-    /// The rounded `a` of each term in bytes.
+    /// The rounded `a` of each int8 term.
     std::array<std::byte*, Gemm::kMaxTerms> strips{};
     Index block_cols = 0;
     Index first_task = 0;

@@ -70,14 +70,14 @@ class Workers {
   }
 
   /// Cuts `cols` columns into blocks of whole panels, each of which a worker packs into its
-  /// second-level cache. `all_cols`, of all products that run together, make `blocks` if they can.
+  /// second-level cache. `all_cols`, of all GEMMs that run together, make `blocks` if they can.
   Index block_cols(Index cols, Index column_bytes, Index all_cols, Index blocks) const {
     constexpr Index kMinCols = 64;
     const Index panel = kernels.gemm.widest_panel;
     const Index wanted =
         std::min(block_bytes_ / column_bytes, ceil_div(all_cols, blocks) + panel - 1);
-    const Index most = std::clamp(wanted / panel * panel, kMinCols, kMaxBlockCols);
-    return round_up(ceil_div(cols, ceil_div(cols, most)), panel);
+    const Index max_cols = std::clamp(wanted / panel * panel, kMinCols, kMaxBlockCols);
+    return round_up(ceil_div(cols, ceil_div(cols, max_cols)), panel);
   }
 
   const Kernels kernels;

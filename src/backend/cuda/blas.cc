@@ -43,7 +43,7 @@ void check_blas(cublasStatus_t status, const char* what) {
 
 struct Destroy {
   void operator()(cublasLtHandle_t handle) const { blas().cublasLtDestroy(handle); }
-  void operator()(cublasLtMatmulDesc_t product) const { blas().cublasLtMatmulDescDestroy(product); }
+  void operator()(cublasLtMatmulDesc_t matmul) const { blas().cublasLtMatmulDescDestroy(matmul); }
   void operator()(cublasLtMatrixLayout_t layout) const {
     blas().cublasLtMatrixLayoutDestroy(layout);
   }
@@ -106,7 +106,7 @@ struct Stored {
 using Problem = std::array<Stored, 3>;
 
 struct Plan {
-  Held<cublasLtMatmulDesc_t> product;
+  Held<cublasLtMatmulDesc_t> matmul;
   std::array<Held<cublasLtMatrixLayout_t>, 3> layouts;
   std::optional<cublasLtMatmulAlgo_t> algorithm;
 };
@@ -119,7 +119,7 @@ class Blas::State {
       : handle_(start_blas()), workspace_(context.allocate(kWorkspaceBytes)) {}
 
   const Plan& plan(const BlasGemm& gemm) {
-    // Each length of a pass brings its own.
+    // Each micro-batch length brings its own.
     constexpr std::size_t kMaxPlans = 1 << 14;
     const Problem problem{Stored::of(gemm.b), Stored::of(gemm.a), Stored::of(gemm.out)};
     if (const auto known = plans_.find(problem); known != plans_.end()) return known->second;
@@ -128,11 +128,11 @@ class Blas::State {
   }
 
   void run(const BlasGemm& gemm, CUstream stream) {
-    const auto& [product, layouts, algorithm] = plan(gemm);
-    if (!algorithm) fail("cuBLASLt no longer takes a product that it took");
+    const auto& [matmul, layouts, algorithm] = plan(gemm);
+    if (!algorithm) fail("cuBLASLt no longer takes a GEMM that it took");
     const float beta = gemm.accumulate ? 1 : 0;
     check_blas(
-        blas().cublasLtMatmul(handle_.get(), product.get(), &gemm.alpha, gemm.b.data,
+        blas().cublasLtMatmul(handle_.get(), matmul.get(), &gemm.alpha, gemm.b.data,
                               layouts[0].get(), gemm.a.data, layouts[1].get(), &beta, gemm.out.data,
                               layouts[2].get(), gemm.out.data, layouts[2].get(), &*algorithm,
                               workspace_.get(), kWorkspaceBytes, stream),
@@ -145,9 +145,9 @@ class Blas::State {
               {problem[0].layout(), problem[1].layout(), problem[2].layout()}};
     const auto turn = [&](cublasLtMatmulDescAttributes_t which, const Stored& factor) {
       const std::int32_t operation = factor.by_columns ? CUBLAS_OP_T : CUBLAS_OP_N;
-      check_blas(blas().cublasLtMatmulDescSetAttribute(plan.product.get(), which, &operation,
+      check_blas(blas().cublasLtMatmulDescSetAttribute(plan.matmul.get(), which, &operation,
                                                        sizeof operation),
-                 "describe a product");
+                 "describe a GEMM");
     };
     turn(CUBLASLT_MATMUL_DESC_TRANSA, problem[0]);
     turn(CUBLASLT_MATMUL_DESC_TRANSB, problem[1]);
@@ -170,7 +170,7 @@ class Blas::State {
     cublasLtMatmulHeuristicResult_t best{};
     int found = 0;
     const cublasStatus_t status = blas().cublasLtMatmulAlgoGetHeuristic(
-        handle_.get(), plan.product.get(), plan.layouts[0].get(), plan.layouts[1].get(),
+        handle_.get(), plan.matmul.get(), plan.layouts[0].get(), plan.layouts[1].get(),
         plan.layouts[2].get(), plan.layouts[2].get(), wishes.get(), 1, &best, &found);
     if (status == CUBLAS_STATUS_NOT_SUPPORTED) return plan;
     check_blas(status, "choose a kernel");

@@ -4,7 +4,7 @@
 
 namespace graft::cuda {
 
-/// One linear layer of all experts. Each of its products is one launch, and the host never learns
+/// One linear layer of all experts. Each of its GEMMs is one launch, and the host never learns
 /// how many rows an expert has.
 class GroupedLayer {
  public:

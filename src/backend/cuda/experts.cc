@@ -28,7 +28,7 @@ class GpuExperts final : public ExpertOperations {
     gpu_.launch(kernel::span_sums, over_values(op.counts),
                 {tally.op.spans, tally.counts, op.counts});
     gpu_.launch(kernel::span_sums, over_values(op.counts),
-                {tally.op.spans, tally.shares, op.probabilities});
+                {tally.op.spans, tally.probs, op.probabilities});
   }
 
   void run(const BalanceGradient& op) override {

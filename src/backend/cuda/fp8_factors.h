@@ -11,7 +11,7 @@ struct Fp8Factor {
   const float* scales = nullptr;
 };
 
-/// Whether its terms in bytes can be joined into one of FP8.
+/// Whether its low-precision terms can be joined into one of FP8.
 bool takes_fp8(const Gemm& gemm);
 
 /// Of those terms. Both lie in the workspace.

@@ -1,4 +1,4 @@
-// Chooses a kernel for each product. Where none of ours takes it whole, its long sums go to
+// Chooses a kernel for each GEMM. Where none of ours takes it whole, its long sums go to
 // cuBLASLt, and its short ones to our tiles, which also add the bias and round the whole once.
 
 #include "backend/cuda/gemms.h"
@@ -14,8 +14,8 @@ namespace {
 // cuBLASLt is better from a few rows on, unless the weights must first be decoded for it.
 bool has_few_rows(const Gemm& gemm, DType compute) {
   const auto is_plain = [=](const Term& term) { return !is_long(term) || term.b.type == compute; };
-  const Index most = std::ranges::all_of(gemm.terms(), is_plain) ? kFewRows : 4 * kFewRows;
-  return gemm.out.rows <= most && std::ranges::all_of(gemm.terms(), [=](const Term& term) {
+  const Index max_rows = std::ranges::all_of(gemm.terms(), is_plain) ? kFewRows : 4 * kFewRows;
+  return gemm.out.rows <= max_rows && std::ranges::all_of(gemm.terms(), [=](const Term& term) {
            return term.a.type == compute && term.a.row_major() && has_whole_columns(term.b);
          });
 }
@@ -72,17 +72,17 @@ Gemm part_of(Gemm gemm, Range rows, Range cols) {
   return gemm;
 }
 
-/// Halves a product whose temporaries would be too large, and tells whether it did.
+/// Halves a GEMM whose temporaries would be too large, and tells whether it did.
 bool multiply_halves(Launcher& gpu, const Gemm& gemm, bool keeps_sums) {
-  const Index most_values = gpu.most_temporary_values();
+  const Index max_values = gpu.max_temporary_values();
   const Index m = gemm.out.rows;
   const Index n = gemm.out.cols;
   const auto is_huge = [&](Matrix Term::*factor) {
     return std::ranges::any_of(gemm.terms(), [&](const Term& term) {
-      return (term.*factor).type != gpu.compute_type() && (term.*factor).size() > most_values;
+      return (term.*factor).type != gpu.compute_type() && (term.*factor).size() > max_values;
     });
   };
-  const bool sums_are_huge = keeps_sums && !sums_in_place(gemm) && m * n > most_values;
+  const bool sums_are_huge = keeps_sums && !sums_in_place(gemm) && m * n > max_values;
   const bool cuts_cols = n > kTile && (is_huge(&Term::b) || (sums_are_huge && n >= m));
   const bool cuts_rows = m > kTile && (is_huge(&Term::a) || sums_are_huge);
   if (!cuts_cols && !cuts_rows) return false;

@@ -69,7 +69,7 @@ void GroupedSum::run_on_hopper(Index first, Index count) {
   for (int i = 0; i < gemm_.term_count; ++i) {
     if (!is_readable(own(i), by_rows)) copied += count * own(i).front().size();
   }
-  if (count > 1 && copied > 4 * gpu_.most_temporary_values()) {
+  if (count > 1 && copied > 4 * gpu_.max_temporary_values()) {
     run_on_hopper(first, count / 2);
     return run_on_hopper(first + count / 2, count - count / 2);
   }

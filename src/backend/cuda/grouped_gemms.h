@@ -6,7 +6,7 @@
 
 namespace graft::cuda {
 
-/// A product in which each expert's rows meet its own right factors. It chooses the kernel.
+/// A GEMM in which each expert's rows meet its own right factors. It chooses the kernel.
 class GroupedSum {
  public:
   /// `bias` is optional, with a row for each expert.

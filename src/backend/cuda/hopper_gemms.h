@@ -4,12 +4,12 @@
 
 namespace graft::cuda {
 
-/// Gathers products for Hopper's matmul kernel, which takes several in a launch.
+/// Gathers GEMMs for Hopper's matmul kernel, which takes several in a launch.
 class HopperGemms {
  public:
   explicit HopperGemms(Launcher& gpu) : gpu_(gpu) {}
 
-  /// False, with nothing done, if the product is not for this kernel. Copies of its factors stay in
+  /// False, with nothing done, if the GEMM is not for this kernel. Copies of its factors stay in
   /// the workspace.
   bool add(const Gemm& gemm);
   void launch();

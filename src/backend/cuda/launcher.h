@@ -35,7 +35,7 @@ class Launcher {
   /// then stays.
   Matrix take(DType type, Index rows, Index cols);
   /// In f32, at most a quarter of what free_memory keeps back.
-  Index most_temporary_values() const {
+  Index max_temporary_values() const {
     return std::min(Index{1} << 26, queue_->context().gpu().memory / 256);
   }
   Arena& workspace() { return workspace_; }

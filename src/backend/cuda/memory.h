@@ -7,7 +7,7 @@
 
 namespace graft::cuda {
 
-/// What moves between the host and a GPU. Each direction has a stream, as it has an engine.
+/// What moves between the host and a GPU. Each direction has a CUDA stream, as it has an engine.
 class Memory final : public Transfers {
  public:
   explicit Memory(const std::shared_ptr<Queue>& queue);

@@ -10,7 +10,7 @@ namespace {
 
 // Enough to share one copy of their tables, and few enough that the GPU starts soon.
 constexpr int kCommandsAtOnce = 32;
-// A pass of 60 layers with 512 quantised experts each takes about 20 MB.
+// A forward pass of 60 layers with 512 quantised experts each takes about 20 MB.
 constexpr Index kMaxTableBytes = 60 << 20;
 constexpr auto kGemm = static_cast<KernelId>(0xff);
 

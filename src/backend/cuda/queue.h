@@ -10,9 +10,9 @@
 
 namespace graft::cuda {
 
-/// The stream that operations run on. Commands are written down, and handed over a few dozen at a
-/// time, or a whole step at once if it may be a graph. One thread adds commands; any may do the
-/// rest.
+/// The CUDA stream that operations run on. Commands are written down, and handed over a few dozen
+/// at a time, or a whole step at once if it may be a graph. One thread adds commands; any may do
+/// the rest.
 class Queue : public std::enable_shared_from_this<Queue> {
  public:
   explicit Queue(const Gpu& gpu);

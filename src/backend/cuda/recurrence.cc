@@ -109,7 +109,7 @@ class GpuRecurrence final : public RecurrentOperations {
   DeltaRule staged(DeltaRule op) {
     if (std::max(op.key_size, op.value_size()) > kLargestDeltaHead) {
       fail_input(
-          "on a GPU the delta rule's heads may have {} values, and this model's have {}; use "
+          "on a GPU Gated DeltaNet's heads may have {} values, and this model's have {}; use "
           "@device=cpu",
           kLargestDeltaHead, std::max(op.key_size, op.value_size()));
     }

@@ -7,7 +7,7 @@
 
 namespace graft::cuda {
 
-/// A stream for copies or collectives, which run beside the operations. Any thread may use it.
+/// A CUDA stream for copies or collectives, which run beside the operations. Any thread may use it.
 class SideStream {
  public:
   /// From 1 on. 0 is work that has ended.

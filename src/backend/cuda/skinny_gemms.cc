@@ -11,24 +11,24 @@ namespace {
 constexpr Index kMaxRank = 128;
 
 // Beyond, cuBLASLt is as fast, or pays for the bf16 copy that it needs.
-Index most_rows(DType weights) {
+Index max_rows(DType weights) {
   return is_quantized(weights) ? 2 * SkinnyWork::kBlockRows : SkinnyWork::kFewRows;
 }
 
 bool is_skinny(const Gemm& gemm) {
   const std::span<const Term> terms = gemm.terms();
   return (terms.size() == 1 || (terms.size() == 2 && is_skinny_term(terms[1], 1))) &&
-         gemm.out.rows > 0 && gemm.out.rows <= most_rows(terms[0].b.type) && gemm.out.row_major() &&
+         gemm.out.rows > 0 && gemm.out.rows <= max_rows(terms[0].b.type) && gemm.out.row_major() &&
          is_skinny_term(terms[0], 0);
 }
 
 template <class Value>
-Index most_of(const SkinnyWork& work, const Value& value) {
-  Index most = 0;
+Index max_of(const SkinnyWork& work, const Value& value) {
+  Index max = 0;
   for (int i = 0; i < work.count; ++i) {
-    most = std::max<Index>(most, value(WeightStage::of(work.gemms[i].layer.b.type)));
+    max = std::max<Index>(max, value(WeightStage::of(work.gemms[i].layer.b.type)));
   }
-  return most;
+  return max;
 }
 
 Index column_tiles(const SkinnyWork& work, Index width) {
@@ -55,7 +55,7 @@ void multiply_in_splits(Launcher& gpu, SkinnyWork& work, Index warp_bytes) {
   const Index across = column_tiles(work, SkinnyWork::kBlockColumns);
   const Index down = ceil_div(x.rows, SkinnyWork::kBlockRows);
   const Index stages =
-      ceil_div(x.cols, most_of(work, [](WeightStage stage) { return stage.values; }));
+      ceil_div(x.cols, max_of(work, [](WeightStage stage) { return stage.values; }));
   const Index splits = best_splits(across * down, stages, gpu.multiprocessors());
   work.splits = static_cast<int>(splits);
   work.partials = gpu.take(DType::F32, splits * x.rows, across * SkinnyWork::kBlockColumns);
@@ -93,7 +93,7 @@ std::size_t multiply_skinny(Launcher& gpu, std::span<const Gemm> gemms) {
   }
   if (work.count == 0) return 0;
   const auto warp_bytes =
-      static_cast<int>(most_of(work, [](WeightStage stage) { return stage.warp_bytes(); }));
+      static_cast<int>(max_of(work, [](WeightStage stage) { return stage.warp_bytes(); }));
   if (x.rows > SkinnyWork::kFewRows) {
     multiply_in_splits(gpu, work, warp_bytes);
   } else {

@@ -6,11 +6,11 @@
 
 namespace graft::cuda {
 
-/// Runs as many of the first products as one launch takes, and gives their number. That is 0 unless
+/// Runs as many of the first GEMMs as one launch takes, and gives their number. That is 0 unless
 /// the first has few rows, and is a layer in bf16 with at most a LoRA term beside it.
 std::size_t multiply_skinny(Launcher& gpu, std::span<const Gemm> gemms);
 
-/// Whether those kernels take it as a product's first term, or else as its second.
+/// Whether those kernels take it as a GEMM's first term, or else as its second.
 bool is_skinny_term(const Term& term, int index);
 
 }  // namespace graft::cuda

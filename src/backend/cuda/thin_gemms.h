@@ -4,7 +4,7 @@
 
 namespace graft::cuda {
 
-/// Gathers the products with few columns, or few rows, for one launch.
+/// Gathers the GEMMs with few columns, or few rows, for one launch.
 class ThinGemmBatch {
  public:
   explicit ThinGemmBatch(Launcher& gpu) : gpu_(gpu) {}

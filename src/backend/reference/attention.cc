@@ -75,11 +75,11 @@ std::vector<Index> visible_rows(const Attention& op, const Span& span, Index off
 struct Query {
   Index token = 0;
   Index head = 0;
-  Index key_head = 0;
+  Index kv_head = 0;
   std::vector<Index> keys;
   std::vector<double> scores;
-  std::vector<double> shares;
-  double sink_share = 0;
+  std::vector<double> probs;
+  double sink_prob = 0;
   double lse = 0;
 };
 
@@ -89,26 +89,26 @@ void for_each_query(const Attention& op, Heads& q, Heads& k, const Visit& visit)
     for (Index offset = 0; offset < span.length; ++offset) {
       Query query{.token = span.begin + offset, .keys = visible_rows(op, span, offset)};
       for (; query.head < op.heads(); ++query.head) {
-        query.key_head = query.head / (op.heads() / op.num_kv_heads());
+        query.kv_head = query.head / (op.heads() / op.num_kv_heads());
         query.scores.clear();
         const double sink =
             op.sinks ? get(op.sinks, 0, query.head) : -std::numeric_limits<double>::infinity();
         double largest = std::max(sink, std::numeric_limits<double>::lowest());
         for (const Index key : query.keys) {
-          double score = op.scale * dot(q.at(query.token, query.head), k.at(key, query.key_head));
+          double score = op.scale * dot(q.at(query.token, query.head), k.at(key, query.kv_head));
           if (op.soft_cap != 0) score = op.soft_cap * std::tanh(score / op.soft_cap);
           query.scores.push_back(score);
           largest = std::max(largest, score);
         }
-        query.shares = query.scores;
+        query.probs = query.scores;
         double sum = std::exp(sink - largest);
-        for (double& share : query.shares) {
-          share = std::exp(share - largest);
-          sum += share;
+        for (double& prob : query.probs) {
+          prob = std::exp(prob - largest);
+          sum += prob;
         }
-        for (double& share : query.shares) share /= sum;
+        for (double& prob : query.probs) prob /= sum;
         query.lse = largest + std::log(sum);
-        query.sink_share = std::exp(sink - query.lse);
+        query.sink_prob = std::exp(sink - query.lse);
         visit(query);
       }
     }
@@ -154,8 +154,8 @@ void Loops::run(const Attention& op) {
   Heads out = Heads::zeros_like(op.out, op.value_size());
   for_each_query(op, q, k, [&](const Query& query) {
     for (std::size_t j = 0; j < query.keys.size(); ++j) {
-      add_scaled(out.at(query.token, query.head), query.shares[j],
-                 v.at(query.keys[j], query.key_head));
+      add_scaled(out.at(query.token, query.head), query.probs[j],
+                 v.at(query.keys[j], query.kv_head));
     }
     if (op.lse) set(op.lse, query.token, query.head, query.lse);
   });
@@ -175,18 +175,18 @@ void Loops::run(const AttentionBackward& op) {
   Heads dv = Heads::zeros_like(op.dv, forward.value_size());
   std::vector<double> dsinks(forward.heads());
   for_each_query(forward, q, k, [&](const Query& query) {
-    const auto& [token, head, key_head, keys, scores, shares, sink_share, lse] = query;
-    std::vector<double> dshares;
-    dshares.reserve(keys.size());
-    for (const Index key : keys) dshares.push_back(dot(dout.at(token, head), v.at(key, key_head)));
-    const double mean = dot(shares, dshares);
-    dsinks[head] -= sink_share * mean;
+    const auto& [token, head, kv_head, keys, scores, probs, sink_prob, lse] = query;
+    std::vector<double> dprobs;
+    dprobs.reserve(keys.size());
+    for (const Index key : keys) dprobs.push_back(dot(dout.at(token, head), v.at(key, kv_head)));
+    const double mean = dot(probs, dprobs);
+    dsinks[head] -= sink_prob * mean;
     for (std::size_t j = 0; j < keys.size(); ++j) {
       const double slope = forward.scale * soft_cap_slope(scores[j], forward.soft_cap);
-      const double dscore = slope * shares[j] * (dshares[j] - mean);
-      add_scaled(dq.at(token, head), dscore, k.at(keys[j], key_head));
-      add_scaled(dk.at(keys[j], key_head), dscore, q.at(token, head));
-      add_scaled(dv.at(keys[j], key_head), shares[j], dout.at(token, head));
+      const double dscore = slope * probs[j] * (dprobs[j] - mean);
+      add_scaled(dq.at(token, head), dscore, k.at(keys[j], kv_head));
+      add_scaled(dk.at(keys[j], kv_head), dscore, q.at(token, head));
+      add_scaled(dv.at(keys[j], kv_head), probs[j], dout.at(token, head));
     }
   });
   dq.write(op.dq);

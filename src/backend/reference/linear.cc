@@ -19,7 +19,7 @@ void append_columns(Rows& rows, const Matrix& factor, DType compute) {
 }
 
 void multiply(const Gemm& gemm, DType compute) {
-  // A sum of products is one product of the factors laid end to end.
+  // A sum of GEMMs is one GEMM of the factors laid end to end.
   Rows left(gemm.out.rows);
   Rows right(gemm.out.cols);
   for (const Term& term : gemm.terms()) {

@@ -19,17 +19,17 @@ Numbers row_of(const Matrix& m, Index row) {
 }
 
 Numbers softmax(Numbers values) {
-  const double most = std::ranges::max(values);
-  for (double& value : values) value = std::exp(value - most);
+  const double max = std::ranges::max(values);
+  for (double& value : values) value = std::exp(value - max);
   const double total = std::accumulate(values.begin(), values.end(), 0.0);
   for (double& value : values) value /= total;
   return values;
 }
 
 // The gradient at a softmax's input.
-Numbers through_softmax(const Numbers& shares, Numbers gradient) {
-  const double mean = std::inner_product(shares.begin(), shares.end(), gradient.begin(), 0.0);
-  for (std::size_t i = 0; i < shares.size(); ++i) gradient[i] = shares[i] * (gradient[i] - mean);
+Numbers through_softmax(const Numbers& probs, Numbers gradient) {
+  const double mean = std::inner_product(probs.begin(), probs.end(), gradient.begin(), 0.0);
+  for (std::size_t i = 0; i < probs.size(); ++i) gradient[i] = probs[i] * (gradient[i] - mean);
   return gradient;
 }
 
@@ -120,10 +120,10 @@ void ExpertLoops::run(const RouteBackward& op) {
     for (Index slot = 0; slot < route.rule.chosen; ++slot) {
       const Index e = choices[slot];
       const double dweight = get(op.dweights, token, slot);
-      const double dshare = dweight * factor_of(route, e);
-      gradient[e] += dshare / sum;
+      const double dprob = dweight * factor_of(route, e);
+      gradient[e] += dprob / sum;
       for (const Index other : route.rule.renormalize ? choices : Integers{}) {
-        gradient[other] -= dshare * scores[e] / (sum * sum);
+        gradient[other] -= dprob * scores[e] / (sum * sum);
       }
       if (op.dexpert_scales) {
         set(op.dexpert_scales, 0, e, dweight * route.rule.scale * scores[e] / sum, true);
@@ -142,8 +142,8 @@ void ExpertLoops::run(const TallyBalance& op) {
     for (Index token = op.spans[i].begin; token < op.spans[i].begin + op.spans[i].length; ++token) {
       const Numbers logits = row_of(op.logits, token);
       for (const Index e : best_places(logits, op.chosen)) set(op.counts, i, e, 1, true);
-      const Numbers shares = softmax(logits);
-      for (Index e = 0; e < op.logits.cols; ++e) set(op.probabilities, i, e, shares[e], true);
+      const Numbers probs = softmax(logits);
+      for (Index e = 0; e < op.logits.cols; ++e) set(op.probabilities, i, e, probs[e], true);
     }
   }
 }

@@ -55,9 +55,9 @@ Matrix Bench::weight(DType type, Index rows, Index cols) {
     tensor.bytes = keep_encoded(type, draw(count, 1));
     return weights_.emplace_back(backend_, tensor).matrix;
   }
-  const auto bytes = [this](Index size, unsigned least, unsigned mask) {
+  const auto bytes = [this](Index size, unsigned min, unsigned mask) {
     std::vector<std::byte>& all = stored_.emplace_back(size);
-    for (std::byte& value : all) value = static_cast<std::byte>(least + (random_.next() & mask));
+    for (std::byte& value : all) value = static_cast<std::byte>(min + (random_.next() & mask));
     return std::span<const std::byte>(all);
   };
   // Without its second bit, an E4M3 code is below 2.

@@ -200,8 +200,8 @@ void optimizer(Bench& bench) {
                    0.2, 0.9, 0.999, 1e-8, 3});
 }
 
-constexpr std::array kCases{Case{"products, with LoRA and gradients", lora_layer},
-                            Case{"products in bytes", low_precision_layer},
+constexpr std::array kCases{Case{"matmuls, with LoRA and gradients", lora_layer},
+                            Case{"8-bit matmuls", low_precision_layer},
                             Case{"weights of every type", weight_types},
                             Case{"mixed adapters", mixed_adapters},
                             Case{"embeddings, copies and dropout", rows},
@@ -210,7 +210,7 @@ constexpr std::array kCases{Case{"products, with LoRA and gradients", lora_layer
                             Case{"RoPE", rope},
                             Case{"attention on packed rows", packed_attention},
                             Case{"attention to a shared prefix", shared_prefix},
-                            Case{"attention to a paged cache", paged_attention},
+                            Case{"attention to a paged KV cache", paged_attention},
                             Case{"cross-entropy", loss},
                             Case{"AdamW and the gradient's norm", optimizer}};
 

@@ -127,7 +127,7 @@ void delta_rule_of(Bench& bench, Index heads, Index size, Index tokens) {
 
 void delta_rule(Bench& bench) {
   delta_rule_of(bench, 2, bench.scaled(6), bench.scaled(30));
-  // With the cache this is a decoding step, unless it is scaled.
+  // With the KV cache this is a decode step, unless it is scaled.
   delta_rule_of(bench, 1, DeltaLayout::kTunedSize, 4 + 2 * bench.scaled(bench.scaled(1)));
   // A decoding step with wider heads has a kernel of its own.
   delta_rule_of(bench, 1, DeltaLayout::kTunedSize + 2, 4);
@@ -166,7 +166,7 @@ void streams(Bench& bench) {
 constexpr std::array kFamilyCases{Case{"routing and its balancing loss", routing},
                                   Case{"experts and their combination", experts},
                                   Case{"convolution", convolution},
-                                  Case{"the delta rule", delta_rule},
+                                  Case{"Gated DeltaNet", delta_rule},
                                   Case{"sparse attention's choice of keys", selection},
                                   Case{"several residual streams", streams}};
 

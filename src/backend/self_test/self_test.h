@@ -18,8 +18,8 @@ enum class Thoroughness : std::uint8_t {
 
 struct Finding {
   std::string operations;
-  /// The largest difference in any matrix, as a share of that matrix's largest value. Not a number
-  /// if a result is not.
+  /// The largest difference in any matrix, as a fraction of that matrix's largest value. Not a
+  /// number if a result is not.
   double error = 0;
   double allowed = 0;
 

@@ -6,7 +6,7 @@
 namespace graft::self_test {
 namespace {
 
-void decode_products(Bench& bench) {
+void decode_gemms(Bench& bench) {
   const Index in = 256 * bench.scaled(1);
   constexpr Index kOut = 16;
   for (const Index rows : {2, 9}) {
@@ -33,7 +33,7 @@ void sampling(Bench& bench) {
   bench.run(Sample{logits.col_range(0, 5), scored, bench.f32(1, Sample::columns_for(2))});
 }
 
-constexpr std::array kServingCases{Case{"products of a decode step", decode_products},
+constexpr std::array kServingCases{Case{"matmuls of a decode step", decode_gemms},
                                    Case{"sampling", sampling}};
 
 }  // namespace

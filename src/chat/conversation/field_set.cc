@@ -38,7 +38,6 @@ bool matters(Meaning meaning, RowUse use) {
   return meaning > Meaning::Topic && meaning < Meaning::Role;
 }
 
-// Its options are still to be spelled.
 std::string_view objection_to(Meaning meaning) {
   switch (meaning) {
     case Meaning::Media:

@@ -22,7 +22,7 @@ struct BaseRecord {
   bool on_hub = false;
   /// Where it was. Empty if that is not known.
   Path path;
-  /// From `model_identity`. Release 0.1.0 has only `Checkpoint::fingerprint`.
+  /// From `model_identity`. Release 0.1.0 has only `ModelWeights::fingerprint`.
   std::string identity;
   std::optional<std::uint64_t> fingerprint;
   /// That of the base's own record.

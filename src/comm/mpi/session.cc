@@ -183,7 +183,7 @@ void Session::watch(bool polls) {
     if (silence.count() > timeout_) {
       abort(format_message(
           "rank {} on {} has been silent for {:g} s (@rank-timeout), so the job ends; "
-          "@resume goes on from the last save",
+          "@resume goes on from the last checkpoint",
           watched_rank(), watched_host_, timeout_.load()));
     }
   }

@@ -59,7 +59,7 @@ std::jthread watch(ncclComm_t comm) {
   });
 }
 
-/// Its transfers run on one stream, one after the other.
+/// Its transfers run on one CUDA stream, one after the other.
 class NcclCommunicator final : public Communicator {
  public:
   NcclCommunicator(const RankGroup& group, Backend& backend, Pattern pattern, Index& received_bytes)

@@ -10,18 +10,18 @@ constexpr std::string_view kScaleKey = "rope.scaling.yarn_log_multiplier";
 
 // To llama.cpp the narrow vector is the one head of keys and values.
 void write_mla(GgufWriting& out) {
-  const auto& latent = std::get<MlaSpec>(out.spec.blocks.front().mixer);
-  out.set_size("attention.head_count", latent.heads);
+  const auto& mla = std::get<MlaSpec>(out.spec.blocks.front().mixer);
+  out.set_size("attention.head_count", mla.heads);
   out.set_size("attention.head_count_kv", 1);
-  if (latent.query_rank > 0) out.set_size("attention.q_lora_rank", latent.query_rank);
-  out.set_size("attention.kv_lora_rank", latent.kv_lora_rank);
-  out.set_size("attention.key_length", latent.kv_lora_rank + latent.qk_rope_head_dim);
-  out.set_size("attention.value_length", latent.kv_lora_rank);
-  out.set_size("attention.key_length_mla", latent.qk_nope_head_dim + latent.qk_rope_head_dim);
-  out.set_size("attention.value_length_mla", latent.value_size);
-  out.set_size("rope.dimension_count", latent.qk_rope_head_dim);
-  if (latent.epsilon != out.spec.norm.epsilon) {
-    out.ignored.emplace_back("that latent attention's norms do not take 'rms_norm_eps'");
+  if (mla.query_rank > 0) out.set_size("attention.q_lora_rank", mla.query_rank);
+  out.set_size("attention.kv_lora_rank", mla.kv_lora_rank);
+  out.set_size("attention.key_length", mla.kv_lora_rank + mla.qk_rope_head_dim);
+  out.set_size("attention.value_length", mla.kv_lora_rank);
+  out.set_size("attention.key_length_mla", mla.qk_nope_head_dim + mla.qk_rope_head_dim);
+  out.set_size("attention.value_length_mla", mla.value_size);
+  out.set_size("rope.dimension_count", mla.qk_rope_head_dim);
+  if (mla.epsilon != out.spec.norm.epsilon) {
+    out.ignored.emplace_back("that MLA's norms do not take 'rms_norm_eps'");
   }
 }
 
@@ -39,10 +39,10 @@ void read_mla(GgufReading& in) {
   }
   in.set_size("kv_lora_rank", in.size("attention.kv_lora_rank"));
   const Index key = in.size("attention.key_length_mla", in.size("attention.key_length"));
-  const Index turned = in.size("rope.dimension_count");
-  if (turned >= key) in.refuse("rope.dimension_count", "but must be less than a key's length");
-  in.set_size("qk_nope_head_dim", key - turned);
-  in.set_size("qk_rope_head_dim", turned);
+  const Index rope_dim = in.size("rope.dimension_count");
+  if (rope_dim >= key) in.refuse("rope.dimension_count", "but must be less than a key's length");
+  in.set_size("qk_nope_head_dim", key - rope_dim);
+  in.set_size("qk_rope_head_dim", rope_dim);
   in.set_size("v_head_dim",
               in.size("attention.value_length_mla", in.size("attention.value_length")));
 }

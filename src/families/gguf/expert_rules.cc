@@ -14,7 +14,7 @@ void write_sparse_sizes(GgufWriting& out, Index default_width) {
 
 void read_sparse_sizes(GgufReading& in) {
   read_shared_sizes(in);
-  read_key_heads(in);
+  read_kv_heads(in);
   if (in.has("feed_forward_length") && in.per_block("feed_forward_length")[0] > 0) {
     in.set_size("intermediate_size", in.uniform("feed_forward_length"));
   }

@@ -41,8 +41,8 @@ struct GgufFamily {
   /// In order: a later rule may overwrite what an earlier one set.
   std::vector<GgufRule> rules;
   VocabularyRecipe vocabulary;
-  /// The rows of queries and keys are permuted, so that RoPE turns neighbours.
-  bool pairs_neighbours = false;
+  /// The rows of queries and keys are permuted, so that RoPE is interleaved.
+  bool interleaved_rope = false;
   /// llama.cpp always ties this architecture's head to its embedding.
   bool always_tied = false;
   /// Most of its releases are inside a vision wrapper, of which the file says nothing.
@@ -52,7 +52,7 @@ struct GgufFamily {
   /// Where they differ from the usual ones.
   std::vector<GgufName> names;
   std::vector<GgufJoin> joins;
-  /// The delta rule's value heads are reordered, so that they take turns among the key heads.
+  /// Gated DeltaNet's value heads are reordered, so that they take turns among the key heads.
   bool tiles_heads = false;
   /// The converter leaves the experts' gate and up in one tensor.
   bool fuses_experts = false;

@@ -46,7 +46,7 @@ void write_keys(GgufWriting& out) {
     out.set_size(key, full);
     out.set_size(key + "_swa", out.config.size("head_dim", 256));
   }
-  // A pair that does not turn has its frequency divided away.
+  // A pair that does not rotate has its frequency divided away.
   std::vector<float>& divisors = out.tables["rope_freqs.weight"];
   for (const float frequency : out.spec.rope_frequencies.at(out.attention(blocks - 1).rope)) {
     if (frequency != 0) divisors.push_back(1);
@@ -59,7 +59,7 @@ void read_partial_rope(GgufReading& in, Index head_size) {
   const auto still = std::ranges::find_if(divisors, [](double value) { return value != 1; });
   if (divisors.empty() ||
       std::any_of(still, divisors.end(), [](double value) { return value < 1e20; })) {
-    in.refuse("rope.dimension_count", "but rope_freqs.weight does not say which of those turn");
+    in.refuse("rope.dimension_count", "but rope_freqs.weight does not say which of those rotate");
   }
   in.set_text("rope_parameters.full_attention.rope_type", "proportional");
   in.set_number("rope_parameters.full_attention.partial_rotary_factor",

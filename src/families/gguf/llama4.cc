@@ -25,7 +25,7 @@ void write_keys(GgufWriting& out) {
 
 void read_keys(GgufReading& in) {
   read_shared_sizes(in);
-  read_key_heads(in);
+  read_kv_heads(in);
   in.set_size("intermediate_size_mlp", in.uniform("feed_forward_length"));
   in.set_size("intermediate_size", in.uniform("expert_feed_forward_length"));
   in.set_size(kStep, in.size(kStep));

@@ -30,7 +30,7 @@ extern const GgufFamily kMixtralGguf{
               kLocalExperts,
               {nullptr, read_repeated_width}},
     .vocabulary = llama_vocabulary(),
-    .pairs_neighbours = true,
+    .interleaved_rope = true,
     .claims = has_experts,
 };
 

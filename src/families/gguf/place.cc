@@ -176,7 +176,7 @@ class Placer {
   }
 
   void arrange(const ModuleSpec& module, const AttentionSpec& attention, GgufPlace& place) const {
-    if (family_.pairs_neighbours && (module.role == Role::Query || module.role == Role::Key)) {
+    if (family_.interleaved_rope && (module.role == Role::Query || module.role == Role::Key)) {
       place.form.outputs = paired_order(attention.head_size);
     }
   }

@@ -1,6 +1,4 @@
 // How GGUF holds Qwen4. llama.cpp knows only its experimental kind.
-#include <fmt/core.h>
-
 #include <algorithm>
 
 #include "families/gguf/qwen_rules.h"

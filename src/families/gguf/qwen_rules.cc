@@ -1,4 +1,4 @@
-// How GGUF holds the Qwens that have experts or the delta rule.
+// How GGUF holds the Qwens that have experts or Gated DeltaNet.
 #include "families/gguf/qwen_rules.h"
 
 #include <algorithm>
@@ -46,7 +46,7 @@ void write_delta_rule(GgufWriting& out) {
     recurrent.push_back(own != nullptr ? 1 : 0);
     if (own != nullptr) delta = own;
   }
-  if (delta == nullptr) out.refuse_layers("has the delta rule");
+  if (delta == nullptr) out.refuse_layers("is a Gated DeltaNet");
   out.set(kRecurrent, GgufValue::array(GgufType::Bool, recurrent));
   out.set_size(kInterval, out.config.size(kInterval, 4));
   out.set_size("ssm.conv_kernel", delta->taps);
@@ -87,7 +87,7 @@ void read_delta_rule(GgufReading& in) {
   in.set_size("linear_value_head_dim", values / heads);
 }
 
-// Which pairs turn with an image's time, height and width. In text all three are the position.
+// Which pairs rotate with an image's time, height and width. In text all three are the position.
 void write_sections(GgufWriting& out) {
   std::vector<Index> sections = rope_settings(out.config).integers("mrope_section");
   if (sections.empty()) sections = {11, 11, 10};

@@ -167,23 +167,23 @@ void read_long_rope(GgufReading& in) {
 
 // What llama.cpp runs, whatever the file says.
 std::vector<Index> usual_rope_pattern(Index blocks) {
-  std::vector<Index> turns;
-  for (Index block = 1; block <= blocks; ++block) turns.push_back(block % 4 != 0 ? 1 : 0);
-  return turns;
+  std::vector<Index> has_rope;
+  for (Index block = 1; block <= blocks; ++block) has_rope.push_back(block % 4 != 0 ? 1 : 0);
+  return has_rope;
 }
 
 void write_rope_pattern(GgufWriting& out) {
-  std::vector<Index> turns;
+  std::vector<Index> has_rope;
   for (std::size_t block = 0; block < out.spec.blocks.size(); ++block) {
-    turns.push_back(out.attention(block).rope >= 0 ? 1 : 0);
+    has_rope.push_back(out.attention(block).rope >= 0 ? 1 : 0);
   }
-  if (turns != usual_rope_pattern(std::ssize(turns))) {
+  if (has_rope != usual_rope_pattern(std::ssize(has_rope))) {
     out.config.refuse(
         out.config.has("no_rope_layers") ? "no_rope_layers" : "no_rope_layer_interval",
         spell_options(
             "but llama.cpp leaves RoPE out of every fourth block; export it with @format=hf"));
   }
-  out.set(kPatternKey, GgufValue::array(GgufType::Bool, turns));
+  out.set(kPatternKey, GgufValue::array(GgufType::Bool, has_rope));
 }
 
 void read_rope_pattern(GgufReading& in) {

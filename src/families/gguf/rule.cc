@@ -5,7 +5,6 @@
 
 #include "base/json.h"
 #include "families/family.h"
-#include "platform/error.h"
 
 namespace graft {
 namespace {

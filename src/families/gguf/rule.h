@@ -14,6 +14,7 @@
 #include "families/config.h"
 #include "families/model_spec.h"
 #include "formats/gguf.h"
+#include "platform/error.h"
 
 namespace graft {
 

@@ -34,7 +34,7 @@ void write_sizes(GgufWriting& out) {
   out.set_size("feed_forward_length", out.feed_forward().width);
 }
 
-void read_key_heads(GgufReading& in) {
+void read_kv_heads(GgufReading& in) {
   in.set_size("num_key_value_heads",
               in.uniform("attention.head_count_kv", in.uniform("attention.head_count")));
 }
@@ -71,7 +71,7 @@ VocabularyRecipe llama_vocabulary() {
 const GgufRule kSizes = {write_sizes, [](GgufReading& in) {
                            read_shared_sizes(in);
                            in.set_size("intermediate_size", in.uniform("feed_forward_length"));
-                           read_key_heads(in);
+                           read_kv_heads(in);
                          }};
 
 const GgufRule kHeadSize = {write_head_size, set_head_size};

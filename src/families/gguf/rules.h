@@ -7,12 +7,12 @@ namespace graft {
 
 /// The sizes and the norm's epsilon of a model that follows Llama.
 extern const GgufRule kSizes;
-/// Its parts, for a family whose feed-forwards and key heads differ from block to block.
+/// Its parts, for a family whose feed-forwards and KV heads differ from block to block.
 void write_sizes(GgufWriting& out);
 void write_shared_sizes(GgufWriting& out);
 void write_head_counts(GgufWriting& out);
 void read_shared_sizes(GgufReading& in);
-void read_key_heads(GgufReading& in);
+void read_kv_heads(GgufReading& in);
 
 /// The size of a head: always, or only if config.json states it.
 extern const GgufRule kHeadSize;
@@ -30,7 +30,7 @@ template <int Base>
 inline constexpr GgufRule kRope = {[](GgufWriting& out) { write_rope(out, Base); },
                                    [](GgufReading& in) { read_rope(in); }};
 
-/// How many of a head's columns turn. The second is for a family whose converter leaves it out.
+/// How many of a head's columns rotate. The second is for a family whose converter leaves it out.
 extern const GgufRule kRopeColumns;
 extern const GgufRule kReadRopeColumns;
 /// Llama 3's scaling, as a tensor of divisors.

@@ -56,7 +56,7 @@ class LazyTokenIndex {
 struct ServedAdapter {
   /// By module.
   std::vector<Lora> loras;
-  /// Of the weights, which is what the cache goes by.
+  /// Of the weights, which is what the prefix cache goes by.
   Digest digest{};
   Index rank = 0;
   /// With whole saved modules: what holds their bytes, and the model's weights with them in place.

@@ -12,7 +12,7 @@ constexpr std::size_t kBodiesBytes = 64'000'000;
 constexpr std::size_t kBodyGrowth = 32;
 // Leaves room for ordinary requests beside one of the largest, which is never tokenised whole
 // unless it nearly fits the context.
-constexpr std::size_t kMaxBodyShare = 48'000'000;
+constexpr std::size_t kMaxReserved = 48'000'000;
 
 }  // namespace
 
@@ -27,17 +27,17 @@ BodyMemory::BodyMemory() {
 
 std::shared_ptr<void> BodyMemory::take(std::size_t body_bytes,
                                        std::chrono::steady_clock::time_point deadline) {
-  const std::size_t share = std::min(kBodyGrowth * body_bytes, kMaxBodyShare);
+  const std::size_t bytes = std::min(kBodyGrowth * body_bytes, kMaxReserved);
   std::unique_lock lock(mutex_);
-  if (!freed_.wait_until(lock, deadline, [&] { return taken_ + share <= kBodiesBytes; })) return {};
-  taken_ += share;
+  if (!freed_.wait_until(lock, deadline, [&] { return taken_ + bytes <= kBodiesBytes; })) return {};
+  taken_ += bytes;
   lock.unlock();
-  return {this, [this, share](void* /*memory*/) {
+  return {this, [this, bytes](void* /*memory*/) {
 #ifdef __GLIBC__
-            if (share == kMaxBodyShare) ::malloc_trim(0);
+            if (bytes == kMaxReserved) ::malloc_trim(0);
 #endif
             const std::scoped_lock own(mutex_);
-            taken_ -= share;
+            taken_ -= bytes;
             freed_.notify_all();
           }};
 }

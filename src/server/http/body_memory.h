@@ -12,7 +12,7 @@ namespace graft::server {
 /// turns. Any thread may call it.
 class BodyMemory {
  public:
-  /// A body up to this size needs no share, and so never waits for another.
+  /// A body up to this size needs no reservation, and so never waits for another.
   static constexpr std::size_t kFreeBytes = 16 << 10;
 
   BodyMemory();

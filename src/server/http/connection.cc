@@ -142,8 +142,8 @@ void Connection::await_body_memory() {
   const std::size_t bytes = parser_->is_done() ? parser_->get().body().size()
                                                : parser_->content_length().value_or(kMaxBodyBytes);
   const Deadline start = Clock::now();
-  body_share_ = memory_.take(bytes, deadline());
-  if (!body_share_) throw HttpError(503, "the server is busy with other large requests; try again");
+  reserved_ = memory_.take(bytes, deadline());
+  if (!reserved_) throw HttpError(503, "the server is busy with other large requests; try again");
   request_deadline_ += Clock::now() - start;
 }
 

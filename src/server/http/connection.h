@@ -65,7 +65,7 @@ class Connection {
   std::optional<RequestHead> read_head();
   std::string read_body();
   /// Says that the body and all that was made of it are freed. The next request implies it.
-  void release_body() { body_share_.reset(); }
+  void release_body() { reserved_.reset(); }
 
   void respond(int status, std::string_view content_type, std::string_view body);
 
@@ -97,7 +97,7 @@ class Connection {
   int stop_;
   Seconds timeout_;
   BodyMemory& memory_;
-  std::shared_ptr<void> body_share_;
+  std::shared_ptr<void> reserved_;
   std::string received_;
   std::unique_ptr<Parser> parser_;
   Deadline request_deadline_;

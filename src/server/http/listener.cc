@@ -103,12 +103,12 @@ FileDescriptor Listener::accept_next() const {
 }
 
 void Listener::run(const std::function<void(Connection&)>& serve, std::string_view busy_body) {
-  const std::size_t most = make_room_for_connections();
+  const std::size_t max_clients = make_room_for_connections();
   BodyMemory bodies;
   std::list<Client> clients;
   while (FileDescriptor socket = accept_next()) {
     clients.remove_if([](const Client& client) { return client.done.load(); });
-    if (clients.size() >= most) {
+    if (clients.size() >= max_clients) {
       turn_away(socket, busy_body);
       continue;
     }

@@ -122,8 +122,8 @@ class Answering::Exchange {
   }
 
   void check_size(const Json& prompt, PromptEncoder encode) const {
-    const Index most = owner_.limits_.max_length;
-    if (is_far_too_long(prompt, most, encode)) refuse_length(fmt::format("more than {}", most));
+    const Index limit = owner_.limits_.max_length;
+    if (is_far_too_long(prompt, limit, encode)) refuse_length(fmt::format("more than {}", limit));
   }
 
   void check_length(const RawPrompt& prompt, const GenerationSettings& settings) const {

@@ -51,7 +51,7 @@ bool Fields::flag(const std::string& name) {
   return value != nullptr && value->get<bool>();
 }
 
-std::optional<Index> Fields::integer(const std::string& name, Index least, Index most) {
+std::optional<Index> Fields::integer(const std::string& name, Index min, Index max) {
   const Json* value = take(name);
   if (value == nullptr) return std::nullopt;
   // Some clients spell 100 as 100.0.
@@ -60,17 +60,17 @@ std::optional<Index> Fields::integer(const std::string& name, Index least, Index
                             ? value->get<Index>() >= 0
                             : value->is_number_integer() ||
                                   (number == std::floor(number) && std::abs(number) < 0x1p63);
-  if (!is_whole || value->get<Index>() < least || value->get<Index>() > most) {
-    refuse(name, fmt::format("must be a whole number from {} to {}", least, most));
+  if (!is_whole || value->get<Index>() < min || value->get<Index>() > max) {
+    refuse(name, fmt::format("must be a whole number from {} to {}", min, max));
   }
   return value->get<Index>();
 }
 
-std::optional<double> Fields::number(const std::string& name, double least, double most) {
+std::optional<double> Fields::number(const std::string& name, double min, double max) {
   const Json* value = take(name);
   if (value == nullptr) return std::nullopt;
-  if (!value->is_number() || value->get<double>() < least || value->get<double>() > most) {
-    refuse(name, fmt::format("must be a number from {:g} to {:g}", least, most));
+  if (!value->is_number() || value->get<double>() < min || value->get<double>() > max) {
+    refuse(name, fmt::format("must be a number from {:g} to {:g}", min, max));
   }
   return value->get<double>();
 }

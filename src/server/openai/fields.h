@@ -21,8 +21,8 @@ class Fields {
   const Json& required(const std::string& name);
   std::string text(const std::string& name);
   bool flag(const std::string& name);
-  std::optional<Index> integer(const std::string& name, Index least, Index most);
-  std::optional<double> number(const std::string& name, double least, double most);
+  std::optional<Index> integer(const std::string& name, Index min, Index max);
+  std::optional<double> number(const std::string& name, double min, double max);
 
   /// For what is not implemented: any other value than `neutral`, a JSON text, is refused.
   void allow_only(const std::string& name, std::string_view neutral);

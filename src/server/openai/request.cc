@@ -217,7 +217,7 @@ GenerationSettings settings_with(const AnswerRequest& request, const SamplingCho
     sampling.max_tokens = std::min(sampling.max_tokens, kUsualCompletionTokens);
   }
   settings.rules.repetition_penalty = static_cast<float>(chosen.repetition_penalty.value_or(1));
-  // Only the likeliest token is left.
+  // Only the most likely token is left.
   if (chosen.top_p == 0) return settings;
   sampling.temperature = chosen.temperature.value_or(1);
   sampling.top_p = chosen.top_p.value_or(1);

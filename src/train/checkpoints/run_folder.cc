@@ -60,7 +60,7 @@ void remove_path(const Path& path) {
 
 Path unfinished(const Path& path) { return Path(path).concat(AtomicFile::kSuffix); }
 
-// It loses its name first, so that half a save is never taken for a whole one.
+// It loses its name first, so that half a checkpoint is never taken for a whole one.
 void remove_checkpoint(const Path& save) {
   remove_path(unfinished(save));
   rename_durably(save, unfinished(save));
@@ -155,8 +155,8 @@ void refuse_model_in_shards(const Path& folder) {
   }
   if (!is_save) return;
   fail_input(
-      "{} holds the model as the shards of several ranks. Move it back among its run's saves, and "
-      "name it there to learn how to put them together",
+      "{} holds the model as the shards of several ranks. Move it back among its run's "
+      "checkpoints, and name it there to learn how to put them together",
       folder.string());
 }
 
@@ -200,13 +200,13 @@ RunFolder::RunFolder(const TrainOptions& options, const Path& model)
   } else if (const std::vector<std::int64_t> steps = saved_steps(path_); !steps.empty()) {
     resumed_step_ = steps.back();
   } else if (holds_result(path_)) {
-    fail_input("{} holds a result but no save to resume from; use @overwrite to start again",
+    fail_input("{} holds a result but no checkpoint to resume from; use @overwrite to start again",
                path_.string());
   }
 }
 
 // The newer of two, unless the flags are only the older one's. Flags of neither are refused for
-// the newest that has a save.
+// the newest that has a checkpoint.
 void RunFolder::choose_run_to_resume(const TrainOptions& options) {
   const Path replacement = output_ / kReplacement;
   if (RunRecord::has_settings(replacement / kRecord, options) ||
@@ -240,7 +240,7 @@ Path RunFolder::draft_path(std::int64_t step) const { return unfinished(checkpoi
 
 void RunFolder::check_space(std::int64_t save_bytes, std::int64_t result_bytes,
                             std::optional<std::int64_t> saves, Reporter& reporter) const {
-  // A new save and a new result are whole before an old one goes.
+  // A new checkpoint and a new result are whole before an old one goes.
   const std::int64_t kept = resumed_step_ > 0 ? std::ssize(saved_steps(path_)) : 0;
   const auto peak_of = [&](std::int64_t count) {
     return std::min(count, std::max<std::int64_t>(kCheckpointsKept + 1 - kept, 1)) * save_bytes +
@@ -259,7 +259,7 @@ void RunFolder::check_space(std::int64_t save_bytes, std::int64_t result_bytes,
          existing.string(), format_bytes(free));
   }
   if (!unknown && free < static_cast<std::uintmax_t>(peak)) {
-    reporter.warning(fmt::format("repeated saves take up to {}, and {} has only {} free",
+    reporter.warning(fmt::format("repeated checkpoints take up to {}, and {} has only {} free",
                                  format_bytes(peak), existing.string(), format_bytes(free)));
   }
 }
@@ -289,7 +289,7 @@ void RunFolder::begin() {
 
 void RunFolder::open_metrics(std::int64_t kept_steps) {
   const Path file = metrics_path();
-  // Steps after the save will be taken again.
+  // Steps after the checkpoint will be taken again.
   off_t kept = 0;
   std::ifstream lines(file, std::ios::binary);
   std::string line;
@@ -342,7 +342,7 @@ void RunFolder::discard_draft(std::int64_t step) const {
 
 void RunFolder::commit_checkpoint(std::int64_t step) {
   rename_durably(draft_path(step), checkpoint_path(step));
-  // A save that only some ranks began.
+  // A checkpoint that only some ranks began.
   remove_unfinished();
   const std::vector<std::int64_t> steps = saved_steps(path_);
   for (std::size_t i = 0; i + kCheckpointsKept < steps.size(); ++i)
@@ -355,7 +355,7 @@ void RunFolder::replace_earlier_run() {
     const Path name = entry.filename();
     if (!is_foreign_report(output_ / name)) duplicate(entry, staged.path() / name);
   }
-  // What someone has put among the saves stays.
+  // What someone has put among the checkpoints stays.
   const std::vector<Path> earlier = output_in(output_);
   for (const Path& entry : entries_of(output_ / kSaves)) {
     if (std::ranges::count(earlier, entry) > 0 || is_draft_of_checkpoint(entry)) continue;

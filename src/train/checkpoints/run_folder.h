@@ -11,15 +11,15 @@ namespace graft {
 /// A step as metrics.jsonl has it.
 std::string metrics_line(const StepMetrics& metrics);
 
-/// Throws InputError, which says what to run, if `folder` is a save or a run whose model exists
-/// only as the shards of several ranks.
+/// Throws InputError, which says what to run, if `folder` is a checkpoint or a run whose model
+/// exists only as the shards of several ranks.
 void refuse_model_in_shards(const Path& folder);
 
 /// A run's output folder, locked against other runs:
 ///
 ///     run.json  metrics.jsonl  (the result)  saves/step-N/
 ///
-/// Whenever the process dies, each file there is whole, and so is each save. A run that overwrites
+/// Whenever the process dies, each file and each checkpoint there is whole. A run that overwrites
 /// another works in a subfolder of the same form, and the earlier one stays until it has finished.
 class RunFolder {
  public:
@@ -41,11 +41,11 @@ class RunFolder {
   Path checkpoint_path(std::int64_t step) const;
   Path draft_path(std::int64_t step) const;
 
-  /// The step of the save to go on from, or 0.
+  /// The step of the checkpoint to go on from, or 0.
   std::int64_t resumed_step() const { return resumed_step_; }
 
-  /// Throws Error unless the disk has room for that many more saves. Where their number is not
-  /// known, it must have room for one, and gets a warning if it has none for later ones.
+  /// Throws Error unless the disk has room for that many more checkpoints. Where their number is
+  /// not known, it must have room for one, and gets a warning if it has none for later ones.
   void check_space(std::int64_t save_bytes, std::int64_t result_bytes,
                    std::optional<std::int64_t> saves, Reporter& reporter) const;
 
@@ -55,8 +55,8 @@ class RunFolder {
   /// Logging a step again replaces its line.
   void log(const StepMetrics& metrics);
 
-  /// A save is written into its draft, and counts once it is committed. The two newest stay. Any
-  /// rank may begin it.
+  /// A checkpoint is written into its draft, and counts once it is committed. The two newest stay.
+  /// Any rank may begin it.
   void begin_checkpoint(std::int64_t step);
   void commit_checkpoint(std::int64_t step);
   void discard_draft(std::int64_t step) const;

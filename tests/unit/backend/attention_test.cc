@@ -98,7 +98,7 @@ class AttentionTrial {
     }
   }
 
-  /// Gives each span's keys a past, without a cache.
+  /// Gives each span's keys a past, without a KV cache.
   void add_pasts(const std::vector<Index>& pasts) {
     Index earlier = 0;
     for (std::size_t i = 0; i < spans_.size(); ++i) {
@@ -109,11 +109,11 @@ class AttentionTrial {
     op_.v = trial_.random(op_.v.type, op_.k.rows, op_.v.cols, storage_);
   }
 
-  /// For one key head.
+  /// For one KV head.
   void read_values_from_keys() { op_.v = op_.k.col_range(0, op_.v.cols); }
 
   /// Opens each group of keys to each token by chance, unless it holds a position in [from, to).
-  void select(Index group, double share, Index from = 0, Index to = 0) {
+  void select(Index group, double fraction, Index from = 0, Index to = 0) {
     Index longest = 0;
     for (const Span& span : spans_) longest = std::max(longest, span.past + span.length);
     const Index words = ceil_div(longest, 32 * group);
@@ -123,27 +123,27 @@ class AttentionTrial {
     for (Index i = 0; i < 32 * memory.size(); ++i) {
       const Index first = i % (32 * words) * group;
       const bool barred = first < to && first + group > from;
-      if (barred || random.uniform() >= share) bits[i / 32] &= ~(1U << (i % 32));
+      if (barred || random.uniform() >= fraction) bits[i / 32] &= ~(1U << (i % 32));
     }
     op_.selection = {bits, words, group};
   }
 
   void forward() {
-    trial_.compare(op_, {{"out", op_.out, {share_error()}},
-                         {"log_sum", op_.lse, {f32_error()}},
-                         {"remainder", op_.remainder, {share_error()}}});
+    trial_.compare(op_, {{"out", op_.out, {prob_error()}},
+                         {"lse", op_.lse, {f32_error()}},
+                         {"remainder", op_.remainder, {prob_error()}}});
   }
 
   void forward_and_backward() {
     if (op_.q.type == DType::BF16) op_.remainder = like(op_.out);
     forward();
     const AttentionBackward back = backward();
-    // A score's gradient is its share times at most `sharpness`. A key gathers those of each head
-    // in its group, whose errors are independent.
-    const double gathered = 2 * std::sqrt(op_.q.cols / op_.k.cols) * share_error();
+    // A score's gradient is its probability times at most `sharpness`. A key gathers those of each
+    // head in its group, whose errors are independent.
+    const double gathered = 2 * std::sqrt(op_.q.cols / op_.k.cols) * prob_error();
     // A sink gathers a product with each token's stored output.
-    const double over_tokens = std::sqrt(op_.q.rows * op_.value_size()) * share_error() / 4;
-    trial_.compare(back, {{"dq", back.dq, {sharpness_ * share_error()}},
+    const double over_tokens = std::sqrt(op_.q.rows * op_.value_size()) * prob_error() / 4;
+    trial_.compare(back, {{"dq", back.dq, {sharpness_ * prob_error()}},
                           {"dk", back.dk, {sharpness_ * gathered / 2}},
                           {"dv", back.dv, {gathered}},
                           {"dsinks", back.dsinks, {over_tokens}}});
@@ -158,8 +158,8 @@ class AttentionTrial {
       backend.run(op_);
       backend.run(back);
     };
-    trial_.compare_runs(both, {{"out", op_.out, {share_error()}},
-                               {"log_sum", op_.lse, {f32_error()}},
+    trial_.compare_runs(both, {{"out", op_.out, {prob_error()}},
+                               {"lse", op_.lse, {f32_error()}},
                                {"remainder", op_.remainder, kAnyValue},
                                {"dq", back.dq, {error}},
                                {"dk", back.dk, {error * std::sqrt(op_.q.cols / op_.k.cols)}},
@@ -174,19 +174,19 @@ class AttentionTrial {
       backend.run(Copy{op_.out, whole});
       backend.run(Copy{.from = op_.remainder, .to = whole, .accumulate = true});
     };
-    trial_.compare_runs(add_up, {{"out", op_.out, {share_error()}},
-                                 {"log_sum", op_.lse, {f32_error()}},
+    trial_.compare_runs(add_up, {{"out", op_.out, {prob_error()}},
+                                 {"lse", op_.lse, {f32_error()}},
                                  {"remainder", op_.remainder, kAnyValue},
                                  {"out and remainder", whole, {error}}});
   }
 
  private:
-  /// Returns what takes the place of share_error(): rounded shares now weigh only the spread.
+  /// Returns what takes the place of prob_error(): rounded weights now weigh only the spread.
   double put_values_near_one() {
     constexpr double kSpread = 1.0 / 32;
     op_.remainder = like(op_.out);
     trial_.randomize(op_.v, 1 - kSpread, 1 + kSpread);
-    return kSpread * share_error() + f32_error();
+    return kSpread * prob_error() + f32_error();
   }
 
   Matrix like(const Matrix& m) { return trial_.blank(m.type, m.rows, m.cols, storage_); }
@@ -202,8 +202,8 @@ class AttentionTrial {
   /// A score's error, which is the relative error of its exponential, and that of summing those.
   double f32_error() const { return op_.scale * sum_of(op_.head_size).absolute + 32 * kRoundF32; }
 
-  /// Shares are factors of a product, so they are rounded to the compute type. Values are within 1.
-  double share_error() const { return f32_error() + (op_.q.type == DType::BF16 ? kRoundBf16 : 0); }
+  /// Probabilities enter a GEMM, so they are rounded to the compute type. Values are within 1.
+  double prob_error() const { return f32_error() + (op_.q.type == DType::BF16 ? kRoundBf16 : 0); }
 
   ::testing::ScopedTrace trace_;
   Trial trial_;
@@ -330,18 +330,18 @@ TEST_P(BackendTest, AttentionWithExtremeSinks) {
 // With few groups open, some queries see nothing at all.
 TEST_P(BackendTest, AttentionToSelectedKeys) {
   for (const Index group : {1, 3, 4, 64, 100}) {
-    for (const double share : {0.03, 0.6}) {
-      SCOPED_TRACE(fmt::format("group {}, share {}", group, share));
+    for (const double fraction : {0.03, 0.6}) {
+      SCOPED_TRACE(fmt::format("group {}, fraction {}", group, fraction));
       const AttentionCase c{.heads = {6, 2, 10},
                             .lengths = {9, 1, 140},
                             .window = group == 3 ? 70 : 0,
                             .sinks = group == 4};
       AttentionTrial whole(compute(), c);
-      whole.select(group, share);
+      whole.select(group, fraction);
       whole.forward_and_backward();
       AttentionTrial cached(compute(), c);
       cached.use_cache({60, 300, 5});
-      cached.select(group, share);
+      cached.select(group, fraction);
       cached.forward();
     }
   }
@@ -443,14 +443,14 @@ TEST_P(BackendTest, AttentionReadsACacheInBf16) {
 
 TEST_P(BackendTest, AttentionOfSingleTokensTakesEveryOption) {
   for (const Index chunk : {0, 150}) {
-    for (const double share : {1.0, 0.3, 0.0}) {
+    for (const double fraction : {1.0, 0.3, 0.0}) {
       AttentionTrial trial(compute(), {.heads = {6, 2, 20, 33},
                                        .lengths = {1, 1, 1},
                                        .soft_cap = 1.5F,
                                        .chunk = chunk,
-                                       .sinks = share < 1});
+                                       .sinks = fraction < 1});
       trial.use_cache({2200, 149, 300});
-      if (share < 1) trial.select(4, share, 64, 140);
+      if (fraction < 1) trial.select(4, fraction, 64, 140);
       trial.forward();
     }
   }
@@ -480,15 +480,15 @@ TEST_P(BackendTest, AlignedAttentionTakesEveryOption) {
                                  {.sharpness = 600}, {.soft_cap = 1.5F},
                                  {.chunk = 50},      {.window = 20, .chunk = 130, .sinks = true}};
   for (AttentionCase c : cases) {
-    for (const double share : {1.0, 0.1}) {
+    for (const double fraction : {1.0, 0.1}) {
       c.heads = {4, 2, 16};
       c.lengths = {9, 1, 200};
       c.aligned = true;
       AttentionTrial whole(compute(), c);
       AttentionTrial cached(compute(), c);
       cached.use_cache({60, 300, 5});
-      if (share < 1) whole.select(4, share, 64, 128);
-      if (share < 1) cached.select(4, share, 64, 128);
+      if (fraction < 1) whole.select(4, fraction, 64, 128);
+      if (fraction < 1) cached.select(4, fraction, 64, 128);
       whole.forward_and_backward();
       cached.forward();
     }
@@ -535,21 +535,21 @@ TEST_P(BackendTest, RopeTableAtFarPositions) {
 }
 
 TEST_P(BackendTest, RopeOnWholeAndPartHeads) {
-  for (const auto& [head_size, turned] :
+  for (const auto& [head_size, rotated] :
        {std::array<Index, 2>{2, 2}, {6, 6}, {24, 10}, {64, 64}, {80, 66}, {128, 128}, {530, 522}}) {
     for (const Index tokens : {1, 131}) {
-      SCOPED_TRACE(fmt::format("{} tokens, {} of {} columns", tokens, turned, head_size));
+      SCOPED_TRACE(fmt::format("{} tokens, {} of {} columns", tokens, rotated, head_size));
       Trial trial(compute());
       Rope op{trial.random(compute(), tokens, 3 * head_size),
-              trial.random(DType::F32, tokens, turned), head_size};
-      for (const bool neighbours : {false, true}) {
+              trial.random(DType::F32, tokens, rotated), head_size};
+      for (const bool interleaved : {false, true}) {
         for (const bool inverse : {false, true}) {
-          op.interleaved = neighbours;
+          op.interleaved = interleaved;
           op.inverse = inverse;
-          op.first_col = inverse == neighbours ? 0 : head_size - turned;
+          op.first_col = inverse == interleaved ? 0 : head_size - rotated;
           op.magnitude = tokens == 1 ? 1 : 0.8F;
           trial.randomize(op.x);
-          trial.compare(op, {{neighbours ? "neighbours" : "halves", op.x, sum_of(2)}});
+          trial.compare(op, {{interleaved ? "interleaved" : "halves", op.x, sum_of(2)}});
         }
       }
     }

@@ -22,7 +22,7 @@ float as_e4m3(float value, float largest) {
   return std::ldexp(std::nearbyint(std::ldexp(value, -last_bit)), last_bit);
 }
 
-/// The same product with its terms in bytes already rounded.
+/// The same GEMM with its low-precision terms already rounded.
 Gemm rounded(Trial& trial, Gemm gemm) {
   std::array<std::vector<std::pair<Matrix, Matrix>>, 2> sides;
   for (Term& term : std::span(gemm.term_list).first(gemm.term_count)) {

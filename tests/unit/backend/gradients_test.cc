@@ -76,13 +76,13 @@ TEST_F(Gradient, OfRopeIsItsInverse) {
   const Matrix y = random(3, 12);
   const Matrix dy = random(3, 12);
   const Matrix dx = random(3, 12);
-  for (const bool neighbours : {false, true}) {
-    const auto turn = [&](const Matrix& from, const Matrix& to, bool inverse) {
+  for (const bool interleaved : {false, true}) {
+    const auto rotate = [&](const Matrix& from, const Matrix& to, bool inverse) {
       trial.run(Copy{from, to});
-      trial.run(Rope{to, table, 6, inverse, neighbours, 1.2F, 1});
+      trial.run(Rope{to, table, 6, inverse, interleaved, 1.2F, 1});
     };
-    turn(dy, dx, true);
-    expect_gradient([&] { turn(x, y, false); }, y, dy, x, dx);
+    rotate(dy, dx, true);
+    expect_gradient([&] { rotate(x, y, false); }, y, dy, x, dx);
   }
 }
 
@@ -206,22 +206,22 @@ TEST_P(LossGradient, AtTheHeadsInputAndAtItsLogits) {
   expect_gradient(from_x, finish.logprobs, dlogprobs, x, dx);
 }
 
-TEST(DropoutMask, KeepsItsShareIndependentlyInEachRowAndModule) {
+TEST(DropoutMask, KeepsItsFractionIndependentlyInEachRowAndModule) {
   constexpr Index kColumns = 20000;
   const std::vector<std::uint64_t> keys{0, 1};
   const Dropout op{.token_keys = keys, .module_key = 0, .rate = 0.25F};
   const Dropout other{.token_keys = keys, .module_key = 1, .rate = 0.25F};
-  const auto share_kept_by_both = [&](std::uint64_t first, std::uint64_t second) {
+  const auto kept_by_both = [&](std::uint64_t first, std::uint64_t second) {
     double kept = 0;
     for (Index col = 0; col < kColumns; ++col)
       kept += op.keeps(first, col) && op.keeps(second, col);
     return kept / kColumns;
   };
   const double five_deviations = 2.5 / std::sqrt(kColumns);
-  EXPECT_NEAR(share_kept_by_both(op.row_key(0), op.row_key(0)), 0.75, five_deviations);
-  EXPECT_NEAR(share_kept_by_both(op.row_key(0), op.row_key(1)), 0.75 * 0.75, five_deviations);
-  EXPECT_NEAR(share_kept_by_both(op.row_key(0), other.row_key(0)), 0.75 * 0.75, five_deviations);
-  EXPECT_NEAR(share_kept_by_both(op.row_key(1), other.row_key(0)), 0.75 * 0.75, five_deviations);
+  EXPECT_NEAR(kept_by_both(op.row_key(0), op.row_key(0)), 0.75, five_deviations);
+  EXPECT_NEAR(kept_by_both(op.row_key(0), op.row_key(1)), 0.75 * 0.75, five_deviations);
+  EXPECT_NEAR(kept_by_both(op.row_key(0), other.row_key(0)), 0.75 * 0.75, five_deviations);
+  EXPECT_NEAR(kept_by_both(op.row_key(1), other.row_key(0)), 0.75 * 0.75, five_deviations);
 }
 
 }  // namespace

@@ -19,7 +19,7 @@ struct TermCase {
 
 enum class Target : std::uint8_t { Compute, F32, F32ColumnMajor };
 
-struct ProductCase {
+struct GemmCase {
   Index m = 0;
   Index n = 0;
   std::vector<TermCase> terms;
@@ -30,7 +30,7 @@ struct ProductCase {
   Index gap = 3;
 };
 
-std::string describe(const ProductCase& c) {
+std::string describe(const GemmCase& c) {
   std::string text =
       fmt::format("m {} n {} target {} alpha {} bias {} accumulate {} gap {}", c.m, c.n,
                   static_cast<int>(c.target), c.alpha, c.bias, c.accumulate, c.gap);
@@ -42,7 +42,7 @@ std::string describe(const ProductCase& c) {
   return text + "\n";
 }
 
-Gemm make_product(Trial& trial, DType compute, const ProductCase& c) {
+Gemm make_gemm(Trial& trial, DType compute, const GemmCase& c) {
   const DType type = c.target == Target::Compute ? compute : DType::F32;
   Gemm gemm{
       .out = trial.blank(type, c.m, c.n, {c.target == Target::F32ColumnMajor, c.gap}),
@@ -58,7 +58,7 @@ Gemm make_product(Trial& trial, DType compute, const ProductCase& c) {
   return gemm;
 }
 
-void compare_products(Trial& trial, const std::vector<Gemm>& gemms) {
+void compare_gemms(Trial& trial, const std::vector<Gemm>& gemms) {
   std::vector<Output> outputs;
   for (const Gemm& gemm : gemms) {
     Index depth = 0;
@@ -68,16 +68,16 @@ void compare_products(Trial& trial, const std::vector<Gemm>& gemms) {
   trial.compare(Matmul{gemms}, outputs);
 }
 
-void compare_cases(DType compute, const std::vector<ProductCase>& cases) {
+void compare_cases(DType compute, const std::vector<GemmCase>& cases) {
   Trial trial(compute);
   std::string text;
   std::vector<Gemm> gemms;
-  for (const ProductCase& c : cases) {
+  for (const GemmCase& c : cases) {
     text += describe(c);
-    gemms.push_back(make_product(trial, compute, c));
+    gemms.push_back(make_gemm(trial, compute, c));
   }
   SCOPED_TRACE(text);
-  compare_products(trial, gemms);
+  compare_gemms(trial, gemms);
 }
 
 /// Draws all that a case's sizes leave open.
@@ -90,8 +90,8 @@ class Dice {
     return choices[random_.below(choices.size())];
   }
 
-  ProductCase gemm(Index m, Index n, const std::vector<Index>& depths) {
-    ProductCase c{.m = m, .n = n};
+  GemmCase gemm(Index m, Index n, const std::vector<Index>& depths) {
+    GemmCase c{.m = m, .n = n};
     for (const Index k : depths) c.terms.push_back({k, pick(kStoredTypes), coin(), coin()});
     c.target = pick(std::array{Target::Compute, Target::F32, Target::F32ColumnMajor});
     c.alpha = coin() ? 1 : -0.7F;
@@ -147,7 +147,7 @@ TEST_P(BackendTest, MatmulOfAFewRowsByWeightsThatAreReadInPlace) {
   Dice dice;
   for (const Index m : {4, 8, 16, 27, 48}) {
     for (const Index k : {2, 70, 4200}) {
-      ProductCase c = dice.gemm(m, k > 100 ? 49 : 131, {k, 5});
+      GemmCase c = dice.gemm(m, k > 100 ? 49 : 131, {k, 5});
       c.terms[0] = {k, compute(), dice.coin(), true};
       compare_cases(compute(), {c, dice.gemm(m, 60, {9})});
     }
@@ -195,10 +195,10 @@ TEST_P(BackendTest, MatmulInTheShapesOfLora) {
   }
 }
 
-TEST_P(BackendTest, MatmulOfSeveralTermsAndProducts) {
+TEST_P(BackendTest, MatmulOfSeveralTermsAndGemms) {
   Dice dice;
   for (int terms = 1; terms <= Gemm::kMaxTerms; ++terms) {
-    std::vector<ProductCase> cases;
+    std::vector<GemmCase> cases;
     for (int i = 0; i < 2 * terms; ++i) {
       std::vector<Index> depths(terms);
       for (Index& k : depths) k = dice.pick(kEdges);
@@ -210,7 +210,7 @@ TEST_P(BackendTest, MatmulOfSeveralTermsAndProducts) {
   compare_cases(compute(), {dice.gemm(29, 70, {301, 7, 600, 1, 255})});
 }
 
-TEST_P(BackendTest, MatmulOfProductsThatShareAFactorAndAnOutputsRows) {
+TEST_P(BackendTest, MatmulOfGemmsThatShareAFactorAndAnOutputsRows) {
   for (const Index tokens : {2, 45}) {
     Trial trial(compute());
     const Matrix x = trial.random(compute(), tokens, 75);
@@ -220,7 +220,7 @@ TEST_P(BackendTest, MatmulOfProductsThatShareAFactorAndAnOutputsRows) {
       gemms.push_back({.out = out.col_range(first, width)});
       gemms.back().add(x, trial.random(DType::BF16, width, 75).transposed());
     }
-    compare_products(trial, gemms);
+    compare_gemms(trial, gemms);
   }
 }
 
@@ -230,9 +230,9 @@ TEST_P(BackendTest, MatmulOfAlignedLayersWithLora) {
   for (const auto& [m, n, k] :
        {std::array<Index, 3>{17, 8, 8}, {129, 264, 72}, {257, 40, 328}, {2100, 264, 24}}) {
     for (const bool by_columns : {false, true}) {
-      std::vector<ProductCase> cases;
+      std::vector<GemmCase> cases;
       for (const Index rank : {3, 16, 40}) {
-        ProductCase& c = cases.emplace_back(dice.gemm(m, n, {k, rank}));
+        GemmCase& c = cases.emplace_back(dice.gemm(m, n, {k, rank}));
         c.terms = {{k, DType::BF16, false, by_columns}, {rank, DType::F32, false, dice.coin()}};
         c.target = c.target == Target::Compute ? c.target : Target::F32;
         c.gap = 8;
@@ -250,7 +250,7 @@ TEST_P(BackendTest, MatmulOfALargeLayerWithLora) {
   static_assert(kSize * kSize >= Gemm::kLargeOutput);
   Trial trial(compute());
   const Gemm gemm =
-      make_product(trial, compute(), {kSize, kSize, {{65}, {kRank}}, Target::Compute, 0.5F});
+      make_gemm(trial, compute(), {kSize, kSize, {{65}, {kRank}}, Target::Compute, 0.5F});
   trial.randomize(gemm.terms().back().b, -kSmall, kSmall);
   const double update_rounding = compute() == DType::BF16 ? kRoundBf16 * kRank * kSmall / 2 : 0;
   trial.compare(Matmul{{&gemm, 1}},
@@ -258,9 +258,9 @@ TEST_P(BackendTest, MatmulOfALargeLayerWithLora) {
 }
 
 // A GPU splits these sums among its blocks, and takes eight in a launch.
-TEST_P(BackendTest, MatmulOfManyThinProducts) {
+TEST_P(BackendTest, MatmulOfManyThinGemms) {
   Dice dice;
-  std::vector<ProductCase> cases;
+  std::vector<GemmCase> cases;
   for (const Index n : {1, 8, 9, 16, 17, 24, 33, 48, 63, 64}) {
     cases.push_back(dice.gemm(dice.pick(std::array{17, 128, 150}), n, {n % 3 == 0 ? 120 : 696}));
     cases.back().bias = false;
@@ -288,15 +288,15 @@ TEST_P(BackendTest, MatmulSpreadsNanAndInfinityToTheirRowAndColumnOnly) {
   for (const Index m : {3, 20}) {
     for (const DType type : kStoredTypes) {
       for (const bool by_columns : {false, true}) {
-        const ProductCase c{m, 37, {{45, type, false, by_columns}}, Target::Compute};
+        const GemmCase c{m, 37, {{45, type, false, by_columns}}, Target::Compute};
         SCOPED_TRACE(describe(c));
         Trial trial(compute());
-        const Gemm gemm = make_product(trial, compute(), c);
+        const Gemm gemm = make_gemm(trial, compute(), c);
         const auto& [a, b, low_precision] = gemm.terms().front();
         set(a, 1, 44, kNan);
         set(b, 0, 36, kNan);
         set(b, 44, 5, kInfinity);
-        compare_products(trial, {gemm});
+        compare_gemms(trial, {gemm});
       }
     }
   }

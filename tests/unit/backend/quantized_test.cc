@@ -160,7 +160,7 @@ TEST_P(BackendTest, MatmulOfQuantizedWeightsAcrossSlabsAndBlocksOfColumns) {
       for (const bool by_columns : {false, true}) {
         SCOPED_TRACE(fmt::format("{}: m {} n {} k {} {}", dtype_name(type), m, n, k, by_columns));
         QuantizedTrial trial(compute());
-        // An output by columns makes the weight the left factor of the transposed product.
+        // An output by columns makes the weight the left factor of the transposed GEMM.
         Gemm gemm{.out = trial.blank(DType::F32, m, n, {.column_major = n == 600})};
         gemm.add(trial.random(compute(), m, 3), trial.random(DType::F32, n, 3).transposed());
         gemm.add(trial.random(compute(), m, k),
@@ -283,7 +283,7 @@ std::vector<double> rounded_to_int8(const Matrix& x, Index row) {
   return values;
 }
 
-std::vector<float> product_with(Isa isa, int threads, QuantizedDots dots, const Gemm& gemm) {
+std::vector<float> gemm_with(Isa isa, int threads, QuantizedDots dots, const Gemm& gemm) {
   const Matmul op{{&gemm, 1}};
   const DType compute = gemm.terms()[0].a.type;
   check(op, compute);
@@ -296,7 +296,7 @@ bool has_tiles(Isa isa, DType type) {
   return isa >= Isa::Avx2 && isa < Isa::NeonDot && (!whole_bytes || multiplies_int8(isa));
 }
 
-void expect_int8_product(QuantizedTrial& trial, const Matrix& x, const Matrix& weight) {
+void expect_int8_gemm(QuantizedTrial& trial, const Matrix& x, const Matrix& weight) {
   Gemm gemm{.out = trial.blank(DType::F32, x.rows, weight.rows, {.gap = 0})};
   gemm.add(x, weight.transposed());
   std::vector<double> expected;
@@ -313,16 +313,16 @@ void expect_int8_product(QuantizedTrial& trial, const Matrix& x, const Matrix& w
     }
   }
   for (const Isa isa : supported_isas()) {
-    const std::vector<float> actual = product_with(isa, 1, QuantizedDots::Int8, gemm);
+    const std::vector<float> actual = gemm_with(isa, 1, QuantizedDots::Int8, gemm);
     if (x.rows > 8 && !has_tiles(isa, weight.type)) {
-      EXPECT_EQ(actual, product_with(isa, 1, QuantizedDots::Float, gemm));
+      EXPECT_EQ(actual, gemm_with(isa, 1, QuantizedDots::Float, gemm));
       continue;
     }
     for (std::size_t i = 0; i < actual.size(); ++i) {
       const double allowed = sum_of(x.cols).absolute * largest_term + 1e-6 * std::abs(expected[i]);
       ASSERT_NEAR(actual[i], expected[i], allowed) << isa_name(isa) << " at " << i;
     }
-    EXPECT_EQ(product_with(isa, 3, QuantizedDots::Int8, gemm), actual);
+    EXPECT_EQ(gemm_with(isa, 3, QuantizedDots::Int8, gemm), actual);
   }
 }
 
@@ -338,7 +338,7 @@ TEST_P(BackendTest, Int8DotsRoundOnlyTheActivations) {
                                   {9, 67, 256 + block}}) {
       const Matrix x = trial.random(compute(), m, k);
       if (m > 1) trial.randomize(x.block(1, 1, 0, 32), 0, 0);
-      expect_int8_product(trial, x, trial.slice(type, n, k, block));
+      expect_int8_gemm(trial, x, trial.slice(type, n, k, block));
     }
   }
 }
@@ -346,12 +346,12 @@ TEST_P(BackendTest, Int8DotsRoundOnlyTheActivations) {
 TEST_P(BackendTest, Int8DotsTakeMoreRowsThanAreRoundedAtOnce) {
   QuantizedTrial trial(compute());
   for (const Index rows : {513, 590}) {
-    expect_int8_product(trial, trial.random(compute(), rows, 64), trial.weight(DType::Q4_1, 3, 64));
+    expect_int8_gemm(trial, trial.random(compute(), rows, 64), trial.weight(DType::Q4_1, 3, 64));
   }
 }
 
 // These activations lose nothing by being rounded.
-TEST_P(BackendTest, Int8DotsJoinOtherTermsAndProducts) {
+TEST_P(BackendTest, Int8DotsJoinOtherTermsAndGemms) {
   for (const Index rows : {2, 70}) {
     QuantizedTrial trial(compute());
     const Matrix x = trial.random(compute(), rows, 256);
@@ -414,8 +414,8 @@ TEST_P(BackendTest, Int8DotsDoNotSaturate) {
         if constexpr (Block::kShifted) block.shift_unit = blocks::Half::of(1);
       }
     });
-    expect_int8_product(trial, x, weight);
-    expect_int8_product(trial, x.row_range(0, 2), weight);
+    expect_int8_gemm(trial, x, weight);
+    expect_int8_gemm(trial, x.row_range(0, 2), weight);
   }
 }
 
@@ -428,13 +428,13 @@ TEST_P(BackendTest, Int8DotsKeepValuesThatAreNotFiniteInSightAndInTheirRow) {
     Gemm gemm{.out = trial.blank(DType::F32, 3, 1, {.gap = 0})};
     gemm.add(x, trial.weight(type, 1, 256).transposed());
     for (const Isa isa : supported_isas()) {
-      const std::vector<float> out = product_with(isa, 1, QuantizedDots::Int8, gemm);
+      const std::vector<float> out = gemm_with(isa, 1, QuantizedDots::Int8, gemm);
       EXPECT_TRUE(!std::isfinite(out[0]) && std::isfinite(out[1]) && !std::isfinite(out[2]));
     }
   }
 }
 
-TEST_P(BackendTest, Int8DotsLeaveOtherProductsAndTermsInFloats) {
+TEST_P(BackendTest, Int8DotsLeaveOtherGemmsAndTermsInFloats) {
   QuantizedTrial trial(compute());
   const Matrix blocks = trial.weight(DType::Q8_0, 64, 96);
   const Matrix whole = blocks.col_range(0, 64).transposed();
@@ -447,12 +447,12 @@ TEST_P(BackendTest, Int8DotsLeaveOtherProductsAndTermsInFloats) {
   for (const Matrix& b : cases) {
     Gemm gemm{.out = trial.blank(DType::F32, rows, b.cols, {.gap = 0})};
     gemm.add(trial.random(compute(), rows, b.rows), b);
-    const std::vector<float> floats = product_with(isa, 1, QuantizedDots::Float, gemm);
-    EXPECT_EQ(product_with(isa, 1, QuantizedDots::Int8, gemm), floats);
+    const std::vector<float> floats = gemm_with(isa, 1, QuantizedDots::Float, gemm);
+    EXPECT_EQ(gemm_with(isa, 1, QuantizedDots::Int8, gemm), floats);
     if (b.row_major()) continue;
     const Matrix zeros = trial.blank(compute(), rows, whole.rows);
     trial.randomize(zeros, 0, 0);
-    EXPECT_EQ(product_with(isa, 1, QuantizedDots::Int8, gemm.add(zeros, whole)), floats);
+    EXPECT_EQ(gemm_with(isa, 1, QuantizedDots::Int8, gemm.add(zeros, whole)), floats);
   }
 }
 

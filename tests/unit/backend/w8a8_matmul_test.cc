@@ -61,7 +61,7 @@ Values values_of(const Matrix& m) {
 }
 
 // Each instruction set must be within `tolerance`, and give the same bits on any number of threads.
-void expect_products(DType compute, const std::vector<Gemm>& gemms, double tolerance) {
+void expect_gemms(DType compute, const std::vector<Gemm>& gemms, double tolerance) {
   check(Matmul{gemms}, compute);
   std::vector<Values> before;
   std::vector<Values> expected;
@@ -87,14 +87,14 @@ void expect_products(DType compute, const std::vector<Gemm>& gemms, double toler
       const double stored = gemms[p].out.type == DType::BF16 ? kRoundBf16 : 0;
       for (std::size_t i = 0; i < results[p].size(); ++i) {
         ASSERT_NEAR(results[p][i], expected[p][i], tolerance + stored * std::abs(expected[p][i]))
-            << isa_name(isa) << ", product " << p << " at " << i;
+            << isa_name(isa) << ", GEMM " << p << " at " << i;
       }
     }
     ASSERT_TRUE(run(isa, 3) == results) << isa_name(isa);
   }
 }
 
-TEST_P(BackendTest, ByteProductsOfEveryShapeAndLayout) {
+TEST_P(BackendTest, W8A8GemmsOfEveryShapeAndLayout) {
   for (const auto& [m, n, k] : {std::array<Index, 3>{1, 1, 1},
                                 {7, 17, 63},
                                 {48, 64, 64},
@@ -108,13 +108,13 @@ TEST_P(BackendTest, ByteProductsOfEveryShapeAndLayout) {
         Gemm gemm{.out = trial.blank(by_columns ? compute() : DType::F32, m, n)};
         gemm.add(trial.random(compute(), m, k), trial.random(type, k, n, {by_columns, 3, true}),
                  true);
-        expect_products(compute(), {gemm}, sum_of(k).absolute);
+        expect_gemms(compute(), {gemm}, sum_of(k).absolute);
       }
     }
   }
 }
 
-TEST_P(BackendTest, ByteProductsJoinOtherTermsAndProducts) {
+TEST_P(BackendTest, W8A8GemmsJoinOtherTermsAndGemms) {
   constexpr Index kRows = 53;
   Trial trial(compute());
   const Matrix x = trial.random(compute(), kRows, 130);
@@ -135,10 +135,10 @@ TEST_P(BackendTest, ByteProductsJoinOtherTermsAndProducts) {
     if (i > 3) add(trial.random(compute(), kRows, 70), true);
     if (i > 3) add(trial.random(compute(), kRows, 16), false);
   }
-  expect_products(compute(), gemms, sum_of(256).absolute);
+  expect_gemms(compute(), gemms, sum_of(256).absolute);
 }
 
-TEST_P(BackendTest, ByteProductsEndWithLoraInTheComputeType) {
+TEST_P(BackendTest, W8A8GemmsEndWithLoraInTheComputeType) {
   for (const DType type : {DType::F32, DType::F16, DType::BF16}) {
     for (const Index cols : {16, 64, 77}) {
       Trial trial(compute());
@@ -147,13 +147,13 @@ TEST_P(BackendTest, ByteProductsEndWithLoraInTheComputeType) {
       gemm.add(trial.random(compute(), 15, 128), trial.random(DType::BF16, 128, cols), true);
       gemm.add(trial.random(compute(), 15, 16),
                trial.random(type, 16, cols, {.column_major = true}));
-      expect_products(compute(), {gemm}, sum_of(144).absolute);
+      expect_gemms(compute(), {gemm}, sum_of(144).absolute);
     }
   }
 }
 
 // Every scale is 1 and every sum below 2^24, so the result is the integers' own.
-TEST_P(BackendTest, ByteProductsAreExactAtTheExtremes) {
+TEST_P(BackendTest, W8A8GemmsAreExactAtTheExtremes) {
   constexpr Index kDepth = 1024;
   Trial trial(compute());
   const Matrix a = trial.blank(compute(), 4, kDepth);
@@ -161,11 +161,11 @@ TEST_P(BackendTest, ByteProductsAreExactAtTheExtremes) {
     const std::array<bool, 4> positive{true, false, k % 2 == 0, k % 4 < 2};
     for (Index row = 0; row < a.rows; ++row) set(a, row, k, positive[row] ? 127 : -127);
   }
-  expect_products(compute(),
-                  {Gemm{.out = trial.blank(DType::F32, 4, 4)}.add(a, a.transposed(), true)}, 0);
+  expect_gemms(compute(), {Gemm{.out = trial.blank(DType::F32, 4, 4)}.add(a, a.transposed(), true)},
+               0);
 }
 
-TEST_P(BackendTest, ByteProductsKeepWhatIsNotFinite) {
+TEST_P(BackendTest, W8A8GemmsKeepWhatIsNotFinite) {
   for (const float bad : {kNan, kInfinity, -kInfinity}) {
     Trial trial(compute());
     const Matrix out = trial.blank(DType::F32, 3, 5);
@@ -182,8 +182,8 @@ TEST_P(BackendTest, ByteProductsKeepWhatIsNotFinite) {
   }
 }
 
-// One expert, which every token takes, is its layers' products with the gate between them.
-TEST_P(BackendTest, ExpertsMultiplyInBytes) {
+// One expert, which every token takes, is its layers' GEMMs with the gate between them.
+TEST_P(BackendTest, ExpertsMultiplyInInt8) {
   constexpr Index kTokens = 29;
   constexpr Index kHidden = 70;
   constexpr Index kWidth = 90;

@@ -70,7 +70,7 @@ HWY_INLINE ByteVector load_fields(const blocks::Fields<Count, Width, Run>& field
   }
 }
 
-/// Whether code = rank + kLeast. Such ranks have at most six bits.
+/// Whether code = rank + kMinCode. Such ranks have at most six bits.
 template <class Block>
 inline constexpr bool kCountsRanks = Block::kType != DType::Q8_0 && !blocks::HasLevels<Block>;
 
@@ -92,7 +92,7 @@ HWY_INLINE Codes load_codes(const Block& block) {
     if constexpr (blocks::HasLevels<Block>) {
       return hn::TableLookupBytes(hn::LoadDup128(CodeTag(), Block::kLevels.data()), ranks);
     }
-    return ranks + hn::Set(CodeTag(), Block::kLeast);
+    return ranks + hn::Set(CodeTag(), Block::kMinCode);
   }
 }
 

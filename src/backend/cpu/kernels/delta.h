@@ -4,11 +4,11 @@
 
 namespace graft::cpu {
 
-/// The delta rule takes this many tokens at a time. Work within a chunk grows with it, and work on
-/// the memory between chunks shrinks.
+/// The gated delta rule takes this many tokens at a time. Work within a chunk grows with it, and
+/// work on the memory between chunks shrinks.
 inline constexpr Index kChunkTokens = 32;
 
-/// A share of the memory below this counts as none, which keeps products clear of slow subnormal
+/// A fraction of the memory below this counts as none, which keeps products clear of slow subnormal
 /// numbers.
 inline constexpr float kForgotten = 0x1p-40F;
 

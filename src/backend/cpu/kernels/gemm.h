@@ -1,6 +1,6 @@
 #pragma once
 
-// Products work on 32-bit words along their summed axis: one f32, or two neighbouring bf16. That
+// GEMMs work on 32-bit words along their summed axis: one f32, or two neighbouring bf16. That
 // is all that tells the compute types apart, so both share each layout and loop.
 
 #include <span>

@@ -1,4 +1,4 @@
-// Dot products of GGUF's blocks with activations rounded to bytes. Included once per instruction
+// Dot products of GGUF's blocks with activations rounded to int8. Included once per instruction
 // set.
 #if defined(GRAFT_INT8_INL_H) == defined(HWY_TARGET_TOGGLE)
 #ifdef GRAFT_INT8_INL_H
@@ -80,14 +80,14 @@ class Int8Dots {
   HWY_INLINE float total(int r) const {
     const float shifted = hn::GetLane(hn::SumOfLanes(GroupTag(), shifted_[r]));
     return hn::GetLane(hn::SumOfLanes(NarrowTag(), sums_[r][0] + sums_[r][1])) +
-           (Block::kShifted ? 1 : Block::kLeast) * shifted;
+           (Block::kShifted ? 1 : Block::kMinCode) * shifted;
   }
 
  private:
   static constexpr int kGroupLanes = std::min(Block::kGroups, kNarrowLanes);
   using GroupTag = hn::CappedTag<float, kGroupLanes>;
 
-  // Where ranks stand in for codes, `kLeast` times the scale acts as a shift.
+  // Where ranks stand in for codes, `kMinCode` times the scale acts as a shift.
   HWY_INLINE void scale_groups(const Factors<Block>& factors, int r, Index index, float* scales) {
     const Index first = (starts_[r] + index) * Block::kGroups;
     for (int at = 0; at < Block::kGroups; at += kGroupLanes) {

@@ -20,7 +20,7 @@ constexpr int kCodeWords = kInt8Step / kWordBytes;
 // The instructions take one side as unsigned, so a weight is held as its code less the least one.
 // Each sum starts at minus this times the activations' sum, which centres the weights on zero.
 template <class Block>
-constexpr int kCenter = Block::kShifted ? (Block::kMost + 1) / 2 : -Block::kLeast;
+constexpr int kCenter = Block::kShifted ? (Block::kMaxCode + 1) / 2 : -Block::kMinCode;
 
 // The ways to sum the products of the four bytes in a word. Left to itself, GCC reorders integer
 // sums until they no longer fit the registers.
@@ -108,7 +108,7 @@ HWY_INLINE void unpack_block(const Block& block, Index index, float* column) {
     if constexpr (kCountsRanks<Block>) {
       hn::StoreU(load_ranks<at>(block), ByteTag(), bytes + at);
     } else {
-      const Codes raised = load_codes<at>(block) - hn::Set(CodeTag(), Block::kLeast);
+      const Codes raised = load_codes<at>(block) - hn::Set(CodeTag(), Block::kMinCode);
       hn::StoreU(hn::BitCast(ByteTag(), raised), ByteTag(), bytes + at);
     }
   });

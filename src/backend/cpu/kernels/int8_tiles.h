@@ -1,6 +1,6 @@
 #pragma once
 
-// Products of many rows, rounded to bytes, with GGUF's blocks. A panel of the weights is unpacked
+// GEMMs of many rows, rounded to int8, with GGUF's blocks. A panel of the weights is unpacked
 // one step at a time, stays in the first cache, and meets every strip of rows there.
 
 #include "backend/cpu/isa.h"

@@ -10,7 +10,7 @@ namespace graft::cpu {
 /// Values are decoded this many at a time, and activations share a scale in runs of this length.
 inline constexpr Index kPiece = 32;
 
-/// Rows of activations, rounded to signed bytes, for a product with one type of weights.
+/// Rows of activations, rounded to int8, for a GEMM with one type of weights.
 struct Int8Rows {
   Index rows = 0;
   /// Whole blocks of the weights.

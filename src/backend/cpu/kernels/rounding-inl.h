@@ -21,7 +21,7 @@ HWY_INLINE float round_piece(Row piece, std::int8_t* codes) {
     magnitudes = hn::Max(magnitudes, hn::BitCast(IntTag(), hn::Abs(load(piece, i))));
   }
   const auto largest = std::bit_cast<float>(hn::GetLane(hn::MaxOfLanes(IntTag(), magnitudes)));
-  // A scale that is not finite makes NaN of its zeros, and so of the whole row of the product.
+  // A scale that is not finite makes NaN of its zeros, and so of the whole row of the result.
   const bool usable = largest > 1e-36F && largest <= std::numeric_limits<float>::max();
   const hn::Rebind<std::int8_t, IntTag> bytes;
   for (Index i = 0; i < kPiece; i += kLanes) {

@@ -97,7 +97,7 @@ void norm_backward(const NormBackward& op, Index row) {
 }
 
 // Spreads the table so that each column has its own cosine and signed sine, for all heads to use.
-void rope_neighbours(const Rope& op, Index row) {
+void rope_interleaved(const Rope& op, Index row) {
   static_assert(kLanes % 2 == 0, "a pair lies within one vector");
   constexpr Index kChunk = 256;
   const Index pairs = op.table.cols / 2;
@@ -142,7 +142,7 @@ void rope_halves(const Rope& op, Index row) {
   }
 }
 
-void rope(const Rope& op, Index row) { (op.interleaved ? rope_neighbours : rope_halves)(op, row); }
+void rope(const Rope& op, Index row) { (op.interleaved ? rope_interleaved : rope_halves)(op, row); }
 
 // To 3e-7 of the result, keeping NaN. Near 0 the exponentials would cancel, so a series serves.
 HWY_INLINE Floats tanh(Floats x) {

@@ -16,19 +16,19 @@ void mix(const MixStreams& op, Index row) {
   const Row y = row_of(op.y, row);
   const Index width = op.y.cols;
   const Index all = op.x.cols;
-  const Floats share = splat(1 / static_cast<float>(op.streams()));
+  const Floats fraction = splat(1 / static_cast<float>(op.streams()));
   for_vectors(width, [&](Index at, auto extent) GRAFT_LAMBDA {
     Floats sum = splat(0);
     for (Index col = at; col < all; col += width) {
       sum = hn::MulAdd(sigmoid(load(gates, col, extent)).value, load(x, col, extent), sum);
     }
-    store(share * sum, y, at, extent);
+    store(fraction * sum, y, at, extent);
   });
 }
 
 void mix_backward(const MixStreamsBackward& op, Index row) {
   const Row dy = row_of(op.dy, row);
-  const Floats share = splat(1 / static_cast<float>(op.streams()));
+  const Floats fraction = splat(1 / static_cast<float>(op.streams()));
   for (Index col = 0; col < op.x.cols; col += op.dy.cols) {
     const Row x = row_of(op.x, row, col);
     const Row gates = row_of(op.gates, row, col);
@@ -36,7 +36,7 @@ void mix_backward(const MixStreamsBackward& op, Index row) {
     const Row dgates = row_of(op.dgates, row, col);
     for_vectors(op.dy.cols, [&](Index at, auto extent) GRAFT_LAMBDA {
       const Point gate = sigmoid(load(gates, at, extent));
-      const Floats gradient = share * load(dy, at, extent);
+      const Floats gradient = fraction * load(dy, at, extent);
       store(gradient * gate.value, dx, at, extent);
       store(gradient * gate.slope * load(x, at, extent), dgates, at, extent);
     });

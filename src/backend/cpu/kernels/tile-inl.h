@@ -1,4 +1,4 @@
-// The micro-kernel of the products in floats. Included once per instruction set.
+// The micro-kernel of the GEMMs in floats. Included once per instruction set.
 #if defined(GRAFT_TILE_INL_H) == defined(HWY_TARGET_TOGGLE)
 #ifdef GRAFT_TILE_INL_H
 #undef GRAFT_TILE_INL_H

@@ -16,7 +16,7 @@ namespace {
 
 constexpr int kKeys = 4;
 
-// One head of kKeys rows of the cache. Rows that are missing repeat the last one.
+// One head of kKeys rows of the KV cache. Rows that are missing repeat the last one.
 template <DType Stored>
 class HeadRows {
  public:
@@ -57,10 +57,10 @@ void score_from(const Matrix q, const Matrix keys, const Matrix scores) {
   const Index num_kv_heads = keys.cols / q.cols;
   const Index group = q.rows / num_kv_heads;
   for (Index key = 0; key < keys.rows; key += kKeys) {
-    for (Index key_head = 0; key_head < num_kv_heads; ++key_head) {
-      const HeadRows<Stored> rows(keys, key, key_head * q.cols);
-      const Index last = (key_head + 1) * group - 1;
-      for (Index head = key_head * group; head <= last; head += 2) {
+    for (Index kv_head = 0; kv_head < num_kv_heads; ++kv_head) {
+      const HeadRows<Stored> rows(keys, key, kv_head * q.cols);
+      const Index last = (kv_head + 1) * group - 1;
+      for (Index head = kv_head * group; head <= last; head += 2) {
         const std::array heads = {head, std::min(head + 1, last)};
         Floats sums[2][kKeys] = {{splat(0), splat(0), splat(0), splat(0)},
                                  {splat(0), splat(0), splat(0), splat(0)}};
@@ -118,12 +118,12 @@ void add_values_from(const Matrix weights, const Matrix values, const Matrix sum
   const Index num_kv_heads = values.cols / sums.cols;
   const Index group = sums.rows / num_kv_heads;
   for (Index key = 0; key < values.rows; key += kKeys) {
-    for (Index key_head = 0; key_head < num_kv_heads; ++key_head) {
-      const HeadRows<Stored> rows(values, key, key_head * sums.cols);
+    for (Index kv_head = 0; kv_head < num_kv_heads; ++kv_head) {
+      const HeadRows<Stored> rows(values, key, kv_head * sums.cols);
       for_vectors(sums.cols, [&](Index at, auto extent) GRAFT_LAMBDA {
         Floats own[kKeys];
         rows.read(at, extent, own);
-        for (Index head = key_head * group; head < (key_head + 1) * group; ++head) {
+        for (Index head = kv_head * group; head < (kv_head + 1) * group; ++head) {
           const Row row = f32_row(sums.floats() + head * sums.row_stride);
           const float* factors = weights.floats() + head * weights.row_stride + key;
           Floats sum = load(row, at, extent);

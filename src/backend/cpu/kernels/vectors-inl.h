@@ -30,7 +30,7 @@ using Floats = hn::Vec<FloatTag>;
 using Bits = hn::Vec<BitsTag>;
 
 inline constexpr Index kLanes = hn::MaxLanes(FloatTag());
-/// The width of a product's panels, as the registers allow.
+/// The width of a GEMM's panels, as the registers allow.
 inline constexpr int kPanelVectors = HWY_TARGET == HWY_AVX3 || HWY_ARCH_ARM_A64 ? 4 : 2;
 inline constexpr Index kLineBytes = 64;
 inline constexpr float kLog2E = std::numbers::log2e_v<float>;

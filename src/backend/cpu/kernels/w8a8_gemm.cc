@@ -112,7 +112,7 @@ class Largest {
 };
 
 // The codes, plus `Offset`, of four values in each lane, whose words are `step` apart. A group that
-// is not finite gets arbitrary codes, and its scale makes the product not finite.
+// is not finite gets arbitrary codes, and its scale makes the result not finite.
 template <DType Compute, int Offset>
 HWY_INLINE Ints round_four(Row from, Index at, Index step, Floats factor) {
   // Adding this rounds to nearest even, and leaves the code plus 128 in the lowest byte.

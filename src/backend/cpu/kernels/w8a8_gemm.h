@@ -1,7 +1,7 @@
 #pragma once
 
-// The kernels for a `Term` that is multiplied in bytes. Any weights are rounded as they are packed,
-// along the axis that is summed, so one kernel serves the forward and the backward product.
+// The kernels for a `Term` that is multiplied in int8 (W8A8). Any weights are rounded as they are
+// packed, along the axis that is summed, so one kernel serves the forward and the backward GEMM.
 
 #include "backend/cpu/kernels/gemm.h"
 

@@ -52,11 +52,11 @@ struct Heads {
   __device__ Row q(Index token, Index head) const {
     return group_of(op.q, token, head, op.head_size);
   }
-  __device__ Row k(Index row, Index key_head) const {
-    return group_of(op.k, row, key_head, op.head_size);
+  __device__ Row k(Index row, Index kv_head) const {
+    return group_of(op.k, row, kv_head, op.head_size);
   }
-  __device__ Row v(Index row, Index key_head) const {
-    return group_of(op.v, row, key_head, value_size);
+  __device__ Row v(Index row, Index kv_head) const {
+    return group_of(op.v, row, kv_head, value_size);
   }
   __device__ float score(const Row& query, const Row& key) const {
     return soft_capped(op.scale * dot(query, key), op.soft_cap);
@@ -65,7 +65,7 @@ struct Heads {
 
 /// How one query and one key that it sees touch the loss.
 struct Meeting {
-  float share = 0;
+  float prob = 0;
   /// At their product, before the scale.
   float dscore = 0;
 };
@@ -74,11 +74,10 @@ __device__ inline Meeting meet(const AttentionGradient& job, const Heads& heads,
                                Index head, Index key) {
   const Attention& op = heads.op;
   const float score = heads.score(heads.q(token, head), heads.k(key, head / heads.group));
-  const float share = expf(score - load(op.lse, token, head));
-  const float dshare =
+  const float prob = expf(score - load(op.lse, token, head));
+  const float dprob =
       dot(group_of(job.op.dout, token, head, heads.value_size), heads.v(key, head / heads.group));
-  return {share,
-          share * (dshare - job.totals_of(token, head)->mean) * cap_slope(score, op.soft_cap)};
+  return {prob, prob * (dprob - job.totals_of(token, head)->mean) * cap_slope(score, op.soft_cap)};
 }
 
 }  // namespace
@@ -88,7 +87,7 @@ GRAFT_KERNEL_WITH(attend, kWarp) {
   const Heads heads{op};
   const Index token = blockIdx.x;
   const Index head = blockIdx.y;
-  const Index key_head = head / heads.group;
+  const Index kv_head = head / heads.group;
   const Span& span = span_of(op.spans, token);
   const Index position = span.past + token - span.begin;
   const KeyRange keys(first_key(op, position), position + 1, job.splits);
@@ -103,13 +102,13 @@ GRAFT_KERNEL_WITH(attend, kWarp) {
     if (seen == 0) continue;
     const Index first_row = span.key_row(first);
     const float score =
-        sees ? heads.score(heads.q(token, head), heads.k(first_row + lane(), key_head)) : -INFINITY;
+        sees ? heads.score(heads.q(token, head), heads.k(first_row + lane(), kv_head)) : -INFINITY;
     const float new_max = fmaxf(max, warp_max(score));
     const float shrink = expf(max - new_max);
     const float term = expf(score - new_max);
     max = new_max;
     sum = fmaf(sum, shrink, term);
-    out.add(shrink, seen, term, [&](int other) { return heads.v(first_row + other, key_head); });
+    out.add(shrink, seen, term, [&](int other) { return heads.v(first_row + other, kv_head); });
   }
   const SplitResult result(job, token, head, max, warp_sum(sum), lane() == 0);
   out.write(result.out, result.end.factor);
@@ -188,28 +187,28 @@ GRAFT_KERNEL_WITH(key_gradient, kWarp) {
   const Attention& op = job.op.forward;
   const Heads heads{op};
   const Index key = blockIdx.x;
-  const Index key_head = blockIdx.y;
+  const Index kv_head = blockIdx.y;
   const Span& span = op.spans[last_at_most(std::ssize(op.spans), key,
                                            [&](Index i) { return op.spans[i].first_key_row(); })];
   const Index position = key - span.first_key_row();
-  const Index start = span.begin + most(position - span.past, 0);
+  const Index start = span.begin + imax(position - span.past, 0);
   const Index end = span.begin + end_of_queries(op, span, position) - span.past;
   const WeightedSum dk(0, op.head_size);
   const WeightedSum dv(op.head_size, heads.value_size);
-  for (Index head = key_head * heads.group; head < (key_head + 1) * heads.group; ++head) {
+  for (Index head = kv_head * heads.group; head < (kv_head + 1) * heads.group; ++head) {
     for (Index first = start; first < end; first += kWarp) {
       const Index token = first + lane();
       const bool sees = token < end && is_selected(op.selection, token, position);
       const Meeting meeting = sees ? meet(job, heads, token, head, key) : Meeting{};
       const unsigned seen = __ballot_sync(kAllLanes, sees);
       dk.add(1, seen, meeting.dscore, [&](int other) { return heads.q(first + other, head); });
-      dv.add(1, seen, meeting.share, [&](int other) {
+      dv.add(1, seen, meeting.prob, [&](int other) {
         return group_of(job.op.dout, first + other, head, heads.value_size);
       });
     }
   }
-  dk.write(group_of(job.op.dk, key, key_head, op.head_size), op.scale);
-  dv.write(group_of(job.op.dv, key, key_head, heads.value_size), 1);
+  dk.write(group_of(job.op.dk, key, kv_head, op.head_size), op.scale);
+  dv.write(group_of(job.op.dv, key, kv_head, heads.value_size), 1);
 }
 
 }  // namespace graft::cuda

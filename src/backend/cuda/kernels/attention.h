@@ -15,14 +15,13 @@ inline constexpr float kLog2E = std::numbers::log2e_v<float>;
 /// The earliest key that the query at `position` may see.
 __device__ inline Index first_key(const Attention& op, Index position) {
   const Index in_window = op.window > 0 ? position - op.window + 1 : 0;
-  return most(in_window, op.chunk > 0 ? position / op.chunk * op.chunk : 0);
+  return imax(in_window, op.chunk > 0 ? position / op.chunk * op.chunk : 0);
 }
 
 /// One past the latest query that may see the key at `position`.
 __device__ inline Index end_of_queries(const Attention& op, const Span& span, Index position) {
-  const Index end =
-      op.window > 0 ? least(span.key_count(), position + op.window) : span.key_count();
-  return op.chunk > 0 ? least(end, (position / op.chunk + 1) * op.chunk) : end;
+  const Index end = op.window > 0 ? imin(span.key_count(), position + op.window) : span.key_count();
+  return op.chunk > 0 ? imin(end, (position / op.chunk + 1) * op.chunk) : end;
 }
 
 __device__ inline bool is_selected(const KeySelection& selection, Index token, Index position) {
@@ -40,14 +39,14 @@ struct KeyRange {
     const Index first_page = all_first / kPageTokens;
     const Index each = ceil_div(ceil_div(all_end, kPageTokens) - first_page, splits);
     const Index start = (first_page + each * blockIdx.z) * kPageTokens;
-    first = most(all_first, start);
-    end = least(all_end, start + each * kPageTokens);
+    first = imax(all_first, start);
+    end = imin(all_end, start + each * kPageTokens);
   }
 };
 
 /// The end of a softmax whose terms, each exp(score - max), add up to `sum`.
 struct SoftmaxEnd {
-  /// Turns a term into its share.
+  /// Turns a term into its probability.
   float factor;
   float lse;
 
@@ -83,12 +82,12 @@ struct SplitResult {
   Row remainder;
 
   __device__ SplitResult(const AttentionWork& job, Index token, Index head, float max, float sum,
-                         bool writes_log_sum)
+                         bool writes_lse)
       : end(max, sum, job.splits == 1 ? sink_of(job.op, head) : -INFINITY),
         out(group_of(job.out, token, head * job.splits + blockIdx.z, job.heads.value_size)),
         remainder(job.splits == 1 ? remainder_row(job.op, token, head, job.heads.value_size)
                                   : Row{}) {
-    if (writes_log_sum && job.lse) {
+    if (writes_lse && job.lse) {
       store(job.lse, token, head * job.splits + blockIdx.z, end.lse);
     }
   }

@@ -11,7 +11,7 @@ namespace graft::cuda {
 /// The operation's own, which to a kernel would each cost a long division.
 struct HeadCounts {
   int keys = 0;
-  /// Query heads for each key head.
+  /// Query heads for each KV head.
   int group = 0;
   int value_size = 0;
 

@@ -77,7 +77,7 @@ constexpr int panel_bytes(int size, int steps, int element_bytes) {
   return size * steps * element_bytes + 16 * std::max(size, steps);
 }
 
-/// A block's share of a product is this many rows and columns.
+/// A block's part of a GEMM is this many rows and columns.
 inline constexpr int kTile = 128;
 inline constexpr int kTileSharedBytes = 4 * panel_bytes(kTile, 64, 2);
 /// A team sums a column for this many rows.
@@ -89,7 +89,7 @@ struct TileGemm {
   Matrix addend;  // optional, f32
 };
 
-/// Products in bf16 of one term and few columns.
+/// GEMMs in bf16 of one term and few columns.
 struct ThinGemms {
   static constexpr int kRows = 128;
   static constexpr int kMaxCols = 64;
@@ -130,7 +130,7 @@ struct GroupedTerm {
   const Matrix* b = nullptr;  // [k, n] for each expert
 };
 
-/// A product in which each expert's rows meet its own right factors.
+/// A GEMM in which each expert's rows meet its own right factors.
 struct GroupedGemm {
   Integers starts;
   Matrix out;
@@ -170,7 +170,7 @@ struct RouteGradient {
 struct Tally {
   TallyBalance op;
   Matrix counts;  // both [tokens, experts]
-  Matrix shares;
+  Matrix probs;
 };
 
 /// sums[span] += the sum of its rows.

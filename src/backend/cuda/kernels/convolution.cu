@@ -35,7 +35,7 @@ class Patch {
         place_(own_place(first_tile(op.x.rows, std::ssize(op.spans), kConvolvedRows), op.x.cols,
                          kRun)),
         tile_(span_tile(op.spans, place_.row, kConvolvedRows)),
-        count_(static_cast<int>(least(kConvolvedRows, tile_.span.length - tile_.first))) {}
+        count_(static_cast<int>(imin(kConvolvedRows, tile_.span.length - tile_.first))) {}
 
   __device__ bool is_empty() const { return count_ <= 0; }
 
@@ -104,7 +104,7 @@ class Patch {
     const std::byte* first = m.data + float_bytes(m.type, m.position(row(0), place_.col));
     const Index stride = float_bytes(m.type, m.row_stride);
     const bool is_plain =
-        farthest >= 0 && most(farthest, tile_.first) + kConvolvedRows <= tile_.span.length &&
+        farthest >= 0 && imax(farthest, tile_.first) + kConvolvedRows <= tile_.span.length &&
         place_.col + kRun <= m.cols && is_aligned(first) && stride % sizeof(uint4) == 0;
     // With no branch between them, a tap's loads are under way together.
     const auto plain = [&](DType type) {
@@ -176,7 +176,7 @@ GRAFT_KERNEL(convolution_weight_partials) {
   const Index tap = place.row % op.taps();
   const Span* span = &span_of(op.spans, run * job.rows_each);
   float sum = 0;
-  for (Index row = run * job.rows_each; row < least((run + 1) * job.rows_each, op.x.rows); ++row) {
+  for (Index row = run * job.rows_each; row < imin((run + 1) * job.rows_each, op.x.rows); ++row) {
     if (row == span->begin + span->length) ++span;
     sum = fmaf(load(job.dsums, row, place.col),
                input_at(op, *span, row - span->begin - op.lag(tap), place.col), sum);

@@ -89,7 +89,7 @@ static __device__ __noinline__ Run quantized(DType type, const std::byte* data,
 __device__ inline Run decode_run(const Matrix& m, Index row, Index col, Index count) {
   if (!is_quantized(m.type)) return load_run(m.type, m.at(row, col), count);
   return decoding::quantized(m.type, m.data, m.scales, m.position(row, col),
-                             static_cast<int>(least(count, kRun)));
+                             static_cast<int>(imin(count, kRun)));
 }
 
 }  // namespace graft::cuda

@@ -1,6 +1,6 @@
 #pragma once
 
-// The part of catalog.h for the delta rule and the convolution before it.
+// The part of catalog.h for the gated delta rule and the convolution before it.
 
 #include "backend/delta_layout.h"
 

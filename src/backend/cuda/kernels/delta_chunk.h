@@ -40,7 +40,7 @@ struct LogKept {
     return {coarse + more.coarse, fine + more.fine};
   }
 
-  /// The share of a memory that lasts from `earlier` until this.
+  /// The fraction of a memory that lasts from `earlier` until this.
   __device__ float since(const LogKept& earlier) const {
     return quick_exp2((coarse - earlier.coarse) + (fine - earlier.fine));
   }
@@ -93,7 +93,7 @@ struct Stretch {
   static __device__ Stretch of(std::span<const Span> spans, const Span& span, Index first,
                                Index length) {
     return {span.begin + first, static_cast<int>(first), static_cast<int>(span.length - first),
-            static_cast<int>(least(length, span.length - first)),
+            static_cast<int>(imin(length, span.length - first)),
             first_tile(span.begin, &span - spans.data(), kChunk) + first / kChunk};
   }
 

@@ -26,7 +26,7 @@ struct Board {
   /// What each adds to the gradient of log(kept) of the one after it, and whether it ends the sum.
   std::array<float, kSnapshotTokens> steps;
   std::array<bool, kSnapshotTokens> erases;
-  /// Each warp's share of that gradient for the token after the stretch.
+  /// Each warp's partial sum of that gradient for the token after the stretch.
   std::array<float, kWarps> anchors;
 };
 
@@ -226,7 +226,7 @@ class Gradients {
                                int end, KeyMatrix matrix, const Weight& weight) const {
 #pragma unroll 1
     for (int square = first; square < end; ++square) {
-      // Two sums, so that a product need not wait for the last.
+      // Two sums, so that a GEMM need not wait for the last.
       Square scores{};
       Square more{};
       for_own(own, [&](int i, const auto& left) {

@@ -7,7 +7,7 @@ namespace graft::cuda {
 namespace {
 
 /// The products of a chunk's keys, or queries, with its keys and with themselves.
-struct Gemms {
+struct Dots {
   Triangle<Square> with_keys{};
   std::array<RowPair, 2> squares{};
 };
@@ -38,7 +38,7 @@ __device__ inline float prefix_sum(float value) {
 /// A key head's first value head also writes the record of keys.
 template <bool Tuned>
 __device__ inline void multiply_keys(const DeltaShape<Tuned>& shape, const Stretch& chunk,
-                                     int key_head, Gemms& of_keys, Gemms& of_queries) {
+                                     int key_head, Dots& of_keys, Dots& of_queries) {
   constexpr std::size_t kParts = DeltaShape<Tuned>::kInputParts;
   const SquareGrid k = shape.grid(shape.op.k, chunk, key_head, shape.key_size);
   const SquareGrid q = shape.grid(shape.op.q, chunk, key_head, shape.key_size);
@@ -47,11 +47,11 @@ __device__ inline void multiply_keys(const DeltaShape<Tuned>& shape, const Stret
     q.prefetch_column(col);
   }
   for (int across = 0; across < shape.key_squares; ++across) {
-    const auto read = [&](const SquareGrid& from, Gemms& gemms) {
+    const auto read = [&](const SquareGrid& from, Dots& dots) {
       std::array<Split<kParts>, 2> halves;
       unrolled<2>([&](int half) {
         const Square values = from.read(half, across);
-        add_row_dots(gemms.squares[half], values, values);
+        add_row_dots(dots.squares[half], values, values);
         halves[half] = split<kParts>(values);
       });
       return halves;
@@ -75,10 +75,9 @@ __device__ inline void multiply_keys(const DeltaShape<Tuned>& shape, const Stret
 }
 
 /// Makes them those of the unit vectors, times `factor`. The keys must come first.
-__device__ inline void normalize(Board& board, float DeltaToken::*scale, Gemms& gemms,
-                                 float factor) {
+__device__ inline void normalize(Board& board, float DeltaToken::*scale, Dots& dots, float factor) {
   unrolled<2>([&](int half) {
-    const RowPair squares = row_totals(gemms.squares[half]);
+    const RowPair squares = row_totals(dots.squares[half]);
     for_rows([&](Cell cell) {
       board.tokens[half * kSide + cell.row()].*scale =
           factor * inverse_length(squares[cell.half()]);
@@ -86,7 +85,7 @@ __device__ inline void normalize(Board& board, float DeltaToken::*scale, Gemms& 
   });
   __syncwarp();
   for_triangle([&](int later, int earlier) {
-    Square& square = gemms.with_keys[later + earlier];
+    Square& square = dots.with_keys[later + earlier];
     square = make_square([&](Cell cell) {
       return cell(square) * (board.tokens[later * kSide + cell.row()].*scale) *
              board.tokens[earlier * kSide + cell.col()].key_scale;
@@ -94,14 +93,14 @@ __device__ inline void normalize(Board& board, float DeltaToken::*scale, Gemms& 
   });
 }
 
-__device__ inline void write_scores(Board& board, const Gemms& gemms) {
+__device__ inline void write_scores(Board& board, const Dots& dots) {
   __syncwarp();
   for_triangle([&](int later, int earlier) {
     board.grid().write(later, earlier, make_square([&](Cell cell) {
                          const int row = later * kSide + cell.row();
                          const int col = earlier * kSide + cell.col();
                          const DeltaToken& writer = board.tokens[col];
-                         const float score = cell(gemms.with_keys[later + earlier]) *
+                         const float score = cell(dots.with_keys[later + earlier]) *
                                              writer.strength *
                                              board.tokens[row].log.since(writer.log);
                          return col <= row ? score : 0.0F;
@@ -134,8 +133,8 @@ __device__ inline void prepare(const DeltaChunks& job) {
   if (chunk.count <= 0) return;
   const auto key_head = static_cast<int>(blockIdx.z);
   const int head = shape.head_in_group(key_head, static_cast<int>(blockIdx.y));
-  Gemms of_keys;
-  Gemms of_queries;
+  Dots of_keys;
+  Dots of_queries;
   multiply_keys(shape, chunk, key_head, of_keys, of_queries);
   normalize(board, &DeltaToken::key_scale, of_keys, 1);
   normalize(board, &DeltaToken::query_scale, of_queries, query_scale(op));

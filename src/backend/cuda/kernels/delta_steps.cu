@@ -1,4 +1,4 @@
-// For decoding, the delta rule runs token by token, with the memory in registers. A column of the
+// In decode, the delta rule runs token by token, with the memory in registers. A column of the
 // memory needs no other column.
 
 #include "backend/cuda/kernels/delta_token.h"
@@ -65,8 +65,8 @@ __device__ inline void step_column(const DeltaSteps& job) {
   if (own - lane() / kDeltaLanes >= values) return;
   // Lanes beyond the last column go on, since their warp needs them.
   const bool is_real = own < values;
-  const Index col = head * values + least(own, values - 1);
-  float* stored = floats(op.memory_of(span, head), 0, least(own, values - 1));
+  const Index col = head * values + imin(own, values - 1);
+  float* stored = floats(op.memory_of(span, head), 0, imin(own, values - 1));
   Column<Share> memory = span.past > 0 && is_real
                              ? Column<Share>(size, [&](int i) { return stored[i * values]; })
                              : Column<Share>(size);

@@ -1,8 +1,8 @@
 #pragma once
 
-// The sweeps that carry the delta rule's memory, or its gradient, from chunk to chunk. A warp keeps
-// 16 columns of it in registers, and needs no other's. All is transposed here, so that the result
-// of one product is the left factor of the next. blockIdx.y is the head.
+// The sweeps that carry the gated delta rule's memory, or its gradient, from chunk to chunk. A warp
+// keeps 16 columns of it in registers, and needs no other's. All is transposed here, so that the
+// result of one GEMM is the left factor of the next. blockIdx.y is the head.
 
 #include "backend/cuda/kernels/delta_chunk.h"
 

@@ -1,6 +1,6 @@
 #pragma once
 
-// What a token gives to a head of the delta rule.
+// What a token gives to a head of the gated delta rule.
 
 #include "backend/cuda/kernels/functions.h"
 

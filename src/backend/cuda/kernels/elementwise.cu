@@ -117,7 +117,7 @@ GRAFT_KERNEL(rope_table) {
   store(job.table, place.row, pairs + place.col, static_cast<float>(sin(angle)));
 }
 
-// A thread turns kRun pairs of one head.
+// A thread rotates kRun pairs of one head.
 GRAFT_KERNEL(rope) {
   const Index pairs = job.table.cols / 2;
   const Index heads = job.x.cols / job.head_size;
@@ -126,9 +126,9 @@ GRAFT_KERNEL(rope) {
   const Index token = place.row / heads;
   const Run cosines = group_of(job.table, token, 0, pairs).run(place.col);
   const Run sines = group_of(job.table, token, 1, pairs).run(place.col);
-  const Matrix turned =
+  const Matrix rotated =
       job.x.block(token, 1, place.row % heads * job.head_size + job.first_col, 2 * pairs);
-  const auto turn = [&](int i, float& low, float& high) {
+  const auto rotate = [&](int i, float& low, float& high) {
     const float cosine = job.magnitude * cosines[i];
     const float sine = (job.inverse ? -job.magnitude : job.magnitude) * sines[i];
     const float first = fmaf(low, cosine, -high * sine);
@@ -136,18 +136,18 @@ GRAFT_KERNEL(rope) {
     low = first;
   };
   if (job.interleaved) {
-    const Row both = row_of(turned, 0);
+    const Row both = row_of(rotated, 0);
     std::array<Run, 2> x{both.run(2 * place.col), both.run(2 * place.col + kRun)};
-    for_run([&](int i) { turn(i, x[i / 4][2 * i % kRun], x[i / 4][2 * i % kRun + 1]); });
+    for_run([&](int i) { rotate(i, x[i / 4][2 * i % kRun], x[i / 4][2 * i % kRun + 1]); });
     both.set_run(2 * place.col, x[0]);
     both.set_run(2 * place.col + kRun, x[1]);
     return;
   }
-  Run low = group_of(turned, 0, 0, pairs).run(place.col);
-  Run high = group_of(turned, 0, 1, pairs).run(place.col);
-  for_run([&](int i) { turn(i, low[i], high[i]); });
-  group_of(turned, 0, 0, pairs).set_run(place.col, low);
-  group_of(turned, 0, 1, pairs).set_run(place.col, high);
+  Run low = group_of(rotated, 0, 0, pairs).run(place.col);
+  Run high = group_of(rotated, 0, 1, pairs).run(place.col);
+  for_run([&](int i) { rotate(i, low[i], high[i]); });
+  group_of(rotated, 0, 0, pairs).set_run(place.col, low);
+  group_of(rotated, 0, 1, pairs).set_run(place.col, high);
 }
 
 GRAFT_KERNEL_WITH(update, kBlockThreads, 4) {

@@ -1,4 +1,4 @@
-// What lies between and after the experts' products.
+// What lies between and after the experts' GEMMs.
 
 #include "backend/cuda/kernels/functions.h"
 

@@ -1,4 +1,4 @@
-// Products of decode without tensor cores: in f32, for layouts that skinny.cu does not take, and
+// GEMMs of decode without tensor cores: in f32, for layouts that skinny.cu does not take, and
 // for mixed adapters. A team sums one column, whose weights follow one another in memory.
 
 #include "backend/cuda/kernels/decoding.h"
@@ -6,7 +6,7 @@
 namespace graft::cuda {
 namespace {
 
-/// Adds this thread's share of a[first + i] . b[.., col] to each sum.
+/// Adds this thread's part of a[first + i] . b[.., col] to each sum.
 template <std::size_t Rows>
 __device__ inline void add_column(std::array<float, Rows>& sums, const Matrix& a, Index first,
                                   const Matrix& b, Index col) {

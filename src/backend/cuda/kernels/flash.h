@@ -36,14 +36,14 @@ __device__ inline void write_strip(const Strip<Cols>& strip, int half, float fac
   }
 }
 
-/// Each tile has a block for each key head, and those are neighbours.
+/// Each tile has a block for each KV head, and those are neighbours.
 struct FlashBlock {
-  int key_head;
+  int kv_head;
   int tile;
   int tiles;
 
   __device__ explicit FlashBlock(int num_kv_heads)
-      : key_head(static_cast<int>(blockIdx.x) % num_kv_heads),
+      : kv_head(static_cast<int>(blockIdx.x) % num_kv_heads),
         tile(static_cast<int>(blockIdx.x) / num_kv_heads),
         tiles(static_cast<int>(gridDim.x) / num_kv_heads) {}
 };
@@ -104,7 +104,7 @@ struct Sight {
   }
 };
 
-/// The queries that a block keeps, and the keys that pass them. The heads of a key head take turns
+/// The queries that a block keeps, and the keys that pass them. The heads of one group take turns
 /// in its rows, so they share the keys' way from memory: in decoding that is all the cost.
 template <class Shape>
 class KeptQueries {
@@ -118,7 +118,7 @@ class KeptQueries {
         span_tile(op.spans, block_.tiles - 1 - block_.tile, Shape::kKept, heads.group);
     span_ = &tile.span;
     first_row_ = static_cast<int>(tile.first);
-    count_ = static_cast<int>(least(Shape::kKept, span_->length * heads.group - tile.first));
+    count_ = static_cast<int>(imin(Shape::kKept, span_->length * heads.group - tile.first));
     if (count_ <= 0) return;
     const KeyRange range(first_key(op, position(0)), position(count_ - 1) + 1, splits);
     first_key_ = static_cast<int>(range.first);
@@ -132,7 +132,7 @@ class KeptQueries {
   /// Rows past the last repeat it.
   __device__ Index token(int row) const { return span_->begin + number(row) / heads_.group; }
   __device__ int head(int row) const {
-    return block_.key_head * heads_.group + number(row) % heads_.group;
+    return block_.kv_head * heads_.group + number(row) % heads_.group;
   }
 
   __device__ int steps() const {
@@ -149,17 +149,17 @@ class KeptQueries {
     const int first = first_key_ - start(step);
     const int end = end_key_ - start(step);
     const auto row_of = [&](int row) { return span_->key_row(start(step) + row); };
-    Tiles::passing(step, 0).fetch_rows(op_.k, block_.key_head, op_.head_size, first, end, row_of);
-    Tiles::passing(step, 1).fetch_rows(op_.v, block_.key_head, heads_.value_size, first, end,
+    Tiles::passing(step, 0).fetch_rows(op_.k, block_.kv_head, op_.head_size, first, end, row_of);
+    Tiles::passing(step, 1).fetch_rows(op_.v, block_.kv_head, heads_.value_size, first, end,
                                        row_of);
   }
 
   __device__ Sight sight() const {
     const auto first = [&](int half) {
-      return static_cast<int>(most(first_key_, first_key(op_, position(strip_row(half)))));
+      return static_cast<int>(imax(first_key_, first_key(op_, position(strip_row(half)))));
     };
     const auto end = [&](int half) {
-      return static_cast<int>(least(end_key_, position(strip_row(half)) + 1));
+      return static_cast<int>(imin(end_key_, position(strip_row(half)) + 1));
     };
     return {{first(0), first(1)}, {end(0), end(1)}};
   }

@@ -8,9 +8,9 @@
 
 namespace graft::cuda {
 
-/// Turns the products of queries and keys into shares, and those of dout and the values into the
-/// gradients of the former. Both have been started, in that order. `totals_of(part, i)` gives the
-/// query's.
+/// Turns the products of queries and keys into probabilities, and those of dout and the values into
+/// the gradients of the former. Both have been started, in that order. `totals_of(part, i)` gives
+/// the query's.
 template <class Shape, class Mask, class TotalsOf>
 __device__ inline void differentiate(Strip<Shape::kPassing>& scores,
                                      Strip<Shape::kPassing>& gradient, const Scoring& scoring,
@@ -79,22 +79,22 @@ __device__ inline void flash_query_gradient(const AttentionGradient& job) {
 template <class Shape>
 class KeptKeys {
  public:
-  __device__ KeptKeys(const AttentionGradient& job, const Span& span, int key_head, int first_key)
+  __device__ KeptKeys(const AttentionGradient& job, const Span& span, int kv_head, int first_key)
       : job_(job),
         op_(job.op.forward),
         span_(span),
-        key_head_(key_head),
+        kv_head_(kv_head),
         first_key_(first_key),
-        count_(static_cast<int>(least(Shape::kKept, span.key_count() - first_key))),
-        start_(static_cast<int>(most(first_key, span.past))),
+        count_(static_cast<int>(imin(Shape::kKept, span.key_count() - first_key))),
+        start_(static_cast<int>(imax(first_key, span.past))),
         end_(static_cast<int>(end_of_queries(op_, span, first_key + count_ - 1))),
         tiles_(start_ < end_ ? (end_ - start_ - 1) / kPassing + 1 : 0) {}
 
   __device__ void run() const {
     const auto fetch_kept = [&] {
       const auto row_of = [&](int row) { return key_row(row); };
-      Tiles::kept(0).fetch_rows(op_.k, key_head_, op_.head_size, 0, count_, row_of);
-      Tiles::kept(1).fetch_rows(op_.v, key_head_, job_.heads.value_size, 0, count_, row_of);
+      Tiles::kept(0).fetch_rows(op_.k, kv_head_, op_.head_size, 0, count_, row_of);
+      Tiles::kept(1).fetch_rows(op_.v, kv_head_, job_.heads.value_size, 0, count_, row_of);
     };
     Tiles::run(
         tiles_ * job_.heads.group, fetch_kept, [&](int step) { fetch(step); },
@@ -113,7 +113,7 @@ class KeptKeys {
   __device__ Index token(int position) const { return span_.begin - span_.past + position; }
 
   __device__ void fetch(int step) const {
-    const int head = key_head_ * job_.heads.group + step / tiles_;
+    const int head = kv_head_ * job_.heads.group + step / tiles_;
     const int start = start_ + step % tiles_ * kPassing;
     const auto row_of = [&](int row) { return token(start + row); };
     Tiles::passing(step, 0).fetch_rows(op_.q, head, op_.head_size, 0, end_ - start, row_of);
@@ -130,7 +130,7 @@ class KeptKeys {
     const Scoring scoring(op_);
     const auto key = [&](int half) { return first_key_ + strip_row(half); };
     const auto end = [&](int half) {
-      return static_cast<int>(least(end_, end_of_queries(op_, span_, key(half))));
+      return static_cast<int>(imin(end_, end_of_queries(op_, span_, key(half))));
     };
     const Sight sight{{key(0), key(1)}, {end(0), end(1)}};
     Strip<kCols> dk{};
@@ -150,9 +150,9 @@ class KeptKeys {
       const QueryTotals* totals = Tiles::totals(step) + lane() % 4 * 2;
       differentiate<Shape>(scores, gradient, scoring, mask,
                            [&](int part, int i) { return totals[part * 8 + i % 2]; });
-      const auto shares = Tiles::rounded(scores);
+      const auto probs = Tiles::rounded(scores);
       const auto weights = Tiles::rounded(gradient);
-      Tiles::start_weighted(dv, shares, Tiles::passing(step, 1), first_col());
+      Tiles::start_weighted(dv, probs, Tiles::passing(step, 1), first_col());
       Tiles::start_weighted(dk, weights, Tiles::passing(step, 0), first_col());
       Tiles::finish(dv, dk);
       start = start + kPassing < end_ ? start + kPassing : start_;
@@ -161,9 +161,9 @@ class KeptKeys {
     for (int half = 0; half < 2; ++half) {
       if (strip_row(half) >= count_) continue;
       const Index row = key_row(strip_row(half));
-      write_strip<kCols>(dk, half, op_.scale, group_of(job_.op.dk, row, key_head_, op_.head_size),
+      write_strip<kCols>(dk, half, op_.scale, group_of(job_.op.dk, row, kv_head_, op_.head_size),
                          first_col());
-      write_strip<kCols>(dv, half, 1, group_of(job_.op.dv, row, key_head_, job_.heads.value_size),
+      write_strip<kCols>(dv, half, 1, group_of(job_.op.dv, row, kv_head_, job_.heads.value_size),
                          first_col());
     }
   }
@@ -171,7 +171,7 @@ class KeptKeys {
   const AttentionGradient& job_;
   const Attention& op_;
   const Span& span_;
-  int key_head_;
+  int kv_head_;
   int first_key_;
   int count_;
   /// The positions of the queries that see any of these keys.
@@ -189,7 +189,7 @@ __device__ inline void flash_key_gradient(const AttentionGradient& job) {
   const Index index = last_at_most(std::ssize(spans), block.tile, start);
   const Index first = (block.tile - start(index)) * Shape::kKept;
   if (first >= spans[index].key_count()) return;
-  KeptKeys<Shape>(job, spans[index], block.key_head, static_cast<int>(first)).run();
+  KeptKeys<Shape>(job, spans[index], block.kv_head, static_cast<int>(first)).run();
 }
 
 }  // namespace graft::cuda

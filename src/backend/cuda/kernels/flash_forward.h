@@ -55,7 +55,7 @@ __device__ inline void write_attention(const AttentionWork& job, const KeptQueri
     if (row >= queries.count()) continue;
     const SplitResult result(job, queries.token(row), queries.head(row), softmax.max[half] * kLn2,
                              total, lane() % 4 == 0);
-    // Shares that add up to 1 pass an offset of the values on exactly, however they are rounded.
+    // Weights that add up to 1 pass an offset of the values on exactly, however they are rounded.
     const float factor = result.end.factor * (rounded_total > 0 ? total / rounded_total : 1);
     write_strip<kWidth>(out, half, factor, result.out);
     if (result.remainder.count == 0) continue;

@@ -17,7 +17,7 @@ struct alignas(64) TensorMap {
   std::array<std::uint64_t, 16> words{};
 };
 
-/// A block's share of a product.
+/// A block's part of a GEMM.
 struct HopperTile {
   static constexpr int kRows = 128;
   static constexpr int kCols = 256;
@@ -28,7 +28,7 @@ struct HopperTile {
   static constexpr int kOutLines = 16;
 };
 
-/// Several products in one launch, each the sum of its terms, rounded once.
+/// Several GEMMs in one launch, each the sum of its terms, rounded once.
 struct HopperMatmul {
   /// Two blocks, one below the other, make a cluster and share the right factor.
   static constexpr int kCluster = 2;

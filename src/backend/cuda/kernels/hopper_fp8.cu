@@ -38,7 +38,7 @@ __device__ inline uint4 run_at(const Matrix& lines, Index line, Index col) {
 __device__ inline float low_of(std::uint32_t pair) { return widen(DType::BF16, pair); }
 __device__ inline float high_of(std::uint32_t pair) { return widen(DType::BF16, pair >> 16); }
 
-/// Calls `body(a run, its place in the joined row)` for this thread's share of a row.
+/// Calls `body(a run, its place in the joined row)` for this thread's part of a row.
 template <class Body>
 __device__ inline void for_runs(const Job& job, Index row, const Body& body) {
   int first = 0;

@@ -29,7 +29,7 @@ static_assert(sizeof(TileRoom) <= kHopperSharedBytes);
 
 __device__ inline TileRoom& tile_room() { return *reinterpret_cast<TileRoom*>(shared_memory()); }
 
-/// The fetching thread's side. The blocks of a cluster each fetch a share of the right factor.
+/// The fetching thread's side. The blocks of a cluster each fetch a part of the right factor.
 template <int Cluster>
 class TileFetcher {
  public:

@@ -67,7 +67,7 @@ GRAFT_KERNEL(fold_logits) {
 }
 
 GRAFT_KERNEL(finish_logprobs) {
-  const Place place = own_place(job.state.rows, most(job.mixture.cols, 1), kRun);
+  const Place place = own_place(job.state.rows, imax(job.mixture.cols, 1), kRun);
   if (!place.inside) return;
   const Softmax softmax(job.state, place.row);
   if (place.col == 0) {

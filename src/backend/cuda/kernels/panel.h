@@ -4,7 +4,7 @@
 
 namespace graft::cuda {
 
-/// `Steps` steps of a product's sum for `Size` of its rows, or of its columns, in shared memory. It
+/// `Steps` steps of a GEMM's sum for `Size` of its rows, or of its columns, in shared memory. It
 /// keeps the factor's layout. Lines are padded by 16 bytes, which spreads them over the banks.
 /// Only one that `Decodes` takes quantised factors, since that costs many registers.
 template <class Element, int Size, int Steps, bool Decodes = false>
@@ -20,7 +20,7 @@ class Panel {
 
   /// Steps past the factor's end are zero, up to a multiple of 16. Other places stay unset.
   __device__ void fetch(const Matrix& factor, Index first_step) const {
-    const Matrix part = factor.col_range(first_step, least(Steps, factor.cols - first_step));
+    const Matrix part = factor.col_range(first_step, imin(Steps, factor.cols - first_step));
     const auto steps = static_cast<int>(round_up(part.cols, 16));
     if (by_steps_) return fetch_lines<Steps>(part, static_cast<int>(part.rows), steps);
     fetch_lines<Size>(part.transposed(), steps, static_cast<int>(part.rows));

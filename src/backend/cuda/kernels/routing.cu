@@ -114,7 +114,7 @@ GRAFT_KERNEL_WITH(route_backward, kWarp) {
   const float sum = divisor(route, scores, choices);
   const Row dweights = row_of(job.op.dweights, token);
 
-  // The mean gradient of the chosen, weighted by their shares.
+  // The mean gradient of the chosen, weighted by their probabilities.
   float mean = 0;
   for_team_columns(rule.chosen, 1, [&](Index slot) {
     mean =
@@ -127,16 +127,16 @@ GRAFT_KERNEL_WITH(route_backward, kWarp) {
     const bool chosen = choices[slot] == expert;
     const float dweight = chosen ? dweights[slot] : 0;
     const float score = scores[expert];
-    const float share = chosen ? score / sum : 0;
-    // With the score as a factor. Shares that add up to 1 leave nothing for the softmax to take.
-    float gradient = share * (dweight * factor_of(route, expert) - (rule.renormalize ? mean : 0));
+    const float prob = chosen ? score / sum : 0;
+    // With the score as a factor. Weights that add up to 1 leave the softmax nothing to take.
+    float gradient = prob * (dweight * factor_of(route, expert) - (rule.renormalize ? mean : 0));
     if (rule.scores == RoutingRule::Scores::Sigmoid) {
       gradient *= 1 - score;
     } else if (!rule.renormalize) {
       gradient = fmaf(-score, mean, gradient);
     }
     store(job.op.dlogits, token, expert, gradient);
-    if (job.dscales) store(job.dscales, token, expert, dweight * rule.scale * share);
+    if (job.dscales) store(job.dscales, token, expert, dweight * rule.scale * prob);
   });
 }
 
@@ -147,7 +147,7 @@ GRAFT_KERNEL_WITH(tally, kWarp) {
   const auto write = [&](Index expert, unsigned chosen) {
     if (expert >= experts) return;
     store(job.counts, token, expert, has_own_lane(chosen) ? 1 : 0);
-    store(job.shares, token, expert, scores[expert]);
+    store(job.probs, token, expert, scores[expert]);
   };
   for_best(
       experts, job.op.chosen, [&](Index i) { return rank_of(scores.logit(i)); }, write);
@@ -175,7 +175,7 @@ GRAFT_KERNEL(dispatch) {
   const Index slots = std::ssize(job.choices);
   const Index stretch = ceil_div(slots, kWarps);
   const Index first = warp() * stretch;
-  const Index end = least(slots, first + stretch);
+  const Index end = imin(slots, first + stretch);
   unsigned lower = 0;
   unsigned equal = 0;
   for (Index slot = first + lane(); slot < end; slot += kWarp) {

@@ -15,15 +15,15 @@ static_assert(kChunk == kWarp * kRun && kChunk == kBlockThreads && kBins == kWar
 /// Of a mask that has one.
 __device__ inline int lowest_lane(unsigned mask) { return __popc(~mask & (mask - 1)); }
 
-/// exp((logit - most) / temperature), or 0 if that is below `least`.
+/// exp((logit - max_logit) / temperature), or 0 if that is below `min_weight`.
 struct Weights {
-  float most;
+  float max_logit;
   float coldness = 1;
-  float least = 0;
+  float min_weight = 0;
 
   __device__ float operator()(float logit) const {
-    const float weight = logit == -INFINITY ? 0 : expf((logit - most) * coldness);
-    return weight < least ? 0 : weight;
+    const float weight = logit == -INFINITY ? 0 : expf((logit - max_logit) * coldness);
+    return weight < min_weight ? 0 : weight;
   }
 };
 
@@ -42,7 +42,7 @@ __device__ inline Run logits_of(const Row& logits, int chunk) {
   return make_run([&](int i) { return first + i < logits.count ? run[i] : -INFINITY; });
 }
 
-/// A place in the order of the tokens, which has the likeliest first and ties by id.
+/// A place in the order of the tokens, which has the most likely first and ties by id.
 struct Cut {
   std::uint32_t rank = 0;
   int last_id = INT32_MAX;
@@ -67,12 +67,12 @@ __device__ inline int first_enough(int low, int high, const Test& is_enough) {
   return low;
 }
 
-/// The share `uniform` of a positive sum, kept positive so that some weight is needed to reach it.
+/// The fraction `uniform` of a positive sum, kept positive so that it takes some weight to reach.
 __device__ inline float fraction_of(float total, double uniform) {
   return fmaxf(static_cast<float>(uniform * total), FLT_MIN);
 }
 
-/// The rank at which weights, added from the likeliest down, reach a sum.
+/// The rank at which weights, added from the most likely down, reach a sum.
 struct Crossing {
   std::uint32_t rank;
   /// What its own tokens have to bring.
@@ -118,7 +118,7 @@ __device__ inline Crossing find_crossing(float wanted, std::uint32_t low, std::u
     const int bin = lowest_lane(possible);
     wanted -= warp_sum(lane() == bin ? above : 0);
     low += static_cast<std::uint32_t>(bin) << shift;
-    high = static_cast<std::uint32_t>(least(high, low + (Index{1} << shift) - 1));
+    high = static_cast<std::uint32_t>(imin(high, low + (Index{1} << shift) - 1));
   }
   return {low, wanted};
 }
@@ -127,7 +127,7 @@ __device__ inline Crossing find_crossing(float wanted, std::uint32_t low, std::u
 class Logits {
  public:
   __device__ Logits(const SampleWork& job, const Draw& draw)
-      : most(largest(row_of(job.maxima, blockIdx.x))),
+      : max_logit(largest(row_of(job.maxima, blockIdx.x))),
         logits_{job.op.logits.at(draw.row), DType::F32, job.op.logits.cols},
         maxima_(floats(job.maxima, blockIdx.x)),
         chunks_(static_cast<int>(job.maxima.cols)) {}
@@ -147,20 +147,21 @@ class Logits {
     return team_sum(own);
   }
 
-  /// Keeps the `count` likeliest, and perhaps more, without reading a chunk.
+  /// Keeps the `count` most likely, and perhaps more, without reading a chunk.
   __device__ Cut at_least(Index count) const {
     if (count > chunks_) return {};
-    const auto for_maxima = [&](std::uint32_t /*least*/, const auto& add) {
+    const auto for_maxima = [&](std::uint32_t /*min_rank*/, const auto& add) {
       for_team_columns(chunks_, 1, [&](Index chunk) { add(maxima_[chunk]); });
     };
-    return {find_crossing(static_cast<float>(count), 0, rank_of(most), One(), for_maxima).rank};
+    return {
+        find_crossing(static_cast<float>(count), 0, rank_of(max_logit), One(), for_maxima).rank};
   }
 
   template <class Weigh>
   __device__ Crossing crossing(float wanted, const Weigh& weigh, const Cut& within) const {
-    return find_crossing(wanted, within.rank, rank_of(most), weigh,
-                         [&](std::uint32_t least, const auto& add) {
-                           for_kept(least == within.rank ? within : Cut{least},
+    return find_crossing(wanted, within.rank, rank_of(max_logit), weigh,
+                         [&](std::uint32_t min_rank, const auto& add) {
+                           for_kept(min_rank == within.rank ? within : Cut{min_rank},
                                     [&](float logit, int /*id*/) { add(logit); });
                          });
   }
@@ -176,7 +177,7 @@ class Logits {
                  [&](float logit) { return rank_of(logit) == found.rank ? 1.0F : 0.0F; });
     };
     const auto last = static_cast<int>(
-        least(logits_.count - 1, found.rank == within.rank ? within.last_id : INT32_MAX));
+        imin(logits_.count - 1, found.rank == within.rank ? within.last_id : INT32_MAX));
     const float needed = fminf(ties, ties_within(last));
     return {found.rank,
             first_enough(first, last, [&](int id) { return ties_within(id) >= needed; })};
@@ -184,14 +185,14 @@ class Logits {
 
   /// The first id after `cut` that has its rank. There must be one.
   __device__ int first_tie(const Cut& cut) const {
-    return -static_cast<int>(most_of({cut.rank}, [&](float logit, int id) {
+    return -static_cast<int>(max_of({cut.rank}, [&](float logit, int id) {
       return cut.keeps(logit, id) ? -INFINITY : -static_cast<float>(id);
     }));
   }
 
   /// The token that follows `cut`, which `within` must keep.
   __device__ Cut next(const Cut& cut, const Cut& within) const {
-    const std::uint32_t rank = rank_of(most_of(
+    const std::uint32_t rank = rank_of(max_of(
         within, [&](float logit, int id) { return cut.keeps(logit, id) ? -INFINITY : logit; }));
     return {rank, first_tie(rank == cut.rank ? cut : Cut{rank, -1})};
   }
@@ -200,7 +201,7 @@ class Logits {
   /// `masses` are overwritten.
   __device__ int draw_by_id(const Cut& cut, const Weights& weights, float* masses,
                             double uniform) const {
-    const bool keeps_all = cut.rank == 0 && weights.least == 0;
+    const bool keeps_all = cut.rank == 0 && weights.min_weight == 0;
     for_team_columns(chunks_, 1, [&](Index chunk) {
       masses[chunk] = keeps_all ? masses[chunk] * weights(maxima_[chunk]) : 0;
     });
@@ -230,7 +231,7 @@ class Logits {
            });
   }
 
-  const float most;
+  const float max_logit;
 
  private:
   static __device__ float largest(const Row& maxima) {
@@ -281,7 +282,7 @@ class Logits {
   }
 
   template <class Value>
-  __device__ float most_of(const Cut& cut, const Value& value) const {
+  __device__ float max_of(const Cut& cut, const Value& value) const {
     float own = -INFINITY;
     for_kept(cut, [&](float logit, int id) { own = fmaxf(own, value(logit, id)); });
     return team_max(own);
@@ -294,9 +295,9 @@ class Logits {
 
 __device__ inline int draw_token(const SampleWork& job, const Draw& draw, const Logits& logits) {
   const DrawOptions& options = draw.options;
-  const float most = logits.most;
+  const float max_logit = logits.max_logit;
   if (draw.given != Draw::kNoToken) return draw.given;
-  if (options.temperature == 0) return logits.first_tie({rank_of(most), -1});
+  if (options.temperature == 0) return logits.first_tie({rank_of(max_logit), -1});
 
   Cut cut;
   if (options.top_k > 0 && options.top_k < job.op.logits.cols) {
@@ -304,16 +305,16 @@ __device__ inline int draw_token(const SampleWork& job, const Draw& draw, const 
                .rank};
   }
   float* masses = floats(job.masses, blockIdx.x);
-  const Weights all{most, coldness_of(draw)};
-  const Weights kept{most, all.coldness, static_cast<float>(options.min_p)};
+  const Weights all{max_logit, coldness_of(draw)};
+  const Weights kept{max_logit, all.coldness, static_cast<float>(options.min_p)};
   if (options.top_p == 1) return logits.draw_by_id(cut, kept, masses, draw.uniform);
 
   const float total = cut.rank == 0 ? logits.total(masses, all) : logits.sum(cut, all);
   // Tokens below this weigh less together than half of what is cut, so their chunks stay unread.
   const float light =
       static_cast<float>(1 - options.top_p) / static_cast<float>(2 * job.op.logits.cols);
-  const std::uint32_t least_rank = rank_of(most + logf(light) / all.coldness);
-  if (least_rank > cut.rank) cut = {least_rank};
+  const std::uint32_t min_rank = rank_of(max_logit + logf(light) / all.coldness);
+  if (min_rank > cut.rank) cut = {min_rank};
   cut = logits.token_reaching(fraction_of(total, options.top_p), all, cut);
   return logits.token_reaching(fraction_of(logits.sum(cut, kept), draw.uniform), kept, cut).last_id;
 }
@@ -326,18 +327,18 @@ GRAFT_KERNEL(summarize_logits) {
   const auto chunk = static_cast<int>(team_item());
   if (chunk >= job.maxima.cols) return;
   const Run logits = logits_of(row_of(job.op.logits, draw.row), chunk);
-  float most = -INFINITY;
-  for_run([&](int i) { most = std::isnan(logits[i]) ? INFINITY : fmaxf(most, logits[i]); });
-  most = warp_max(most);
-  if (lane() == 0) *floats(job.maxima, blockIdx.y, chunk) = most;
+  float own = -INFINITY;
+  for_run([&](int i) { own = std::isnan(logits[i]) ? INFINITY : fmaxf(own, logits[i]); });
+  const float max_logit = warp_max(own);
+  if (lane() == 0) *floats(job.maxima, blockIdx.y, chunk) = max_logit;
   const auto write_mass = [&](const Matrix& to, const Weights& weights) {
     float mass = 0;
     for_run([&](int i) { mass += weights(logits[i]); });
     mass = warp_sum(mass);
     if (lane() == 0) *floats(to, blockIdx.y, chunk) = mass;
   };
-  if (draw.options.temperature != 0) write_mass(job.masses, {most, coldness_of(draw)});
-  if (draw.best_count != Draw::kUnscored) write_mass(job.plain_masses, {most});
+  if (draw.options.temperature != 0) write_mass(job.masses, {max_logit, coldness_of(draw)});
+  if (draw.best_count != Draw::kUnscored) write_mass(job.plain_masses, {max_logit});
 }
 
 // A block for each draw.
@@ -347,21 +348,21 @@ GRAFT_KERNEL(sample) {
   const auto write = [&](Index col, float value) {
     if (thread() == 0) *floats(job.op.results, blockIdx.x, col) = value;
   };
-  const float most = logits.most;
-  if (fabsf(most) == INFINITY) return write(0, Draw::kNoToken);
+  const float max_logit = logits.max_logit;
+  if (fabsf(max_logit) == INFINITY) return write(0, Draw::kNoToken);
   const int token = draw_token(job, draw, logits);
   write(0, static_cast<float>(token));
   if (draw.best_count == Draw::kUnscored) return;
 
-  const float log_total = logf(logits.total(floats(job.plain_masses, blockIdx.x), {most}));
-  write(1, logits[token] - most - log_total);
+  const float log_total = logf(logits.total(floats(job.plain_masses, blockIdx.x), {max_logit}));
+  write(1, logits[token] - max_logit - log_total);
   if (draw.best_count == 0) return;
   const Cut best = logits.at_least(draw.best_count);
-  Cut cut{rank_of(most), -1};
+  Cut cut{rank_of(max_logit), -1};
   for (Index i = 1; i <= draw.best_count; ++i) {
     cut = logits.next(cut, best);
     write(2 * i, static_cast<float>(cut.last_id));
-    write(2 * i + 1, logits[cut.last_id] - most - log_total);
+    write(2 * i + 1, logits[cut.last_id] - max_logit - log_total);
   }
 }
 

@@ -12,7 +12,7 @@ struct LowRankWork {
   Matrix inner;  // [updates * kMostRows, the largest rank], f32
 };
 
-/// A Product in bf16 with so few rows that reading its weights is most of the work.
+/// A Gemm in bf16 with so few rows that reading its weights is most of the work.
 struct SkinnyGemm {
   Matrix out;
   Term layer;
@@ -22,7 +22,7 @@ struct SkinnyGemm {
   bool accumulate = false;
 };
 
-/// Products whose left factors have one shape. Their tiles of columns are numbered in turn.
+/// GEMMs whose left factors have one shape. Their tiles of columns are numbered in turn.
 struct SkinnyWork {
   /// A warp's columns, and the steps of the sum that it decodes at once.
   static constexpr int kWarpColumns = 16;

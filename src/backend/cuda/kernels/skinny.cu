@@ -18,7 +18,7 @@ static_assert(kBlockColumns == kBlockThreads / kWarp * kWarpColumns);
 __device__ inline int sum_row(int i) { return lane() % 4 * 2 + i % 2; }
 __device__ inline int sum_col(int i) { return lane() / 4 + i / 2 * 8; }
 
-/// The product that has tile blockIdx.x, and the tile's first column in it.
+/// The GEMM that has tile blockIdx.x, and the tile's first column in it.
 struct ColumnTile {
   const SkinnyGemm& gemm;
   Index first;
@@ -42,12 +42,12 @@ __device__ inline float lora_sum(const Term& lora, Index row, Index col) {
   return sum;
 }
 
-/// A warp's share of a strip's sums. It reads the activations where they lie.
+/// A warp's partial sums of a strip. It reads the activations where they lie.
 __device__ inline Sums sum_few_rows(const Term& layer, Index first_col) {
   const Matrix& x = layer.a;
   // Nobody reads the sums of the rows past the end.
   const auto* own_row =
-      reinterpret_cast<const uint4*>(x.at(least(lane() / 4, x.rows - 1), first_of_piece(0)));
+      reinterpret_cast<const uint4*>(x.at(imin(lane() / 4, x.rows - 1), first_of_piece(0)));
   Sums sums{};
   with_strip(layer.b, first_col, shared_memory(), [&](auto strip) GRAFT_INLINE {
     using Runs = std::array<uint4, kPieceRuns>;
@@ -67,11 +67,11 @@ __device__ inline Sums sum_few_rows(const Term& layer, Index first_col) {
   return sums;
 }
 
-/// Adds up the warps' shares, with a thread for each output.
+/// Adds up the warps' partial sums, with a thread for each output.
 __device__ inline void write_few_rows(const SkinnyGemm& gemm, Index first_col, const Sums& sums) {
-  __shared__ float shares[kBlockThreads / kWarp][kMmaRows * kWarpColumns];
+  __shared__ float partials[kBlockThreads / kWarp][kMmaRows * kWarpColumns];
 #pragma unroll
-  for (int i = 0; i < 4; ++i) shares[warp()][sum_row(i) * kWarpColumns + sum_col(i)] = sums[i];
+  for (int i = 0; i < 4; ++i) partials[warp()][sum_row(i) * kWarpColumns + sum_col(i)] = sums[i];
   const int row = thread() / kWarpColumns;
   const Index col = first_col + thread() % kWarpColumns;
   const bool writes = row < gemm.out.rows && col < gemm.out.cols;
@@ -79,7 +79,7 @@ __device__ inline void write_few_rows(const SkinnyGemm& gemm, Index first_col, c
   const float bias = writes && gemm.bias ? load(gemm.bias, 0, col) : 0;
   __syncthreads();
   if (!writes) return;
-  for (int i = 0; i < team_size() / kWarp; ++i) sum += shares[i][thread()];
+  for (int i = 0; i < team_size() / kWarp; ++i) sum += partials[i][thread()];
   store(gemm.out, row, col, fmaf(gemm.alpha, sum, bias), gemm.accumulate);
 }
 
@@ -142,7 +142,7 @@ __device__ inline void add_split(std::array<Sums, kBlockRows / kMmaRows>& sums, 
   constexpr int kSteps = Strip::kStageSteps;
   const int first_stage = strip.stages() * static_cast<int>(blockIdx.y) / splits;
   const int end_stage = strip.stages() * static_cast<int>(blockIdx.y + 1) / splits;
-  const auto end = static_cast<int>(least(end_stage * kSteps, strip.steps()));
+  const auto end = static_cast<int>(imin(end_stage * kSteps, strip.steps()));
   strip.fetch(first_stage, first_stage & 1);
   x.fetch(first_stage * kSteps);
   strip.prepare();
@@ -181,7 +181,7 @@ GRAFT_KERNEL_WITH(grouped_skinny, kBlockThreads, 2) {
   const Index first = blockIdx.y;
   const Index expert =
       last_at_most(std::ssize(job.starts) - 1, first, [&](Index i) { return job.starts[i]; });
-  const Index rows = least(kMmaRows, job.starts[expert + 1] - first);
+  const Index rows = imin(kMmaRows, job.starts[expert + 1] - first);
   if (rows <= 0 || (first - job.starts[expert]) % kMmaRows != 0) return;
   const auto term = [&](int i) {
     return i < job.term_count ? Term{job.terms[i].a.row_range(first, rows), job.terms[i].b[expert]}
@@ -199,7 +199,7 @@ GRAFT_KERNEL_WITH(skinny_partials, kBlockThreads, 2) {
   const auto [gemm, first_col] = column_tile(job, kBlockColumns);
   const auto all_rows = static_cast<int>(job.gemms[0].out.rows);
   const int first_row = static_cast<int>(blockIdx.z) * kBlockRows;
-  const Activations x(gemm.layer.a.row_range(first_row, least(kBlockRows, all_rows - first_row)));
+  const Activations x(gemm.layer.a.row_range(first_row, imin(kBlockRows, all_rows - first_row)));
   std::array<Sums, kBlockRows / kMmaRows> sums{};
   with_strip(gemm.layer.b, first_col + warp() * kWarpColumns, x.end(),
              [&](auto strip) GRAFT_INLINE { add_split(sums, strip, x, job.splits); });
@@ -231,7 +231,7 @@ GRAFT_KERNEL(skinny_sums) {
     for_run([&](int i) { sums[i] += std::bit_cast<float>(part[i]); });
   }
   if (gemm.lora.a) {
-    for_run([&](int i) { sums[i] += lora_sum(gemm.lora, row, least(col + i, out.cols - 1)); });
+    for_run([&](int i) { sums[i] += lora_sum(gemm.lora, row, imin(col + i, out.cols - 1)); });
   }
   const Run values = make_run([&](int i) { return fmaf(gemm.alpha, sums[i], bias[i]); });
   row_of(out, row).set_run(col, values, gemm.accumulate);

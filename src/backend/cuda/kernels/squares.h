@@ -22,11 +22,11 @@ using Split = std::array<Fragment, Parts>;
 template <std::size_t Parts>
 using Stored = std::array<std::array<uint4, kWarp>, Parts>;
 
-/// Calls `body(i)` from 0 to `count`, which is at most `Most`, so that `i` may index registers.
-template <int Most, class Body>
-__device__ inline void unrolled(const Body& body, int count = Most) {
+/// Calls `body(i)` from 0 to `count`, which is at most `Max`, so that `i` may index registers.
+template <int Max, class Body>
+__device__ inline void unrolled(const Body& body, int count = Max) {
 #pragma unroll
-  for (int i = 0; i < Most; ++i) {
+  for (int i = 0; i < Max; ++i) {
     if (i < count) body(i);
   }
 }
@@ -53,13 +53,13 @@ __device__ inline void add(Square& sums, const Square& terms) {
   unrolled<8>([&](int i) { sums[i] += terms[i]; });
 }
 
-/// This lane's share of each row's dot product. row_totals joins the shares.
+/// This lane's partial sum of each row's dot product. row_totals joins them.
 __device__ inline void add_row_dots(RowPair& sums, const Square& left, const Square& right) {
   unrolled<8>([&](int i) { sums[Cell{i}.half()] = fmaf(left[i], right[i], sums[Cell{i}.half()]); });
 }
 
-__device__ inline RowPair row_totals(const RowPair& shares) {
-  return {warp_sum<4>(shares[0]), warp_sum<4>(shares[1])};
+__device__ inline RowPair row_totals(const RowPair& partials) {
+  return {warp_sum<4>(partials[0]), warp_sum<4>(partials[1])};
 }
 
 template <class Value>

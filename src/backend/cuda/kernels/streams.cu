@@ -3,7 +3,7 @@
 namespace graft::cuda {
 namespace {
 
-/// Half of what a stream takes of a sublayer's output.
+/// Half of what a residual stream takes of a sublayer's output.
 __device__ inline float half_weight(const Matrix& logits, Index row, Index stream) {
   return sigmoid(load(logits, row, stream) / static_cast<float>(logits.cols));
 }

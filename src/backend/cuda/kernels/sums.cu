@@ -18,7 +18,7 @@ GRAFT_KERNEL(column_partials) {
   if (!place.inside) return;
   const Index first = place.row * job.rows_each;
   float sum = 0;
-  for (Index row = first; row < least(first + job.rows_each, job.from.rows); ++row) {
+  for (Index row = first; row < imin(first + job.rows_each, job.from.rows); ++row) {
     sum =
         fmaf(load(job.from, row, place.col), job.times ? load(job.times, row, place.col) : 1, sum);
   }

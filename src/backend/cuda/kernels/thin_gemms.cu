@@ -1,4 +1,4 @@
-// Products with few columns, which are LoRA's projections down and its gradients. They cost only
+// GEMMs with few columns, which are LoRA's projections down and its gradients. They cost only
 // the reading of the left factor, so a layer's all go in one launch, with their sums split until
 // every multiprocessor reads.
 
@@ -12,7 +12,7 @@ using Wide = Panel<std::uint16_t, Job::kRows, Job::kSteps>;
 using Narrow = Panel<std::uint16_t, Job::kMaxCols, Job::kSteps>;
 using ThinSums = Strip<Job::kMaxCols>;
 
-/// Calls `body(part)` for each eight columns that the product has.
+/// Calls `body(part)` for each eight columns that the GEMM has.
 template <class Body>
 __device__ inline void for_parts(int cols, const Body& body) {
 #pragma unroll
@@ -31,7 +31,7 @@ __device__ inline void add_steps(ThinSums& sums, const Matrix& left, const Matri
     narrow.fetch(right, start);
     finish_copies();
     __syncthreads();
-    const auto steps = static_cast<int>(least(Job::kSteps, end - start));
+    const auto steps = static_cast<int>(imin(Job::kSteps, end - start));
 #pragma unroll 2
     for (int step = 0; step < steps && warp() * 16 < left.rows; step += 16) {
       const Fragment a = wide.fragment(warp() * 16, step);
@@ -84,10 +84,10 @@ GRAFT_KERNEL_WITH(thin_gemms, kBlockThreads, 3) {
   const int tile = number / item.splits;
   const int split = number % item.splits;
   const Index top = Index{tile} * Job::kRows;
-  const Matrix left = item.a.row_range(top, least(Job::kRows, item.a.rows - top));
+  const Matrix left = item.a.row_range(top, imin(Job::kRows, item.a.rows - top));
   ThinSums sums{};
   add_steps(sums, left, item.b.transposed(), Index{split} * item.steps_each,
-            least(left.cols, Index{split + 1} * item.steps_each));
+            imin(left.cols, Index{split + 1} * item.steps_each));
   if (item.splits > 1 && !join_splits(sums, item, tile, split)) return;
   for_parts(static_cast<int>(item.out.cols), [&](int part) {
     const auto row = [&](int i) { return top + warp() * 16 + lane() / 4 + i / 2 * 8; };

@@ -25,8 +25,8 @@ namespace graft::cuda {
 inline constexpr unsigned kAllLanes = 0xffffffff;
 
 /// By value, unlike the standard's: a kernel cannot refer to a constant of the host.
-__device__ inline Index least(Index left, Index right) { return left < right ? left : right; }
-__device__ inline Index most(Index left, Index right) { return left > right ? left : right; }
+__device__ inline Index imin(Index left, Index right) { return left < right ? left : right; }
+__device__ inline Index imax(Index left, Index right) { return left > right ? left : right; }
 
 __device__ inline int thread() { return static_cast<int>(threadIdx.x); }
 /// The same, for what a loop should work out anew and not keep in registers.
@@ -116,7 +116,7 @@ __device__ inline float team_max(float value) {
   return join_warps(warp_max(value), [](float left, float right) { return fmaxf(left, right); });
 }
 
-/// Calls `body(column)` for this thread's share of a team's columns, `step` at a time.
+/// Calls `body(column)` for this thread's part of a team's columns, `step` at a time.
 template <class Body>
 __device__ inline void for_team_columns(Index cols, int step, const Body& body) {
   for (Index col = Index{thread()} * step; col < cols; col += Index{team_size()} * step) body(col);

@@ -1,4 +1,4 @@
-// Products on tiles of kTile x kTile, for all that neither cuBLASLt nor wgmma takes: short sums,
+// GEMMs on tiles of kTile x kTile, for all that neither cuBLASLt nor wgmma takes: short sums,
 // which end LoRA's layers, and experts, whose rows only the device knows. Factors of any layout are
 // converted on their way to shared memory. bf16 goes through the tensor cores.
 
@@ -14,8 +14,8 @@ class Tile {
   __device__ Tile(const Matrix& out, Index first_row, Index first_col)
       : first_row_(static_cast<int>(first_row)),
         first_col_(static_cast<int>(first_col)),
-        rows_(static_cast<int>(least(kTile, out.rows - first_row))),
-        cols_(static_cast<int>(least(kTile, out.cols - first_col))) {}
+        rows_(static_cast<int>(imin(kTile, out.rows - first_row))),
+        cols_(static_cast<int>(imin(kTile, out.cols - first_col))) {}
 
   __device__ void add(const Matrix& a, const Matrix& b) { add(a, b, 0, static_cast<int>(a.cols)); }
 

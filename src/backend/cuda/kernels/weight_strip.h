@@ -11,7 +11,7 @@
 
 namespace graft::cuda {
 
-/// A lane's share of a step of the sum, as pairs of bf16.
+/// A lane's part of a step of the sum, as pairs of bf16.
 inline constexpr int kPiece = SkinnyWork::kStep / 4;
 using Piece = std::array<std::uint32_t, kPiece / 2>;
 
@@ -126,7 +126,7 @@ __device__ inline Piece of_blocks(const std::byte* stage, unsigned index) {
       // In the last byte of 2^23 a rank is a float, with no conversion, which would be slow.
       const float biased =
           std::bit_cast<float>(__byte_perm(ranks[i / 4], 0x4b000000, 0x7440 + i % 4));
-      const float code = biased - (0x1p23F - Block::kLeast);
+      const float code = biased - (0x1p23F - Block::kMinCode);
       // The product is exact, so fusing changes nothing.
       if constexpr (Block::kShifted) return fmaf(scale, code, shifts[i / Block::kGroup]);
       return scale * code;
@@ -169,7 +169,7 @@ struct Codes {
 using PiecePair = std::array<Piece, 2>;
 
 /// kWarpColumns columns of a right factor. Lane 4 g + t has columns g and g + 8, and piece t of
-/// each step. Columns past the end repeat the last. skinny_products.cc has what the layout must be.
+/// each step. Columns past the end repeat the last. skinny_gemms.cc has what the layout must be.
 template <class Format>
 class WeightStrip {
  public:
@@ -185,7 +185,7 @@ class WeightStrip {
         memory_(memory + (warp() * 2 * SkinnyWork::kWarpColumns + lane() / 4) * kStage.stride) {
 #pragma unroll
     for (int i = 0; i < 2; ++i) {
-      positions_[i] = b.position(0, least(first_col + lane() / 4 + 8 * i, b.cols - 1));
+      positions_[i] = b.position(0, imin(first_col + lane() / 4 + 8 * i, b.cols - 1));
       columns_[i] = b.data + bytes_of(positions_[i]);
     }
   }
