@@ -38,7 +38,7 @@ class CudaBackend final : public Backend {
   }
 
   Buffer allocate(Index bytes) override { return queue_->allocate(bytes); }
-  Buffer upload(std::span<const std::byte> bytes) override { return memory_.share(bytes); }
+  Buffer upload(std::span<const std::byte> bytes) override { return memory_.upload(bytes); }
   Transfers* transfers() override { return &memory_; }
   void expect_repeat() override { queue_->expect_repeat(); }
 
