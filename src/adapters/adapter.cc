@@ -68,7 +68,7 @@ bool mirror_each_other(const LoraPair& embedding, const LoraPair& head) {
 
 void check_finite(std::span<const float> values, const ModuleSpec& module) {
   if (std::ranges::all_of(values, [](float value) { return std::isfinite(value); })) return;
-  fail_input("the adapter's values for '{}' are not all finite; use an earlier save of it",
+  fail_input("the adapter's values for '{}' are not all finite; use an earlier checkpoint",
              module.name);
 }
 
@@ -82,7 +82,7 @@ void check_dropout(const AdapterData& adapter, const ModelWeights& model, double
     const ModuleSpec& module = model.modules()[pair.module];
     if (dropout == 0 || !is_parameter(module)) continue;
     fail_input(
-        "--dropout does not go with LoRA on '{}': PEFT adapts it through 'target_parameters', "
+        "@dropout does not go with LoRA on '{}': PEFT adapts it through 'target_parameters', "
         "which has no dropout; leave out one of the two",
         module.name);
   }

@@ -57,7 +57,7 @@ void report_unread(const Path& folder, const ModelContents& model, Reporter& rep
     if (!is_vision && !is_derived_tensor(name) && !is_spare) surprising.push_back(name);
   }
   if (!wrapper.empty()) {
-    reporter.notice(fmt::format("using the {} text model of this {} checkpoint, without images",
+    reporter.notice(fmt::format("using the {} text model of this {} model, without images",
                                 model.architecture.family, wrapper));
   }
   if (!surprising.empty()) {
@@ -74,7 +74,7 @@ Config read_folder_config(const Path& folder) {
   std::error_code ignored;
   const Path file = folder / "config.json";
   if (!exists(file, ignored) && exists(folder / "adapter_config.json", ignored)) {
-    fail_input("{} is an adapter, not a model; name its base model and pass it with --adapter",
+    fail_input("{} is an adapter, not a model; name its base model and pass it with @adapter",
                folder.string());
   }
   if (!exists(file, ignored) && is_directory(folder, ignored)) {

@@ -10,7 +10,7 @@ namespace {
 
 // Enough to share one copy of their tables, and few enough that the GPU starts soon.
 constexpr int kCommandsAtOnce = 32;
-// A pass of 60 layers with 512 quantised experts each takes about 20 MB.
+// A forward pass of 60 layers with 512 quantised experts each takes about 20 MB.
 constexpr Index kMaxTableBytes = 60 << 20;
 constexpr auto kGemm = static_cast<KernelId>(0xff);
 
@@ -63,13 +63,13 @@ void Queue::add_launch(KernelId id, const Grid& grid, std::span<const std::byte>
   if (x == 0 || y == 0 || z == 0) return;
   if (x > std::numeric_limits<int>::max() || y > kMaxOthers || z > kMaxOthers ||
       grid.shared_bytes > shared_limit(id)) {
-    fail("an operation of this model is too large for one launch on a GPU; use --device cpu");
+    fail("an operation of this model is too large for one launch on a GPU; use @device=cpu");
   }
   const std::scoped_lock lock(mutex_);
   add(id, grid, argument);
 }
 
-bool Queue::multiply(const Gemm& gemm) {
+bool Queue::multiply(const BlasGemm& gemm) {
   const std::scoped_lock lock(mutex_);
   context_->enter();
   if (!blas_.takes(gemm)) return false;
@@ -94,7 +94,7 @@ void Queue::issue() {
     next += sizeof command + command.argument_bytes;
     const auto id = static_cast<KernelId>(command.kernel);
     if (id == kGemm) {
-      Gemm gemm;
+      BlasGemm gemm;
       std::memcpy(&gemm, argument, sizeof gemm);
       blas_.run(gemm, stream_.get());
       continue;

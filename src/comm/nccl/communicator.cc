@@ -52,14 +52,14 @@ std::jthread watch(ncclComm_t comm) {
       ncclResult_t state = ncclSuccess;
       nccl().ncclCommGetAsyncError(comm, &state);
       if (state == ncclSuccess || state == ncclInProgress) continue;
-      fmt::print(stderr, "error: a transfer between GPUs failed: {}. Go on with --resume\n",
-                 nccl().ncclGetErrorString(state));
+      fmt::print(stderr, "error: a transfer between GPUs failed: {}. Go on with {}\n",
+                 nccl().ncclGetErrorString(state), option("resume"));
       std::_Exit(1);
     }
   });
 }
 
-/// Its transfers run on one stream, one after the other.
+/// Its transfers run on one CUDA stream, one after the other.
 class NcclCommunicator final : public Communicator {
  public:
   NcclCommunicator(const RankGroup& group, Backend& backend, Pattern pattern, Index& received_bytes)

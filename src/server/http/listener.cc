@@ -32,12 +32,12 @@ Listener::Listener(const std::string& host, int port, Connection::Seconds client
 }
 
 void Listener::run(const std::function<void(Connection&)>& serve, std::string_view busy_body) {
-  const std::size_t most = make_room_for_connections();
+  const std::size_t max_clients = make_room_for_connections();
   BodyMemory bodies;
   std::list<Client> clients;
   while (Socket socket = socket_.accept(stop_)) {
     clients.remove_if([](const Client& client) { return client.done.load(); });
-    if (clients.size() >= most) {
+    if (clients.size() >= max_clients) {
       turn_away(socket, busy_body);
       continue;
     }

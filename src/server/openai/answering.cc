@@ -123,8 +123,8 @@ class Answering::Exchange {
   }
 
   void check_size(const Json& prompt, PromptEncoder encode) const {
-    const Index most = owner_.limits_.max_length;
-    if (is_far_too_long(prompt, most, encode)) refuse_length(fmt::format("more than {}", most));
+    const Index limit = owner_.limits_.max_length;
+    if (is_far_too_long(prompt, limit, encode)) refuse_length(fmt::format("more than {}", limit));
   }
 
   void check_length(const RawPrompt& prompt, const GenerationSettings& settings) const {
@@ -257,7 +257,7 @@ std::shared_ptr<void> Answering::take_room(Index answers) {
   const Index total = answers_ += answers;
   std::shared_ptr<void> room(nullptr, [this, answers](void* /*nothing*/) { answers_ -= answers; });
   if (total <= limits_.max_answers) return room;
-  throw HttpError(503, "the server's queue is full; try again, or raise --max-queue");
+  throw HttpError(503, spell_options("the server's queue is full; try again, or raise @max-queue"));
 }
 
 void Answering::answer(Api api, Json body, const Digest& key, Connection& connection) {
