@@ -89,7 +89,7 @@ ModelPlace locate_result(const std::string& name, ModelFiles files, Reporter& re
     return {name, path};
   }
   const std::optional<BaseRecord> base = recorded_base(path);
-  const std::string way_out = fmt::format("name the base as the model, with --adapter {}", name);
+  const std::string way_out = format_message("name the base as the model, with @adapter={}", name);
   if (!base) fail_input("{} is an adapter that does not name its base; {}", name, way_out);
   if (const std::optional<Path> found = find_on_disk(*base, path)) {
     const bool name_holds = base->on_hub || is_same_file(base->name, *found);
@@ -157,7 +157,7 @@ void BaseCheck::refuse(const BaseRecord& base, const std::string& source,
                        std::string_view difference) const {
   fail_input(
       "{} was trained on {:.200}, and {} is another model: {}. Use that base or a quantised copy "
-      "of it, or add --allow-other-base",
+      "of it, or add @allow-other-base",
       source, base.name, model_.path().string(), difference);
 }
 

@@ -20,22 +20,22 @@ void check_options(const ExportOptions& options) {
   const bool is_mix = is_type_mix(options.type);
   if (options.format == ExportFormat::HuggingFace && (is_mix || options.type == ExportType::Q8_0)) {
     fail_input(
-        "--format hf takes --type f32, f16, bf16 or source; for a quantised one use --format gguf");
+        "@format=hf takes @type f32, f16, bf16 or source; for a quantised one use @format=gguf");
   }
   if (options.format == ExportFormat::GgufAdapter) {
-    if (!options.adapter) fail_input("--format gguf-adapter needs --adapter");
+    if (!options.adapter) fail_input("@format=gguf-adapter needs @adapter");
     if (is_mix || options.type == ExportType::Source)
-      fail_input("--format gguf-adapter takes --type f32, f16, bf16 or q8_0");
+      fail_input("@format=gguf-adapter takes @type f32, f16, bf16 or q8_0");
   }
   if (options.format == ExportFormat::Peft) {
-    if (!options.adapter) fail_input("--format peft needs --adapter");
+    if (!options.adapter) fail_input("@format=peft needs @adapter");
     if (options.type.value_or(ExportType::F32) != ExportType::F32)
-      fail_input("--format peft takes only --type f32");
+      fail_input("@format=peft takes only @type f32");
   }
   if (options.format != ExportFormat::HuggingFace && options.shard_bytes) {
-    fail_input("--shard-size has no effect without --format hf");
+    fail_input("@shard-size has no effect without @format=hf");
   }
-  if (options.shard_bytes == 0U) fail_input("--shard-size must be above 0");
+  if (options.shard_bytes == 0U) fail_input("@shard-size must be above 0");
 }
 
 bool rounds_a_computed_value(const ModelWeights& model) {
@@ -50,9 +50,9 @@ void warn_of_flags(const ExportJob& job) {
   const ExportOptions& options = job.options;
   const bool is_gguf = options.format == ExportFormat::Gguf;
   if (options.recompute && !is_gguf) {
-    job.reporter.warning("--recompute has no effect without --format gguf");
+    job.reporter.warning(format_message("@recompute has no effect without @format=gguf"));
   } else if (options.recompute && (job.model.gguf() || !rounds_a_computed_value(job.model))) {
-    job.reporter.warning("--recompute has no effect: no value of this model is computed from f16");
+    job.reporter.warning(format_message("@recompute has no effect: no value of this model is computed from f16"));
   }
 }
 
@@ -62,7 +62,7 @@ void report(const MergeRounding& rounding, bool has_type, Reporter& reporter) {
       100 * std::max(0.0, rounding.lost), rounding.noise);
   if (rounding.lost > kMaxLost) {
     reporter.warning(
-        fmt::format("the fine-tune is weakened: {}; without --type it is kept", facts));
+        format_message("the fine-tune is weakened: {}; without @type it is kept", facts));
   } else {
     const bool is_noisy = has_type && rounding.noise > 1;
     reporter.notice(
@@ -82,7 +82,7 @@ std::optional<ExportResult> export_with_adapter(const Model& model, const Export
   if (model_weights.gguf() != nullptr && options.format == ExportFormat::Gguf &&
       model_weights.spec().vocabulary != Internals::of(model).model_weights.spec().vocabulary) {
     fail_input(
-        "the adapter resizes the vocabulary that {} holds; merge it with --format hf, and export "
+        "the adapter resizes the vocabulary that {} holds; merge it with @format=hf, and export "
         "that folder",
         model_weights.path().string());
   }

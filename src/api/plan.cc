@@ -18,15 +18,15 @@ LayoutPlanner::Setting settle(const Cluster& cluster, const TrainOptions& option
                               const ModelSpec& spec) {
   constexpr Index kMaxLength = 1 << 24;
   if (cluster.ranks < 1 || cluster.ranks > kMaxRanks) {
-    fail_input("--ranks must be from 1 to {}", kMaxRanks);
+    fail_input("@ranks must be from 1 to {}", kMaxRanks);
   }
-  if (cluster.ranks_per_node.value_or(1) < 1) fail_input("--ranks-per-node must be 1 or more");
+  if (cluster.ranks_per_node.value_or(1) < 1) fail_input("@ranks-per-node must be 1 or more");
   if (cluster.device_memory && options.memory_limit) {
-    fail_input("--memory-limit has no effect with --device-memory; leave one out");
+    fail_input("@memory-limit has no effect with @device-memory; leave one out");
   }
   const Index length = max_length_of(options.data, spec.max_positions);
   if (length < 2 || length > kMaxLength)
-    fail_input("--max-length must be from 2 to {}", kMaxLength);
+    fail_input("@max-length must be from 2 to {}", kMaxLength);
   const int on_node = std::min(cluster.ranks_per_node.value_or(cluster.ranks), cluster.ranks);
   return {
       cluster.ranks, on_node,
@@ -42,7 +42,7 @@ TrainingPlan plan_training(const std::string& model, const TrainOptions& options
   const ModelPlace place = locate_result(model, ModelFiles::WithoutWeights, reporter);
   ModelWeights outline = ModelWeights::outline(place.path, reporter);
   std::optional<AdapterData> adapter;
-  if (const Path start = place.adapter_or(options.init_adapter, "--init-adapter"); !start.empty()) {
+  if (const Path start = place.adapter_or(options.init_adapter, option("init-adapter")); !start.empty()) {
     adapter = read_adapter(start, outline, reporter);
     outline = model_for(&*adapter, outline);
   } else if (options.method == Method::Lora) {
@@ -60,11 +60,11 @@ TrainingPlan plan_training(const std::string& model, const TrainOptions& options
   if (on_gpu) device->set_caps(kGpuCaps);
   const bool offloads = options.parallel.memory.offload_to_cpu;
   if (offloads && !on_gpu) {
-    reporter.warning("--offload-to-cpu has nothing to move without --device cuda");
+    reporter.warning(format_message("@offload-to-cpu has nothing to move without @device=cuda"));
   }
   if (on_gpu && !cluster.device_memory && !options.memory_limit) {
-    reporter.warning(
-        "without --device-memory, each GPU counts as having its share of this host's memory");
+    reporter.warning(format_message(
+        "without @device-memory, each GPU counts as having its part of this host's memory"));
   }
   const LayoutPlanner::Setting setting = settle(cluster, options, outline.spec());
   const LayoutPlanner planner(options, tensors, {device, offloads && on_gpu ? host : device},

@@ -11,6 +11,7 @@
 #include "base/random.h"
 #include "base/staged_folder.h"
 #include "base/units.h"
+#include "config/training.h"
 #include "model/adapter_order.h"
 #include "platform/error.h"
 #include "train/options.h"
@@ -121,7 +122,7 @@ Policy Policy::create(Engine& engine, const LoraOptions& options) {
                             .rslora = options.rslora,
                             .targets = options.targets,
                             .seed = options.seed};
-  check_settings(as_run);
+  config::check_settings(as_run);
   const ModelWeights& files = Internals::of(loaded.model).model_weights;
   const AdapterData adapter =
       adapter_in_stored_order(make_adapter(files, new_adapter_settings(as_run)), files);
@@ -225,13 +226,13 @@ std::vector<LossResult> Policy::forward_backward(std::span<const Task> tasks) {
 }
 
 double Policy::optim_step(const OptimizerOptions& options) {
-  check_settings({.optimizer = options.optimizer,
-                  .learning_rate = options.learning_rate,
-                  .beta1 = options.beta1,
-                  .beta2 = options.beta2,
-                  .epsilon = options.epsilon,
-                  .weight_decay = options.weight_decay,
-                  .clip = options.clip});
+  config::check_settings({.optimizer = options.optimizer,
+                          .learning_rate = options.learning_rate,
+                          .beta1 = options.beta1,
+                          .beta2 = options.beta2,
+                          .epsilon = options.epsilon,
+                          .weight_decay = options.weight_decay,
+                          .clip = options.clip});
   if (!std::exchange(training_->has_gradient, false)) {
     fail_input("there is no gradient to apply; call forward_backward first");
   }

@@ -51,10 +51,10 @@ void TextFrontEnd::check_rows_are_whole(const Dataset& rows, const DataOptions& 
   const std::int64_t limit = max_length_of(data, max_positions_);
   fail_input(
       "{}: {} of {} rows are longer than {} tokens, so part of the data would be left out; {}pass "
-      "--max-length {} to use only what fits",
+      "@max-length={} to use only what fits",
       data_name(data_names(data)), too_long, rows.counts().all, limit,
       limit < max_positions_
-          ? fmt::format("raise --max-length, up to the model's {}, or ", max_positions_)
+          ? format_message("raise @max-length, up to the model's {}, or ", max_positions_)
           : "",
       limit);
 }
@@ -92,7 +92,7 @@ Dataset TextFrontEnd::load(const DataOptions& data, int threads, bool keep_quest
   chosen.keep_questions = keep_questions;
   Dataset dataset = Dataset::load(
       chosen, [this]() -> const ChatFormat& { return chat(); }, reporter_);
-  if (!dataset.uses_template()) warn_if_chat_options(data.raw ? "--raw" : "this kind of row");
+  if (!dataset.uses_template()) warn_if_chat_options(data.raw ? option("raw") : "this kind of row");
   return dataset;
 }
 
@@ -100,7 +100,7 @@ std::vector<Question> TextFrontEnd::questions(const DataOptions& data, int threa
   std::vector<Question> questions = read_questions(
       settings(data, threads), [this]() -> const ChatFormat& { return chat(); }, reporter_);
   if (std::ranges::all_of(questions, &Question::raw)) {
-    warn_if_chat_options(data.raw ? "--raw" : "this kind of row");
+    warn_if_chat_options(data.raw ? option("raw") : "this kind of row");
   }
   return questions;
 }
@@ -109,16 +109,16 @@ void TextFrontEnd::warn_if_chat_options(std::string_view what) const {
   const auto warn = [&](std::string_view flag) {
     reporter_.warning(fmt::format("{} has no effect, since {} uses no chat template", flag, what));
   };
-  if (!usage_.options.template_file.empty()) warn("--chat-template");
-  if (!usage_.options.template_kwargs.empty()) warn("--chat-template-kwargs");
-  if (usage_.options.system) warn("--system");
-  if (!usage_.options.allow_dropped.empty()) warn("--allow-dropped");
+  if (!usage_.options.template_file.empty()) warn(option("chat-template"));
+  if (!usage_.options.template_kwargs.empty()) warn(option("chat-template-kwargs"));
+  if (usage_.options.system) warn(option("system"));
+  if (!usage_.options.allow_dropped.empty()) warn(option("allow-dropped"));
 }
 
 DataSettings TextFrontEnd::settings(const DataOptions& data, int threads) const {
   const std::int64_t max_length = max_length_of(data, max_positions_);
   if (max_length > max_positions_) {
-    const std::string excess = fmt::format("--max-length {} is more than the model's {} positions",
+    const std::string excess = format_message("@max-length={} is more than the model's {} positions",
                                            max_length, max_positions_);
     if (learned_positions_) fail_input("{}; lower it", excess);
     reporter_.warning(excess + ", beyond which it was not made to work");

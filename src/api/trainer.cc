@@ -4,6 +4,7 @@
 #include <cmath>
 
 #include "api/local_parameters.h"
+#include "api/samples.h"
 #include "api/trainer_state.h"
 #include "platform/machine.h"
 #include "train/options.h"
@@ -22,8 +23,12 @@ std::optional<StepMetrics> Trainer::State::step(FunctionRef<bool(double)> go_on)
   if (!taken) return std::nullopt;
   StepMetrics metrics = *taken;
   check_model_unchanged();
-  loop_->update(metrics);
-  if (!std::isfinite(metrics.loss)) fail_diverged("the loss is", metrics.step);
+  if (!std::isfinite(metrics.loss)) {
+    parameters_->clear_gradient();
+    fail_diverged("the loss is", metrics.step);
+  }
+  loop_->update(*parameters_, metrics);
+
   if (!std::isfinite(metrics.grad_norm)) fail_diverged("the gradient is", metrics.step);
   ++steps_done_;
   const auto due = [this](std::int64_t every) {
@@ -42,15 +47,15 @@ std::optional<StepMetrics> Trainer::State::step(FunctionRef<bool(double)> go_on)
     metrics.eval_loss = validate(metrics);
     metrics.seconds = std::chrono::duration<double>(Clock::now() - start).count();
   }
-  step_seconds_ += metrics.seconds;
+  timing_.step_seconds += metrics.seconds;
   output_->log(metrics);
   if (!std::isfinite(metrics.eval_loss.value_or(0))) {
     fail_diverged("the validation loss is", metrics.step);
   }
   const bool overdue = !options_.save_every && output_->save_is_overdue();
   if (overdue || due(options_.save_every.value_or(total_steps()))) {
-    // One rank puts a whole model together, which would hold up a large run at every save.
-    save(adapter_ || world_.group().alone() || steps_done_ == total_steps());
+    // One rank puts a whole model together, which would hold up a large run at every checkpoint.
+    save(inputs_->adapter || world().group().alone() || steps_done_ == total_steps());
   }
   if (steps_done_ == total_steps()) publish();
   return metrics;
@@ -58,13 +63,15 @@ std::optional<StepMetrics> Trainer::State::step(FunctionRef<bool(double)> go_on)
 
 std::optional<StepMetrics> Trainer::State::find_gradient(FunctionRef<bool(double)> go_on) {
   std::jthread saver = output_->save_in_background(steps_done_, wants_save_at_once);
-  const std::optional<StepMetrics> metrics = loop_->find_gradient(steps_done_ + 1, go_on);
+  const std::optional<StepMetrics> metrics =
+      loop_->find_gradient(steps_done_ + 1, *parameters_, go_on);
   const bool could_save = saver.joinable();
   saver = {};
-  // A stop in the last pass gives the step up too, where finishing it would mean a second save.
+  // A stop in the last micro-batch gives the step up too, where finishing it would mean a second
+  // checkpoint.
   const bool is_saving = could_save && wants_save_at_once();
-  if (!metrics || !world_.any(is_saving && !go_on(1))) return metrics;
-  loop_->model().parameters.clear_gradient();
+  if (!metrics || !world().any(is_saving && !go_on(1))) return metrics;
+  parameters_->clear_gradient();
   return std::nullopt;
 }
 
@@ -78,18 +85,18 @@ double Trainer::State::validate(const StepMetrics& step) {
 
 // Before each update, so that the trained values never hold anything of other weights.
 void Trainer::State::check_model_unchanged() {
-  world_.together([this] { stored_base().check_unchanged(); });
+  world().together([this] { stored_base().check_unchanged(); });
 }
 
 // All ranks know the same figures.
 void Trainer::State::fail_diverged(std::string_view what, std::int64_t step) {
   const std::int64_t saved = output_->saved_step();
-  world_.on_leader([&] {
-    fail("{} not finite at step {}; {}{}. A lower --lr usually helps", what, step,
-         saved > 0 ? fmt::format("the last good save, of step {}, stays in {}", saved,
-                                 folder_->path().string())
+  world().on_leader([&] {
+    fail("{} not finite at step {}; {}{}. A lower @lr usually helps", what, step,
+         saved > 0 ? fmt::format("the last good checkpoint, of step {}, stays in {}", saved,
+                                 claim_->folder->path().string())
                    : "nothing was saved",
-         folder_->replaces() ? ", and the earlier result is as it was" : "");
+         claim_->folder->replaces() ? ", and the earlier result is as it was" : "");
   });
 }
 
@@ -100,44 +107,49 @@ bool Trainer::State::publish() {
 }
 
 void Trainer::State::save(bool with_result) {
-  if (world_.any(!loop_->model().parameters.values_are_finite())) {
+  if (world().any(!parameters_->values_are_finite())) {
     fail_diverged("the weights are", steps_done_);
   }
   output_->save(steps_done_, with_result);
 }
 
 void Trainer::State::close(std::unique_ptr<State> state, const std::function<bool()>& go_on) {
-  if (!state->world_.leads() || state->steps_done_ < state->total_steps()) return;
+  if (!state->world().leads() || state->steps_done_ < state->total_steps()) return;
   if (state->options_.report_samples.value_or(0) == 0) return;
-  SampleQuestions questions = state->sample_questions();
   const Model model = state->model_;
   TrainOptions options = state->options_;
-  options.runtime = state->runtime_;
-  options.runtime.device = state->gpu_ ? Device::Cuda : Device::Cpu;
+
   Reporter& reporter = state->reporter_;
+  const Index room = options.memory_limit.value_or(available_memory() / 2);
+  const bool has_whole_model = state->runtime_->has_whole_model();
+  SampleQuestions questions = choose_samples(
+      {state->loop_->sample_rows(), state->loop_->validation_rows() > 0, state->inputs_->chat,
+       has_whole_model || state->inputs_->base.weight_bytes() <= room},
+      *options.report_samples, reporter);
+  RunReports reports = std::move(*state->output_->reports());
+  if (has_whole_model) {
+    // It makes room for the KV cache.
+    state->parameters_->drop_state();
+    return reports.write_samples(
+        answer_in_place(std::move(questions), *state->runtime_, model, options, go_on, reporter));
+  }
+  options.runtime.device =
+      state->runtime_->backend().caps().has_own_memory ? Device::Cuda : Device::Cpu;
   // MPI stays up, and the folder locked.
   const Job job = state->job_;
-  const RunFolder folder = std::move(*state->folder_);
-  RunReports reports = std::move(*state->output_->reports());
+  const RunFolder folder = std::move(*state->claim_->folder);
   state.reset();
-  reports.write_samples(answer_samples(std::move(questions), model, options, go_on, reporter));
-}
-
-SampleQuestions Trainer::State::sample_questions() const {
-  const Index room = options_.memory_limit.value_or(available_memory() / 2);
-  return choose_samples(
-      {eval_data_ ? *eval_data_ : *data_, loop_->sample_rows(), loop_->validation_rows() > 0,
-       tokenizer_ ? &*tokenizer_ : nullptr, layout_.ranks == 1 || base().weight_bytes() <= room},
-      *options_.report_samples, reporter_);
+  reports.write_samples(answer_from_files(std::move(questions), model, options, go_on, reporter));
 }
 
 std::vector<OperationTime> Trainer::State::profile() const {
   if (!options_.profile) return {};
-  return list_times(profile_, step_seconds_, backend_->compute_type(), gpu_ ? 0 : threads_);
+  return list_times(timing_.operations, timing_.step_seconds, runtime_->backend().compute_type(),
+                    timing_.cpu_threads);
 }
 
-std::vector<LocalParameter> Trainer::State::local_parameters() {
-  return list_local_parameters(loop_->model().parameters.pieces(), base(),
+std::vector<LocalParameter> Trainer::State::local_parameters() const {
+  return list_local_parameters(parameters_->pieces(), inputs_->base,
                                options_.parallel.memory.use_orig_params);
 }
 
@@ -156,7 +168,7 @@ std::int64_t Trainer::total_steps() const { return state_->total_steps(); }
 const Path& Trainer::folder() const { return state_->folder(); }
 
 StepMetrics Trainer::step() {
-  return *step([](double /*share*/) { return true; });
+  return *step([](double /*fraction*/) { return true; });
 }
 
 std::optional<StepMetrics> Trainer::step(const std::function<bool(double)>& go_on) {

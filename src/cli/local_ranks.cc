@@ -44,7 +44,7 @@ int run_local_ranks(int ranks, std::span<const std::string> words) {
   if (reported) return 1;
   if (stops == 2 || (stops == 1 && code == 128 + SIGUSR2)) return kStoppedStatus;
   if (code > 128) {
-    fail("a rank was killed by signal {}; --resume goes on from the last save", code - 128);
+    fail("a rank was killed by signal {}; --resume goes on from the last checkpoint", code - 128);
   }
   fail("mpirun failed with status {}; to see why, run `mpirun -n {} graft ...` yourself", code,
        ranks);

@@ -93,7 +93,7 @@ SchedulerLimits Generator::limits_for(std::span<const GenerationRequest> request
   if (longest > pages_beside(1)) {
     fail_input(
         "{} tokens need a KV cache of {}, and memory is free for {} tokens; shorten the prompt "
-        "or lower --max-tokens",
+        "or lower @max-tokens",
         longest * kPageTokens, format_bytes(longest * costs_.page + costs_.state),
         pages_beside(1) * kPageTokens);
   }

@@ -169,7 +169,7 @@ bool lies_within_split(Role role) {
 std::string obstacle_of_heads(Index heads, Index num_kv_heads, int ranks) {
   if (heads % ranks != 0) return fmt::format("it does not divide the model's {} heads", heads);
   if (num_kv_heads % ranks == 0 || ranks % num_kv_heads == 0) return "";
-  return fmt::format("neither it nor the model's {} key heads divide the other", num_kv_heads);
+  return fmt::format("neither it nor the model's {} KV heads divide the other", num_kv_heads);
 }
 
 std::string obstacle_of_width(Index width, int ranks) {

@@ -66,11 +66,11 @@ void StopFlag::set() const { ::eventfd_write(event_.get(), 1); }
 bool StopFlag::is_set() const { return await(event_, POLLIN, {}); }
 
 Socket Socket::listen(const std::string& host, int port) {
-  if (port < 0 || port > 65535) fail_input("--port must be from 0 to 65535");
+  if (port < 0 || port > 65535) fail_input("@port must be from 0 to 65535");
   const addrinfo hints{.ai_flags = AI_NUMERICSERV, .ai_socktype = SOCK_STREAM};
   addrinfo* found = nullptr;
   if (const int error = ::getaddrinfo(host.c_str(), std::to_string(port).c_str(), &hints, &found)) {
-    fail_input("--host {:.200}: {}", host, ::gai_strerror(error));
+    fail_input("@host={:.200}: {}", host, ::gai_strerror(error));
   }
   const std::unique_ptr<addrinfo, decltype(&::freeaddrinfo)> owner(found, ::freeaddrinfo);
   // More clients reach a name by IPv4.
@@ -82,7 +82,7 @@ Socket Socket::listen(const std::string& host, int port) {
   switch_on(socket.file_, SOL_SOCKET, SO_REUSEADDR);
   if (::bind(socket.file_.get(), address->ai_addr, address->ai_addrlen) != 0 ||
       ::listen(socket.file_.get(), SOMAXCONN) != 0) {
-    fail_input("cannot listen on {:.200} port {}: {}; choose another --host or --port", host, port,
+    fail_input("cannot listen on {:.200} port {}: {}; choose another @host or @port", host, port,
                errno_text());
   }
   return socket;

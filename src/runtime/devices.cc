@@ -14,16 +14,16 @@ namespace graft {
 int thread_count(const RuntimeOptions& options) {
   constexpr int kMaxThreads = 1024;
   if (options.threads < 0 || options.threads > kMaxThreads) {
-    fail_input("--threads must be from 1 to {}", kMaxThreads);
+    fail_input("@threads must be from 1 to {}", kMaxThreads);
   }
   return options.threads > 0 ? options.threads : usable_cores();
 }
 
 bool insists_on_gpu(const RuntimeOptions& options) {
   if (options.precision == Precision::FP8 && options.device == Device::Cpu)
-    fail_input("--precision fp8 is for a GPU; the CPU has --precision int8");
+    fail_input("@precision=fp8 is for a GPU; the CPU has @precision=int8");
   if (options.precision == Precision::Int8 && options.device == Device::Cuda)
-    fail_input("--precision int8 is for the CPU; with --device cuda leave it out");
+    fail_input("@precision=int8 is for the CPU; with @device=cuda leave it out");
   return options.device == Device::Cuda || options.precision == Precision::FP8;
 }
 
@@ -45,7 +45,7 @@ std::optional<Gpu> choose_gpu(const RuntimeOptions& options, Index resident, Rep
     constexpr Index kLibraryBytes = 64 << 20;
     if (const Index free = free_memory_of(gpu);
         !insists && resident + kLibraryBytes > free - free / 5) {
-      fail_input("{} of weights leave too little of the {} that is free on the {}; see --quantize",
+      fail_input("{} of weights leave too little of the {} that is free on the {}; see @quantize",
                  format_bytes(resident), format_bytes(free), gpu.name);
     }
     // Only trying shows that the kernels load and cuBLASLt starts.
@@ -54,9 +54,9 @@ std::optional<Gpu> choose_gpu(const RuntimeOptions& options, Index resident, Rep
   } catch (const Error& error) {
     if (insists && dynamic_cast<const InputError*>(&error) == nullptr) throw;
     if (fp8)
-      fail_input("--precision fp8 needs an H100 or H200: {}. Or use --precision bf16",
+      fail_input("@precision=fp8 needs an H100 or H200: {}. Or use @precision=bf16",
                  error.what());
-    if (insists) fail_input("{}. Or use --device cpu", error.what());
+    if (insists) fail_input("{}. Or use @device=cpu", error.what());
     reporter.notice(fmt::format("Using the CPU: {}", error.what()));
     return std::nullopt;
   }

@@ -46,7 +46,7 @@ bool ModelRuntime::has_whole_model() const {
 }
 
 std::shared_ptr<WeightSet> ModelRuntime::add_adapter(AdapterData adapter, bool trains) {
-  ensure(mesh_.all.alone(), "one rank, for several adapters");
+  ensure(trains ? mesh_.all.alone() : has_whole_model(), "one rank, for several adapters");
   ModelWeights resized = model_for(&adapter, model());
   auto added = std::make_shared<WeightSet>(std::move(resized), std::move(adapter), mesh_,
                                            memories(), WeightSettings{trains}, true);

@@ -14,7 +14,7 @@ namespace {
 constexpr Index kProgramBytes = 128'000'000;
 constexpr Index kPrefillTokensBesideDecode = 128;
 
-void check_range(const char* flag, Index value, Index min, Index max) {
+void check_range(std::string_view flag, Index value, Index min, Index max) {
   if (value < min || value > max) fail_input("{} must be from {} to {}", flag, min, max);
 }
 
@@ -56,10 +56,10 @@ Index step_bytes(ModelRuntime& runtime, Index sequences) {
 Index wanted_length(const ServerOptions& options, const ModelSpec& spec) {
   const Index length = options.max_model_len.value_or(spec.max_positions);
   if (length > spec.max_positions) {
-    fail_input("--max-model-len {} is more than the model's {} positions", length,
+    fail_input("@max-model-len={} is more than the model's {} positions", length,
                spec.max_positions);
   }
-  if (length < 2) fail_input("--max-model-len must be at least 2");
+  if (length < 2) fail_input("@max-model-len must be at least 2");
   return length;
 }
 
@@ -83,9 +83,9 @@ SchedulerLimits divide_kv_cache(const KvCache::Costs& costs, Index bytes, Index 
 
 Capacity plan_capacity(const ServerOptions& options, ModelRuntime& runtime,
                        std::span<const AdapterData> pinned, Reporter& reporter) {
-  check_range("--max-loras", options.max_loras, 1, 4096);
-  check_range("--max-num-seqs", options.max_num_seqs, 1, 4096);
-  check_range("--max-queue", options.max_queue, 0, 65536);
+  check_range(option("max-loras"), options.max_loras, 1, 4096);
+  check_range(option("max-num-seqs"), options.max_num_seqs, 1, 4096);
+  check_range(option("max-queue"), options.max_queue, 0, 65536);
   const ModelWeights& model = runtime.model();
   const Backend& backend = runtime.backend();
   const ModelSpec& spec = model.spec();
@@ -96,19 +96,19 @@ Capacity plan_capacity(const ServerOptions& options, ModelRuntime& runtime,
   const Index available = backend.free_memory() + (on_gpu ? model.weight_bytes() : 0);
   const Index limit = options.memory_limit.value_or(available);
   if (on_gpu && limit > available) {
-    fail_input("--memory-limit is {}, and the GPU has {} to give", format_bytes(limit),
+    fail_input("@memory-limit is {}, and the GPU has {} to give", format_bytes(limit),
                format_bytes(available));
   }
   const Index fixed = (on_gpu ? 0 : kProgramBytes) + model.weight_bytes() +
                       step_bytes(runtime, options.max_num_seqs);
   if (options.memory_limit && fixed >= limit) {
-    fail_input("the weights and a step need {}, which is more than --memory-limit",
+    fail_input("the weights and a step need {}, which is more than @memory-limit",
                format_bytes_rounded_up(fixed));
   }
   if (on_gpu && fixed >= limit) {
     fail_input(
-        "the weights and a step need {}, and the GPU has {} for them; use --quantize, a lower "
-        "--max-num-seqs, or --device cpu",
+        "the weights and a step need {}, and the GPU has {} for them; use @quantize, a lower "
+        "@max-num-seqs, or @device=cpu",
         format_bytes_rounded_up(fixed), format_bytes(limit));
   }
   // Mapped weights that do not fit are read again from the disk, which is slow but works.
@@ -126,14 +126,14 @@ Capacity plan_capacity(const ServerOptions& options, ModelRuntime& runtime,
   const Index tokens = capacity.limits.pages * kPageTokens;
   if (tokens < capacity.max_length && (options.max_model_len || tokens == 0)) {
     fail_input(
-        "a sequence of {} tokens needs a KV cache of {}, but {} is left; lower --max-model-len or "
+        "a sequence of {} tokens needs a KV cache of {}, but {} is left; lower @max-model-len or "
         "raise "
-        "--memory-limit",
+        option("memory-limit"),
         capacity.max_length, format_bytes_rounded_up(one_sequence), format_bytes(left));
   }
   if (tokens < capacity.max_length) {
-    reporter.warning(fmt::format(
-        "the KV cache holds only {} of the model's {} positions; --memory-limit gives it more",
+    reporter.warning(format_message(
+        "the KV cache holds only {} of the model's {} positions; @memory-limit gives it more",
         tokens, std::exchange(capacity.max_length, tokens)));
   }
   const SchedulerLimits& limits = capacity.limits;
@@ -142,8 +142,8 @@ Capacity plan_capacity(const ServerOptions& options, ModelRuntime& runtime,
                   format_bytes(limits.pages * costs.page +
                                (limits.sequences + limits.spare_states) * costs.state)));
   if (capacity.max_loras < options.max_loras) {
-    reporter.notice(fmt::format(
-        "memory leaves room for {} published adapters at once; a lower --max-lora-rank gives more",
+    reporter.notice(format_message(
+        "memory leaves room for {} published adapters at once; a lower @max-lora-rank gives more",
         capacity.max_loras));
   }
   if (capacity.slots > 0) {

@@ -14,7 +14,7 @@ namespace {
 
 using namespace server;
 
-Connection::Seconds checked_timeout(double seconds, const char* flag) {
+Connection::Seconds checked_timeout(double seconds, std::string_view flag) {
   constexpr double kMaxTimeout = 86400;
   const bool fits = seconds > 0 && seconds <= kMaxTimeout;
   if (!fits) fail_input("{} must be above 0 and at most {:g} seconds", flag, kMaxTimeout);
@@ -23,9 +23,9 @@ Connection::Seconds checked_timeout(double seconds, const char* flag) {
 
 Listener listen(const ServerOptions& options, Reporter& reporter) {
   Listener listener(options.host, options.port,
-                    checked_timeout(options.client_timeout, "--client-timeout"));
+                    checked_timeout(options.client_timeout, option("client-timeout")));
   check_exposure(listener, options.host, !options.api_key.empty(), options.no_auth,
-                 "GRAFT_API_KEY or --api-key", reporter);
+                 format_message("GRAFT_API_KEY or @api-key"), reporter);
   return listener;
 }
 
@@ -59,7 +59,7 @@ class Server::State {
       : access_(options.api_key, options.admin_key, options.allowed_hosts),
         folder_(options.adapter_dir),
         listener_(listen(options, reporter)),
-        puller_(options.fabric, checked_timeout(options.peer_timeout, "--peer-timeout")),
+        puller_(options.fabric, checked_timeout(options.peer_timeout, option("peer-timeout"))),
         peers_(options.peers, access_.admin_key(), puller_, reporter),
         model_(model),
         kept_(StateFolder(options, Internals::of(model).name, listener_.address(), reporter),

@@ -33,7 +33,7 @@ RowList split_rows(const TrainOptions& options, const Dataset& data, const Datas
   if (options.eval_fraction > 0) {
     const std::int64_t count = fraction_of(options.eval_fraction, data.rows());
     if (count >= data.rows()) {
-      fail_input("--eval-fraction {} leaves none of the {} rows to train on", options.eval_fraction,
+      fail_input("@eval-fraction={} leaves none of the {} rows to train on", options.eval_fraction,
                  data.rows());
     }
     eval_rows = hold_out(rows, count, options.seed);

@@ -92,7 +92,7 @@ void adapt_untrained_targets(AdapterData& adapter, const ModelWeights& model, co
   if (selected.size() + wanted.size() > kMaxTokenRows) {
     fail_input(
         "the model never learnt to write {}, and an adapter trains at most {} single rows; use "
-        "--method full, or add {} to --targets",
+        "@method=full, or add {} to @targets",
         name_tokens(wanted, *tokenizer), kMaxTokenRows, head.name);
   }
   add_token_rows(adapter, model, wanted,

@@ -206,7 +206,7 @@ def test_ranks_that_disagree_stop_at_the_start(
     ("flags", "message"),
     [
         ("--ranks 4 --tensor-parallel 4", "does not divide the model's 6 heads. It can be 1, 2"),
-        ("--ranks 3 --tensor-parallel 3", "2 key heads divide the other. It can be 1\n"),
+        ("--ranks 3 --tensor-parallel 3", "2 KV heads divide the other. It can be 1\n"),
         ("--ranks 4 --pipeline-parallel 4", "only 3 blocks. It can be 1, 2"),
         ("--ranks 4 --expert-parallel 3", "It can be 1, 2, 4"),
         ("--ranks 4 --shard hybrid --shard-group 3", "It can be 1, 2, 4"),

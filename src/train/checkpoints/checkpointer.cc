@@ -35,12 +35,14 @@ Checkpointer::Checkpointer(World& world, RunFolder& folder, const TrainedTensors
       parameters_(parameters),
       details_(std::move(details)) {}
 
-void Checkpointer::check_space(std::optional<std::int64_t> saves, Reporter& reporter) const {
+void Checkpointer::check_space(Optimizer optimizer, std::optional<std::int64_t> checkpoints,
+                               Reporter& reporter) const {
   // A model's result is in f32 too, if no narrower type keeps the fine-tune.
   const Index bytes = float_bytes(DType::F32, tensors_.value_count());
   const bool adapter_beside = tensors_.adapter() != nullptr && !world_.group().alone();
-  const Index copies = std::ssize(parameters_.names()) + (adapter_beside ? 1 : 0);
-  folder_.check_space(copies * bytes, bytes, saves, reporter);
+  const Index copies =
+      1 + std::ssize(update_rule(optimizer).state_names()) + (adapter_beside ? 1 : 0);
+  folder_.check_space(copies * bytes, bytes, checkpoints, reporter);
 }
 
 TensorSource Checkpointer::values_at(std::int64_t step) const {
@@ -50,7 +52,9 @@ TensorSource Checkpointer::values_at(std::int64_t step) const {
   return [this](const TrainedTensor& tensor) { return tensors_.starting_values(tensor); };
 }
 
-void Checkpointer::read_optimizer_state(std::int64_t step) {
+void Checkpointer::restore(std::int64_t step) {
+  parameters_.read(kValues, values_at(step));
+  if (step == 0) return;
   const Path checkpoint = folder_.checkpoint_path(step);
   for (const std::string& moment : parameters_.names()) {
     if (moment == kValues) continue;

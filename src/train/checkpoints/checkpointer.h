@@ -23,10 +23,10 @@ class Checkpointer {
   Checkpointer(World& world, RunFolder& folder, const TrainedTensors& tensors,
                ParameterGroup& parameters, ResultDetails details);
 
-  /// These three involve no other rank. Step 0 has the starting values.
-  void check_space(std::optional<std::int64_t> saves, Reporter& reporter) const;
-  TensorSource values_at(std::int64_t step) const;
-  void read_optimizer_state(std::int64_t step);
+  /// These two involve no other rank. Step 0 has the starting values, and no optimizer's state.
+  void check_space(Optimizer optimizer, std::optional<std::int64_t> checkpoints,
+                   Reporter& reporter) const;
+  void restore(std::int64_t step);
 
   /// It counts only once every rank has written its part.
   void save(std::int64_t step);
@@ -42,6 +42,7 @@ class Checkpointer {
   void write_result(std::int64_t step, Reporter& reporter);
 
  private:
+  TensorSource values_at(std::int64_t step) const;
   void write_part(std::int64_t step);
   void write_whole_checkpoint(const Path& draft) const;
   void write_weights(const Path& folder, DType type, const TensorSource& values) const;

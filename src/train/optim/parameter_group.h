@@ -15,7 +15,7 @@ inline constexpr std::string_view kValues;
 /// One rank's shard of what trains in an adapter or a model, with the optimizer's state for it.
 class ParameterGroup {
  public:
-  /// `weights` are loaded, and in the memory of `home`.
+  /// `weights` lie in the memory of `home`. Only `pieces` works before they are loaded.
   ParameterGroup(WeightSet& weights, Backend& home);
 
   /// Adds the optimizer's state, unless it is there.
