@@ -239,4 +239,6 @@ class Model:
     def _stream(self, prompt: str, keywords: Keywords) -> Generator[str, None, None]:
         answer = self._session.stream
         with self._display() as display:
-            yield from self._worker.stream(lambda channel: answer(channel, prompt, keywords), display)
+            yield from self._worker.stream(
+                lambda channel: answer(channel, prompt, keywords), display
+            )

@@ -112,7 +112,9 @@ def train(
     base, start = anchored(model), Path.cwd()
     training, worker, display = _native.Training(), Worker(), Display(quiet=quiet)
     try:
-        held_out = contextlib.nullcontext() if eval_data is None else as_data(eval_data, "eval_data")
+        held_out = (
+            contextlib.nullcontext() if eval_data is None else as_data(eval_data, "eval_data")
+        )
         with as_data(data, "rows") as rows, held_out as eval_rows:
             worker.run(lambda channel: training.open(channel, keywords, rows, eval_rows), display)
         take_steps(training, worker, display, on_step)

@@ -7,7 +7,7 @@ template <class Listener>
 void add_network(Schema& schema, Listener& o) {
   schema.section("Network");
   schema.add("--host HOST", o.host, "The address to listen on");
-  schema.add("--port N", o.port, "0 takes any free one");
+  schema.add("--port N", o.port, "The port; 0 takes any free one");
   schema.add("--no-auth", o.no_auth, "Listen beyond loopback without a key");
   schema.add("--allowed-host NAME", names(o.allowed_hosts), "A name to answer to without a key");
   add_fabric(schema, o.fabric);
@@ -94,14 +94,16 @@ void ServeCommand::declare(Schema& schema) {
     o.adapters.push_back({std::string(text.substr(0, sign)), text.substr(sign + 1)});
   };
   add_model(schema, model, model_options);
-  schema.add("--served-model-name NAME", o.model_name, "Its name in requests").by_default("MODEL");
+  schema.add("--served-model-name NAME", o.model_name, "The model's name in requests")
+      .by_default("MODEL");
   schema.section("Adapters");
-  schema.add("--adapter NAME=DIR", Field{.set = pin, .is_repeatable = true}, "One to keep loaded");
+  schema.add("--adapter NAME=DIR", Field{.set = pin, .is_repeatable = true},
+             "An adapter to keep loaded");
   schema.add("--adapter-dir DIR", o.adapter_dir, "A folder of adapters, each loaded on first use");
   schema.add("--peer HOST:PORT", names(o.peers), "A store to ask for other names");
   schema.add("--state-dir DIR", o.state_dir, "Where published adapters are kept")
       .by_default("in ~/.local/state/graft");
-  schema.add("--max-loras N", o.max_loras, "How many of those are loaded at once");
+  schema.add("--max-loras N", o.max_loras, "The max adapters loaded on demand");
   schema.add("--max-lora-rank N", o.slots.max_rank, "The max rank of an adapter");
   schema.add("--lora-targets NAME,...", o.slots.targets, "What an adapter may target");
   add_network(schema, o);
@@ -113,7 +115,9 @@ void ServeCommand::declare(Schema& schema) {
       .by_default("the model's");
   schema.add("--max-num-seqs N", o.max_num_seqs, "The max sequences in a batch");
   schema.add("--max-queue N", o.max_queue, "The max sequences that wait");
-  schema.add("--memory-limit SIZE", size(o.memory_limit), "For weights, adapters and the KV cache")
+  schema
+      .add("--memory-limit SIZE", size(o.memory_limit),
+           "Memory for the weights, adapters and KV cache")
       .by_default("what is free");
   add_chat_options(schema, o.chat);
   add_runtime_options(schema, o.runtime);
@@ -121,7 +125,7 @@ void ServeCommand::declare(Schema& schema) {
 
 void StoreCommand::declare(Schema& schema) {
   schema.add("DIR", options.folder, "A folder of adapter folders").required();
-  schema.add("--memory-limit SIZE", size(options.memory_limit), "For adapters, such as 8GB")
+  schema.add("--memory-limit SIZE", size(options.memory_limit), "Memory for adapters, such as 8GB")
       .by_default("half of what is free");
   add_network(schema, options);
 }

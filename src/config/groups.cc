@@ -8,7 +8,8 @@ namespace graft::config {
 
 void add_model(RunSchema run, std::string& model, ModelOptions& o) {
   run.add(kInput, "MODEL", model, "A folder, a GGUF file, org/name[:file.gguf] or a result")
-      .required().recorded_if(false);
+      .required()
+      .recorded_if(false);
   run.add(kFree, "--allow-other-base", o.allow_other_base,
           "Accept an adapter that was trained on another model");
 }
@@ -92,11 +93,14 @@ void add_eval_options(Schema& schema, EvalOptions& o) {
 void add_export_options(Schema& schema, ExportOptions& o) {
   schema.add("--output OUT", o.output, "The file to write, or for hf and peft the folder")
       .required();
-  schema.add("--format", choice(o.format, "gguf|hf|gguf-adapter|peft"),
-           "gguf and hf merge the adapter into the model").required();
+  schema
+      .add("--format", choice(o.format, "gguf|hf|gguf-adapter|peft"),
+           "gguf and hf merge the adapter into the model")
+      .required();
   schema.add("--type", choice(o.type, "f32|f16|bf16|q8_0|q4_0|q4_k_m|source"), "The weights' type")
       .by_default("the narrowest that keeps the fine-tune; f32 for an adapter");
-  schema.add("--recompute", choice(o.recompute, "as-converted|as-forward"),
+  schema
+      .add("--recompute", choice(o.recompute, "as-converted|as-forward"),
            "as-converted rounds values computed from f16 as llama.cpp's converter does")
       .by_default("as-converted");
   schema.add("--shard-size SIZE", size(o.shard_bytes), "For hf, the max size of a file of weights")
@@ -115,8 +119,10 @@ void add_sampling_options(Schema& schema, SamplingOptions& o) {
   schema.add("--min-p P", o.min_p, "Drop tokens less likely than this fraction of the top one")
       .in(from_to(0, 1));
   schema.add("--seed S", o.seed, "The seed for sampling");
-  schema.add("--repetition-penalty R", o.repetition_penalty,
-           "Above 1, discourage tokens that the prompt or the answer has").in(in_f32(above_zero()));
+  schema
+      .add("--repetition-penalty R", o.repetition_penalty,
+           "Above 1, discourage tokens that the prompt or the answer has")
+      .in(in_f32(above_zero()));
   schema.add("--stop TEXT", texts(o.stop), "End the answer before this text");
   schema.add("--json-schema JSON", o.json_schema, "A JSON Schema that each answer must match");
 }

@@ -77,7 +77,7 @@ void add_optimizer(RunSchema run, TrainOptions& o) {
           "The learning rate after the warm-up, as in transformers");
   run.add(kFixed, "--warmup W", o.warmup, "The length of the warm-up")
       .in({"a whole number of steps, or a fraction below 1", is_warmup});
-  run.add(kFixed, "--weight-decay D", o.weight_decay, "Skips biases and norms").in(at_least(0));
+  run.add(kFixed, "--weight-decay D", o.weight_decay, "Decay of all but biases and norms").in(at_least(0));
   run.add(kFixed, "--clip NORM", o.clip, "The max gradient norm; 0 for no limit").in(at_least(0));
   run.section("Mixtures of experts");
   run.add(kFixed, "--router-aux-loss C", o.router_aux_loss, "The factor on the load-balancing loss")
@@ -93,7 +93,7 @@ void add_memory(RunSchema run, TrainOptions& o) {
     text == "auto" ? o.micro_tokens.reset() : read_value(text, o.micro_tokens);
   };
   run.section("Memory");
-  run.add(kFree, "--memory-limit SIZE", size(o.memory_limit), "Such as 8GB or 1.5GiB")
+  run.add(kFree, "--memory-limit SIZE", size(o.memory_limit), "The max memory, as in 8GB or 1.5GiB")
       .in(above_zero()).by_default("what the machine has free");
   run.add(kSameOnRanks, "--micro-tokens N", std::move(micro),
           "The max tokens in a micro-batch; larger steps use gradient accumulation").in(count())
@@ -134,7 +134,7 @@ void add_saving(RunSchema run, TrainOptions& o) {
       .instead_of("eval-fraction");
   run.add(kInput, "--eval-split NAME", o.eval_split,
           "The split of those, or of DATA, to validate on").instead_of("eval-fraction");
-  run.add(kFixed, "--eval-fraction F", o.eval_fraction, "Or hold out this fraction of DATA")
+  run.add(kFixed, "--eval-fraction F", o.eval_fraction, "The fraction of DATA to hold out")
       .in(fraction()).instead_of("eval-data");
   run.add(kSameOnRanks, "--eval-every N", o.eval_every, "Steps between validations").in(count())
       .by_default("each epoch's end, and the run's");
@@ -155,7 +155,7 @@ void add_publishing(RunSchema run, PublishOptions& o) {
       .by_default("the output folder's");
   run.add(kSameOnRanks, "--publish-every N", o.every, "Steps between versions").in(count())
       .resolves_to(o.every.value_or(kDefaultPublishInterval));
-  run.add(kFree, "--publish-timeout SECONDS", o.timeout, "The wait for the last one's confirmation")
+  run.add(kFree, "--publish-timeout SECONDS", o.timeout, "The max wait for the last version")
       .in(from_to(0, 86400)).resolves_to(o.timeout.value_or(kDefaultPublishTimeout));
   add_fabric(run, o.fabric);
 }

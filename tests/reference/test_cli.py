@@ -16,7 +16,18 @@ from pathlib import Path
 import pytest
 
 ROOT = Path(__file__).parents[2]
-COMMANDS = ["train", "plan", "eval", "generate", "chat", "serve", "store", "data", "export", "inspect"]
+COMMANDS = [
+    "train",
+    "plan",
+    "eval",
+    "generate",
+    "chat",
+    "serve",
+    "store",
+    "data",
+    "export",
+    "inspect",
+]
 PAIRS = [{"prompt": f"what is {n}?", "completion": "the answer " * n} for n in range(1, 7)]
 # In bf16, the default on some processors, a greedy answer depends on what shares its pass.
 EXACT = ("--precision", "f32")

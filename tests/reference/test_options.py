@@ -41,7 +41,10 @@ CHANGES = {
     "batch-size": ("", "--batch-size 3"),
     "betas": ("", "--betas 0.9,0.9"),
     "chat-template": ("", "--chat-template chat.jinja"),
-    "chat-template-kwargs": ("--chat-template chat.jinja", """--chat-template-kwargs '{"extra": 1}'"""),
+    "chat-template-kwargs": (
+        "--chat-template chat.jinja",
+        """--chat-template-kwargs '{"extra": 1}'""",
+    ),
     "checkpointing": ("", "--checkpointing on"),
     "clip": ("", "--clip 2"),
     "completion-column": (COLUMNS, "--completion-column c"),
@@ -152,7 +155,7 @@ def stage(graft, tiny_model, tmp_path_factory):
         "other.jsonl": ROWS[1:],
         "set/train.jsonl": ROWS,
         "set/test.jsonl": ROWS[1:],
-        "system.jsonl": [row | {"system": "brief"} for row in ROWS],
+        "system.jsonl": [row | {"system": row["prompt"]} for row in ROWS],
         "columns.jsonl": [{"a": "one", "b": "two", "c": "three"}],
     }.items():
         tiny_models.write_jsonl(folder / name, rows)
