@@ -16,7 +16,13 @@ MANUAL = ROOT / "docs/commands.md"
 TABLE = re.compile(r"(<!-- options of (\w+): ([^\n]+) -->\n).*?(<!-- end -->)", re.DOTALL)
 # Python's functions have parameters for these.
 PARAMETERS = {"MODEL", "DATA", "adapter", "eval-data", "format", "output"}
-HEAD = '''"""Keyword options. scripts/options.py writes this file from the schema in src/config/."""
+# The training verbs take these parts of a run's options.
+PARTS = {
+    "LoraOptions": {"rank", "alpha", "rslora", "targets", "seed"},
+    "OptimizerOptions": {"optimizer", "lr", "betas", "eps", "weight-decay", "clip"},
+    "LengthOptions": {"max-length"},
+}
+HEAD =  '''"""Keyword options. scripts/options.py writes this file from the schema in src/config/."""
 
 from collections.abc import Mapping, Sequence
 from typing import Any, Literal, TypedDict
@@ -26,6 +32,14 @@ from graft._options import DroppedPart, PathLike
 TAIL = """
 
 class RowSamplingOptions(RowOptions, SamplingOptions, LogprobsOptions, total=False):
+    pass
+
+
+class SampleOptions(RowOptions, SamplingOptions, total=False):
+    pass
+
+
+class TrainedRowOptions(RowOptions, LengthOptions, total=False):
     pass
 """
 
@@ -40,7 +54,10 @@ def schemas() -> dict[str, dict[str, list[Entry]]]:
 
 def stubs() -> str:
     text = HEAD
-    for group, entries in schemas()["groups"].items():
+    groups = schemas()["groups"]
+    for part, names in PARTS.items():
+        groups[part] = [entry for entry in groups["TrainOptions"] if entry["name"] in names]
+    for group, entries in groups.items():
         text += f"\n\nclass {group}(TypedDict, total=False):\n"
         for entry in entries:
             if entry["type"] and entry["name"] not in PARAMETERS:

@@ -8,7 +8,9 @@ from graft._data import Data
 from graft._errors import Error, GraftWarning, InputError
 from graft._gguf import GgufTensor, GgufView
 from graft._keywords import ModelOptions, TrainOptions
-from graft._model import Completion, Evaluation, Export, Message, Model
+from graft._model import Export, Model
+from graft._policy import ForwardResult, Policy, Sample, StepResult
+from graft._runner import Completion, Evaluation, Message
 from graft._native import version as __version__
 from graft._train import Run, Step, train
 
@@ -18,6 +20,7 @@ __all__ = [
     "Error",
     "Evaluation",
     "Export",
+    "ForwardResult",
     "GgufTensor",
     "GgufView",
     "GraftWarning",
@@ -25,8 +28,11 @@ __all__ = [
     "Message",
     "Model",
     "ModelOptions",
+    "Policy",
     "Run",
+    "Sample",
     "Step",
+    "StepResult",
     "TrainOptions",
     "__version__",
     "train",

@@ -3,11 +3,13 @@
 #include <atomic>
 #include <condition_variable>
 #include <mutex>
+#include <optional>
 #include <string>
 #include <thread>
 #include <vector>
 
 #include "base/json_fwd.h"
+#include "graft/objective.h"
 #include "graft/reporter.h"
 
 namespace graft::python {
@@ -22,13 +24,22 @@ class Channel {
   /// The events so far, after waiting that long at most for one, or for `finish`.
   std::vector<std::string> take(double seconds);
 
-  void stop() { stopped_ = true; }
+  /// A loss and its gradient, from Python.
+  using Loss = std::pair<double, RowValues>;
+  /// Posts a "loss" event with `index`, and waits for the answer. Throws Interrupted if stopped.
+  Loss ask_loss(std::size_t index, const RowValues& logprobs);
+  RowValues asked_logprobs();
+  void answer_loss(double loss, RowValues gradient);
+
+  void stop();
   bool stopped() const { return stopped_; }
 
  private:
   std::mutex mutex_;
   std::condition_variable changed_;
   std::vector<std::string> events_;
+  RowValues logprobs_;
+  std::optional<Loss> loss_;
   bool finished_ = false;
   std::atomic<bool> stopped_ = false;
 };

@@ -3,7 +3,9 @@
 #include <nanobind/stl/filesystem.h>
 #include <nanobind/stl/map.h>
 #include <nanobind/stl/optional.h>
+#include <nanobind/stl/pair.h>
 #include <nanobind/stl/string.h>
+#include <nanobind/stl/tuple.h>
 #include <nanobind/stl/variant.h>
 #include <nanobind/stl/vector.h>
 
@@ -93,6 +95,8 @@ void bind(nb::module_& module) {
       .def(nb::init<>())
       .def("take", &Channel::take, WithoutGil())
       .def("finish", &Channel::finish)
+      .def("asked_logprobs", &Channel::asked_logprobs)
+      .def("answer_loss", &Channel::answer_loss)
       .def("stop", &Channel::stop);
   nb::class_<GgufView>(module, "GgufView")
       .def("describe", describe_view, WithoutGil())
@@ -105,7 +109,16 @@ void bind(nb::module_& module) {
       .def("answer_rows", &Session::answer_rows, WithoutGil())
       .def("evaluate", &Session::evaluate, WithoutGil())
       .def("write", &Session::write, WithoutGil())
-      .def("view", &Session::view, WithoutGil());
+      .def("view", &Session::view, WithoutGil())
+      .def("select", &Session::select)
+      .def("new_adapter", &Session::new_adapter, WithoutGil())
+      .def("load_adapter", &Session::load_adapter, WithoutGil())
+      .def("drop", &Session::drop, WithoutGil())
+      .def("logprobs", &Session::logprobs, WithoutGil())
+      .def("forward_backward", &Session::forward_backward, WithoutGil())
+      .def("optim_step", &Session::optim_step, WithoutGil())
+      .def("sample", &Session::sample, WithoutGil())
+      .def("save", &Session::save, WithoutGil());
   nb::class_<Training>(module, "Training")
       .def(nb::init<>())
       .def("open", &Training::open, WithoutGil())

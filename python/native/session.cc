@@ -17,12 +17,9 @@ Prompt read_prompt(Engine& engine, const std::string& text) {
   return engine.chat_prompt(messages);
 }
 
-/// Between two passes the engine stays fit for the next call.
-struct StoppedBetweenPasses {};
-
 GenerateCallbacks until_stopped(const Channel& channel) {
   return {.before_pass = [&channel] {
-    if (channel.stopped()) throw StoppedBetweenPasses();
+    if (channel.stopped()) throw Interrupted();
   }};
 }
 
@@ -42,22 +39,18 @@ void Session::open(Channel& channel, const Keywords& keywords) {
 }
 
 void Session::close() {
+  policies_.clear();
   engine_.reset();
   options_.adapter.reset();
   model_.reset();
 }
 
-std::string Session::with_engine(const std::function<Json(Engine&)>& work) try {
-  if (!engine_) engine_.emplace(model_.value(), options_, relay_);
-  return dump_json(work(*engine_));
-} catch (const InputError&) {
-  throw;
-} catch (const StoppedBetweenPasses&) {
-  throw Interrupted();
-} catch (...) {
-  // It may have been left in the middle of a pass.
-  engine_.reset();
-  throw;
+Engine& Session::base_engine() {
+  return engine_ ? *engine_ : engine_.emplace(model_.value(), options_, relay_);
+}
+
+std::string Session::with_engine(const std::function<Json(Engine&)>& work) {
+  return dump_json(work(selected_ == 0 ? base_engine() : policy(selected_)));
 }
 
 void Session::stream(Channel& channel, const std::string& prompt, const Keywords& keywords) {

@@ -48,6 +48,11 @@ void check_options_fit(const TrainOptions& options, const ModelWeights& model,
   if (adapter != nullptr) check_dropout(*adapter, model, options.dropout);
 }
 
+OptimizerOptions optimizer_options(const TrainOptions& options, double learning_rate) {
+  return {options.optimizer, learning_rate,        options.beta1, options.beta2,
+          options.epsilon,   options.weight_decay, options.clip};
+}
+
 double peak_learning_rate(const TrainOptions& options) {
   return options.learning_rate.value_or(options.method == Method::Full ? 2e-5 : 2e-4);
 }

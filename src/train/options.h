@@ -20,6 +20,7 @@ void check_options_fit(const TrainOptions& options, const ModelWeights& model,
 
 /// These fill in the defaults.
 std::string published_name(const TrainOptions& options);
+OptimizerOptions optimizer_options(const TrainOptions& options, double learning_rate);
 double peak_learning_rate(const TrainOptions& options);
 NewAdapter new_adapter_settings(const TrainOptions& options);
 

@@ -151,9 +151,7 @@ std::optional<StepMetrics> TrainingLoop::find_gradient(std::int64_t number,
 
 void TrainingLoop::update(ParameterGroup& parameters, StepMetrics& metrics) {
   const GradientNorms norms =
-      optim_step(runtime_, parameters,
-                 {options_.optimizer, metrics.learning_rate, options_.beta1, options_.beta2,
-                  options_.epsilon, options_.weight_decay, options_.clip});
+      optim_step(runtime_, parameters, optimizer_options(options_, metrics.learning_rate));
   metrics.grad_norm = norms.whole;
   shards_.end_step(norms);
 }

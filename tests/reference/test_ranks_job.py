@@ -97,7 +97,7 @@ def test_a_damaged_shard_is_refused(small, damage):
     elif damage == "index":
         shard.write_bytes(stored.replace(rb"matrices\":[0,1]", rb"matrices\":[9,1]"))
     errors = small.run("run", *flags, "--steps", 2, "--resume", status=2).stderr
-    assert "step-1" in errors and "If the save is damaged" in errors
+    assert "step-1" in errors and "If the checkpoint is damaged" in errors
 
 
 @pytest.mark.parametrize(

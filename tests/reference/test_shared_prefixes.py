@@ -104,7 +104,7 @@ def test_a_memory_limit_or_a_pipeline_keeps_a_long_prefix_shared(job, tiny_model
 
     def plan(*flags):
         notices = work.run("run", "--steps", 1, "--overwrite", *flags).stderr
-        found = re.search(r"at most (\d+) MB.*passes of (\d+) tokens and (\d+) of", notices)
+        found = re.search(r"at most (\d+) MB.*batches of (\d+) tokens\D+(\d+) of", notices)
         return [int(figure) for figure in found.groups()]
 
     # One pass over the step has this many tokens. Smaller ones would each repeat the document.

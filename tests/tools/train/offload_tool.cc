@@ -28,25 +28,31 @@ void train(World& world, const std::vector<std::string>& words) {
       Dataset::load({.options = {words.at(1)}, .vocabulary = model.spec().vocabulary}, {}, silent);
   std::optional<AdapterData> adapter;
   if (options.method == Method::Lora) adapter = make_adapter(model, new_adapter_settings(options));
-  const TrainedTensors tensors(model, adapter ? &*adapter : nullptr);
-
-  const auto host = make_cpu_backend(DType::F32, best_isa(), 1);
-  testing::SeparateMemoryBackend device(*host, std::stoll(words.at(7)));
+  const std::shared_ptr<Backend> host = make_cpu_backend(DType::F32, best_isa(), 1);
+  const std::shared_ptr<Backend> device =
+      std::make_shared<testing::SeparateMemoryBackend>(*host, std::stoll(words.at(7)));
   const int ranks = world.group().size;
-  const Mesh mesh({.ranks = ranks, .shards = ranks}, world.group());
-  TrainingLoop loop(options, tensors, data, nullptr, world, mesh,
-                    {device, words.at(6) == "on" ? *host : device});
-  loop.model().start(loop.plan({}), std::bind_front(&TrainedTensors::starting_values, &tensors), 1,
-                     silent);
+  ModelRuntime runtime({device, words.at(6) == "on" ? host : device},
+                       Mesh({.ranks = ranks, .shards = ranks}, world.group()), model, adapter,
+                       {.trains = true});
+  TrainingLoop loop(options, runtime, data, nullptr, world);
+  const MemoryPlan plan = loop.plan({});
+  runtime.load(1, silent);
+  runtime.pipeline().reserve(plan.pass);
+  runtime.base().read(std::bind_front(&TrainedTensors::starting_values, &runtime.base().tensors()));
+  ParameterGroup parameters(runtime.base(), runtime.memories().home);
+  parameters.prepare(options.optimizer);
+
   std::vector<double> losses;
   std::vector<double> norms;
   for (std::int64_t step = 1; step <= loop.total_steps(); ++step) {
-    const StepMetrics metrics = *loop.find_gradient(step, [](double /*share*/) { return true; });
-    loop.update(metrics);
+    StepMetrics metrics =
+        *loop.find_gradient(step, parameters, [](double /*fraction*/) { return true; });
+    loop.update(parameters, metrics);
     losses.push_back(metrics.loss);
     norms.push_back(metrics.grad_norm);
   }
-  write_shard(words.at(8), world.group(), loop.model().parameters);
+  write_shard(words.at(8), world.group(), parameters);
   if (!world.leads()) return;
   fmt::print(R"({{"loss": [{}], "grad_norm": [{}]}})", fmt::join(losses, ", "),
              fmt::join(norms, ", "));

@@ -17,7 +17,6 @@ namespace {
 
 using Floats = std::vector<float>;
 
-constexpr float kLossScale = 0.3F;
 /// More than one slice of the head.
 constexpr Index kLargeVocabulary = 1601;
 /// A result lies behind about a hundred f32 roundings of 6e-8, which the blocks amplify a little.
@@ -49,8 +48,20 @@ struct Result {
   bool operator==(const Result&) const = default;
 };
 
+/// Each label counts differently, and some against the others.
+float dlogprob(TokenId label) { return 0.1F * static_cast<float>(label % 7 - 4); }
+
+std::span<const float> accumulate(Decoder& decoder, const Batch& batch, int checkpointed = 0) {
+  static Floats dlogprobs;
+  dlogprobs.resize(batch.labels.size());
+  std::ranges::transform(batch.labels, dlogprobs.begin(), dlogprob);
+  decoder.forward(batch, {checkpointed});
+  decoder.backward(dlogprobs);
+  return decoder.results();
+}
+
 Result train(TinyModel& model, Decoder& decoder, const Batch& batch, int recomputed = 0) {
-  return {copy_of(decoder.train(batch, {kLossScale, recomputed})), model.take_gradients()};
+  return {copy_of(accumulate(decoder, batch, recomputed)), model.take_gradients()};
 }
 
 Result train(TinyModel& model, Backend& backend, const Batch& batch, int recomputed = 0) {
@@ -75,7 +86,10 @@ double measured_slope(Decoder& decoder, const Batch& batch, std::span<float> val
       values[i] = original[i] + steps * kStep * direction[i];
     }
     const std::span<const float> logprobs = decoder.score(batch);
-    return -kLossScale * std::accumulate(logprobs.begin(), logprobs.end(), 0.0);
+    double sum = 0;
+    for (std::size_t i = 0; i < logprobs.size(); ++i)
+      sum += double{dlogprob(batch.labels[i])} * logprobs[i];
+    return sum;
   };
   const double slope = (8 * (loss(1) - loss(-1)) - (loss(2) - loss(-2))) / (12 * kStep);
   std::copy(original.begin(), original.end(), values.begin());
@@ -105,7 +119,7 @@ class DecoderTest : public ::testing::TestWithParam<Kind> {
     model.train_only(trains);
     const auto backend = make_reference_backend(DType::F32);
     Decoder decoder(model.spec(), model.weights(), *backend);
-    const Batch batch = batch_of(random_rows({8, 2, 4}, spec.vocabulary), dropout);
+    const Batch batch = model.batch_of(random_rows({8, 2, 4}, spec.vocabulary), dropout);
     const Result result = train(model, decoder, batch);
     expect_near(copy_of(decoder.score(batch)), result.logprobs, "scores");
     Random random(11);
@@ -159,7 +173,7 @@ TEST_P(DecoderTest, AGradientDoesNotDependOnWhatElseTrains) {
   const auto backend = cpu();
   for (const float dropout : {0.0F, usual_dropout()}) {
     TinyModel model(spec(), everything);
-    const Batch batch = batch_of(random_rows({9, 3}, model.spec().vocabulary), dropout);
+    const Batch batch = model.batch_of(random_rows({9, 3}, model.spec().vocabulary), dropout);
     model.train_only(everything);
     const Result all = train(model, *backend, batch);
     for (const Tensor& chosen : model.tensors()) {
@@ -182,7 +196,7 @@ TEST_P(DecoderTest, AGradientDoesNotDependOnWhatElseTrains) {
 
 TEST_P(DecoderTest, TheCpuBackendAgreesWithTheReference) {
   TinyModel model(tiny_spec(GetParam(), kLargeVocabulary), in_blocks);
-  const Batch batch = batch_of(random_rows({70, 2, 9}, kLargeVocabulary), usual_dropout());
+  const Batch batch = model.batch_of(random_rows({70, 2, 9}, kLargeVocabulary), usual_dropout());
   for (const auto trains : {lora, everything}) {
     model.train_only(trains);
     const Result expected = train(model, *make_reference_backend(DType::F32), batch);
@@ -195,7 +209,8 @@ TEST_P(DecoderTest, TheCpuBackendAgreesWithTheReference) {
 
 TEST_P(DecoderTest, CheckpointingAndThreadsChangeNoBit) {
   TinyModel model(spec(), in_blocks);
-  const Batch batch = batch_of(random_rows({150, 2, 31}, model.spec().vocabulary), usual_dropout());
+  const Batch batch =
+      model.batch_of(random_rows({150, 2, 31}, model.spec().vocabulary), usual_dropout());
   for (const DType compute : {DType::F32, DType::BF16}) {
     for (const auto trains : {lora, everything}) {
       model.train_only(trains);
@@ -216,20 +231,54 @@ TEST_P(DecoderTest, RowsTogetherGiveWhatTheyGiveApart) {
   const std::vector<Row> rows = random_rows({40, 2, 1, 7}, model.spec().vocabulary);
   Result apart;
   for (const Row& row : rows) {
-    const auto logprobs = decoder.train(batch_of({&row, 1}, usual_dropout()), {kLossScale});
+    const auto logprobs = accumulate(decoder, model.batch_of({&row, 1}, usual_dropout()));
     apart.logprobs.insert(apart.logprobs.end(), logprobs.begin(), logprobs.end());
   }
   apart.gradients = model.take_gradients();
-  expect_near(train(model, decoder, batch_of(rows, usual_dropout())), apart, model);
+  expect_near(train(model, decoder, model.batch_of(rows, usual_dropout())), apart, model);
   if (usual_dropout() == 0) return;
-  EXPECT_NE(copy_of(decoder.score(batch_of(rows, usual_dropout()))),
-            copy_of(decoder.score(batch_of(rows))))
+  EXPECT_NE(copy_of(decoder.score(model.batch_of(rows, usual_dropout()))),
+            copy_of(decoder.score(model.batch_of(rows))))
       << "dropout does nothing";
+}
+
+TEST_P(DecoderTest, SegmentsGiveWhatEachAdapterGivesAlone) {
+  TinyModel model(spec(), nothing);
+  const auto experts_or_head = [](const Tensor& tensor) {
+    return tensor.spec.experts > 0 || !in_blocks(tensor);
+  };
+  std::array<TinyModel, 3> adapters{TinyModel(spec(), everything, 5),
+                                    TinyModel(spec(), in_blocks, 2),
+                                    TinyModel(spec(), experts_or_head, 3)};
+  const auto backend = cpu();
+  Decoder decoder(model.spec(), model.weights(), *backend);
+  const std::vector<Row> rows = random_rows({30, 6, 9, 2, 17, 5, 4, 11}, model.spec().vocabulary);
+  for (const int checkpointed : {0, 2}) {
+    Batch together = model.batch_of({}, usual_dropout());
+    std::vector<Result> alone;
+    for (std::size_t i = 0; i < adapters.size(); ++i) {
+      adapters[i].train_only(lora);
+      const std::span own = std::span(rows).subspan(3 * i, 2);
+      alone.push_back(train(adapters[i], decoder, adapters[i].batch_of(own, usual_dropout())));
+      together.adapter = adapters[i].loras();
+      for (const Row& row : own) together.add_labelled(row.tokens, row.labels, row.key);
+      // A row of the base lies between each two adapters.
+      together.adapter = {};
+      if (i < 2) together.add_labelled(rows[3 * i + 2].tokens, rows[3 * i + 2].labels);
+    }
+    const Floats logprobs = copy_of(accumulate(decoder, together, checkpointed));
+    for (std::size_t i = 0; i < adapters.size(); ++i) {
+      const Range outputs = together.segments.at(2 * i).outputs;
+      expect_near({copy_of(std::span(logprobs).subspan(outputs.first, outputs.count)),
+                   adapters[i].take_gradients()},
+                  alone[i], adapters[i]);
+    }
+  }
 }
 
 TEST_P(DecoderTest, APassIgnoresWhatTheLastOneLeftBehind) {
   TinyModel model(spec(), everything);
-  const Batch batch = batch_of(random_rows({9, 5}, model.spec().vocabulary), usual_dropout());
+  const Batch batch = model.batch_of(random_rows({9, 5}, model.spec().vocabulary), usual_dropout());
   for (const DType compute : {DType::F32, DType::BF16}) {
     model.train_only(everything);
     const Result expected = train(model, *cpu(compute), batch);
@@ -238,7 +287,7 @@ TEST_P(DecoderTest, APassIgnoresWhatTheLastOneLeftBehind) {
     const std::span<float> embedding = model.tensors().front().values();
     const Floats original = copy_of(embedding);
     std::fill(embedding.begin(), embedding.end(), std::numeric_limits<float>::quiet_NaN());
-    const Batch longer = batch_of(random_rows({100}, model.spec().vocabulary));
+    const Batch longer = model.batch_of(random_rows({100}, model.spec().vocabulary));
     EXPECT_TRUE(std::isnan(train(model, decoder, longer).logprobs.back()));
     std::copy(original.begin(), original.end(), embedding.begin());
     EXPECT_TRUE(train(model, decoder, batch) == expected);
@@ -257,7 +306,9 @@ class Cache {
     }
   }
 
-  Batch batch() const { return {.cache = cache_.blocks()}; }
+  Batch batch(const TinyModel& model) const {
+    return {.cache = cache_.blocks(), .adapter = model.loras()};
+  }
 
  private:
   std::unique_ptr<Backend> backend_ = cpu();
@@ -276,7 +327,7 @@ TEST_P(DecoderTest, CachedDecodingMatchesTheUncachedPass) {
   std::vector<Floats> expected;
   for (Row& row : rows) {
     row.labels = row.tokens;
-    expected.push_back(copy_of(decoder.score(batch_of({&row, 1}))));
+    expected.push_back(copy_of(decoder.score(model.batch_of({&row, 1}))));
   }
 
   // Each step's tokens for the two rows: prompts in pieces, and single tokens across pages' ends.
@@ -287,7 +338,7 @@ TEST_P(DecoderTest, CachedDecodingMatchesTheUncachedPass) {
   std::array<Index, 2> past{};
   for (const std::array<Index, 2>& step : steps) {
     const bool wants_output = &step != &steps.front();
-    Batch batch = cache.batch();
+    Batch batch = cache.batch(model);
     for (int i = 0; i < 2; ++i) {
       const Index known = wants_output ? past[i] + step[i] : std::ssize(rows[i].tokens);
       batch.add_cached(std::span(rows[i].tokens).first(known), past[i], step[i], pages[i], 1 - i);
@@ -315,13 +366,13 @@ TEST_P(DecoderTest, AWarmPassAllocatesNothing) {
   for (const DType compute : {DType::F32, DType::BF16}) {
     const auto backend = cpu(compute, 2);
     Decoder decoder(model.spec(), model.weights(), *backend);
-    Batch batch{.dropout = usual_dropout()};
-    Batch cached = cache.batch();
+    Batch batch = model.batch_of({}, usual_dropout());
+    Batch cached = cache.batch(model);
     const auto allocations = [&] {
       const std::int64_t before = allocation_count();
       batch.clear();
       for (const Row& row : rows) batch.add_labelled(row.tokens, row.labels);
-      decoder.train(batch, {1, 1});
+      accumulate(decoder, batch, 1);
       decoder.score(batch);
       cached.clear();
       cached.add_cached(rows[0].tokens, 0, std::ssize(rows[0].tokens), pages);
@@ -340,8 +391,8 @@ TEST(Decoder, RefusesATokenBeyondTheVocabulary) {
   const auto beyond = static_cast<TokenId>(model.spec().vocabulary);
   const Row input{{beyond, 1}, {kNoLabel, 1}};
   const Row label{{1, 2}, {kNoLabel, beyond}};
-  EXPECT_THROW(decoder.score(batch_of({&input, 1})), Error);
-  EXPECT_THROW(decoder.score(batch_of({&label, 1})), Error);
+  EXPECT_THROW(decoder.score(model.batch_of({&input, 1})), Error);
+  EXPECT_THROW(decoder.score(model.batch_of({&label, 1})), Error);
 }
 
 }  // namespace

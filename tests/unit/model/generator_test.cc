@@ -29,7 +29,8 @@ class Generation {
 
   Generator generator(Index pages, Index states) {
     const KvCache::Costs costs = KvCache::costs(model_.spec(), *backend_);
-    return {model_.spec(), decoder_, *backend_, pages * costs.page + states * costs.state};
+    budget_ = {Index{1} << 40, pages * costs.page + states * costs.state};
+    return {model_.spec(), decoder_, *backend_, budget_, [] {}};
   }
 
   std::vector<Tokens> prompts(const std::vector<Index>& lengths) const {
@@ -44,16 +45,16 @@ class Generation {
     const std::vector<Tokens> prompts = sequences;
     std::set<std::size_t> running;
     std::size_t most = 0;
-    SamplingOptions sampling;
-    sampling.max_tokens = kNewTokens;
-    generator.generate(std::vector<Generator::PromptTokens>(prompts.begin(), prompts.end()),
-                       sampling, [&](std::size_t prompt, TokenId token, bool last) {
-                         sequences[prompt].push_back(token);
-                         running.insert(prompt);
-                         most = std::max(most, running.size());
-                         if (last) running.erase(prompt);
-                         return true;
-                       });
+    const GenerationSettings settings{.sampling = {kNewTokens}};
+    std::vector<GenerationRequest> requests;
+    for (const Tokens& prompt : prompts) requests.push_back({prompt, &settings});
+    generator.generate(requests, {}, [&](const AnswerEvent& event) {
+      sequences[event.answer].push_back(event.token.value());
+      running.insert(event.answer);
+      most = std::max(most, running.size());
+      if (event.finish != Finish::None) running.erase(event.answer);
+      return true;
+    });
     for (std::size_t i = 0; i < prompts.size(); ++i) {
       EXPECT_EQ(sequences[i], without_cache(prompts[i])) << "prompt " << i;
     }
@@ -66,7 +67,7 @@ class Generation {
       tokens.push_back(0);
       Row row{tokens, Tokens(tokens.size(), kNoLabel)};
       row.labels.back() = 0;
-      const Matrix last = decoder_.logits(batch_of({&row, 1}));
+      const Matrix last = decoder_.logits(model_.batch_of({&row, 1}));
       const std::span<const float> logits(last.floats(), last.cols);
       tokens.back() = static_cast<TokenId>(std::ranges::max_element(logits) - logits.begin());
     }
@@ -74,6 +75,7 @@ class Generation {
   }
 
   TinyModel model_;
+  MemoryBudget budget_;
   std::unique_ptr<Backend> backend_ = make_cpu_backend(DType::F32, supported_isas().back(), 1);
   Decoder decoder_{model_.spec(), model_.weights(), *backend_};
 };

@@ -58,12 +58,12 @@ TEST(LatentAttention, AbsorbsQuantizedWeightsAndLoraInABatchOfOldAndNewSequences
     const QuantizedTensor quantized = quantize({up.type, {up.rows, up.cols}, bytes}, type, pool);
     up = quantized.tensor.matrix();
     Decoder decoder(spec, weights, *backend);
-    const std::span<const float> scores = decoder.score(batch_of(rows));
+    const std::span<const float> scores = decoder.score(model.batch_of(rows));
     const std::vector<float> expected(scores.begin(), scores.end());
 
     const KvCache cache(spec, *backend, kSequences, 1);
     std::vector<std::int32_t> pages(kSequences);
-    Batch first{.cache = cache.blocks()};
+    Batch first{.cache = cache.blocks(), .adapter = model.loras()};
     Batch second = first;
     for (std::int32_t i = 0; i < kSequences; ++i) {
       pages[i] = i;

@@ -24,7 +24,7 @@ Index planned_bytes(Index vocabulary, const Selection& trains, Index tokens, int
   const auto backend = make_reference_backend(DType::BF16);
   const Row row{std::vector<TokenId>(tokens), std::vector<TokenId>(tokens)};
   return Decoder(model.spec(), model.weights(), *backend)
-      .measure(batch_of({&row, 1}), {1, recomputed})
+      .measure(model.batch_of({&row, 1}), {recomputed})
       .total();
 }
 
@@ -63,7 +63,7 @@ TEST(PlannedMemory, OfOneLongRowHoldsManyShortOnes) {
     Decoder decoder(model.spec(), model.weights(), *backend);
     const auto measure = [&](Index rows, Index length) {
       const Row row{std::vector<TokenId>(length + 1), std::vector<TokenId>(length + 1)};
-      return decoder.measure(batch_of(std::vector(rows, row)), {});
+      return decoder.measure(model.batch_of(std::vector(rows, row)), {});
     };
     for (const Index length : {1, 43, 129, 258}) {
       EXPECT_LE(measure(516 / length, length).saved, measure(1, 516).saved) << length;

@@ -80,7 +80,8 @@ class SchedulerTest : public ::testing::TestWithParam<Kind> {
       ASSERT_EQ(reader->done, end);
       const Tokens read(reader->text.begin(), reader->text.begin() + end);
       const Row row{read, read};
-      const auto expected = decoder_.score(batch_of({&row, 1})).last(reader->logprobs.size());
+      const auto expected =
+          decoder_.score(model_.batch_of({&row, 1})).last(reader->logprobs.size());
       for (std::size_t i = 0; i < expected.size(); ++i) {
         ASSERT_NEAR(reader->logprobs[i], expected[i], 1e-4) << i;
       }

@@ -211,6 +211,7 @@ TinyModel::TinyModel(ModelSpec spec, const Selection& has_lora, Index rank, Aren
     : spec_(std::move(spec)),
       modules_(awkward_modules(spec_)),
       weights_(modules_),
+      loras_(modules_.size()),
       arena_(std::move(arena)) {
   for (ModuleId id = 0; id < modules_.size(); ++id) {
     const ModuleSpec& own = modules_[id];
@@ -223,15 +224,15 @@ TinyModel::TinyModel(ModelSpec spec, const Selection& has_lora, Index rank, Aren
     if (own.has_bias) add({"bias", id, own}, own.bias_shape(), module.bias);
     if (!own.is_matrix() || !has_lora({"", id, own, true})) continue;
     const Index copies = std::max<Index>(own.experts, 1);
-    add({"A", id, own, true}, {copies * rank, own.in}, module.lora.a);
-    add({"B", id, own, true}, {copies * own.out, rank}, module.lora.b);
-    module.lora.scale = 0.6F;
+    add({"A", id, own, true}, {copies * rank, own.in}, loras_[id].a);
+    add({"B", id, own, true}, {copies * own.out, rank}, loras_[id].b);
+    loras_[id].scale = 0.6F;
   }
   train_only([](const Tensor&) { return false; });
 }
 
-TinyModel::TinyModel(ModelSpec spec, const Selection& has_lora)
-    : TinyModel(std::move(spec), has_lora, 3, Arena(allocate_host(kArenaBytes), kArenaBytes)) {
+TinyModel::TinyModel(ModelSpec spec, const Selection& has_lora, Index rank)
+    : TinyModel(std::move(spec), has_lora, rank, Arena(allocate_host(kArenaBytes), kArenaBytes)) {
   Random random(3);
   for (ModuleId id = 0; id < modules_.size(); ++id) {
     for (Index i = 0; modules_[id].is_buffer && i < modules_[id].out; ++i) {
@@ -300,8 +301,8 @@ std::vector<Row> random_rows(const std::vector<Index>& lengths, Index vocabulary
   return rows;
 }
 
-Batch batch_of(std::span<const Row> rows, float dropout) {
-  Batch batch{.dropout = dropout};
+Batch TinyModel::batch_of(std::span<const Row> rows, float dropout) const {
+  Batch batch{.adapter = loras_, .dropout = dropout};
   for (const Row& row : rows) batch.add_labelled(row.tokens, row.labels, row.key);
   return batch;
 }

@@ -45,17 +45,25 @@ struct Tensor {
 
 using Selection = std::function<bool(const Tensor&)>;
 
+struct Row {
+  std::vector<TokenId> tokens;
+  std::vector<TokenId> labels;
+  std::uint64_t key = 0;
+};
+
 /// A model in f32, with LoRA on the modules that `has_lora` picks. Nothing trains at first.
 class TinyModel {
  public:
   /// Draws every tensor at random, norms, biases and LoRA's B included.
-  TinyModel(ModelSpec spec, const Selection& has_lora);
+  TinyModel(ModelSpec spec, const Selection& has_lora, Index rank = 3);
   /// Has only the shapes, which is enough to plan memory.
   static TinyModel without_values(ModelSpec spec, const Selection& has_lora, Index rank);
 
   const ModelSpec& spec() const { return spec_; }
   const Weights& weights() const { return weights_; }
   Weights& weights() { return weights_; }
+  std::span<const Lora> loras() const { return loras_; }
+  Batch batch_of(std::span<const Row> rows, float dropout = 0) const;
   const std::vector<Tensor>& tensors() const { return tensors_; }
 
   /// Freezes all other tensors.
@@ -71,22 +79,15 @@ class TinyModel {
   ModelSpec spec_;
   std::vector<ModuleSpec> modules_;
   Weights weights_;
+  std::vector<Lora> loras_;
   Arena arena_;
   std::vector<Tensor> tensors_;
   /// Where each tensor is used.
   std::vector<Parameter*> slots_;
 };
 
-struct Row {
-  std::vector<TokenId> tokens;
-  std::vector<TokenId> labels;
-  std::uint64_t key = 0;
-};
-
 /// Rows of random tokens, about a quarter of them without a label.
 std::vector<Row> random_rows(const std::vector<Index>& lengths, Index vocabulary);
-
-Batch batch_of(std::span<const Row> rows, float dropout = 0);
 
 /// Choices of what trains.
 inline bool everything(const Tensor& /*tensor*/) { return true; }
