@@ -5,6 +5,8 @@
 #include "graft/checkpoint.h"
 #include "native/channel.h"
 #include "native/keywords.h"
+#include "graft/policy.h"
+#include <map>
 
 namespace graft::python {
 

@@ -269,8 +269,8 @@ std::vector<Rollout> Policy::sample(std::span<const Prompt> prompts, std::int64_
 
 void Policy::save(const std::filesystem::path& folder) {
   std::error_code unknown;
-  const bool is_own = is_adapter_folder(folder) && !is_present(folder / "run.json") &&
-                      !is_present(folder / "config.json");
+  const bool is_own = is_adapter_folder(folder) && is_present(folder / kUsageFile) &&
+                      !is_present(folder / "run.json") && !is_present(folder / "config.json");
   if (is_present(folder) && !is_own && !(is_folder(folder) && is_empty(folder, unknown))) {
     fail_input("{} holds something else than a saved adapter; choose another folder",
                folder.string());

@@ -6,6 +6,7 @@
 #include "base/function_ref.h"
 #include "data/dataset.h"
 #include "ops/batch.h"
+#include "platform/arithmetic.h"
 
 namespace graft {
 

@@ -111,7 +111,6 @@ Dataset Dataset::load(const DataSettings& settings, const ChatFormatSource& chat
 Dataset Dataset::of(std::span<const LabelledSequence> sequences) {
   Dataset data;
   for (const LabelledSequence& sequence : sequences) data.add({&sequence, 1}, data.counts_.all++);
-  data.rows_.flush();
   return data;
 }
 

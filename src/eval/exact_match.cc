@@ -57,7 +57,7 @@ double exact_match(const Dataset& data, const ChatFormatSource& chat_source, Gen
       sequences.push_back(std::move(sequence.tokens));
     RowTurns turns = data.turns(row);
     for (TrainedTurn& turn : turns.turns) {
-      requests.push_back({{sequences[first + turn.sequence].data(), turn.prompt_length},
+      requests.push_back({std::span(sequences[first + turn.sequence]).first(turn.prompt_length),
                           &settings[turns.raw ? 1 : 0]});
       longest = std::max(longest, turn.answer.size());
       asked.push_back({row, std::move(turn)});

@@ -7,6 +7,7 @@
 #include "base/utf8.h"
 #include "tokenizer/text_assets.h"
 #include "tokenizer/token_settings.h"
+#include "tokenizer/tokenizer_files.h"
 
 namespace graft {
 

@@ -6,7 +6,9 @@
 #include "backend/gpu.h"
 #include "base/token.h"
 #include "graft/options.h"
+#include "graft/reporter.h"
 #include "parallel/flat_values.h"
+#include "weights/model_weights.h"
 
 namespace graft {
 

@@ -3,6 +3,7 @@
 #include <fmt/format.h>
 
 #include "families/wrappers.h"
+#include "platform/error.h"
 #include "train/options.h"
 
 namespace graft {

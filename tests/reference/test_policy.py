@@ -158,7 +158,7 @@ def test_calls_add_up_their_gradients(model, folder, tiny_adapter, tmp_path):
     runs.assert_tensors_match(taken_gradient(policy, folder, adapter, tmp_path / "a"), expected)
 
 
-@pytest.mark.parametrize("family", ["qwen3", "qwen3_5_text"])
+@pytest.mark.parametrize("family", ["qwen3", "qwen3_5"])
 def test_samples_come_from_the_new_weights_under_a_warm_prefix_cache(
     api, tiny_model, tiny_adapter, tmp_path, family
 ):
