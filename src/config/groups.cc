@@ -131,6 +131,12 @@ void add_logprobs(Schema& schema, SamplingOptions& o) {
   schema.add("--logprobs", o.logprobs, "With --json, add each token's log-probability");
 }
 
+void check_sampling(SamplingOptions options) {
+  Schema schema;
+  add_sampling_options(schema, options);
+  schema.check_ranges();
+}
+
 void warn_of_unused(Schema& schema, const SamplingOptions& o, Reporter& reporter) {
   for (const char* name : {"top-k", "top-p", "min-p", "seed"}) {
     if (o.temperature > 0 || !schema.given(name)) continue;

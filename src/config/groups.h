@@ -22,6 +22,8 @@ void add_export_options(Schema& schema, ExportOptions& o);
 void add_sampling_options(Schema& schema, SamplingOptions& o);
 /// Apart from those, since an answer that is only text has no place for them.
 void add_logprobs(Schema& schema, SamplingOptions& o);
+/// For a C++ caller. Throws InputError for a value that is out of range.
+void check_sampling(SamplingOptions options);
 /// Warns of the options that greedy decoding does not use.
 void warn_of_unused(Schema& schema, const SamplingOptions& o, Reporter& reporter);
 

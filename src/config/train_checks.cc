@@ -14,55 +14,39 @@ namespace {
 constexpr std::size_t kMaxServers = 256;
 
 void check_publishing(const TrainOptions& options) {
-  const PublishOptions& publish = options.publish;
-  const auto refuse = [&](bool given, std::string_view name) {
-    if (given && publish.urls.empty())
-      fail_input("{} has no effect without @publish", option(name));
-  };
-  refuse(!publish.name.empty(), "publish-name");
-  refuse(publish.every.has_value(), "publish-every");
-  refuse(publish.timeout.has_value(), "publish-timeout");
-  refuse(publish.fabric != Fabric::Auto, "fabric");
-  if (publish.urls.empty()) return;
-  if (options.method == Method::Full) {
+  const std::vector<std::string>& urls = options.publish.urls;
+  if (!urls.empty() && options.method == Method::Full) {
     fail_input("@publish hands over adapters, and @method=full makes none; leave one out");
   }
-  if (publish.urls.size() > kMaxServers) fail_input("@publish takes at most {} URLs", kMaxServers);
-  for (const std::string& url : publish.urls) base_url(url);
+  if (urls.size() > kMaxServers) fail_input("@publish takes at most {} URLs", kMaxServers);
+  for (const std::string& url : urls) base_url(url);
 }
 
-void check_combinations(const TrainOptions& options) {
-  const auto refuse = [](bool given, std::string_view name, std::string_view why) {
-    if (given) fail_input("{} has no effect {}; leave one out", option(name), spell_options(why));
+void check_combinations(Schema& schema, const TrainOptions& o) {
+  const auto refuse = [&](bool applies, const std::vector<const char*>& names, const char* when) {
+    if (!applies) return;
+    for (const char* name : names) schema.refuse_if_given(name, when);
   };
-  const bool full = options.method == Method::Full;
-  const bool continues = !options.init_adapter.empty();
-  if (full || continues) {
-    const std::string_view why =
-        full ? "with @method=full" : "with @init-adapter, which has its own";
-    refuse(options.rank.has_value(), "rank", why);
-    refuse(options.alpha.has_value(), "alpha", why);
-    refuse(options.rslora, "rslora", why);
-    refuse(!options.targets.empty(), "targets", why);
-  }
-  refuse(full && options.dropout > 0, "dropout", "with @method=full");
-  refuse(full && options.runtime.quantize != Quantize::None, "quantize",
-         "with @method=full, which freezes no weight");
-  if (full && is_8_bit(options.runtime.precision)) {
+  const bool full = o.method == Method::Full;
+  const std::vector shape = {"rank", "alpha", "rslora", "targets"};
+  refuse(full, shape, "with @method=full");
+  refuse(full, {"dropout", "init-adapter"}, "with @method=full");
+  refuse(full, {"quantize"}, "with @method=full, which freezes no weight");
+  refuse(!o.init_adapter.empty(), shape, "with @init-adapter, which has its own");
+  refuse(o.steps.has_value(), {"epochs"}, "with @steps");
+  refuse(o.resume, {"overwrite"}, "with @resume");
+  refuse(!o.eval_data.empty(), {"eval-fraction"}, "with @eval-data");
+  refuse(o.eval_data.empty() && o.eval_fraction == 0, {"eval-every"},
+         "without @eval-data or @eval-fraction");
+  refuse(o.publish.urls.empty(), {"publish-name", "publish-every", "publish-timeout", "fabric"},
+         "without @publish");
+  if (full && is_8_bit(o.runtime.precision)) {
     fail_input(
-        "@precision={} has no effect with @method=full, which freezes no weight; leave one out",
-        precision_name(options.runtime.precision));
+        "@precision={} has no effect with @method=full, which freezes no weight; leave it out",
+        precision_name(o.runtime.precision));
   }
-  refuse(full && continues, "init-adapter", "with @method=full");
-  refuse(options.steps && options.epochs, "epochs", "with @steps");
-  refuse(options.resume && options.overwrite, "overwrite", "with @resume");
-  refuse(!options.eval_data.empty() && options.eval_fraction > 0, "eval-fraction",
-         "with @eval-data");
-  if (options.eval_every && options.eval_data.empty() && options.eval_fraction == 0) {
-    fail_input("@eval-every has no effect without @eval-data or @eval-fraction");
-  }
-  if (std::ranges::count(data_paths(options.data), "-") > 0 &&
-      std::ranges::count(data_paths(eval_options(options)), "-") > 0) {
+  if (std::ranges::count(data_paths(o.data), "-") > 0 &&
+      std::ranges::count(data_paths(eval_options(o)), "-") > 0) {
     fail_input("standard input cannot be both the data and @eval-data");
   }
 }
@@ -92,7 +76,7 @@ void check_data_stays_apart(const TrainOptions& options) {
       if (eval == path && can_have_splits(path) && split == or_train(options.eval_split)) {
         fail_input(
             "the split '{}' of {} would be both trained and validated on; name another with "
-            "eval-split",
+            "@eval-split",
             split, path);
       }
       if (options.data.split.empty() && eval != "-" && !is_hub_data(eval) &&
@@ -115,11 +99,17 @@ void check_data_stays_apart(const TrainOptions& options) {
 }  // namespace
 
 void check_settings(const TrainOptions& options) {
-  TrainCommand command{options};
+  TrainCommand command;
   Schema schema;
   command.declare(schema);
+  // A struct does not say what was given, so that is whatever differs from its default.
+  std::vector<Json> defaults;
+  for (const Option& entry : schema.options()) defaults.push_back(entry.get());
+  command.options = options;
+  auto standard = defaults.begin();
+  for (Option& entry : schema.options()) entry.given = entry.get() != *standard++;
   schema.check_ranges();
-  check_combinations(options);
+  check_combinations(schema, options);
   check_publishing(options);
 }
 

@@ -77,7 +77,8 @@ void add_optimizer(RunSchema run, TrainOptions& o) {
           "The learning rate after the warm-up, as in transformers");
   run.add(kFixed, "--warmup W", o.warmup, "The length of the warm-up")
       .in({"a whole number of steps, or a fraction below 1", is_warmup});
-  run.add(kFixed, "--weight-decay D", o.weight_decay, "Decay of all but biases and norms").in(at_least(0));
+  run.add(kFixed, "--weight-decay D", o.weight_decay, "Decay of all but biases and norms")
+      .in(at_least(0));
   run.add(kFixed, "--clip NORM", o.clip, "The max gradient norm; 0 for no limit").in(at_least(0));
   run.section("Mixtures of experts");
   run.add(kFixed, "--router-aux-loss C", o.router_aux_loss, "The factor on the load-balancing loss")
