@@ -175,8 +175,7 @@ class GgufResolver {
 }  // namespace
 
 bool is_gguf_adapter(const Path& path) {
-  std::error_code ignored;
-  return is_regular_file(path, ignored) && is_gguf_file(path) && holds_adapter(Gguf::open(path));
+  return is_gguf_file(path) && holds_adapter(Gguf::open(path));
 }
 
 GgufAdapter GgufAdapter::open(const Path& path) {

@@ -1,6 +1,5 @@
 #include "base/units.h"
 
-#include <algorithm>
 #include <array>
 #include <cctype>
 #include <charconv>

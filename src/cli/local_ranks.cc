@@ -4,6 +4,7 @@
 
 #include "platform/child_process.h"
 #include "platform/error.h"
+#include "platform/process.h"
 #include "platform/signals.h"
 
 namespace graft::cli {

@@ -1,7 +1,6 @@
 #include "data/record_stream.h"
 
 #include <algorithm>
-#include <array>
 #include <utility>
 
 #include "base/strings.h"

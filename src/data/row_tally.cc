@@ -1,8 +1,6 @@
 #include "data/row_tally.h"
 
-#include <algorithm>
 #include <set>
-#include <utility>
 
 #include "base/utf8.h"
 #include "platform/error.h"

@@ -3,11 +3,11 @@
 #include <fmt/format.h>
 
 #include <algorithm>
-#include <array>
 #include <cctype>
 #include <cmath>
 #include <fstream>
 
+#include "base/paths.h"
 #include "formats/gguf_header.h"
 #include "platform/error.h"
 
@@ -31,8 +31,7 @@ std::string show(const GgufValue& value) {
 }  // namespace
 
 bool is_gguf_file(const Path& path) {
-  std::error_code ignored;
-  if (!is_regular_file(path, ignored)) return false;
+  if (!is_file(path)) return false;
   if (path.extension() == ".gguf") return true;
   // Ollama keeps its models under their hashes.
   std::string start(4, '\0');

@@ -2,9 +2,9 @@
 
 #include <algorithm>
 #include <array>
-#include <cctype>
 
 #include "base/json.h"
+#include "base/strings.h"
 #include "platform/error.h"
 
 namespace graft {
@@ -77,12 +77,7 @@ std::map<std::string, std::vector<std::string>> read_weights_index(const Path& i
   return shards;
 }
 
-bool has_gguf_ending(std::string_view name) {
-  constexpr std::string_view kEnding = ".gguf";
-  return name.size() >= kEnding.size() &&
-         std::ranges::equal(name.substr(name.size() - kEnding.size()), kEnding, {},
-                            [](unsigned char letter) { return std::tolower(letter); });
-}
+bool has_gguf_ending(std::string_view name) { return lower_case(name).ends_with(".gguf"); }
 
 std::string list_gguf_models(std::string_view prefix, std::span<const std::string> names) {
   constexpr int kMaxListed = 50;

@@ -7,7 +7,6 @@
 #include <numeric>
 #include <optional>
 #include <string>
-#include <string_view>
 
 #include "grammar/pattern.h"
 #include "platform/error.h"

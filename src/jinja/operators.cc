@@ -5,6 +5,7 @@
 #include <cstdint>
 #include <utility>
 
+#include "base/strings.h"
 #include "base/utf8.h"
 #include "jinja/formatting.h"
 #include "jinja/loop.h"

@@ -3,7 +3,6 @@
 #include <unordered_map>
 
 #include "jinja/lexer.h"
-#include "platform/error.h"
 
 namespace graft::jinja {
 namespace {

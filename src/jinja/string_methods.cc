@@ -3,6 +3,7 @@
 #include <string>
 #include <vector>
 
+#include "base/strings.h"
 #include "base/utf8.h"
 #include "jinja/access.h"
 #include "jinja/builtins.h"

@@ -226,12 +226,4 @@ std::string_view strip_right(std::string_view text) {
   return text;
 }
 
-std::size_t find_text(std::string_view text, std::string_view part, std::size_t from) {
-  if (from + part.size() > text.size()) return std::string_view::npos;
-  if (part.empty()) return from;
-  const void* found = ::memmem(text.data() + from, text.size() - from, part.data(), part.size());
-  if (found == nullptr) return std::string_view::npos;
-  return static_cast<std::size_t>(static_cast<const char*>(found) - text.data());
-}
-
 }  // namespace graft::jinja

@@ -31,7 +31,4 @@ std::string_view strip_left(std::string_view text);
 std::string_view strip_right(std::string_view text);
 inline std::string_view strip(std::string_view text) { return strip_left(strip_right(text)); }
 
-/// As string_view::find, in linear time whatever the text.
-std::size_t find_text(std::string_view text, std::string_view part, std::size_t from = 0);
-
 }  // namespace graft::jinja

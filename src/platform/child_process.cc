@@ -167,9 +167,4 @@ JobEnding run_job(std::vector<const char*> words) {
   return ending;
 }
 
-Path own_program() {
-  std::error_code unknown;
-  return std::filesystem::read_symlink("/proc/self/exe", unknown);
-}
-
 }  // namespace graft

@@ -44,6 +44,4 @@ struct JobEnding {
 /// stop signal as SIGUSR2, and a second as SIGTERM. Call it before there are other threads.
 JobEnding run_job(std::vector<const char*> words);
 
-Path own_program();
-
 }  // namespace graft

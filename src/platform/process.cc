@@ -8,7 +8,6 @@
 #include <unistd.h>
 
 #include <array>
-#include <cerrno>
 #include <cstdlib>
 
 namespace graft {
@@ -19,6 +18,11 @@ std::string environment(const char* name, std::string_view fallback) {
 }
 
 int process_id() { return ::getpid(); }
+
+std::filesystem::path own_program() {
+  std::error_code unknown;
+  return std::filesystem::read_symlink("/proc/self/exe", unknown);
+}
 
 std::string host_name() {
   std::array<char, 256> name{};

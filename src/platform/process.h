@@ -2,6 +2,7 @@
 
 #include <bitset>
 #include <cstddef>
+#include <filesystem>
 #include <memory>
 #include <string>
 #include <string_view>
@@ -13,6 +14,7 @@ namespace graft {
 std::string environment(const char* name, std::string_view fallback = {});
 
 int process_id();
+std::filesystem::path own_program();
 std::string host_name();
 
 using CoreSet = std::bitset<1024>;

@@ -4,8 +4,6 @@
 #include <boost/crc.hpp>
 #include <string>
 
-#include "platform/error.h"
-
 // TFRecords of TensorFlow's Event messages. Five fields do not call for the protobuf library.
 namespace graft {
 namespace {

@@ -1,7 +1,6 @@
 #include "server/capacity.h"
 
 #include <algorithm>
-#include <numeric>
 
 #include "adapters/targets.h"
 #include "api/runtime.h"

@@ -1,5 +1,7 @@
 #include "tensor/stored_tensor.h"
 
+#include <fmt/format.h>
+
 #include <functional>
 #include <numeric>
 #include <utility>
@@ -14,14 +16,7 @@ std::int64_t element_count(const Shape& shape) {
   return std::accumulate(shape.begin(), shape.end(), std::int64_t{1}, std::multiplies<>());
 }
 
-std::string format_shape(const Shape& shape) {
-  std::string text = "[";
-  for (const std::int64_t size : shape) {
-    if (text.size() > 1) text += ", ";
-    text += std::to_string(size);
-  }
-  return text + "]";
-}
+std::string format_shape(const Shape& shape) { return fmt::format("[{}]", fmt::join(shape, ", ")); }
 
 StoredTensor StoredTensor::of(std::span<const float> values, Shape shape) {
   return {DType::F32, std::move(shape), std::as_bytes(values)};

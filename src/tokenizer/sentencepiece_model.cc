@@ -1,11 +1,9 @@
 #include "tokenizer/sentencepiece_model.h"
 
-#include <algorithm>
 #include <array>
 #include <bit>
 #include <cmath>
 #include <cstdint>
-#include <utility>
 
 #include "base/utf8.h"
 #include "platform/error.h"

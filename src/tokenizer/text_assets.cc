@@ -4,7 +4,6 @@
 #include <utility>
 
 #include "base/json.h"
-#include "platform/error.h"
 #include "tokenizer/gguf/tokenizer.h"
 #include "tokenizer/pipeline/tokenizer_json.h"
 #include "tokenizer/sentencepiece_tokenizer.h"

@@ -198,17 +198,6 @@ std::vector<GgufPlace> gguf_places(const ModelWeights& model) {
   return places;
 }
 
-LazyTensor with_offset(const LazyTensor& tensor, float offset, Recompute recompute) {
-  if (offset == 0) return tensor;
-  const bool rounds = recompute == Recompute::AsConverted && tensor.type == DType::F16;
-  return tensor.changed([offset, rounds](Index /*first*/, std::span<float> values) {
-    for (float& value : values) {
-      value += offset;
-      if (rounds) value = f16_to_f32(f32_to_f16(value));
-    }
-  });
-}
-
 std::optional<std::vector<float>> rounded_by_converter(const StoredTensor& weight,
                                                        const GgufPlace& place) {
   if (!place.is_computed() || weight.type != DType::F16) return std::nullopt;

@@ -18,9 +18,6 @@ namespace graft {
 std::string gguf_architecture(const ModelWeights& model);
 std::vector<GgufPlace> gguf_places(const ModelWeights& model);
 
-/// `tensor` plus `offset`, in the precision that `recompute` asks for.
-LazyTensor with_offset(const LazyTensor& tensor, float offset, Recompute recompute);
-
 /// What a model's weight becomes by way of the converter's file, or nothing if that leaves it as it
 /// is.
 std::optional<std::vector<float>> rounded_by_converter(const StoredTensor& weight,

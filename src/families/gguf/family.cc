@@ -1,7 +1,5 @@
 #include "families/gguf/family.h"
 
-#include <algorithm>
-
 #include "families/family.h"
 #include "platform/error.h"
 

@@ -4,6 +4,7 @@
 #include <set>
 
 #include "adapters/adapter.h"
+#include "base/paths.h"
 #include "platform/error.h"
 
 namespace graft::server {
@@ -41,10 +42,7 @@ void AdapterFolder::refuse_outside(const Path& path) const {
 
 std::vector<std::string> AdapterFolder::names() const {
   std::set<std::string> names;
-  std::error_code error;
-  for (fs::directory_iterator entry(root_, error); !error && entry != fs::directory_iterator();
-       entry.increment(error)) {
-    const Path& path = entry->path();
+  for (const Path& path : entries_of(root_)) {
     std::string name = path.extension() == ".gguf" ? path.stem() : path.filename();
     if (find(name)) names.insert(std::move(name));
   }
@@ -58,8 +56,7 @@ std::optional<Path> AdapterFolder::find(std::string_view name) const {
   }
   if (is_adapter_folder(root_ / name)) return root_ / name;
   const Path file = root_ / (std::string(name) + ".gguf");
-  std::error_code absent;
-  return fs::is_regular_file(file, absent) ? std::optional(file) : std::nullopt;
+  return is_file(file) ? std::optional(file) : std::nullopt;
 }
 
 bool AdapterFolder::holds(const Path& resolved) const {
