@@ -259,8 +259,6 @@ std::vector<std::string> Safetensors::names() const {
   return result;
 }
 
-bool Safetensors::contains(const std::string& name) const { return entries_.contains(name); }
-
 RawTensor Safetensors::get_raw(const std::string& name) const {
   const auto found = entries_.find(name);
   if (found == entries_.end()) fail_input("{} has no tensor '{}'", name_, name);

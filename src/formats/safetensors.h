@@ -42,7 +42,6 @@ class Safetensors {
 
   /// Every tensor's name, sorted, whatever its type.
   std::vector<std::string> names() const;
-  bool contains(const std::string& name) const;
 
   /// Throws InputError if the tensor is missing or is not F32, F16 or BF16. Such types are an
   /// error only here, since old checkpoints carry integer buffers that nothing reads. The bytes
@@ -75,17 +74,5 @@ class Safetensors {
   std::map<std::string, Entry> entries_;
   std::map<std::string, std::string> metadata_;
 };
-
-struct TensorToWrite {
-  std::string name;
-  StoredTensor tensor;
-  /// The type in the file. Values are converted piece by piece, with no second copy.
-  DType file_type = DType::F32;
-};
-
-/// Writes atomically. The same tensors, in any order, give the same bytes. Throws InputError if a
-/// finite value is too large for its `file_type`.
-void write_safetensors(const Path& file, std::span<const TensorToWrite> tensors,
-                       const std::map<std::string, std::string>& metadata = {{"format", "pt"}});
 
 }  // namespace graft

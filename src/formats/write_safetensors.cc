@@ -83,20 +83,6 @@ std::vector<TensorList> cut_into_shards(std::span<const OutputTensor> tensors, I
 
 }  // namespace
 
-void write_safetensors(const Path& file, std::span<const TensorToWrite> tensors,
-                       const Metadata& metadata) {
-  std::vector<OutputTensor> lazy;
-  lazy.reserve(tensors.size());
-  TensorList list;
-  for (const auto& [name, tensor, file_type] : tensors) {
-    ensure(std::ssize(tensor.bytes) == storage_bytes(tensor.type, element_count(tensor.shape)),
-           "a tensor to write to have the bytes of its shape");
-    list.push_back(&lazy.emplace_back(OutputTensor{name, LazyTensor::of(tensor), file_type}));
-  }
-  TensorWriter writer;
-  write_one_file(file, list, metadata, writer);
-}
-
 void write_safetensors(const Path& file, std::span<const OutputTensor> tensors,
                        const Metadata& metadata) {
   TensorList list;

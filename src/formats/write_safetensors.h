@@ -15,7 +15,8 @@ struct IntegerVector {
   std::vector<std::int64_t> values;
 };
 
-/// Writes one file atomically. The same tensors, in any order, give the same bytes.
+/// Writes one file atomically. The same tensors, in any order, give the same bytes. Throws
+/// InputError if a finite value is too large for its `file_type`.
 void write_safetensors(const Path& file, std::span<const OutputTensor> tensors,
                        const std::map<std::string, std::string>& metadata = {{"format", "pt"}});
 

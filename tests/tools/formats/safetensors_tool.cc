@@ -5,6 +5,7 @@
 #include <vector>
 
 #include "formats/safetensors.h"
+#include "formats/write_safetensors.h"
 #include "graft/error.h"
 
 namespace graft {
@@ -13,10 +14,10 @@ namespace {
 void copy(const Path& from, const Path& to, std::string_view type_name) {
   const Safetensors input =
       is_directory(from) ? Safetensors::open_model(from) : Safetensors::open_file(from);
-  std::vector<TensorToWrite> tensors;
+  std::vector<OutputTensor> tensors;
   for (const std::string& name : input.names()) {
     const StoredTensor tensor = input.get(name);
-    tensors.push_back({name, tensor, tensor.type});
+    tensors.push_back({name, LazyTensor::of(tensor), tensor.type});
     for (const DType type : {DType::F32, DType::F16, DType::BF16}) {
       if (type_name == dtype_name(type)) tensors.back().file_type = type;
     }

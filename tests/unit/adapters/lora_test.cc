@@ -7,6 +7,7 @@
 
 #include "adapters/adapter.h"
 #include "adapters/peft_config.h"
+#include "formats/write_safetensors.h"
 #include "platform/error.h"
 #include "support/helpers.h"
 
@@ -81,10 +82,11 @@ class TinyModel : public ::testing::Test {
             "num_hidden_layers": 2, "num_attention_heads": 2, "rope_theta": {}}})",
         theta);
     const std::vector<float> values(std::size_t{64} * 64, value);
-    std::vector<TensorToWrite> tensors;
+    std::vector<OutputTensor> tensors;
     for (const ModuleSpec& module : architecture_of(config).modules) {
       const auto used = std::span(values).first(module.in * module.out);
-      tensors.push_back({module.name + ".weight", StoredTensor::of(used, module.weight_shape())});
+      tensors.push_back(
+          {module.name + ".weight", LazyTensor::of(StoredTensor::of(used, module.weight_shape()))});
     }
     make_folder(folder);
     write_safetensors(folder / "model.safetensors", tensors);

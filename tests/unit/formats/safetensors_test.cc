@@ -6,6 +6,7 @@
 #include <cstdint>
 #include <cstring>
 
+#include "formats/write_safetensors.h"
 #include "support/helpers.h"
 
 namespace graft {
@@ -65,7 +66,7 @@ TEST(Safetensors, ReadsScalarsEmptyTensorsAndMetadata) {
 TEST(Safetensors, RefusesAnUnsupportedTypeOnlyWhenItIsRead) {
   const std::string file = file_of(member("mask", "3", "0,3", "BOOL"), 3);
   const Safetensors tensors = parse(file);
-  EXPECT_TRUE(tensors.contains("mask"));
+  EXPECT_THAT(tensors.names(), ::testing::Contains("mask"));
   EXPECT_THAT([&] { tensors.get("mask"); }, refuses("tensor 'mask' is BOOL"));
 }
 
@@ -173,8 +174,9 @@ TEST(Safetensors, SaysWhatAFolderHoldsInPlaceOfWeights) {
 TEST(WriteSafetensors, GivesTheSameAlignedBytesInAnyOrder) {
   const TempFolder folder;
   const std::array values = {1.0F, 2.0F, -0.5F};
-  std::array tensors = {TensorToWrite{"a", StoredTensor::of(values, {3}), DType::BF16},
-                        TensorToWrite{"b", StoredTensor::of(values, {1, 3}), DType::F32}};
+  std::array tensors = {
+      OutputTensor{"a", LazyTensor::of(StoredTensor::of(values, {3})), DType::BF16},
+      OutputTensor{"b", LazyTensor::of(StoredTensor::of(values, {1, 3})), DType::F32}};
   write_safetensors(folder.path() / "first", tensors);
   std::swap(tensors[0], tensors[1]);
   write_safetensors(folder.path() / "second", tensors);
@@ -196,7 +198,8 @@ TEST(WriteSafetensors, LeavesTheOldFileWhenAValueDoesNotFit) {
   const TempFolder folder;
   const Path path = folder.write("w", "old");
   const std::array values = {65519.0F, -65520.0F};
-  const std::array tensors = {TensorToWrite{"a", StoredTensor::of(values, {2}), DType::F16}};
+  const std::array tensors = {
+      OutputTensor{"a", LazyTensor::of(StoredTensor::of(values, {2})), DType::F16}};
   EXPECT_THAT([&] { write_safetensors(path, tensors); }, refuses("-65520, which is too large"));
   EXPECT_EQ(read_file(path, 10), "old");
   EXPECT_EQ(std::distance(std::filesystem::directory_iterator(folder.path()), {}), 1);
