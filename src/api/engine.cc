@@ -7,6 +7,7 @@
 #include "adapters/vocabulary.h"
 #include "api/internals.h"
 #include "base/json.h"
+#include "config/groups.h"
 #include "eval/exact_match.h"
 #include "platform/error.h"
 
@@ -65,7 +66,6 @@ double Engine::State::score(const Dataset& data, StepPlan plan,
 }
 
 GenerationSettings Engine::State::settings_for(const SamplingOptions& sampling, bool raw) {
-  check_ranges(sampling);
   const bool needs_text = !sampling.stop.empty() || !sampling.json_schema.empty();
   const ChatFormat* chat = needs_text || text.has_tokenizer() ? &text.chat() : nullptr;
   GenerationSettings settings{
@@ -125,6 +125,8 @@ std::vector<Prompt> Engine::read_prompts(const DataOptions& data) {
 std::vector<Completion> Engine::generate(std::span<const Prompt> prompts,
                                          const SamplingOptions& sampling,
                                          const GenerateCallbacks& callbacks) {
+  config::check_sampling(sampling);
+  if (std::ranges::count(sampling.stop, "") > 0) fail_input("@stop must not be empty");
   Generator& generator = state_->loaded->generator;
   std::vector<Completion> completions(prompts.size());
   std::vector<bool> finished(prompts.size(), true);

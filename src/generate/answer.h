@@ -7,6 +7,7 @@
 #include "chat/stop_strings.h"
 #include "generate/logit_rules.h"
 #include "generate/scheduler.h"
+#include "graft/sampling.h"
 #include "grammar/constraint.h"
 
 // The one way from logits to text, for every caller: penalties, grammars, sampling, stops and

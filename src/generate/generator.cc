@@ -59,7 +59,7 @@ std::string Generator::obstacle(Index length, const SamplingOptions& sampling) c
 
 void Generator::check(const GenerationRequest& request, std::size_t index, Index vocabulary) const {
   const std::span<const TokenId> prompt = request.prompt;
-  check_ranges(request.settings->sampling);
+
   if (prompt.empty()) fail_input("prompt {} has no tokens to continue", index + 1);
   if (std::ssize(prompt) > spec_.max_positions) {
     fail_input("prompt {} has {} tokens, but the model has only {} positions; shorten it",

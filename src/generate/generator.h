@@ -27,7 +27,8 @@ class Generator {
   /// Why a prompt of that length cannot be answered where a short one can, or nothing.
   std::string obstacle(Index length, const SamplingOptions& sampling) const;
 
-  /// Throws InputError, before any token, if a prompt is empty, too long or has an unknown id.
+  /// The options must be in range. Throws InputError, before any token, if a prompt is empty, too
+  /// long or has an unknown id.
   void generate(
       std::span<const GenerationRequest> requests, const ActiveAdapter& adapter, OnEvent on_event,
       FunctionRef<void()> before_step = [] {});

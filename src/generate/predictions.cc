@@ -7,23 +7,6 @@
 
 namespace graft {
 
-void check_ranges(const SamplingOptions& options) {
-  if (options.max_tokens < 1) fail_input("@max-tokens must be at least 1");
-  if (!std::isfinite(options.temperature) || options.temperature < 0) {
-    fail_input("@temperature must be 0 or more");
-  }
-  if (std::isnan(options.top_p) || options.top_p <= 0 || options.top_p > 1) {
-    fail_input("@top-p must be above 0 and at most 1");
-  }
-  const bool is_fraction = options.min_p >= 0 && options.min_p <= 1;
-  if (!is_fraction) fail_input("@min-p must be from 0 to 1");
-  if (!std::isfinite(options.repetition_penalty) || options.repetition_penalty <= 0) {
-    fail_input("@repetition-penalty must be above 0");
-  }
-  if (std::ranges::count(options.stop, "") > 0) fail_input("@stop must not be empty");
-  if (options.top_k < 0) fail_input("@top-k must be 0, for no limit, or more");
-}
-
 TokenId Prediction::token() const {
   ensure(!result_.empty(), "a token to have been drawn");
   const auto token = static_cast<TokenId>(result_[0]);

@@ -5,12 +5,8 @@
 
 #include "backend/host_sampler.h"
 #include "backend/transfers.h"
-#include "graft/sampling.h"
 
 namespace graft {
-
-/// Throws InputError for an option that is out of range.
-void check_ranges(const SamplingOptions& options);
 
 /// What the model predicts at one position.
 class Prediction {

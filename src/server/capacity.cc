@@ -126,8 +126,7 @@ Capacity plan_capacity(const ServerOptions& options, ModelRuntime& runtime,
   if (tokens < capacity.max_length && (options.max_model_len || tokens == 0)) {
     fail_input(
         "a sequence of {} tokens needs a KV cache of {}, but {} is left; lower @max-model-len or "
-        "raise "
-        option("memory-limit"),
+        "raise @memory-limit",
         capacity.max_length, format_bytes_rounded_up(one_sequence), format_bytes(left));
   }
   if (tokens < capacity.max_length) {

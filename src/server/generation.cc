@@ -2,6 +2,7 @@
 
 #include <algorithm>
 
+#include "config/groups.h"
 #include "generate/predictions.h"
 
 namespace graft::server {
@@ -18,7 +19,7 @@ SamplingOptions with_some_tokens(SamplingOptions sampling) {
 
 struct Generation::Shared {
   explicit Shared(GenerationSettings chosen) : settings(std::move(chosen)) {
-    check_ranges(with_some_tokens(settings.sampling));
+    config::check_sampling(with_some_tokens(settings.sampling));
   }
 
   void post(AnswerEvent event) {

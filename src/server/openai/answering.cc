@@ -39,7 +39,8 @@ class Answering::Exchange {
     Lease adapter = owner_.adapters_.acquire(request_.model, [&] { connection_.check_present(); });
     chat_ = adapter->chat;
     version_ = adapter->version;
-    vocabulary_ = adapter->weights ? adapter->weights->vocabulary() : owner_.limits_.vocabulary;
+    vocabulary_ = adapter->weights ? adapter->weights->on_rank().weights().vocabulary()
+                                   : owner_.limits_.vocabulary;
     for (const auto& bias : request_.settings.rules.bias) check_token(bias.first, "logit_bias");
     for (const TokenId id : request_.settings.stop_tokens) check_token(id, "stop_token_ids");
     GenerationSettings settings = settings_with(request_, adapter->sampling);
