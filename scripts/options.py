@@ -22,7 +22,7 @@ PARTS = {
     "OptimizerOptions": {"optimizer", "lr", "betas", "eps", "weight-decay", "clip"},
     "LengthOptions": {"max-length"},
 }
-HEAD =  '''"""Keyword options. scripts/options.py writes this file from the schema in src/config/."""
+HEAD = '''"""Keyword options. scripts/options.py writes this file from the schema in src/config/."""
 
 from collections.abc import Mapping, Sequence
 from typing import Any, Literal, TypedDict

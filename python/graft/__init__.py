@@ -9,9 +9,9 @@ from graft._errors import Error, GraftWarning, InputError
 from graft._gguf import GgufTensor, GgufView
 from graft._keywords import ModelOptions, TrainOptions
 from graft._model import Export, Model
+from graft._native import version as __version__
 from graft._policy import ForwardResult, Policy, Sample, StepResult
 from graft._runner import Completion, Evaluation, Message
-from graft._native import version as __version__
 from graft._train import Run, Step, train
 
 __all__ = [

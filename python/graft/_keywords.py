@@ -133,5 +133,34 @@ class TrainOptions(TypedDict, total=False):
     recompute: Literal["as-converted", "as-forward"] | None
 
 
+class LoraOptions(TypedDict, total=False):
+    rank: int | None
+    alpha: float | None
+    rslora: bool | None
+    targets: str | Sequence[str] | None
+    seed: int | None
+
+
+class OptimizerOptions(TypedDict, total=False):
+    optimizer: Literal["adamw", "sgd"] | None
+    lr: float | None
+    betas: tuple[float, float] | None
+    eps: float | None
+    weight_decay: float | None
+    clip: float | None
+
+
+class LengthOptions(TypedDict, total=False):
+    max_length: int | None
+
+
 class RowSamplingOptions(RowOptions, SamplingOptions, LogprobsOptions, total=False):
+    pass
+
+
+class SampleOptions(RowOptions, SamplingOptions, total=False):
+    pass
+
+
+class TrainedRowOptions(RowOptions, LengthOptions, total=False):
     pass

@@ -65,7 +65,9 @@ class Model(Runner):
 
     def new_adapter(self, **options: Unpack[LoraOptions]) -> Policy:
         """A LoRA adapter to train on this model. It changes nothing yet."""
-        return Policy(self, self._call(self._session.new_adapter, as_keywords(options, LoraOptions)))
+        return Policy(
+            self, self._call(self._session.new_adapter, as_keywords(options, LoraOptions))
+        )
 
     def load_adapter(self, path: PathLike) -> Policy:
         """A PEFT folder or a GGUF adapter to train further, with a fresh optimizer."""

@@ -69,7 +69,9 @@ def open_rows(rows: Rows) -> contextlib.AbstractContextManager[_native.Data]:
         return {"input_ids": row.prompt_ids + row.token_ids, "labels": labels}
 
     given: Any = rows
-    return as_data([plain(row) for row in given] if isinstance(rows, list | tuple) else given, "rows")
+    return as_data(
+        [plain(row) for row in given] if isinstance(rows, list | tuple) else given, "rows"
+    )
 
 
 def answer_loss(loss: Loss, channel: _native.Channel) -> None:
@@ -83,7 +85,9 @@ def answer_loss(loss: Loss, channel: _native.Channel) -> None:
         raise InputError(f"loss gave a gradient for {len(gradient)} rows, not {len(shapes)}")
     for number, (row, shape) in enumerate(zip(gradient, shapes, strict=True), 1):
         if row.shape != shape:
-            raise InputError(f"loss gave row {number} a gradient of the shape {row.shape}, not {shape}")
+            raise InputError(
+                f"loss gave row {number} a gradient of the shape {row.shape}, not {shape}"
+            )
     channel.answer_loss(float(result[0]), [row.tolist() for row in gradient])
 
 
@@ -157,10 +161,14 @@ class Policy(Runner):
         Prompts are as for `generate_many`. Without a `seed`, each call draws anew.
         """
         keywords = as_keywords(options, SampleOptions)
-        rows: Any = [as_row(row) for row in prompts] if isinstance(prompts, list | tuple) else prompts
+        rows: Any = (
+            [as_row(row) for row in prompts] if isinstance(prompts, list | tuple) else prompts
+        )
         with as_data(rows, "prompts") as source:
             answers = json.loads(self._call(self._session.sample, source, n, keywords))
-        samples = [Sample(**answer | {"logprobs": as_array(answer["logprobs"])}) for answer in answers]
+        samples = [
+            Sample(**answer | {"logprobs": as_array(answer["logprobs"])}) for answer in answers
+        ]
         return [samples[first : first + n] for first in range(0, len(samples), n)]
 
     def save(self, path: PathLike) -> None:

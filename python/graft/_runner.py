@@ -169,7 +169,9 @@ class Runner:
         self._check_open()
         return contextlib.closing(Display(quiet=self._quiet))
 
-    def _work(self, method: Callable[..., Result], *arguments: object) -> Callable[[_native.Channel], Result]:
+    def _work(
+        self, method: Callable[..., Result], *arguments: object
+    ) -> Callable[[_native.Channel], Result]:
         session, number = self._session, self._number
 
         def work(channel: _native.Channel) -> Result:
@@ -178,10 +180,14 @@ class Runner:
 
         return work
 
-    def _call(self, method: Callable[..., Result], *arguments: object, on_loss: OnLoss | None = None) -> Result:
+    def _call(
+        self, method: Callable[..., Result], *arguments: object, on_loss: OnLoss | None = None
+    ) -> Result:
         with self._display() as display:
             return self._worker.run(self._work(method, *arguments), display, on_loss)
 
     def _stream(self, prompt: str, keywords: Keywords) -> Generator[str, None, None]:
         with self._display() as display:
-            yield from self._worker.stream(self._work(self._session.stream, prompt, keywords), display)
+            yield from self._worker.stream(
+                self._work(self._session.stream, prompt, keywords), display
+            )

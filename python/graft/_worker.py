@@ -39,7 +39,9 @@ class Worker:
         if os.getpid() != self.process:
             raise Error("a model does not survive a fork; open it again in this process")
         if threading.get_ident() in self.in_loss:
-            raise InputError("a loss cannot call the model, which is waiting for it; call that beforehand")
+            raise InputError(
+                "a loss cannot call the model, which is waiting for it; call that beforehand"
+            )
         channel = Channel()
         call = self.thread.submit(work, channel)
         try:
@@ -69,7 +71,9 @@ class Worker:
             raise type(error)(without_temporary_files(str(error)))
         return call.result()
 
-    def run(self, work: Callable[[Channel], Result], display: Display, on_loss: OnLoss | None = None) -> Result:
+    def run(
+        self, work: Callable[[Channel], Result], display: Display, on_loss: OnLoss | None = None
+    ) -> Result:
         with contextlib.closing(self.stream(work, display, on_loss)) as stream:
             try:
                 while True:

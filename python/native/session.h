@@ -2,11 +2,11 @@
 
 #include <optional>
 
+#include <map>
 #include "graft/checkpoint.h"
+#include "graft/policy.h"
 #include "native/channel.h"
 #include "native/keywords.h"
-#include "graft/policy.h"
-#include <map>
 
 namespace graft::python {
 

@@ -52,7 +52,8 @@ void warn_of_flags(const ExportJob& job) {
   if (options.recompute && !is_gguf) {
     job.reporter.warning(format_message("@recompute has no effect without @format=gguf"));
   } else if (options.recompute && (job.model.gguf() || !rounds_a_computed_value(job.model))) {
-    job.reporter.warning(format_message("@recompute has no effect: no value of this model is computed from f16"));
+    job.reporter.warning(
+        format_message("@recompute has no effect: no value of this model is computed from f16"));
   }
 }
 

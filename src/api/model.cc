@@ -36,8 +36,8 @@ Adapter Adapter::open(const std::filesystem::path& folder, const Model& model, R
 
 std::optional<Adapter> adapter_in_use(const Model& model, const std::optional<Adapter>& given,
                                       Reporter& reporter) {
-  const Path path =
-      Internals::of(model).place.adapter_or(given ? Internals::of(*given).folder : "", option("adapter"));
+  const Path path = Internals::of(model).place.adapter_or(given ? Internals::of(*given).folder : "",
+                                                          option("adapter"));
   return given || path.empty() ? given : Adapter::open(path, model, reporter);
 }
 

@@ -25,8 +25,7 @@ LayoutPlanner::Setting settle(const Cluster& cluster, const TrainOptions& option
     fail_input("@memory-limit has no effect with @device-memory; leave one out");
   }
   const Index length = max_length_of(options.data, spec.max_positions);
-  if (length < 2 || length > kMaxLength)
-    fail_input("@max-length must be from 2 to {}", kMaxLength);
+  if (length < 2 || length > kMaxLength) fail_input("@max-length must be from 2 to {}", kMaxLength);
   const int on_node = std::min(cluster.ranks_per_node.value_or(cluster.ranks), cluster.ranks);
   return {
       cluster.ranks, on_node,
@@ -42,7 +41,8 @@ TrainingPlan plan_training(const std::string& model, const TrainOptions& options
   const ModelPlace place = locate_result(model, ModelFiles::WithoutWeights, reporter);
   ModelWeights outline = ModelWeights::outline(place.path, reporter);
   std::optional<AdapterData> adapter;
-  if (const Path start = place.adapter_or(options.init_adapter, option("init-adapter")); !start.empty()) {
+  if (const Path start = place.adapter_or(options.init_adapter, option("init-adapter"));
+      !start.empty()) {
     adapter = read_adapter(start, outline, reporter);
     outline = model_for(&*adapter, outline);
   } else if (options.method == Method::Lora) {

@@ -118,8 +118,8 @@ void TextFrontEnd::warn_if_chat_options(std::string_view what) const {
 DataSettings TextFrontEnd::settings(const DataOptions& data, int threads) const {
   const std::int64_t max_length = max_length_of(data, max_positions_);
   if (max_length > max_positions_) {
-    const std::string excess = format_message("@max-length={} is more than the model's {} positions",
-                                           max_length, max_positions_);
+    const std::string excess = format_message(
+        "@max-length={} is more than the model's {} positions", max_length, max_positions_);
     if (learned_positions_) fail_input("{}; lower it", excess);
     reporter_.warning(excess + ", beyond which it was not made to work");
   }

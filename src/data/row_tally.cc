@@ -65,8 +65,9 @@ void RowTally::add_bad(RowPlace place, std::string_view cause, RowFault fault) {
   count.add(place);
   if (settings_.options.skip_bad_rows || use_ == RowUse::Generation) return;
   // When the very first row is bad, so most likely are the others.
-  fail_input("{}, {} {}: {}{}", place.file->name, place.file->unit(), place.line, first_cause,
-             good_.rows > 0 && !is_undecodable ? spell_options(" (@skip-bad-rows skips such rows)") : "");
+  fail_input(
+      "{}, {} {}: {}{}", place.file->name, place.file->unit(), place.line, first_cause,
+      good_.rows > 0 && !is_undecodable ? spell_options(" (@skip-bad-rows skips such rows)") : "");
 }
 
 RowCounts RowTally::counts() const {

@@ -54,8 +54,7 @@ std::optional<Gpu> choose_gpu(const RuntimeOptions& options, Index resident, Rep
   } catch (const Error& error) {
     if (insists && dynamic_cast<const InputError*>(&error) == nullptr) throw;
     if (fp8)
-      fail_input("@precision=fp8 needs an H100 or H200: {}. Or use @precision=bf16",
-                 error.what());
+      fail_input("@precision=fp8 needs an H100 or H200: {}. Or use @precision=bf16", error.what());
     if (insists) fail_input("{}. Or use @device=cpu", error.what());
     reporter.notice(fmt::format("Using the CPU: {}", error.what()));
     return std::nullopt;

@@ -163,7 +163,9 @@ def test_a_run_too_short_to_learn_says_so(own):
 
 
 def announced_plan(process):
-    found = re.search(r"at most ([\d.]+) MB, with micro-batches of (\d+) tokens\D+(\d+)", process.stderr)
+    found = re.search(
+        r"at most ([\d.]+) MB, with micro-batches of (\d+) tokens\D+(\d+)", process.stderr
+    )
     return float(found[1]), int(found[2]), int(found[3])
 
 

@@ -85,7 +85,9 @@ def as_command(kind, code):
         return f"{sys.executable} -c {shlex.quote(code)}"
     if kind == "cpp":
         includes, _, body = code.rpartition(">\n\n")
-        source = shlex.quote(code if "int main" in body else f"{includes}>\nint main() {{\n{body}}}")
+        source = shlex.quote(
+            code if "int main" in body else f"{includes}>\nint main() {{\n{body}}}"
+        )
         flags = f"-std=c++20 -I{ROOT}/include -Lbuild -lgraft -Wl,-rpath,build"
         return f"g++ -x c++ - {flags} <<<{source}\n./a.out"
     return code

@@ -173,7 +173,10 @@ def test_samples_come_from_the_new_weights_under_a_warm_prefix_cache(
         assert [len(group) for group in groups] == [3, 3] and len(samples[0].prompt_ids) > 128
         policy.save(tmp_path / str(step))
         rows = [
-            {"input_ids": s.prompt_ids + s.token_ids, "labels": [-100] * len(s.prompt_ids) + s.token_ids}
+            {
+                "input_ids": s.prompt_ids + s.token_ids,
+                "labels": [-100] * len(s.prompt_ids) + s.token_ids,
+            }
             for s in samples
         ]
         now = tiny_models.load(base, tmp_path / str(step))
@@ -209,7 +212,9 @@ def test_rewards_alone_teach_a_model(model):
 
         def reinforce(logprobs, advantages=advantages):
             pairs = list(zip(advantages, logprobs, strict=True))
-            return -sum(a * row.sum() for a, row in pairs), [np.full_like(row, -a) for a, row in pairs]
+            return -sum(a * row.sum() for a, row in pairs), [
+                np.full_like(row, -a) for a, row in pairs
+            ]
 
         policy.forward_backward(samples, loss=reinforce)
         policy.optim_step(lr=0.02)
@@ -284,7 +289,9 @@ def test_the_reports_samples_load_nothing_again(api, folder, tiny_adapter, tmp_p
 
     method = "full" if start == "full" else "lora"
     options = {"steps": 1, "lr": 0.05, "warmup": 0, "precision": "f32", "init_adapter": adapter}
-    api.train(base, CHATS, output, method=method, report_samples=1, on_step=hide_the_weights, **options)
+    api.train(
+        base, CHATS, output, method=method, report_samples=1, on_step=hide_the_weights, **options
+    )
     page.goto((output / "report.html").as_uri())
     prompt, _, before, after = page.locator("td").all_text_contents()
     tokenizer = transformers.AutoTokenizer.from_pretrained(folder)
@@ -297,7 +304,9 @@ def test_every_caller_has_stops_penalties_grammars_and_logprobs(graft, model, fo
     (plain,) = model.generate_many(["what is 1?"], max_tokens=40, logprobs=True)
     tokenizer = transformers.AutoTokenizer.from_pretrained(folder)
     chat = [{"role": "user", "content": "what is 1?"}]
-    prompt = tokenizer.encode(tokenizer.apply_chat_template(chat, tokenize=False, add_generation_prompt=True))
+    prompt = tokenizer.encode(
+        tokenizer.apply_chat_template(chat, tokenize=False, add_generation_prompt=True)
+    )
     row = {"input_ids": prompt + plain.token_ids, "labels": [-100] * len(prompt) + plain.token_ids}
     reference = tiny_models.load(folder)
     runs.assert_log_probabilities_match([torch.tensor(plain.logprobs)], reference, [row])

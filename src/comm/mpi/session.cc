@@ -37,8 +37,8 @@ class StartDeadline {
       : watcher_([seconds, met = met_.get_future()] {
           for (int waited = 0; met.wait_for(1s) == std::future_status::timeout;) {
             if (++waited < seconds) continue;
-            fmt::print(stderr,
-                       "error: the ranks did not all start in {:g} s, five times {}\n", seconds, option("rank-timeout"));
+            fmt::print(stderr, "error: the ranks did not all start in {:g} s, five times {}\n",
+                       seconds, option("rank-timeout"));
             std::_Exit(1);
           }
         }) {}
