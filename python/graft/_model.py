@@ -80,7 +80,7 @@ class Model(Runner):
         loss: Loss | Mapping[Policy, Loss] | None = None,
         **options: Unpack[TrainedRowOptions],
     ) -> dict[Policy, ForwardResult]:
-        """As each adapter's own `forward_backward`, with all their rows in the same micro-batches."""
+        """Each adapter's own `forward_backward`, with all their rows in the same micro-batches."""
         return train_together(self, rows, loss, options)
 
     def export(

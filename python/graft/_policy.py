@@ -145,7 +145,7 @@ class Policy(Runner):
     def forward_backward(
         self, rows: Rows, *, loss: Loss | None = None, **options: Unpack[TrainedRowOptions]
     ) -> ForwardResult:
-        """Adds to the gradient. The default loss is the mean cross-entropy of the trained tokens."""
+        """Adds to the gradient. The default loss is the trained tokens' mean cross-entropy."""
         return train_together(self, {self: rows}, loss, options)[self]
 
     def optim_step(self, **options: Unpack[OptimizerOptions]) -> StepResult:

@@ -26,9 +26,9 @@ struct Rows::State {
 
 struct Policy::Training {
   /// `start` is what it was loaded from, if anything.
-  Training(LoadedModel& loaded, const AdapterData& data, std::optional<Adapter> from)
-      : start(std::move(from)) {
-    ModelRuntime& runtime = *loaded.runtime;
+  Training(std::shared_ptr<LoadedModel> model, const AdapterData& data, std::optional<Adapter> from)
+      : loaded(std::move(model)), start(std::move(from)) {
+    ModelRuntime& runtime = *loaded->runtime;
     // Values, gradient, and AdamW's state.
     const Index values = TrainedTensors(runtime.model(), &data).value_count();
     const Index bytes = 2 * float_bytes(DType::F32, values) + state_bytes(Optimizer::AdamW, values);
@@ -42,6 +42,7 @@ struct Policy::Training {
     parameters.emplace(*weights, runtime.backend());
   }
 
+  std::shared_ptr<LoadedModel> loaded;
   std::optional<Adapter> start;
   std::shared_ptr<void> claim;
   std::shared_ptr<WeightSet> weights;
@@ -107,12 +108,7 @@ Policy::Policy(Engine& engine, std::unique_ptr<Training> training)
 Policy::Policy(Policy&& other) noexcept = default;
 Policy::~Policy() = default;
 
-Policy& Policy::operator=(Policy&& other) noexcept {
-  // Before the model that it trains on may go.
-  training_ = std::move(other.training_);
-  state_ = std::move(other.state_);
-  return *this;
-}
+Policy& Policy::operator=(Policy&& other) noexcept = default;
 
 Policy Policy::create(Engine& engine, const LoraOptions& options) {
   LoadedModel& loaded = *engine.state_->loaded;
@@ -126,7 +122,7 @@ Policy Policy::create(Engine& engine, const LoraOptions& options) {
   const ModelWeights& files = Internals::of(loaded.model).model_weights;
   const AdapterData adapter =
       adapter_in_stored_order(make_adapter(files, new_adapter_settings(as_run)), files);
-  return {engine, std::make_unique<Training>(loaded, adapter, std::nullopt)};
+  return {engine, std::make_unique<Training>(engine.state_->loaded, adapter, std::nullopt)};
 }
 
 Policy Policy::load(Engine& engine, const std::filesystem::path& adapter) {
@@ -135,7 +131,7 @@ Policy Policy::load(Engine& engine, const std::filesystem::path& adapter) {
   const Adapter opened = Adapter::open(absolute(adapter), loaded.model, loaded.reporter);
   AdapterData data = adapter_for(opened, Internals::of(loaded.model).model_weights);
   data.dropout = 0;
-  return {engine, std::make_unique<Training>(loaded, data, opened)};
+  return {engine, std::make_unique<Training>(engine.state_->loaded, data, opened)};
 }
 
 Rows Policy::read_rows(const DataOptions& data) {

@@ -72,7 +72,7 @@ FreeList::FreeList(Index capacity) : capacity_(capacity), free_(capacity) {
 }
 
 std::int32_t FreeList::take() {
-  ensure(!free_.empty(), "room in the cache for an admitted sequence");
+  ensure(!free_.empty(), "room in the KV cache for an admitted sequence");
   std::ranges::pop_heap(free_, std::greater());
   const std::int32_t number = free_.back();
   free_.pop_back();

@@ -11,7 +11,7 @@
 
 namespace graft {
 
-/// Hands out a cache's pages and rows of states, and remembers what full pages hold, so that
+/// Hands out a KV cache's pages and rows of states, and remembers what full pages hold, so that
 /// sequences which begin alike share them. What nobody holds is kept until its room is needed.
 class PrefixCache {
  public:

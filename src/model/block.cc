@@ -13,7 +13,7 @@
 namespace graft {
 namespace {
 
-// The modules around a sublayer. The last three are for several streams.
+// The modules around a sublayer. The last three are for several residual streams.
 struct SublayerRoles {
   Role input_norm;
   Role output_norm;

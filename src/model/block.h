@@ -21,9 +21,10 @@ struct BlockState {
   Residual hidden;
   /// Each block's columns, side by side. Set before the first block.
   Residual per_layer_inputs;
-  /// Each is set once, by one block. With a cache they are absent, since the blocks share that.
+  /// Each is set once, by one block. With a KV cache they are absent, since the blocks share that.
   std::array<SharedKeys, kSharedKeySlots> shared;
-  /// With several streams: the gradient of a sublayer's output, while its backward steps run.
+  /// With several residual streams: the gradient of a sublayer's output, while its backward steps
+  /// run.
   Matrix output_gradient;
 
   /// Takes scratch memory for all of it.
@@ -63,7 +64,7 @@ struct BlockContext {
   NormSettings norm_settings() const {
     return {spec.norm.epsilon, spec.norm.centered, spec.norm.offset};
   }
-  /// For a norm of several streams, each by itself.
+  /// For a norm of several residual streams, each by itself.
   NormSettings streams_norm_settings() const {
     return {spec.norm.epsilon, spec.norm.centered, spec.norm.offset, spec.hidden};
   }

@@ -15,7 +15,7 @@ Index longest_sequence(const Batch& batch) {
   return longest;
 }
 
-// Leaves the groups' keys in the cache, if there is one, and fills `words`, if they are present.
+// Leaves the groups' keys in the KV cache, if there is one, and fills `words`, if they are present.
 void run_indexer(Pass& pass, const BlockContext& block, const AttentionSpec& spec, const Matrix& x,
                  const Matrix& words) {
   const IndexerSpec& indexer = spec.indexer;

@@ -7,7 +7,7 @@
 namespace graft {
 namespace {
 
-// What a token gives to attention. The two parts of its key are all that a cache holds.
+// What a token gives to attention. The two parts of its key are all that a KV cache holds.
 struct Projected {
   Value q;
   Value latent;
@@ -128,7 +128,7 @@ void attend_expanded(Pass& pass, const Module& up, const MlaSpec& spec, const Pr
                      .out = out});
 }
 
-// All heads read the cache as one KV head, whose first columns are also the values.
+// All heads read the KV cache as one KV head, whose first columns are also the values.
 void attend_absorbed(Pass& pass, const Module& up, const MlaSpec& spec, const Matrix& q,
                      const Matrix& keys, std::span<const Span> spans, const Matrix& out) {
   const Matrix mixtures = pass.scratch.take(pass.compute, q.rows, spec.heads * spec.kv_lora_rank);

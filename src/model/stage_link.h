@@ -7,13 +7,13 @@
 
 namespace graft {
 
-/// Carries a pass's state to the next stage of a pipeline, and its gradient to the one before. The
-/// balancing loss's sums go along, since they run over all layers. A receive waits; a send does
-/// not.
+/// Carries a micro-batch's state to the next stage of a pipeline, and its gradient to the one
+/// before. The balancing loss's sums go along, since they run over all layers. A receive waits; a
+/// send does not.
 class StageLink {
  public:
   void receive_state(Pass& pass, const BlockState& state, const RouterTraining* routers);
-  /// If an earlier pass's `gradient_follows`, they travel together.
+  /// If an earlier micro-batch's `gradient_follows`, they travel together.
   void send_state(Pass& pass, const BlockState& state, const RouterTraining* routers,
                   bool gradient_follows);
   void receive_gradient(Pass& pass, const BlockState& state, const RouterTraining& routers);

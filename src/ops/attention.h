@@ -14,7 +14,7 @@ struct RopeSettings {
   Index head_size = 0;
   bool interleaved = false;
   float magnitude = 1;
-  /// This many columns of each head come before those that turn.
+  /// This many columns of each head come before those that RoPE rotates.
   Index first_col = 0;
 };
 

@@ -16,7 +16,7 @@ struct BlockKvCache {
   Matrix keys;
   Matrix values;
   Matrix index_keys;
-  /// With a row for each sequence, in f32: the delta rule's memory, and convolutions' last inputs.
+  /// With a row for each sequence, in f32: Gated DeltaNet's state, and convolutions' last inputs.
   Matrix memory;
   Matrix mixer_inputs;
   Matrix ngram_inputs;
@@ -46,9 +46,9 @@ struct Batch {
   std::vector<Span> spans;
   /// For each span, the length of its whole sequence, of which the pass may hold only a part.
   std::vector<Index> sequence_lengths;
-  /// For each span, its sequence's tokens that are in the cache.
+  /// For each span, its sequence's tokens that are in the KV cache.
   std::vector<std::span<const TokenId>> earlier_tokens;
-  /// Without a cache: for each span in turn, the row of each of its positions, those of its past
+  /// Without a KV cache: for each span in turn, the row of each of its positions, those of its past
   /// too.
   std::vector<std::int32_t> sequence_rows;
 
@@ -56,7 +56,7 @@ struct Batch {
   std::vector<std::int32_t> output_rows;
   std::vector<TokenId> labels;
 
-  /// When generating: each block's cache, and the row of it that each token fills.
+  /// When generating: each block's KV cache, and the row of it that each token fills.
   std::span<const BlockKvCache> cache;
   std::vector<std::int32_t> cache_rows;
   /// They cover all tokens. An adapter that trains has at most one.
@@ -86,7 +86,7 @@ struct Batch {
   void add_labelled(std::span<const TokenId> sequence, std::span<const TokenId> sequence_labels,
                     std::uint64_t key = 0, Index shared = 0);
 
-  /// Adds the `count` tokens of a sequence that follow its first `past`, which are in the cache.
+  /// Adds the `count` tokens of a sequence that follow its first `past`, which are in the KV cache.
   /// The sequence's last token is an output. `sequence` and `pages` must outlive the pass.
   void add_cached(std::span<const TokenId> sequence, Index past, Index count, Indices pages,
                   Index state_row = 0);

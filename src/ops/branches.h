@@ -1,8 +1,8 @@
 #pragma once
 
-// Sequences that branch off others in a pass. All but the mixers see each token once. A mixer needs
-// a span's whole sequence, so it gathers those of a few spans at a time, in scratch memory, and
-// does so again in the backward pass.
+// Sequences that branch off others in a micro-batch. All but the mixers see each token once. A
+// mixer needs a span's whole sequence, so it gathers those of a few spans at a time, in scratch
+// memory, and does so again in the backward pass.
 
 #include "base/function_ref.h"
 #include "ops/pass.h"

@@ -39,11 +39,11 @@ ExpertRows dispatch(Pass& pass, Integers choices, const Matrix& weights, Index e
 
 /// The weighted sum of the experts that each token's f32 `logits` choose.
 Value mix_experts(Pass& pass, const Value& x, const Value& logits, const Mixture& mixture);
-/// Adds that to the stream.
+/// Adds that to the residual stream.
 void add_experts(Pass& pass, const Value& x, const Value& logits, const Mixture& mixture,
                  Residual& residual);
 
-/// Adds each row of `x`, times the sigmoid of its one f32 logit, to the stream.
+/// Adds each row of `x`, times the sigmoid of its one f32 logit, to the residual stream.
 void add_weighted(Pass& pass, const Value& x, const Value& logit, const RouterTraining* training,
                   Residual& residual);
 

@@ -1,6 +1,7 @@
 #pragma once
 
-// The differentiable operations on several residual streams, which lie side by side in one Stream.
+// The differentiable operations on several residual streams, which lie side by side in one
+// Residual.
 
 #include "ops/ops.h"
 

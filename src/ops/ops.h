@@ -11,9 +11,9 @@
 
 namespace graft {
 
-/// Sets the stream to `scale` times the embedding of `ids`, or adds that to it.
+/// Sets the residual stream to `scale` times the embedding of `ids`, or adds that to it.
 void embed(Pass& pass, const Module& table, Indices ids, float scale, Residual& residual, bool add);
-/// Sets the stream from the batch's tokens, in a table that a tensor group splits by ids.
+/// Sets the residual stream from the batch's tokens, in a table that a tensor group splits by ids.
 void embed_tokens(Pass& pass, const Module& table, float scale, Residual& residual);
 
 struct NormSettings {
@@ -30,25 +30,25 @@ Value norm(Pass& pass, const Residual& residual, const Module& module,
 Value norm(Pass& pass, const Value& x, const Module& module, const NormSettings& settings);
 /// The same without a weight, for groups of `width` columns.
 Value weightless_norm(Pass& pass, const Value& x, Index width, float epsilon);
-/// Adds the normalised `x` to the stream.
+/// Adds the normalised `x` to the residual stream.
 void add_norm(Pass& pass, const Value& x, const Module& module, const NormSettings& settings,
               Residual& residual);
 
-/// A stream that is not yet set, in memory that lasts as long as the caller's. Its gradient is
-/// zero.
+/// A residual stream that is not yet set, in memory that lasts as long as the caller's. Its
+/// gradient is zero.
 Residual make_residual(Pass& pass, DType type, Index width);
-/// Sets the stream to `x`, as its one reader.
+/// Sets the residual stream to `x`, as its one reader.
 void write_residual(Pass& pass, const Value& x, Residual& residual);
-/// Some columns of the stream, in the compute type. A view if the stream has that type, and then
-/// the stream must not change until the backward pass is over; else a copy.
+/// Some columns of the residual stream, in the compute type. A view if the residual stream has that
+/// type, and then the residual stream must not change until the backward pass is over; else a copy.
 Value view_residual(Pass& pass, const Residual& residual, Index first, Index count);
-/// The whole stream as it is now, in the compute type.
+/// The whole residual stream as it is now, in the compute type.
 Value copy_residual(Pass& pass, const Residual& residual);
 /// Multiplies it in place, also by the one f32 value of `stored_factor` if that is given.
 void scale_residual(Pass& pass, const Residual& residual, float factor,
                     const Matrix& stored_factor = {});
 
-/// The rows of the stream that the batch asks about.
+/// The rows of the residual stream that the batch asks about.
 Value select_outputs(Pass& pass, const Residual& residual);
 
 inline constexpr std::size_t kMaxLinears = 4;
@@ -61,7 +61,7 @@ std::array<Value, kMaxLinears> linear(Pass& pass, const Value& x,
 /// One linear layer whose output is not rounded to the compute type.
 Value linear_f32(Pass& pass, const Value& x, const Module& module);
 
-/// Adds a linear layer's output to the stream.
+/// Adds a linear layer's output to the residual stream.
 void add_linear(Pass& pass, const Value& x, const Module& module, Residual& residual);
 
 /// A view of some columns. Every column of `x` must be in one such view that is read.

@@ -10,7 +10,7 @@ struct ConvolutionSettings {
   Nonlinearity function = Nonlinearity::Silu;
   /// How many tokens lie between one tap and the next.
   Index dilation = 1;
-  /// From the block's cache. Absent unless the pass generates.
+  /// From the block's KV cache. Absent unless the pass generates.
   Matrix past_inputs;
 };
 
@@ -32,7 +32,7 @@ struct DeltaRuleInputs {
 struct DeltaRuleSettings {
   Index key_size = 0;
   bool tiled_heads = false;
-  /// From the block's cache. Absent unless the pass generates.
+  /// From the block's KV cache. Absent unless the pass generates.
   Matrix memory;
 };
 

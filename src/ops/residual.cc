@@ -3,7 +3,7 @@
 namespace graft {
 namespace {
 
-// `data` holds some of the stream's columns, from `first` on.
+// `data` holds some of the residual stream's columns, from `first` on.
 Value read_stream(Pass& pass, const Residual& residual, Index first, const Matrix& data) {
   const Value x = pass.value(data, residual.needs_gradient);
   if (x.gradient == nullptr) return x;

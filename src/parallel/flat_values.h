@@ -14,7 +14,7 @@ inline Matrix slice(const Matrix& values, Range range) {
   return values.col_range(range.first, range.count);
 }
 
-/// Calls `body(as_rows)` for the bulk and for the rest, since a backend shares out rows.
+/// Calls `body(as_rows)` for the bulk and for the rest, since a backend divides work by rows.
 template <class Body>
 void in_rows(Index count, const Body& body) {
   constexpr Index kWidth = 4096;

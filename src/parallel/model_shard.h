@@ -25,7 +25,8 @@ struct ModuleCut {
   AxisRuns inputs;
   /// For the kind Experts.
   Range experts;
-  /// It lies within split work, so each rank gets only a share of the gradient of what all hold.
+  /// It lies within split work, so each rank gets only a partial sum of the gradient of what all
+  /// hold.
   bool within_split = false;
 };
 

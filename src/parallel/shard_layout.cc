@@ -7,7 +7,7 @@
 namespace graft {
 namespace {
 
-// Each tensor starts on a cache line, in bf16 too.
+// Each tensor starts on a KV cache line, in bf16 too.
 constexpr Index kAlignedValues = 32;
 constexpr Index kAlignedBytes = 64;
 
@@ -154,7 +154,7 @@ ShardLayout::ShardLayout(const TrainedTensors& tensors, const ModelShard& model_
         runs_by_holders(local.cut, whole.shape, mesh.tensor, is_bias && !cut.inputs.empty());
     local.has_partial_gradient = cut.within_split;
     local.borrowed = borrowed;
-    // The products would round it as they read it.
+    // The matmuls would round it as they read it.
     if (!in_place && module.is_matrix() && !is_bias) local.type = settings.compute;
     bundles[bundle_of(model_shard, module.block)].trained.push_back(std::move(local));
   }

@@ -15,7 +15,7 @@ struct LocalTensor {
   TensorCut cut;
   /// See `runs_by_holders`.
   AxisRuns holders;
-  /// Its holders each get a share of its gradient, rather than all of it.
+  /// Its holders each get a partial sum of its gradient, rather than all of it.
   bool has_partial_gradient = false;
   /// It is a tied weight, which another stage owns.
   bool borrowed = false;

@@ -41,7 +41,7 @@ std::optional<Gpu> choose_gpu(const RuntimeOptions& options, Index resident, Rep
     if (fp8 && !gpu.has_hopper_kernels) {
       fail_input("the {} is sm_{}, and does not run Hopper's kernels", gpu.name, gpu.architecture);
     }
-    // The libraries, activations and the cache need their share.
+    // The libraries, activations and the KV cache need room too.
     constexpr Index kLibraryBytes = 64 << 20;
     if (const Index free = free_memory_of(gpu);
         !insists && resident + kLibraryBytes > free - free / 5) {

@@ -38,7 +38,7 @@ struct Devices {
   Memories memories() const { return {*device, *home}; }
 };
 
-/// `model` as `--recompute` and `--quantize` ask for it.
+/// `model` as `recompute` and `quantize` ask for it.
 ModelWeights prepare_model(const ModelWeights& model, const RuntimeOptions& options,
                            Reporter& reporter);
 

@@ -10,7 +10,8 @@
 
 namespace graft {
 
-/// Roughly what a rank's device holds between passes, which is enough to tell whether to try a GPU.
+/// Roughly what a rank's device holds between micro-batches, which is enough to tell whether to try
+/// a GPU.
 Index resident_bytes(const TrainOptions& options, const ModelWeights& model,
                      const RankLayout& layout);
 

@@ -2,8 +2,12 @@
 
 import importlib
 import json
+import os
 import shutil
+import subprocess
+import sys
 import threading
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -130,6 +134,23 @@ def test_three_adapters_in_a_micro_batch_each_train_as_alone(
 ):
     experts = family in EXPERT_FAMILIES
     check_three_adapters(api, tiny_model(family), tiny_adapter, tmp_path, experts=experts)
+
+
+@pytest.mark.parametrize("family", ["qwen3_moe", "qwen3_5"])
+def test_three_adapters_on_a_gpu(build_dir, gpu, tiny_model, tmp_path, family):
+    # The emulated driver must be there when a process starts.
+    script = f"""
+import graft, pathlib, test_policy, tiny_models
+place = pathlib.Path({str(tmp_path)!r})
+def adapter(base, **config):
+    return tiny_models.make_adapter(place / f"start-{{config['r']}}", base, **config)
+base = pathlib.Path({str(tiny_model(family))!r})
+test_policy.check_three_adapters(graft, base, adapter, place, experts=True, device={gpu[1]!r})
+"""
+    path = f"{build_dir / 'python'}:{Path(__file__).parent}"
+    subprocess.run(
+        [sys.executable, "-c", script], env=os.environ | {"PYTHONPATH": path}, check=True
+    )
 
 
 def test_the_verbs_give_the_commands_bytes(api, job, folder, model, tmp_path):

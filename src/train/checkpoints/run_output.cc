@@ -67,7 +67,7 @@ void RunOutput::save(std::int64_t step, bool with_result) {
 
 void RunOutput::restore_result() {
   world_.on_leader([this] {
-    // It is of a later step, if a damaged save was removed.
+    // It is of a later step, if a damaged checkpoint was removed.
     reports_->remove_card();
     present(saved_step_, true);
   });

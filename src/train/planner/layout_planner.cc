@@ -29,7 +29,7 @@ struct PlannedRank {
   MemoryNeeds needs;
 };
 
-// The decoder has just rehearsed a whole pass, and a step is `per_step` of those.
+// The decoder has just rehearsed a whole micro-batch, and a step is `per_step` of those.
 void add_traffic(ModelRuntime& runtime, double per_step, LayoutPlan& plan) {
   const Traffic pass = runtime.decoder().traffic();
   const auto in_step = [&](Index bytes) {
