@@ -144,6 +144,20 @@ const char* other_ca_bundle() {
   return nullptr;
 }
 
+void set_common_options(CURL* handle, const std::string& url, const std::string& bearer_token,
+                        const std::string& ca_bundle, char* cause) {
+  set_option(handle, CURLOPT_URL, url.c_str());
+  set_option(handle, CURLOPT_USERAGENT, "graft");
+  set_option(handle, CURLOPT_NOSIGNAL, 1L);
+  set_option(handle, CURLOPT_ERRORBUFFER, cause);
+  const char* bundle = ca_bundle.empty() ? other_ca_bundle() : ca_bundle.c_str();
+  if (bundle != nullptr) set_option(handle, CURLOPT_CAINFO, bundle);
+  if (bearer_token.empty()) return;
+  // libcurl withholds this once a redirect changes the host, the port or the scheme.
+  set_option(handle, CURLOPT_HTTPAUTH, CURLAUTH_BEARER);
+  set_option(handle, CURLOPT_XOAUTH2_BEARER, bearer_token.c_str());
+}
+
 }  // namespace
 
 std::chrono::seconds rate_limit_pause(std::string_view header) {
@@ -174,29 +188,19 @@ HttpResponse HttpClient::get(const std::string& url, ByteRange range, const Sink
   Transfer transfer{handle, &sink, range.first};
   std::array<char, CURL_ERROR_SIZE> cause{};
   const long timeout = options_.stall_timeout.count();
-  set(CURLOPT_URL, url.c_str());
-  set(CURLOPT_USERAGENT, "graft");
+  set_common_options(handle, url, options_.bearer_token, options_.ca_bundle, cause.data());
   set(CURLOPT_PROTOCOLS_STR, url.starts_with("https:") ? "https" : "http,https");
   set(CURLOPT_FOLLOWLOCATION, 1L);
   set(CURLOPT_MAXREDIRS, kMaxRedirects);
   set(CURLOPT_FAILONERROR, 1L);
-  set(CURLOPT_NOSIGNAL, 1L);
   set(CURLOPT_CONNECTTIMEOUT, timeout);
   set(CURLOPT_LOW_SPEED_TIME, timeout);
   set(CURLOPT_LOW_SPEED_LIMIT, 1L);
-  set(CURLOPT_ERRORBUFFER, cause.data());
   set(CURLOPT_WRITEFUNCTION, receive);
   set(CURLOPT_WRITEDATA, &transfer);
   if (range.first > 0 || range.last) {
     const std::string last = range.last ? std::to_string(*range.last) : "";
     set(CURLOPT_RANGE, fmt::format("{}-{}", range.first, last).c_str());
-  }
-  const char* bundle = options_.ca_bundle.empty() ? other_ca_bundle() : options_.ca_bundle.c_str();
-  if (bundle != nullptr) set(CURLOPT_CAINFO, bundle);
-  if (!options_.bearer_token.empty()) {
-    // libcurl withholds this once a redirect changes the host, the port or the scheme.
-    set(CURLOPT_HTTPAUTH, CURLAUTH_BEARER);
-    set(CURLOPT_XOAUTH2_BEARER, options_.bearer_token.c_str());
   }
 
   const CURLcode code = curl_easy_perform(handle);
@@ -228,26 +232,19 @@ PostReply post_json(const std::string& url, std::string_view body, const PostOpt
   const auto set = [&](CURLoption option, auto value) { set_option(handle.get(), option, value); };
   Exchange exchange{options};
   std::array<char, CURL_ERROR_SIZE> cause{};
-  set(CURLOPT_URL, url.c_str());
-  set(CURLOPT_USERAGENT, "graft");
+  set_common_options(handle.get(), url, options.bearer_token, "", cause.data());
   set(CURLOPT_PROTOCOLS_STR, "http,https");
   set(CURLOPT_PROXY, "");
-  set(CURLOPT_NOSIGNAL, 1L);
   set(CURLOPT_TIMEOUT_MS, std::chrono::ceil<std::chrono::milliseconds>(options.timeout).count());
   set(CURLOPT_HTTPHEADER, headers.get());
   set(CURLOPT_POSTFIELDSIZE_LARGE, static_cast<curl_off_t>(body.size()));
   set(CURLOPT_POSTFIELDS, body.data());
-  set(CURLOPT_ERRORBUFFER, cause.data());
   set(CURLOPT_WRITEFUNCTION, collect);
   set(CURLOPT_WRITEDATA, &exchange);
   set(CURLOPT_NOPROGRESS, 0L);
   set(CURLOPT_XFERINFOFUNCTION, ask_to_go_on);
   set(CURLOPT_XFERINFODATA, &exchange);
-  if (const char* bundle = other_ca_bundle()) set(CURLOPT_CAINFO, bundle);
-  if (!options.bearer_token.empty()) {
-    set(CURLOPT_HTTPAUTH, CURLAUTH_BEARER);
-    set(CURLOPT_XOAUTH2_BEARER, options.bearer_token.c_str());
-  }
+
   if (const CURLcode code = curl_easy_perform(handle.get()); code != CURLE_OK) {
     return {.body = failure_of(code, cause.data(), options)};
   }

@@ -3,7 +3,6 @@
 #include <algorithm>
 #include <cctype>
 #include <charconv>
-#include <cstdlib>
 #include <initializer_list>
 #include <optional>
 #include <vector>
@@ -14,6 +13,7 @@
 #include "formats/hub_snapshot.h"
 #include "formats/model_files.h"
 #include "platform/error.h"
+#include "platform/process.h"
 
 namespace graft {
 namespace {
@@ -23,8 +23,7 @@ using Names = std::vector<std::string>;
 /// The first of these variables that is set and not empty.
 std::string variable(std::initializer_list<const char*> names) {
   for (const char* name : names) {
-    const char* value = std::getenv(name);
-    if (value != nullptr && *value != '\0') return value;
+    if (std::string value = environment(name); !value.empty()) return value;
   }
   return {};
 }

@@ -12,9 +12,7 @@ namespace graft {
 bool stays_inside(std::string_view name) {
   if (name.find('\0') != std::string_view::npos) return false;
   const std::string closed = fmt::format("/{}/", name);
-  return std::ranges::all_of(std::array{"//", "/./", "/../"}, [&](const char* part) {
-    return closed.find(part) == std::string::npos;
-  });
+  return !contains(closed, "//") && !contains(closed, "/./") && !contains(closed, "/../");
 }
 
 std::vector<std::string> list_model_folder(const Path& folder) {

@@ -139,9 +139,7 @@ Declared read_declared(const std::string& name, const Json& tensor, const std::s
 /// The format has every byte of the data belong to exactly one tensor.
 void check_layout(std::vector<Declared>& tensors, std::int64_t data_bytes,
                   const std::string& source) {
-  std::sort(tensors.begin(), tensors.end(), [](const Declared& a, const Declared& b) {
-    return std::tie(a.begin, a.end) < std::tie(b.begin, b.end);
-  });
+  std::ranges::sort(tensors, {}, [](const Declared& one) { return std::pair(one.begin, one.end); });
   std::int64_t covered = 0;
   std::string_view previous;
   for (const Declared& tensor : tensors) {
@@ -201,7 +199,7 @@ Safetensors Safetensors::open_model(const Path& folder) {
       fail_input("{} lists the shard {:.200}, which is missing; download or copy it",
                  index.string(), shard);
     }
-    result.add_file(folder / shard);
+    result.add(result.files_.emplace_back(folder / shard).bytes(), folder / shard);
     for (const std::string& name : tensors) {
       const auto entry = result.entries_.find(name);
       if (entry == result.entries_.end() || entry->second.source + 1 != result.sources_.size()) {
@@ -221,8 +219,6 @@ Safetensors Safetensors::parse(std::span<const std::byte> bytes, const std::stri
   result.add(bytes, source);
   return result;
 }
-
-void Safetensors::add_file(const Path& file) { add(files_.emplace_back(file).bytes(), file); }
 
 void Safetensors::add(std::span<const std::byte> bytes, const std::string& source) {
   const std::string_view text = header_text(bytes, source);

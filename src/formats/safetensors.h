@@ -65,7 +65,6 @@ class Safetensors {
     std::size_t source = 0;
   };
 
-  void add_file(const Path& file);
   void add(std::span<const std::byte> bytes, const std::string& source);
 
   std::string name_;

@@ -2,7 +2,6 @@
 
 #include <algorithm>
 #include <array>
-#include <cctype>
 
 #include "base/strings.h"
 #include "tokenizer/pipeline/pre_tokenizer.h"

@@ -152,7 +152,9 @@ void read_normalizer(std::string_view message, SentencePieceModel& model) {
   if (has_rules) model.normalization = name.empty() ? "unnamed" : name;
 }
 
-SentencePieceModel read_model(std::string_view bytes) {
+}  // namespace
+
+SentencePieceModel parse_sentencepiece_model(std::string_view bytes, std::string_view source) try {
   SentencePieceModel model;
   // Protobuf reads a repeated message as the sum of its parts.
   std::string trainer;
@@ -173,16 +175,8 @@ SentencePieceModel read_model(std::string_view bytes) {
   read_trainer(trainer, model);
   read_normalizer(normalizer, model);
   return model;
-}
-
-}  // namespace
-
-SentencePieceModel parse_sentencepiece_model(std::string_view bytes, std::string_view source) {
-  try {
-    return read_model(bytes);
-  } catch (const InputError& error) {
-    fail_input("{}: {}", source, error.what());
-  }
+} catch (const InputError& error) {
+  fail_input("{}: {}", source, error.what());
 }
 
 SentencePieceModel read_sentencepiece_model(const Path& file) {

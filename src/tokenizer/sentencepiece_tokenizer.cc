@@ -79,8 +79,7 @@ std::string user_defined_pattern(std::span<const Piece> pieces) {
   for (const Piece& piece : pieces) {
     if (piece.type == PieceType::UserDefined) texts.emplace_back(piece.text);
   }
-  std::stable_sort(texts.begin(), texts.end(),
-                   [](std::string_view a, std::string_view b) { return a.size() > b.size(); });
+  std::ranges::stable_sort(texts, std::greater(), [](auto text) { return text.size(); });
   std::string pattern;
   for (const std::string_view text : texts) {
     if (!pattern.empty()) pattern += '|';
@@ -103,9 +102,8 @@ TokenizerDescription with_own_pipeline(const SentencePieceModel& model, const Op
   const std::vector<Piece>& pieces = model.pieces;
   const auto is_normal = [](const Piece& piece) { return piece.type == PieceType::Normal; };
   std::vector<PieceMerge> merges = find_merges(pieces, is_normal, source);
-  std::stable_sort(merges.begin(), merges.end(), [&](PieceMerge a, PieceMerge b) {
-    return pieces[a.piece].score > pieces[b.piece].score;
-  });
+  std::ranges::stable_sort(merges, std::greater(),
+                           [&](auto one) { return pieces[one.piece].score; });
   TokenizerDescription description{.trims_spaces = model.trims_spaces};
   description.model = {.tokens = texts_of(pieces),
                        .merges = spell_merges(pieces, merges),

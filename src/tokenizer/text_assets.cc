@@ -13,12 +13,6 @@
 namespace graft {
 namespace {
 
-// Ids beyond the tokenizer are a config class's defaults, which no text can hold.
-std::vector<TokenId> config_ids(const Path& folder, const std::string& key,
-                                const Tokenizer& tokenizer) {
-  return configured_token_ids(folder, key, tokenizer.size());
-}
-
 TextAssets load_tokenizer(const Path& folder) {
   if (!is_present(folder / kTokenizerFile)) {
     TokenizerDescription description = describe_sentencepiece_folder(folder);
@@ -46,10 +40,12 @@ TextAssets load_text_assets(const Path& model) {
   TextAssets assets = load_tokenizer(model);
   assets.templates = load_templates(model);
 
+  // Ids beyond the tokenizer are a config class's defaults, which no text can hold.
+  const TokenId size = assets.tokenizer.size();
   // GPT-2's files leave the names to defaults in transformers' code; config.json has their ids.
   if (!assets.named_tokens.contains("eos_token")) {
     for (const std::string name : {"bos_token", "eos_token"}) {
-      const std::vector<TokenId> ids = config_ids(model, name + "_id", assets.tokenizer);
+      const std::vector<TokenId> ids = configured_token_ids(model, name + "_id", size);
       if (!ids.empty()) assets.named_tokens.emplace(name, assets.tokenizer.token(ids[0]));
     }
   }
@@ -58,7 +54,7 @@ TextAssets load_text_assets(const Path& model) {
   }
   std::vector<TokenId>& ends = assets.end_tokens;
   if (assets.eos) ends.push_back(*assets.eos);
-  for (const TokenId id : config_ids(model, "eos_token_id", assets.tokenizer)) {
+  for (const TokenId id : configured_token_ids(model, "eos_token_id", size)) {
     if (std::find(ends.begin(), ends.end(), id) == ends.end()) ends.push_back(id);
   }
   return assets;

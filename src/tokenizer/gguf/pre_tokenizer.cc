@@ -108,8 +108,11 @@ std::optional<std::string> find_unreachable(const Json& tokenizer, BpeSpec spec)
   return std::nullopt;
 }
 
-const NamedPreTokenizer& find_equal(const Json& tokenizer, const BpeSpec& model,
-                                    std::span<const std::string> preferred) {
+}  // namespace
+
+const NamedPreTokenizer& find_pre_tokenizer(const Json& tokenizer, const BpeSpec& model,
+                                            std::span<const std::string> preferred,
+                                            std::string_view source) try {
   const SplitRules pipeline = read_pipeline(tokenizer);
   if (!pipeline.is_byte_level && !model.byte_fallback) fail_input("it has no byte_fallback");
   const auto merit = [&](const NamedPreTokenizer& pre) {
@@ -130,21 +133,11 @@ const NamedPreTokenizer& find_equal(const Json& tokenizer, const BpeSpec& model,
     }
   }
   return *best;
-}
-
-}  // namespace
-
-const NamedPreTokenizer& find_pre_tokenizer(const Json& tokenizer, const BpeSpec& model,
-                                            std::span<const std::string> preferred,
-                                            std::string_view source) {
-  try {
-    return find_equal(tokenizer, model, preferred);
-  } catch (const InputError& error) {
-    fail_input(
-        "{}: no pre-tokenizer of llama.cpp is known to equal this one: {}. Export with "
-        "@format=hf or gguf-adapter instead",
-        source, error.what());
-  }
+} catch (const InputError& error) {
+  fail_input(
+      "{}: no pre-tokenizer of llama.cpp is known to equal this one: {}. Export with "
+      "@format=hf or gguf-adapter instead",
+      source, error.what());
 }
 
 }  // namespace graft

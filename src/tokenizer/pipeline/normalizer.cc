@@ -68,9 +68,7 @@ void decompose(std::string_view text, bool compatibility, Codes& codes) {
   const auto order = [](auto code) { return utf8proc_get_property(code)->combining_class; };
   for (auto begin = codes.begin(); begin != codes.end();) {
     const auto end = std::find_if(begin, codes.end(), [&](auto code) { return order(code) == 0; });
-    if (end - begin > 1) {
-      std::stable_sort(begin, end, [&](auto a, auto b) { return order(a) < order(b); });
-    }
+    if (end - begin > 1) std::ranges::stable_sort(begin, end, {}, order);
     begin = end == codes.end() ? end : end + 1;
   }
 }

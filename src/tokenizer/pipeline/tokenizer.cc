@@ -237,8 +237,7 @@ std::vector<TextRange> Tokenizer::find_special(std::string_view text) const {
   parts_->segment(
       text, note, scratch, [](std::string_view /*text*/, bool /*is_first*/) {},
       [](TokenId /*id*/) {});
-  std::sort(ranges.begin(), ranges.end(),
-            [](TextRange a, TextRange b) { return a.begin < b.begin; });
+  std::ranges::sort(ranges, {}, &TextRange::begin);
   return ranges;
 }
 

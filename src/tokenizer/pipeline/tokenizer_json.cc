@@ -1,6 +1,5 @@
 #include "tokenizer/pipeline/tokenizer_json.h"
 
-#include <algorithm>
 #include <array>
 #include <string>
 #include <utility>
