@@ -172,10 +172,8 @@ Automaton Automaton::intersect(const Automaton& other, Budget& budget) const {
 std::span<const Automaton::Edge> Automaton::edges(std::uint32_t state, char32_t first,
                                                   char32_t last) const {
   const std::vector<Edge>& all = states_[state].edges;
-  const auto begin =
-      std::partition_point(all.begin(), all.end(), [&](Edge edge) { return edge.last < first; });
-  return {begin,
-          std::partition_point(begin, all.end(), [&](Edge edge) { return edge.first <= last; })};
+  const auto begin = std::ranges::lower_bound(all, first, {}, &Edge::last);
+  return {begin, std::ranges::upper_bound(begin, all.end(), last, {}, &Edge::first)};
 }
 
 bool Automaton::accepts(std::string_view text) const {

@@ -8,10 +8,8 @@ namespace graft::jinja {
 namespace {
 
 const Builtin* find_in(Builtins builtins, std::string_view name) {
-  for (const Builtin& builtin : builtins) {
-    if (builtin.name == name) return &builtin;
-  }
-  return nullptr;
+  const auto found = std::ranges::find(builtins, name, &Builtin::name);
+  return found != builtins.end() ? &*found : nullptr;
 }
 
 }  // namespace

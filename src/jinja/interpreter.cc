@@ -2,16 +2,21 @@
 
 #include <algorithm>
 #include <array>
+#include <cstdint>
+#include <nlohmann/json.hpp>
+#include <string_view>
 #include <utility>
 #include <vector>
 
+#include "base/utf8.h"
 #include "jinja/access.h"
 #include "jinja/builtins.h"
 #include "jinja/lexer.h"
 #include "jinja/loop.h"
 #include "jinja/numbers.h"
 #include "jinja/printing.h"
-#include "jinja/variables.h"
+#include "jinja/sandbox.h"
+#include "jinja/value.h"
 #include "platform/error.h"
 
 namespace graft::jinja {
@@ -38,6 +43,46 @@ struct Closure {
   const Macro* macro = nullptr;
   Frame* frame = nullptr;
 };
+
+Value borrow_text(Sandbox& sandbox, const std::string& text) {
+  sandbox.check_text_size(text.size());
+  if (!utf8::is_valid(text)) fail_input("a text given to the template is not UTF-8");
+  return Value::string(text);
+}
+
+Value borrow(Sandbox& sandbox, const Json& json) {
+  const Sandbox::Level level(sandbox);
+  if (json.is_string()) return borrow_text(sandbox, json.get_ref<const std::string&>());
+  if (json.is_object()) {
+    const std::span<Value> entries = sandbox.allocate<Value>(2 * json.size());
+    std::size_t at = 0;
+    for (const auto& [key, member] : json.get_ref<const Json::object_t&>()) {
+      entries[at++] = borrow_text(sandbox, key);
+      entries[at++] = borrow(sandbox, member);
+    }
+    return Value::sequence(Kind::Dict, entries);
+  }
+  if (json.is_array()) {
+    const std::span<Value> items = sandbox.allocate<Value>(json.size());
+    for (std::size_t i = 0; i < items.size(); ++i) items[i] = borrow(sandbox, json[i]);
+    return Value::sequence(Kind::List, items);
+  }
+  if (json.is_boolean()) return Value::boolean(json.get<bool>());
+  if (json.is_number_unsigned()) return Value::natural(json.get<std::uint64_t>());
+  if (json.is_number_integer()) return Value::integer(json.get<std::int64_t>());
+  if (json.is_number_float()) return Value::real(json.get<double>());
+  return Value::none();
+}
+
+/// The member `name` of `variables`, or else the global function, or else undefined. Its strings
+/// are borrowed, not copied.
+Value find_variable(Sandbox& sandbox, const Json& variables, std::string_view name) {
+  if (const auto found = variables.find(name); found != variables.end()) {
+    return borrow(sandbox, *found);
+  }
+  const Builtin* function = find_function(name);
+  return function != nullptr ? Value::function(*function) : Value::undefined(name);
+}
 
 /// Replaces the arguments named `*` and `**` with what they hold.
 void unpack_arguments(Call& call) {

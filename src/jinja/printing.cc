@@ -57,9 +57,9 @@ class ReprWriter {
         put(value.type_name());
         return list("([", value.items(), "])");
       case Kind::Dict:
-        return dict("{", value.items(), "}");
+        return list("{", value.items(), "}", ": ");
       case Kind::Namespace:
-        return dict("<Namespace {", value.as<Namespace>().entries, "}>");
+        return list("<Namespace {", value.as<Namespace>().entries, "}>", ": ");
       default:
         fail_input("printing a {} is not supported", value.type_name());
     }
@@ -67,20 +67,13 @@ class ReprWriter {
 
   void put(std::string_view text) { out_ += text; }
 
-  void list(std::string_view open, Values items, std::string_view close) {
+  /// `pairing` stands between a dict's key and its value.
+  void list(std::string_view open, Values items, std::string_view close,
+            std::string_view pairing = ", ") {
     put(open);
     for (std::size_t i = 0; i < items.size(); ++i) {
-      if (i > 0) put(", ");
+      if (i > 0) put(i % 2 == 1 ? pairing : ", ");
       write(items[i]);
-    }
-    put(close);
-  }
-
-  void dict(std::string_view open, Values entries, std::string_view close) {
-    put(open);
-    for (std::size_t i = 0; i < entries.size(); ++i) {
-      if (i > 0) put(i % 2 == 1 ? ": " : ", ");
-      write(entries[i]);
     }
     put(close);
   }
