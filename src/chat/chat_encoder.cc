@@ -34,11 +34,6 @@ std::size_t place_for_mark(std::string_view text, TextRange spelling) {
   return place;
 }
 
-std::vector<TokenId> without_prefix(std::vector<TokenId> tokens, std::size_t count) {
-  tokens.erase(tokens.begin(), tokens.begin() + static_cast<std::ptrdiff_t>(count));
-  return tokens;
-}
-
 }  // namespace
 
 bool begins_with(std::span<const TokenId> tokens, std::span<const TokenId> prefix) {
@@ -151,9 +146,9 @@ std::vector<TokenId> ChatEncoder::encode(std::string_view text) {
 std::vector<TokenId> ChatEncoder::encode_answer(const std::string& prompt,
                                                 const std::vector<TokenId>& prompt_tokens,
                                                 const std::string& answer) {
-  std::vector<TokenId> whole = encode(prompt + answer);
+  const std::vector<TokenId> whole = encode(prompt + answer);
   if (begins_with(whole, prompt_tokens)) {
-    return without_prefix(std::move(whole), prompt_tokens.size());
+    return {whole.begin() + std::ssize(prompt_tokens), whole.end()};
   }
   // A token spans the boundary. A served prompt never has it, so the answer starts a new one.
   return encode_mid_text(answer);
@@ -164,10 +159,8 @@ std::vector<TokenId> ChatEncoder::encode_mid_text(const std::string& text) const
   const std::string lead = "\x01";
   const std::vector<TokenId> lead_tokens = tokenizer_.encode(lead);
   if (lead_tokens.size() > 1) {
-    std::vector<TokenId> tokens = encode_marked(lead + text);
-    if (begins_with(tokens, lead_tokens)) {
-      return without_prefix(std::move(tokens), lead_tokens.size());
-    }
+    const std::vector<TokenId> all = encode_marked(lead + text);
+    if (begins_with(all, lead_tokens)) return {all.begin() + std::ssize(lead_tokens), all.end()};
   }
   return encode_marked(text);
 }

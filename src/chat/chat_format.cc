@@ -1,9 +1,6 @@
 #include "chat/chat_format.h"
 
 #include <algorithm>
-#include <array>
-#include <cstdlib>
-#include <ctime>
 #include <map>
 #include <utility>
 
@@ -77,16 +74,6 @@ void set_variables(Json& variables, const Json& given, std::string_view source) 
   variables = std::move(merged);
 }
 
-// SOURCE_DATE_EPOCH wins over a pinned time, as it does over the present.
-std::string template_time(std::optional<std::int64_t> pinned) {
-  if (!pinned || std::getenv("SOURCE_DATE_EPOCH") != nullptr) return ChatTemplate::current_time();
-  const std::time_t seconds = *pinned;
-  std::tm local{};
-  if (::localtime_r(&seconds, &local) == nullptr) fail_input("{} is not a time", *pinned);
-  std::array<char, 64> text{};
-  return {text.data(), std::strftime(text.data(), text.size(), "%Y-%m-%dT%H:%M:%S", &local)};
-}
-
 bool is_system(const ChatMessage& message) {
   return message.speaker == Speaker::System || message.speaker == Speaker::Developer;
 }
@@ -110,13 +97,108 @@ PartKinds read_part_kinds(const std::vector<std::string>& names) {
 
 struct ChatFormat::Parts {
   /// Sets `templates`, and gives their name for errors.
-  std::string choose_templates(Reporter& reporter);
-  void set_common_variables(Reporter& reporter);
-  void add_dialect(const std::string& kind, const std::string& name);
-  const ChatDialect& dialect_for(bool has_tools) const;
-  std::string_view without_end(std::string_view text) const;
+  std::string choose_templates(Reporter& reporter) {
+    if (!settings.template_file.empty()) {
+      templates["default"] = read_given_template(settings.template_file);
+      return settings.template_file.string();
+    }
+    if (settings.saved.raw == RawPrompts::All) {
+      templates["default"] = raw_template(assets);
+      return spell_options("the template of a model that was trained with @raw");
+    }
+    templates = settings.adapter_templates;
+    if (!templates.empty()) return "the adapter's chat template";
+    templates = assets.templates;
+    if (!templates.empty()) return "the model's chat template";
+    reporter.notice(spell_options(
+        "the model has no chat template, so any conversation is written as `User: ...` and "
+        "`Assistant: ...`; @chat-template=FILE sets another form"));
+    templates["default"] = assets.tokenizer.decode(begin_tokens, false).append(kPlainTemplate);
+    return "the built-in chat template";
+  }
+
+  void set_common_variables(Reporter& reporter) {
+    for (const auto& [name, token] : assets.named_tokens) variables[name] = token;
+    variables["tools"] = nullptr;
+    variables["messages"] = Json::array();
+    variables["add_generation_prompt"] = false;
+    variables["documents"] = nullptr;
+    if (const std::string& saved = settings.saved.variables; !saved.empty()) {
+      const char* source = "the saved template variables";
+      set_variables(variables, parse_json(saved, source), source);
+    }
+    if (settings.template_kwargs.empty()) return;
+    const Json given = parse_json(settings.template_kwargs, option("chat-template-kwargs"));
+    set_variables(variables, given, option("chat-template-kwargs"));
+    for (const auto& item : given.items()) {
+      const auto reads_it = [&](const auto& named) {
+        const bool is_time = item.key() == ChatTemplate::kTimeVariable;
+        return named.second.find(is_time ? "strftime_now" : item.key()) != std::string::npos;
+      };
+      if (std::none_of(templates.begin(), templates.end(), reads_it)) {
+        reporter.warning(format_message(
+            "`{}` in @chat-template-kwargs has no effect: the chat template never reads it",
+            item.key()));
+      }
+    }
+  }
+
+  void add_dialect(const std::string& kind, const std::string& name) {
+    const auto source = templates.find(kind);
+    if (source == templates.end()) return;
+    Json trial_variables = variables;
+    if (kind == "tool_use") trial_variables["tools"] = Json::array();
+    const ChatDialect dialect(source->second, name, assets, trial_variables);
+    const std::optional<TokenId> end = dialect.end_of_turn();
+    if (end && std::count(stop_tokens.begin(), stop_tokens.end(), *end) == 0) {
+      stop_tokens.push_back(*end);
+    }
+    dialects.emplace(kind, dialect);
+  }
+
+  const ChatDialect& dialect_for(bool has_tools) const {
+    auto named = has_tools ? dialects.find("tool_use") : dialects.end();
+    if (named == dialects.end()) named = dialects.find("default");
+    if (named == dialects.end()) {
+      fail_input("none of the chat templates is named `default`; choose one with @chat-template");
+    }
+    return named->second;
+  }
+
+  std::string_view without_end(std::string_view text) const {
+    for (bool found = true; std::exchange(found, false);) {
+      const std::string_view rest = text.substr(0, text.find_last_not_of(" \t\r\n") + 1);
+      for (const TokenId stop : stop_tokens) {
+        const std::string_view spelling = assets.tokenizer.token(stop);
+        if (spelling.empty() || !rest.ends_with(spelling)) continue;
+        text = rest.substr(0, rest.size() - spelling.size());
+        found = true;
+      }
+    }
+    return text;
+  }
+
   /// Makes `conversation` ready for its template.
-  WalkSetting prepare(Conversation& conversation, EncodedConversation& result) const;
+  WalkSetting prepare(Conversation& conversation, EncodedConversation& result) const {
+    std::vector<ChatMessage>& messages = conversation.messages;
+    const bool has_system = std::ranges::any_of(messages, is_system);
+    result.declined_system = settings.system && has_system;
+    if (system && !has_system) messages.insert(messages.begin(), *system);
+    for (ChatMessage& message : messages) {
+      // The template ends the turn itself.
+      std::string& text = message.content.text;
+      if (message.speaker == Speaker::Assistant) text.resize(without_end(text).size());
+    }
+    const ChatDialect& dialect = dialect_for(!conversation.tools.is_null());
+    dialect.style().prepare(conversation);
+    Json own = variables;
+    const char* kwargs = "chat_template_kwargs";
+    set_variables(own, unwrap_json(std::move(conversation.variables), kwargs), kwargs);
+    if (dialect.reads_date() && !own.contains(ChatTemplate::kTimeVariable)) {
+      own[ChatTemplate::kTimeVariable] = ChatTemplate::current_time(settings.unix_time);
+    }
+    return {dialect, assets.tokenizer, stop_tokens, may_drop, std::move(own)};
+  }
 
   TextAssets assets;
   ChatSettings settings;
@@ -129,109 +211,6 @@ struct ChatFormat::Parts {
   Json variables = Json::object();
   std::map<std::string, ChatDialect> dialects;
 };
-
-std::string ChatFormat::Parts::choose_templates(Reporter& reporter) {
-  if (!settings.template_file.empty()) {
-    templates["default"] = read_given_template(settings.template_file);
-    return settings.template_file.string();
-  }
-  if (settings.saved.raw == RawPrompts::All) {
-    templates["default"] = raw_template(assets);
-    return spell_options("the template of a model that was trained with @raw");
-  }
-  templates = settings.adapter_templates;
-  if (!templates.empty()) return "the adapter's chat template";
-  templates = assets.templates;
-  if (!templates.empty()) return "the model's chat template";
-  reporter.notice(spell_options(
-      "the model has no chat template, so any conversation is written as `User: ...` and "
-      "`Assistant: ...`; @chat-template=FILE sets another form"));
-  templates["default"] = assets.tokenizer.decode(begin_tokens, false).append(kPlainTemplate);
-  return "the built-in chat template";
-}
-
-void ChatFormat::Parts::set_common_variables(Reporter& reporter) {
-  for (const auto& [name, token] : assets.named_tokens) variables[name] = token;
-  variables["tools"] = nullptr;
-  variables["messages"] = Json::array();
-  variables["add_generation_prompt"] = false;
-  variables["documents"] = nullptr;
-  if (const std::string& saved = settings.saved.variables; !saved.empty()) {
-    const char* source = "the saved template variables";
-    set_variables(variables, parse_json(saved, source), source);
-  }
-  if (settings.template_kwargs.empty()) return;
-  const Json given = parse_json(settings.template_kwargs, option("chat-template-kwargs"));
-  set_variables(variables, given, option("chat-template-kwargs"));
-  for (const auto& item : given.items()) {
-    const auto reads_it = [&](const auto& named) {
-      const bool is_time = item.key() == ChatTemplate::kTimeVariable;
-      return named.second.find(is_time ? "strftime_now" : item.key()) != std::string::npos;
-    };
-    if (std::none_of(templates.begin(), templates.end(), reads_it)) {
-      reporter.warning(format_message(
-          "`{}` in @chat-template-kwargs has no effect: the chat template never reads it",
-          item.key()));
-    }
-  }
-}
-
-void ChatFormat::Parts::add_dialect(const std::string& kind, const std::string& name) {
-  const auto source = templates.find(kind);
-  if (source == templates.end()) return;
-  Json trial_variables = variables;
-  if (kind == "tool_use") trial_variables["tools"] = Json::array();
-  const ChatDialect dialect(source->second, name, assets, trial_variables);
-  const std::optional<TokenId> end = dialect.end_of_turn();
-  if (end && std::count(stop_tokens.begin(), stop_tokens.end(), *end) == 0) {
-    stop_tokens.push_back(*end);
-  }
-  dialects.emplace(kind, dialect);
-}
-
-const ChatDialect& ChatFormat::Parts::dialect_for(bool has_tools) const {
-  auto named = has_tools ? dialects.find("tool_use") : dialects.end();
-  if (named == dialects.end()) named = dialects.find("default");
-  if (named == dialects.end()) {
-    fail_input("none of the chat templates is named `default`; choose one with @chat-template");
-  }
-  return named->second;
-}
-
-std::string_view ChatFormat::Parts::without_end(std::string_view text) const {
-  for (bool found = true; std::exchange(found, false);) {
-    const std::string_view rest = text.substr(0, text.find_last_not_of(" \t\r\n") + 1);
-    for (const TokenId stop : stop_tokens) {
-      const std::string_view spelling = assets.tokenizer.token(stop);
-      if (spelling.empty() || !rest.ends_with(spelling)) continue;
-      text = rest.substr(0, rest.size() - spelling.size());
-      found = true;
-    }
-  }
-  return text;
-}
-
-WalkSetting ChatFormat::Parts::prepare(Conversation& conversation,
-                                       EncodedConversation& result) const {
-  std::vector<ChatMessage>& messages = conversation.messages;
-  const bool has_system = std::ranges::any_of(messages, is_system);
-  result.declined_system = settings.system && has_system;
-  if (system && !has_system) messages.insert(messages.begin(), *system);
-  for (ChatMessage& message : messages) {
-    // The template ends the turn itself.
-    std::string& text = message.content.text;
-    if (message.speaker == Speaker::Assistant) text.resize(without_end(text).size());
-  }
-  const ChatDialect& dialect = dialect_for(!conversation.tools.is_null());
-  dialect.style().prepare(conversation);
-  Json own = variables;
-  const char* kwargs = "chat_template_kwargs";
-  set_variables(own, unwrap_json(std::move(conversation.variables), kwargs), kwargs);
-  if (dialect.reads_date() && !own.contains(ChatTemplate::kTimeVariable)) {
-    own[ChatTemplate::kTimeVariable] = template_time(settings.unix_time);
-  }
-  return {dialect, assets.tokenizer, stop_tokens, may_drop, std::move(own)};
-}
 
 ChatFormat::ChatFormat(TextAssets assets, const ChatSettings& settings, Reporter& reporter) {
   auto parts = std::make_shared<Parts>(Parts{.assets = std::move(assets), .settings = settings});

@@ -81,8 +81,14 @@ std::string ChatTemplate::render(const Json& variables) const {
 
 bool ChatTemplate::reads_date() const { return program_->time.has_value(); }
 
-std::string ChatTemplate::current_time() {
-  const std::tm fields = now();
+std::string ChatTemplate::current_time(std::optional<std::time_t> pinned) {
+  std::tm fields{};
+  // SOURCE_DATE_EPOCH wins over a pinned time, as it does over the present.
+  if (!pinned || std::getenv("SOURCE_DATE_EPOCH") != nullptr) {
+    fields = now();
+  } else if (::localtime_r(&*pinned, &fields) == nullptr) {
+    fail_input("{} is not a time", *pinned);
+  }
   std::array<char, 64> text{};
   return {text.data(), std::strftime(text.data(), text.size(), kTimeFormat, &fields)};
 }

@@ -1,6 +1,8 @@
 #pragma once
 
+#include <ctime>
 #include <memory>
+#include <optional>
 #include <string>
 #include <string_view>
 
@@ -24,9 +26,9 @@ class ChatTemplate {
   bool reads_date() const;
   static constexpr const char* kTimeVariable = "template_time";
 
-  /// A value for kTimeVariable, such as "2025-01-31T09:30:00": the local time, or SOURCE_DATE_EPOCH
-  /// in UTC if that is set. Whoever must get the same text on a later day saves it.
-  static std::string current_time();
+  /// A value for kTimeVariable, such as "2025-01-31T09:30:00": the local time, now or at `pinned`,
+  /// or SOURCE_DATE_EPOCH in UTC if that is set. Whoever needs the same text later saves it.
+  static std::string current_time(std::optional<std::time_t> pinned = {});
 
  private:
   struct Program;

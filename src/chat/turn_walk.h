@@ -2,7 +2,6 @@
 
 #include <bitset>
 #include <cstddef>
-#include <optional>
 #include <span>
 #include <string>
 #include <vector>

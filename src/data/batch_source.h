@@ -3,7 +3,6 @@
 #include <span>
 #include <vector>
 
-#include "base/function_ref.h"
 #include "data/dataset.h"
 #include "ops/batch.h"
 #include "platform/arithmetic.h"

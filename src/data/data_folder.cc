@@ -11,7 +11,6 @@
 #include "base/paths.h"
 #include "base/strings.h"
 #include "data/file_kind.h"
-#include "data/split_names.h"
 #include "platform/error.h"
 
 namespace graft {

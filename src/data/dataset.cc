@@ -96,15 +96,16 @@ Dataset Dataset::load(const DataSettings& settings, const ChatFormatSource& chat
   Dataset data;
   data.name_ = data_name(data_names(settings.options));
   if (settings.keep_questions) data.turns_.emplace();
-  data.counts_ = stream_training_rows(settings, chat, reporter, [&](const EncodedRow& row) {
-    data.habits_.add(row.habits);
-    const std::span sequences(row.sequences);
-    const std::size_t per_row = row.split ? 1 : sequences.size();
-    for (std::size_t first = 0; first < sequences.size(); first += per_row) {
-      data.add(sequences.subspan(first, per_row), row.index);
-      if (data.turns_) data.turns_->append(pack_turns(row));
-    }
-  });
+  data.counts_ =
+      stream_rows(settings, RowUse::Training, chat, reporter, [&](const EncodedRow& row) {
+        data.habits_.add(row.habits);
+        const std::span sequences(row.sequences);
+        const std::size_t per_row = row.split ? 1 : sequences.size();
+        for (std::size_t first = 0; first < sequences.size(); first += per_row) {
+          data.add(sequences.subspan(first, per_row), row.index);
+          if (data.turns_) data.turns_->append(pack_turns(row));
+        }
+      });
   return data;
 }
 
@@ -158,8 +159,8 @@ std::uint64_t Dataset::fingerprint() const { return fingerprint_; }
 std::vector<Question> read_questions(const DataSettings& settings, const ChatFormatSource& chat,
                                      Reporter& reporter) {
   std::vector<Question> questions;
-  stream_generation_rows(settings, chat, reporter,
-                         [&](EncodedRow& row) { questions.push_back(std::move(row.question)); });
+  stream_rows(settings, RowUse::Generation, chat, reporter,
+              [&](EncodedRow& row) { questions.push_back(std::move(row.question)); });
   return questions;
 }
 

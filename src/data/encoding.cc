@@ -1,13 +1,13 @@
 #include "data/encoding.h"
 
 #include <iconv.h>
-#include <utf8proc.h>
 
 #include <algorithm>
 #include <array>
 #include <cerrno>
 #include <utility>
 
+#include "base/utf8.h"
 #include "platform/error.h"
 
 namespace graft {
@@ -25,15 +25,6 @@ constexpr auto kEncodingMarks = std::to_array<std::array<std::string_view, 2>>({
     {"\xFF\xFE", "UTF-16LE"},
     {"\xFE\xFF", "UTF-16BE"},
 });
-
-/// The bytes of the UTF-8 character with which `text` begins, or 0 if it begins with none.
-std::size_t character_bytes(std::string_view text) {
-  if ((text.front() & 0x80) == 0) return 1;
-  utf8proc_int32_t code = 0;
-  const auto size = utf8proc_iterate(reinterpret_cast<const utf8proc_uint8_t*>(text.data()),
-                                     std::ssize(text), &code);
-  return size > 0 ? static_cast<std::size_t>(size) : 0;
-}
 
 /// Converts as much as it can onto the end of `text`, and gives iconv's error number or 0. Without
 /// input it flushes: Windows-1255 holds a letter back in case an accent follows.
@@ -61,8 +52,6 @@ std::size_t code_unit_bytes(iconv_t converter) {
 
 }  // namespace
 
-void Transcoder::CloseConverter::operator()(void* converter) const { ::iconv_close(converter); }
-
 Transcoder::Transcoder(std::string_view head, const std::string& named)
     : encoding_(named.empty() ? "UTF-8" : named) {
   for (const auto& [mark, encoding] : kEncodingMarks) {
@@ -83,7 +72,7 @@ Transcoder::Converter Transcoder::open() const {
         "macintosh, cp932, gbk and utf-16le, and `iconv -l` lists them all",
         encoding_);
   }
-  return Converter(converter);
+  return {converter, ::iconv_close};
 }
 
 std::string Transcoder::convert(std::string_view block, bool last) {
@@ -113,11 +102,7 @@ std::string Transcoder::decode(std::string block, bool last) {
 }
 
 void check_decoded(std::string_view text, std::string_view encoding) {
-  std::string_view rest = text;
-  for (std::size_t size = 0; !rest.empty(); rest.remove_prefix(size)) {
-    size = rest.front() == '\0' ? 0 : character_bytes(rest);
-    if (size == 0) break;
-  }
+  const std::string_view rest = text.substr(std::min(utf8::valid_prefix(text), text.find('\0')));
   if (rest.empty()) return;
   throw UndecodableText(
       rest.front() == '\0'

@@ -25,17 +25,14 @@ class Transcoder {
   std::string decode(std::string block, bool last);
 
  private:
-  struct CloseConverter {
-    void operator()(void* converter) const;
-  };
-  using Converter = std::unique_ptr<void, CloseConverter>;
+  using Converter = std::unique_ptr<void, int (*)(void*)>;
 
   Converter open() const;
   std::string convert(std::string_view block, bool last);
 
   std::string encoding_;
   /// Null for UTF-8.
-  Converter converter_;
+  Converter converter_{nullptr, nullptr};
   /// How far to step over bytes that are no character.
   std::size_t unit_bytes_ = 1;
   /// The start of a character that the next block ends.

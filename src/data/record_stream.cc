@@ -1,6 +1,5 @@
 #include "data/record_stream.h"
 
-#include <algorithm>
 #include <utility>
 
 #include "base/strings.h"

@@ -9,7 +9,6 @@
 #include "data/data_folder.h"
 #include "data/encoding.h"
 #include "data/file_kind.h"
-#include "data/split_names.h"
 #include "formats/hub_dataset.h"
 #include "platform/error.h"
 #include "platform/file_pattern.h"

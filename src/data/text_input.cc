@@ -74,10 +74,6 @@ bool is_binary(std::string_view head) {
          (zeros * 2 > head.size() || std::any_of(head.begin(), head.end(), is_control));
 }
 
-struct CloseGzip {
-  void operator()(gzFile file) const { ::gzclose(file); }
-};
-
 }  // namespace
 
 /// The file's blocks, unpacked and decoded. zlib passes on a file that is not gzipped as it is.
@@ -169,7 +165,7 @@ class TextInput::Source {
 
   const std::string& name_;
   ColumnarInput* columns_ = nullptr;
-  std::unique_ptr<gzFile_s, CloseGzip> file_;
+  std::unique_ptr<gzFile_s, int (*)(gzFile)> file_{nullptr, ::gzclose};
   std::optional<Transcoder> transcoder_;
   std::string ahead_;
   std::size_t block_bytes_ = kBlockBytes;

@@ -26,27 +26,8 @@ class CallReader {
                                           const OfferedFunctions& functions) const = 0;
 };
 
-/// For each syntax but TaggedParameters.
-std::unique_ptr<CallReader> make_json_call_reader(CallSyntax syntax);
-
-std::unique_ptr<CallReader> make_parameter_call_reader();
+std::unique_ptr<CallReader> make_call_reader(CallSyntax syntax);
 
 constexpr bool is_space(char byte) { return byte == ' ' || (byte >= '\t' && byte <= '\r'); }
-
-/// Expects one marker, after any white space.
-class MarkerReader {
- public:
-  explicit MarkerReader(std::string_view marker) : marker_(marker) {}
-
-  CallReader::Step step(char byte) {
-    if (matched_ == 0 && is_space(byte)) return CallReader::Step::More;
-    if (byte != marker_[matched_]) return CallReader::Step::Wrong;
-    return ++matched_ == marker_.size() ? CallReader::Step::Done : CallReader::Step::More;
-  }
-
- private:
-  std::string_view marker_;
-  std::size_t matched_ = 0;
-};
 
 }  // namespace graft

@@ -1,7 +1,10 @@
+#include "chat/answer/call_reader.h"
+
 #include <string>
+#include <vector>
 
 #include "base/text_range.h"
-#include "chat/answer/call_reader.h"
+#include "chat/answer/parameter_values.h"
 #include "platform/error.h"
 
 namespace graft {
@@ -107,6 +110,22 @@ std::optional<AnswerPiece> named_call(std::string_view text, const ObjectScanner
   return checked_call(name, slice(text, scanner.arguments()), functions);
 }
 
+/// Expects one marker, after any white space.
+class MarkerReader {
+ public:
+  explicit MarkerReader(std::string_view marker) : marker_(marker) {}
+
+  Step step(char byte) {
+    if (matched_ == 0 && is_space(byte)) return Step::More;
+    if (byte != marker_[matched_]) return Step::Wrong;
+    return ++matched_ == marker_.size() ? Step::Done : Step::More;
+  }
+
+ private:
+  std::string_view marker_;
+  std::size_t matched_ = 0;
+};
+
 class TaggedJsonReader : public CallReader {
  public:
   Step step(std::string_view text) override {
@@ -170,9 +189,94 @@ class AddressedReader : public CallReader {
   ObjectScanner object_;
 };
 
+class ParameterCallReader : public CallReader {
+ public:
+  Step step(std::string_view text) override {
+    const std::string_view part = text.substr(part_begin_);
+    switch (part_) {
+      case Part::Opening:
+        return part == kBeginCall ? begin(Part::Function, text) : expect(kBeginCall, part);
+      case Part::Function:
+        if (skip_space(part)) return Step::More;
+        return part == kBeginFunction ? begin(Part::Name, text) : expect(kBeginFunction, part);
+      case Part::Name:
+        if (part.back() != '>')
+          return is_function_name_byte(part.back()) ? Step::More : Step::Wrong;
+        name_ = part.substr(0, part.size() - 1);
+        return begin(Part::Next, text);
+      case Part::Next:
+        if (skip_space(part)) return Step::More;
+        if (part == kBeginParameter) return begin(Part::Key, text);
+        if (part == kEndFunction) return begin(Part::Closing, text);
+        return expect(part.starts_with("</") ? kEndFunction : kBeginParameter, part);
+      case Part::Key:
+        if (part.back() != '>') return Step::More;
+        parameters_.push_back({.key = std::string(part.substr(0, part.size() - 1))});
+        return begin(Part::Value, text);
+      case Part::Value:
+        if (!part.ends_with(kEndParameter)) return Step::More;
+        parameters_.back().value = value_in(part);
+        return begin(Part::Next, text);
+      case Part::Closing:
+        if (skip_space(part)) return Step::More;
+        return part == kEndCall ? Step::Done : expect(kEndCall, part);
+    }
+    return Step::Wrong;
+  }
+
+  std::optional<AnswerPiece> call(std::string_view /*text*/,
+                                  const OfferedFunctions& functions) const override {
+    const auto function = functions.find(name_);
+    if (function == functions.end()) return std::nullopt;
+    std::string arguments;
+    for (const Parameter& parameter : parameters_) {
+      if (!arguments.empty()) arguments += ", ";
+      arguments += dump_json(parameter.key) + ": ";
+      arguments += parameter_as_json(function->second, parameter.key, parameter.value);
+    }
+    return AnswerPiece{AnswerPiece::Kind::ToolCall, "{" + arguments + "}", name_};
+  }
+
+ private:
+  enum class Part : std::uint8_t { Opening, Function, Name, Next, Key, Value, Closing };
+
+  struct Parameter {
+    std::string key;
+    std::string value;
+  };
+
+  static Step expect(std::string_view marker, std::string_view part) {
+    return marker.starts_with(part) ? Step::More : Step::Wrong;
+  }
+
+  // Only the line ends that the template adds are taken off, since a value may be indented code.
+  static std::string_view value_in(std::string_view part) {
+    part.remove_suffix(kEndParameter.size());
+    return part.substr(part.starts_with('\n') ? 1 : 0);
+  }
+
+  Step begin(Part part, std::string_view text) {
+    part_ = part;
+    part_begin_ = text.size();
+    return Step::More;
+  }
+
+  bool skip_space(std::string_view part) {
+    if (!is_space(part.front())) return false;
+    ++part_begin_;
+    return true;
+  }
+
+  Part part_ = Part::Opening;
+  std::size_t part_begin_ = 0;
+  std::string name_;
+  std::vector<Parameter> parameters_;
+};
+
 }  // namespace
 
-std::unique_ptr<CallReader> make_json_call_reader(CallSyntax syntax) {
+std::unique_ptr<CallReader> make_call_reader(CallSyntax syntax) {
+  if (syntax == CallSyntax::TaggedParameters) return std::make_unique<ParameterCallReader>();
   if (syntax == CallSyntax::TaggedJson) return std::make_unique<TaggedJsonReader>();
   if (syntax == CallSyntax::BareJson) return std::make_unique<BareJsonReader>();
   ensure(syntax == CallSyntax::Addressed, "a syntax whose arguments are JSON");
