@@ -1,5 +1,4 @@
 #include <algorithm>
-#include <cstdlib>
 
 #include "adapters/gguf_adapter.h"
 #include "api/base_model.h"
@@ -9,6 +8,7 @@
 #include "platform/arithmetic.h"
 #include "platform/error.h"
 #include "platform/machine.h"
+#include "platform/process.h"
 #include "weights/model_weights.h"
 
 namespace graft::cli {
@@ -23,10 +23,8 @@ struct Highlight {
 };
 
 Highlight choose_highlight(const Console& console) {
-  const char* no_color = std::getenv("NO_COLOR");
-  if (console.output_is_terminal() && (no_color == nullptr || *no_color == '\0')) {
-    return {"\x1b[4;32m", "\x1b[0m"};
-  }
+  const bool has_color = console.output_is_terminal() && environment("NO_COLOR").empty();
+  if (has_color) return {"\x1b[4;32m", "\x1b[0m"};
   return {"⟦", "⟧"};
 }
 

@@ -1,20 +1,18 @@
-#include "graft/doctor.h"
-
 #include <fmt/format.h>
 
+#include "backend/precision.h"
 #include "cli/command.h"
 #include "cli/json_text.h"
+#include "graft/doctor.h"
 #include "platform/error.h"
 
 namespace graft::cli {
 namespace {
 
-const char* name_of(Precision precision) { return precision == Precision::F32 ? "f32" : "bf16"; }
-
 std::string diagnosis_as_text(const Diagnosis& diagnosis) {
   std::string text = fmt::format("{}\n", fmt::join(diagnosis.hardware, "\n"));
   for (const auto& [device, precision, checks] : diagnosis.devices) {
-    text += fmt::format("\n{} in {}, against the reference:\n", device, name_of(precision));
+    text += fmt::format("\n{} in {}, against the reference:\n", device, precision_name(precision));
     for (const OperationCheck& check : checks) {
       text += fmt::format("  {:36}{:7}{:.1e} of {:.1e} allowed\n", check.operations,
                           check.passed() ? "ok" : "WRONG", check.error, check.allowed);
@@ -28,7 +26,7 @@ std::string diagnosis_as_json(const Diagnosis& diagnosis) {
   for (const auto& [device, precision, checks] : diagnosis.devices) {
     for (const OperationCheck& check : checks) {
       all.push_back({{"device", device},
-                     {"precision", name_of(precision)},
+                     {"precision", precision_name(precision)},
                      {"operations", check.operations},
                      {"error", check.error},
                      {"allowed", check.allowed},

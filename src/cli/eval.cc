@@ -11,26 +11,6 @@
 namespace graft::cli {
 namespace {
 
-/// Written in place, so that it may be a pipe, and opened at the first row, so that bad input
-/// leaves an earlier file as it was.
-class LogprobsFile {
- public:
-  explicit LogprobsFile(Path path) : path_(std::move(path)) {}
-
-  void write(std::span<const float> row) {
-    try {
-      if (!file_) file_.emplace(path_, OpenFile::Mode::Replace);
-    } catch (const Error& error) {
-      throw InputError(error.what());
-    }
-    file_->write(json_line(json_floats(row)));
-  }
-
- private:
-  Path path_;
-  std::optional<OpenFile> file_;
-};
-
 void refuse_to_overwrite_data(const Path& logprobs, const DataOptions& data) {
   if (std::ranges::all_of(data_paths(data), is_hub_data)) return;
   Reporter silent;
@@ -74,10 +54,18 @@ void run_eval(Flags& flags, Console& console) {
     fail_input("--logprobs needs a file, since the scores go to standard output");
   }
   if (is_file(logprobs_path)) refuse_to_overwrite_data(logprobs_path, options.data);
-  LogprobsFile logprobs(logprobs_path);
-  if (!logprobs_path.empty()) {
-    options.on_row = [&](std::span<const float> row) { logprobs.write(row); };
-  }
+  // Written in place, so that it may be a pipe, and opened at the first row, so that bad input
+  // leaves an earlier file as it was.
+  std::optional<OpenFile> logprobs;
+  const auto write_row = [&](std::span<const float> row) {
+    try {
+      if (!logprobs) logprobs.emplace(logprobs_path, OpenFile::Mode::Replace);
+    } catch (const Error& error) {
+      throw InputError(error.what());
+    }
+    logprobs->write(json_line(json_floats(row)));
+  };
+  if (!logprobs_path.empty()) options.on_row = write_row;
   const Json figures = figures_of(open_engine(given, console).evaluate(options));
   console.print(given.json ? json_line(figures) : figures_table(figures));
 }

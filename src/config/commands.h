@@ -4,6 +4,7 @@
 #include "graft/plan.h"
 #include "graft/server.h"
 #include "graft/store.h"
+#include "platform/process.h"
 
 // What each command is given. `declare` binds a schema to the members.
 namespace graft::config {
@@ -56,8 +57,8 @@ struct DataCommand : EngineCommand {
 struct ServeCommand {
   std::string model;
   ModelOptions model_options;
-  ServerOptions options{.api_key = from_environment("GRAFT_API_KEY"),
-                        .admin_key = from_environment("GRAFT_ADMIN_KEY")};
+  ServerOptions options{.api_key = environment("GRAFT_API_KEY"),
+                        .admin_key = environment("GRAFT_ADMIN_KEY")};
   void declare(Schema& schema);
 };
 

@@ -1,8 +1,7 @@
 #include "config/groups.h"
 
-#include <cstdlib>
-
 #include "platform/error.h"
+#include "platform/process.h"
 
 namespace graft::config {
 
@@ -145,14 +144,6 @@ void warn_of_unused(Schema& schema, const SamplingOptions& o, Reporter& reporter
   }
 }
 
-std::string from_environment(const char* name) {
-  const char* value = std::getenv(name);
-  return value != nullptr ? value : "";
-}
-
-std::string admin_key() {
-  const std::string own = from_environment("GRAFT_ADMIN_KEY");
-  return own.empty() ? from_environment("GRAFT_API_KEY") : own;
-}
+std::string admin_key() { return environment("GRAFT_ADMIN_KEY", environment("GRAFT_API_KEY")); }
 
 }  // namespace graft::config

@@ -27,8 +27,6 @@ void check_sampling(SamplingOptions options);
 /// Warns of the options that greedy decoding does not use.
 void warn_of_unused(Schema& schema, const SamplingOptions& o, Reporter& reporter);
 
-/// Empty if it is not set.
-std::string from_environment(const char* name);
 /// GRAFT_ADMIN_KEY, or else GRAFT_API_KEY.
 std::string admin_key();
 
