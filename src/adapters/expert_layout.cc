@@ -3,7 +3,7 @@
 #include <array>
 #include <charconv>
 
-#include "families/peft_traits.h"
+#include "families/saved_layout.h"
 
 namespace graft {
 namespace {

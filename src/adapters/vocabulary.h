@@ -1,7 +1,5 @@
 #pragma once
 
-#include <span>
-
 #include "adapters/adapter.h"
 #include "adapters/factors.h"
 

@@ -14,7 +14,6 @@
 #include "export/keeping_type.h"
 #include "export/merge.h"
 #include "export/modelfile.h"
-#include "export/rounding_meter.h"
 #include "export/type_mix.h"
 #include "export/unbiased_rounding.h"
 #include "families/gguf/family.h"
@@ -92,8 +91,11 @@ class Exporter {
     const std::vector<ViewTensor> after = view_tensors(model_, merged.merged, settings);
     std::optional<DType> wider;
     if (!options_.type) {
-      wider = announce(keeping_type(tuned_tensors(merged, before, after), job_.threads),
-                       "the changed tensors");
+      std::vector<TunedTensor> tuned;
+      for (std::size_t i = 0; i < before.size(); ++i) {
+        if (merged.changes(before[i])) tuned.push_back(tuned_tensor(before[i], after[i]));
+      }
+      wider = announce(keeping_type(tuned, job_.threads), "the changed tensors");
     }
     const std::vector<OutputTensor> tensors = combine(merged, before, after, wider);
     if (wider) name_main_type(*wider, tensors, metadata);
@@ -108,7 +110,10 @@ class Exporter {
       if ((job_.adapter != nullptr || text->changes_templates()) && text->end_of_turn()) {
         add_end_token(*text->end_of_turn(), metadata, job_.reporter);
       }
-      const ModelfileSettings wanted{options_.output, context(metadata),
+      // A window that the file lacks makes it shorter than the model's.
+      const Index context =
+          integer(metadata, gguf_architecture(model_) + ".context_length").value();
+      const ModelfileSettings wanted{options_.output, context,
                                      integer(metadata, "tokenizer.ggml.bos_token_id"),
                                      integer(metadata, "tokenizer.ggml.add_bos_token"), sampling};
       modelfile_text = make_modelfile(*text, wanted, job_.reporter);
@@ -217,11 +222,6 @@ class Exporter {
                         model_.spec().vocabulary, metadata, job_.reporter);
   }
 
-  /// A window that the file lacks makes it shorter than the model's.
-  Index context(const GgufMetadata& metadata) const {
-    return integer(metadata, gguf_architecture(model_) + ".context_length").value();
-  }
-
   void ask() const {
     job_.stored_model.check_unchanged();
     if (options_.go_on && !options_.go_on()) throw Interrupted();
@@ -263,16 +263,6 @@ class Exporter {
     }
     round_without_bias(tensor, base);
     return {tensor, base.values};
-  }
-
-  std::vector<TunedTensor> tuned_tensors(const MergedModel& merged,
-                                         std::span<const ViewTensor> before,
-                                         std::span<const ViewTensor> after) const {
-    std::vector<TunedTensor> tensors;
-    for (std::size_t i = 0; i < before.size(); ++i) {
-      if (merged.changes(before[i])) tensors.push_back(tuned_tensor(before[i], after[i]));
-    }
-    return tensors;
   }
 
   /// What the adapter leaves alone is as `before`. The rest is `widened`, if a type is given.

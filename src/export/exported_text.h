@@ -3,7 +3,6 @@
 #include <optional>
 #include <span>
 #include <string>
-#include <vector>
 
 #include "base/json_fwd.h"
 #include "chat/chat_dialect.h"

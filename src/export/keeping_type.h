@@ -1,11 +1,12 @@
 #pragma once
 
+#include <mutex>
 #include <optional>
 #include <span>
 #include <string>
-#include <vector>
 
 #include "export/merge.h"
+#include "formats/tensor_writer.h"
 #include "graft/export.h"
 
 // The narrowest type that keeps a fine-tune. A small change to a weight is undone, or drowned, when
@@ -43,5 +44,34 @@ TypeChoice keeping_type(std::span<const TunedTensor> tensors, int threads);
 
 /// `tensor` in `type`, unless its own is as precise or its rows do not fit that.
 OutputTensor widened(OutputTensor tensor, DType type);
+
+/// Sums of products of a fine-tune's change and the rounding error.
+struct RoundingSums {
+  /// `encoded` is `tuned` in `type`.
+  static RoundingSums of(std::span<const float> before, std::span<const float> tuned, DType type,
+                         const std::byte* encoded);
+
+  void add(const RoundingSums& other, double times);
+  /// Nothing if there is no change.
+  std::optional<MergeRounding> rounding() const;
+
+  double change_change = 0;
+  double change_error = 0;
+  double error_error = 0;
+};
+
+/// Measures what the types of a file do to an adapter's change, while the file is written.
+class RoundingMeter {
+ public:
+  /// `before` is `tensor` without the adapter. The meter must outlive the writing.
+  void watch(OutputTensor& tensor, LazyTensor before);
+
+  /// Nothing if the adapter changed nothing.
+  std::optional<MergeRounding> result() const;
+
+ private:
+  std::mutex mutex_;
+  RoundingSums sums_;
+};
 
 }  // namespace graft

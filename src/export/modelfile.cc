@@ -1,8 +1,9 @@
 #include "export/modelfile.h"
 
+#include <fmt/format.h>
+
 #include <algorithm>
 
-#include "base/json.h"
 #include "export/go_text.h"
 #include "export/tool_layout.h"
 #include "platform/error.h"
@@ -97,9 +98,8 @@ std::string template_line(const ExportedText& text, const ModelfileSettings& set
       text.templates().contains("tool_use") ? std::nullopt : ToolLayout::derive(render_variables);
   add_unread_inputs(text, tools.has_value(), differences);
   if (!differences.empty()) {
-    std::string list;
-    for (const std::string& kind : differences) list += (list.empty() ? "" : "; ") + kind;
-    reporter.warning(fmt::format("the Modelfile differs from the chat template in: {}", list));
+    reporter.warning(fmt::format("the Modelfile differs from the chat template in: {}",
+                                 fmt::join(differences, "; ")));
   }
   return fmt::format("TEMPLATE \"\"\"{}\"\"\"\n",
                      tools ? tools->go_template(*layout) : layout->go_template());

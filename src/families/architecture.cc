@@ -1,7 +1,5 @@
 #include "families/architecture.h"
 
-#include <fmt/core.h>
-
 #include <algorithm>
 #include <array>
 
@@ -9,14 +7,6 @@
 #include "families/wrappers.h"
 
 namespace graft {
-namespace {
-
-void refuse_unimplemented(const Config& config) {
-  if (!config.flag("is_causal", true))
-    config.refuse("is_causal", "but Graft's attention is causal");
-}
-
-}  // namespace
 
 Architecture read_architecture(const Config& config) {
   const std::string type = config.text("model_type", "");
@@ -26,8 +16,10 @@ Architecture read_architecture(const Config& config) {
   const std::string_view default_family = wrapped ? wrapper->family : "";
 
   const Family& family = find_family(text, default_family);
-  refuse_unimplemented(config);
-  refuse_unimplemented(text);
+  for (const Config& place : {config, text}) {
+    if (!place.flag("is_causal", true))
+      place.refuse("is_causal", "but Graft's attention is causal");
+  }
   Architecture result{.family = text.text("model_type", default_family),
                       .spec = family.read_spec(text),
                       .definition = &family,

@@ -74,4 +74,7 @@ void refuse_per_layer_config(const Config& config);
 /// The family of config.json's `model_type`, or `fallback` if it has none.
 const Family& find_family(const Config& config, std::string_view fallback);
 
+/// Whether the activations of the family's released models are known to fit F16.
+bool runs_in_f16(std::string_view model_type);
+
 }  // namespace graft

@@ -21,7 +21,6 @@ ModelSpec read_spec(const Config& config) {
       .tied_head = true,
       .function = says_gelu ? std::optional(Nonlinearity::GeluTanh) : std::nullopt,
       .projection_bias = attention_bias,
-      .output_bias = attention_bias,
   };
   ModelSpec spec = read_rotary_decoder(config, traits);
   spec.norm.offset = 1;

@@ -19,7 +19,6 @@ RotaryTraits read_gemma2_traits(const Config& config, Index period, Index window
           .tied_head = true,
           .function = read_nonlinearity(config, "hidden_activation", "gelu_pytorch_tanh"),
           .projection_bias = attention_bias,
-          .output_bias = attention_bias,
           .output_norms = true,
           .window = {config.size("sliding_window", window),
                      [period](Index block) { return (block + 1) % period != 0; }}};

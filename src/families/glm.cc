@@ -23,6 +23,7 @@ ModelSpec read_spec(const Config& config) {
       .epsilon = 1.5625e-7,
       .fused_feed_forward = true,
       .projection_bias = config.flag("attention_bias", true),
+      .output_bias = false,
       .output_norms = kOutputNorms,
       .interleaved = true,
       .rope = {.rotary_fraction = 0.5},

@@ -14,6 +14,7 @@ ModelSpec read_spec(const Config& config) {
       .num_kv_heads = 8,
       .epsilon = 1e-5,
       .projection_bias = config.flag("attention_bias", false),
+      .output_bias = false,
       .qk_norm = config.flag("use_qk_norm", false),
       .rope = {.rotary_fraction = 0.5},
   };

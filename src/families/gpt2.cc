@@ -75,13 +75,13 @@ void write_keys(GgufWriting& out) {
 }
 
 void read_keys(GgufReading& in) {
-  in.set_size("n_layer", in.blocks());
-  in.set_size("n_positions", in.size("context_length"));
-  in.set_size("n_ctx", in.size("context_length"));
-  in.set_size("n_embd", in.size("embedding_length"));
-  in.set_size("n_inner", in.size("feed_forward_length"));
-  in.set_size("n_head", in.size("attention.head_count"));
-  in.set_number("layer_norm_epsilon", in.number("attention.layer_norm_epsilon"));
+  in.set("n_layer", in.blocks());
+  in.set("n_positions", in.size("context_length"));
+  in.set("n_ctx", in.size("context_length"));
+  in.set("n_embd", in.size("embedding_length"));
+  in.set("n_inner", in.size("feed_forward_length"));
+  in.set("n_head", in.size("attention.head_count"));
+  in.set("layer_norm_epsilon", in.number("attention.layer_norm_epsilon"));
 }
 
 const GgufFamily kGguf{

@@ -7,7 +7,6 @@ namespace graft {
 RotaryTraits read_hybrid_traits(const Config& config) {
   require_setting(config, "attn_output_gate", "true");
   require_setting(config, "use_sliding_window", "false");
-  const bool attention_bias = config.flag("attention_bias", false);
   return {.vocabulary = 151936,
           .hidden = 2048,
           .width = 5632,
@@ -16,8 +15,7 @@ RotaryTraits read_hybrid_traits(const Config& config) {
           .heads = 16,
           .num_kv_heads = 2,
           .head_size = 256,
-          .projection_bias = attention_bias,
-          .output_bias = attention_bias,
+          .projection_bias = config.flag("attention_bias", false),
           .qk_norm = true,
           .rope = {.rotary_fraction = 0.25}};
 }

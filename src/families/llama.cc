@@ -6,13 +6,11 @@ namespace graft {
 namespace {
 
 ModelSpec read_spec(const Config& config) {
-  const bool attention_bias = config.flag("attention_bias", false);
   const RotaryTraits traits{
       .vocabulary = 32000,
       .width = 11008,
       .max_positions = 2048,
-      .projection_bias = attention_bias,
-      .output_bias = attention_bias,
+      .projection_bias = config.flag("attention_bias", false),
       .feed_forward_bias = config.flag("mlp_bias", false),
   };
   return read_rotary_decoder(config, traits);

@@ -2,6 +2,7 @@
 // queries that grow with the position. The routing weight multiplies an expert's input.
 #include <algorithm>
 
+#include "families/gguf/expert_rules.h"
 #include "families/routing.h"
 
 namespace graft {
@@ -60,7 +61,6 @@ BlockFilter read_sparse_blocks(const Config& config) {
 
 ModelSpec read_spec(const Config& config) {
   refuse_per_layer_config(config);
-  const bool attention_bias = config.flag("attention_bias", false);
   const RotaryTraits traits{
       .vocabulary = 202048,
       .hidden = 5120,
@@ -71,8 +71,7 @@ ModelSpec read_spec(const Config& config) {
       .num_kv_heads = 8,
       .head_size = 128,
       .epsilon = 1e-5,
-      .projection_bias = attention_bias,
-      .output_bias = attention_bias,
+      .projection_bias = config.flag("attention_bias", false),
       .interleaved = true,
       .rope = {.theta = 500000},
   };
@@ -96,9 +95,64 @@ ModelSpec read_spec(const Config& config) {
   return spec;
 }
 
+// How GGUF holds Llama 4. It has no keys for most of what is special about the attention, since
+// llama.cpp assumes the releases' settings.
+
+constexpr std::string_view kWindow = "attention.sliding_window";
+constexpr std::string_view kStep = "interleave_moe_layer_step";
+constexpr Index kChunk = 8192;
+
+void write_keys(GgufWriting& out) {
+  write_shared_sizes(out);
+  write_head_counts(out);
+  out.set_size("feed_forward_length", out.config.size("intermediate_size_mlp", 16384));
+  out.set_size(kStep, out.config.size(kStep, 1));
+  write_expert_width(out);
+  const auto is_chunked = [](const BlockSpec& block) {
+    return std::get<AttentionSpec>(block.mixer).chunk > 0;
+  };
+  if (std::ranges::none_of(out.spec.blocks, is_chunked)) out.set_size(kWindow, 0);
+}
+
+void read_keys(GgufReading& in) {
+  read_shared_sizes(in);
+  read_kv_heads(in);
+  in.set("intermediate_size_mlp", in.uniform("feed_forward_length"));
+  in.set("intermediate_size", in.uniform("expert_feed_forward_length"));
+  in.set(kStep, in.size(kStep));
+  // llama.cpp knows Maverick, which has no such norms, by its number of experts.
+  in.set("use_qk_norm", in.size("expert_count") != 128);
+
+  const Index chunk = in.size(kWindow, kChunk);
+  if (chunk != 0 && chunk != kChunk) in.refuse(kWindow, "but must be 0 or 8192 in this family");
+  in.set("attention_chunk_size", kChunk);
+  in.set("attn_temperature_tuning", chunk != 0);
+  in.set("floor_scale", kChunk);
+  in.set("attn_scale", 0.1);
+  if (chunk == 0) {
+    in.set("layer_types", std::vector<std::string>(in.blocks(), "full_attention"));
+  }
+}
+
+const GgufFamily kGguf{
+    .architecture = "llama4",
+    .model_type = "llama4_text",
+    .model_class = "Llama4ForCausalLM",
+    .rules = {{write_keys, read_keys},
+              kHeadSize,
+              kVocabularySize,
+              kBiases,
+              kRope<500000>,
+              kRopeColumns,
+              kRopeDivisors,
+              kRopeBlocks,
+              kLocalExperts},
+    .vocabulary = {.preferred_pre_tokenizers = {"llama4"}},
+    .often_wrapped = true,
+};
+
 }  // namespace
 
-extern const GgufFamily kLlama4Gguf;
-extern const Family kLlama4{read_spec, kNames, &kLlama4Gguf};
+extern const Family kLlama4{read_spec, kNames, &kGguf};
 
 }  // namespace graft

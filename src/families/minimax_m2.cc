@@ -1,5 +1,6 @@
 // MiniMax-M2: one norm over all heads' queries and one over their keys; sigmoid routing with a
 // selection bias.
+#include "families/gguf/expert_rules.h"
 #include "families/routing.h"
 
 namespace graft {
@@ -8,7 +9,7 @@ namespace {
 constexpr ModuleNames kNames =
     kExpertNames.with({{Role::SelectionBias, "mlp.e_score_correction_bias"}});
 
-constexpr Index kHeadSize = 128;
+constexpr Index kUsualHeadSize = 128;
 
 // The published configs spell out what transformers builds in.
 void refuse_other_designs(const Config& config) {
@@ -24,7 +25,7 @@ void refuse_other_designs(const Config& config) {
 }
 
 double read_rotary_fraction(const Config& config) {
-  const Index head_size = config.size("head_dim", kHeadSize, kMaxHeadSize);
+  const Index head_size = config.size("head_dim", kUsualHeadSize, kMaxHeadSize);
   const Index columns = config.size("rotary_dim", head_size, head_size);
   if (config.has("rotary_dim") && columns % 2 != 0)
     config.refuse("rotary_dim", "but RoPE needs pairs");
@@ -41,7 +42,7 @@ ModelSpec read_spec(const Config& config) {
       .max_positions = 196608,
       .heads = 48,
       .num_kv_heads = 8,
-      .head_size = kHeadSize,
+      .head_size = kUsualHeadSize,
       .qk_norm = true,
       .rope = {.theta = 5e6, .rotary_fraction = read_rotary_fraction(config)},
   };
@@ -58,9 +59,22 @@ ModelSpec read_spec(const Config& config) {
   return spec;
 }
 
+const GgufFamily kGguf{
+    .architecture = "minimax-m2",
+    .model_type = "minimax_m2",
+    .model_class = "MiniMaxM2ForCausalLM",
+    .rules = {kSparseSizes<1536>,
+              kHeadSize,
+              kRope<5000000>,
+              kRopeColumns,
+              kLocalExperts,
+              kSigmoidRouting,
+              {write_expert_width, read_repeated_width}},
+    .vocabulary = {.preferred_pre_tokenizers = {"minimax-m2"}},
+};
+
 }  // namespace
 
-extern const GgufFamily kMiniMaxM2Gguf;
-extern const Family kMiniMaxM2{read_spec, kNames, &kMiniMaxM2Gguf};
+extern const Family kMiniMaxM2{read_spec, kNames, &kGguf};
 
 }  // namespace graft

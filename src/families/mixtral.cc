@@ -1,4 +1,5 @@
 // Mixtral: Mistral, with experts in every block.
+#include "families/gguf/expert_rules.h"
 #include "families/routing.h"
 
 namespace graft {
@@ -23,9 +24,29 @@ ModelSpec read_spec(const Config& config) {
   return spec;
 }
 
+bool has_experts(const Gguf& file) {
+  return file.integer(file.text("general.architecture") + ".expert_count", 0) > 0;
+}
+
+const GgufFamily kGguf{
+    .architecture = "llama",
+    .model_type = "mixtral",
+    .model_class = "MixtralForCausalLM",
+    .rules = {kSparseSizes<14336>,
+              kStatedHeadSize,
+              kVocabularySize,
+              kRope<1000000>,
+              kRopeColumns,
+              kRopeDivisors,
+              kLocalExperts,
+              {nullptr, read_repeated_width}},
+    .vocabulary = llama_vocabulary(),
+    .interleaved_rope = true,
+    .claims = has_experts,
+};
+
 }  // namespace
 
-extern const GgufFamily kMixtralGguf;
-extern const Family kMixtral{read_spec, kExpertNames, &kMixtralGguf};
+extern const Family kMixtral{read_spec, kExpertNames, &kGguf};
 
 }  // namespace graft

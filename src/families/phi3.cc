@@ -32,10 +32,10 @@ void write_keys(GgufWriting& out) {
 }
 
 void read_keys(GgufReading& in) {
-  in.set_text("rope_parameters.rope_type", "default");
-  in.set_number("rope_parameters.rope_theta", in.number("rope.freq_base", 10000));
+  in.set("rope_parameters.rope_type", "default");
+  in.set("rope_parameters.rope_theta", in.number("rope.freq_base", 10000));
   if (const Index window = in.size("attention.sliding_window", 0); window > 0) {
-    in.set_size("sliding_window", window);
+    in.set("sliding_window", window);
   }
 }
 

@@ -12,6 +12,7 @@ ModelSpec read_spec(const Config& config) {
       .max_positions = 32768,
       .num_kv_heads = 32,
       .projection_bias = true,
+      .output_bias = false,
       .window = read_switched_window(config),
   };
   return read_rotary_decoder(config, traits);

@@ -21,6 +21,7 @@ ModelSpec read_spec(const Config& config) {
       .heads = 16,
       .num_kv_heads = 16,
       .projection_bias = config.flag("qkv_bias", true),
+      .output_bias = false,
       .window = read_alternating_window(config),
   };
   ModelSpec spec = read_rotary_decoder(config, traits);

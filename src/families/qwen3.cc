@@ -6,15 +6,13 @@ namespace graft {
 namespace {
 
 ModelSpec read_spec(const Config& config) {
-  const bool attention_bias = config.flag("attention_bias", false);
   const RotaryTraits traits{
       .vocabulary = 151936,
       .width = 22016,
       .max_positions = 32768,
       .num_kv_heads = 32,
       .head_size = 128,
-      .projection_bias = attention_bias,
-      .output_bias = attention_bias,
+      .projection_bias = config.flag("attention_bias", false),
       .qk_norm = true,
       .window = read_switched_window(config),
   };

@@ -5,7 +5,6 @@ namespace graft {
 namespace {
 
 ModelSpec read_spec(const Config& config) {
-  const bool attention_bias = config.flag("attention_bias", false);
   const RotaryTraits traits{
       .vocabulary = 151936,
       .hidden = 2048,
@@ -13,8 +12,7 @@ ModelSpec read_spec(const Config& config) {
       .blocks = 24,
       .max_positions = 32768,
       .num_kv_heads = 4,
-      .projection_bias = attention_bias,
-      .output_bias = attention_bias,
+      .projection_bias = config.flag("attention_bias", false),
       .qk_norm = true,
       // In every block, whatever `max_window_layers` says.
       .window = {.size = read_switched_window(config).size, .is_fixed = true},

@@ -1,5 +1,8 @@
 #include <fmt/core.h>
 
+#include <algorithm>
+#include <array>
+
 #include "families/family.h"
 
 namespace graft {
@@ -56,6 +59,12 @@ const Family& find_family(const Config& config, std::string_view fallback) {
     known += fmt::format("{}{}", known.empty() ? "" : ", ", type);
   }
   config.refuse("model_type", "so the architecture is unknown; Graft runs " + known);
+}
+
+bool runs_in_f16(std::string_view model_type) {
+  // Those of Gemma, Qwen2, GLM and gpt-oss are known to overflow it.
+  constexpr std::array kFamilies = {"gpt2", "llama", "mistral", "mixtral", "phi3", "qwen3"};
+  return std::ranges::count(kFamilies, model_type) > 0;
 }
 
 }  // namespace graft

@@ -104,10 +104,6 @@ void scale_longrope(const Config& settings, double theta, double trained_length,
   rope.magnitude = settings.has("attention_factor") ? settings.positive("attention_factor") : grown;
 }
 
-void scale_linear(double factor, RopeSpec& rope) {
-  for (float& frequency : rope.frequencies) frequency /= f32(factor);
-}
-
 // What a set of RoPE frequencies is made from, with transformers' defaults applied.
 struct RopeRecipe {
   // "default", "linear", "llama3", "yarn", "longrope" or "proportional".
@@ -151,10 +147,10 @@ RopeSpec make_rope(const Config& parent, std::string_view key, const RopeRecipe&
   const auto& [type, theta, rotary_fraction, trained_length, settings] = recipe;
   RopeSpec rope{.max_positions = max_positions};
   for (const float period : rope_periods(theta, columns)) rope.frequencies.push_back(1 / period);
-  if (type == "linear") {
-    scale_linear(settings.positive("factor"), rope);
-  } else if (type == "proportional") {
-    scale_linear(settings.positive("factor", 1), rope);
+  if (type == "linear" || type == "proportional") {
+    const double factor =
+        type == "linear" ? settings.positive("factor") : settings.positive("factor", 1);
+    for (float& frequency : rope.frequencies) frequency /= f32(factor);
   } else if (type == "llama3") {
     scale_llama3(settings, trained_length, rope);
   } else if (type == "yarn") {

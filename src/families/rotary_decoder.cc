@@ -87,7 +87,7 @@ AttentionSpec read_attention(const Config& config, const RotaryTraits& traits) {
       .head_size = traits.head_size.value_or(hidden / heads),
       .fused_projection = traits.fused_attention,
       .projection_bias = traits.projection_bias,
-      .output_bias = traits.output_bias,
+      .output_bias = traits.output_bias.value_or(traits.projection_bias),
       .qk_norm = traits.qk_norm,
       .interleaved = traits.interleaved};
   read_head_shape(config, kKeyHeads, "head_dim", attention);

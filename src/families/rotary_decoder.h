@@ -67,7 +67,8 @@ struct RotaryTraits {
   bool fused_attention = false;
   bool fused_feed_forward = false;
   bool projection_bias = false;
-  bool output_bias = false;
+  /// Empty for the same as `projection_bias`.
+  std::optional<bool> output_bias;
   bool feed_forward_bias = false;
   bool qk_norm = false;
   bool output_norms = false;

@@ -36,6 +36,10 @@ bool interleaves_gates(const ModelSpec& spec, const ModuleSpec& module) {
   return std::get<ExpertsSpec>(spec.blocks.at(module.block).feed_forward).gate.interleaved;
 }
 
+bool declares_transposed_experts(const Architecture& architecture) {
+  return architecture.family == "gpt_oss";
+}
+
 bool predicts_further_tokens(std::string_view name, const Architecture& architecture) {
   name = bare_name(name);
   if (name.starts_with("mtp.")) return true;

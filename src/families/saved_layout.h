@@ -21,6 +21,10 @@ enum class ExpertLayout : std::uint8_t {
 /// Whether this module of experts belongs to a layer whose gate and up columns take turns.
 bool interleaves_gates(const ModelSpec& spec, const ModuleSpec& module);
 
+/// Whether transformers' class for the experts has `is_transposed` set. PEFT lays out its factors
+/// by that, and not every class whose weights are [experts, in, out] has it.
+bool declares_transposed_experts(const Architecture& architecture);
+
 /// Whether a tensor belongs to the layers that guess further tokens, which only speed up sampling.
 bool predicts_further_tokens(std::string_view name, const Architecture& architecture);
 

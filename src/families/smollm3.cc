@@ -11,7 +11,6 @@ ModelSpec read_spec(const Config& config) {
   const BlockFilter has_rope =
       read_rope_blocks(config, config.size("num_hidden_layers", kBlocks, kMaxBlocks));
   const bool slides = config.flag("use_sliding_window", false) && config.has("sliding_window");
-  const bool attention_bias = config.flag("attention_bias", false);
   const RotaryTraits traits{
       .vocabulary = 128256,
       .hidden = 2048,
@@ -21,8 +20,7 @@ ModelSpec read_spec(const Config& config) {
       .heads = 16,
       .num_kv_heads = 4,
       .tied_head = true,
-      .projection_bias = attention_bias,
-      .output_bias = attention_bias,
+      .projection_bias = config.flag("attention_bias", false),
       .feed_forward_bias = config.flag("mlp_bias", false),
       .window = {slides ? read_window(config).size : 0, std::not_fn(has_rope)},
       .rope = {.theta = 2e6},

@@ -114,70 +114,14 @@ decltype(OutputTensor::encode) repacker(const ModuleTensors& stored, const GgufP
   };
 }
 
-class Viewer {
- public:
-  Viewer(const ModelWeights& model, const ViewSettings& settings)
-      : model_(model),
-        settings_(settings),
-        float_type_(settings.type.value_or(model.float_type())),
-        places_(gguf_places(model)) {}
-
-  std::vector<ViewTensor> tensors(std::span<const LazyModule> modules) && {
-    ensure(modules.size() == places_.size(), "tensors to view for every module");
-    tensors_ = other_tensors(model_);
-    for (ModuleId id = 0; id < places_.size(); ++id) {
-      if (model_.modules()[id].role == Role::Head && !writes_head(model_, settings_)) continue;
-      const GgufPlace& place = places_[id];
-      const LazyTensor whole = whole_weight(modules[id].weight, place, settings_.recompute);
-      for (const GgufPiece& piece : place.pieces) {
-        add_weight(id, piece, weight_piece(whole, model_.modules()[id], place, piece));
-        if (const std::optional<LazyTensor>& bias = modules[id].bias) {
-          tensors_.push_back(
-              {piece.name + ".bias", bias_piece(*bias, place, piece), DType::F32, id});
-        }
-      }
-    }
-    return std::move(tensors_);
+DType weight_type(const ModelWeights& model, DType stored, const ViewTensor& tensor,
+                  std::optional<DType> wanted, DType floats) {
+  if (stored == DType::FP4) return DType::MXFP4;
+  if (const Gguf* file = model.gguf(); file != nullptr && !wanted) {
+    return file->contains(tensor.name) ? file->get(tensor.name).type : stored;
   }
-
- private:
-  void add_weight(ModuleId id, const GgufPiece& piece, LazyTensor values) {
-    const GgufPlace& place = places_[id];
-    const std::string name = place.weight_name(piece);
-    if (place.joint && place.joint->first > 0) {
-      ViewTensor& head =
-          *std::ranges::find(tensors_.rbegin(), tensors_.rend(), name, &ViewTensor::name);
-      head.values = LazyTensor::joined({head.values, values}, {place.joint->rows, values.cols()});
-      head.second_module = id;
-      return;
-    }
-    const DType type = weight_type(id, name, values.cols());
-    tensors_.push_back({.name = name,
-                        .values = std::move(values),
-                        .file_type = type,
-                        .module = id,
-                        .is_bare = model_.modules()[id].kind == ModuleKind::Vector});
-    if (model_.tensors(id).weight.type == DType::FP4) {
-      tensors_.back().repack = repacker(model_.tensors(id), place, piece);
-    }
-  }
-
-  DType weight_type(ModuleId id, const std::string& name, Index cols) const {
-    const DType stored = model_.tensors(id).weight.type;
-    if (places_[id].stays_f32) return DType::F32;
-    if (stored == DType::FP4) return DType::MXFP4;
-    if (const Gguf* file = model_.gguf(); file != nullptr && !settings_.type) {
-      return file->contains(name) ? file->get(name).type : stored;
-    }
-    return cols % block_values(float_type_) == 0 ? float_type_ : DType::F16;
-  }
-
-  const ModelWeights& model_;
-  const ViewSettings& settings_;
-  DType float_type_;
-  std::vector<GgufPlace> places_;
-  std::vector<ViewTensor> tensors_;
-};
+  return tensor.values.cols() % block_values(floats) == 0 ? floats : DType::F16;
+}
 
 }  // namespace
 
@@ -210,7 +154,39 @@ std::optional<std::vector<float>> rounded_by_converter(const StoredTensor& weigh
 
 std::vector<ViewTensor> view_tensors(const ModelWeights& model, std::span<const LazyModule> modules,
                                      const ViewSettings& settings) {
-  return Viewer(model, settings).tensors(modules);
+  const DType floats = settings.type.value_or(model.float_type());
+  const std::vector<GgufPlace> places = gguf_places(model);
+  ensure(modules.size() == places.size(), "tensors to view for every module");
+  std::vector<ViewTensor> tensors = other_tensors(model);
+  for (ModuleId id = 0; id < places.size(); ++id) {
+    const ModuleSpec& module = model.modules()[id];
+    if (module.role == Role::Head && !writes_head(model, settings)) continue;
+    const GgufPlace& place = places[id];
+    const DType stored = model.tensors(id).weight.type;
+    const LazyTensor whole = whole_weight(modules[id].weight, place, settings.recompute);
+    for (const GgufPiece& piece : place.pieces) {
+      ViewTensor own{.name = place.weight_name(piece),
+                     .values = weight_piece(whole, module, place, piece),
+                     .module = id,
+                     .is_bare = module.kind == ModuleKind::Vector};
+      if (place.joint && place.joint->first > 0) {
+        ViewTensor& head =
+            *std::ranges::find(tensors.rbegin(), tensors.rend(), own.name, &ViewTensor::name);
+        head.values =
+            LazyTensor::joined({head.values, own.values}, {place.joint->rows, own.values.cols()});
+        head.second_module = id;
+      } else {
+        if (!place.stays_f32)
+          own.file_type = weight_type(model, stored, own, settings.type, floats);
+        if (stored == DType::FP4) own.repack = repacker(model.tensors(id), place, piece);
+        tensors.push_back(std::move(own));
+      }
+      if (const std::optional<LazyTensor>& bias = modules[id].bias) {
+        tensors.push_back({piece.name + ".bias", bias_piece(*bias, place, piece), DType::F32, id});
+      }
+    }
+  }
+  return tensors;
 }
 
 std::vector<ViewTensor> view_tensors(const ModelWeights& model, const ViewSettings& settings) {

@@ -8,12 +8,6 @@
 namespace graft {
 namespace {
 
-// "general.file_type" for a file that is mostly of `type`, but for experts that stay in MXFP4.
-std::int64_t file_type_number(DType type, const ModelWeights& model) {
-  if (!is_quantized(type) && model.type_counts().contains(DType::FP4)) return 38;
-  return gguf_file_type(type);
-}
-
 // The name that a hub snapshot stands for, or the folder's own.
 std::string name_of(const Path& folder) {
   Path path = absolute(folder).lexically_normal();
@@ -79,8 +73,10 @@ GgufMetadata view_metadata(const ModelWeights& model, const ViewSettings& settin
       metadata[gguf_architecture(model) + ".vocab_size"] = GgufValue::u32(model.spec().vocabulary);
     }
   }
-  metadata["general.file_type"] =
-      GgufValue::u32(file_type_number(settings.type.value_or(model.float_type()), model));
+  // Experts that stay in MXFP4 give a file of floats a type of its own.
+  const DType type = settings.type.value_or(model.float_type());
+  const bool is_mxfp4 = !is_quantized(type) && model.type_counts().contains(DType::FP4);
+  metadata["general.file_type"] = GgufValue::u32(is_mxfp4 ? 38 : gguf_file_type(type));
   return metadata;
 }
 

@@ -3,12 +3,10 @@
 #include <algorithm>
 #include <array>
 #include <cstring>
-#include <map>
 #include <utility>
 
 #include "base/hash.h"
 #include "families/gguf/family.h"
-#include "families/saved_layout.h"
 #include "platform/error.h"
 #include "platform/mappings.h"
 #include "tensor/scales.h"

@@ -5,7 +5,7 @@
 #include "formats/model_files.h"
 #include "platform/error.h"
 #include "weights/model_weights.h"
-#include "weights/ngram_tensors.h"
+#include "weights/tensor_finder.h"
 
 namespace graft {
 namespace {
@@ -28,7 +28,7 @@ void read_tensors(const Path& folder, const QuantizedWeights& quantized, ModelCo
     } else if (module.kind == ModuleKind::Experts) {
       tensors = finder.take_experts(module, interleaves_gates(model.architecture.spec, module));
     } else if (module.role == Role::NgramEmbedding) {
-      tensors = take_ngram_table(finder, module, model.architecture.spec);
+      tensors = finder.take_ngram_table(module, model.architecture.spec);
     } else {
       const bool as_head = shared && &module == &embedding && finder.has(head.weight_name());
       tensors = finder.take_weight((as_head ? head : module).weight_name(), module);

@@ -9,7 +9,7 @@
 #include "base/paths.h"
 #include "formats/sampling_defaults.h"
 #include "platform/error.h"
-#include "weights/ngram_tensors.h"
+#include "weights/tensor_finder.h"
 
 namespace graft {
 namespace {

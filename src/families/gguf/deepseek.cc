@@ -21,7 +21,7 @@ void write_mla(GgufWriting& out) {
   out.set_size("attention.value_length_mla", mla.value_size);
   out.set_size("rope.dimension_count", mla.qk_rope_head_dim);
   if (mla.epsilon != out.spec.norm.epsilon) {
-    out.ignored.emplace_back("that MLA's norms do not take 'rms_norm_eps'");
+    out.warnings.emplace_back("llama.cpp ignores that MLA's norms do not take 'rms_norm_eps'");
   }
 }
 
@@ -32,19 +32,18 @@ void read_mla(GgufReading& in) {
       num_kv_heads != 1 && num_kv_heads != heads) {
     in.refuse("attention.head_count_kv", "but must be 1, or the number of heads");
   }
-  in.set_size("num_key_value_heads", heads);
-  in.set_null("q_lora_rank");
+  in.set("num_key_value_heads", heads);
+  in.set("q_lora_rank", nullptr);
   if (const Index rank = in.size("attention.q_lora_rank", 0); rank > 0) {
-    in.set_size("q_lora_rank", rank);
+    in.set("q_lora_rank", rank);
   }
-  in.set_size("kv_lora_rank", in.size("attention.kv_lora_rank"));
+  in.set("kv_lora_rank", in.size("attention.kv_lora_rank"));
   const Index key = in.size("attention.key_length_mla", in.size("attention.key_length"));
   const Index rope_dim = in.size("rope.dimension_count");
   if (rope_dim >= key) in.refuse("rope.dimension_count", "but must be less than a key's length");
-  in.set_size("qk_nope_head_dim", key - rope_dim);
-  in.set_size("qk_rope_head_dim", rope_dim);
-  in.set_size("v_head_dim",
-              in.size("attention.value_length_mla", in.size("attention.value_length")));
+  in.set("qk_nope_head_dim", key - rope_dim);
+  in.set("qk_rope_head_dim", rope_dim);
+  in.set("v_head_dim", in.size("attention.value_length_mla", in.size("attention.value_length")));
 }
 
 void write_score_scale(GgufWriting& out) {
@@ -65,8 +64,8 @@ void read_score_scale(GgufReading& in) {
   const double scale = std::round(in.number(kScaleKey, 0) * 1e8) / 1e7;
   if (scale == 0) return;
   if (in.text("rope.scaling.type", "") != "yarn") in.refuse(kScaleKey, "but there is no YaRN");
-  in.set_number("rope_parameters.mscale", scale);
-  in.set_number("rope_parameters.mscale_all_dim", scale);
+  in.set("rope_parameters.mscale", scale);
+  in.set("rope_parameters.mscale_all_dim", scale);
 }
 
 template <int DefaultWidth>
@@ -79,7 +78,7 @@ void write_sizes_and_experts(GgufWriting& out) {
 
 void read_sizes_and_experts(GgufReading& in) {
   read_shared_sizes(in);
-  in.set_size("intermediate_size", in.uniform("feed_forward_length"));
+  in.set("intermediate_size", in.uniform("feed_forward_length"));
   read_grouped_experts(in);
 }
 
@@ -102,8 +101,7 @@ void read_softmax_routing(GgufReading& in) {
   if (in.any_block_has("exp_probs_b.bias")) {
     in.refuse("expert_gating_func", "but only a router of sigmoids, 2, has an exp_probs_b");
   }
-  in.set_text("topk_method",
-              in.size("expert_group_count", 1) > 1 ? "group_limited_greedy" : "greedy");
+  in.set("topk_method", in.size("expert_group_count", 1) > 1 ? "group_limited_greedy" : "greedy");
 }
 
 bool scores_by_sigmoid(const Gguf& file) {
@@ -117,7 +115,7 @@ void write_glm_keys(GgufWriting& out) {
 
 void read_glm_keys(GgufReading& in) {
   read_grouped_experts(in);
-  in.set_flag("use_qk_norm", in.any_block_has("attn_q_norm.weight"));
+  in.set("use_qk_norm", in.any_block_has("attn_q_norm.weight"));
 }
 
 constexpr GgufRule kMla = {write_mla, read_mla};

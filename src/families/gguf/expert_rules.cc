@@ -16,7 +16,7 @@ void read_sparse_sizes(GgufReading& in) {
   read_shared_sizes(in);
   read_kv_heads(in);
   if (in.has("feed_forward_length") && in.per_block("feed_forward_length")[0] > 0) {
-    in.set_size("intermediate_size", in.uniform("feed_forward_length"));
+    in.set("intermediate_size", in.uniform("feed_forward_length"));
   }
 }
 
@@ -26,8 +26,8 @@ void write_expert_counts(GgufWriting& out) {
 }
 
 void read_expert_counts(GgufReading& in, std::string_view config_key) {
-  in.set_size(config_key, in.size("expert_count"));
-  in.set_size("num_experts_per_tok", in.uniform("expert_used_count"));
+  in.set(config_key, in.size("expert_count"));
+  in.set("num_experts_per_tok", in.uniform("expert_used_count"));
 }
 
 void write_expert_width(GgufWriting& out) {
@@ -37,6 +37,13 @@ void write_expert_width(GgufWriting& out) {
 Index read_expert_width(GgufReading& in) {
   if (const Index width = in.uniform("expert_feed_forward_length", 0); width > 0) return width;
   return in.uniform("feed_forward_length") / std::max<Index>(in.uniform("expert_used_count"), 1);
+}
+
+void read_repeated_width(GgufReading& in) {
+  const Index width = in.uniform("feed_forward_length");
+  if (in.uniform("expert_feed_forward_length", width) != width) {
+    in.refuse("expert_feed_forward_length", "but must be the feed-forward length");
+  }
 }
 
 void write_grouped_experts(GgufWriting& out) {
@@ -57,16 +64,16 @@ void write_grouped_experts(GgufWriting& out) {
 
 void read_grouped_experts(GgufReading& in) {
   read_expert_counts(in, "n_routed_experts");
-  in.set_size("moe_intermediate_size", read_expert_width(in));
-  in.set_size("first_k_dense_replace", in.size("leading_dense_block_count", 0));
-  in.set_size("n_shared_experts", in.size("expert_shared_count"));
+  in.set("moe_intermediate_size", read_expert_width(in));
+  in.set("first_k_dense_replace", in.size("leading_dense_block_count", 0));
+  in.set("n_shared_experts", in.size("expert_shared_count"));
   const double scale = in.number("expert_weights_scale", 0);
-  in.set_number("routed_scaling_factor", scale != 0 ? scale : 1);
-  in.set_flag("norm_topk_prob", in.size("expert_weights_norm", 0) != 0);
+  in.set("routed_scaling_factor", scale != 0 ? scale : 1);
+  in.set("norm_topk_prob", in.size("expert_weights_norm", 0) != 0);
   const Index groups = in.size("expert_group_count", 1);
   const Index chosen_groups = in.size("expert_group_used_count", groups);
-  in.set_size("n_group", std::max<Index>(groups, 1));
-  in.set_size("topk_group", groups > 1 ? chosen_groups : 1);
+  in.set("n_group", std::max<Index>(groups, 1));
+  in.set("topk_group", groups > 1 ? chosen_groups : 1);
 }
 
 const GgufRule kLocalExperts = {

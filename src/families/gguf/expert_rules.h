@@ -27,6 +27,9 @@ void write_expert_width(GgufWriting& out);
 /// As llama.cpp takes it, also from the files that do not state it.
 Index read_expert_width(GgufReading& in);
 
+/// For a family whose experts have the feed-forward length.
+void read_repeated_width(GgufReading& in);
+
 /// The routing that DeepSeek began: leading dense blocks, shared experts, groups and a scale.
 void write_grouped_experts(GgufWriting& out);
 void read_grouped_experts(GgufReading& in);
@@ -36,5 +39,9 @@ extern const GgufRule kSigmoidRouting;
 
 /// The second norm of a block has the name that Gemma gives to another.
 inline constexpr GgufName kNormAfterAttention = {Role::FeedForwardNorm, "post_attention_norm"};
+
+/// Qwen3.5's table, with or without experts, which later Qwens add to.
+GgufFamily qwen35_gguf(std::string_view architecture, std::string_view model_type,
+                       std::string_view model_class, bool has_experts);
 
 }  // namespace graft

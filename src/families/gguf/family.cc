@@ -49,14 +49,14 @@ void read_common(GgufReading& in, const std::string& architecture) {
   for (const char* harmless : {"vocab_size", "pooling_type", "tensor_data_layout"})
     in.has(harmless);
 
-  in.set_size("vocab_size", file.get("token_embd.weight").shape.front());
-  in.set_flag("tie_word_embeddings", !file.contains("output.weight"));
+  in.set("vocab_size", file.get("token_embd.weight").shape.front());
+  in.set("tie_word_embeddings", !file.contains("output.weight"));
   for (const auto& [key, config_key] : {std::pair{"tokenizer.ggml.bos_token_id", "bos_token_id"},
                                         {"tokenizer.ggml.eos_token_id", "eos_token_id"},
                                         {"tokenizer.ggml.padding_token_id", "pad_token_id"}}) {
     // Left out, it would be the family's default.
-    in.set_null(config_key);
-    if (file.has(key)) in.set_size(config_key, file.integer(key));
+    in.set(config_key, nullptr);
+    if (file.has(key)) in.set(config_key, file.integer(key));
   }
 }
 
@@ -98,8 +98,8 @@ GgufConfig read_gguf_config(const Gguf& file) {
   const std::string architecture = file.text("general.architecture");
   const GgufFamily& family = family_of(file, architecture);
   GgufReading in(file, architecture);
-  in.set_texts("architectures", {std::string(family.model_class)});
-  in.set_text("model_type", family.model_type);
+  in.set("architectures", std::vector{std::string(family.model_class)});
+  in.set("model_type", family.model_type);
   read_common(in, architecture);
   for (const GgufRule& rule : family.rules) {
     if (rule.read != nullptr) rule.read(in);

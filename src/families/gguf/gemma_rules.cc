@@ -8,15 +8,6 @@ namespace {
 constexpr std::string_view kWindow = "attention.sliding_window";
 constexpr std::string_view kWindowPattern = "attention.sliding_window_pattern";
 
-// Every `period`th block has no window.
-std::vector<Index> window_pattern(Index blocks, Index period) {
-  std::vector<Index> slides;
-  for (Index block = 1; block <= blocks; ++block) {
-    slides.push_back(period == 0 || block % period != 0 ? 1 : 0);
-  }
-  return slides;
-}
-
 void write_unusual_rope(GgufWriting& out) {
   if (rope_base(out.config, 10000) != 10000 || rope_settings(out.config).has("factor"))
     write_rope(out, 10000);
@@ -34,9 +25,8 @@ void write_two_ropes_and_cap(GgufWriting& out) {
 
 void read_two_ropes_and_cap(GgufReading& in) {
   read_rope(in, "rope_parameters.full_attention");
-  in.set_text("rope_parameters.sliding_attention.rope_type", "default");
-  in.set_number("rope_parameters.sliding_attention.rope_theta",
-                in.number("rope.freq_base_swa", 10000));
+  in.set("rope_parameters.sliding_attention.rope_type", "default");
+  in.set("rope_parameters.sliding_attention.rope_theta", in.number("rope.freq_base_swa", 10000));
   read_soft_cap(in, "final_logit_softcapping", 0);
 }
 
@@ -50,7 +40,7 @@ void write_windows(GgufWriting& out, std::optional<Index> usual) {
     slides.push_back(out.attention(block).window > 0 ? 1 : 0);
   }
   out.set_size(kWindow, window > 0 ? window : out.config.size("sliding_window", 4096));
-  if (!usual || slides != window_pattern(std::ssize(slides), *usual)) {
+  if (!usual || slides != all_but_every(std::ssize(slides), *usual)) {
     out.set(kWindowPattern, GgufValue::array(GgufType::Bool, slides));
   }
 }
@@ -60,26 +50,21 @@ std::vector<Index> read_windows(GgufReading& in, Index usual, Index usual_window
   std::vector<Index> slides =
       in.is_list(kWindowPattern)
           ? in.per_block(kWindowPattern)
-          : window_pattern(in.blocks(), window == 0 ? 1 : in.size(kWindowPattern, usual));
-  std::vector<std::string> types;
-  types.reserve(slides.size());
-  for (const Index block : slides)
-    types.emplace_back(block != 0 ? "sliding_attention" : "full_attention");
-  in.set_texts("layer_types", types);
-  if (window > 0) in.set_size("sliding_window", window);
+          : all_but_every(in.blocks(), window == 0 ? 1 : in.size(kWindowPattern, usual));
+  in.set("layer_types", layer_types(slides, "sliding_attention"));
+  if (window > 0) in.set("sliding_window", window);
   return slides;
 }
 
 void read_query_scale(GgufReading& in, Index unusual_blocks) {
   const Index heads = std::max<Index>(in.per_block("attention.head_count")[0], 1);
-  in.set_size("query_pre_attn_scalar", in.blocks() == unusual_blocks
-                                           ? in.size("embedding_length") / heads
-                                           : read_head_size(in));
+  in.set("query_pre_attn_scalar",
+         in.blocks() == unusual_blocks ? in.size("embedding_length") / heads : read_head_size(in));
 }
 
 void read_soft_cap(GgufReading& in, std::string_view key, double fallback) {
-  in.set_null(key);
-  if (const double cap = in.number(key, fallback); cap != 0) in.set_number(key, cap);
+  in.set(key, nullptr);
+  if (const double cap = in.number(key, fallback); cap != 0) in.set(key, cap);
 }
 
 const GgufRule kUnusualRope = {write_unusual_rope, kRope<10000>.read};

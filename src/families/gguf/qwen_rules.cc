@@ -1,7 +1,5 @@
 // How GGUF holds the Qwens that have experts or Gated DeltaNet.
-#include "families/gguf/qwen_rules.h"
-
-#include <algorithm>
+#include "families/gguf/expert_rules.h"
 
 namespace graft {
 namespace {
@@ -24,12 +22,12 @@ void write_experts(GgufWriting& out) {
 template <bool kRenormalizes, bool kHasShared>
 void read_experts(GgufReading& in) {
   read_expert_counts(in, "num_experts");
-  in.set_size("moe_intermediate_size", read_expert_width(in));
-  in.set_flag("norm_topk_prob", kRenormalizes);
+  in.set("moe_intermediate_size", read_expert_width(in));
+  in.set("norm_topk_prob", kRenormalizes);
   const Index shared = in.size(kSharedWidth, 0);
   if (kHasShared) {
-    in.set_size("shared_expert_intermediate_size",
-                shared > 0 ? shared : in.uniform("feed_forward_length"));
+    in.set("shared_expert_intermediate_size",
+           shared > 0 ? shared : in.uniform("feed_forward_length"));
   } else if (in.any_block_has("ffn_up_shexp.weight")) {
     in.refuse(kSharedWidth, "but this family has no shared expert");
   }
@@ -63,14 +61,9 @@ void write_delta_rule(GgufWriting& out) {
 void read_layer_types(GgufReading& in) {
   const Index interval = in.size(kInterval, 4);
   if (interval == 0) in.refuse(kInterval, "but must be at least 1");
-  std::vector<Index> recurrent;
-  for (Index block = 1; block <= in.blocks(); ++block) recurrent.push_back(block % interval);
+  std::vector<Index> recurrent = all_but_every(in.blocks(), interval);
   if (in.has(kRecurrent)) recurrent = in.per_block(kRecurrent);
-  std::vector<std::string> types(recurrent.size());
-  std::ranges::transform(recurrent, types.begin(), [](Index is_recurrent) {
-    return is_recurrent != 0 ? "linear_attention" : "full_attention";
-  });
-  in.set_texts("layer_types", types);
+  in.set("layer_types", layer_types(recurrent, "linear_attention"));
 }
 
 void read_delta_rule(GgufReading& in) {
@@ -80,11 +73,11 @@ void read_delta_rule(GgufReading& in) {
   if (heads == 0 || values % heads != 0) {
     in.refuse("ssm.time_step_rank", "but must be a number of heads that divides ssm.inner_size");
   }
-  in.set_size("linear_conv_kernel_dim", in.size("ssm.conv_kernel"));
-  in.set_size("linear_key_head_dim", in.size("ssm.state_size"));
-  in.set_size("linear_num_key_heads", in.size("ssm.group_count"));
-  in.set_size("linear_num_value_heads", heads);
-  in.set_size("linear_value_head_dim", values / heads);
+  in.set("linear_conv_kernel_dim", in.size("ssm.conv_kernel"));
+  in.set("linear_key_head_dim", in.size("ssm.state_size"));
+  in.set("linear_num_key_heads", in.size("ssm.group_count"));
+  in.set("linear_num_value_heads", heads);
+  in.set("linear_value_head_dim", values / heads);
 }
 
 // Which pairs rotate with an image's time, height and width. In text all three are the position.
@@ -99,10 +92,10 @@ void read_sections(GgufReading& in) {
   std::vector<Index> sections = in.sizes(kSections);
   if (sections.size() == 4 && sections.back() == 0) sections.pop_back();
   if (sections.size() != 3) in.refuse(kSections, "but must be three sizes and a zero");
-  in.set_sizes("rope_parameters.mrope_section", sections);
+  in.set("rope_parameters.mrope_section", sections);
 }
 
-void read_qkv_bias(GgufReading& in) { in.set_flag("qkv_bias", in.any_block_has("attn_q.bias")); }
+void read_qkv_bias(GgufReading& in) { in.set("qkv_bias", in.any_block_has("attn_q.bias")); }
 
 constexpr GgufRule kDeltaRule = {write_delta_rule, read_delta_rule};
 

@@ -34,8 +34,8 @@ void write_columns(GgufWriting& out) {
 }
 
 void read_columns(GgufReading& in) {
-  in.set_number("rope_parameters.partial_rotary_factor",
-                fraction_of(rope_columns(in), read_head_size(in)));
+  in.set("rope_parameters.partial_rotary_factor",
+         fraction_of(rope_columns(in), read_head_size(in)));
 }
 
 void write_yarn(GgufWriting& out, const Config& settings) {
@@ -52,17 +52,18 @@ void write_yarn(GgufWriting& out, const Config& settings) {
   }
   if (settings.has("attention_factor") || settings.number("beta_fast", 32) != 32 ||
       settings.number("beta_slow", 1) != 1) {
-    out.ignored.emplace_back(
-        "YaRN's attention_factor, beta_fast and beta_slow, unless it is given its --yarn flags");
+    out.warnings.emplace_back(
+        "llama.cpp ignores YaRN's attention_factor, beta_fast and beta_slow, unless it is given "
+        "its --yarn flags");
   }
 }
 
 void read_yarn(GgufReading& in, const std::string& section) {
-  in.set_size(section + ".original_max_position_embeddings",
-              in.size(kTrainedLengthKey, in.size("context_length")));
-  if (in.size("rope.scaling.yarn_truncate", 1) == 0) in.set_flag(section + ".truncate", false);
+  in.set(section + ".original_max_position_embeddings",
+         in.size(kTrainedLengthKey, in.size("context_length")));
+  if (in.size("rope.scaling.yarn_truncate", 1) == 0) in.set(section + ".truncate", false);
   for (const auto& [key, config_key] : kYarnNumbers) {
-    if (in.has(key)) in.set_number(section + "." + std::string(config_key), in.number(key));
+    if (in.has(key)) in.set(section + "." + std::string(config_key), in.number(key));
   }
 }
 
@@ -105,13 +106,13 @@ void write_divisors(GgufWriting& out) {
 
 void set_long_rope(GgufReading& in, const std::vector<double>& short_divisors,
                    const std::vector<double>& long_divisors, Index trained, double magnitude) {
-  in.set_text("rope_parameters.rope_type", "longrope");
-  in.set_numbers("rope_parameters.short_factor", short_divisors);
-  in.set_numbers("rope_parameters.long_factor", long_divisors);
-  in.set_size("rope_parameters.original_max_position_embeddings", trained);
-  in.set_number("rope_parameters.factor",
-                static_cast<double>(in.size("context_length")) / std::max<Index>(trained, 1));
-  in.set_number("rope_parameters.attention_factor", magnitude);
+  in.set("rope_parameters.rope_type", "longrope");
+  in.set("rope_parameters.short_factor", short_divisors);
+  in.set("rope_parameters.long_factor", long_divisors);
+  in.set("rope_parameters.original_max_position_embeddings", trained);
+  in.set("rope_parameters.factor",
+         static_cast<double>(in.size("context_length")) / std::max<Index>(trained, 1));
+  in.set("rope_parameters.attention_factor", magnitude);
 }
 
 // The file has lost the settings. The released models' are tried, which every reader of a
@@ -131,12 +132,12 @@ void read_divisors(GgufReading& in) {
   // Llama 4's has no band between the two.
   if (!fits(usual)) usual.high = usual.low;
   if (!fits(usual)) return set_long_rope(in, divisors, divisors, in.size("context_length"), 1);
-  in.set_text("rope_parameters.rope_type", "llama3");
-  in.set_number("rope_parameters.factor", usual.factor);
-  in.set_number("rope_parameters.low_freq_factor", usual.low);
-  in.set_number("rope_parameters.high_freq_factor", usual.high);
-  in.set_size("rope_parameters.original_max_position_embeddings",
-              static_cast<Index>(usual.trained_length));
+  in.set("rope_parameters.rope_type", "llama3");
+  in.set("rope_parameters.factor", usual.factor);
+  in.set("rope_parameters.low_freq_factor", usual.low);
+  in.set("rope_parameters.high_freq_factor", usual.high);
+  in.set("rope_parameters.original_max_position_embeddings",
+         static_cast<Index>(usual.trained_length));
 }
 
 void write_long_rope(GgufWriting& out) {
@@ -156,7 +157,7 @@ void write_long_rope(GgufWriting& out) {
 
 void read_long_rope(GgufReading& in) {
   const Index trained = in.size(kTrainedLengthKey, in.size("context_length"));
-  in.set_size(kTrainedLength, trained);
+  in.set(kTrainedLength, trained);
   const Index pairs = rope_columns(in) / 2;
   const std::vector<double> long_divisors = in.table("rope_factors_long.weight", pairs);
   const std::vector<double> short_divisors = in.table("rope_factors_short.weight", pairs);
@@ -166,18 +167,14 @@ void read_long_rope(GgufReading& in) {
 }
 
 // What llama.cpp runs, whatever the file says.
-std::vector<Index> usual_rope_pattern(Index blocks) {
-  std::vector<Index> has_rope;
-  for (Index block = 1; block <= blocks; ++block) has_rope.push_back(block % 4 != 0 ? 1 : 0);
-  return has_rope;
-}
+constexpr Index kNoRopePeriod = 4;
 
 void write_rope_pattern(GgufWriting& out) {
   std::vector<Index> has_rope;
   for (std::size_t block = 0; block < out.spec.blocks.size(); ++block) {
     has_rope.push_back(out.attention(block).rope >= 0 ? 1 : 0);
   }
-  if (has_rope != usual_rope_pattern(std::ssize(has_rope))) {
+  if (has_rope != all_but_every(std::ssize(has_rope), kNoRopePeriod)) {
     out.config.refuse(
         out.config.has("no_rope_layers") ? "no_rope_layers" : "no_rope_layer_interval",
         spell_options(
@@ -187,8 +184,8 @@ void write_rope_pattern(GgufWriting& out) {
 }
 
 void read_rope_pattern(GgufReading& in) {
-  in.set_sizes("no_rope_layers",
-               in.has(kPatternKey) ? in.per_block(kPatternKey) : usual_rope_pattern(in.blocks()));
+  in.set("no_rope_layers", in.has(kPatternKey) ? in.per_block(kPatternKey)
+                                               : all_but_every(in.blocks(), kNoRopePeriod));
 }
 
 }  // namespace
@@ -214,7 +211,7 @@ void write_rope(GgufWriting& out, double default_base) {
 }
 
 void read_rope(GgufReading& in, const std::string& section) {
-  in.set_number(section + ".rope_theta", in.number("rope.freq_base", 10000));
+  in.set(section + ".rope_theta", in.number("rope.freq_base", 10000));
   const std::string type = in.text("rope.scaling.type", "linear");
   const double factor = in.number("rope.scaling.factor", in.number("rope.scale_linear", 1));
   // These two describe; they change nothing unless a scaling reads them.
@@ -224,8 +221,8 @@ void read_rope(GgufReading& in, const std::string& section) {
     in.refuse("rope.scaling.type", "a RoPE scaling that Graft does not read for this family");
   }
   const bool scales = type != "none" && factor != 0 && (factor != 1 || type == "yarn");
-  in.set_text(section + ".rope_type", scales ? type : "default");
-  if (scales) in.set_number(section + ".factor", factor);
+  in.set(section + ".rope_type", scales ? type : "default");
+  if (scales) in.set(section + ".factor", factor);
   if (scales && type == "yarn") read_yarn(in, section);
 }
 

@@ -163,28 +163,10 @@ std::vector<double> GgufReading::table(const std::string& name, Index count) {
   return values;
 }
 
-Json& GgufReading::slot(std::string_view key) {
+void GgufReading::set(std::string_view key, const Value& value) {
   std::string pointer = fmt::format("/{}", key);
   std::ranges::replace(pointer, '.', '/');
-  return (*config_)[Json::json_pointer(pointer)];
-}
-
-void GgufReading::set_size(std::string_view key, Index value) { slot(key) = value; }
-void GgufReading::set_number(std::string_view key, double value) { slot(key) = value; }
-void GgufReading::set_flag(std::string_view key, bool value) { slot(key) = value; }
-void GgufReading::set_text(std::string_view key, std::string_view value) { slot(key) = value; }
-void GgufReading::set_null(std::string_view key) { slot(key) = nullptr; }
-
-void GgufReading::set_sizes(std::string_view key, const std::vector<Index>& values) {
-  slot(key) = values;
-}
-
-void GgufReading::set_numbers(std::string_view key, const std::vector<double>& values) {
-  slot(key) = values;
-}
-
-void GgufReading::set_texts(std::string_view key, const std::vector<std::string>& values) {
-  slot(key) = values;
+  std::visit([&](const auto& held) { (*config_)[Json::json_pointer(pointer)] = held; }, value);
 }
 
 Config GgufReading::finish() const {

@@ -9,6 +9,7 @@
 #include <set>
 #include <string>
 #include <string_view>
+#include <variant>
 #include <vector>
 
 #include "families/config.h"
@@ -30,8 +31,6 @@ struct GgufWriting {
   std::map<std::string, std::vector<float>> tables;
   /// A sliding window that the file holds and llama.cpp does not follow, or 0.
   Index ignored_window = 0;
-  /// Other settings that the file holds and llama.cpp does not follow.
-  std::vector<std::string> ignored;
   /// Whatever else llama.cpp will make of the file, in whole sentences.
   std::vector<std::string> warnings;
 
@@ -82,15 +81,10 @@ class GgufReading {
   /// A vector of `count` positive numbers, or none if the file lacks that tensor.
   std::vector<double> table(const std::string& name, Index count);
 
+  using Value = std::variant<std::nullptr_t, bool, Index, double, std::string_view,
+                             std::vector<Index>, std::vector<double>, std::vector<std::string>>;
   /// `key` is a config key, or a path of them joined by dots.
-  void set_size(std::string_view key, Index value);
-  void set_number(std::string_view key, double value);
-  void set_flag(std::string_view key, bool value);
-  void set_text(std::string_view key, std::string_view value);
-  void set_null(std::string_view key);
-  void set_sizes(std::string_view key, const std::vector<Index>& values);
-  void set_numbers(std::string_view key, const std::vector<double>& values);
-  void set_texts(std::string_view key, const std::vector<std::string>& values);
+  void set(std::string_view key, const Value& value);
 
   /// Throws InputError for a key of this architecture that no rule has read.
   Config finish() const;
@@ -98,7 +92,6 @@ class GgufReading {
 
  private:
   std::string note(std::string_view key);
-  Json& slot(std::string_view key);
 
   const Gguf& file_;
   std::string prefix_;

@@ -10,7 +10,7 @@ void write_head_size(GgufWriting& out) {
   out.set_size("attention.value_length", out.attention().head_size);
 }
 
-void set_head_size(GgufReading& in) { in.set_size("head_dim", read_head_size(in)); }
+void set_head_size(GgufReading& in) { in.set("head_dim", read_head_size(in)); }
 
 }  // namespace
 
@@ -35,16 +35,16 @@ void write_sizes(GgufWriting& out) {
 }
 
 void read_kv_heads(GgufReading& in) {
-  in.set_size("num_key_value_heads",
-              in.uniform("attention.head_count_kv", in.uniform("attention.head_count")));
+  in.set("num_key_value_heads",
+         in.uniform("attention.head_count_kv", in.uniform("attention.head_count")));
 }
 
 void read_shared_sizes(GgufReading& in) {
-  in.set_size("num_hidden_layers", in.blocks());
-  in.set_size("max_position_embeddings", in.size("context_length"));
-  in.set_size("hidden_size", in.size("embedding_length"));
-  in.set_size("num_attention_heads", in.uniform("attention.head_count"));
-  in.set_number("rms_norm_eps", in.number("attention.layer_norm_rms_epsilon"));
+  in.set("num_hidden_layers", in.blocks());
+  in.set("max_position_embeddings", in.size("context_length"));
+  in.set("hidden_size", in.size("embedding_length"));
+  in.set("num_attention_heads", in.uniform("attention.head_count"));
+  in.set("rms_norm_eps", in.number("attention.layer_norm_rms_epsilon"));
 }
 
 Index read_head_size(GgufReading& in) {
@@ -59,6 +59,18 @@ Index read_head_size(GgufReading& in) {
   return size;
 }
 
+std::vector<Index> all_but_every(Index blocks, Index period) {
+  std::vector<Index> pattern(blocks, 1);
+  for (Index block = period; period > 0 && block <= blocks; block += period) pattern[block - 1] = 0;
+  return pattern;
+}
+
+std::vector<std::string> layer_types(const std::vector<Index>& pattern, const char* type) {
+  std::vector<std::string> types;
+  for (const Index block : pattern) types.emplace_back(block != 0 ? type : "full_attention");
+  return types;
+}
+
 VocabularyRecipe llama_vocabulary() {
   using enum VocabularyRecipe::Source;
   // The converter knows Code Llama, and SmolLM2 with the small Granites, by their sizes.
@@ -70,7 +82,7 @@ VocabularyRecipe llama_vocabulary() {
 
 const GgufRule kSizes = {write_sizes, [](GgufReading& in) {
                            read_shared_sizes(in);
-                           in.set_size("intermediate_size", in.uniform("feed_forward_length"));
+                           in.set("intermediate_size", in.uniform("feed_forward_length"));
                            read_kv_heads(in);
                          }};
 
@@ -86,9 +98,8 @@ const GgufRule kVocabularySize = {
     [](GgufWriting& out) { out.set_size("vocab_size", out.spec.vocabulary); }, nullptr};
 
 const GgufRule kBiases = {nullptr, [](GgufReading& in) {
-                            in.set_flag("attention_bias", in.any_block_has("attn_q.bias"));
-                            if (in.file().contains("blk.0.ffn_up.bias"))
-                              in.set_flag("mlp_bias", true);
+                            in.set("attention_bias", in.any_block_has("attn_q.bias"));
+                            if (in.file().contains("blk.0.ffn_up.bias")) in.set("mlp_bias", true);
                           }};
 
 }  // namespace graft

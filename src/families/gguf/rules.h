@@ -49,6 +49,12 @@ double fraction_of(Index part, Index whole);
 
 Index read_head_size(GgufReading& in);
 
+/// 1 for each block, but 0 for every `period`th, unless that is 0.
+std::vector<Index> all_but_every(Index blocks, Index period);
+
+/// `type` where `pattern` is not 0, and "full_attention" elsewhere.
+std::vector<std::string> layer_types(const std::vector<Index>& pattern, const char* type);
+
 /// The tokenizer of the converter's class for Llama, which others inherit.
 VocabularyRecipe llama_vocabulary();
 

@@ -145,7 +145,6 @@ GgufWriting write_gguf_config(const Architecture& model, Reporter& reporter) {
         "tokens, up to which it is the same model",
         window));
   }
-  for (const std::string& setting : out.ignored) reporter.warning("llama.cpp ignores " + setting);
   for (const std::string& warning : out.warnings) reporter.warning(warning);
   return out;
 }
