@@ -5,14 +5,10 @@
 #include <algorithm>
 
 namespace graft::fabric {
-namespace {
-
-// A try costs as much as a timeout, but the cause may have been a peer that was restarting.
-constexpr std::chrono::minutes kFailureMemory{10};
-
-}  // namespace
 
 bool Fallback::failed_lately(const std::string& provider) const {
+  // A try costs as much as a timeout, but the cause may have been a peer that was restarting.
+  constexpr std::chrono::minutes kFailureMemory{10};
   const auto found = failures_.find(provider);
   return found != failures_.end() && Clock::now() - found->second < kFailureMemory;
 }

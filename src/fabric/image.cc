@@ -15,15 +15,6 @@ std::span<std::byte> bytes_of(const AdapterImage& image, const ManifestTensor& t
   return {image.memory.get() + tensor.offset, static_cast<std::size_t>(tensor.bytes())};
 }
 
-void copy_values(const OutputTensor& tensor, std::span<std::byte> to) {
-  const LazyTensor& values = tensor.values;
-  if (values.stored && values.stored->type == tensor.file_type) {
-    std::memcpy(to.data(), values.stored->bytes.data(), to.size());
-  } else {
-    values.encode(0, values.rows(), tensor.file_type, to.data());
-  }
-}
-
 // JSON could not carry other bytes as they are.
 void check_texts(const AdapterTexts& texts, const std::string& source) {
   const auto is_text = [](const auto& named) {
@@ -68,7 +59,12 @@ AdapterImage AdapterImage::pack(AdapterTexts texts, std::span<const OutputTensor
   Checksummer checksummer;
   for (std::size_t i = 0; i < tensors.size(); ++i) {
     const std::span<std::byte> bytes = bytes_of(image, manifest.tensors[i]);
-    copy_values(tensors[i], bytes);
+    const LazyTensor& values = tensors[i].values;
+    if (values.stored && values.stored->type == tensors[i].file_type) {
+      std::memcpy(bytes.data(), values.stored->bytes.data(), bytes.size());
+    } else {
+      values.encode(0, values.rows(), tensors[i].file_type, bytes.data());
+    }
     checksummer.add(bytes);
     manifest.tensors[i].checksum = checksummer.finish();
   }

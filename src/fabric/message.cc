@@ -4,11 +4,6 @@
 #include "platform/error.h"
 
 namespace graft::fabric {
-namespace {
-
-bool is_text(const Json& value) { return value.is_string(); }
-
-}  // namespace
 
 Message::Message(const Json& object, std::string_view what) : object_(object), what_(what) {
   if (!object.is_object()) throw TransferError(fmt::format("{} is not a JSON object", what));
@@ -31,13 +26,13 @@ const Json& Message::any(std::string_view name) const {
 
 const std::string& Message::text(std::string_view name) const {
   const Json& value = any(name);
-  if (!is_text(value)) refuse(name, "is not text");
+  if (!value.is_string()) refuse(name, "is not text");
   return value.get_ref<const std::string&>();
 }
 
 std::vector<std::string> Message::texts(std::string_view name) const {
   const Json& value = any(name);
-  if (!value.is_array() || !std::all_of(value.begin(), value.end(), is_text)) {
+  if (!value.is_array() || !std::ranges::all_of(value, &Json::is_string)) {
     refuse(name, "is not a list of texts");
   }
   return value.get<std::vector<std::string>>();
@@ -45,7 +40,7 @@ std::vector<std::string> Message::texts(std::string_view name) const {
 
 std::map<std::string, std::string> Message::texts_by_name(std::string_view name) const {
   const Json& value = any(name);
-  if (!value.is_object() || !std::all_of(value.begin(), value.end(), is_text)) {
+  if (!value.is_object() || !std::ranges::all_of(value, &Json::is_string)) {
     refuse(name, "is not an object of texts");
   }
   return value.get<std::map<std::string, std::string>>();

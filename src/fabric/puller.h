@@ -6,7 +6,7 @@
 #include "fabric/fallback.h"
 #include "fabric/image.h"
 #include "fabric/network.h"
-#include "fabric/reader.h"
+#include "fabric/protocol.h"
 
 namespace graft::fabric {
 
@@ -26,7 +26,8 @@ class Puller {
   static constexpr std::size_t kMaxPulls = 6;
 
   /// `timeout` is how long the other side may be silent.
-  Puller(Fabric kind, Seconds timeout) : network_(kind), timeout_(timeout) {}
+  Puller(Fabric kind, Seconds timeout);
+  ~Puller();
 
   Seconds timeout() const { return timeout_; }
   /// Throws InputError if this machine has none.
@@ -42,6 +43,8 @@ class Puller {
   AdapterImage pull(const Opening& opening);
 
  private:
+  class Reader;
+
   void read_over(Domain& domain, const Opening& opening, Sink sink);
   std::unique_ptr<Reader> take_reader(Domain& domain, const Offer& offer);
 

@@ -4,13 +4,6 @@
 #include <thread>
 
 namespace graft::fabric {
-namespace {
-
-constexpr std::chrono::milliseconds kProgressWait{5};
-// shm has room for 256 readers, and never forgets one.
-constexpr int kMaxShmOffers = 200;
-
-}  // namespace
 
 // An endpoint, and the thread that drives it. A reader that did not finish may have left reads
 // that the provider would still answer from the image. Then the endpoint takes no more offers, and
@@ -46,6 +39,8 @@ class Source::Outlet {
     Offer offer{random_word(), provider_, address_, id_, image->in(domain_)};
     const auto time = std::chrono::ceil<Clock::duration>(offer_time(image->bytes()));
     standing_[offer.id] = {image, Clock::now() + time};
+    // shm has room for 256 readers, and never forgets one.
+    constexpr int kMaxShmOffers = 200;
     if (provider_ == "shm" && ++offers_ == kMaxShmOffers) takes_offers_ = false;
     changed_.notify_one();
     return offer;
@@ -84,6 +79,7 @@ class Source::Outlet {
   }
 
   void drive() {
+    constexpr std::chrono::milliseconds kProgressWait{5};
     while (await_work()) {
       try {
         endpoint_->progress(kProgressWait);

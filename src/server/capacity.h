@@ -1,7 +1,5 @@
 #pragma once
 
-#include <set>
-
 #include "adapters/slot_pool.h"
 #include "generate/scheduler.h"
 #include "graft/server.h"

@@ -6,20 +6,12 @@
 #include "generate/predictions.h"
 
 namespace graft::server {
-namespace {
-
-constexpr std::chrono::milliseconds kPatience{50};
-
-SamplingOptions with_some_tokens(SamplingOptions sampling) {
-  sampling.max_tokens = std::max<Index>(sampling.max_tokens, 1);
-  return sampling;
-}
-
-}  // namespace
 
 struct Generation::Shared {
   explicit Shared(GenerationSettings chosen) : settings(std::move(chosen)) {
-    config::check_sampling(with_some_tokens(settings.sampling));
+    SamplingOptions sampling = settings.sampling;
+    sampling.max_tokens = std::max<Index>(sampling.max_tokens, 1);
+    config::check_sampling(sampling);
   }
 
   void post(AnswerEvent event) {
@@ -102,6 +94,7 @@ SequenceRequest Generation::add_answer(const Lease& adapter, std::vector<TokenId
 }
 
 std::vector<AnswerEvent> Generation::take_events() {
+  constexpr std::chrono::milliseconds kPatience{50};
   std::unique_lock lock(shared_->mutex);
   shared_->posted.wait_for(lock, kPatience, [this] { return !shared_->events.empty(); });
   return std::exchange(shared_->events, {});

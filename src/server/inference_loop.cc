@@ -9,21 +9,12 @@ InferenceLoop::InferenceLoop(ModelRuntime& runtime, const SchedulerLimits& limit
       on_change_(std::move(on_change)),
       reporter_(reporter),
       status_{.pages = scheduler().limits().pages},
-      thread_([this] { run(); }) {}
+      thread_([this](const std::stop_token& stop) { run(stop); }) {}
 
 Scheduler& InferenceLoop::scheduler() {
   if (scheduler_) return *scheduler_;
   return scheduler_.emplace(runtime_.model().spec(), runtime_.decoder(), runtime_.backend(),
                             limits_);
-}
-
-InferenceLoop::~InferenceLoop() {
-  {
-    const std::scoped_lock lock(mutex_);
-    stopping_ = true;
-  }
-  changed_.notify_one();
-  thread_.join();
 }
 
 void InferenceLoop::submit(std::vector<SequenceRequest> requests) {
@@ -58,13 +49,12 @@ void InferenceLoop::check_weights() {
   }
 }
 
-void InferenceLoop::run() {
+void InferenceLoop::run(const std::stop_token& stop) {
   std::unique_lock lock(mutex_);
-  while (true) {
-    changed_.wait(lock, [this] {
-      return stopping_ || !arrived_.empty() || status_.running + status_.waiting > 0;
-    });
-    if (stopping_) return;
+  const auto has_work = [this] {
+    return !arrived_.empty() || status_.running + status_.waiting > 0;
+  };
+  while (changed_.wait(lock, stop, has_work) && !stop.stop_requested()) {
     std::vector<SequenceRequest> arrived = std::exchange(arrived_, {});
     status_.waiting += std::ssize(arrived);
     lock.unlock();

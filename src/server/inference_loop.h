@@ -29,9 +29,6 @@ class InferenceLoop {
   /// has changed, and every sequence fails from then on.
   InferenceLoop(ModelRuntime& runtime, const SchedulerLimits& limits,
                 std::function<void()> on_change, Reporter& reporter);
-  InferenceLoop(const InferenceLoop&) = delete;
-  InferenceLoop& operator=(const InferenceLoop&) = delete;
-  ~InferenceLoop();
 
   /// If a step fails, every owner is let go of before its end.
   void submit(std::vector<SequenceRequest> requests);
@@ -40,7 +37,7 @@ class InferenceLoop {
   void check_weights_held() const;
 
  private:
-  void run();
+  void run(const std::stop_token& stop);
   Scheduler& scheduler();
   void check_weights();
   void step(std::vector<SequenceRequest> arrived);
@@ -53,13 +50,12 @@ class InferenceLoop {
   std::optional<Scheduler> scheduler_;
 
   mutable std::mutex mutex_;
-  std::condition_variable changed_;
+  std::condition_variable_any changed_;
   std::vector<SequenceRequest> arrived_;
   Status status_;
   /// Only the loop's thread sets it.
   std::exception_ptr weights_error_;
-  bool stopping_ = false;
-  std::thread thread_;
+  std::jthread thread_;
 };
 
 }  // namespace graft::server

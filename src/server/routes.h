@@ -9,49 +9,21 @@
 namespace graft::server {
 
 /// Answers each request of a connection. Any number of threads may use it at once.
-class Routes {
- public:
-  /// All must outlive it.
-  Routes(const Access& access, AdapterRegistry& adapters, Publications& publications,
-         const InferenceLoop& loop, Answering& answering, Reporter& reporter);
-
+struct Routes {
   void serve(Connection& connection);
 
- private:
-  struct Call {
-    Connection& connection;
-    const RequestHead& head;
-    /// Of a POST.
-    Json& body;
-  };
+  /// All must outlive it.
+  const Access& access;
+  AdapterRegistry& adapters;
+  Publications& publications;
+  const InferenceLoop& loop;
+  Answering& answering;
+  Reporter& reporter;
 
-  void dispatch(Connection& connection, const RequestHead& head);
-  void count(int status);
-  Json describe_model(const std::string& name) const;
-
-  void page(const Call& call);
-  void health(const Call& call);
-  void metrics(const Call& call);
-  void models(const Call& call);
-  void model(const Call& call);
-  void slots(const Call& call);
-  void answer(Api api, const Call& call);
-  void chat(const Call& call);
-  void complete(const Call& call);
-  void load(const Call& call);
-  void unload(const Call& call);
-  void hello(const Call& call);
-  void publish(const Call& call);
-
-  const Access& access_;
-  AdapterRegistry& adapters_;
-  Publications& publications_;
-  const InferenceLoop& loop_;
-  Answering& answering_;
-  Reporter& reporter_;
-  const std::time_t started_ = std::time(nullptr);
-  std::mutex mutex_;
-  std::map<int, Index> responses_;
+  const std::time_t started = std::time(nullptr);
+  std::mutex mutex;
+  /// How many there have been of each status, under `mutex`.
+  std::map<int, Index> responses;
 };
 
 }  // namespace graft::server

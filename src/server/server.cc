@@ -1,13 +1,13 @@
 #include "graft/server.h"
-
+#include "adapters/untrained_tokens.h"
 #include "api/internals.h"
-#include "runtime/devices.h"
 #include "server/adapters/peer_watch.h"
-#include "server/adapters/slot_targets.h"
+#include "server/adapters/served_adapter.h"
 #include "server/capacity.h"
 #include "server/http/listener.h"
 #include "server/http/responses.h"
 #include "server/routes.h"
+#include "weights/lazy_module.h"
 
 namespace graft {
 namespace {
@@ -51,6 +51,18 @@ ServerOptions with_named_adapter(const Model& model, ServerOptions options) {
   return options;
 }
 
+// `options`, with the head among the slots' targets if `model` has untrained tokens. Training adds
+// a pair for their rows unasked, so a server must take one unasked.
+ServerOptions with_room_for_token_rows(ServerOptions options, const ModelWeights& model,
+                                       const ServedAdapter& base) {
+  if (!base.chat) return options;
+  const LazyTensor head = lazy_module(model.tensors(model.modules().size() - 1)).weight;
+  if (!find_untrained_tokens(head, base.chat->assets().tokenizer).ids.empty()) {
+    options.slots.targets.push_back(model.modules().back().name);
+  }
+  return options;
+}
+
 }  // namespace
 
 class Server::State {
@@ -83,7 +95,7 @@ class Server::State {
             {runtime_->model().spec().vocabulary, capacity_.max_length,
              capacity_.limits.sequences + options.max_queue},
             loader_.base()->chat ? std::vector<TokenId>() : end_tokens_of(runtime_->model())),
-        routes_(access_, adapters_, publications_, loop_, answering_, reporter) {
+        routes_{access_, adapters_, publications_, loop_, answering_, reporter} {
     if (options.fabric != Fabric::Auto) puller_.providers();
     for (std::size_t i = 0; i < pinned_.size(); ++i) {
       const auto& [name, path] = options.adapters[i];

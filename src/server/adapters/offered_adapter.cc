@@ -1,16 +1,6 @@
 #include "server/adapters/offered_adapter.h"
 
-#include <algorithm>
-
 namespace graft::server {
-namespace {
-
-// Experts' factors lie in another order in PEFT's files than in a slot.
-bool may_land_as_it_is(const fabric::ManifestTensor& tensor) {
-  return tensor.kind && tensor.module.find(".experts") == std::string::npos;
-}
-
-}  // namespace
 
 OfferedAdapter::OfferedAdapter(const fabric::StoreClient& store, fabric::Opening opening,
                                std::string source, PeerRevision revision)
@@ -35,7 +25,10 @@ std::shared_ptr<const PulledAdapter> OfferedAdapter::pull() {
 // copies of them, which then point elsewhere; only a tied embedding is compared without one.
 bool OfferedAdapter::check_for_landing(AdapterLoader& loader, const SlotLayout& layout) try {
   const std::vector<fabric::ManifestTensor>& tensors = opening_.manifest.tensors;
-  if (!std::ranges::all_of(tensors, may_land_as_it_is)) return false;
+  for (const fabric::ManifestTensor& tensor : tensors) {
+    // Experts' factors lie in another order in PEFT's files than in a slot.
+    if (!tensor.kind || tensor.module.find(".experts") != std::string::npos) return false;
+  }
   fabric::check_room(opening_.manifest.bytes);
   const PulledAdapter outline{
       {opening_.manifest, allocate_host(opening_.manifest.bytes)}, source_, provenance_};

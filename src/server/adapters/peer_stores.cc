@@ -75,12 +75,11 @@ void PeerStores::keep_contents(std::size_t peer, FunctionRef<bool(const std::str
   std::erase_if(peers_[peer].seen, [&](const auto& entry) { return !keeps(entry.first); });
 }
 
-std::set<std::string> PeerStores::names_among(
-    const std::optional<std::vector<std::string>>& names) {
+std::set<std::string> PeerStores::names(const std::optional<std::vector<std::string>>& among) {
   std::vector<std::future<fabric::Revisions>> answers;
   for (std::size_t peer = 0; peer < size(); ++peer) {
     if (is_silent(peer)) continue;
-    answers.push_back(std::async(std::launch::async, [&, peer] { return revisions(peer, names); }));
+    answers.push_back(std::async(std::launch::async, [&, peer] { return revisions(peer, among); }));
   }
   std::set<std::string> found;
   for (std::future<fabric::Revisions>& answer : answers) {
@@ -91,10 +90,8 @@ std::set<std::string> PeerStores::names_among(
   return found;
 }
 
-std::set<std::string> PeerStores::names() { return names_among(std::nullopt); }
-
 bool PeerStores::has(const std::string& name) {
-  return is_adapter_name(name) && names_among(std::vector{name}).contains(name);
+  return is_adapter_name(name) && names(std::vector{name}).contains(name);
 }
 
 bool PeerStores::pull_from(std::size_t peer, const std::string& name, Wanted is_wanted,

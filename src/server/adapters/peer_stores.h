@@ -26,8 +26,8 @@ class PeerStores {
   /// Whether it let `revisions` time out, and has not answered since.
   bool is_silent(std::size_t peer) const { return peers_[peer].is_silent; }
 
-  /// What those that answer have. The silent ones are not asked.
-  std::set<std::string> names();
+  /// What those that answer have, in all or `among` these. The silent ones are not asked.
+  std::set<std::string> names(const std::optional<std::vector<std::string>>& among = {});
   bool has(const std::string& name);
   /// Nothing if it does not answer.
   fabric::Revisions revisions(std::size_t peer,
@@ -66,7 +66,6 @@ class PeerStores {
     std::map<std::string, Seen> seen;
   };
 
-  std::set<std::string> names_among(const std::optional<std::vector<std::string>>& names);
   bool failed_lately(std::size_t peer) const;
   void note_failure(std::size_t peer, std::string_view message);
 

@@ -4,11 +4,6 @@
 #include "server/http/connection.h"
 
 namespace graft::server {
-namespace {
-
-constexpr std::chrono::seconds kInterval{2};
-
-}  // namespace
 
 PeerWatch::PeerWatch(AdapterRegistry& adapters, PeerStores& peers, Reporter& reporter)
     : adapters_(adapters), peers_(peers), reporter_(reporter), rounds_(peers.size()) {
@@ -18,6 +13,7 @@ PeerWatch::PeerWatch(AdapterRegistry& adapters, PeerStores& peers, Reporter& rep
 }
 
 void PeerWatch::watch(std::size_t peer, const std::stop_token& stop) {
+  constexpr std::chrono::seconds kInterval{2};
   std::mutex mutex;
   std::unique_lock lock(mutex);
   std::condition_variable_any sleep;

@@ -29,16 +29,7 @@ AdapterRegistry::AdapterRegistry(std::string base_name, AdapterLoader& loader, S
       folder_(std::move(folder)),
       peers_(peers),
       table_(pool_.slots(), max_loras),
-      thread_([this] { load_until_stopped(); }) {}
-
-AdapterRegistry::~AdapterRegistry() {
-  {
-    const Lock lock(mutex_);
-    stopping_ = true;
-  }
-  work_changed_.notify_one();
-  thread_.join();
-}
+      thread_([this](const std::stop_token& stop) { load_until_stopped(stop); }) {}
 
 void AdapterRegistry::pin(const std::string& name, const Path& path, AdapterData adapter) {
   const Lock lock(mutex_);
@@ -441,18 +432,18 @@ void AdapterRegistry::perform(const Work& work) {
   job_done_.notify_all();
 }
 
-void AdapterRegistry::load_until_stopped() {
+void AdapterRegistry::load_until_stopped(const std::stop_token& stop) {
   while (true) {
     std::optional<Work> work;
     std::vector<std::shared_ptr<Job>> finished;
     {
       Lock lock(mutex_);
-      work_changed_.wait(lock, [&] {
-        if (!stopping_) work = next_work();
-        return stopping_ || work || !finished_.empty();
+      work_changed_.wait(lock, stop, [&] {
+        if (!stop.stop_requested()) work = next_work();
+        return work || !finished_.empty();
       });
       finished.swap(finished_);
-      if (stopping_) return;
+      if (stop.stop_requested()) return;
     }
     job_done_.notify_all();
     finished.clear();

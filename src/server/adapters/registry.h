@@ -52,9 +52,6 @@ class AdapterRegistry {
   /// `loader` and `peers` must outlive it, and it must outlive every lease.
   AdapterRegistry(std::string base_name, AdapterLoader& loader, SlotPool pool, Index max_loras,
                   AdapterFolder folder, PeerStores& peers);
-  AdapterRegistry(const AdapterRegistry&) = delete;
-  AdapterRegistry& operator=(const AdapterRegistry&) = delete;
-  ~AdapterRegistry();
 
   /// Only before the other calls.
   void pin(const std::string& name, const Path& path, AdapterData adapter);
@@ -158,7 +155,7 @@ class AdapterRegistry {
   void pull_and_await(Lock& lock, const std::shared_ptr<Job>& job, StillWanted still_wanted);
   CheckedAdapter read(const Work& work);
   void perform(const Work& work);
-  void load_until_stopped();
+  void load_until_stopped(const std::stop_token& stop);
 
   const std::string base_name_;
   std::string main_name_ = base_name_;
@@ -170,7 +167,7 @@ class AdapterRegistry {
   PublicationHook on_publication_;
 
   mutable std::mutex mutex_;
-  std::condition_variable work_changed_;
+  std::condition_variable_any work_changed_;
   std::condition_variable job_done_;
   SlotTable table_;
   std::map<std::string, Source> named_;
@@ -184,8 +181,7 @@ class AdapterRegistry {
   Index pulls_ = 0;
   Index loads_ = 0;
   Index failed_loads_ = 0;
-  bool stopping_ = false;
-  std::thread thread_;
+  std::jthread thread_;
 };
 
 }  // namespace graft::server

@@ -1,13 +1,14 @@
 #include "server/http/connection.h"
 
-#include "base/strings.h"
-
 #include <fmt/core.h>
-
-#include <algorithm>
 #include <boost/beast/http/parser.hpp>
 #include <boost/beast/http/string_body.hpp>
+
+#include <algorithm>
 #include <charconv>
+
+#include "base/strings.h"
+#include "platform/process.h"
 
 namespace graft::server {
 namespace {
@@ -53,6 +54,29 @@ std::string host_of(std::span<const std::uint8_t> address) {
 }
 
 }  // namespace
+
+BodyMemory::BodyMemory() { limit_heap_growth(); }
+
+std::shared_ptr<void> BodyMemory::take(std::size_t body_bytes,
+                                       std::chrono::steady_clock::time_point deadline) {
+  constexpr std::size_t kBodiesBytes = 64'000'000;
+  // Parsed token ids take this many times their text, as does one long word while it is merged.
+  constexpr std::size_t kBodyGrowth = 32;
+  // Leaves room for ordinary requests beside one of the largest, which is never tokenised whole
+  // unless it nearly fits the context.
+  constexpr std::size_t kMaxReserved = 48'000'000;
+  const std::size_t bytes = std::min(kBodyGrowth * body_bytes, kMaxReserved);
+  std::unique_lock lock(mutex_);
+  if (!freed_.wait_until(lock, deadline, [&] { return taken_ + bytes <= kBodiesBytes; })) return {};
+  taken_ += bytes;
+  lock.unlock();
+  return {this, [this, bytes](void* /*memory*/) {
+            if (bytes == kMaxReserved) trim_heap();
+            const std::scoped_lock own(mutex_);
+            taken_ -= bytes;
+            freed_.notify_all();
+          }};
+}
 
 struct Connection::Parser : http::request_parser<http::string_body> {};
 

@@ -1,16 +1,17 @@
 #pragma once
 
 #include <chrono>
+#include <condition_variable>
 #include <cstddef>
 #include <map>
 #include <memory>
+#include <mutex>
 #include <optional>
 #include <string>
 #include <string_view>
 
 #include "graft/error.h"
 #include "platform/socket.h"
-#include "server/http/body_memory.h"
 
 namespace graft::server {
 
@@ -46,6 +47,25 @@ struct RequestHead {
     const auto found = headers.find(name);
     return found != headers.end() ? std::string_view(found->second) : std::string_view();
   }
+};
+
+/// Bounds the memory of the requests that are being read, parsed and tokenised: large ones take
+/// turns. Any thread may call it.
+class BodyMemory {
+ public:
+  /// A body up to this size needs no reservation, and so never waits for another.
+  static constexpr std::size_t kFreeBytes = 16 << 10;
+
+  BodyMemory();
+
+  /// Room to work on a body of that size, for as long as the result lives. Null at the deadline.
+  std::shared_ptr<void> take(std::size_t body_bytes,
+                             std::chrono::steady_clock::time_point deadline);
+
+ private:
+  std::mutex mutex_;
+  std::condition_variable freed_;
+  std::size_t taken_ = 0;
 };
 
 /// One client's HTTP/1.1 connection, used by one thread. A request must arrive within the timeout,

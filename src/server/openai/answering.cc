@@ -243,13 +243,6 @@ class Answering::Exchange {
   Index answer_tokens_ = 0;
 };
 
-Answering::Answering(AdapterRegistry& adapters, InferenceLoop& loop, const Limits& limits,
-                     std::vector<TokenId> plain_end_tokens)
-    : adapters_(adapters),
-      loop_(loop),
-      limits_(limits),
-      plain_end_tokens_(std::move(plain_end_tokens)) {}
-
 std::shared_ptr<void> Answering::take_room(Index answers) {
   if (answers > limits_.max_answers) {
     throw HttpError(

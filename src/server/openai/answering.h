@@ -20,7 +20,11 @@ class Answering {
 
   /// `plain_end_tokens` are for a model that has no tokenizer.
   Answering(AdapterRegistry& adapters, InferenceLoop& loop, const Limits& limits,
-            std::vector<TokenId> plain_end_tokens);
+            std::vector<TokenId> plain_end_tokens)
+      : adapters_(adapters),
+        loop_(loop),
+        limits_(limits),
+        plain_end_tokens_(std::move(plain_end_tokens)) {}
 
   Index max_length() const { return limits_.max_length; }
 

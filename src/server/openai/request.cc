@@ -2,8 +2,8 @@
 
 #include <charconv>
 #include <limits>
-#include <random>
 
+#include "fabric/protocol.h"
 #include "server/openai/fields.h"
 
 namespace graft::server {
@@ -29,9 +29,8 @@ std::vector<TokenId> token_ids(Fields& fields, const std::string& name, const Js
 
 std::uint64_t read_seed(Fields& fields) {
   using Limits = std::numeric_limits<Index>;
-  std::random_device entropy;
   const std::optional<Index> seed = fields.integer("seed", Limits::min(), Limits::max());
-  return seed ? static_cast<std::uint64_t>(*seed) : std::uint64_t{entropy()} << 32 | entropy();
+  return seed ? static_cast<std::uint64_t>(*seed) : fabric::random_word();
 }
 
 // OpenAI's `safety_identifier` is the newer name of `user`.

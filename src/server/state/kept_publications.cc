@@ -20,8 +20,7 @@ constexpr Index kSpareDiskBytes = 256'000'000;
 std::string file_name_for(std::string_view text) {
   Sha256 hasher;
   hasher.add_text(text);
-  const Digest digest = hasher.finish();
-  return to_hex(std::span(digest).first(16));
+  return to_hex(hasher.finish()).substr(0, 32);
 }
 
 void check_disk(const Path& folder, Index bytes) {
@@ -37,16 +36,7 @@ KeptPublications::KeptPublications(StateFolder folder, const ModelWeights& model
                                    Reporter& reporter)
     : state_(std::move(folder)), model_(model), reporter_(reporter) {
   if (!state_.path().empty()) find_files();
-  thread_ = std::thread([this] { write_until_stopped(); });
-}
-
-KeptPublications::~KeptPublications() {
-  {
-    const std::scoped_lock lock(mutex_);
-    stopping_ = true;
-  }
-  changed_.notify_all();
-  thread_.join();
+  thread_ = std::jthread([this](const std::stop_token& stop) { write_until_stopped(stop); });
 }
 
 // A quantised copy of the model finds the same folder.
@@ -108,11 +98,9 @@ void KeptPublications::apply(const Publication& change) {
   if (error) fail("cannot remove {}: {}", file.string(), error.message());
 }
 
-void KeptPublications::write_until_stopped() {
+void KeptPublications::write_until_stopped(const std::stop_token& stop) {
   std::unique_lock lock(mutex_);
-  while (true) {
-    changed_.wait(lock, [this] { return stopping_ || !pending_.empty(); });
-    if (pending_.empty()) return;
+  while (changed_.wait(lock, stop, [this] { return !pending_.empty(); })) {
     const Publication change = pending_.front();
     lock.unlock();
     std::string failure;

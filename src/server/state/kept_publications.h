@@ -17,10 +17,6 @@ class KeptPublications {
  public:
   /// `model` and `reporter` must outlive it.
   KeptPublications(StateFolder folder, const ModelWeights& model, Reporter& reporter);
-  KeptPublications(const KeptPublications&) = delete;
-  KeptPublications& operator=(const KeptPublications&) = delete;
-  /// Finishes the writing.
-  ~KeptPublications();
 
   /// Those that were there at the start, the oldest first.
   const std::vector<Path>& files() const { return files_; }
@@ -36,7 +32,7 @@ class KeptPublications {
   void find_files();
   void make_models_folder();
   void apply(const Publication& change);
-  void write_until_stopped();
+  void write_until_stopped(const std::stop_token& stop);
 
   /// After the start, these two are the thread's.
   StateFolder state_;
@@ -47,12 +43,12 @@ class KeptPublications {
   std::vector<Path> files_;
 
   std::mutex mutex_;
-  std::condition_variable changed_;
+  std::condition_variable_any changed_;
   /// The first is being written. One without an adapter removes its name's file.
   std::deque<Publication> pending_;
   std::map<std::string, std::string> failures_;
-  bool stopping_ = false;
-  std::thread thread_;
+  /// It finishes the writing before it stops.
+  std::jthread thread_;
 };
 
 }  // namespace graft::server

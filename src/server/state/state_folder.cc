@@ -33,8 +33,7 @@ std::string command_tag(const ServerOptions& options, const Path& model) {
     hasher.add_text(name);
     hasher.add_text(path.native());
   }
-  const Digest digest = hasher.finish();
-  return "+" + to_hex(std::span(digest).first(8));
+  return "+" + to_hex(hasher.finish()).substr(0, 16);
 }
 
 // Absent if another server holds it. Some network file systems have no locks.

@@ -38,8 +38,7 @@ Stamp stamp_of(const Path& folder) {
     newest = std::max(newest, std::chrono::nanoseconds(status.changed_nanoseconds));
     hasher.add_value(std::array{status.inode, status.size, status.changed_nanoseconds});
   }
-  const Digest digest = hasher.finish();
-  return {to_hex(std::span(digest).first(8)), std::chrono::system_clock::time_point(newest)};
+  return {to_hex(hasher.finish()).substr(0, 16), std::chrono::system_clock::time_point(newest)};
 }
 
 fabric::AdapterImage pack_folder(const Path& folder, Reporter& reporter) {
