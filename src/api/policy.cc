@@ -81,7 +81,7 @@ StepPlan plan_step(LoadedModel& loaded, std::span<const Task> tasks) {
   workload.note_sharing(batch_tasks(runtime, tasks, plan));
   MemoryNeeds needs = memory_needs(runtime, {}, workload, runtime.budget().spare(), {});
   needs.fixed_bytes = 0;
-  // Beyond this, the caches would cost more than a second forward pass does.
+  // Beyond this, the processor's cache misses would cost more than a second forward pass does.
   constexpr Index kMaxGrowth = 4;
   if (!is_linear && workload.step_tokens <= kMaxGrowth * needs.preferred_tokens) {
     needs.preferred_tokens = workload.step_tokens;

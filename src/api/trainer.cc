@@ -3,7 +3,6 @@
 #include <chrono>
 #include <cmath>
 
-#include "api/local_parameters.h"
 #include "api/samples.h"
 #include "api/trainer_state.h"
 #include "platform/machine.h"
@@ -149,8 +148,21 @@ std::vector<OperationTime> Trainer::State::profile() const {
 }
 
 std::vector<LocalParameter> Trainer::State::local_parameters() const {
-  return list_local_parameters(parameters_->pieces(), inputs_->base,
-                               options_.parallel.memory.use_orig_params);
+  const bool by_tensor = options_.parallel.memory.use_orig_params;
+  std::vector<LocalParameter> list;
+  for (const TensorPiece& piece : parameters_->pieces()) {
+    const TrainedTensor& whole = *piece.tensor->whole;
+    const int block = inputs_->base.modules()[whole.module].block;
+    const std::string buffer = block == kNoBlock ? "outer" : fmt::format("block.{}", block);
+    const std::string& name = by_tensor ? whole.name : buffer;
+    const Index width = by_tensor && whole.shape.size() > 1 ? piece.tensor->cut.col_count() : 1;
+    if (list.empty() || list.back().name != name) {
+      list.push_back({name, {0}});
+      if (by_tensor && whole.shape.size() > 1) list.back().shape.push_back(width);
+    }
+    list.back().shape[0] += piece.values.count / width;
+  }
+  return list;
 }
 
 Trainer::Trainer(const Model& model, const TrainOptions& options, Reporter& reporter)
