@@ -28,6 +28,8 @@ struct Message {
 };
 
 /// What a generation starts from.
+struct Prompting;
+
 struct Prompt {
   std::vector<std::int32_t> token_ids;
   /// The answer continues this text, and does not begin a turn of its own.
@@ -38,6 +40,8 @@ struct Prompt {
   std::string error;
   /// The row is empty, which is no fault of the data.
   bool is_blank = false;
+  /// How its data was prompted, which an adapter that learns from the answers has to remember.
+  std::shared_ptr<const Prompting> prompting;
 };
 
 struct Completion {

@@ -54,7 +54,8 @@ class Policy : public Engine {
   Policy& operator=(Policy&& other) noexcept;
   ~Policy();
 
-  /// A row that has no trained token keeps its place, with no values.
+  /// A row that has no trained token keeps its place, with no values. Throws InputError if all are
+  /// so.
   Rows read_rows(const DataOptions& data);
   /// Their completions' tokens are the trained ones.
   Rows rows_of(std::span<const Rollout> rollouts);
@@ -77,13 +78,14 @@ class Policy : public Engine {
   /// If the norm is not finite it throws Error, and the adapter stays as it was.
   double optim_step(const OptimizerOptions& options = {});
 
-  /// `n` answers to each prompt in turn, which share its prefill. With a `seed` of 0, each call
-  /// draws anew. Throws InputError if a prompt cannot be answered.
+  /// `n` answers to each prompt in turn, which share its prefill by whole pages of the KV cache.
+  /// With a `seed` of 0, each call draws anew. Throws InputError if a prompt cannot be answered.
   std::vector<Rollout> sample(std::span<const Prompt> prompts, std::int64_t n,
                               const SamplingOptions& sampling = {.temperature = 1},
                               const GenerateCallbacks& callbacks = {});
 
-  /// Writes a PEFT folder, or replaces one that `save` has written.
+  /// Writes a PEFT folder, or replaces an adapter that Graft has written. Throws InputError for a
+  /// run's folder or checkpoints, and for any other folder that is not empty.
   void save(const std::filesystem::path& folder);
 
  private:

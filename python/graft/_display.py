@@ -1,6 +1,7 @@
 """What the engine says, for a terminal or a notebook."""
 
 import inspect
+import re
 import sys
 import warnings
 from pathlib import Path
@@ -33,11 +34,17 @@ def frames_to_the_caller() -> int:
 class Display:
     """Warnings are Python's own, and are given even when it is quiet."""
 
-    def __init__(self, *, quiet: bool) -> None:
-        self.quiet = quiet
+    def __init__(self, *, quiet: bool, said: set[str] | None = None) -> None:
+        """With `said`, a notice that differs from one of those only by its numbers is left out."""
+        self.quiet, self.said = quiet, said
         self.bars: dict[str, Any] = {}
 
-    def notice(self, message: str) -> None:
+        def notice(self, message: str) -> None:
+        if self.said is not None:
+            if (kind := re.sub(r"\d[\d,]*( rows?)?", "", message)) in self.said:
+                return
+            self.said.add(kind)
+
         if not self.quiet:
             write = next(iter(self.bars.values())).write if self.bars else print
             write(without_temporary_files(message), file=sys.stderr)

@@ -77,7 +77,7 @@ class Model(Runner):
         self,
         rows: Mapping[Policy, Rows],
         *,
-        loss: Loss | Mapping[Policy, Loss] | None = None,
+        loss: Loss | Mapping[Policy, Loss | None] | None = None,
         **options: Unpack[TrainedRowOptions],
     ) -> dict[Policy, ForwardResult]:
         """Each adapter's own `forward_backward`, with all their rows in the same micro-batches."""

@@ -3,18 +3,19 @@
 import contextlib
 import functools
 import json
+import operator
 import weakref
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, Literal, TypeAlias, Unpack
+from typing import TYPE_CHECKING, Any, Literal, Self, TypeAlias, Unpack
 
 from graft import _native
 from graft._data import Data, as_data
 from graft._errors import InputError
 from graft._keywords import OptimizerOptions, SampleOptions, TrainedRowOptions
 from graft._options import PathLike, as_keywords
-from graft._runner import Runner, as_row
+from graft._runner import Prompt, Runner, as_row
 
 if TYPE_CHECKING:
     import numpy as np
@@ -39,7 +40,7 @@ class Sample:
     logprobs: Array = field(repr=False)
 
 
-Rows: TypeAlias = Data | Sequence[Sample | Mapping[str, Any]]
+Rows: TypeAlias = Data | Sample | Iterable[Sample | Sequence[Sample] | Mapping[str, Any]]
 
 
 @dataclass(frozen=True, eq=False)
@@ -61,17 +62,22 @@ def as_array(values: Any) -> Array:
     return np.asarray(values, np.float32)
 
 
-def open_rows(rows: Rows) -> contextlib.AbstractContextManager[_native.Data]:
-    def plain(row: Any) -> Any:
-        if not isinstance(row, Sample):
-            return row
-        labels = [NO_LABEL] * len(row.prompt_ids) + row.token_ids
-        return {"input_ids": row.prompt_ids + row.token_ids, "labels": labels}
+def plain_rows(rows: Iterable[Any]) -> Iterator[Any]:
+    for row in rows:
+        if isinstance(row, Sample):
+            labels = [NO_LABEL] * len(row.prompt_ids) + row.token_ids
+            yield {"input_ids": row.prompt_ids + row.token_ids, "labels": labels}
+        elif isinstance(row, list | tuple) and row and all(isinstance(s, Sample) for s in row):
+            yield from plain_rows(row)
+        else:
+            yield row
 
-    given: Any = rows
-    return as_data(
-        [plain(row) for row in given] if isinstance(rows, list | tuple) else given, "rows"
-    )
+
+def open_rows(rows: Rows) -> contextlib.AbstractContextManager[_native.Data]:
+    given: Any = [rows] if isinstance(rows, Sample) else rows
+    if isinstance(given, list | tuple | Iterator):
+        given = list(plain_rows(given))
+    return as_data(given, "rows")
 
 
 def answer_loss(loss: Loss, channel: _native.Channel) -> None:
@@ -94,7 +100,7 @@ def answer_loss(loss: Loss, channel: _native.Channel) -> None:
 def train_together(
     model: Runner,
     rows: Mapping["Policy", Rows],
-    loss: Loss | Mapping["Policy", Loss] | None,
+    loss: Loss | Mapping["Policy", Loss | None] | None,
     options: Mapping[str, object],
 ) -> dict["Policy", ForwardResult]:
     keywords = as_keywords(options, TrainedRowOptions)
@@ -102,10 +108,14 @@ def train_together(
         not isinstance(policy, Policy) or policy._session is not model._session for policy in rows
     ):
         raise InputError("rows must be a mapping from this model's adapters to the rows of each")
-    losses = [loss.get(policy) if isinstance(loss, Mapping) else loss for policy in rows]
+    if isinstance(loss, Mapping) and loss.keys() != rows.keys():
+        raise InputError("loss must name the same adapters as rows; None is cross-entropy")
+    losses = [loss[policy] if isinstance(loss, Mapping) else loss for policy in rows]
+    if not all(own is None or callable(own) for own in losses):
+        raise InputError("loss must be a function, or None for cross-entropy")
 
     def on_loss(channel: _native.Channel, index: int) -> None:
-        if own := losses[index]:
+        if (own := losses[index]) is not None:
             answer_loss(own, channel)
 
     with contextlib.ExitStack() as stack:
@@ -113,7 +123,9 @@ def train_together(
             (policy._number, stack.enter_context(open_rows(rows[policy])), own is not None)
             for policy, own in zip(rows, losses, strict=True)
         ]
-        results = model._call(model._session.forward_backward, tasks, keywords, on_loss=on_loss)
+        # Notices about rows are the adapters' to give.
+        caller = next(iter(rows), model)
+        results = caller._call(model._session.forward_backward, tasks, keywords, on_loss=on_loss)
     return {
         policy: ForwardResult(value, [as_array(row) for row in logprobs])
         for policy, (value, logprobs) in zip(rows, results, strict=True)
@@ -129,8 +141,19 @@ class Policy(Runner):
     def __init__(self, model: Runner, number: int) -> None:
         self._model, self._number = model, number
         self._session, self._worker, self._quiet = model._session, model._worker, model._quiet
+        # A loop would repeat what is said about its rows at every step.
+        self._said = set()
         drop = functools.partial(self._session.drop, number)
         self._release = weakref.finalize(self, self._worker.post, drop)
+
+    def __repr__(self) -> str:
+        return f"<graft.Policy {self._number} of {self._model!r}>"
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.close()
 
     def close(self) -> None:
         """Frees its memory now."""
@@ -154,16 +177,17 @@ class Policy(Runner):
         return StepResult(self._call(self._session.optim_step, keywords))
 
     def sample(
-        self, prompts: Data | Sequence[str], n: int = 1, **options: Unpack[SampleOptions]
+        self, prompts: Data | Sequence[Prompt], n: int = 1, **options: Unpack[SampleOptions]
     ) -> list[list[Sample]]:
         """For each prompt, `n` answers. The temperature is 1 by default.
 
         Prompts are as for `generate_many`. Without a `seed`, each call draws anew.
         """
         keywords = as_keywords(options, SampleOptions)
-        rows: Any = (
-            [as_row(row) for row in prompts] if isinstance(prompts, list | tuple) else prompts
-        )
+        n = operator.index(n)
+        rows: Any = prompts
+        if isinstance(rows, list | tuple | Iterator):
+            rows = [as_row(row) for row in rows]
         with as_data(rows, "prompts") as source:
             answers = json.loads(self._call(self._session.sample, source, n, keywords))
         samples = [
@@ -172,7 +196,7 @@ class Policy(Runner):
         return [samples[first : first + n] for first in range(0, len(samples), n)]
 
     def save(self, path: PathLike) -> None:
-        """Writes a PEFT folder, or replaces one that `save` has written."""
+        """Writes a PEFT folder, or replaces an adapter that Graft has written outside of a run."""
         self._call(self._session.save, Path(path))
 
     def _check_open(self) -> None:

@@ -88,6 +88,8 @@ def as_row(prompt: object) -> object:
     # pandas marks what is missing with NaN.
     if prompt is None or (isinstance(prompt, float) and math.isnan(prompt)):
         return {"prompt": ""}
+        if isinstance(prompt, list | tuple):
+        return {"messages": prompt}
     return {"prompt": prompt} if isinstance(prompt, str) else prompt
 
 
@@ -96,7 +98,9 @@ class Runner:
     _worker: Worker
     _quiet: bool
     # Which of the session's adapters it is. 0 is the model itself.
-    _number = 0
+        _number = 0
+    _said: set[str] | None = None
+
 
     @overload
     def generate(
@@ -138,7 +142,7 @@ class Runner:
             return "".join(pieces)
 
     def generate_many(
-        self, data: Data | Sequence[str], **options: Unpack[RowSamplingOptions]
+        self, data: Data | Sequence[Prompt], **options: Unpack[RowSamplingOptions]
     ) -> list[Completion]:
         """Answers prompts, or rows without their own last answers, many at a time.
 
@@ -167,7 +171,7 @@ class Runner:
 
     def _display(self) -> contextlib.closing[Display]:
         self._check_open()
-        return contextlib.closing(Display(quiet=self._quiet))
+        return contextlib.closing(Display(quiet=self._quiet, said=self._said))
 
     def _work(
         self, method: Callable[..., Result], *arguments: object

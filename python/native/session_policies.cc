@@ -89,6 +89,8 @@ std::string Session::sample(Channel& channel, const Data& rows, std::int64_t n,
   config::add_sampling_options(schema, sampling);
   set_keywords(schema, keywords, relay_);
   config::warn_of_unused(schema, sampling, relay_);
+  if (data.skip_bad_rows)
+    fail_input("sample cannot take @skip-bad-rows, since its result has a place for each prompt");
   rows.put_in(data);
   // To the engine, 0 is no seed.
   if (schema.given("seed")) sampling.seed += 1;

@@ -7,6 +7,11 @@
 
 namespace graft {
 
+struct Prompting {
+  PromptHabits habits;
+  DataOptions options;
+};
+
 /// What an engine and its policies have in common.
 struct LoadedModel {
   Model model;

@@ -2,6 +2,8 @@
 
 #include <array>
 #include <cmath>
+#include <random>
+#include <ranges>
 #include <set>
 
 #include "adapters/base_record.h"
@@ -48,10 +50,10 @@ struct Policy::Training {
   std::shared_ptr<WeightSet> weights;
   std::optional<ParameterGroup> parameters;
   bool has_gradient = false;
-  std::uint64_t sample_calls = 0;
-  /// Of all that it was trained on, for the record of how it is to be prompted.
-  PromptHabits habits;
-  DataOptions data_options;
+  /// For the record of how it is to be prompted. Samples come back to be trained on as token ids,
+  /// which no longer show that.
+  Prompting trained;
+  Prompting sampled;
 };
 
 namespace {
@@ -60,6 +62,11 @@ void require_base(const LoadedModel& loaded, const WeightSet& weights) {
   if (weights.tensors().adapter() == nullptr) return;
   fail_input("this model has an adapter already; open its base, {}, and load the adapter onto that",
              Internals::of(loaded.model).name);
+}
+
+void add(Prompting& all, const PromptHabits& habits, const DataOptions& options) {
+  all.habits.add(habits);
+  if (habits.prompts() > 0) all.options = options;
 }
 
 // Within what the budget has left. A loss that is not linear would rather have one micro-batch.
@@ -170,6 +177,10 @@ RowValues Policy::logprobs(const Rows& rows) {
                 {.shares_prefixes = may_share_prefixes({}, loaded.runtime->model().spec(), longest),
                  .pass = {.low_precision = LowPrecision::of(loaded.options.runtime.precision)}},
                 [&](std::span<const float> row) { all.emplace_back(row.begin(), row.end()); });
+  const auto is_nan = [](float value) { return std::isnan(value); };
+  if (std::ranges::any_of(all | std::views::join, is_nan)) {
+    fail("the log-probabilities are not numbers; the weights may be damaged, or have diverged");
+  }
   return all;
 }
 
@@ -205,9 +216,7 @@ std::vector<LossResult> Policy::forward_backward(std::span<const Task> tasks) {
     for (const Task& task : tasks) {
       Training& training = *task.policy.training_;
       training.has_gradient = true;
-      training.habits.add(task.rows.state_->data.habits());
-      if (task.rows.state_->data.habits().prompts() > 0)
-        training.data_options = task.rows.state_->options;
+      add(training.trained, task.rows.state_->data.habits(), task.rows.state_->options);
     }
     return std::move(results).value();
   } catch (const ObjectiveFailed& failure) {
@@ -245,16 +254,20 @@ std::vector<Rollout> Policy::sample(std::span<const Prompt> prompts, std::int64_
   constexpr std::int64_t kMaxAnswers = 65536;
   if (n < 1 || n > kMaxAnswers) fail_input("n must be from 1 to {}", kMaxAnswers);
   std::vector<Prompt> repeated;
+  std::set<const Prompting*> seen;
   for (const Prompt& prompt : prompts) {
     if (!prompt.error.empty())
       fail_input("prompt {}: {}", &prompt - prompts.data() + 1, prompt.error);
     repeated.insert(repeated.end(), n, {prompt.token_ids, prompt.raw});
-    // Rollouts come back as token ids, which no longer show how they were prompted.
-    training_->habits.add(prompt.raw ? PromptHabits() : PromptHabits{.conversations = 1});
+    if (!prompt.prompting) {
+      training_->sampled.habits.add({.conversations = prompt.raw ? 0 : 1});
+    } else if (seen.insert(prompt.prompting.get()).second) {
+      add(training_->sampled, prompt.prompting->habits, prompt.prompting->options);
+    }
   }
   SamplingOptions scored = sampling;
   scored.logprobs = true;
-  if (sampling.seed == 0) scored.seed = derive_key(hash_text("sample"), training_->sample_calls++);
+  if (sampling.seed == 0) scored.seed = derive_key(std::random_device()(), std::random_device()());
   std::vector<Completion> completions = generate(repeated, scored, callbacks);
   std::vector<Rollout> rollouts;
   for (std::size_t i = 0; i < repeated.size(); ++i) {
@@ -267,6 +280,10 @@ void Policy::save(const std::filesystem::path& folder) {
   std::error_code unknown;
   const bool is_own = is_adapter_folder(folder) && is_present(folder / kUsageFile) &&
                       !is_present(folder / "run.json") && !is_present(folder / "config.json");
+  const Path above = weakly_canonical(absolute(folder) / "..", unknown);
+  if (is_present(above / ".." / "run.json") && equivalent(above, above / ".." / "saves", unknown)) {
+    fail_input("{} is among a run's checkpoints; choose another folder", folder.string());
+  }
   if (is_present(folder) && !is_own && !(is_folder(folder) && is_empty(folder, unknown))) {
     fail_input("{} holds something else than a saved adapter; choose another folder",
                folder.string());
@@ -274,9 +291,10 @@ void Policy::save(const std::filesystem::path& folder) {
   if (!training_->parameters->values_are_finite()) fail("the adapter's weights are not finite");
   const LoadedModel& loaded = *state_->loaded;
   const auto& model = Internals::of(loaded.model);
+  const auto& [habits, options] =
+      training_->trained.habits.prompts() > 0 ? training_->trained : training_->sampled;
   // A copy, since this policy's later rows must not inherit the habits of its earlier ones.
-  SavedUsage usage =
-      TextFrontEnd(state_->text).usage_after(training_->habits, training_->data_options);
+  SavedUsage usage = TextFrontEnd(state_->text).usage_after(habits, options);
   if (training_->start) usage.keep_sampling_of(Internals::of(*training_->start).folder);
   usage.record.base = base_record_of(loaded.model, loaded.options.runtime);
 

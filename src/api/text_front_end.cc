@@ -96,9 +96,10 @@ Dataset TextFrontEnd::load(const DataOptions& data, int threads, bool keep_quest
   return dataset;
 }
 
-std::vector<Question> TextFrontEnd::questions(const DataOptions& data, int threads) {
+std::vector<Question> TextFrontEnd::questions(const DataOptions& data, int threads,
+                                              PromptHabits& habits) {
   std::vector<Question> questions = read_questions(
-      settings(data, threads), [this]() -> const ChatFormat& { return chat(); }, reporter_);
+      settings(data, threads), [this]() -> const ChatFormat& { return chat(); }, reporter_, habits);
   if (std::ranges::all_of(questions, &Question::raw)) {
     warn_if_chat_options(data.raw ? option("raw") : "this kind of row");
   }

@@ -26,7 +26,7 @@ class TextFrontEnd {
 
   /// Both warn about chat options that had no effect on the rows.
   Dataset load(const DataOptions& data, int threads, bool keep_questions = false);
-  std::vector<Question> questions(const DataOptions& data, int threads);
+  std::vector<Question> questions(const DataOptions& data, int threads, PromptHabits& habits);
 
   /// Throws InputError if rows were cut or dropped under a length that the user did not choose.
   void check_rows_are_whole(const Dataset& rows, const DataOptions& data) const;

@@ -42,6 +42,7 @@ class BatchSource {
  public:
   virtual ~BatchSource() = default;
 
+  virtual std::span<const std::int64_t> rows() const = 0;
   virtual std::int64_t steps_per_epoch() const = 0;
   /// `step` counts from 0.
   virtual Groups batch(std::int64_t step) = 0;
@@ -53,7 +54,7 @@ class EpochSource final : public BatchSource {
   EpochSource(const Dataset& data, RowList rows, std::int64_t batch_size, bool shuffle,
               std::uint64_t seed);
 
-  std::span<const std::int64_t> rows() const { return rows_; }
+  std::span<const std::int64_t> rows() const override { return rows_; }
   std::int64_t steps_per_epoch() const override { return ceil_div(std::ssize(rows_), batch_size_); }
   Groups batch(std::int64_t step) override;
 

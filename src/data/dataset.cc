@@ -157,10 +157,12 @@ RowTurns Dataset::turns(std::int64_t row) const {
 std::uint64_t Dataset::fingerprint() const { return fingerprint_; }
 
 std::vector<Question> read_questions(const DataSettings& settings, const ChatFormatSource& chat,
-                                     Reporter& reporter) {
+                                     Reporter& reporter, PromptHabits& habits) {
   std::vector<Question> questions;
-  stream_rows(settings, RowUse::Generation, chat, reporter,
-              [&](EncodedRow& row) { questions.push_back(std::move(row.question)); });
+  stream_rows(settings, RowUse::Generation, chat, reporter, [&](EncodedRow& row) {
+    questions.push_back(std::move(row.question));
+    habits.add(row.habits);
+  });
   return questions;
 }
 

@@ -124,6 +124,6 @@ class Dataset {
 /// One question for each row of the data, be it bad or blank. Rows need no answer. Throws
 /// InputError if no row has a prompt.
 std::vector<Question> read_questions(const DataSettings& settings, const ChatFormatSource& chat,
-                                     Reporter& reporter);
+                                     Reporter& reporter, PromptHabits& habits);
 
 }  // namespace graft

@@ -10,7 +10,7 @@ namespace graft {
 namespace {
 
 // Gathering a sequence has its cost, so a short prefix is not worth it.
-constexpr Index kFewestTokens = 8;
+constexpr Index kMinSharedTokens = 8;
 constexpr Index kMaxLengthOverPrefix = 16;
 
 // Those that reach the head belong to one row alone.
@@ -57,7 +57,7 @@ void MicroBatcher::share_prefixes(std::span<Entry> entries) const {
     const std::vector<TokenId>& tokens = entry.sequence.tokens;
     const Index alike = std::ranges::mismatch(tokens, before.sequence.tokens).in1 - tokens.begin();
     const Index shared = std::min({alike, before.length, tokens_before_outputs(entry.sequence)});
-    const bool pays = shared >= std::max(kFewestTokens, entry.length / kMaxLengthOverPrefix);
+    const bool pays = shared >= std::max(kMinSharedTokens, entry.length / kMaxLengthOverPrefix);
     if (pays && is_long(entry) == is_long(before)) entry.shared = shared;
   }
   if (std::ranges::none_of(entries, &Entry::shared)) {

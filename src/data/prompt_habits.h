@@ -10,6 +10,10 @@ namespace graft {
 /// message needs it later too.
 struct PromptHabits {
   static PromptHabits of(const Conversation& conversation);
+  static PromptHabits of_raw(std::string_view prompt, const ChatFormat& chat) {
+    return chat.looks_templated(prompt) ? PromptHabits{.templated_pairs = 1}
+                                        : PromptHabits{.raw_pairs = 1};
+  }
 
   void add(const PromptHabits& rows);
   /// Makes `prompt`, under which the rows were read, that of a model that is trained on them.

@@ -99,8 +99,7 @@ EncodedRow encode_raw_pair(const PlainRow& row, std::int64_t max_length, const C
   LabelledSequence sequence{.tokens = chat.encode_raw_prompt(row.segments.front().text)};
   EncodedRow result{.turns = {{.prompt_length = std::ssize(sequence.tokens),
                                .answer = std::string(final_answer(chat.without_end(completion)))}}};
-  (chat.looks_templated(row.segments.front().text) ? result.habits.templated_pairs
-                                                   : result.habits.raw_pairs) = 1;
+  result.habits = PromptHabits::of_raw(row.segments.front().text, chat);
   std::vector<TokenId> answer = chat.assets().tokenizer.encode(through_end(completion, chat));
   if (answer.empty()) result.caveats.push_back(kEmptyAnswerCaveat);
   end_with_eos(answer, chat);
@@ -215,7 +214,10 @@ EncodedRow encode_for_generation(PlainRow& row, const DataSettings& settings,
     result = encode_conversation(row, std::nullopt, *chat);
   } else {
     result.question.prompt = chat->encode_raw_prompt(row.segments.front().text);
+    if (row.form == Form::RawPair)
+      result.habits = PromptHabits::of_raw(row.segments[0].text, *chat);
   }
+  if (row.frame) result.habits.shared.frame = std::move(*row.frame);
   if (result.question.prompt.empty()) throw BlankRow("the prompt has no tokens");
   check_vocabulary(result.question.prompt, false, settings.vocabulary);
   return result;

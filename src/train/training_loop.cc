@@ -56,20 +56,20 @@ TrainingLoop::TrainingLoop(const TrainOptions& options, ModelRuntime& runtime, c
       data_(data),
       eval_data_(eval_data != nullptr ? *eval_data : data),
       world_(world),
-      source_(data, split_rows(options, data, eval_data, eval_rows_), options.batch_size,
-              options.shuffle, options.seed),
-      rate_(make_schedule(options, source_.steps_per_epoch())) {}
+      source_(std::make_unique<EpochSource>(data, split_rows(options, data, eval_data, eval_rows_),
+                                            options.batch_size, options.shuffle, options.seed)),
+      rate_(make_schedule(options, source_->steps_per_epoch())) {}
 
 const MemoryPlan& TrainingLoop::plan(const std::optional<MemoryPlan>& earlier) {
-  Workload workload =
-      Workload::of(data_, source_.rows(), ceil_div(options_.batch_size, runtime_.mesh().data.size));
+  Workload workload = Workload::of(data_, source_->rows(),
+                                   ceil_div(options_.batch_size, runtime_.mesh().data.size));
   workload.longest_eval_sequence = total_size(eval_data_, eval_rows_).longest_sequence;
   const ModelSpec& spec = runtime_.model().spec();
   const bool shares = may_share_prefixes(options_, spec, workload.longest_sequence);
   constexpr std::int64_t kStepsSeen = 16;
   for (std::int64_t step = 0; shares && step < std::min(kStepsSeen, steps_per_epoch()); ++step) {
     MicroBatcher whole_step(spec.long_rope.trained_length);
-    whole_step.add(source_.batch(step), {}, 0, 1, 0);
+    whole_step.add(source_->batch(step), {}, 0, 1, 0);
     workload.note_sharing(whole_step);
   }
 
@@ -106,7 +106,7 @@ const MemoryPlan& TrainingLoop::plan(const std::optional<MemoryPlan>& earlier) {
 std::optional<StepMetrics> TrainingLoop::find_gradient(std::int64_t number,
                                                        ParameterGroup& parameters,
                                                        FunctionRef<bool(double)> go_on) try {
-  const Task task{source_.batch(number - 1), runtime_.base().active(), &objective_};
+  const Task task{source_->batch(number - 1), runtime_.base().active(), &objective_};
   const RowSize size = total_size(data_, task.groups.rows);
   const auto tokens = static_cast<double>(size.tokens);
   step_plan_.key = derive_key(hash_text("dropout", options_.seed), number);

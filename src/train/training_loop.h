@@ -18,13 +18,13 @@ class TrainingLoop {
 
   std::int64_t total_steps() const { return rate_.total_steps; }
   std::int64_t warmup_steps() const { return rate_.warmup_steps; }
-  std::int64_t steps_per_epoch() const { return source_.steps_per_epoch(); }
-  std::int64_t training_rows() const { return std::ssize(source_.rows()); }
+  std::int64_t steps_per_epoch() const { return source_->steps_per_epoch(); }
+  std::int64_t training_rows() const { return std::ssize(source_->rows()); }
   std::int64_t validation_rows() const { return std::ssize(eval_rows_); }
 
   /// The rows that are held out or, without any, those that are trained on.
   Groups sample_rows() const {
-    return Groups::of(eval_data_, eval_rows_.empty() ? source_.rows() : eval_rows_);
+    return Groups::of(eval_data_, eval_rows_.empty() ? source_->rows() : eval_rows_);
   }
 
   /// Settles on micro-batches that every rank has room for, and gives this rank's memory with
@@ -54,7 +54,7 @@ class TrainingLoop {
   const Dataset& eval_data_;
   World& world_;
   RowList eval_rows_;
-  EpochSource source_;
+  std::unique_ptr<BatchSource> source_;
   CrossEntropy objective_;
   LearningRate rate_;
   MemoryPlan memory_plan_;

@@ -119,7 +119,8 @@ def check_three_adapters(api, base, tiny_adapter, tmp_path, *, experts, **option
     losses = [cross_entropy, tangled, cross_entropy]
     policies = [model.load_adapter(adapter) for adapter in adapters]
     results = model.forward_backward(
-        dict(zip(policies, rows, strict=True)), loss={policies[1]: with_autograd(tangled)}
+        dict(zip(policies, rows, strict=True)),
+        loss=dict(zip(policies, (None, with_autograd(tangled), None), strict=True)),
     )
     for n, policy in enumerate(policies):
         value, expected = expected_gradient(base, adapters[n], rows[n], losses[n])
@@ -189,7 +190,7 @@ def test_samples_come_from_the_new_weights_under_a_warm_prefix_cache(
     prompts = ["the user asks a question " * 30, "what is 1?"]
     earlier = None
     for step in range(2):
-        groups = policy.sample(prompts, n=3, max_tokens=5)
+        groups = policy.sample(prompts, n=3, max_tokens=5, seed=step)
         samples = [sample for group in groups for sample in group]
         assert [len(group) for group in groups] == [3, 3] and len(samples[0].prompt_ids) > 128
         policy.save(tmp_path / str(step))
@@ -219,6 +220,8 @@ def test_each_call_draws_anew_unless_it_has_a_seed(model):
         return [s.token_ids for s in policy.sample(["hi"], n=4, max_tokens=8, **options)[0]]
 
     assert draws() != draws()
+    first, second = (model.new_adapter().sample(["hi"], max_tokens=16)[0][0] for _ in range(2))
+    assert first.token_ids != second.token_ids
     assert draws(seed=0) == draws(seed=0) != draws(seed=1)
     assert len(set(map(tuple, draws()))) == 4
 
@@ -226,8 +229,8 @@ def test_each_call_draws_anew_unless_it_has_a_seed(model):
 def test_rewards_alone_teach_a_model(model):
     policy = model.new_adapter(rank=8, targets=["all-linear", "lm_head"])
     means = []
-    for _ in range(20):
-        (samples,) = policy.sample(["hi"], n=32, max_tokens=4)
+    for step in range(20):
+        (samples,) = policy.sample(["hi"], n=32, max_tokens=4, seed=step)
         rewards = np.array([np.mean(np.array(s.token_ids) % 4 == 3) for s in samples])
         advantages = rewards - rewards.mean()
 
@@ -262,9 +265,61 @@ def test_a_saved_adapter_knows_its_base_and_its_prompt(api, folder, tmp_path):
     assert "be brief" in tokenizer.apply_chat_template(chat, tokenize=False)
 
 
+def briefly(*turns):
+    roles = ("system", "user", "assistant")
+    return [{"role": r, "content": c} for r, c in zip(roles, ("be brief", *turns), strict=False)]
+
+
+@pytest.mark.parametrize("source", ["rows", "samples"])
+def test_a_saved_adapter_keeps_the_system_message_that_it_learnt_under(model, tmp_path, source):
+    policy = model.new_adapter()
+    if source == "rows":
+        policy.forward_backward([{"messages": briefly("hi", "the answer")}])
+        policy.sample(["just to see"], max_tokens=2)
+    else:
+        policy.forward_backward(policy.sample([briefly("hi"), briefly("why?")], max_tokens=2))
+    policy.optim_step()
+    policy.save(tmp_path / "own")
+    tokenizer = transformers.AutoTokenizer.from_pretrained(tmp_path / "own")
+    chat = [{"role": "user", "content": "hi"}]
+    assert "be brief" in tokenizer.apply_chat_template(chat, tokenize=False)
+
+
+@pytest.mark.parametrize("options", [{"raw": True}, {"prompt_template": "what is {n}?"}])
+def test_a_saved_adapter_is_prompted_as_its_samples_were(api, model, tmp_path, options):
+    policy = model.new_adapter()
+    groups = policy.sample(
+        [{"n" if "raw" not in options else "prompt": "1"}], **options, max_tokens=2
+    )
+    policy.forward_backward(groups)
+    policy.optim_step()
+    policy.save(tmp_path / "own")
+    again = api.Model(tmp_path / "own", quiet=True).generate("1", max_tokens=8)
+    ids = [{"input_ids": groups[0][0].prompt_ids}]
+    assert (
+        again
+        == policy.generate_many(ids, max_tokens=8)[0].text
+        != policy.generate("1", max_tokens=8)
+    )
+
+
+def test_samples_are_rows_in_any_container_and_are_announced_once(api, folder, capsys):
+    with api.Model(folder, precision="f32").new_adapter() as policy:
+        groups = policy.sample(iter(["hi", "why?"]), n=np.int64(2), max_tokens=3, seed=0)
+        flat = [sample for group in groups for sample in group]
+        for rows, count in ((groups, 4), (iter(flat), 4), (flat[0], 1)):
+            found = policy.forward_backward(rows).logprobs
+            for row, sample in zip(found, flat[:count], strict=True):
+                np.testing.assert_allclose(row, sample.logprobs, atol=1e-4)
+    assert capsys.readouterr().err.count("rows: ") == 1
+    with pytest.raises(api.InputError, match="adapter is closed"):
+        policy.optim_step()
+
+
 def test_misuse_is_named(api, model, folder, tiny_adapter, job):
     policy = model.new_adapter()
-    run = job(folder, CHATS).train("run", "--steps", 1)
+    run = job(folder, CHATS).train("run", "--steps", 2, "--save-every", 1)
+    checkpoint = min((run / "saves").iterdir())
     closed = model.new_adapter()
     closed.close()
 
@@ -281,6 +336,11 @@ def test_misuse_is_named(api, model, folder, tiny_adapter, job):
         "row 1 a gradient of the shape": with_loss(lambda rows: (0, [row[1:] for row in rows])),
         "not finite": with_loss(lambda rows: (0, [row * np.nan for row in rows])),
         "cannot call the model": with_loss(lambda _: policy.logprobs(CHATS)),
+        "must be a function": with_loss(0),
+        "the same adapters": lambda: model.forward_backward({policy: CHATS}, loss={}),
+        "cannot take skip_bad_rows": lambda: policy.sample(["hi"], skip_bad_rows=True),
+        "a run's checkpoints": lambda: policy.save(checkpoint),
+        "run's checkpoints": lambda: policy.save(f"{checkpoint}/"),
         "n must be": lambda: policy.sample(["hi"], n=0),
         "row 2": lambda: policy.logprobs([CHATS[0], {"prompt": "only"}]),
         "choose another folder": lambda: policy.save(run),
@@ -343,7 +403,7 @@ def test_every_caller_has_stops_penalties_grammars_and_logprobs(graft, model, fo
     assert varied.token_ids != plain.token_ids
 
     schema = {"enum": ["yes", "no"]}
-    (samples,) = model.new_adapter().sample(["hi"], n=8, json_schema=schema)
+    (samples,) = model.new_adapter().sample(["hi"], n=8, json_schema=schema, seed=0)
     assert {json.loads(sample.text) for sample in samples} <= {"yes", "no"}
     answer = graft("generate", folder, "hi", "--json-schema", json.dumps(schema)).stdout
     assert json.loads(answer) in schema["enum"]

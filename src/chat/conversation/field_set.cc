@@ -43,7 +43,8 @@ std::string_view objection_to(Meaning meaning) {
     case Meaning::Media:
       return "which means images, audio or video, and only text is supported";
     case Meaning::Preference:
-      return "which means preference data, and only supervised training is supported";
+      return "which means preference data; a row has one answer, so give each answer a row of its "
+             "own";
     case Meaning::Label:
       return "which may be the answer, or a verdict on it; @completion-column names the answer";
     case Meaning::Answer:
