@@ -39,7 +39,7 @@ class Display:
         self.quiet, self.said = quiet, said
         self.bars: dict[str, Any] = {}
 
-        def notice(self, message: str) -> None:
+    def notice(self, message: str) -> None:
         if self.said is not None:
             if (kind := re.sub(r"\d[\d,]*( rows?)?", "", message)) in self.said:
                 return

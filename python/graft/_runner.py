@@ -88,7 +88,7 @@ def as_row(prompt: object) -> object:
     # pandas marks what is missing with NaN.
     if prompt is None or (isinstance(prompt, float) and math.isnan(prompt)):
         return {"prompt": ""}
-        if isinstance(prompt, list | tuple):
+    if isinstance(prompt, list | tuple):
         return {"messages": prompt}
     return {"prompt": prompt} if isinstance(prompt, str) else prompt
 
@@ -98,9 +98,8 @@ class Runner:
     _worker: Worker
     _quiet: bool
     # Which of the session's adapters it is. 0 is the model itself.
-        _number = 0
+    _number = 0
     _said: set[str] | None = None
-
 
     @overload
     def generate(

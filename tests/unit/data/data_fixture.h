@@ -70,7 +70,8 @@ struct Data : ::testing::Test {
   Texts prompts(const std::string& name, const std::string& text) {
     settings.options.path = folder.write(name, text);
     Texts shown;
-    for (const Question& question : read_questions(settings, source(), said)) {
+    PromptHabits habits;
+    for (const Question& question : read_questions(settings, source(), said, habits)) {
       shown.push_back(show({question.prompt}));
     }
     return shown;
