@@ -79,7 +79,8 @@ void read_file_with(std::uint8_t choice, std::string_view text) {
   Reporter silent;
   try {
     if ((choice & 32) != 0) {
-      read_questions(settings, chat, silent);
+      PromptHabits habits;
+      read_questions(settings, chat, silent, habits);
     } else {
       const Dataset data = Dataset::load(settings, chat, silent);
       check_rows(data, settings);
