@@ -34,6 +34,7 @@ std::shared_ptr<LoadedModel> load_model(const Model& model, const EngineOptions&
     reporter.warning(
         format_message("@precision=int8 has no effect, since no weight is of a GGUF block type"));
   }
+  // NOLINTNEXTLINE(modernize-make-shared): it cannot brace-initialise an aggregate.
   return std::shared_ptr<LoadedModel>(
       new LoadedModel{model, options, reporter, std::move(runtime)});
 }

@@ -111,6 +111,7 @@ void Flags::apply_words() {
   Option* list = nullptr;
   for (const CLI::Option* parsed : app.parse_order()) {
     const std::vector<std::string>& values = parsed->results();
+    // NOLINTNEXTLINE(readability-redundant-string-cstr): it leaves out that NUL.
     const std::string_view value = values.at(taken[parsed]++).c_str();
     Option* entry = entries[parsed];
     if (entry == nullptr) {

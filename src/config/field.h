@@ -64,7 +64,7 @@ Field field(Value& target) {
     if constexpr (requires { target.empty(); }) {
       if (target.empty()) return {};
     }
-    const std::optional<Plain> value = target;
+    const std::optional<Plain>& value = target;
     return value ? Json(*value) : Json();
   };
   return {std::is_same_v<Plain, bool>          ? "bool"

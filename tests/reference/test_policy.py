@@ -316,6 +316,15 @@ def test_samples_are_rows_in_any_container_and_are_announced_once(api, folder, c
         policy.optim_step()
 
 
+def test_logprobs_that_are_not_numbers_are_refused(api, folder, tmp_path):
+    damaged = tiny_models.load(folder)
+    damaged.model.norm.weight.data[0] = torch.nan
+    damaged.save_pretrained(tmp_path / "damaged")
+    policy = api.Model(tmp_path / "damaged", precision="f32").new_adapter()
+    with pytest.raises(api.Error, match="not numbers"):
+        policy.logprobs(random_rows(folder))
+
+
 def test_misuse_is_named(api, model, folder, tiny_adapter, job):
     policy = model.new_adapter()
     run = job(folder, CHATS).train("run", "--steps", 2, "--save-every", 1)

@@ -55,9 +55,9 @@ std::vector<std::string> ParameterGroup::names() const {
   return all;
 }
 
-Matrix ParameterGroup::vector_of(std::string_view name) const {
-  if (name == kValues) return weights_.values();
-  return flat(state_.find(name)->second.get(), DType::F32, weights_.length());
+Matrix ParameterGroup::vector_of(std::string_view state) const {
+  if (state == kValues) return weights_.values();
+  return flat(state_.find(state)->second.get(), DType::F32, weights_.length());
 }
 
 void ParameterGroup::read(std::string_view state, const TensorSource& source) {
