@@ -1,12 +1,15 @@
 """The engine runs on a thread of its own, so that the caller's stays free to answer Ctrl-C."""
 
+import atexit
 import contextlib
 import json
 import os
+import queue
 import threading
+import weakref
 from collections.abc import Callable, Generator
 from concurrent import futures
-from typing import TypeVar
+from typing import Any, TypeVar
 
 from graft._data import without_temporary_files
 from graft._display import Display
@@ -20,17 +23,49 @@ OnLoss = Callable[[Channel, int], None]
 
 SECONDS_BETWEEN_SIGNAL_CHECKS = 0.05
 
+workers: "weakref.WeakSet[Worker]" = weakref.WeakSet()
+
+
+@atexit.register
+def close_workers() -> None:
+    """Python must not end while the engine is in a call."""
+    for worker in list(workers):
+        worker.close(lambda: None, wait=True)
+
+
+def settle(call: futures.Future[Result], work: Callable[[], Result]) -> None:
+    if call.set_running_or_notify_cancel():
+        try:
+            call.set_result(work())
+        except BaseException as error:
+            call.set_exception(error)
+
 
 class Worker:
-    """Calls take turns, all on the one thread that a GPU's context belongs to."""
+    """Calls take turns, all on the one thread that a GPU's context belongs to.
+
+    Finalizers call `post` and `close`, and the garbage collector runs them inside any other code.
+    So this is no ThreadPoolExecutor, whose `submit` deadlocks inside another `submit`.
+    """
 
     def __init__(self) -> None:
         offer_this_python()
-        self.thread = futures.ThreadPoolExecutor(1, "graft")
+        # None ends the thread.
+        self.jobs: queue.SimpleQueue[tuple[futures.Future[Any], Callable[[], Any]] | None]
+        self.jobs = queue.SimpleQueue()
         self.process = os.getpid()
         self.channels: set[Channel] = set()
         # The threads that the engine is waiting for.
         self.in_loss: set[int] = set()
+        self.thread = threading.Thread(target=self.serve, name="graft", daemon=True)
+        self.thread.start()
+        workers.add(self)
+
+    def serve(self) -> None:
+        while job := self.jobs.get():
+            settle(*job)
+            # Its rows and its result are not kept while the thread waits.
+            del job
 
     def stream(
         self, work: Callable[[Channel], Result], display: Display, on_loss: OnLoss | None = None
@@ -43,13 +78,13 @@ class Worker:
                 "a loss cannot call the model, which is waiting for it; call that beforehand"
             )
         channel = Channel()
-        call = self.thread.submit(work, channel)
+        call = self.post(lambda: work(channel))
         try:
             self.channels.add(channel)
             call.add_done_callback(lambda _: channel.finish())
             done = False
             while not done:
-                done = call.done()
+                done = call.done() or not self.thread.is_alive()
                 for event in channel.take(SECONDS_BETWEEN_SIGNAL_CHECKS):
                     kind, *values = json.loads(event)
                     if kind == "text":
@@ -65,8 +100,11 @@ class Worker:
         finally:
             channel.stop()
             self.channels.discard(channel)
-            if not call.cancel():
+            # The collector may close a dropped stream on the very thread that it would wait for.
+            if not call.cancel() and threading.current_thread() is not self.thread:
                 futures.wait([call])
+        if call.cancelled():
+            raise InputError("the model is closed")
         if isinstance(error := call.exception(), Error):
             raise type(error)(without_temporary_files(str(error)))
         return call.result()
@@ -82,15 +120,17 @@ class Worker:
                 result: Result = end.value
                 return result
 
-    def post(self, work: Callable[[], None]) -> None:
-        if os.getpid() == self.process:
-            # Python refuses new work once it is ending.
-            with contextlib.suppress(RuntimeError):
-                self.thread.submit(work)
+    def post(self, work: Callable[[], Result]) -> futures.Future[Result]:
+        call: futures.Future[Result] = futures.Future()
+        self.jobs.put((call, work))
+        return call
 
     def close(self, last: Callable[[], None], *, wait: bool) -> None:
+        if os.getpid() != self.process:
+            return
         for channel in self.channels.copy():
             channel.stop()
         self.post(last)
-        if os.getpid() == self.process:
-            self.thread.shutdown(wait)
+        self.jobs.put(None)
+        if wait:
+            self.thread.join()

@@ -7,6 +7,7 @@ import re
 import signal
 import subprocess
 import sys
+import textwrap
 import threading
 
 import datasets
@@ -168,6 +169,83 @@ def test_python_runs_while_the_engine_does(api, model, tmp_path):
     writer = threading.Thread(target=tiny_models.write_jsonl, args=(tmp_path / "pipe", ROWS))
     threading.Timer(0.2, writer.start).start()
     assert api.Model(model).evaluate(tmp_path / "pipe").rows == len(ROWS)
+
+
+def run_script(script, model):
+    """In a process of its own, since what these scripts guard against is a deadlock or a crash."""
+    command = [sys.executable, "-c", textwrap.dedent(script), model]
+    done = subprocess.run(command, capture_output=True, text=True, timeout=120, check=False)
+    assert (done.returncode, done.stderr) == (0, "")
+    return done.stdout
+
+
+@pytest.mark.parametrize("make", ["model.new_adapter()", "graft.Model(sys.argv[1], quiet=True)"])
+def test_what_is_dropped_is_freed_inside_any_other_code(api, model, make):
+    script = f"""
+        import concurrent.futures, graft, sys, threading
+        model = graft.Model(sys.argv[1], quiet=True)
+        with concurrent.futures.ThreadPoolExecutor(1) as pool:
+            for other_code in (lambda: pool.submit(int).result(), model.new_adapter):
+                dropped = [{make} for _ in range(40)]
+                # One goes at each call and return, where the garbage collector could run.
+                sys.setprofile(lambda *_: dropped and dropped.pop())
+                other_code()
+                sys.setprofile(None)
+                assert not dropped
+        del model, other_code
+        for thread in set(threading.enumerate()) - {{threading.main_thread()}}:
+            thread.join()
+    """
+    run_script(script, model)
+
+
+def test_a_stream_may_be_collected_on_the_engines_thread(api, model):
+    script = """
+        import graft, sys, threading
+        streams, has_begun = [], threading.Event()
+
+        def collect(frame, *_):
+            if streams and frame.f_code.co_name == "set_result":
+                has_begun.wait()
+                streams.clear()
+
+        threading.setprofile(collect)
+        model = graft.Model(sys.argv[1], quiet=True)
+        streams.append(model.generate("what is 1?", stream=True, max_tokens=12))
+        next(streams[0])
+        has_begun.set()
+        model.generate("what is 1?", max_tokens=1)
+        assert not streams
+    """
+    run_script(script, model)
+
+
+def test_python_ends_in_the_middle_of_an_answer(api, tiny_model):
+    script = """
+        import atexit, sys
+
+        @atexit.register
+        def too_late():
+            try:
+                policy.generate("a")
+            except graft.InputError as error:
+                print(error)
+
+        import graft
+        policy = graft.Model(sys.argv[1], quiet=True).new_adapter()
+        unread = policy.generate("what is 1?", stream=True, max_tokens=190_000)
+        next(unread)
+    """
+    endless = tiny_model("qwen3", tokenizer=True, max_position_embeddings=200_000)
+    assert run_script(script, endless) == "the model is closed\n"
+
+
+def test_a_call_that_a_close_overtakes_is_refused(api, model):
+    opened = api.Model(model)
+    # As if another thread closed it just after the call had found it open.
+    opened._check_open = opened.close
+    with pytest.raises(api.InputError, match="model is closed"):
+        opened.evaluate(ROWS)
 
 
 def test_answers_are_transformers(api, model, tiny_adapter):
