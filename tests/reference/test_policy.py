@@ -288,19 +288,18 @@ def test_a_saved_adapter_keeps_the_system_message_that_it_learnt_under(model, tm
 @pytest.mark.parametrize("options", [{"raw": True}, {"prompt_template": "what is {n}?"}])
 def test_a_saved_adapter_is_prompted_as_its_samples_were(api, model, tmp_path, options):
     policy = model.new_adapter()
-    groups = policy.sample(
-        [{"n" if "raw" not in options else "prompt": "1"}], **options, max_tokens=2
-    )
-    policy.forward_backward(groups)
+    row = {"prompt" if "raw" in options else "n": "1"}
+    [samples] = policy.sample([row], **options, max_tokens=2, seed=0)
+    policy.forward_backward(samples)
     policy.optim_step()
     policy.save(tmp_path / "own")
-    again = api.Model(tmp_path / "own", quiet=True).generate("1", max_tokens=8)
-    ids = [{"input_ids": groups[0][0].prompt_ids}]
-    assert (
-        again
-        == policy.generate_many(ids, max_tokens=8)[0].text
-        != policy.generate("1", max_tokens=8)
-    )
+
+    def scores(runner, prompt):
+        return runner.generate_many([prompt], max_tokens=4, logprobs=True)[0].logprobs
+
+    expected = pytest.approx(scores(policy, {"input_ids": samples[0].prompt_ids}), abs=1e-4)
+    assert scores(api.Model(tmp_path / "own", precision="f32", quiet=True), row) == expected
+    assert scores(policy, "1") != expected
 
 
 def test_samples_are_rows_in_any_container_and_are_announced_once(api, folder, capsys):
