@@ -48,12 +48,15 @@ manylinux-test: manylinux
 demo: build
 	scripts/demo
 
+# One worker more than cores, since tests often wait on servers. xdist's own order would leave the
+# files with few, slow tests for the end, and cores idle.
 test:
 	@scripts/setup build test reference cuda package
 	@cmake --preset release $(WITH_PYTHON) $(CMAKE_ARGS) >/dev/null
 	cmake --build build
 	$(CTEST) --test-dir build --parallel $$(nproc)
-	$(REFERENCE)/python -m pytest tests/reference --numprocesses auto --maxprocesses 8 --dist loadfile
+	$(REFERENCE)/python -m pytest tests/reference --numprocesses $$(($$(nproc) + 1)) \
+	  --maxprocesses 8 --dist loadfile --no-loadscope-reorder
 
 bench: build
 	@scripts/setup test reference
