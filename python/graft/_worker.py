@@ -9,6 +9,7 @@ import threading
 import weakref
 from collections.abc import Callable, Generator
 from concurrent import futures
+from dataclasses import dataclass, field
 from typing import Any, TypeVar
 
 from graft._data import without_temporary_files
@@ -33,12 +34,20 @@ def close_workers() -> None:
         worker.close(lambda: None, wait=True)
 
 
-def settle(call: futures.Future[Result], work: Callable[[], Result]) -> None:
-    if call.set_running_or_notify_cancel():
-        try:
-            call.set_result(work())
-        except BaseException as error:
-            call.set_exception(error)
+@dataclass
+class Job:
+    work: Callable[[], Any]
+    is_last: bool = False
+    call: futures.Future[Any] = field(default_factory=futures.Future)
+
+    def run(self) -> bool:
+        """Whether other jobs may follow."""
+        if self.call.set_running_or_notify_cancel():
+            try:
+                self.call.set_result(self.work())
+            except BaseException as error:
+                self.call.set_exception(error)
+        return not self.is_last
 
 
 class Worker:
@@ -50,9 +59,7 @@ class Worker:
 
     def __init__(self) -> None:
         offer_this_python()
-        # None ends the thread.
-        self.jobs: queue.SimpleQueue[tuple[futures.Future[Any], Callable[[], Any]] | None]
-        self.jobs = queue.SimpleQueue()
+        self.jobs: queue.SimpleQueue[Job] = queue.SimpleQueue()
         self.process = os.getpid()
         self.channels: set[Channel] = set()
         # The threads that the engine is waiting for.
@@ -62,10 +69,9 @@ class Worker:
         workers.add(self)
 
     def serve(self) -> None:
-        while job := self.jobs.get():
-            settle(*job)
-            # Its rows and its result are not kept while the thread waits.
-            del job
+        # No variable holds the job, so its rows are freed before the next one comes.
+        while self.jobs.get().run():
+            pass
 
     def stream(
         self, work: Callable[[Channel], Result], display: Display, on_loss: OnLoss | None = None
@@ -98,11 +104,12 @@ class Worker:
                     else:
                         getattr(display, kind)(*values)
         finally:
-            channel.stop()
             self.channels.discard(channel)
-            # The collector may close a dropped stream on the very thread that it would wait for.
-            if not call.cancel() and threading.current_thread() is not self.thread:
-                futures.wait([call])
+            # After a fork, the locks may be held by a thread that is gone.
+            if os.getpid() == self.process:
+                channel.stop()
+                if not call.cancel() and self.may_wait():
+                    futures.wait([call])
         if call.cancelled():
             raise InputError("the model is closed")
         if isinstance(error := call.exception(), Error):
@@ -121,16 +128,18 @@ class Worker:
                 return result
 
     def post(self, work: Callable[[], Result]) -> futures.Future[Result]:
-        call: futures.Future[Result] = futures.Future()
-        self.jobs.put((call, work))
-        return call
+        self.jobs.put(job := Job(work))
+        return job.call
+
+    def may_wait(self) -> bool:
+        """The collector may run a finalizer on the very thread that it would wait for."""
+        return threading.current_thread() is not self.thread
 
     def close(self, last: Callable[[], None], *, wait: bool) -> None:
         if os.getpid() != self.process:
             return
         for channel in self.channels.copy():
             channel.stop()
-        self.post(last)
-        self.jobs.put(None)
-        if wait:
+        self.jobs.put(Job(last, is_last=True))
+        if wait and self.may_wait():
             self.thread.join()

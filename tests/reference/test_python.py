@@ -204,8 +204,8 @@ def test_a_stream_may_be_collected_on_the_engines_thread(api, model):
         import graft, sys, threading
         streams, has_begun = [], threading.Event()
 
-        def collect(frame, *_):
-            if streams and frame.f_code.co_name == "set_result":
+        def collect(frame, event, _):
+            if streams and (event, frame.f_code.co_name) == ("call", "set_result"):
                 has_begun.wait()
                 streams.clear()
 
@@ -238,6 +238,20 @@ def test_python_ends_in_the_middle_of_an_answer(api, tiny_model):
     """
     endless = tiny_model("qwen3", tokenizer=True, max_position_embeddings=200_000)
     assert run_script(script, endless) == "the model is closed\n"
+
+
+def test_a_forked_child_ends_without_its_parents_stream(api, tiny_model):
+    script = """
+        import graft, os, sys, warnings
+        warnings.simplefilter("ignore", DeprecationWarning)
+        model = graft.Model(sys.argv[1], quiet=True)
+        unread = model.generate("what is 1?", stream=True, max_tokens=190_000)
+        next(unread)
+        if os.fork():
+            print(os.wait()[1])
+    """
+    endless = tiny_model("qwen3", tokenizer=True, max_position_embeddings=200_000)
+    assert run_script(script, endless) == "0\n"
 
 
 def test_a_call_that_a_close_overtakes_is_refused(api, model):
