@@ -15,7 +15,7 @@ from graft._data import Data, as_data
 from graft._errors import InputError
 from graft._keywords import OptimizerOptions, SampleOptions, TrainedRowOptions
 from graft._options import PathLike, as_keywords
-from graft._runner import Prompt, Runner, as_row
+from graft._runner import Prompt, Runner, as_rows
 
 if TYPE_CHECKING:
     import numpy as np
@@ -187,7 +187,7 @@ class Policy(Runner):
         n = operator.index(n)
         rows: Any = prompts
         if isinstance(rows, list | tuple | Iterator):
-            rows = [as_row(row) for row in rows]
+            rows = as_rows(rows, options)
         with as_data(rows, "prompts") as source:
             answers = json.loads(self._call(self._session.sample, source, n, keywords))
         samples = [

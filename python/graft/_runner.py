@@ -3,7 +3,7 @@
 import contextlib
 import json
 import math
-from collections.abc import Callable, Generator, Mapping, Sequence
+from collections.abc import Callable, Generator, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any, Literal, TypedDict, TypeVar, Unpack, overload
 
@@ -93,6 +93,16 @@ def as_row(prompt: object) -> object:
     return {"prompt": prompt} if isinstance(prompt, str) else prompt
 
 
+def as_rows(prompts: Iterable[object], options: Mapping[str, object]) -> list[object]:
+    rows = [as_row(prompt) for prompt in prompts]
+    names_fields = options.keys() & {"prompt_column", "prompt_template", "ignore_fields"}
+    if not names_fields and any(
+        isinstance(row, Mapping) and row.keys() == {"role", "content"} for row in rows
+    ):
+        raise InputError("this takes a list of prompts, not of messages; pass [conversation]")
+    return rows
+
+
 class Runner:
     _session: _native.Session
     _worker: Worker
@@ -151,7 +161,7 @@ class Runner:
         keywords = as_keywords(options, RowSamplingOptions)
         rows: Any = data
         if isinstance(data, list | tuple):
-            rows = [as_row(row) for row in data]
+            rows = as_rows(data, options)
         with as_data(rows, "rows") as source:
             answers = self._call(self._session.answer_rows, source, keywords)
         return [Completion(**answer) for answer in json.loads(answers)]

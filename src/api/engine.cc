@@ -117,6 +117,8 @@ Prompt Engine::raw_prompt(std::string_view text) {
 std::vector<Prompt> Engine::read_prompts(const DataOptions& data) {
   std::vector<Prompt> prompts;
   const auto all = std::make_shared<Prompting>(Prompting{.options = data});
+  // It may be kept for as long as the model.
+  all->options.contents.reset();
   for (Question& question : state_->text.questions(data, state_->threads(), all->habits)) {
     prompts.push_back({std::move(question.prompt), question.raw, std::ssize(prompts) + 1,
                        std::move(question.error), question.is_blank, all});

@@ -1,5 +1,7 @@
 #pragma once
 
+#include <unordered_map>
+
 #include "api/text_front_end.h"
 #include "generate/generator.h"
 #include "graft/engine.h"
@@ -19,6 +21,8 @@ struct LoadedModel {
   Reporter& reporter;
   std::unique_ptr<ModelRuntime> runtime;
   Generator generator{*runtime};
+  /// How each prompt of `Policy::sample` was made, by the hash of its tokens.
+  std::unordered_map<std::uint64_t, std::shared_ptr<const Prompting>> sampled_prompts;
 };
 
 /// The model with one adapter or none, and the text that goes with that.

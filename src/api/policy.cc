@@ -9,6 +9,7 @@
 #include "adapters/base_record.h"
 #include "api/engine_state.h"
 #include "api/internals.h"
+#include "base/hash.h"
 #include "base/paths.h"
 #include "base/random.h"
 #include "base/staged_folder.h"
@@ -50,10 +51,8 @@ struct Policy::Training {
   std::shared_ptr<WeightSet> weights;
   std::optional<ParameterGroup> parameters;
   bool has_gradient = false;
-  /// For the record of how it is to be prompted. Samples come back to be trained on as token ids,
-  /// which no longer show that.
+  /// For the record of how it is to be prompted.
   Prompting trained;
-  Prompting sampled;
 };
 
 namespace {
@@ -67,6 +66,25 @@ void require_base(const LoadedModel& loaded, const WeightSet& weights) {
 void add(Prompting& all, const PromptHabits& habits, const DataOptions& options) {
   all.habits.add(habits);
   if (habits.prompts() > 0) all.options = options;
+}
+
+std::uint64_t prompt_key(std::span<const TokenId> prompt) {
+  return hash_bytes(std::as_bytes(prompt));
+}
+
+// Samples come back to be trained on as token ids, which no longer show how they were prompted.
+void add_sampled(Prompting& all, const Dataset& data, const LoadedModel& loaded) {
+  if (data.habits().prompts() > 0 || loaded.sampled_prompts.empty()) return;
+  for (std::int64_t row = 0; row < data.rows(); ++row) {
+    for (const auto& [tokens, labels] : data.read(row)) {
+      const auto answer = std::ranges::find_if(labels, [](TokenId id) { return id != kNoLabel; });
+      const auto found =
+          loaded.sampled_prompts.find(prompt_key(std::span(tokens).first(answer - labels.begin())));
+      if (found != loaded.sampled_prompts.end()) {
+        add(all, found->second->habits, found->second->options);
+      }
+    }
+  }
 }
 
 // Within what the budget has left. A loss that is not linear would rather have one micro-batch.
@@ -217,6 +235,7 @@ std::vector<LossResult> Policy::forward_backward(std::span<const Task> tasks) {
       Training& training = *task.policy.training_;
       training.has_gradient = true;
       add(training.trained, task.rows.state_->data.habits(), task.rows.state_->options);
+      add_sampled(training.trained, task.rows.state_->data, loaded);
     }
     return std::move(results).value();
   } catch (const ObjectiveFailed& failure) {
@@ -254,15 +273,14 @@ std::vector<Rollout> Policy::sample(std::span<const Prompt> prompts, std::int64_
   constexpr std::int64_t kMaxAnswers = 65536;
   if (n < 1 || n > kMaxAnswers) fail_input("n must be from 1 to {}", kMaxAnswers);
   std::vector<Prompt> repeated;
-  std::set<const Prompting*> seen;
+  const auto conversation = std::make_shared<Prompting>(Prompting{.habits = {.conversations = 1}});
   for (const Prompt& prompt : prompts) {
     if (!prompt.error.empty())
       fail_input("prompt {}: {}", &prompt - prompts.data() + 1, prompt.error);
     repeated.insert(repeated.end(), n, {prompt.token_ids, prompt.raw});
-    if (!prompt.prompting) {
-      training_->sampled.habits.add({.conversations = prompt.raw ? 0 : 1});
-    } else if (seen.insert(prompt.prompting.get()).second) {
-      add(training_->sampled, prompt.prompting->habits, prompt.prompting->options);
+    const auto prompting = prompt.prompting || prompt.raw ? prompt.prompting : conversation;
+    if (prompting && prompting->habits.prompts() > 0) {
+      state_->loaded->sampled_prompts[prompt_key(prompt.token_ids)] = prompting;
     }
   }
   SamplingOptions scored = sampling;
@@ -280,9 +298,11 @@ void Policy::save(const std::filesystem::path& folder) {
   std::error_code unknown;
   const bool is_own = is_adapter_folder(folder) && is_present(folder / kUsageFile) &&
                       !is_present(folder / "run.json") && !is_present(folder / "config.json");
-  const Path above = weakly_canonical(absolute(folder) / "..", unknown);
-  if (is_present(above / ".." / "run.json") && equivalent(above, above / ".." / "saves", unknown)) {
-    fail_input("{} is among a run's checkpoints; choose another folder", folder.string());
+  for (Path above = weakly_canonical(absolute(folder), unknown); above.has_relative_path();
+       above = above.parent_path()) {
+    if (above.filename() == "saves" && is_present(above.parent_path() / "run.json")) {
+      fail_input("{} is among a run's checkpoints; choose another folder", folder.string());
+    }
   }
   if (is_present(folder) && !is_own && !(is_folder(folder) && is_empty(folder, unknown))) {
     fail_input("{} holds something else than a saved adapter; choose another folder",
@@ -291,8 +311,7 @@ void Policy::save(const std::filesystem::path& folder) {
   if (!training_->parameters->values_are_finite()) fail("the adapter's weights are not finite");
   const LoadedModel& loaded = *state_->loaded;
   const auto& model = Internals::of(loaded.model);
-  const auto& [habits, options] =
-      training_->trained.habits.prompts() > 0 ? training_->trained : training_->sampled;
+  const auto& [habits, options] = training_->trained;
   // A copy, since this policy's later rows must not inherit the habits of its earlier ones.
   SavedUsage usage = TextFrontEnd(state_->text).usage_after(habits, options);
   if (training_->start) usage.keep_sampling_of(Internals::of(*training_->start).folder);

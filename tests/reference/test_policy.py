@@ -270,14 +270,15 @@ def briefly(*turns):
     return [{"role": r, "content": c} for r, c in zip(roles, ("be brief", *turns), strict=False)]
 
 
-@pytest.mark.parametrize("source", ["rows", "samples"])
+@pytest.mark.parametrize("source", ["rows", "samples", "another's samples"])
 def test_a_saved_adapter_keeps_the_system_message_that_it_learnt_under(model, tmp_path, source):
     policy = model.new_adapter()
     if source == "rows":
         policy.forward_backward([{"messages": briefly("hi", "the answer")}])
-        policy.sample(["just to see"], max_tokens=2)
     else:
-        policy.forward_backward(policy.sample([briefly("hi"), briefly("why?")], max_tokens=2))
+        sampler = policy if source == "samples" else model.new_adapter()
+        policy.forward_backward(sampler.sample([briefly("hi"), briefly("why?")], max_tokens=2))
+    policy.sample(["just to see"], max_tokens=2)
     policy.optim_step()
     policy.save(tmp_path / "own")
     tokenizer = transformers.AutoTokenizer.from_pretrained(tmp_path / "own")
@@ -349,6 +350,9 @@ def test_misuse_is_named(api, model, folder, tiny_adapter, job):
         "cannot take skip_bad_rows": lambda: policy.sample(["hi"], skip_bad_rows=True),
         "a run's checkpoints": lambda: policy.save(checkpoint),
         "run's checkpoints": lambda: policy.save(f"{checkpoint}/"),
+        "among a run's": lambda: policy.save(checkpoint / "inside" / "it"),
+        "list of prompts": lambda: policy.sample(briefly("hi")),
+        "not of messages": lambda: policy.generate_many(briefly("hi")),
         "n must be": lambda: policy.sample(["hi"], n=0),
         "row 2": lambda: policy.logprobs([CHATS[0], {"prompt": "only"}]),
         "choose another folder": lambda: policy.save(run),
