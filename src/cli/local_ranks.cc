@@ -1,9 +1,11 @@
 #include "cli/local_ranks.h"
 
 #include <cstdlib>
+#include <random>
 
 #include "platform/child_process.h"
 #include "platform/error.h"
+#include "platform/open_file.h"
 #include "platform/process.h"
 #include "platform/signals.h"
 
@@ -29,6 +31,13 @@ void prepare_environment(std::span<const std::string> words) {
                                     {"OMPI_MCA_pml", "ob1"},
                                     {"OMPI_MCA_btl", "self,vader"}}) {
     ::setenv(name, value, 0);
+  }
+  // In Open MPI 4, a user's jobs share one session folder, and a job that ends can remove it under
+  // one that starts. mpirun makes and removes this one.
+  if (environment("OMPI_MCA_orte_tmpdir_base").empty()) {
+    std::random_device random;
+    const Path own = temporary_folder() / fmt::format("graft-mpi-{:08x}{:08x}", random(), random());
+    ::setenv("OMPI_MCA_orte_top_session_dir", own.c_str(), 0);
   }
 }
 

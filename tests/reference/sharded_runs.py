@@ -2,6 +2,7 @@
 
 import os
 import shutil
+import tempfile
 
 import pytest
 import safetensors.torch
@@ -21,10 +22,12 @@ ADAMW = ("--lr", 1e-3, "--weight-decay", 0.1)
 
 MPIRUN = ("mpirun", "--oversubscribe", "--mca", "pml", "ob1")
 AS_ROOT = {"OMPI_ALLOW_RUN_AS_ROOT": "1", "OMPI_ALLOW_RUN_AS_ROOT_CONFIRM": "1"}
+# One for each of pytest's workers, since an mpirun that ends removes it under one that starts.
+SESSIONS = tempfile.TemporaryDirectory(prefix="mpi-")
 
 
 def mpi_environment():
-    return os.environ | AS_ROOT
+    return os.environ | AS_ROOT | {"OMPI_MCA_orte_tmpdir_base": SESSIONS.name}
 
 
 def result(folder):

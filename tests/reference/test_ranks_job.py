@@ -240,6 +240,14 @@ def test_what_goes_unused_gets_one_warning(small, flags, message):
     assert sum(line.startswith("warning") and message in line for line in lines) == 1
 
 
+def test_a_job_does_not_use_the_session_folder_that_other_jobs_remove(small, tmp_path):
+    (temporary := tmp_path / "temporary").mkdir()
+    shared = temporary / f"ompi.{os.uname().nodename.partition('.')[0]}.{os.getuid()}"
+    shared.symlink_to("gone")
+    small.run("run", "--steps", 1, "--ranks", 2, env={"TMPDIR": str(temporary)})
+    assert list(temporary.iterdir()) == [shared]
+
+
 def test_divergence_ends_all_ranks_with_one_message(small):
     flags = ("--method", "full", "--optimizer", "sgd", "--lr", 1e30, "--clip", 0, "--steps", 5)
     errors = small.run("run", *flags, "--ranks", 2, status=1).stderr
